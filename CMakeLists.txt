@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.25)
+project(shardwire VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "Zero-copy RDMA transfer engine for sharded tensors")
+
+option(SHARDWIRE_TESTS "Build the tests" OFF)
+option(SHARDWIRE_WERROR "Treat warnings as errors" OFF)
+set(SHARDWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/modules.cmake)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+set(Boost_USE_STATIC_LIBS ON)
+find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
+
+# A folder uses only those before it.
+set(SHARDWIRE_FOLDERS core layout net transport verbs endpoint registry engine tools)
+foreach(folder IN LISTS SHARDWIRE_FOLDERS)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(SHARDWIRE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

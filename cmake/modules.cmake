@@ -1,0 +1,51 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# Designated initialisers leave most fields at their defaults on purpose.
+add_compile_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
+# GCC 12 reports overlaps inside std::string that cannot happen (GCC bug 105329).
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+if(SHARDWIRE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(SHARDWIRE_SANITIZE)
+  add_compile_options(-fsanitize=${SHARDWIRE_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
+endif()
+
+find_program(FLATC flatc REQUIRED)
+find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
+set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated)
+add_custom_target(shardwire_schemas)
+
+# One folder as the static library shardwire_NAME. FOLDER/x.fbs becomes "FOLDER/x_generated.h".
+function(shardwire_module name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;SCHEMAS;USES" ${ARGN})
+  set(target shardwire_${name})
+  add_library(${target} STATIC ${ARG_SOURCES})
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(${target} PUBLIC ${ARG_USES})
+  if(NOT ARG_SCHEMAS)
+    return()
+  endif()
+
+  foreach(schema IN LISTS ARG_SCHEMAS)
+    cmake_path(GET schema STEM stem)
+    set(header ${SHARDWIRE_GENERATED}/${name}/${stem}_generated.h)
+    add_custom_command(OUTPUT ${header}
+      COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${SHARDWIRE_GENERATED}/${name}
+              ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
+      DEPENDS ${schema})
+    list(APPEND headers ${header})
+  endforeach()
+  add_custom_target(${target}_schemas DEPENDS ${headers})
+  add_dependencies(${target} ${target}_schemas)
+  add_dependencies(shardwire_schemas ${target}_schemas)
+  target_include_directories(${target} SYSTEM PUBLIC ${SHARDWIRE_GENERATED}
+                             ${FLATBUFFERS_INCLUDE_DIR})
+endfunction()

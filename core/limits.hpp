@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shardwire {
+
+inline constexpr std::int64_t kKiB = 1024;
+inline constexpr std::int64_t kMiB = 1024 * kKiB;
+inline constexpr std::int64_t kGiB = 1024 * kMiB;
+
+inline constexpr std::size_t kMaxRank = 64;
+/// Loops of one strided copy. More, with two turns each, would overflow any byte count.
+inline constexpr std::size_t kMaxLoops = 64;
+inline constexpr std::int64_t kMaxBoxesPerShard = 1 << 20;
+inline constexpr std::size_t kMaxKeyBytes = 1024;
+inline constexpr std::int64_t kMaxWorldSize = 1 << 20;
+inline constexpr std::size_t kMaxMessageBytes = kGiB;
+
+}  // namespace shardwire

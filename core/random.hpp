@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace shardwire {
+
+/// From the kernel's generator, so fit for secrets.
+void fill_random(std::span<std::uint8_t> bytes);
+
+/// Never 0, and in practice never repeated by any process.
+std::uint64_t random_id();
+
+/// SplitMix64's finaliser: spreads every input bit over the result.
+constexpr std::uint64_t mix_bits(std::uint64_t value) {
+  value = (value ^ (value >> 30U)) * 0xbf58476d1ce4e5b9U;
+  value = (value ^ (value >> 27U)) * 0x94d049bb133111ebU;
+  return value ^ (value >> 31U);
+}
+
+}  // namespace shardwire

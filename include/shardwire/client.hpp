@@ -1,0 +1,156 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardwire/handle.hpp"
+#include "shardwire/options.hpp"
+#include "shardwire/report.hpp"
+#include "shardwire/tensor.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire {
+
+namespace engine {
+class ClientCore;
+class Subscriber;
+}  // namespace engine
+
+struct ClientOptions {
+  TransportOptions transport;
+  Method method = Method::Auto;
+};
+
+struct ReadOptions {
+  Seconds timeout = kDefaultTimeout;
+  /// Called on the reading thread with the useful bytes so far, and their total.
+  std::function<void(std::uint64_t, std::uint64_t)> progress;
+};
+
+/// One entry of a `fetch`.
+struct Request {
+  std::string key;
+  AnySlice slice;
+  std::optional<TensorView> out;      ///< Without it, a new tensor is made.
+  std::optional<Shape> global_shape;  ///< If given, the source must have it.
+};
+
+struct Value {
+  TensorView tensor;  ///< For bytes, a 1-D tensor of UInt8.
+  ValueKind kind = ValueKind::Tensor;
+  std::uint64_t version = 0;
+};
+
+struct Fetched {
+  std::vector<Value> values;  ///< In the order of the requests.
+  Report report;
+};
+
+struct ShardInfo {
+  std::string volume;  ///< Its address.
+  std::string slice;   ///< For people to read, such as "[0:4, 0:8]".
+  Shape local_shape;
+};
+
+struct KeyInfo {
+  std::string key;
+  ValueKind kind = ValueKind::Tensor;
+  DType dtype = DType::UInt8;
+  Shape shape;
+  TensorProperties properties;
+  std::uint64_t version = 0;
+  std::vector<ShardInfo> shards;
+  std::string missing;  ///< Why the key cannot be read yet. Empty if it can.
+};
+
+/// A blocking collective: takes this rank's numbers and returns those of all ranks, joined.
+using AllGather = std::function<std::vector<std::int64_t>(const std::vector<std::int64_t>&)>;
+
+struct PullOptions {
+  std::optional<std::uint64_t> min_version;  ///< With neither, the newest complete version.
+  std::optional<std::uint64_t> version;      ///< Exactly this one.
+  /// Makes every rank that it reaches take the same version, and succeed or fail together.
+  AllGather group;
+  ReadOptions read;
+};
+
+struct SubscribeOptions {
+  /// False leaves a destination with no source untouched, and lists it in the report.
+  bool strict = true;
+};
+
+/// Destinations bound to a shared model: planned once, pulled many times.
+class Subscription {
+ public:
+  Report pull(const PullOptions& options = {});
+  [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
+  /// The version in the destinations. None from a pull's first write until its success.
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+  /// The last pull as a table.
+  [[nodiscard]] std::string explain() const;
+  void close();
+
+ private:
+  friend class Client;
+  explicit Subscription(std::shared_ptr<engine::Subscriber> subscriber);
+
+  std::shared_ptr<engine::Subscriber> subscriber_;
+};
+
+/// Reads slices from volumes. Copies of a Client refer to the same one.
+class Client {
+ public:
+  explicit Client(const std::string& registry, const ClientOptions& options = {});
+
+  /// The general read, at the cost of one look-up. The `get` calls are short forms of it.
+  Fetched fetch(const std::vector<Request>& requests, const ReadOptions& options = {});
+  [[nodiscard]] Handle<Fetched> fetch_async(std::vector<Request> requests,
+                                            ReadOptions options = {});
+
+  /// A new tensor, with the properties that the source was published with.
+  TensorView get(const std::string& key, const AnySlice& slice = {},
+                 const ReadOptions& options = {});
+  [[nodiscard]] Handle<TensorView> get_async(std::string key, AnySlice slice = {},
+                                             ReadOptions options = {});
+  /// Fills the part's tensor in place.
+  Report get(const Part& part, const ReadOptions& options = {});
+  [[nodiscard]] Handle<Report> get_async(const Part& part, ReadOptions options = {});
+  Report get_batch(const std::vector<Part>& parts, const ReadOptions& options = {});
+  [[nodiscard]] Handle<Report> get_batch_async(const std::vector<Part>& parts,
+                                               ReadOptions options = {});
+  std::vector<std::byte> get_bytes(const std::string& key, const ReadOptions& options = {});
+
+  /// Throws KeyNotFound or Incomplete unless the key can be read.
+  KeyInfo info(const std::string& key, Seconds timeout = kDefaultTimeout);
+  /// Waits until the key can be read, at `min_version` or later.
+  KeyInfo wait(const std::string& key, Seconds timeout = kDefaultTimeout,
+               std::uint64_t min_version = 0);
+  /// `exists`, `keys` and `num_keys` see only keys that can be read.
+  bool exists(const std::string& key, Seconds timeout = kDefaultTimeout);
+  std::vector<std::string> keys(const std::string& prefix = "", Seconds timeout = kDefaultTimeout);
+  std::size_t num_keys(Seconds timeout = kDefaultTimeout);
+  /// Every key that starts with `prefix`, incomplete ones too, in order.
+  std::vector<KeyInfo> list(const std::string& prefix = "", Seconds timeout = kDefaultTimeout);
+  /// Returns once every owner has dropped the key; false if there was none.
+  bool delete_key(const std::string& key, Seconds timeout = kDefaultTimeout);
+
+  /// May come before the trainers do.
+  Subscription subscribe(const std::string& name, std::vector<Part> parts,
+                         const SubscribeOptions& options = {});
+  Subscription subscribe(const std::string& name, PartsProvider parts,
+                         const SubscribeOptions& options = {});
+
+  [[nodiscard]] Counters counters() const;
+  /// Cancels the calls in progress and waits for them.
+  void close();
+
+ private:
+  std::shared_ptr<engine::ClientCore> core_;
+};
+
+}  // namespace shardwire

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+namespace shardwire {
+
+/// The numbers travel between processes and never change.
+enum class DType : std::uint8_t {
+  Bool = 0,
+  UInt8 = 1,
+  Int8 = 2,
+  UInt16 = 3,
+  Int16 = 4,
+  UInt32 = 5,
+  Int32 = 6,
+  UInt64 = 7,
+  Int64 = 8,
+  Float16 = 9,
+  BFloat16 = 10,
+  Float32 = 11,
+  Float64 = 12,
+  Complex32 = 13,
+  Complex64 = 14,
+  Complex128 = 15,
+  Float8E4M3 = 16,  ///< PyTorch's float8_e4m3fn.
+  Float8E5M2 = 17,
+};
+
+inline constexpr std::array kAllDTypes = {
+    DType::Bool,       DType::UInt8,      DType::Int8,      DType::UInt16,    DType::Int16,
+    DType::UInt32,     DType::Int32,      DType::UInt64,    DType::Int64,     DType::Float16,
+    DType::BFloat16,   DType::Float32,    DType::Float64,   DType::Complex32, DType::Complex64,
+    DType::Complex128, DType::Float8E4M3, DType::Float8E5M2};
+
+std::size_t element_size(DType dtype);
+/// True for the real floating types, FP8 included.
+bool is_floating(DType dtype);
+/// PyTorch's name, such as "bfloat16".
+std::string_view to_string(DType dtype);
+/// Takes "bfloat16", "torch.bfloat16", "bf16" and the like, in any case.
+DType parse_dtype(std::string_view name);
+
+}  // namespace shardwire

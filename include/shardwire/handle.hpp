@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "shardwire/options.hpp"
+
+namespace shardwire {
+
+namespace engine {
+class Task;
+}
+
+/// A call that runs in the background. Destroying the handle cancels the call.
+class HandleBase {
+ public:
+  HandleBase(HandleBase&& other) noexcept = default;
+  HandleBase& operator=(HandleBase&& other) noexcept;
+  HandleBase(const HandleBase&) = delete;
+  HandleBase& operator=(const HandleBase&) = delete;
+  ~HandleBase();
+
+  /// Whether the call ends within `timeout`. The call goes on either way.
+  [[nodiscard]] bool done(Seconds timeout = Seconds{0}) const;
+  /// Ends the call. Once this returns, the destination no longer changes.
+  void cancel();
+  /// Runs `callback` once the call has ended: on its thread, or here if it already has.
+  void on_done(std::function<void()> callback);
+
+ protected:
+  HandleBase(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task)
+      : owner_(std::move(owner)), task_(std::move(task)) {}
+  void finish(std::optional<Seconds> timeout);
+
+ private:
+  std::shared_ptr<void> owner_;
+  std::shared_ptr<engine::Task> task_;
+};
+
+template <class Result>
+class Handle : public HandleBase {
+ public:
+  Handle(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task,
+         std::shared_ptr<Result> result)
+      : HandleBase(std::move(owner), std::move(task)), result_(std::move(result)) {}
+
+  /// The call's result, or its error. Past `timeout` it cancels the call and throws Timeout.
+  Result wait(std::optional<Seconds> timeout = std::nullopt) {
+    finish(timeout);
+    return *result_;
+  }
+
+ private:
+  std::shared_ptr<Result> result_;
+};
+
+}  // namespace shardwire

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardwire {
+
+using Seconds = std::chrono::duration<double>;
+
+inline constexpr Seconds kDefaultTimeout{300};
+inline constexpr Seconds kDefaultPatience{30};
+inline constexpr std::int64_t kDefaultStagingBytes = std::int64_t{256} << 20;
+
+/// How a strided copy crosses the wire.
+enum class Method : std::uint8_t {
+  Auto,    ///< The cheapest by the cost model, for each copy.
+  Direct,  ///< One-sided, exactly the overlap.
+  Span,    ///< One-sided, reading across gaps and dropping them.
+  Pack,    ///< The owner gathers the runs first.
+};
+
+std::string_view to_string(Method method);
+Method parse_method(std::string_view name);
+
+/// What volumes and clients have in common.
+struct TransportOptions {
+  /// From "local", "verbs" and "tcp", in order of preference. Empty means those that work here.
+  std::vector<std::string> transports;
+  /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N" and ":pkey=INDEX".
+  /// Empty means every active port.
+  std::vector<std::string> devices;
+  /// Empty means SHARDWIRE_TOKEN, or else the user's token file, which is made on first use.
+  std::string token;
+  std::int64_t staging_bytes = kDefaultStagingBytes;
+};
+
+/// Running totals and current levels, by name.
+using Counters = std::map<std::string, std::uint64_t>;
+
+}  // namespace shardwire

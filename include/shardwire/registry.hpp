@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+namespace shardwire {
+
+namespace registry {
+class Server;
+}
+
+struct RegistryOptions {
+  std::string listen = "127.0.0.1:0";  ///< HOST:PORT. Port 0 picks a free one.
+  std::string token;                   ///< As in TransportOptions.
+};
+
+/// The embedded directory. It says who holds what, and holds no tensor data.
+class Registry {
+ public:
+  explicit Registry(const RegistryOptions& options = {});
+
+  /// What volumes and clients dial. A wildcard listener gives this machine's host name.
+  [[nodiscard]] std::string address() const;
+  void close();
+
+ private:
+  std::shared_ptr<registry::Server> server_;
+};
+
+}  // namespace shardwire

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shardwire/options.hpp"
+
+namespace shardwire {
+
+/// Tensor data alone: packet headers, control messages and version checks are left out.
+struct Traffic {
+  std::string transport;  ///< Several are joined by '+'; "none" if no byte had to move.
+  std::string method;     ///< Likewise.
+  std::uint64_t useful_bytes = 0;
+  std::uint64_t wire_bytes = 0;
+  std::uint64_t operations = 0;     ///< Work requests, TCP requests or memory copies.
+  std::uint64_t staging_bytes = 0;  ///< The most staging memory held at once, at both ends.
+};
+
+/// The traffic from one volume by one transport and one method.
+struct SourceTraffic : Traffic {
+  std::string source;  ///< The volume's address.
+};
+
+struct Report : Traffic {
+  std::uint64_t version = 0;  ///< The highest, if a batch read keys of several versions.
+  Seconds plan_time{};        ///< Planning, connecting and registering.
+  Seconds transfer_time{};    ///< From the first read to the version check.
+  std::vector<SourceTraffic> sources;
+  std::vector<std::string> missing_keys;  ///< Left untouched by a subscription that is not strict.
+};
+
+/// A table with a row for each entry of `report.sources`, and the totals.
+std::string explain(const Report& report);
+
+}  // namespace shardwire

@@ -1,0 +1,7 @@
+#pragma once
+
+#include "shardwire/client.hpp"
+#include "shardwire/error.hpp"
+#include "shardwire/log.hpp"
+#include "shardwire/registry.hpp"
+#include "shardwire/volume.hpp"

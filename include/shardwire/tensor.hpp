@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardwire/dtype.hpp"
+#include "shardwire/slice.hpp"
+
+namespace shardwire {
+
+/// The dim order of the tensor that a reader gets when it brings no destination.
+enum class MemoryFormat : std::uint8_t {
+  Contiguous = 0,
+  ChannelsLast = 1,  ///< Dim 1 varies fastest. For 4 or 5 dims.
+  Preserve = 2,      ///< The order of the source's strides.
+};
+
+/// Only Strided can be moved; the others exist to be refused by name.
+enum class TensorLayout : std::uint8_t {
+  Strided,
+  SparseCoo,
+  SparseCsr,
+  SparseCsc,
+  SparseBsr,
+  SparseBsc,
+};
+
+/// Published with a tensor and handed back to its readers.
+struct TensorProperties {
+  MemoryFormat memory_format = MemoryFormat::Contiguous;
+  bool requires_grad = false;
+  bool pinned = false;
+  TensorLayout layout = TensorLayout::Strided;
+
+  bool operator==(const TensorProperties&) const = default;
+};
+
+struct TensorView {
+  void* data = nullptr;  ///< The element at index 0 of every dim.
+  DType dtype = DType::UInt8;
+  Shape shape;
+  Shape strides;  ///< In elements. Empty means row-major.
+  TensorProperties properties;
+  /// Held for as long as the memory is in use. Without it, the caller keeps the memory alive.
+  std::shared_ptr<void> owner;
+
+  [[nodiscard]] std::int64_t num_elements() const;
+  [[nodiscard]] std::int64_t num_bytes() const;
+};
+
+/// A row-major tensor of zeros that owns its memory.
+TensorView allocate_tensor(const Shape& shape, DType dtype);
+
+/// Says that `tensor` is `slice` of `key`. The tensor has the slice's local shape.
+struct Part {
+  std::string key;
+  TensorView tensor;
+  AnySlice slice;
+  /// A source with a slice needs it. A destination that has it is checked against the source.
+  std::optional<Shape> global_shape;
+  /// For `share`: copy this part at each publish, because it changes outside `update`.
+  bool snapshot = false;
+};
+
+enum class ValueKind : std::uint8_t { Tensor = 0, Bytes = 1 };
+
+}  // namespace shardwire

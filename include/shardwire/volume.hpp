@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardwire/options.hpp"
+#include "shardwire/tensor.hpp"
+
+namespace shardwire {
+
+namespace engine {
+class VolumeCore;
+class Publisher;
+}  // namespace engine
+
+struct VolumeOptions {
+  TransportOptions transport;
+  /// HOST:PORT. Empty means a free port on the address by which the registry is reached.
+  std::string listen;
+  /// How long replacing or deleting a key that was put in place waits for its readers.
+  Seconds patience = kDefaultPatience;
+};
+
+struct PutOptions {
+  /// Without it a whole tensor replaces the newest version, and a shard is version 0.
+  std::optional<std::uint64_t> version;
+  /// False registers the memory in place. It must not change until the key is replaced or deleted.
+  bool copy = true;
+  Seconds timeout = kDefaultTimeout;
+};
+
+struct ShareOptions {
+  std::int64_t rank = 0;
+  std::int64_t world_size = 1;
+  /// Publishes floating tensors in this type.
+  std::optional<DType> dtype;
+  /// Exceptions to `dtype`, by key or shell pattern; no value keeps the tensor's own type. A key
+  /// beats a pattern, and a longer pattern a shorter one.
+  std::map<std::string, std::optional<DType>> dtype_overrides;
+  /// True snapshots into one of two buffers at each publish; false serves the live memory.
+  bool copy = false;
+  /// Ranks with the same run form one. Empty: claiming a rank a second time opens a new run.
+  std::string run;
+  /// How long an update waits for readers before it revokes their version.
+  Seconds patience = kDefaultPatience;
+};
+
+/// Called at each publish or pull, so that storage which has moved is bound anew.
+using PartsProvider = std::function<std::vector<Part>()>;
+
+/// One rank's part of a model, registered once and published many times.
+class Share {
+ public:
+  /// Offers the parts as `version`, which must rise. Served in place, it retracts first.
+  void publish(std::uint64_t version);
+  /// Returns once no reader can succeed on the live memory, which may then be changed. Snapshots
+  /// made with `copy` stay readable.
+  void retract();
+  /// Retracts, runs `body`, then publishes. If `body` throws, the share stays retracted.
+  void update(std::uint64_t version, const std::function<void()>& body);
+  /// Throws what `publish(version)` would throw for the number, before any work is done.
+  void check_version(std::uint64_t version) const;
+  /// Waits until `readers` subscriptions have pulled the last published version or a later one.
+  void wait_pulled(std::int64_t readers, Seconds timeout = kDefaultTimeout);
+  /// The newest version on offer.
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+  void close();
+
+ private:
+  friend class Volume;
+  explicit Share(std::shared_ptr<engine::Publisher> publisher);
+
+  std::shared_ptr<engine::Publisher> publisher_;
+};
+
+/// Owns memory and serves it to clients. Copies of a Volume refer to the same one.
+class Volume {
+ public:
+  explicit Volume(const std::string& registry, const VolumeOptions& options = {});
+
+  void put(const std::string& key, const TensorView& tensor, const PutOptions& options = {});
+  void put(const Part& part, const PutOptions& options = {});
+  /// Checks every part before it publishes any. `values` are stored as with `put_bytes`.
+  void put_batch(const std::vector<Part>& parts, const PutOptions& options = {},
+                 const std::map<std::string, std::span<const std::byte>>& values = {});
+  void put_bytes(const std::string& key, std::span<const std::byte> value,
+                 const PutOptions& options = {});
+
+  /// A tensor in volume memory, the fastest source for `copy = false` and for `share`.
+  TensorView empty(const Shape& shape, DType dtype);
+
+  /// Clients see each part's key as "name/key" once every rank has published.
+  Share share(const std::string& name, std::vector<Part> parts, const ShareOptions& options = {});
+  Share share(const std::string& name, PartsProvider parts, const ShareOptions& options = {});
+
+  [[nodiscard]] std::string address() const;
+  [[nodiscard]] Counters counters() const;
+  /// Withdraws everything. Reads that have not finished fail.
+  void close();
+
+ private:
+  std::shared_ptr<engine::VolumeCore> core_;
+};
+
+}  // namespace shardwire

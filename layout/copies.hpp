@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardwire/slice.hpp"
+#include "shardwire/strided_copy.hpp"
+
+namespace shardwire::layout {
+
+enum class Side : std::uint8_t { Source, Destination };
+
+/// Bytes [begin, end).
+struct Extent {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
+  bool operator==(const Extent&) const = default;
+};
+
+// These refuse a size that overflows.
+std::int64_t count_runs(const StridedCopy& copy);
+std::int64_t total_bytes(const StridedCopy& copy);
+/// From the lowest byte touched to past the highest. Empty for a copy of no bytes.
+Extent extent(const StridedCopy& copy, Side side);
+
+/// The length of the stretches that are contiguous on one side, as runs follow each other. At
+/// least the run length.
+std::int64_t contiguous_length(const StridedCopy& copy, Side side);
+
+/// Refuses a copy with a negative count, too many loops, an overflow, or bytes outside
+/// [0, memory_size) on `side`. Any copy from a peer or a user passes here first.
+void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size);
+
+/// The same bytes to the same places in the fewest loops, ordered by falling source stride, none
+/// of which is negative. A copy of no bytes gets run length 0 and no loops.
+StridedCopy simplify(StridedCopy copy);
+
+/// The simplified copy between two views of one shape, with byte strides and both offsets 0.
+StridedCopy copy_between(const Shape& shape, std::int64_t element_size, const Shape& source_strides,
+                         const Shape& destination_strides);
+
+/// The same runs in the same order, but lying back to back from `offset` on `side`. Loops that
+/// this makes contiguous on both sides are merged.
+StridedCopy packed(StridedCopy copy, Side side, std::int64_t offset);
+
+}  // namespace shardwire::layout

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "shardwire/strided_copy.hpp"
+
+namespace shardwire::layout {
+
+/// Whether the destination is about to be read again, or should bypass the cache.
+enum class Reuse : std::uint8_t { Soon, Later };
+
+/// Carries out `copy`, whose offsets count from `source` and `destination`, on this thread.
+void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* destination,
+                  Reuse reuse = Reuse::Soon);
+
+/// Whether `copy_on_host` would change nothing.
+bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination);
+
+/// A checksum of what `copy` would write and at which destination offsets. The digests of copies
+/// add up (modulo 2^64) to the same sum however the bytes are cut into copies.
+std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source);
+
+}  // namespace shardwire::layout

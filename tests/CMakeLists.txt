@@ -1,0 +1,26 @@
+find_package(GTest REQUIRED)
+
+# The GoogleTest program NAME_test, as one CTest test. LABELS say where else it runs: "softroce" in
+# the Soft-RoCE guest (with SHARDWIRE_TEST_RDMA=1), "threads" under ThreadSanitizer.
+function(shardwire_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES;LABELS" ${ARGN})
+  add_executable(${name}_test ${ARG_SOURCES})
+  target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
+  target_compile_definitions(${name}_test PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  # Optimising GoogleTest's macros costs far more time than it saves.
+  target_compile_options(${name}_test PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 600
+                       ENVIRONMENT SHARDWIRE_TOKEN=test-token)
+  foreach(label IN LISTS ARG_LABELS)
+    add_dependencies(${label}_tests ${name}_test)
+  endforeach()
+endfunction()
+add_custom_target(softroce_tests)
+add_custom_target(threads_tests)
+
+foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS})
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()

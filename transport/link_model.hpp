@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/limits.hpp"
+
+namespace shardwire::transport {
+
+/// What the cost model knows about a way to some memory. Costs are in the bytes that the link
+/// could have moved in the same time.
+struct LinkModel {
+  bool readable = true;             ///< False if the owner must pack, whatever the cost.
+  bool owner_gathers = false;       ///< The link carries strided copies whole, and packs by itself.
+  std::int64_t operation_cost = 0;  ///< Of each stretch that is contiguous at the source.
+  std::int64_t scatter_entries = 1;  ///< Destination runs that one operation can fill.
+  std::int64_t scatter_cost = 0;     ///< Of each destination run.
+  double staging_cost = 1;           ///< Of copying one byte through staging.
+  std::int64_t round_trip_cost = 0;  ///< Of asking the owner to pack.
+  std::int64_t job_bytes = kMiB;     ///< The size that reads are cut to.
+  int window = 4;                    ///< Jobs in progress for each peer.
+};
+
+/// A memfd mapped from the owner: every run is a plain memory copy.
+inline constexpr LinkModel kMappedLink{.job_bytes = 2 * kMiB, .window = 16};
+
+/// process_vm_readv, which pins pages anew for each source run.
+inline constexpr LinkModel kProcessLink{.operation_cost = 3 * kKiB,
+                                        .scatter_entries = 1024,
+                                        .scatter_cost = 64,
+                                        .round_trip_cost = 256 * kKiB,
+                                        .window = 8};
+
+inline constexpr LinkModel kTcpLink{
+    .owner_gathers = true, .operation_cost = 4 * kKiB, .job_bytes = 4 * kMiB, .window = 8};
+
+/// A ConnectX NIC does about 2.5 million READs a second, so 16 KiB each fill 330 Gb/s.
+inline constexpr LinkModel kVerbsLink{.operation_cost = 16 * kKiB,
+                                      .scatter_entries = 30,
+                                      .round_trip_cost = 256 * kKiB,
+                                      .job_bytes = 4 * kMiB,
+                                      .window = 8};
+
+}  // namespace shardwire::transport

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/bytes.hpp"
+#include "core/deadline.hpp"
+#include "core/immovable.hpp"
+#include "shardwire/error.hpp"
+#include "shardwire/strided_copy.hpp"
+#include "transport/link_model.hpp"
+
+namespace shardwire::transport {
+
+using RegionId = std::uint64_t;
+
+enum class Access : std::uint8_t {
+  Destination,  ///< This process reads into it. Peers cannot reach it.
+  Published,    ///< Peers read it, and nothing writes it through the transport.
+};
+
+struct Memory {
+  std::byte* data = nullptr;
+  std::int64_t size = 0;  ///< More than 0.
+  int fd = -1;            ///< A sealed memfd that is mapped at `data`, if there is one.
+};
+
+/// A transport's hold on local memory. Once it is destroyed, the transport no longer touches it.
+class Registration : Immovable {
+ public:
+  explicit Registration(const Memory& memory) : memory_(memory) {}
+  virtual ~Registration() = default;
+
+  [[nodiscard]] const Memory& memory() const { return memory_; }
+  /// What a peer's channel needs to import published memory.
+  [[nodiscard]] virtual Bytes describe() const { return {}; }
+
+ private:
+  Memory memory_;
+};
+
+struct RegionDescription {
+  RegionId id = 0;
+  std::int64_t size = 0;
+  Bytes details;  ///< From the owner's `Registration::describe`.
+};
+
+/// A peer's memory, usable with the channel that imported it.
+class RemoteMemory : Immovable {
+ public:
+  RemoteMemory(RegionId id, std::int64_t size, const LinkModel& model)
+      : id_(id), size_(size), model_(model) {}
+  virtual ~RemoteMemory() = default;
+
+  [[nodiscard]] RegionId id() const { return id_; }
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  [[nodiscard]] const LinkModel& model() const { return model_; }
+
+ private:
+  RegionId id_;
+  std::int64_t size_;
+  LinkModel model_;
+};
+
+/// A copy that is not empty and is in bounds at both ends. Both memories outlive the job.
+struct Segment {
+  const RemoteMemory* source = nullptr;
+  const Registration* destination = nullptr;
+  StridedCopy copy;
+};
+
+struct Outcome {
+  /// PeerLost asks the caller to try again on a new channel.
+  std::optional<Error> error;
+  /// Set with PeerLost if the job was only caught in another job's drain.
+  bool bystander = false;
+  std::uint64_t operations = 0;
+};
+
+struct Job {
+  std::vector<Segment> segments;
+  bool gather = false;  ///< Asks a link with `owner_gathers` to pack the runs.
+  bool large = false;   ///< Part of a transfer that is larger than the caches.
+  /// Called exactly once, from any thread, even within `read`, when nothing can write to the
+  /// destinations any more. It does not block, and does not call the channel.
+  std::function<void(Outcome)> done;
+};
+
+using JobId = std::uint64_t;
+
+/// The reading end of a link to one peer. Any thread may call it. Its owner destroys it only when
+/// no job is in progress, and never from a job's `done`.
+class Channel : Immovable {
+ public:
+  virtual ~Channel() = default;
+
+  /// One result for each region, in order.
+  virtual std::vector<std::shared_ptr<RemoteMemory>> import(
+      std::span<const RegionDescription> regions, const Deadline& deadline) = 0;
+  /// Starts the job. Failures go to its `done`.
+  virtual JobId read(Job job) = 0;
+  /// Makes the job end soon, whatever the peer does. Does nothing if it has ended.
+  virtual void cancel(JobId job) = 0;
+  /// Once false it stays so, and the caller connects anew.
+  [[nodiscard]] virtual bool healthy() const = 0;
+};
+
+/// Sends an offer to the peer's `Transport::accept` over the authenticated control connection, and
+/// returns the answer.
+using Handshake = std::function<Bytes(const Bytes& offer)>;
+
+struct Accepted {
+  Bytes answer;
+  /// The owner's end. It is dropped when the reader disconnects or replaces the channel.
+  std::shared_ptr<void> state;
+};
+
+/// One way to move bytes. Any thread may call it, and it outlives all that it made.
+class Transport : Immovable {
+ public:
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual std::string_view name() const = 0;
+  virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
+                                                        Access access) = 0;
+  /// Throws Unsupported if this transport has no way to the peer. `address` is its HOST:PORT. The
+  /// handshake may be repeated, and each replaces what the one before had set up.
+  virtual std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,
+                                           const Deadline& deadline) = 0;
+  /// The owner's half of the handshake. It does not wait for the peer.
+  virtual Accepted accept(ByteSpan offer) = 0;
+};
+
+}  // namespace shardwire::transport

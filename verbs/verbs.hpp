@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "transport/transport.hpp"
+
+namespace shardwire::verbs {
+
+/// Loads libibverbs and opens `devices` (see TransportOptions). Throws Unsupported, with the reason
+/// and the remedy, if this machine has no usable port; InvalidArgument for a malformed entry.
+std::unique_ptr<transport::Transport> make_transport(const std::vector<std::string>& devices);
+
+/// For `doctor`: a line for each port, saying how it would be used or why it cannot be. Throws as
+/// `make_transport` does if there is no library or no device.
+std::vector<std::string> describe_ports(const std::vector<std::string>& devices);
+
+}  // namespace shardwire::verbs
