@@ -19,6 +19,9 @@ struct Footprint {
   auto operator<=>(const Footprint&) const = default;
 };
 
+// The exact answer is a subset-sum problem. Slices of ordinary tensors take a few steps; strides
+// so tangled that the search would run for seconds are refused with LimitExceeded.
+
 /// Whether two elements of the view share a byte. Exact.
 bool overlaps_itself(const Footprint& view);
 

@@ -39,6 +39,11 @@ class RunCursor {
   StridedCopy take_span(std::int64_t max_extent, std::size_t depth);
 
  private:
+  /// The largest next piece whose size is at most `limit`. `step(loop, inner_size)` says how much
+  /// each further turn of a loop adds to the size.
+  template <class Step>
+  StridedCopy take_within(std::int64_t limit, std::size_t depth, Step step);
+
   /// Adds `turns` to the last of the first `levels` loops, carrying into those outside it.
   void turn(std::size_t levels, std::int64_t turns) {
     for (; levels > 0; --levels, turns = 1) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,8 @@ Selection select(const AnySlice& slice, const Shape& global_shape);
 /// Refuses a selection that `select` could not have made. For those that come from a peer.
 void validate(const Selection& selection, const Shape& global_shape);
 
+/// The number of indices in `runs`.
+std::int64_t count_indices(std::span<const Run> runs);
 Shape local_shape(const Selection& selection);
 bool is_whole(const Selection& selection, const Shape& global_shape);
 /// "[0:4, 0:8]", "[0:1+6:7, 0:3]" or "flat[100:900]", shortened if there are many runs.

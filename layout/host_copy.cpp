@@ -1,0 +1,160 @@
+#include "layout/host_copy.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "layout/run_cursor.hpp"
+
+namespace shardwire::layout {
+namespace {
+
+using Loop = StridedCopy::Loop;
+
+constexpr std::int64_t kCacheLine = 64;
+/// Runs along each edge of a tile: enough to use whole cache lines, few enough to stay in L1.
+constexpr std::int64_t kTileEdge = 32;
+
+/// The two loops that a kernel runs. The others go around it.
+struct Plane {
+  std::int64_t run_length;
+  Loop rows;
+  Loop columns;
+};
+
+using Kernel = void (*)(Plane, const std::byte*, std::byte*);
+
+/// A run length that is known at compile time turns `memcpy` into a move; 0 stands for any.
+template <std::size_t RunLength>
+void copy_plane(Plane plane, const std::byte* source, std::byte* destination) {
+  const std::size_t length = RunLength != 0 ? RunLength : plane.run_length;
+  for (std::int64_t row = 0; row < plane.rows.count; ++row) {
+    const std::byte* from = source + (row * plane.rows.source_stride);
+    std::byte* to = destination + (row * plane.rows.destination_stride);
+    for (std::int64_t column = 0; column < plane.columns.count; ++column) {
+      std::memcpy(to + (column * plane.columns.destination_stride),
+                  from + (column * plane.columns.source_stride), length);
+    }
+  }
+}
+
+Kernel kernel_for(std::int64_t run_length) {
+  switch (run_length) {
+    case 1:
+      return copy_plane<1>;
+    case 2:
+      return copy_plane<2>;
+    case 4:
+      return copy_plane<4>;
+    case 8:
+      return copy_plane<8>;
+    case 16:
+      return copy_plane<16>;
+    default:
+      return copy_plane<0>;
+  }
+}
+
+/// In a transpose, the innermost loop jumps between cache lines on one side. This is the loop that
+/// moves within those lines, if there is one.
+const Loop* find_crossing_loop(const StridedCopy& copy) {
+  if (copy.run_length >= kCacheLine || copy.loops.size() < 2) return nullptr;
+  const Loop& inner = copy.loops.back();
+  if (inner.count == 1) return nullptr;
+  const auto stride = std::abs(inner.source_stride) > std::abs(inner.destination_stride)
+                          ? &Loop::source_stride
+                          : &Loop::destination_stride;
+  if (std::abs(inner.*stride) < kCacheLine) return nullptr;
+  const Loop* crossing = nullptr;
+  std::int64_t finest = kCacheLine;
+  for (const Loop& loop : copy.loops) {
+    if (loop.count == 1 || std::abs(loop.*stride) >= finest) continue;
+    crossing = &loop;
+    finest = std::abs(loop.*stride);
+  }
+  return crossing;
+}
+
+class HostCopier {
+ public:
+  explicit HostCopier(const StridedCopy& copy)
+      : kernel_(kernel_for(copy.run_length)),
+        plane_{copy.run_length},
+        outer_(copy.loops),
+        crossing_(find_crossing_loop(copy)) {
+    plane_.columns = take_innermost();
+    plane_.rows = crossing_ != nullptr ? *crossing_ : take_innermost();
+    // Scattered loads cost less than scattered stores.
+    if (crossing_ != nullptr &&
+        std::abs(plane_.rows.destination_stride) < std::abs(plane_.columns.destination_stride)) {
+      std::swap(plane_.rows, plane_.columns);
+    }
+  }
+
+  void run(const std::byte* source, std::byte* destination, std::size_t level = 0) const {
+    if (level == outer_.size()) {
+      if (crossing_ != nullptr) {
+        copy_tiles(source, destination);
+      } else {
+        kernel_(plane_, source, destination);
+      }
+      return;
+    }
+    const Loop loop = &outer_[level] == crossing_ ? Loop{} : outer_[level];
+    for (std::int64_t turn = 0; turn < loop.count; ++turn) {
+      run(source + (turn * loop.source_stride), destination + (turn * loop.destination_stride),
+          level + 1);
+    }
+  }
+
+ private:
+  Loop take_innermost() {
+    if (outer_.empty()) return {};
+    const Loop innermost = outer_.back();
+    outer_ = outer_.first(outer_.size() - 1);
+    return innermost;
+  }
+
+  void copy_tiles(const std::byte* source, std::byte* destination) const {
+    const Loop& rows = plane_.rows;
+    const Loop& columns = plane_.columns;
+    Plane tile = plane_;
+    for (std::int64_t row = 0; row < rows.count; row += kTileEdge) {
+      tile.rows.count = std::min(kTileEdge, rows.count - row);
+      for (std::int64_t column = 0; column < columns.count; column += kTileEdge) {
+        tile.columns.count = std::min(kTileEdge, columns.count - column);
+        kernel_(
+            tile, source + (row * rows.source_stride) + (column * columns.source_stride),
+            destination + (row * rows.destination_stride) + (column * columns.destination_stride));
+      }
+    }
+  }
+
+  Kernel kernel_;
+  Plane plane_;
+  std::span<const Loop> outer_;
+  const Loop* crossing_;
+};
+
+}  // namespace
+
+void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* destination,
+                  Reuse /*reuse*/) {
+  const auto never_turns = [](const Loop& loop) { return loop.count == 0; };
+  if (copy.run_length == 0 || std::ranges::any_of(copy.loops, never_turns)) return;
+  HostCopier(copy).run(source + copy.source_offset, destination + copy.destination_offset);
+}
+
+bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination) {
+  for (RunCursor run(copy); !run.done(); run.advance(run.length())) {
+    if (std::memcmp(source + run.source_offset(), destination + run.destination_offset(),
+                    run.length()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace shardwire::layout

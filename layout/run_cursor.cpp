@@ -1,0 +1,47 @@
+#include "layout/run_cursor.hpp"
+
+#include <algorithm>
+
+namespace shardwire::layout {
+
+template <class Step>
+StridedCopy RunCursor::take_within(std::int64_t limit, std::size_t depth, Step step) {
+  StridedCopy piece{source_offset(), destination_offset(), std::min(length(), limit)};
+  const auto& loops = copy_->loops;
+  depth = std::min(depth, loops.size());
+  if (piece.run_length < copy_->run_length || depth == 0) {
+    advance(piece.run_length);
+    return piece;
+  }
+
+  // Grow outwards while whole loops fit; the loop at which that ends gives what turns it can.
+  std::size_t level = loops.size() - 1;
+  std::int64_t size = piece.run_length;
+  std::int64_t turns = 0;
+  for (;; --level) {
+    const std::int64_t growth = step(loops[level], size);
+    turns = loops[level].count - indices_[level];
+    if (growth > 0) turns = std::min(turns, ((limit - size) / growth) + 1);
+    if (turns < loops[level].count || level == loops.size() - depth) break;
+    size += (turns - 1) * growth;
+  }
+
+  const std::size_t outermost = turns > 1 ? level : level + 1;
+  piece.loops.assign(loops.begin() + static_cast<std::ptrdiff_t>(outermost), loops.end());
+  if (turns > 1) piece.loops.front().count = turns;
+  turn(level + 1, turns);
+  return piece;
+}
+
+StridedCopy RunCursor::take(std::int64_t max_bytes) {
+  return take_within(max_bytes, kMaxLoops,
+                     [](const StridedCopy::Loop& /*loop*/, std::int64_t inner) { return inner; });
+}
+
+StridedCopy RunCursor::take_span(std::int64_t max_extent, std::size_t depth) {
+  return take_within(max_extent, depth, [](const StridedCopy::Loop& loop, std::int64_t /*inner*/) {
+    return loop.source_stride;
+  });
+}
+
+}  // namespace shardwire::layout
