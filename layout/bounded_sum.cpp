@@ -9,7 +9,7 @@
 namespace shardwire::layout {
 namespace {
 
-constexpr std::int64_t kSearchBudget = std::int64_t{1} << 24;
+constexpr std::int64_t kSearchBudget = std::int64_t{1} << 22;
 
 /// Folds each term into a finer one where their sums leave no holes. `terms` rise by step.
 void absorb_multiples(std::vector<Term>& terms) {

@@ -20,7 +20,7 @@ struct Footprint {
 };
 
 // The exact answer is a subset-sum problem. Slices of ordinary tensors take a few steps; strides
-// so tangled that the search would run for seconds are refused with LimitExceeded.
+// so tangled that the search would take millions are refused with LimitExceeded.
 
 /// Whether two elements of the view share a byte. Exact.
 bool overlaps_itself(const Footprint& view);

@@ -1,0 +1,1 @@
+shardwire_test(core SOURCES core_test.cpp USES shardwire_core LABELS threads)
