@@ -54,19 +54,19 @@ enum class RunOrder : std::uint8_t { Kept, Free };
 void merge_loops(StridedCopy& copy, RunOrder order) {
   auto kept = copy.loops.end();
   for (std::size_t i = copy.loops.size(); i-- > 0;) {
-    const Loop loop = copy.loops[i];
-    std::span<Loop> inner(kept, copy.loops.end());
-    if ((order == RunOrder::Free || inner.empty()) && continues_run(loop, copy.run_length)) {
-      copy.run_length *= loop.count;
+    const Loop outer = copy.loops[i];
+    std::span<Loop> inside(kept, copy.loops.end());
+    if ((order == RunOrder::Free || inside.empty()) && continues_run(outer, copy.run_length)) {
+      copy.run_length *= outer.count;
       continue;
     }
-    if (order == RunOrder::Kept && !inner.empty()) inner = inner.first(1);
+    if (order == RunOrder::Kept && !inside.empty()) inside = inside.first(1);
     const auto continued =
-        std::ranges::find_if(inner, [&](const Loop& other) { return continues(loop, other); });
-    if (continued != inner.end()) {
-      continued->count *= loop.count;
+        std::ranges::find_if(inside, [&](const Loop& inner) { return continues(outer, inner); });
+    if (continued != inside.end()) {
+      continued->count *= outer.count;
     } else {
-      *--kept = loop;
+      *--kept = outer;
     }
   }
   copy.loops.erase(copy.loops.begin(), kept);

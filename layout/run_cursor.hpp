@@ -13,8 +13,10 @@ namespace shardwire::layout {
 class RunCursor {
  public:
   explicit RunCursor(const StridedCopy& copy)
-      : copy_(&copy), source_(copy.source_offset), destination_(copy.destination_offset) {
-    done_ = copy.run_length == 0;
+      : copy_(&copy),
+        source_(copy.source_offset),
+        destination_(copy.destination_offset),
+        done_(copy.run_length == 0) {
     for (const auto& loop : copy.loops) done_ = done_ || loop.count == 0;
   }
 
