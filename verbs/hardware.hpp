@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "verbs/address.hpp"
+#include "verbs/device.hpp"
+#include "verbs/port_choice.hpp"
+#include "verbs/port_request.hpp"
+
+namespace shardwire::verbs {
+
+/// A port that is in use.
+struct Port {
+  const Device* device = nullptr;
+  std::uint32_t device_index = 0;
+  std::uint8_t number = 0;
+  GidEntry gid;
+  PortRequest settings;
+
+  /// Asks the driver, since a port's state, LID and MTU can change.
+  [[nodiscard]] PortAddress address() const;
+};
+
+/// The devices and ports that a transport uses.
+struct Hardware {
+  std::vector<std::unique_ptr<Device>> devices;  ///< Each has a port in `ports`.
+  std::vector<Port> ports;
+  std::vector<std::string> report;  ///< A line for each port looked at, in use or not.
+  bool lacks_requested = false;     ///< Whether an entry that names a device got no port.
+
+  [[nodiscard]] std::vector<PortAddress> addresses() const;
+};
+
+/// Opens the usable ports among those that `entries` name, or among all if there are no entries.
+/// Throws Unsupported if there is no device at all.
+Hardware open_hardware(const std::vector<std::string>& entries);
+
+}  // namespace shardwire::verbs

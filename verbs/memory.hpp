@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "transport/transport.hpp"
+#include "verbs/chunks.hpp"
+#include "verbs/hardware.hpp"
+#include "verbs/wire.hpp"
+
+namespace shardwire::verbs {
+
+/// Local memory, registered with every open device.
+class PinnedMemory final : public transport::Registration {
+ public:
+  /// `owner` identifies the transport to its peers.
+  PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
+               transport::Access access);
+
+  /// Remote keys for published memory, and local keys for a destination.
+  [[nodiscard]] const RegionKeys& keys() const { return keys_; }
+  [[nodiscard]] Bytes describe() const override;
+
+ private:
+  /// Returns an errno, or 0.
+  int pin(const Device& device);
+
+  transport::Access access_;
+  RegionKeys keys_;
+  std::vector<Handle<ibv_mr>> regions_;
+};
+
+class PeerMemory final : public transport::RemoteMemory {
+ public:
+  /// Refuses keys that do not cover exactly `size` bytes on the device of each of the `ports`.
+  PeerMemory(transport::RegionId id, std::int64_t size, const transport::LinkModel& model,
+             RegionKeys keys, const std::vector<PortAddress>& ports);
+
+  [[nodiscard]] const RegionKeys& keys() const { return keys_; }
+
+ private:
+  RegionKeys keys_;
+};
+
+}  // namespace shardwire::verbs

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace shardwire::verbs {
+
+/// One entry of `TransportOptions::devices`.
+struct PortRequest {
+  std::string device;
+  std::optional<std::uint8_t> port;  ///< None means every active one.
+  std::optional<std::uint8_t> gid_index;
+  std::uint8_t traffic_class = 0;
+  std::uint8_t service_level = 0;
+  std::uint16_t pkey_index = 0;
+
+  bool operator==(const PortRequest&) const = default;
+};
+
+/// Reads NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX]. Throws InvalidArgument.
+PortRequest parse_port_request(std::string_view entry);
+
+}  // namespace shardwire::verbs

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/deadline.hpp"
+#include "core/mapping.hpp"
+#include "verbs/hardware.hpp"
+#include "verbs/lane.hpp"
+#include "verbs/memory.hpp"
+#include "verbs/wire.hpp"
+
+namespace shardwire::verbs {
+
+/// The published word that readers prove their paths with. It holds the owner's id.
+class ProbeTarget {
+ public:
+  ProbeTarget(const Hardware& hardware, std::uint64_t owner);
+
+  [[nodiscard]] const RegionKeys& keys() const { return pinned_.keys(); }
+
+ private:
+  std::shared_ptr<Mapping> page_;
+  PinnedMemory pinned_;
+};
+
+/// Reads the owner's word on all `lanes` at once, and returns why each failed, if it did. A lane
+/// that has not answered within `patience`, or soon after another has, is abandoned.
+std::vector<std::optional<std::string>> probe(const Hardware& hardware, const Answer& answer,
+                                              std::span<const std::shared_ptr<Lane>> lanes,
+                                              Seconds patience, const Deadline& deadline);
+
+}  // namespace shardwire::verbs
