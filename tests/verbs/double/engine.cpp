@@ -1,0 +1,140 @@
+// The NIC's own thread, which carries out READs and flushes queues.
+#include <algorithm>
+#include <cstring>
+
+#include "tests/verbs/double/model.hpp"
+
+namespace shardwire::test::nic {
+namespace {
+
+// Long enough that whoever does not wait for the flush is caught by its late write.
+constexpr std::chrono::milliseconds kFlushTime{2};
+constexpr Clock::time_point kNever = Clock::time_point::max();
+
+const PortSpec& port_of(const QueuePair& pair) {
+  return device_of(pair.context).spec.ports[pair.settings.port_num - 1];
+}
+
+bool sends_to(const QueuePair& from, const QueuePair& to) {
+  return (from.state == IBV_QPS_RTR || from.state == IBV_QPS_RTS) &&
+         from.settings.dest_qp_num == to.qp_num &&
+         destination(device_of(from.context), from.settings.ah_attr) == &port_of(to);
+}
+
+QueuePair* find_responder(const QueuePair& pair) {
+  const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);
+  if (found == model().queue_pairs.end()) return nullptr;
+  QueuePair& peer = found->second;
+  const bool answers =
+      sends_to(peer, pair) && sends_to(pair, peer) && peer.settings.rq_psn == pair.settings.sq_psn;
+  return answers ? &peer : nullptr;
+}
+
+std::byte* translate(const ibv_pd* domain, std::uint32_t handle, std::uint64_t address,
+                     std::uint64_t length, unsigned right) {
+  const auto found = model().regions.find(handle);
+  if (found == model().regions.end()) return nullptr;
+  const Region& region = found->second;
+  const std::uint64_t offset = address - region.address;
+  const bool allowed = region.pd == domain && (region.access & right) != 0 &&
+                       offset <= region.length && length <= region.length - offset;
+  return allowed ? static_cast<std::byte*>(region.addr) + offset : nullptr;
+}
+
+ibv_wc_status reject(QueuePair& responder, ibv_event_type event, ibv_wc_status status) {
+  enter_error_state(responder);
+  raise_event(responder.context, {.element = {.qp = &responder}, .event_type = event});
+  return status;
+}
+
+ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Request& request) {
+  Model& nic = model();
+  std::uint64_t length = 0;
+  for (const ibv_sge& entry : request.entries) length += entry.length;
+  if (length > port_of(pair).max_message) {
+    nic.violate("a READ is above max_msg_sz");
+    return IBV_WC_LOC_LEN_ERR;
+  }
+  if (length > port_of(responder).max_message ||
+      pair.settings.path_mtu != responder.settings.path_mtu || pair.settings.max_rd_atomic == 0 ||
+      pair.settings.max_rd_atomic > responder.settings.max_dest_rd_atomic) {
+    nic.violate("the ends disagree on the message size, the MTU or the READs in flight");
+    return reject(responder, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
+  }
+  if (length == 0) return IBV_WC_SUCCESS;
+  const std::byte* source = translate(responder.pd, request.key ^ kRemoteKeyBit, request.address,
+                                      length, IBV_ACCESS_REMOTE_READ);
+  if (source == nullptr || (responder.settings.qp_access_flags & IBV_ACCESS_REMOTE_READ) == 0) {
+    return reject(responder, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
+  }
+  for (const ibv_sge& entry : request.entries) {
+    std::byte* target =
+        translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
+    if (target == nullptr) return IBV_WC_LOC_PROT_ERR;
+    std::memmove(target, source, entry.length);
+    if (nic.behaviour.corrupts_reads) *target = ~*target;
+    source += entry.length;
+  }
+  nic.census.bytes_read[device_of(pair.context).spec.name] += length;
+  return IBV_WC_SUCCESS;
+}
+
+void flush(QueuePair& pair) {
+  if (std::exchange(pair.lands_late, false)) {
+    for (const ibv_sge& entry : pair.requests.front().entries) {
+      std::byte* target =
+          translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
+      if (target != nullptr) std::memset(target, 0xf1, entry.length);
+    }
+  }
+  for (const Request& request : pair.requests) complete(pair, request, IBV_WC_WR_FLUSH_ERR);
+  pair.requests.clear();
+}
+
+void advance(QueuePair& pair) {
+  if (pair.state == IBV_QPS_ERR) {
+    flush(pair);
+    return;
+  }
+  QueuePair* responder = find_responder(pair);
+  const Request& request = pair.requests.front();
+  const ibv_wc_status status =
+      responder != nullptr ? carry_out(pair, *responder, request) : IBV_WC_RETRY_EXC_ERR;
+  complete(pair, request, status);
+  pair.requests.pop_front();
+  pair.busy_since = Clock::now();
+  if (status != IBV_WC_SUCCESS) enter_error_state(pair);
+}
+
+Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
+  if (pair.requests.empty() || behaviour.pace == Pace::Frozen || device_of(pair.context).dead) {
+    return kNever;
+  }
+  if (pair.state == IBV_QPS_ERR) return pair.busy_since + kFlushTime;
+  if (behaviour.pace == Pace::Stalled) return kNever;
+  if (find_responder(pair) == nullptr) return pair.busy_since + behaviour.retry_time;
+  return pair.busy_since + behaviour.read_time;
+}
+
+}  // namespace
+
+void run_engine(Model& nic) {
+  std::unique_lock lock(nic.mutex);
+  while (!nic.stopping) {
+    Clock::time_point next = kNever;
+    for (auto& [number, pair] : nic.queue_pairs) {
+      const Clock::time_point due = due_time(nic.behaviour, pair);
+      if (due <= Clock::now()) advance(pair);
+      next = std::min(next, due);
+    }
+    if (next > Clock::now()) {
+      nic.changed.wait_until(lock, next);
+    } else {
+      // Lets posts, polls and cancels fall between any two READs.
+      lock.unlock();
+      lock.lock();
+    }
+  }
+}
+
+}  // namespace shardwire::test::nic

@@ -1,0 +1,154 @@
+#pragma once
+
+#include <cerrno>
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "core/file_descriptor.hpp"
+#include "core/immovable.hpp"
+#include "tests/verbs/double/nic.hpp"
+
+namespace shardwire::test::nic {
+
+using Clock = std::chrono::steady_clock;
+
+struct Device : ibv_device {
+  DeviceSpec spec;
+  bool dead = false;
+};
+
+/// Events, and a descriptor that is readable while there are any.
+template <class Event>
+struct EventQueue {
+  FileDescriptor readable;
+  std::deque<Event> events;
+};
+
+struct Context : ibv_context {
+  EventQueue<ibv_async_event> queue;
+};
+
+struct CompletionQueue;
+struct CompletionChannel : ibv_comp_channel {
+  EventQueue<CompletionQueue*> queue;
+};
+
+struct CompletionQueue : ibv_cq {
+  struct Entry {
+    ibv_wc completion;
+    std::uint64_t position;  ///< Polling it frees the send slots up to here.
+  };
+  std::deque<Entry> entries;
+  bool armed = false;
+  bool overrun = false;
+  int unacknowledged = 0;
+};
+
+struct Region : ibv_mr {
+  std::uint64_t address = 0;
+  unsigned access = 0;
+};
+
+struct Request {
+  std::uint64_t id = 0;
+  std::uint64_t position = 0;
+  bool signalled = false;
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+  std::vector<ibv_sge> entries;
+};
+
+struct QueuePair : ibv_qp {
+  ibv_qp_cap capacity{};
+  ibv_qp_attr settings{};
+  std::deque<Request> requests;
+  std::uint64_t posted = 0;
+  std::uint64_t freed = 0;
+  Clock::time_point busy_since;  ///< When the oldest request became so, or the flush began.
+  bool lands_late = false;       ///< The oldest request still writes while it is flushed.
+  int unacknowledged = 0;
+};
+
+struct Fault {
+  int successes = 0;
+  int number = 0;
+  int failures = 0;
+};
+
+/// All state, under one lock.
+struct Model : Immovable {
+  Model();
+  ~Model();
+
+  /// Records a violation, and returns `number`.
+  int violate(const std::string& rule, int number = EINVAL);
+  /// The errno that was injected for this call, or 0.
+  int fault(Call call);
+  void load(const std::vector<DeviceSpec>& specs);
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  bool stopping = false;
+  Behaviour behaviour;
+  std::map<Call, Fault> faults;
+  Census census;
+  int route_lookups = 0;
+  std::uint32_t next_number = 1;
+
+  std::list<Device> devices;
+  std::list<Context> contexts;
+  std::list<ibv_pd> domains;
+  std::list<ibv_ah> addresses;
+  std::list<CompletionChannel> channels;
+  std::list<CompletionQueue> completion_queues;
+  std::map<std::uint32_t, Region> regions;  ///< By handle.
+  std::map<std::uint32_t, QueuePair> queue_pairs;
+  std::thread engine;
+};
+
+Model& model();
+
+/// The model, locked for as long as this lives.
+struct Locked {
+  Model* operator->() const { return &model(); }
+  std::unique_lock<std::mutex> lock{model().mutex};
+};
+
+/// For calls that report failure as null and errno.
+inline std::nullptr_t refuse(int number) {
+  errno = number;
+  return nullptr;
+}
+
+template <class Item, class Base>
+void erase_object(std::list<Item>& list, const Base* object) {
+  list.remove_if([&](const Item& item) { return &item == object; });
+}
+
+inline Device& device_of(const ibv_context* context) {
+  return *static_cast<Device*>(context->device);
+}
+
+/// A region's keys differ, so that using one for the other fails.
+inline constexpr std::uint32_t kRemoteKeyBit = 1U << 31U;
+
+// Unless they are driver entry points, these expect the lock to be held.
+FileDescriptor make_event_descriptor();
+void raise_event(ibv_context* context, const ibv_async_event& event);
+void discard_events(const QueuePair& pair);
+void complete(QueuePair& pair, const Request& request, ibv_wc_status status);
+int poll_completions(ibv_cq* cq, int most, ibv_wc* completions);
+int request_notification(ibv_cq* cq, int solicited_only);
+int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused);
+void enter_error_state(QueuePair& pair);
+/// Checks an address vector and looks its destination up, unlocking while that takes time.
+int resolve_route(Locked& nic, const Device& device, const ibv_ah_attr& route);
+/// The port that packets sent by `route` arrive at, or null.
+const PortSpec* destination(const Device& device, const ibv_ah_attr& route);
+void run_engine(Model& nic);
+
+}  // namespace shardwire::test::nic

@@ -1,0 +1,248 @@
+// Opening devices, finding paths, and keeping within a device's limits.
+#include <sys/resource.h>
+
+#include <chrono>
+#include <thread>
+
+#include <gmock/gmock.h>
+
+#include "core/limits.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/verbs/on_double.hpp"
+#include "verbs/verbs.hpp"
+
+namespace shardwire::test {
+namespace {
+
+using std::chrono::milliseconds;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+class VerbsFabric : public OnDouble {
+ protected:
+  /// Runs several jobs, so that each rail gets some.
+  static void read_some(const Rig& rig) {
+    const Source source = rig.publish(8 * kKiB);
+    const Buffer target = rig.destination(4 * kKiB);
+    for (int job = 0; job < 4; ++job) {
+      EXPECT_EQ(rig.read_exactly(source, target, {every_other_run(4, kKiB)}), 4);
+    }
+  }
+
+  static Cable two_rails(std::uint8_t first_owner_network, std::uint8_t second_owner_network) {
+    std::vector devices{nic::roce_device("a0", 1, 0), nic::roce_device("a1", 2, 1),
+                        nic::roce_device("b0", 3, 0), nic::roce_device("b1", 4, 1)};
+    devices[2].ports[0].network = first_owner_network;
+    devices[3].ports[0].network = second_owner_network;
+    nic::install(devices);
+    return {.reader = {"a0", "a1"}, .owner = {"b0", "b1"}};
+  }
+};
+
+TEST_F(VerbsFabric, SaysWhyEachPortIsUsedOrNot) {
+  std::vector devices{nic::roce_device("efa_0", 1), nic::roce_device("mlx5_0", 2),
+                      nic::infiniband_device("mlx5_1", 7), nic::roce_device("mlx5_2", 3)};
+  devices[0].vendor = 0x1d0f;
+  devices[2].ports.push_back({.state = IBV_PORT_DOWN});
+  nic::install(devices);
+  nic::inject(nic::Call::OpenDevice, 3, EACCES);
+  EXPECT_THAT(verbs::describe_ports({}),
+              ElementsAre(HasSubstr("efa_0:1 is not usable: EFA"),
+                          HasSubstr("mlx5_0:1 (RoCE v2, 10.0.0.2): GID index 5, MTU 4096"),
+                          HasSubstr("mlx5_1:1 (InfiniBand, LID 7)"), HasSubstr("port is down"),
+                          HasSubstr("/dev/infiniband")));
+  read_some(connected_rig({}));
+}
+
+TEST_F(VerbsFabric, ADeviceThatIsNamedMustWork) {
+  const auto refuses = [](ErrorCode code, std::string_view word, const std::string& entry) {
+    return fails_with(code, {word}, [&] { verbs::make_transport({"mlx5_0", entry}); });
+  };
+  EXPECT_TRUE(refuses(ErrorCode::Unsupported, "has mlx5_0, mlx5_1", "mlx5_9"));
+  EXPECT_TRUE(refuses(ErrorCode::Unsupported, "no port 2", "mlx5_1:2"));
+  EXPECT_TRUE(refuses(ErrorCode::Unsupported, "no GID at index 2", "mlx5_1:1:2"));
+  EXPECT_TRUE(refuses(ErrorCode::InvalidArgument, "earlier entry", "mlx5_0:1"));
+  nic::install({});
+  EXPECT_TRUE(refuses(ErrorCode::Unsupported, "no RDMA device", "mlx5_1"));
+}
+
+TEST_F(VerbsFabric, SettingsReachTheQueuePair) {
+  read_some(connected_rig({.reader = {"mlx5_0:1:4:tc=106:sl=3:pkey=1"}, .owner = {"mlx5_1:1:4"}}));
+  const ibv_ah_attr route = nic::census().last_route;
+  EXPECT_EQ(route.grh.sgid_index, 4);
+  EXPECT_EQ(route.grh.traffic_class, 106);
+  EXPECT_EQ(route.sl, 3);
+}
+
+TEST_F(VerbsFabric, InfiniBandRoutesByLidAndGloballyOnlyWhereItMust) {
+  std::vector devices{nic::infiniband_device("home", 1), nic::infiniband_device("near", 2),
+                      nic::infiniband_device("far", 3, 9), nic::infiniband_device("virtual", 4)};
+  devices[3].ports[0].needs_global_route = true;
+  nic::install(devices);
+  for (const nic::DeviceSpec& owner : devices) {
+    read_some(connected_rig({.reader = {"home"}, .owner = {owner.name}}));
+    EXPECT_EQ(nic::census().last_route.dlid, owner.ports[0].lid);
+    EXPECT_EQ(nic::census().last_route.is_global, owner.ports[0].lid > 2) << owner.name;
+  }
+}
+
+TEST_F(VerbsFabric, UnlikeFabricsAreUnsupported) {
+  nic::install({nic::roce_device("mlx5_0", 1), nic::infiniband_device("mlx5_1", 2)});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"owner:1", "InfiniBand", "RoCE v2"},
+                         [&] { connected_rig(cable_); }));
+}
+
+TEST_F(VerbsFabric, KeepsWithinTheLimitsOfEitherEnd) {
+  for (const int weak : {0, 1}) {
+    for (const bool small_regions : {false, true}) {
+      std::vector devices{nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)};
+      nic::DeviceSpec& device = devices[weak];
+      device.queue_depth = device.scatter_entries = device.reads_issued = 3;
+      device.reads_served = 2;
+      device.ports[0].mtu = IBV_MTU_1024;
+      if (small_regions) device.max_region = kMiB;
+      if (!small_regions) device.ports[0].max_message = kMiB;
+      nic::install(devices);
+      {
+        const Rig rig = connected_rig(cable_);
+        const Source source = rig.publish(5 * kMiB);
+        const Buffer target = rig.destination(5 * kMiB);
+        // A READ can scatter into several local regions.
+        EXPECT_EQ(rig.read_exactly(source, target, {{.run_length = 5 * kMiB}}),
+                  weak == 0 && small_regions ? 2 : 5);
+        rig.read_exactly(source, target, {{3, 11, 70001, {{70, 70001, 70020}}}});
+      }
+      check_aftermath();
+    }
+  }
+}
+
+TEST_F(VerbsFabric, StripesOverRailsAndCarriesOnWithoutOne) {
+  Rig rig = connected_rig(two_rails(0, 1));
+  read_some(rig);
+  EXPECT_GT(nic::census().bytes_read["a0"], kKiB);
+  EXPECT_GT(nic::census().bytes_read["a1"], kKiB);
+
+  nic::set_port_state("b1", IBV_PORT_DOWN);
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"a1"}, [&] { read_some(rig); }));
+  EXPECT_FALSE(rig.channel->healthy());
+  rig.connect();
+  read_some(rig);
+  EXPECT_TRUE(rig.channel->healthy());
+}
+
+TEST_F(VerbsFabric, FindsRailsThatAreCrossedOrSilent) {
+  for (const auto& [first, second] : {std::pair(1, 0), std::pair(0, 9), std::pair(9, 0)}) {
+    const Cable cable = two_rails(first, second);
+    nic::behave({.retry_time = std::chrono::hours(1)});
+    read_some(connected_rig(cable));
+    check_aftermath();
+  }
+}
+
+TEST_F(VerbsFabric, LooksUpDeadRoutesAllAtOnce) {
+  const Cable cable = two_rails(8, 9);
+  nic::behave({.route_timeout = milliseconds(1000)});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"no RDMA path", "a1:1", "b0:1", "no route"},
+                         [&] { connected_rig(cable); }));
+  EXPECT_GT(nic::census().most_route_lookups, 1);
+}
+
+TEST_F(VerbsFabric, APathMustAnswerWithTheRightBytesInTime) {
+  Rig rig(cable_);
+  nic::behave({.corrupts_reads = true});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"wrong bytes"}, [&] { rig.connect(); }));
+  nic::behave({.pace = nic::Pace::Stalled});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"no answer"}, [&] { rig.connect(); }));
+  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {"owner:1"},
+                         [&] { rig.connect(Deadline(milliseconds(20))); }));
+  std::stop_source stop;
+  const std::jthread canceller([&] {
+    while (nic::census().unfinished == 0) std::this_thread::yield();
+    stop.request_stop();
+  });
+  EXPECT_TRUE(fails_with(ErrorCode::Cancelled, {},
+                         [&] { rig.connect(Deadline(Seconds(60), stop.get_token())); }));
+}
+
+TEST_F(VerbsFabric, AnyStepOfSettingUpMayFail) {
+  using enum nic::Call;
+  for (const auto& [call, steps] : std::map<nic::Call, int>{{OpenDevice, 2},
+                                                            {RegisterMemory, 3},
+                                                            {CreateCompletionQueue, 3},
+                                                            {CreateQueuePair, 2},
+                                                            {ModifyQueuePair, 6},
+                                                            {PostRequest, 1}}) {
+    for (int step = 0; step < steps; ++step) {
+      nic::inject(call, step, EIO);
+      EXPECT_THAT([&] { connected_rig(cable_); },
+                  ::testing::ThrowsMessage<Error>(HasSubstr("Input/output error")));
+      check_aftermath();
+    }
+  }
+}
+
+TEST_F(VerbsFabric, GrantsTheLeastAccessAndHidesPointers) {
+  const Rig rig = connected_rig(cable_);
+  const Source source = rig.publish(kKiB);
+  const Buffer target = rig.destination(kKiB);
+  const auto registrations = nic::census().registrations;
+  const nic::Registration& published = registrations.at(registrations.size() - 2);
+  EXPECT_EQ(published.data, source.mapping->data());
+  EXPECT_EQ(published.size, kKiB);
+  EXPECT_EQ(published.access, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
+  EXPECT_LT(published.address, 2 * kMiB);
+  EXPECT_EQ(registrations.back().access, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING);
+  EXPECT_TRUE(target.registration->describe().empty());
+}
+
+TEST_F(VerbsFabric, TheMemlockErrorCountsEveryDevice) {
+  const Rig rig = connected_rig({});
+  rlimit original{};
+  ASSERT_EQ(::getrlimit(RLIMIT_MEMLOCK, &original), 0);
+  const rlimit lowered{.rlim_cur = 64 * kKiB, .rlim_max = original.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_MEMLOCK, &lowered), 0);
+  nic::behave({.obeys_memlock = true});
+  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded,
+                         {"2 devices", "needs 128.00 KiB", "is 64.00 KiB", "ulimit -l"},
+                         [&] { return rig.publish(64 * kKiB); }));
+  EXPECT_EQ(::setrlimit(RLIMIT_MEMLOCK, &original), 0);
+}
+
+TEST_F(VerbsFabric, ChainsReadsSignalsFewAndMovesNoGaps) {
+  const Rig rig = connected_rig(cable_);
+  const Source source = rig.publish(kMiB);
+  const Buffer target = rig.destination(kMiB);
+  nic::Census before = nic::census();
+  rig.read_exactly(source, target, {every_other_run(3200, 100)});
+  nic::Census after = nic::census();
+  EXPECT_EQ(after.bytes_read["mlx5_0"] - before.bytes_read["mlx5_0"], 3200 * 100);
+  EXPECT_EQ(after.requests - before.requests, 3200);
+  EXPECT_EQ(after.posts - before.posts, 100);
+  EXPECT_EQ(after.signalled - before.signalled, 100);
+}
+
+TEST_F(VerbsFabric, AHundredThousandJobsLeaveNothingBehindAndThenItSleeps) {
+  const Rig rig = connected_rig(cable_);
+  const Source source = rig.publish(kKiB);
+  const Buffer target = rig.destination(kKiB);
+  const int objects = nic::census().objects;
+  const auto descriptors = count_entries("/proc/self/fd");
+  const auto threads = count_entries("/proc/self/task");
+  for (int round = 0; round < 100; ++round) {
+    std::vector<Read> reads(1000);
+    for (Read& read : reads) read = rig.start(source, target, {{.run_length = 8}});
+    for (Read& read : reads) ASSERT_FALSE(read.outcome.get().error);
+  }
+  EXPECT_EQ(nic::census().objects, objects);
+  EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
+  EXPECT_LE(count_entries("/proc/self/task"), threads);
+
+  // The last poll may have left one event behind.
+  const std::uint64_t polls = nic::census().polls;
+  std::this_thread::sleep_for(milliseconds(100));
+  EXPECT_LE(nic::census().polls, polls + 1);
+}
+
+}  // namespace
+}  // namespace shardwire::test

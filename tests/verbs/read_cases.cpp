@@ -1,0 +1,203 @@
+// What must hold on any device. These cases run against the double and against a real driver.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include <gtest/gtest.h>
+
+#include "core/limits.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/verbs/rig.hpp"
+
+namespace shardwire::test {
+namespace {
+
+class VerbsReads : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const std::optional<Cable> cable = prepare_cable();
+    if (!cable) GTEST_SKIP() << "there is no RDMA device; `./dev softroce` provides some";
+    cable_ = *cable;
+    rig_.emplace(connected_rig(cable_));
+  }
+
+  void TearDown() override {
+    rig_.reset();
+    check_aftermath();
+  }
+
+  Cable cable_;
+  std::optional<Rig> rig_;
+};
+
+/// Lays the loops out on one side in a random order, with random gaps and directions.
+void scatter(std::mt19937& random, StridedCopy& copy, std::int64_t StridedCopy::Loop::* stride,
+             std::int64_t& offset) {
+  std::vector<std::size_t> order(copy.loops.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  if (random() % 2 == 0) std::ranges::shuffle(order, random);
+  offset = static_cast<std::int64_t>(random() % 100);
+  std::int64_t extent = copy.run_length;
+  for (const std::size_t index : order) {
+    StridedCopy::Loop& loop = copy.loops[index];
+    if (random() % 2 == 0) extent += static_cast<std::int64_t>(random() % 9);
+    const bool backwards = random() % 5 == 0;
+    loop.*stride = backwards ? -extent : extent;
+    if (backwards) offset += (loop.count - 1) * extent;
+    extent *= loop.count;
+  }
+}
+
+TEST_F(VerbsReads, AContiguousRangeIsOneRead) {
+  const Source source = rig_->publish(kMiB);
+  const Buffer target = rig_->destination(kMiB);
+  EXPECT_EQ(rig_->read_exactly(source, target, {{.run_length = kMiB}}), 1);
+  EXPECT_EQ(rig_->read_exactly(source, target, {{kMiB - 1, 7, 1}}), 1);
+  EXPECT_EQ(rig_->read_exactly(source, target, {}), 0);
+}
+
+TEST_F(VerbsReads, RunsThatTouchAtTheSourceShareARead) {
+  const Source source = rig_->publish(64 * kKiB);
+  const Buffer target = rig_->destination(64 * kKiB);
+  const std::int64_t entries = source.remote->model().scatter_entries;
+  ASSERT_GT(entries, 1);
+  const auto reads = [&](std::int64_t runs, std::int64_t pitch) {
+    return rig_->read_exactly(source, target, {{.run_length = 24, .loops = {{runs, 24, pitch}}}});
+  };
+  EXPECT_EQ(reads(3 * entries, 40), 3);
+  EXPECT_EQ(reads((3 * entries) + 1, 40), 4);
+  EXPECT_EQ(reads(1000, 24), 1);
+}
+
+TEST_F(VerbsReads, RandomCopiesMatchTheReference) {
+  const Source source = rig_->publish(64 * kKiB);
+  const Buffer target = rig_->destination(3 * 64 * kKiB);
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    std::mt19937 random(seed);
+    std::vector<StridedCopy> copies(1 + (random() % 3));
+    std::int64_t base = 0;
+    for (StridedCopy& copy : copies) {
+      copy.run_length = static_cast<std::int64_t>(1 + (random() % 100));
+      copy.loops.resize(random() % 4);
+      for (auto& loop : copy.loops) loop.count = static_cast<std::int64_t>(1 + (random() % 7));
+      scatter(random, copy, &StridedCopy::Loop::source_stride, copy.source_offset);
+      scatter(random, copy, &StridedCopy::Loop::destination_stride, copy.destination_offset);
+      copy.destination_offset += std::exchange(base, base + (64 * kKiB));
+    }
+    EXPECT_NO_THROW(rig_->read_exactly(source, target, copies)) << "seed " << seed;
+  }
+}
+
+TEST_F(VerbsReads, AHundredTimesMoreReadsThanTheQueueHoldsAllFinish) {
+  constexpr std::int64_t kRuns = 100 * 256;
+  const Source source = rig_->publish(16 * kRuns);
+  const Buffer target = rig_->destination(8 * kRuns);
+  const auto descriptors = count_entries("/proc/self/fd");
+  EXPECT_EQ(rig_->read_exactly(source, target, {every_other_run(kRuns, 8)}), kRuns);
+  EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
+}
+
+TEST_F(VerbsReads, PublishesUnalignedReadOnlyMemory) {
+  Source source = rig_->publish(64 * kKiB);
+  source.registration.reset();
+  ASSERT_EQ(::mprotect(source.mapping->data(), source.mapping->size(), PROT_READ), 0);
+  const transport::Memory inner{.data = source.mapping->data() + 4001, .size = 9000};
+  source.registration = rig_->owner->register_memory(1, inner, transport::Access::Published);
+  const std::array regions{transport::RegionDescription{1, 9000, source.registration->describe()}};
+  source.remote = rig_->channel->import(regions, Deadline(Seconds(60))).at(0);
+
+  const Buffer target = rig_->destination(9000);
+  EXPECT_EQ(code_of(rig_->start(source, target, {{.run_length = 9000}}).outcome.get()),
+            std::nullopt);
+  EXPECT_TRUE(std::equal(inner.data, inner.data + inner.size, target.mapping->data()));
+}
+
+TEST_F(VerbsReads, NothingIsWrittenAfterACancelledJobEnds) {
+  const Source source = rig_->publish(2 * kMiB);
+  const Buffer target = rig_->destination(kMiB);
+  for (const std::int64_t run_length : {std::int64_t{64}, kMiB}) {
+    StridedCopy endless = every_other_run(kMiB / run_length, run_length);
+    endless.loops.insert(endless.loops.begin(), {.count = 1 << 30});
+    Read read = rig_->start(source, target, {endless});
+    rig_->channel->cancel(read.id);
+    EXPECT_EQ(code_of(read.outcome.get()), ErrorCode::Cancelled);
+    target.poison();
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    EXPECT_TRUE(target.poisoned());
+    rig_->channel->cancel(read.id);
+    rig_->connect();
+  }
+}
+
+TEST_F(VerbsReads, WithdrawnMemoryFailsItsReadAndANewChannelWorks) {
+  Source kept = rig_->publish(4 * kKiB);
+  Source withdrawn = rig_->publish(4 * kKiB);
+  const Buffer target = rig_->destination(4 * kKiB);
+  withdrawn.registration.reset();
+
+  Read culprit = rig_->start(withdrawn, target, {every_other_run(100, 8)});
+  Read bystander = rig_->start(kept, target, {every_other_run(100, 8)});
+  EXPECT_EQ(code_of(culprit.outcome.get()), ErrorCode::VersionRevoked);
+  const transport::Outcome caught = bystander.outcome.get();
+  EXPECT_EQ(code_of(caught), ErrorCode::PeerLost);
+  EXPECT_TRUE(caught.bystander);
+  EXPECT_FALSE(rig_->channel->healthy());
+  EXPECT_TRUE(target.poisoned());
+
+  rig_->connect();
+  rig_->import(kept);
+  EXPECT_EQ(rig_->read_exactly(kept, target, {every_other_run(100, 8)}), 100);
+  EXPECT_TRUE(rig_->channel->healthy());
+}
+
+TEST_F(VerbsReads, AVanishedOwnerIsPeerLost) {
+  const Source source = rig_->publish(64 * kKiB);
+  const Buffer target = rig_->destination(64 * kKiB);
+  rig_->owner_state.reset();
+  const auto outcome = rig_->start(source, target, {every_other_run(1000, 8)}).outcome.get();
+  ASSERT_EQ(code_of(outcome), ErrorCode::PeerLost);
+  EXPECT_FALSE(outcome.bystander);
+  EXPECT_NE(std::string(outcome.error->what()).find("owner:1"), std::string::npos);
+  EXPECT_FALSE(rig_->channel->healthy());
+  EXPECT_TRUE(target.poisoned());
+}
+
+TEST_F(VerbsReads, RefusesDescriptionsThatDoNotFit) {
+  const Source source = rig_->publish(4 * kKiB);
+  const auto import = [&](const transport::RegionDescription& region) {
+    rig_->channel->import(std::span(&region, 1), Deadline(Seconds(60)));
+  };
+  transport::RegionDescription region = source.description();
+  ++region.size;
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"4097", "4096"}, [&] { import(region); }));
+  region.details.resize(region.details.size() / 2);
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"malformed"}, [&] { import(region); }));
+
+  const Rig other = connected_rig(cable_);
+  const Source foreign = other.publish(4 * kKiB);
+  EXPECT_TRUE(
+      fails_with(ErrorCode::PeerLost, {"another process"}, [&] { import(foreign.description()); }));
+}
+
+TEST_F(VerbsReads, EightThreadsShareAChannel) {
+  const Source source = rig_->publish(64 * kKiB);
+  std::vector<std::future<std::uint64_t>> threads;
+  for (std::int64_t length = 1; length <= 8; ++length) {
+    threads.push_back(std::async(std::launch::async, [&, length] {
+      std::uint64_t reads = 0;
+      for (int turn = 0; turn < 10; ++turn) {
+        reads += rig_->read_exactly(source, rig_->destination(kKiB), {every_other_run(50, length)});
+      }
+      return reads;
+    }));
+  }
+  for (auto& thread : threads) EXPECT_EQ(thread.get(), 500);
+}
+
+}  // namespace
+}  // namespace shardwire::test

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/mapping.hpp"
+#include "transport/transport.hpp"
+
+namespace shardwire::test {
+
+/// The devices of two transports that can reach each other.
+struct Cable {
+  std::vector<std::string> reader;
+  std::vector<std::string> owner;
+};
+
+/// Registered memory.
+struct Buffer {
+  std::shared_ptr<Mapping> mapping;
+  std::unique_ptr<transport::Registration> registration;
+
+  [[nodiscard]] std::vector<std::byte> bytes() const;
+  [[nodiscard]] transport::RegionDescription description() const;
+  /// Gives it the bytes of a new destination again.
+  void poison() const;
+  [[nodiscard]] bool poisoned() const;
+};
+
+/// Published memory, with bytes that differ from place to place, as the reader has imported it.
+struct Source : Buffer {
+  std::shared_ptr<transport::RemoteMemory> remote;
+};
+
+struct Read {
+  transport::JobId id = 0;
+  std::future<transport::Outcome> outcome;
+};
+
+/// A reader and an owner in one process.
+struct Rig {
+  explicit Rig(const Cable& cable);
+
+  /// Replaces the channel.
+  void connect(const Deadline& deadline = Deadline(Seconds(60)));
+  [[nodiscard]] Source publish(std::int64_t size) const;
+  void import(Source& source) const;
+  [[nodiscard]] Buffer destination(std::int64_t size) const;
+  [[nodiscard]] Read start(const Source& source, const Buffer& target,
+                           const std::vector<StridedCopy>& copies) const;
+  /// Reads and returns the number of READs. Throws the job's error, or if any byte of `target`
+  /// is not what copying byte by byte would make it.
+  std::uint64_t read_exactly(const Source& source, const Buffer& target,
+                             const std::vector<StridedCopy>& copies) const;
+
+  std::unique_ptr<transport::Transport> reader;
+  std::unique_ptr<transport::Transport> owner;
+  std::shared_ptr<void> owner_state;
+  std::shared_ptr<transport::Channel> channel;
+};
+
+/// Connected.
+Rig connected_rig(const Cable& cable);
+
+/// Every other run of the source, packed at the destination: one READ a run.
+StridedCopy every_other_run(std::int64_t runs, std::int64_t run_length);
+
+std::optional<ErrorCode> code_of(const transport::Outcome& outcome);
+/// The entries of a folder such as /proc/self/fd.
+std::int64_t count_entries(const std::string& folder);
+
+// Each program that links the shared cases defines these two.
+/// None if there is no device to test with.
+std::optional<Cable> prepare_cable();
+/// Called after each shared case, once everything is destroyed.
+void check_aftermath();
+
+}  // namespace shardwire::test

@@ -1,0 +1,116 @@
+// Cases that need a real kernel driver. Traffic never leaves the machine.
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include <gtest/gtest.h>
+
+#include "core/limits.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/verbs/rig.hpp"
+#include "verbs/hardware.hpp"
+
+namespace shardwire::test {
+namespace {
+
+/// The names of the usable ports. Where a device is promised, having none fails the test.
+std::vector<std::string> usable_ports() {
+  std::vector<std::string> names;
+  std::string reason = "no port is usable";
+  try {
+    for (const auto& port : verbs::open_hardware({}).addresses()) names.push_back(port.name);
+  } catch (const Error& error) {
+    reason = error.what();
+  }
+  const char* promised = std::getenv("SHARDWIRE_TEST_RDMA");
+  if (names.empty() && promised != nullptr && std::string_view(promised) == "1") {
+    ADD_FAILURE() << "SHARDWIRE_TEST_RDMA=1, but " << reason;
+  }
+  return names;
+}
+
+/// The guest cables rxe0 to rxe1, and rxe2 to rxe3.
+bool in_guest() {
+  return usable_ports() == std::vector<std::string>{"rxe0:1", "rxe1:1", "rxe2:1", "rxe3:1"};
+}
+
+class GuestCables : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!in_guest()) GTEST_SKIP() << "this needs the four devices of the Soft-RoCE guest";
+  }
+
+  static std::uint64_t read_some(const Cable& cable) {
+    const Rig rig = connected_rig(cable);
+    const Source source = rig.publish(64 * kKiB);
+    const Buffer target = rig.destination(64 * kKiB);
+    std::uint64_t reads = 0;
+    for (int job = 0; job < 4; ++job) {
+      reads += rig.read_exactly(source, target, {every_other_run(5, 5000)});
+    }
+    return reads;
+  }
+};
+
+TEST_F(GuestCables, ReadsOverEveryDeviceByDefault) {
+  EXPECT_EQ(read_some({}), 20);
+}
+
+TEST_F(GuestCables, FindsTheOneCabledPair) {
+  EXPECT_EQ(read_some({.reader = {"rxe0", "rxe2"}, .owner = {"rxe3"}}), 20);
+}
+
+TEST_F(GuestCables, SaysWhyUncabledPortsCannotConnect) {
+  Rig rig({.reader = {"rxe0", "rxe1"}, .owner = {"rxe2", "rxe3"}});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"no RDMA path", "rxe0:1", "rxe3:1"},
+                         [&] { rig.connect(); }));
+}
+
+[[noreturn]] void register_past_the_limit(const Cable& cable) noexcept {
+  constexpr uid_t kNobody = 65534;
+  const rlimit limit{.rlim_cur = 2 * kMiB, .rlim_max = 2 * kMiB};
+  if (::setrlimit(RLIMIT_MEMLOCK, &limit) != 0 || (::geteuid() == 0 && ::setuid(kNobody) != 0)) {
+    std::_Exit(2);
+  }
+  const Rig rig = connected_rig(cable);
+  const auto refused =
+      fails_with(ErrorCode::LimitExceeded, {"needs 3.00 MiB", "is 2.00 MiB", "ulimit -l"},
+                 [&] { return rig.publish(3 * kMiB); });
+  std::cerr << refused.message();
+  rig.read_exactly(rig.publish(kKiB), rig.destination(kKiB), {{.run_length = kKiB}});
+  std::_Exit(refused ? 0 : 1);
+}
+
+TEST(LockedMemory, AnOrdinaryUserLearnsTheLimitTheNeedAndTheRemedy) {
+  const std::optional<Cable> cable = prepare_cable();
+  if (!cable) GTEST_SKIP() << "there is no RDMA device; `./dev softroce` provides some";
+  // A death test would need to write to /tmp, which the guest cannot.
+  const pid_t child = ::fork();
+  if (child == 0) register_past_the_limit(*cable);
+  int status = -1;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+
+std::optional<Cable> prepare_cable() {
+  const std::vector<std::string> ports = usable_ports();
+  if (ports.empty()) return std::nullopt;
+  if (in_guest()) return Cable{.reader = {"rxe0"}, .owner = {"rxe1"}};
+  return Cable{.reader = {ports.front()}, .owner = {ports.front()}};
+}
+
+void check_aftermath() {
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed;
+    const std::string file = std::filesystem::read_symlink(entry, closed);
+    EXPECT_EQ(file.find("infiniband"), std::string::npos) << "still open: " << file;
+  }
+}
+
+}  // namespace shardwire::test
