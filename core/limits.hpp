@@ -9,6 +9,9 @@ inline constexpr std::int64_t kKiB = 1024;
 inline constexpr std::int64_t kMiB = 1024 * kKiB;
 inline constexpr std::int64_t kGiB = 1024 * kMiB;
 
+/// A copy of this size would only push useful data out of the caches.
+inline constexpr std::int64_t kLargerThanCaches = 16 * kMiB;
+
 inline constexpr std::size_t kMaxRank = 64;
 /// Loops of one strided copy. More, with two turns each, would overflow any byte count.
 inline constexpr std::size_t kMaxLoops = 64;

@@ -38,6 +38,14 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   });
 }
 
+void join_or_detach(std::thread& thread) {
+  if (thread.get_id() == std::this_thread::get_id()) {
+    thread.detach();
+  } else {
+    thread.join();
+  }
+}
+
 unsigned usable_processors() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);

@@ -9,8 +9,8 @@
 
 namespace shardwire::endpoint {
 
-/// The size of one staging slot, at either end.
-inline constexpr std::int64_t kSlotBytes = kMiB;
+/// What one staging slot holds, at either end. A page for its generation makes it 1 MiB.
+inline constexpr std::int64_t kSlotBytes = kMiB - (4 * kKiB);
 
 /// How one copy will be read.
 struct Route {

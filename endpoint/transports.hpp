@@ -1,13 +1,42 @@
 #pragma once
 
 #include <array>
-#include <string>
+#include <atomic>
+#include <memory>
 #include <string_view>
 #include <vector>
+
+#include "core/log.hpp"
+#include "shardwire/options.hpp"
+#include "transport/transport.hpp"
+
+namespace shardwire::net {
+struct Network;
+}
+
+namespace shardwire::transport {
+class RegionTable;
+}
 
 namespace shardwire::endpoint {
 
 /// In the automatic order.
 inline constexpr std::array<std::string_view, 3> kTransportNames = {"local", "verbs", "tcp"};
+
+/// An endpoint's transports. Regions and links share it, since they may outlive the endpoint.
+struct Transports {
+  /// A transport that `options` names must work; of the automatic ones, those that do are kept.
+  Transports(const TransportOptions& options, const net::Network& network);
+
+  /// Throws Unsupported if the transport is not in use here.
+  [[nodiscard]] transport::Transport& find(std::string_view name) const;
+
+  std::shared_ptr<transport::RegionTable> published;
+  std::vector<std::unique_ptr<transport::Transport>> preferred_first;
+  bool automatic;
+  OnceLog fallbacks;
+  std::atomic<std::uint64_t> regions_registered = 0;
+  std::atomic<std::uint64_t> control_messages = 0;
+};
 
 }  // namespace shardwire::endpoint

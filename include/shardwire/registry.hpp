@@ -19,7 +19,7 @@ class Registry {
  public:
   explicit Registry(const RegistryOptions& options = {});
 
-  /// What volumes and clients dial. A wildcard listener gives this machine's host name.
+  /// What volumes and clients dial. A wildcard listener gives an address of this machine.
   [[nodiscard]] std::string address() const;
   void close();
 

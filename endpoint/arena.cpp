@@ -1,0 +1,117 @@
+#include "endpoint/arena.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "core/checked.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+constexpr std::int64_t kAlignment = 64;
+/// Bounds the memory that a NIC pins but no block uses.
+constexpr std::int64_t kLargestSharedSlab = 256 * kMiB;
+
+}  // namespace
+
+/// Best fit, with neighbouring free ranges joined.
+class Arena::Slab : Immovable {
+ public:
+  explicit Slab(std::shared_ptr<Region> region) : region_(std::move(region)) {
+    add(0, region_->size());
+  }
+
+  [[nodiscard]] const std::shared_ptr<Region>& region() const { return region_; }
+
+  std::optional<std::int64_t> take(std::int64_t size) {
+    const std::lock_guard lock(mutex_);
+    const auto fit = by_size_.lower_bound({size, 0});
+    if (fit == by_size_.end()) return {};
+    const auto [available, offset] = *fit;
+    remove(offset, available);
+    if (available > size) add(offset + size, available - size);
+    return offset;
+  }
+
+  void give_back(std::int64_t offset, std::int64_t size) {
+    const std::lock_guard lock(mutex_);
+    if (const auto after = by_offset_.find(offset + size); after != by_offset_.end()) {
+      size += after->second;
+      remove(after->first, after->second);
+    }
+    if (auto before = by_offset_.lower_bound(offset); before != by_offset_.begin()) {
+      if (const auto [start, length] = *--before; start + length == offset) {
+        remove(start, length);
+        offset = start;
+        size += length;
+      }
+    }
+    add(offset, size);
+  }
+
+ private:
+  void add(std::int64_t offset, std::int64_t size) {
+    by_offset_.emplace(offset, size);
+    by_size_.emplace(size, offset);
+  }
+  void remove(std::int64_t offset, std::int64_t size) {
+    by_offset_.erase(offset);
+    by_size_.erase({size, offset});
+  }
+
+  std::shared_ptr<Region> region_;
+  std::mutex mutex_;
+  std::map<std::int64_t, std::int64_t> by_offset_;
+  std::set<std::pair<std::int64_t, std::int64_t>> by_size_;
+};
+
+Arena::Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab)
+    : transports_(std::move(transports)), access_(access), smallest_slab_(smallest_slab) {}
+
+Block Arena::allocate(std::int64_t size) {
+  size = round_up(std::max<std::int64_t>(size, 1), kAlignment);
+  const auto block_in = [size](const std::shared_ptr<Slab>& slab, std::int64_t offset) {
+    const auto give_back = [slab, offset, size](Region*) { slab->give_back(offset, size); };
+    return Block{{slab->region().get(), give_back}, offset};
+  };
+
+  const std::lock_guard lock(mutex_);
+  std::erase_if(slabs_, [](const auto& entry) { return entry.second.expired(); });
+  std::int64_t reserved = 0;
+  for (const auto& [start, weak] : slabs_) {
+    const auto slab = weak.lock();
+    if (!slab) continue;
+    if (const auto offset = slab->take(size)) return block_in(slab, *offset);
+    reserved += slab->region()->size();
+  }
+  // Slabs double the arena, so their number grows with the logarithm of a small one.
+  const std::int64_t wanted = std::clamp(reserved, smallest_slab_, kLargestSharedSlab);
+  const std::int64_t slab_size = round_up(std::max(size, wanted), 4 * kKiB);
+  const auto slab = std::make_shared<Slab>(allocate_region(transports_, slab_size, access_));
+  slabs_.insert_or_assign(slab->region()->data(), slab);
+  if (slab_size == smallest_slab_) spare_ = slab;
+  slab->take(size);
+  return block_in(slab, 0);
+}
+
+std::shared_ptr<Region> Arena::find(const std::byte* data, std::int64_t size) const {
+  const std::lock_guard lock(mutex_);
+  auto entry = slabs_.upper_bound(data);
+  if (entry == slabs_.begin()) return nullptr;
+  const auto slab = (--entry)->second.lock();
+  if (!slab || data - entry->first > slab->region()->size() - size) return nullptr;
+  return slab->region();
+}
+
+std::int64_t Arena::reserved_bytes() const {
+  const std::lock_guard lock(mutex_);
+  std::int64_t reserved = 0;
+  for (const auto& [start, weak] : slabs_) {
+    if (const auto slab = weak.lock()) reserved += slab->region()->size();
+  }
+  return reserved;
+}
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,134 @@
+#include "endpoint/batch.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+#include "core/checked.hpp"
+#include "core/text.hpp"
+#include "layout/copies.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+auto way(const Batch::Bound& bound) {
+  return std::tuple(bound.link, bound.route.method, bound.route.staged);
+}
+
+/// Whether a failure belongs to one transport, so that the next is worth trying.
+bool is_transport_failure(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
+         code == ErrorCode::System;
+}
+
+}  // namespace
+
+bool same_way(const Batch::Bound& left, const Batch::Bound& right) {
+  return way(left) == way(right);
+}
+
+Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method)
+    : endpoint_(&endpoint), owner_(std::move(owner)), items_(std::move(items)), method_(method) {
+  for (const ReadItem& item : items_) {
+    if (item.destination) {
+      layout::check_bounds(item.copy, layout::Side::Destination, item.destination->size());
+    } else {
+      digests_.resize(items_.size());
+    }
+    useful_bytes_ = checked_add(useful_bytes_, layout::total_bytes(item.copy));
+  }
+}
+
+void Batch::bind(const Deadline& deadline) {
+  const auto healthy = [](const auto& link) { return link->channel->healthy(); };
+  if (bound_.size() == items_.size() && peer_ && !peer_->lost() &&
+      std::ranges::all_of(links_, healthy)) {
+    return;
+  }
+  bound_.clear();
+  memories_.clear();
+  links_.clear();
+  peer_ = endpoint_->peer(owner_);
+
+  std::vector<std::size_t> unbound(items_.size());
+  std::iota(unbound.begin(), unbound.end(), 0);
+  std::vector<std::string> reasons;
+  ErrorCode code = ErrorCode::Unsupported;
+  Transports& transports = *endpoint_->transports();
+  for (const auto& transport : transports.preferred_first) {
+    if (unbound.empty()) break;
+    const std::optional<Error> refusal = bind_over(*transport, unbound, deadline);
+    if (!refusal) continue;
+    if (refusal->code() != ErrorCode::Unsupported) code = refusal->code();
+    reasons.push_back(fmt::format("{}: {}", transport->name(), refusal->what()));
+    if (transport == transports.preferred_first.back()) break;
+    // That a volume on another host is not local is no news.
+    const bool expected = transport->name() == "local" && owner_.host != endpoint_->address().host;
+    transports.fallbacks.log(fmt::format("{} {}", transport->name(), to_string(refusal->code())),
+                             expected ? LogLevel::Info : LogLevel::Warning,
+                             "falling back from " + reasons.back());
+  }
+  if (!unbound.empty()) {
+    fail(code, "cannot read from the volume at {} ({})", owner_.address, join(reasons, "; "));
+  }
+  std::ranges::stable_sort(bound_, {}, way);
+}
+
+std::optional<Error> Batch::bind_over(transport::Transport& transport,
+                                      std::vector<std::size_t>& unbound, const Deadline& deadline) {
+  std::vector<RegionId> regions;
+  regions.reserve(unbound.size());
+  for (const std::size_t index : unbound) regions.push_back(items_[index].source);
+  std::ranges::sort(regions);
+  regions.erase(std::unique(regions.begin(), regions.end()), regions.end());
+
+  std::shared_ptr<Link> link;
+  std::vector<Import> imports;
+  try {
+    link = peer_->link(transport, deadline);
+    imports = peer_->import(*link, regions, deadline);
+  } catch (const Error& error) {
+    if (!is_transport_failure(error)) throw;
+    return error;
+  }
+  links_.push_back(link);
+  for (const Import& import : imports) memories_.push_back(import.memory);
+
+  std::optional<Error> refusal;
+  std::erase_if(unbound, [&](std::size_t index) {
+    const auto position = std::ranges::lower_bound(regions, items_[index].source) - regions.begin();
+    try {
+      bind_item(index, *link, imports[position]);
+      return true;
+    } catch (const Error& error) {
+      if (!is_transport_failure(error)) throw;
+      refusal = error;
+      return false;
+    }
+  });
+  return refusal;
+}
+
+void Batch::bind_item(std::size_t index, Link& link, const Import& import) {
+  if (import.refusal) throw Error(*import.refusal);
+  const ReadItem& item = items_[index];
+  const transport::LinkModel& model = import.memory->model();
+  layout::check_bounds(item.copy, layout::Side::Source, import.memory->size());
+  if (!model.readable && (method_ == Method::Direct || method_ == Method::Span)) {
+    fail(ErrorCode::Unsupported,
+         "this process may not read the owner's memory, so the method cannot be {}; use auto or "
+         "pack, or publish from Volume.empty",
+         to_string(method_));
+  }
+  Bound bound{index, &link, import.memory.get(), nullptr, choose_route(item.copy, model, method_)};
+  if (!item.destination) {
+    if (bound.route.method == Method::Direct) bound.route.method = Method::Span;
+    bound.route.staged = true;
+  }
+  if (!bound.route.staged) bound.destination = &item.destination->registration(*link.transport);
+  bound_.push_back(bound);
+}
+
+}  // namespace shardwire::endpoint

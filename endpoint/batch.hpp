@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "endpoint/cost_model.hpp"
+#include "endpoint/endpoint.hpp"
+
+namespace shardwire::endpoint {
+
+struct ReadItem {
+  RegionId source = 0;
+  /// With none, the bytes are only summed into a digest (see `layout::digest_on_host`).
+  std::shared_ptr<Region> destination;
+  StridedCopy copy;  ///< Simplified, and not empty.
+};
+
+/// Reads from one peer, prepared once and run any number of times, by one Transfer at a time.
+class Batch : Immovable {
+ public:
+  /// An item together with the way it is read.
+  struct Bound {
+    std::size_t item = 0;
+    Link* link = nullptr;
+    const transport::RemoteMemory* source = nullptr;
+    const transport::Registration* destination = nullptr;
+    Route route;
+  };
+
+  Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method);
+
+  /// Picks each item's transport and route, unless that is done and every link is still healthy.
+  void bind(const Deadline& deadline);
+
+  [[nodiscard]] const PeerAddress& owner() const { return owner_; }
+  [[nodiscard]] const std::vector<ReadItem>& items() const { return items_; }
+  [[nodiscard]] std::int64_t useful_bytes() const { return useful_bytes_; }
+  /// After a run, for each item with no destination.
+  std::vector<std::uint64_t>& digests() { return digests_; }
+
+  // After `bind`:
+  [[nodiscard]] const std::shared_ptr<Peer>& peer() const { return peer_; }
+  /// Items that can share a job are next to each other.
+  [[nodiscard]] const std::vector<Bound>& bound() const { return bound_; }
+
+ private:
+  std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
+                                 const Deadline& deadline);
+  void bind_item(std::size_t index, Link& link, const Import& import);
+
+  Endpoint* endpoint_;
+  PeerAddress owner_;
+  std::vector<ReadItem> items_;
+  Method method_;
+  std::int64_t useful_bytes_ = 0;
+  std::vector<std::uint64_t> digests_;
+
+  std::shared_ptr<Peer> peer_;
+  std::vector<std::shared_ptr<Link>> links_;
+  std::vector<std::shared_ptr<transport::RemoteMemory>> memories_;
+  std::vector<Bound> bound_;
+};
+
+/// Whether the two can be read in one job.
+bool same_way(const Batch::Bound& left, const Batch::Bound& right);
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,85 @@
+#include "endpoint/endpoint.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/random.hpp"
+#include "core/thread.hpp"
+#include "endpoint/owner_session.hpp"
+#include "net/token.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+/// Eight threads fill a socket's memory bandwidth; two keep control messages moving during a copy.
+unsigned reactor_threads() {
+  return std::clamp(usable_processors(), 2U, 8U);
+}
+
+}  // namespace
+
+Endpoint::Endpoint(const TransportOptions& options)
+    : network_{std::make_shared<net::Reactor>(reactor_threads()),
+               net::resolve_token(options.token)},
+      transports_(std::make_shared<Transports>(options, network_)),
+      address_{.id = random_id(), .host = net::host_identity()},
+      volume_memory_(transports_, Access::Published, kMiB),
+      scratch_(transports_, Access::Destination, 16 * kKiB),
+      staging_(transports_, Access::Destination, options.staging_bytes),
+      packer_(std::make_shared<Packer>(transports_, network_.reactor, options.staging_bytes)) {}
+
+Endpoint::~Endpoint() {
+  close();
+}
+
+void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
+  listener_ = net::Listener::start(
+      network_, address,
+      [transports = transports_, packer = packer_, above = std::move(above)](const auto& peer) {
+        return std::make_shared<OwnerSession>(transports, packer, peer,
+                                              above ? above(peer) : nullptr);
+      });
+  address_.address = net::reachable(listener_->address().numeric()).text();
+}
+
+std::shared_ptr<Region> Endpoint::register_memory(std::byte* data, std::int64_t size, Access access,
+                                                  std::shared_ptr<void> keep_alive) {
+  return std::make_shared<Region>(transports_, transport::Memory{data, size}, access,
+                                  std::move(keep_alive));
+}
+
+std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) fail(ErrorCode::Cancelled, "the endpoint was closed");
+  const auto known = peers_.find(address.id);
+  if (known != peers_.end() && !known->second->lost()) return known->second;
+  std::erase_if(peers_, [](const auto& entry) { return entry.second->lost(); });
+  auto peer = Peer::dial(network_, transports_, address);
+  peers_.insert_or_assign(address.id, peer);
+  return peer;
+}
+
+Counters Endpoint::counters() const {
+  const std::lock_guard lock(mutex_);
+  return {
+      {"connections_accepted", listener_ ? listener_->accepted() : 0},
+      {"control_messages", transports_->control_messages},
+      {"peers", std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); })},
+      {"regions_published", transports_->published->size()},
+      {"regions_registered", transports_->regions_registered},
+      {"staging_bytes", staging_.reserved_bytes() + packer_->reserved_bytes()},
+      {"volume_memory_bytes", volume_memory_.reserved_bytes()},
+  };
+}
+
+void Endpoint::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const auto peers = std::exchange(peers_, {});
+  lock.unlock();
+  if (listener_) listener_->close();
+  for (const auto& [id, peer] : peers) peer->close();
+  network_.reactor->stop();
+}
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "endpoint/packer.hpp"
+#include "endpoint/transports.hpp"
+#include "net/connection.hpp"
+
+namespace shardwire::endpoint {
+
+/// Answers one reader's requests about memory, and passes all others to the layer above.
+class OwnerSession final : public net::Session {
+ public:
+  OwnerSession(std::shared_ptr<Transports> transports, std::shared_ptr<Packer> packer,
+               const std::shared_ptr<net::Connection>& connection,
+               std::shared_ptr<net::Session> above);
+  ~OwnerSession() override;
+
+  void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override;
+
+ private:
+  Bytes open_channel(const Bytes& body);
+  Bytes describe(const Bytes& body);
+
+  std::shared_ptr<Transports> transports_;
+  std::shared_ptr<Packer> packer_;
+  std::weak_ptr<net::Connection> connection_;
+  std::shared_ptr<net::Session> above_;
+  std::map<std::string, std::shared_ptr<void>> channels_;  ///< By transport.
+};
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,111 @@
+#include "endpoint/packer.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "endpoint/generation.hpp"
+#include "layout/host_copy.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+constexpr std::int64_t kSlotsPerReader = 8;
+constexpr std::chrono::milliseconds kSlotPatience{1000};
+
+}  // namespace
+
+Packer::Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
+               std::int64_t cap_bytes)
+    : reactor_(std::move(reactor)), pool_(transports, Access::Published, cap_bytes) {}
+
+void Packer::request(Reader reader, transport::RequestedCopies copies,
+                     const net::Responder& responder) {
+  const std::lock_guard lock(mutex_);
+  waiting_.push_back({reader, std::move(copies), responder});
+  serve_waiting();
+}
+
+void Packer::release(Reader reader, std::uint64_t generation) {
+  const std::lock_guard lock(mutex_);
+  const auto loan = loans_.find(generation);
+  if (loan == loans_.end() || loan->second.reader != reader) return;
+  loans_.erase(loan);
+  serve_waiting();
+}
+
+void Packer::forget(Reader reader) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(waiting_, [&](const Request& request) { return request.reader == reader; });
+  std::erase_if(loans_, [&](const auto& loan) { return loan.second.reader == reader; });
+  serve_waiting();
+}
+
+StagingPool::Slot Packer::find_slot(Reader reader) {
+  const auto is_own = [&](const auto& loan) { return loan.second.reader == reader; };
+  const bool within_budget = std::ranges::count_if(loans_, is_own) < kSlotsPerReader;
+  if (within_budget) {
+    if (StagingPool::Slot slot = pool_.try_take()) return slot;
+  }
+  const auto overdue_since = Clock::now() - kSlotPatience;
+  const auto overdue = std::ranges::find_if(loans_, [&](const auto& loan) {
+    return loan.second.since < overdue_since && (within_budget || is_own(loan));
+  });
+  if (overdue == loans_.end()) return nullptr;
+  return loans_.extract(overdue).mapped().slot;
+}
+
+void Packer::serve_waiting() {
+  for (auto request = waiting_.begin(); request != waiting_.end();) {
+    try {
+      const StagingPool::Slot slot = find_slot(request->reader);
+      if (!slot) {
+        ++request;
+        continue;
+      }
+      const std::uint64_t generation = ++last_generation_;
+      set_generation(slot->data() + kSlotBytes, generation);
+      loans_.emplace(generation, Loan{request->reader, slot});
+      // The slot must go back before the pool does, whichever capture is destroyed first.
+      const auto work = std::make_shared<std::pair<std::shared_ptr<Packer>, StagingPool::Slot>>(
+          shared_from_this(), slot);
+      reactor_->post([work, request = std::move(*request), generation] {
+        work->first->fill(request, *work->second, generation);
+      });
+    } catch (const Error& error) {
+      request->responder.fail(error);
+    }
+    request = waiting_.erase(request);
+  }
+  if (waiting_.empty() || reclaim_timer_) return;
+  reclaim_timer_ =
+      std::make_unique<net::Timer>(*reactor_, kSlotPatience / 4, [weak = weak_from_this()] {
+        const auto self = weak.lock();
+        if (!self) return;
+        const std::lock_guard lock(self->mutex_);
+        self->reclaim_timer_.reset();
+        self->serve_waiting();
+      });
+}
+
+void Packer::fill(const Request& request, const Region& slot, std::uint64_t generation) {
+  try {
+    for (std::size_t i = 0; i < request.copies.copies.size(); ++i) {
+      const transport::PublishedRegion& source = *request.copies.regions[i];
+      const auto held = source.hold();
+      layout::copy_on_host(request.copies.copies[i], source.memory().data, slot.data());
+    }
+  } catch (const Error& error) {
+    request.responder.fail(error);
+    release(request.reader, generation);
+    return;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    if (const auto loan = loans_.find(generation); loan != loans_.end()) {
+      loan->second.since = Clock::now();
+    }
+  }
+  request.responder.send({net::encode(wire::SlotT{.region = slot.id(), .generation = generation})});
+}
+
+}  // namespace shardwire::endpoint

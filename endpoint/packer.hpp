@@ -1,0 +1,55 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "endpoint/staging.hpp"
+#include "net/connection.hpp"
+#include "transport/copy_list.hpp"
+
+namespace shardwire::endpoint {
+
+/// The owner's half of the pack method: gathers runs into staging slots and lends those to readers.
+///
+/// A reader that keeps a slot too long while others wait loses it. The slot's generation changes
+/// first, so that reader finds out.
+class Packer : public std::enable_shared_from_this<Packer>, Immovable {
+ public:
+  using Reader = const void*;
+
+  Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
+         std::int64_t cap_bytes);
+
+  void request(Reader reader, transport::RequestedCopies copies, const net::Responder& responder);
+  void release(Reader reader, std::uint64_t generation);
+  void forget(Reader reader);
+  [[nodiscard]] std::int64_t reserved_bytes() const { return pool_.reserved_bytes(); }
+
+ private:
+  struct Request {
+    Reader reader;
+    transport::RequestedCopies copies;
+    net::Responder responder;
+  };
+  struct Loan {
+    Reader reader;
+    StagingPool::Slot slot;
+    Clock::time_point since = Clock::time_point::max();  ///< The maximum while it is being filled.
+  };
+
+  void serve_waiting();
+  StagingPool::Slot find_slot(Reader reader);
+  void fill(const Request& request, const Region& slot, std::uint64_t generation);
+
+  std::shared_ptr<net::Reactor> reactor_;
+  StagingPool pool_;
+  std::mutex mutex_;
+  std::uint64_t last_generation_ = 0;
+  std::unordered_map<std::uint64_t, Loan> loans_;  ///< By generation.
+  std::list<Request> waiting_;
+  std::unique_ptr<net::Timer> reclaim_timer_;
+};
+
+}  // namespace shardwire::endpoint

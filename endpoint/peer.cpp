@@ -1,0 +1,165 @@
+#include "endpoint/peer.hpp"
+
+#include <exception>
+#include <utility>
+
+#include "net/message.hpp"
+
+namespace shardwire::endpoint {
+
+/// Lets go of what the owner has withdrawn: a mapping would keep its memory allocated.
+class Peer::Notices final : public net::Session {
+ public:
+  explicit Notices(std::weak_ptr<Peer> peer) : peer_(std::move(peer)) {}
+
+  ~Notices() override {
+    const auto peer = peer_.lock();
+    if (!peer) return;
+    std::vector<std::shared_ptr<Link>> dropped;
+    const std::lock_guard lock(peer->mutex_);
+    for (auto& [transport, state] : peer->links_) dropped.push_back(std::move(state.link));
+  }
+
+  void handle(wire::Verb verb, const Bytes& body, const net::Responder& /*responder*/) override {
+    if (verb != wire::Verb::RegionGone) refuse(verb);
+    const auto peer = peer_.lock();
+    if (!peer) return;
+    const std::lock_guard lock(peer->mutex_);
+    for (const RegionId id : net::decode<wire::RegionListT>(body).regions) {
+      for (auto& [transport, state] : peer->links_) {
+        if (state.link) state.link->imported.erase(id);
+      }
+    }
+  }
+
+ private:
+  std::weak_ptr<Peer> peer_;
+};
+
+Peer::Peer(std::shared_ptr<Transports> transports, PeerAddress address)
+    : transports_(std::move(transports)), address_(std::move(address)) {}
+
+std::shared_ptr<Peer> Peer::dial(const net::Network& network,
+                                 std::shared_ptr<Transports> transports,
+                                 const PeerAddress& address) {
+  auto peer = std::make_shared<Peer>(std::move(transports), address);
+  peer->control_ = net::Connection::dial(
+      network, net::resolve(net::HostPort::parse(address.address)),
+      "the volume at " + address.address,
+      [weak = peer->weak_from_this()](const auto&) { return std::make_shared<Notices>(weak); });
+  return peer;
+}
+
+void Peer::call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler) {
+  ++transports_->control_messages;
+  control_->call(verb, std::move(body), std::move(handler));
+}
+
+Bytes Peer::call(wire::Verb verb, Bytes body, const Deadline& deadline) {
+  ++transports_->control_messages;
+  return control_->call(verb, std::move(body), deadline).body;
+}
+
+void Peer::notify(wire::Verb verb, Bytes body) {
+  ++transports_->control_messages;
+  control_->notify(verb, std::move(body));
+}
+
+std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  LinkState& state = links_[&transport];
+  deadline.wait(
+      connected_, lock, [&] { return !state.connecting; },
+      "connecting to the volume at " + address_.address);
+  if (state.unsupported) throw Error(*state.unsupported);
+  if (state.link && state.link->channel->healthy()) return state.link;
+  state.connecting = true;
+  auto link = std::move(state.link);
+  lock.unlock();
+
+  link.reset();
+  std::optional<Error> failure;
+  try {
+    link = connect(transport, deadline);
+  } catch (...) {
+    failure = current_error();
+  }
+
+  lock.lock();
+  state.connecting = false;
+  connected_.notify_all();
+  if (!lost()) state.link = link;
+  if (!failure) return link;
+  if (failure->code() == ErrorCode::Unsupported) state.unsupported = failure;
+  throw Error(*failure);
+}
+
+std::shared_ptr<Link> Peer::connect(transport::Transport& transport, const Deadline& deadline) {
+  const auto handshake = [&](const Bytes& offer) {
+    const wire::OpenChannelT request{.transport = std::string(transport.name()), .offer = offer};
+    const Bytes reply = call(wire::Verb::OpenChannel, net::encode(request), deadline);
+    return net::decode<wire::ChannelOpenedT>(reply).answer;
+  };
+  return std::make_shared<Link>(
+      Link{transports_, &transport, transport.connect(address_.address, handshake, deadline)});
+}
+
+std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
+                                 const Deadline& deadline) {
+  std::vector<Import> imports(regions.size());
+  std::vector<std::size_t> unknown;
+  std::unique_lock lock(mutex_);
+  for (std::size_t i = 0; i < regions.size(); ++i) {
+    imports[i].memory = link.imported[regions[i]];
+    if (!imports[i].memory) unknown.push_back(i);
+  }
+  if (unknown.empty()) return imports;
+  lock.unlock();
+
+  std::exception_ptr failure;
+  try {
+    import_new(link, regions, unknown, imports, deadline);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+
+  // An entry that has gone meanwhile was withdrawn, and must not be cached.
+  lock.lock();
+  for (const std::size_t i : unknown) {
+    const auto entry = link.imported.find(regions[i]);
+    if (entry == link.imported.end() || entry->second) continue;
+    entry->second = imports[i].memory;
+    if (!entry->second) link.imported.erase(entry);
+  }
+  if (failure) std::rethrow_exception(failure);
+  return imports;
+}
+
+void Peer::import_new(Link& link, std::span<const RegionId> regions,
+                      const std::vector<std::size_t>& unknown, std::vector<Import>& imports,
+                      const Deadline& deadline) {
+  wire::RegionListT request{.transport = std::string(link.transport->name())};
+  for (const std::size_t i : unknown) request.regions.push_back(regions[i]);
+  auto reply =
+      net::decode<wire::DescriptionsT>(call(wire::Verb::Describe, net::encode(request), deadline));
+  if (reply.regions.size() != unknown.size()) {
+    invalid("the volume at {} described the wrong number of regions", address_.address);
+  }
+  std::vector<transport::RegionDescription> served;
+  for (std::size_t k = 0; k < unknown.size(); ++k) {
+    wire::DescriptionT& description = *reply.regions[k];
+    if (description.refusal) {
+      imports[unknown[k]].refusal =
+          in_context("the volume at " + address_.address, net::from_wire(*description.refusal));
+    } else {
+      served.push_back({regions[unknown[k]], description.size, std::move(description.details)});
+    }
+  }
+  const auto memories = link.channel->import(served, deadline);
+  auto memory = memories.begin();
+  for (const std::size_t i : unknown) {
+    if (!imports[i].refusal) imports[i].memory = *memory++;
+  }
+}
+
+}  // namespace shardwire::endpoint

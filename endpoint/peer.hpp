@@ -1,0 +1,78 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "endpoint/peer_address.hpp"
+#include "endpoint/region.hpp"
+#include "net/connection.hpp"
+
+namespace shardwire::endpoint {
+
+/// A channel to a peer, and the regions that were imported over it.
+struct Link {
+  std::shared_ptr<Transports> keep_alive;
+  transport::Transport* transport = nullptr;
+  std::shared_ptr<transport::Channel> channel;
+  /// Guarded by the peer's mutex. An empty entry stands for an import in progress.
+  std::unordered_map<RegionId, std::shared_ptr<transport::RemoteMemory>> imported;
+};
+
+/// A region as one link sees it: readable, or refused for a reason that another link may not have.
+struct Import {
+  std::shared_ptr<transport::RemoteMemory> memory;
+  std::optional<Error> refusal;
+};
+
+/// The reader's side of another endpoint: one control connection, and a link for each transport.
+class Peer : public std::enable_shared_from_this<Peer>, Immovable {
+ public:
+  static std::shared_ptr<Peer> dial(const net::Network& network,
+                                    std::shared_ptr<Transports> transports,
+                                    const PeerAddress& address);
+  explicit Peer(std::shared_ptr<Transports> transports, PeerAddress address);
+
+  [[nodiscard]] const PeerAddress& address() const { return address_; }
+  /// Once true it stays so, and the owner has ended all that it held for this connection.
+  [[nodiscard]] bool lost() const { return control_->closed(); }
+  void close() { control_->close(); }
+
+  void call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler);
+  Bytes call(wire::Verb verb, Bytes body, const Deadline& deadline);
+  void notify(wire::Verb verb, Bytes body);
+
+  /// The healthy link over `transport`, connected first if need be.
+  std::shared_ptr<Link> link(transport::Transport& transport, const Deadline& deadline);
+  /// One result for each of `regions`. All that are new to the link cost one request together.
+  std::vector<Import> import(Link& link, std::span<const RegionId> regions,
+                             const Deadline& deadline);
+
+ private:
+  class Notices;
+  struct LinkState {
+    std::shared_ptr<Link> link;
+    std::optional<Error> unsupported;
+    bool connecting = false;
+  };
+
+  std::shared_ptr<Link> connect(transport::Transport& transport, const Deadline& deadline);
+  void import_new(Link& link, std::span<const RegionId> regions,
+                  const std::vector<std::size_t>& unknown, std::vector<Import>& imports,
+                  const Deadline& deadline);
+
+  std::shared_ptr<Transports> transports_;
+  PeerAddress address_;
+  std::mutex mutex_;
+  std::condition_variable_any connected_;
+  std::map<transport::Transport*, LinkState> links_;
+  std::shared_ptr<net::Connection> control_;
+};
+
+}  // namespace shardwire::endpoint

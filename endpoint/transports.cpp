@@ -1,0 +1,47 @@
+#include "endpoint/transports.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "transport/local.hpp"
+#include "transport/tcp.hpp"
+#include "verbs/verbs.hpp"
+
+namespace shardwire::endpoint {
+
+Transports::Transports(const TransportOptions& options, const net::Network& network)
+    : published(std::make_shared<transport::RegionTable>()), automatic(options.transports.empty()) {
+  const std::vector<std::string> known(kTransportNames.begin(), kTransportNames.end());
+  const auto make = [&](const std::string& name) {
+    if (name == "local") return transport::make_local_transport(network, published);
+    if (name == "verbs") return verbs::make_transport(options.devices);
+    if (name == "tcp") return transport::make_tcp_transport(network);
+    invalid("it is unknown; use {}", join(known, ", "));
+  };
+  const std::vector<std::string>& names = automatic ? known : options.transports;
+  for (const std::string& name : names) {
+    if (std::ranges::count(names, name) > 1) invalid("the transport '{}' is named twice", name);
+    try {
+      preferred_first.push_back(make(name));
+    } catch (const Error& error) {
+      // Naming a device asks for verbs as plainly as naming verbs does.
+      if (!automatic || (name == "verbs" && !options.devices.empty())) {
+        throw in_context(fmt::format("cannot use the transport '{}'", name), error);
+      }
+      static OnceLog once;
+      once.log(name, LogLevel::Info, fmt::format("not using {}: {}", name, error.what()));
+    }
+  }
+}
+
+transport::Transport& Transports::find(std::string_view name) const {
+  std::vector<std::string> names;
+  for (const auto& transport : preferred_first) {
+    if (transport->name() == name) return *transport;
+    names.emplace_back(transport->name());
+  }
+  fail(ErrorCode::Unsupported, "it does not serve {}, only {}", name, join(names, ", "));
+}
+
+}  // namespace shardwire::endpoint

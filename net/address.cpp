@@ -1,0 +1,155 @@
+#include "net/address.hpp"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <charconv>
+#include <climits>
+#include <cstring>
+#include <fstream>
+#include <memory>
+
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/random.hpp"
+#include "core/text.hpp"
+
+namespace shardwire::net {
+namespace {
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  if (::gethostname(name.data(), name.size() - 1) != 0) fail_system("read the host name");
+  return name.data();
+}
+
+std::vector<SocketAddress> own_addresses() {
+  std::vector<SocketAddress> addresses;
+  try {
+    addresses = resolve({.host = host_name()});
+  } catch (const Error& error) {
+    log(LogLevel::Debug, error.what());
+  }
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) return addresses;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
+    const int family = entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    SocketAddress& address = addresses.emplace_back();
+    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&address.storage, entry->ifa_addr, address.length);
+  }
+  return addresses;
+}
+
+}  // namespace
+
+HostPort HostPort::parse(std::string_view text) {
+  text = trim(text);
+  if (text.find("://") != std::string_view::npos) {
+    fail(ErrorCode::Unsupported, "the address '{}' has a scheme; give HOST:PORT", text);
+  }
+  const std::size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos || text.ends_with(']')) {
+    invalid("the address '{}' has no port; give HOST:PORT", text);
+  }
+  std::string_view host = text.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) {
+    host = host.substr(1, host.size() - 2);
+  } else if (host.find(':') != std::string_view::npos) {
+    invalid("the IPv6 address in '{}' needs brackets, as in [::1]:7000", text);
+  }
+  if (host.empty()) invalid("the address '{}' has no host; give HOST:PORT", text);
+
+  HostPort address{.host = std::string(host)};
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data() + colon + 1, end, address.port);
+  if (parsed.ec != std::errc{} || parsed.ptr != end) {
+    invalid("the port in '{}' is not a number from 0 to 65535", text);
+  }
+  return address;
+}
+
+std::string HostPort::text() const {
+  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
+                                             : fmt::format("[{}]:{}", host, port);
+}
+
+SocketAddress SocketAddress::abstract(std::string_view name) {
+  sockaddr_un unix_address{.sun_family = AF_UNIX};
+  if (name.size() >= sizeof unix_address.sun_path) invalid("a socket name is too long");
+  name.copy(&unix_address.sun_path[1], name.size());
+  SocketAddress address;
+  std::memcpy(&address.storage, &unix_address, sizeof unix_address);
+  address.length = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+  return address;
+}
+
+SocketAddress SocketAddress::of_socket(int socket) {
+  SocketAddress address;
+  if (::getsockname(socket, reinterpret_cast<sockaddr*>(&address.storage), &address.length) != 0) {
+    fail_system("read a socket's address");
+  }
+  return address;
+}
+
+HostPort SocketAddress::numeric() const {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  const int status = ::getnameinfo(get(), length, host.data(), host.size(), port.data(),
+                                   port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
+  if (status != 0) fail(ErrorCode::System, "cannot print an address: {}", ::gai_strerror(status));
+  return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
+}
+
+std::vector<SocketAddress> resolve(const HostPort& address) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  const int status =
+      ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first);
+  if (status != 0) {
+    fail(ErrorCode::PeerLost, "cannot resolve the host '{}': {}", address.host,
+         ::gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> list(first, ::freeaddrinfo);
+  std::vector<SocketAddress> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    SocketAddress& resolved = addresses.emplace_back();
+    std::memcpy(&resolved.storage, entry->ai_addr, entry->ai_addrlen);
+    resolved.length = entry->ai_addrlen;
+  }
+  return addresses;
+}
+
+HostPort reachable(HostPort listening) {
+  if (!listening.is_wildcard()) return listening;
+  const bool ipv4_only = listening.host == "0.0.0.0";
+  listening.host = ipv4_only ? "127.0.0.1" : "::1";
+  for (const SocketAddress& candidate : own_addresses()) {
+    if (ipv4_only && candidate.storage.ss_family != AF_INET) continue;
+    const std::string host = candidate.numeric().host;
+    if (host.starts_with("127.") || host == "::1" || host.starts_with("fe80:")) continue;
+    listening.host = host;
+    break;
+  }
+  return listening;
+}
+
+std::uint64_t host_identity() {
+  std::string boot;
+  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot)) boot = host_name();
+  struct stat network_namespace{};
+  std::uint64_t identity =
+      ::stat("/proc/self/ns/net", &network_namespace) == 0 ? network_namespace.st_ino : 0;
+  for (const char letter : boot) identity = mix_bits(identity + static_cast<unsigned char>(letter));
+  return identity;
+}
+
+}  // namespace shardwire::net

@@ -1,0 +1,88 @@
+#include "net/authenticator.hpp"
+
+#include <bit>
+#include <cstring>
+#include <utility>
+
+#include <openssl/crypto.h>
+#include <openssl/evp.h>
+#include <openssl/hmac.h>
+
+#include "core/fail.hpp"
+#include "core/random.hpp"
+
+namespace shardwire::net {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
+
+constexpr std::size_t kProofBytes = 32;
+
+template <class Value>
+void append(Bytes& bytes, const Value& value) {
+  const auto* first = reinterpret_cast<const std::uint8_t*>(&value);
+  bytes.insert(bytes.end(), first, first + sizeof value);
+}
+
+}  // namespace
+
+Authenticator::Authenticator(Role role, std::string token) : role_(role), token_(std::move(token)) {
+  fill_random(mine_.nonce);
+}
+
+Bytes Authenticator::greeting() const {
+  Bytes bytes;
+  append(bytes, mine_);
+  return bytes;
+}
+
+std::size_t Authenticator::expected() const {
+  if (stage_ == Stage::Over) return 0;
+  return stage_ == Stage::Greeting ? sizeof(Greeting) : kProofBytes;
+}
+
+Bytes Authenticator::receive(ByteSpan message) {
+  if (stage_ == Stage::Greeting) {
+    std::memcpy(&theirs_, message.data(), sizeof theirs_);
+    check_greeting();
+    stage_ = refusal_ ? Stage::Over : Stage::Proof;
+    return role_ == Role::Dialer && !refusal_ ? proof(Role::Dialer) : Bytes{};
+  }
+  stage_ = Stage::Over;
+  const Bytes wanted = proof(role_ == Role::Dialer ? Role::Acceptor : Role::Dialer);
+  if (CRYPTO_memcmp(wanted.data(), message.data(), kProofBytes) != 0) {
+    refusal_ = Error(ErrorCode::AuthFailed,
+                     "the tokens differ; give every process the same SHARDWIRE_TOKEN");
+  }
+  if (role_ == Role::Dialer) return {};
+  // Zeros tell the dialer why it is refused, and give it nothing to guess the token from.
+  return refusal_ ? Bytes(kProofBytes) : proof(Role::Acceptor);
+}
+
+void Authenticator::check_greeting() {
+  if (theirs_.magic != mine_.magic) {
+    refusal_ = Error(ErrorCode::PeerLost, "what listens there is not shardwire; check the port");
+  } else if (theirs_.lowest_version > mine_.highest_version ||
+             theirs_.highest_version < mine_.lowest_version) {
+    refusal_ = make_error(
+        ErrorCode::Unsupported,
+        "it speaks protocol versions {} to {}, and this release {} to {}; upgrade the older one",
+        theirs_.lowest_version, theirs_.highest_version, mine_.lowest_version,
+        mine_.highest_version);
+  }
+}
+
+Bytes Authenticator::proof(Role prover) const {
+  Bytes transcript;
+  append(transcript, prover);
+  append(transcript, role_ == Role::Dialer ? mine_ : theirs_);
+  append(transcript, role_ == Role::Dialer ? theirs_ : mine_);
+  Bytes digest(kProofBytes);
+  if (HMAC(EVP_sha256(), token_.data(), static_cast<int>(token_.size()), transcript.data(),
+           transcript.size(), digest.data(), nullptr) == nullptr) {
+    fail(ErrorCode::System, "OpenSSL cannot compute HMAC-SHA256");
+  }
+  return digest;
+}
+
+}  // namespace shardwire::net

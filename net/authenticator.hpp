@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/bytes.hpp"
+#include "shardwire/error.hpp"
+
+namespace shardwire::net {
+
+enum class Role : std::uint8_t { Dialer, Acceptor };
+
+/// The exchange that opens a connection, with no I/O of its own.
+///
+/// Each end sends a greeting: "SHWR", its lowest and highest protocol version, and a nonce. The
+/// dialer then proves the token with an HMAC of both greetings, and only then does the acceptor.
+class Authenticator {
+ public:
+  static constexpr std::uint16_t kProtocolVersion = 1;
+
+  Authenticator(Role role, std::string token);
+
+  [[nodiscard]] Bytes greeting() const;
+  /// The size of the peer's next message; 0 once the exchange is over.
+  [[nodiscard]] std::size_t expected() const;
+  /// Takes that message, and returns what to send, even if the peer is being refused.
+  Bytes receive(ByteSpan message);
+  [[nodiscard]] const std::optional<Error>& refusal() const { return refusal_; }
+
+ private:
+  struct Greeting {
+    std::array<char, 4> magic = {'S', 'H', 'W', 'R'};
+    std::uint16_t lowest_version = kProtocolVersion;
+    std::uint16_t highest_version = kProtocolVersion;
+    std::array<std::uint8_t, 32> nonce{};
+  };
+  enum class Stage : std::uint8_t { Greeting, Proof, Over };
+
+  void check_greeting();
+  [[nodiscard]] Bytes proof(Role prover) const;
+
+  Role role_;
+  std::string token_;
+  Stage stage_ = Stage::Greeting;
+  Greeting mine_;
+  Greeting theirs_;
+  std::optional<Error> refusal_;
+};
+
+}  // namespace shardwire::net

@@ -1,0 +1,86 @@
+#include "net/token.hpp"
+
+#include <fcntl.h>
+#include <pwd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "core/fail.hpp"
+#include "core/file_descriptor.hpp"
+#include "core/random.hpp"
+#include "core/text.hpp"
+
+namespace shardwire::net {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return std::string(trim(value != nullptr ? value : ""));
+}
+
+fs::path config_folder() {
+  if (const std::string folder = environment("XDG_CONFIG_HOME"); !folder.empty()) return folder;
+  if (const fs::path home = environment("HOME"); !home.empty()) return home / ".config";
+  passwd user{};
+  passwd* found = nullptr;
+  std::array<char, 4096> buffer{};
+  ::getpwuid_r(::geteuid(), &user, buffer.data(), buffer.size(), &found);
+  if (found == nullptr) invalid("there is no home folder for a token file; set SHARDWIRE_TOKEN");
+  return fs::path(user.pw_dir) / ".config";
+}
+
+// Written aside and then linked, so that processes which start together all read one whole token.
+void create_token_file(const fs::path& path) {
+  std::error_code ignored;
+  fs::create_directories(path.parent_path(), ignored);
+  const std::string token = fmt::format("{:016x}{:016x}{:016x}{:016x}\n", random_id(), random_id(),
+                                        random_id(), random_id());
+  std::string draft = path.string() + ".XXXXXX";
+  const FileDescriptor file(::mkostemp(draft.data(), O_CLOEXEC));
+  const bool placed =
+      file && ::write(file.get(), token.data(), token.size()) == std::ssize(token) &&
+      ::fsync(file.get()) == 0 && (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+  const int number = errno;
+  if (file) ::unlink(draft.c_str());
+  if (!placed) {
+    fail(ErrorCode::System, "cannot create the token file {}: {}; set SHARDWIRE_TOKEN instead",
+         path.string(), errno_text(number));
+  }
+}
+
+std::string read_token_file(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) != 0) {
+    create_token_file(path);
+  } else if ((status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    fail(ErrorCode::AuthFailed, "other users can open the token file; run: chmod 600 {}",
+         path.string());
+  }
+  std::stringstream content;
+  content << std::ifstream(path).rdbuf();
+  std::string token(trim(content.str()));
+  if (token.empty()) {
+    fail(ErrorCode::AuthFailed,
+         "the token file {} is empty or unreadable; delete it, or set SHARDWIRE_TOKEN",
+         path.string());
+  }
+  return token;
+}
+
+}  // namespace
+
+std::string resolve_token(const std::string& given) {
+  if (!given.empty()) return given;
+  if (std::string token = environment("SHARDWIRE_TOKEN"); !token.empty()) return token;
+  return read_token_file(config_folder() / "shardwire" / "token");
+}
+
+}  // namespace shardwire::net

@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <vector>
+
+#include "net/socket.hpp"
+#include "transport/copy_list.hpp"
+#include "transport/run_stream.hpp"
+#include "transport/tcp.hpp"
+
+namespace shardwire::transport {
+namespace {
+
+constexpr std::int64_t kMaxRequestBytes = kGiB;
+/// Small enough to stay in the cache between the gather and the send.
+constexpr std::int64_t kGatherBytes = 256 * kKiB;
+
+class CopySender final : public net::Payload {
+ public:
+  CopySender(RequestedCopies request, bool gather)
+      : regions_(std::move(request.regions)), gather_(gather) {
+    for (std::size_t i = 0; i < regions_.size(); ++i) {
+      stream_.add(regions_[i]->memory().data, request.copies[i]);
+    }
+    std::ranges::sort(regions_);
+    regions_.erase(std::unique(regions_.begin(), regions_.end()), regions_.end());
+  }
+
+  [[nodiscard]] std::int64_t size() const override { return stream_.size(); }
+
+  ssize_t pump(int socket) override {
+    std::vector<std::shared_lock<std::shared_mutex>> holds;
+    try {
+      for (const auto& region : regions_) holds.push_back(region->hold());
+    } catch (const Error&) {
+      // The frame cannot be finished. The reader reconnects, and then learns why.
+      errno = ESTALE;
+      return -1;
+    }
+    return gather_ ? send_gathered(socket) : send_runs(socket);
+  }
+
+ private:
+  ssize_t send_runs(int socket) {
+    const ssize_t sent = net::send_some(socket, stream_.peek());
+    if (sent > 0) stream_.skip(sent);
+    return sent;
+  }
+
+  ssize_t send_gathered(int socket) {
+    if (unsent_.empty()) {
+      buffer_.resize(std::min(kGatherBytes, stream_.remaining()));
+      unsent_ = buffer_;
+      stream_.exchange(unsent_, false);
+    }
+    iovec piece{unsent_.data(), unsent_.size()};
+    const ssize_t sent = net::send_some(socket, {&piece, 1});
+    if (sent > 0) unsent_ = unsent_.subspan(sent);
+    return sent;
+  }
+
+  std::vector<std::shared_ptr<PublishedRegion>> regions_;
+  bool gather_;
+  RunStream stream_{layout::Side::Source};
+  std::vector<std::byte> buffer_;
+  std::span<std::byte> unsent_;
+};
+
+}  // namespace
+
+std::shared_ptr<net::Payload> serve_copies(const Bytes& request, const RegionTable& table) {
+  const auto list = net::decode<wire::CopyListT>(request);
+  return std::make_shared<CopySender>(check_request(list, table, kMaxRequestBytes), list.gather);
+}
+
+}  // namespace shardwire::transport
