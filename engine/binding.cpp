@@ -1,0 +1,169 @@
+#include "engine/binding.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <unordered_map>
+
+#include "core/checked.hpp"
+#include "core/random.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr std::int64_t kAlignment = 64;
+/// The first place of every buffer is its snapshot.
+constexpr std::uint32_t kSnapshotPlace = 0;
+
+DType published_dtype(const Part& part, const ShareOptions& options) {
+  const DType own = part.tensor.dtype;
+  if (!is_floating(own)) return own;
+  const auto& overrides = options.dtype_overrides;
+  auto best = overrides.find(part.key);
+  if (best == overrides.end()) {
+    for (auto rule = overrides.begin(); rule != overrides.end(); ++rule) {
+      const bool longer = best == overrides.end() || rule->first.size() > best->first.size();
+      if (longer && ::fnmatch(rule->first.c_str(), part.key.c_str(), 0) == 0) best = rule;
+    }
+  }
+  return (best != overrides.end() ? best->second : options.dtype).value_or(own);
+}
+
+void check_casts(const ShareOptions& options) {
+  const auto check = [](std::optional<DType> dtype) {
+    if (dtype && !is_floating(*dtype)) {
+      invalid("tensors can be cast only to a floating type, not to {}", to_string(*dtype));
+    }
+  };
+  check(options.dtype);
+  for (const auto& [pattern, dtype] : options.dtype_overrides) check(dtype);
+}
+
+std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
+  std::vector<layout::Footprint> views;
+  views.reserve(parts.size());
+  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
+  return views;
+}
+
+}  // namespace
+
+Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
+                 const ShareOptions& options)
+    : manifest_{.id = random_id(), .owner = endpoint.address()} {
+  check_casts(options);
+  std::vector<Source> sources;
+  sources.reserve(parts.size());
+  for (const Part& part : parts) sources.push_back(check_source(part));
+  std::vector<layout::Footprint> views = footprints_of(parts);
+  const std::vector<std::size_t> twins = find_twins(views);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    const Part& part = parts[i];
+    const bool copied =
+        options.copy || part.snapshot || published_dtype(part, options) != part.tensor.dtype;
+    bound_.push_back({.part = part, .copied = copied, .twin = twins[i]});
+    if (!copied) continue;
+    bound_.back().part.tensor.owner.reset();
+    views[i] = {.shape = {0}, .strides = {0}};
+  }
+  const std::int64_t snapshot_bytes = lay_out_copies(sources, options);
+  while (buffers_.size() < (options.copy ? 2U : 1U)) {
+    buffers_.push_back(snapshot_bytes > 0 ? endpoint.volume_memory().allocate(snapshot_bytes)
+                                          : endpoint::Block{});
+  }
+  fill_manifest(std::move(sources), register_views(endpoint, views, endpoint::Access::Published));
+}
+
+std::int64_t Binding::lay_out_copies(std::vector<Source>& sources, const ShareOptions& options) {
+  std::int64_t end = 0;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    Bound& bound = bound_[i];
+    if (!bound.copied) continue;
+    const std::int64_t size = sources[i].store_as(published_dtype(bound.part, options));
+    Entry& entry = sources[i].entry;
+    const Entry& twin = sources[bound.twin].entry;
+    // Tied weights are copied once.
+    if (bound_[bound.twin].takes_copy && twin.type.dtype == entry.type.dtype &&
+        bound_[bound.twin].part.tensor.dtype == bound.part.tensor.dtype &&
+        twin.shard.strides == entry.shard.strides) {
+      entry.shard.offset = twin.shard.offset;
+    } else if (size > 0) {
+      bound.takes_copy = true;
+      entry.shard.offset = end;
+      end = round_up(checked_add(end, size), kAlignment);
+    }
+  }
+  return end;
+}
+
+void Binding::fill_manifest(std::vector<Source> sources,
+                            const std::vector<Registered>& registered) {
+  std::vector<Place> places(kSnapshotPlace + 1);
+  std::unordered_map<endpoint::RegionId, std::uint32_t> place_of_region;
+  for (std::size_t i = 0; i < sources.size(); ++i) {
+    const auto& region = registered[i].region;
+    if (!region) continue;
+    const auto [place, added] = place_of_region.try_emplace(region->id(), places.size());
+    if (added) {
+      places.push_back({region->id()});
+      regions_.push_back(region);
+    }
+    sources[i].entry.place = place->second;
+    sources[i].entry.shard.offset = registered[i].offset;
+  }
+  for (const endpoint::Block& buffer : buffers_) {
+    if (buffer.region) places[kSnapshotPlace] = {buffer.region->id(), buffer.offset};
+    manifest_.buffers.push_back(places);
+  }
+
+  std::vector<std::size_t> order(sources.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](std::size_t i) -> const std::string& { return bound_[i].part.key; });
+  for (const std::size_t i : order) {
+    Entry& entry = sources[i].entry;
+    for (const Entry& earlier : manifest_.find(entry.key)) {
+      if (earlier.type != entry.type) {
+        invalid("the parts have '{}' as {} and as {}", entry.key, to_string(earlier.type),
+                to_string(entry.type));
+      }
+      if (earlier.shard.selection == entry.shard.selection && earlier != entry &&
+          bound_[i].part.tensor.num_elements() > 0) {
+        invalid("the parts have {} of '{}' twice", layout::to_string(entry.shard.selection),
+                entry.key);
+      }
+    }
+    bound_[i].entry = manifest_.entries.size();
+    manifest_.entries.push_back(std::move(entry));
+  }
+}
+
+bool Binding::serves(const std::vector<Part>& parts) const {
+  if (parts.size() != bound_.size()) return false;
+  bool moved = false;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (!same_form(parts[i], bound_[i].part)) return false;
+    if (parts[i].tensor.data == bound_[i].part.tensor.data) continue;
+    if (!bound_[i].copied) return false;
+    moved = true;
+  }
+  return !moved ||
+         std::ranges::equal(find_twins(footprints_of(parts)), bound_, {}, {}, &Bound::twin);
+}
+
+void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
+                       net::Reactor& reactor) const {
+  std::deque<layout::Footprint> views;
+  std::vector<Snapshot> snapshots;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (!bound_[i].takes_copy) continue;
+    const Entry& entry = manifest_.entries[bound_[i].entry];
+    snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
+                         &entry, buffers_[buffer].data() + entry.shard.offset});
+  }
+  take_snapshots(snapshots, reactor);
+}
+
+}  // namespace shardwire::engine

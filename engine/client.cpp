@@ -1,0 +1,204 @@
+#include "shardwire/client.hpp"
+
+#include <map>
+#include <utility>
+
+#include "core/mailbox.hpp"
+#include "engine/fetch.hpp"
+#include "engine/subscriber.hpp"
+
+namespace shardwire {
+namespace {
+
+using engine::Call;
+
+std::vector<Request> requests_for(const std::vector<Part>& parts) {
+  std::vector<Request> requests;
+  requests.reserve(parts.size());
+  for (const Part& part : parts) {
+    requests.push_back({part.key, part.slice, part.tensor, part.global_shape});
+  }
+  return requests;
+}
+
+/// Starts a fetch whose handle gives the part of the result that `pick` takes.
+template <class Pick>
+auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
+                 ReadOptions options, Pick pick) {
+  auto call = std::make_shared<Call>(core->gate, options.timeout);
+  return core->start(core, std::move(call),
+                     [client = core.get(), requests = std::move(requests),
+                      options = std::move(options), pick](const Deadline& deadline) {
+                       return pick(engine::fetch(*client, requests, options, deadline));
+                     });
+}
+
+}  // namespace
+
+Client::Client(const std::string& registry, const ClientOptions& options)
+    : core_(std::make_shared<engine::ClientCore>(registry, options)) {}
+
+Fetched Client::fetch(const std::vector<Request>& requests, const ReadOptions& options) {
+  const Call call(core_->gate, options.timeout);
+  return engine::fetch(*core_, requests, options, call.deadline());
+}
+
+Handle<Fetched> Client::fetch_async(std::vector<Request> requests, ReadOptions options) {
+  return start_fetch(core_, std::move(requests), std::move(options),
+                     [](Fetched fetched) { return fetched; });
+}
+
+TensorView Client::get(const std::string& key, const AnySlice& slice, const ReadOptions& options) {
+  return fetch({{key, slice}}, options).values.front().tensor;
+}
+
+Handle<TensorView> Client::get_async(std::string key, AnySlice slice, ReadOptions options) {
+  return start_fetch(core_, {{std::move(key), std::move(slice)}}, std::move(options),
+                     [](const Fetched& fetched) { return fetched.values.front().tensor; });
+}
+
+Report Client::get(const Part& part, const ReadOptions& options) {
+  return get_batch({part}, options);
+}
+
+Handle<Report> Client::get_async(const Part& part, ReadOptions options) {
+  return get_batch_async({part}, std::move(options));
+}
+
+Report Client::get_batch(const std::vector<Part>& parts, const ReadOptions& options) {
+  return fetch(requests_for(parts), options).report;
+}
+
+Handle<Report> Client::get_batch_async(const std::vector<Part>& parts, ReadOptions options) {
+  return start_fetch(core_, requests_for(parts), std::move(options),
+                     [](const Fetched& fetched) { return fetched.report; });
+}
+
+std::vector<std::byte> Client::get_bytes(const std::string& key, const ReadOptions& options) {
+  const Value value = fetch({{key}}, options).values.front();
+  if (value.kind != ValueKind::Bytes) invalid("'{}' is a tensor, not bytes; use get", key);
+  const auto* first = static_cast<const std::byte*>(value.tensor.data);
+  return {first, first + value.tensor.num_bytes()};
+}
+
+KeyInfo Client::info(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  const engine::Located located = core_->catalog.find({&key, 1}, call.deadline()).locate(key);
+  located.require();
+  return describe(key, located);
+}
+
+KeyInfo Client::wait(const std::string& key, Seconds timeout, std::uint64_t min_version) {
+  const Call call(core_->gate, timeout);
+  // With no time to wait, there is still time to look once.
+  const Deadline first_look(std::max(timeout, Seconds{1}), call.stop_source().get_token());
+  for (const Deadline* look = &first_look;; look = &call.deadline()) {
+    const engine::Lookup lookup = core_->catalog.find({&key, 1}, *look);
+    const engine::Located located = lookup.locate(key);
+    if (!located.problem && located.version >= min_version) return describe(key, located);
+    core_->directory->await_change(lookup.reads, lookup.seen, call.deadline());
+    call.deadline().check(located.problem
+                              ? fmt::format("waiting for a key: {}", located.problem->what())
+                              : fmt::format("waiting for version {} of '{}', which is at {}",
+                                            min_version, key, located.version));
+  }
+}
+
+bool Client::exists(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  return !core_->catalog.find({&key, 1}, call.deadline()).locate(key).problem;
+}
+
+std::vector<std::string> Client::keys(const std::string& prefix, Seconds timeout) {
+  std::vector<std::string> keys;
+  for (KeyInfo& info : list(prefix, timeout)) {
+    if (info.missing.empty()) keys.push_back(std::move(info.key));
+  }
+  return keys;
+}
+
+std::size_t Client::num_keys(Seconds timeout) {
+  return keys("", timeout).size();
+}
+
+std::vector<KeyInfo> Client::list(const std::string& prefix, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  return core_->catalog.list(prefix, call.deadline());
+}
+
+bool Client::delete_key(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  const engine::Lookup lookup = core_->catalog.find({&key, 1}, call.deadline());
+  if (const auto share = lookup.share_of(key)) {
+    invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);
+  }
+  std::map<std::shared_ptr<endpoint::Peer>, wire::WithdrawT> by_owner;
+  for (const engine::ManifestPtr& put : lookup.puts.at(key)) {
+    by_owner[core_->endpoint.peer(put->owner)].publications.push_back(put->id);
+  }
+  const auto replies = std::make_shared<Mailbox<net::Reply>>();
+  for (const auto& [owner, request] : by_owner) {
+    owner->call(wire::Verb::Withdraw, net::encode(request),
+                [replies](net::Reply reply) { replies->push(std::move(reply)); });
+  }
+  for (std::size_t i = 0; i < by_owner.size(); ++i) {
+    const auto reply = replies->pop(call.deadline(), fmt::format("deleting '{}'", key));
+    if (reply.error) throw in_context(fmt::format("cannot delete '{}'", key), *reply.error);
+  }
+  return !by_owner.empty();
+}
+
+Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,
+                               const SubscribeOptions& options) {
+  return Subscription(
+      std::make_shared<engine::Subscriber>(core_, name, std::move(parts), nullptr, options));
+}
+
+Subscription Client::subscribe(const std::string& name, PartsProvider parts,
+                               const SubscribeOptions& options) {
+  if (!parts) invalid("subscribe needs parts");
+  std::vector<Part> first = parts();
+  return Subscription(std::make_shared<engine::Subscriber>(core_, name, std::move(first),
+                                                           std::move(parts), options));
+}
+
+Counters Client::counters() const {
+  Counters counters = core_->endpoint.counters();
+  counters["plans_built"] = core_->plans_built;
+  counters["registry_requests"] = core_->directory->requests();
+  return counters;
+}
+
+void Client::close() {
+  core_->close();
+}
+
+Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
+    : subscriber_(std::move(subscriber)) {}
+
+Report Subscription::pull(const PullOptions& options) {
+  return subscriber_->pull(options, subscriber_->begin_call(options.read.timeout)->deadline());
+}
+
+Handle<Report> Subscription::pull_async(PullOptions options) {
+  auto call = subscriber_->begin_call(options.read.timeout);
+  return subscriber_->client().start(
+      subscriber_, std::move(call),
+      [subscriber = subscriber_.get(), options = std::move(options)](const Deadline& deadline) {
+        return subscriber->pull(options, deadline);
+      });
+}
+
+std::optional<std::uint64_t> Subscription::version() const {
+  return subscriber_->version();
+}
+
+std::string Subscription::explain() const {
+  return subscriber_->explain();
+}
+
+void Subscription::close() {
+  subscriber_->close();
+}
+
+}  // namespace shardwire

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "endpoint/endpoint.hpp"
+#include "engine/call.hpp"
+#include "engine/catalog.hpp"
+#include "engine/task.hpp"
+#include "shardwire/client.hpp"
+
+namespace shardwire::engine {
+
+/// What a Client and its subscriptions have in common.
+class ClientCore : Immovable {
+ public:
+  ClientCore(const std::string& registry, const ClientOptions& options)
+      : method(options.method),
+        endpoint(options.transport),
+        directory(registry::open_directory(registry, endpoint.network())),
+        catalog(*directory) {}
+  ~ClientCore() { close(); }
+
+  void close() {
+    gate.close();
+    tasks_.close();
+    std::call_once(closed_, [this] {
+      directory->close();
+      endpoint.close();
+    });
+  }
+
+  /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
+  template <class Body>
+  auto start(std::shared_ptr<void> owner, std::shared_ptr<Call> call, Body body) {
+    using Result = decltype(body(call->deadline()));
+    auto result = std::make_shared<Result>();
+    // The work holds the call open last, so that closing waits for what the body has captured.
+    auto work = std::make_shared<std::pair<std::shared_ptr<Call>, Body>>(call, std::move(body));
+    auto task = std::make_shared<Task>(
+        [result, work = std::move(work)] { *result = work->second(work->first->deadline()); },
+        call->stop_source());
+    tasks_.submit(task);
+    return Handle<Result>(std::move(owner), std::move(task), std::move(result));
+  }
+
+  Gate gate{"client"};
+  Method method;
+  endpoint::Endpoint endpoint;
+  std::shared_ptr<registry::Directory> directory;
+  Catalog catalog;
+  std::atomic<std::uint64_t> plans_built = 0;
+
+ private:
+  TaskPool tasks_;
+  std::once_flag closed_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,131 @@
+#include "engine/fetch.hpp"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "engine/share_reader.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A withdrawn put's record leaves the registry a moment after its lease is refused.
+constexpr Seconds kRetryPause{0.001};
+constexpr Seconds kLongestRetryPause{0.1};
+
+std::vector<std::string> keys_of(const std::vector<Request>& requests) {
+  std::vector<std::string> keys;
+  keys.reserve(requests.size());
+  for (const Request& request : requests) keys.push_back(request.key);
+  return keys;
+}
+
+/// The requests of a fetch that are leased together: those of one share, or all that were put.
+struct Bundle {
+  explicit Bundle(endpoint::Endpoint& endpoint) : leases(endpoint) {}
+
+  std::vector<std::size_t> positions;
+  std::vector<Request> requests;
+  ShareViewPtr view;
+  std::unique_ptr<ShareReader> share;
+  std::optional<std::uint64_t> share_version;
+  std::unique_ptr<ReadPlan> puts;
+  LeaseSet leases;
+
+  [[nodiscard]] ReadPlan& plan() const { return share ? share->plan() : *puts; }
+};
+
+void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadline& deadline) {
+  for (Seconds pause{}; true; pause = std::min(pause * 2 + kRetryPause, kLongestRetryPause)) {
+    std::vector<Located> located;
+    for (const Request& request : bundle.requests) {
+      located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
+    }
+    bundle.puts.reset();
+    bundle.puts =
+        std::make_unique<ReadPlan>(client.endpoint, client.method, bundle.requests, located);
+    ++client.plans_built;
+    if (bundle.leases.ask_for_puts(*bundle.puts, deadline)) return;
+    deadline.sleep(pause);
+    deadline.check("waiting for a version that its volumes still offer");
+    lookup = client.catalog.find(keys_of(bundle.requests), deadline);
+  }
+}
+
+/// A plan checks the keys that share a destination, and it sees only its own bundle.
+void check_no_ties_between(const std::map<std::string, Bundle>& bundles) {
+  if (bundles.size() < 2) return;
+  std::map<const void*, std::pair<const Bundle*, const Request*>> by_address;
+  for (const auto& [name, bundle] : bundles) {
+    for (const Request& request : bundle.requests) {
+      if (!request.out || request.out->num_elements() == 0) continue;
+      const auto [first_bundle, first] =
+          by_address.try_emplace(request.out->data, &bundle, &request).first->second;
+      if (first_bundle != &bundle) {
+        invalid("the destinations of '{}' and '{}' overlap", first->key, request.key);
+      }
+    }
+  }
+}
+
+Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
+                      const ReadOptions& options, const Deadline& deadline) {
+  const auto start = Clock::now();
+  check_destinations(requests);
+  const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
+  std::map<std::string, Bundle> bundles;
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const ShareViewPtr view = lookup.share_of(requests[i].key);
+    if (view && !view->run().complete()) lookup.locate(requests[i].key).require();
+    Bundle& bundle =
+        bundles.try_emplace(view ? view->run().name : "", client.endpoint).first->second;
+    bundle.view = view;
+    bundle.positions.push_back(i);
+    bundle.requests.push_back(requests[i]);
+  }
+  check_no_ties_between(bundles);
+
+  std::vector<LeasedPlan> plans;
+  for (auto& [name, bundle] : bundles) {
+    if (bundle.view) {
+      bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests, true);
+      bundle.share_version =
+          bundle.share->acquire(bundle.leases, {.waits_for_ranks = false}, bundle.view, deadline);
+    } else {
+      lease_puts(client, bundle, lookup, deadline);
+    }
+    plans.push_back({&bundle.plan(), &bundle.leases});
+  }
+
+  Fetched fetched{std::vector<Value>(requests.size()),
+                  read_leased(client.endpoint, plans, start, deadline, options.progress)};
+  for (const auto& [name, bundle] : bundles) {
+    for (std::size_t i = 0; i < bundle.positions.size(); ++i) {
+      Value& value = fetched.values[bundle.positions[i]] = bundle.plan().values()[i];
+      value.version = bundle.share_version.value_or(value.version);
+      fetched.report.version = std::max(fetched.report.version, value.version);
+    }
+  }
+  return fetched;
+}
+
+}  // namespace
+
+Fetched fetch(ClientCore& client, const std::vector<Request>& requests, const ReadOptions& options,
+              const Deadline& deadline) {
+  try {
+    return fetch_unnamed(client, requests, options, deadline);
+  } catch (const Error& error) {
+    // Errors about a key name it already; those about a peer do not.
+    const ErrorCode code = error.code();
+    if (requests.empty() || code == ErrorCode::InvalidArgument || code == ErrorCode::KeyNotFound ||
+        code == ErrorCode::Incomplete) {
+      throw;
+    }
+    const std::string others =
+        requests.size() > 1 ? fmt::format(" and {} more", requests.size() - 1) : "";
+    throw in_context(fmt::format("cannot read '{:.200}'{}", requests.front().key, others), error);
+  }
+}
+
+}  // namespace shardwire::engine

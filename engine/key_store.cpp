@@ -1,0 +1,289 @@
+#include "engine/key_store.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <set>
+#include <utility>
+
+#include "core/random.hpp"
+#include "core/tensor.hpp"
+#include "engine/names.hpp"
+#include "engine/put_version.hpp"
+#include "engine/release_signal.hpp"
+#include "engine/views.hpp"
+#include "layout/copies.hpp"
+#include "layout/host_copy.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+bool is_plain(const Part& part) {
+  return std::holds_alternative<Whole>(part.slice);
+}
+
+bool same_bytes(const layout::Footprint& left, const layout::Footprint& right) {
+  return layout::equal_on_host(
+      layout::copy_between(left.shape, left.element_size, left.strides, right.strides),
+      std::bit_cast<const std::byte*>(left.address),
+      std::bit_cast<const std::byte*>(right.address));
+}
+
+/// Refuses two parts of a batch that could not both be right.
+void check_together(const Part& earlier, const Entry& earlier_entry, const Part& part,
+                    const Entry& entry) {
+  if (earlier_entry.type != entry.type) {
+    invalid("the batch has '{}' as {} and as {}", part.key, to_string(earlier_entry.type),
+            to_string(entry.type));
+  }
+  const bool same_slice =
+      earlier_entry.shard.selection == entry.shard.selection && part.tensor.num_elements() > 0;
+  if (is_plain(earlier) || is_plain(part) || same_slice) {
+    invalid("the batch has {} of '{}' twice", layout::to_string(entry.shard.selection), part.key);
+  }
+}
+
+}  // namespace
+
+KeyStore::KeyStore(endpoint::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
+                   Clock::duration patience)
+    : endpoint_(endpoint), directory_(directory), leases_(leases), patience_(patience) {}
+
+void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const PutOptions& options,
+                   const Deadline& deadline) {
+  std::vector<Put> puts;
+  std::unordered_map<std::string_view, std::vector<std::size_t>> by_key;
+  for (const Part& part : parts) {
+    const bool bytes = puts.size() >= parts.size() - byte_values;
+    Source source = check_source(part, bytes ? ValueKind::Bytes : ValueKind::Tensor);
+    for (const std::size_t i : by_key[part.key]) {
+      check_together(*puts[i].part, puts[i].source.entry, part, source.entry);
+    }
+    by_key[part.key].push_back(puts.size());
+    puts.push_back({&part, std::move(source), {.id = random_id(), .owner = endpoint_.address()}});
+  }
+  if (puts.empty()) return;
+
+  std::uint64_t revision = 0;
+  const Existing existing = look_up(puts, revision, deadline);
+  for (Put& put : puts) {
+    put.manifest.version =
+        choose_put_version(put.source.entry, is_plain(*put.part), options.version,
+                           existing.at(put.part->key), revision);
+  }
+  std::erase_if(puts, [&](const Put& put) {
+    return repeats(put, existing.at(put.part->key), options.version.has_value());
+  });
+  store(puts, options.copy);
+  sweep(announce(puts, overwritten(puts, existing), deadline), deadline);
+}
+
+KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& revision,
+                                     const Deadline& deadline) {
+  Existing existing;
+  std::map<std::string, std::string> key_by_ancestor;
+  for (const Put& put : puts) {
+    existing.try_emplace(put.part->key);
+    for (std::string& name : names::ancestors(put.part->key)) {
+      key_by_ancestor.try_emplace(std::move(name), put.part->key);
+    }
+  }
+  std::vector<registry::Range> reads;
+  for (const auto& [key, manifests] : existing) reads.push_back({names::puts_of(key)});
+  for (const auto& [name, key] : key_by_ancestor) {
+    reads.push_back({.key = names::share(name), .count_only = true});
+  }
+  const registry::Result result = directory_.transact({.reads = std::move(reads)}, deadline);
+  revision = result.revision;
+  auto range = result.ranges.begin();
+  for (auto& [key, manifests] : existing) manifests = read_puts((range++)->records);
+  for (const auto& [name, key] : key_by_ancestor) {
+    if ((range++)->count > 0) invalid("cannot put '{}': the name '{}' is shared", key, name);
+  }
+  return existing;
+}
+
+std::shared_ptr<KeyStore::Stored> KeyStore::find(std::uint64_t publication) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = stored_.find(publication);
+  return entry != stored_.end() ? entry->second : nullptr;
+}
+
+bool KeyStore::repeats(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned) {
+  if (put.manifest.version.serial != 0) return false;
+  const layout::Selection& selection = put.source.entry.shard.selection;
+  for (const ManifestPtr& earlier : existing) {
+    if (earlier->version != put.manifest.version ||
+        earlier->entries.front().shard.selection != selection) {
+      continue;
+    }
+    const auto stored = find(earlier->id);
+    if (!stored) continue;
+    if (put.part->tensor.num_elements() == 0) return true;
+    if (!versioned) {
+      invalid("{} of '{}' was put before, so it needs a version above 0",
+              layout::to_string(selection), put.part->key);
+    }
+    if (!same_bytes(put.source.view, stored->view)) {
+      invalid("version {} of '{}' was put before with other contents; use a higher version",
+              put.manifest.version.number, put.part->key);
+    }
+    return true;
+  }
+  return false;
+}
+
+void KeyStore::store(std::span<Put> puts, bool copy) {
+  std::vector<layout::Footprint> views;
+  for (const Put& put : puts) views.push_back(put.source.view);
+  const std::vector<std::size_t> twins = find_twins(views);
+  // Nothing keeps a byte value's memory alive, so it is always copied.
+  const auto in_place = [&](const Put& put) {
+    return !copy && put.source.entry.type.kind == ValueKind::Tensor;
+  };
+  for (std::size_t i = 0; i < puts.size(); ++i) {
+    if (!in_place(puts[i])) views[i] = {.shape = {0}, .strides = {0}};
+  }
+  std::vector<Registered> places = register_views(endpoint_, views, endpoint::Access::Published);
+
+  std::vector<Snapshot> snapshots;
+  for (std::size_t i = 0; i < puts.size(); ++i) {
+    Put& put = puts[i];
+    Entry& entry = put.source.entry;
+    put.stored =
+        std::make_shared<Stored>(Stored{.record_key = names::put(entry.key, put.manifest.id),
+                                        .view = put.source.view,
+                                        .in_place = in_place(put)});
+    if (put.stored->in_place) {
+      put.stored->keep_alive = put.part->tensor.owner;
+    } else if (const std::int64_t size = put.source.store_as(entry.type.dtype); size > 0) {
+      // Tied weights are stored once.
+      if (twins[i] != i && !puts[twins[i]].stored->in_place &&
+          puts[twins[i]].source.entry.shard.strides == entry.shard.strides) {
+        places[i] = places[twins[i]];
+      } else {
+        const endpoint::Block block = endpoint_.volume_memory().allocate(size);
+        places[i] = {block.region, block.offset};
+        snapshots.push_back({&put.source.view, entry.type.dtype, &entry, block.data()});
+      }
+      put.stored->view.address =
+          std::bit_cast<std::int64_t>(places[i].region->data() + places[i].offset);
+      put.stored->view.strides = entry.shard.strides;
+    }
+    put.stored->region = places[i].region;
+    entry.shard.offset = places[i].offset;
+    put.manifest.entries = {entry};
+    put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
+  }
+  take_snapshots(snapshots, *endpoint_.network().reactor);
+}
+
+/// Earlier versions that lie in the very memory being put again, and so no longer exist.
+std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
+                                                 const Existing& existing) {
+  std::vector<std::uint64_t> lost;
+  for (const Put& put : puts) {
+    for (const ManifestPtr& earlier : existing.at(put.part->key)) {
+      const auto stored = find(earlier->id);
+      const bool other_version =
+          put.manifest.version.serial != 0 || earlier->version != put.manifest.version;
+      if (stored && stored->in_place && other_version &&
+          layout::find_overlap(std::array{stored->view, put.source.view})) {
+        lost.push_back(earlier->id);
+      }
+    }
+  }
+  return lost;
+}
+
+KeyStore::Existing KeyStore::announce(std::span<Put> puts,
+                                      const std::vector<std::uint64_t>& overwritten,
+                                      const Deadline& deadline) {
+  registry::Transaction transaction{.erases = retire(overwritten, {})};
+  Existing existing;
+  std::vector<std::uint64_t> ids;
+  for (Put& put : puts) {
+    transaction.writes.push_back({put.stored->record_key, encode(put.manifest)});
+    existing.try_emplace(put.part->key);
+    ids.push_back(put.manifest.id);
+    leases_.offer(put.manifest.id, put.stored);
+    const std::lock_guard lock(mutex_);
+    stored_.emplace(put.manifest.id, std::move(put.stored));
+  }
+  for (const auto& [key, manifests] : existing) transaction.reads.push_back({names::puts_of(key)});
+  try {
+    const registry::Result result = directory_.transact(std::move(transaction), deadline);
+    auto range = result.ranges.begin();
+    for (auto& [key, manifests] : existing) manifests = read_puts((range++)->records);
+  } catch (const Error&) {
+    directory_.submit({.erases = retire(ids, {})}, [](const auto&, const auto&) {});
+    throw;
+  }
+  return existing;
+}
+
+/// The put that completes a version is the one that sees it complete, so it ends the older ones.
+void KeyStore::sweep(const Existing& existing, const Deadline& deadline) {
+  std::map<std::uint64_t, std::pair<endpoint::PeerAddress, wire::WithdrawT>> by_owner;
+  for (const auto& [key, puts] : existing) {
+    if (puts.empty() || puts.front()->version == puts.back()->version) continue;
+    const Located newest = locate_put(key, puts);
+    if (newest.problem) continue;
+    for (const ManifestPtr& put : puts) {
+      if (put->version >= newest.holders.front().manifest->version) continue;
+      auto& [owner, request] = by_owner[put->owner.id];
+      owner = put->owner;
+      request.superseded = true;
+      request.publications.push_back(put->id);
+    }
+  }
+  const ReleaseSignal released;
+  for (const auto& [id, entry] : by_owner) {
+    const auto& [owner, request] = entry;
+    if (id == endpoint_.address().id) {
+      withdraw(request.publications, true, released.hold());
+    } else {
+      endpoint_.peer(owner)->notify(wire::Verb::Withdraw, net::encode(request));
+    }
+  }
+  released.wait(deadline, "waiting for readers of the version that this put has replaced");
+}
+
+std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> publications,
+                                              const LeaseTable::Withdrawal& withdrawal) {
+  std::vector<registry::Range> records;
+  std::vector<std::uint64_t> in_place;
+  std::vector<std::uint64_t> copied;
+  std::unique_lock lock(mutex_);
+  for (const std::uint64_t id : publications) {
+    const auto entry = stored_.extract(id);
+    if (!entry) continue;
+    records.push_back({entry.mapped()->record_key, false});
+    (entry.mapped()->in_place ? in_place : copied).push_back(id);
+  }
+  lock.unlock();
+  // Nobody waits for a copy's readers. The caller's memory may have changed, so no new ones come.
+  if (!copied.empty()) leases_.withdraw(copied, {withdrawal.patience, withdrawal.superseded});
+  if (!in_place.empty()) {
+    leases_.withdraw(in_place, {withdrawal.patience, false, withdrawal.until_released});
+  }
+  return records;
+}
+
+void KeyStore::withdraw(std::span<const std::uint64_t> publications, bool superseded,
+                        const LeaseTable::Hold& until_gone) {
+  auto records = retire(publications, {patience_, superseded, until_gone});
+  if (records.empty()) return;
+  // No reader chooses a superseded version, so its record may go in its own time.
+  directory_.submit(
+      {.erases = std::move(records)},
+      [until_erased = superseded ? nullptr : until_gone](const auto&, const auto&) {});
+}
+
+void KeyStore::clear() {
+  std::unique_lock lock(mutex_);
+  const auto dropped = std::exchange(stored_, {});
+  lock.unlock();
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "endpoint/endpoint.hpp"
+#include "engine/lease_table.hpp"
+#include "engine/located.hpp"
+#include "engine/source.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+/// The keys that were put on one volume.
+class KeyStore : Immovable {
+ public:
+  KeyStore(endpoint::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
+           Clock::duration patience);
+
+  /// The last `byte_values` of `parts` are byte values.
+  void put(std::span<const Part> parts, std::size_t byte_values, const PutOptions& options,
+           const Deadline& deadline);
+  /// `until_gone` is let go once the records are erased, and memory put in place is released.
+  void withdraw(std::span<const std::uint64_t> publications, bool superseded,
+                const LeaseTable::Hold& until_gone);
+  void clear();
+
+ private:
+  /// The memory of one publication.
+  struct Stored {
+    std::shared_ptr<void> keep_alive;
+    std::shared_ptr<endpoint::Region> region;
+    std::string record_key;
+    layout::Footprint view;
+    bool in_place = false;
+  };
+  struct Put {
+    const Part* part;
+    Source source;
+    Manifest manifest;
+    std::shared_ptr<Stored> stored;
+  };
+  using Existing = std::map<std::string, std::vector<ManifestPtr>>;
+
+  Existing look_up(std::span<const Put> puts, std::uint64_t& revision, const Deadline& deadline);
+  std::shared_ptr<Stored> find(std::uint64_t publication);
+  bool repeats(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
+  void store(std::span<Put> puts, bool copy);
+  std::vector<std::uint64_t> overwritten(std::span<const Put> puts, const Existing& existing);
+  Existing announce(std::span<Put> puts, const std::vector<std::uint64_t>& overwritten,
+                    const Deadline& deadline);
+  void sweep(const Existing& existing, const Deadline& deadline);
+  std::vector<registry::Range> retire(std::span<const std::uint64_t> publications,
+                                      const LeaseTable::Withdrawal& withdrawal);
+
+  endpoint::Endpoint& endpoint_;
+  registry::Directory& directory_;
+  LeaseTable& leases_;
+  Clock::duration patience_;
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Stored>> stored_;
+};
+
+}  // namespace shardwire::engine

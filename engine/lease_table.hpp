@@ -1,0 +1,115 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "endpoint/arena.hpp"
+#include "net/connection.hpp"
+#include "net/message.hpp"
+
+namespace shardwire::engine {
+
+/// One version of one rank of a share.
+struct ShareVersion {
+  std::uint64_t member = 0;
+  std::uint64_t version = 0;
+  std::uint64_t manifest = 0;
+  std::uint32_t buffer = 0;
+};
+
+/// Which publications a volume offers, and which readers hold them.
+///
+/// Each lease has a word in published memory that holds its generation until the lease ends. A
+/// reader that finds it unchanged after its data has landed knows that nothing was overwritten,
+/// however long it took and however many publications it read.
+class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
+ public:
+  using Reader = const void*;
+  /// Keeps something alive. Its release is the only signal that this table gives.
+  using Hold = std::shared_ptr<void>;
+
+  LeaseTable(endpoint::Block words, std::shared_ptr<net::Reactor> reactor);
+  static constexpr std::int64_t kMaxLeases = 16384;
+
+  // For the owner.
+
+  /// Offers a put. `memory` is held until the publication is withdrawn and has no readers.
+  void offer(std::uint64_t publication, Hold memory);
+  void open_member(std::uint64_t member);
+  /// Offers a version of a share, and turns the reservations that it meets into leases.
+  void offer(std::uint64_t publication, const ShareVersion& version, Hold memory);
+  void close_member(std::uint64_t member);
+  [[nodiscard]] bool leased(std::uint64_t publication) const;
+
+  struct Withdrawal {
+    Clock::duration patience{};  ///< After this, the leases that remain are revoked.
+    /// A newer version replaces these, so a reader that has just been refused may still have them.
+    bool superseded = false;
+    Hold until_released;  ///< Let go after the memory is.
+  };
+  void withdraw(std::span<const std::uint64_t> publications, Withdrawal withdrawal);
+  /// Revokes and withdraws everything.
+  void close();
+
+  // For readers.
+
+  void lease_keys(Reader reader, const wire::LeaseKeysT& request, const net::Responder& responder);
+  void lease_share(Reader reader, const wire::LeaseShareT& request,
+                   const net::Responder& responder);
+  void release(Reader reader, std::span<const std::uint64_t> leases);
+  void forget(Reader reader);
+
+  [[nodiscard]] Counters counters() const;
+
+ private:
+  struct Retirement;
+  struct Publication {
+    std::shared_ptr<Retirement> retirement;  ///< First, so that it is destroyed last.
+    std::uint64_t id = 0;
+    Hold memory;
+    ShareVersion share;
+  };
+  /// Dropping the last reference may block or call out, so it is done without the mutex.
+  using Publications = std::vector<std::shared_ptr<Publication>>;
+
+  struct Lease {
+    Publications held;
+    std::optional<std::int64_t> word;  ///< Set while it is granted.
+    std::uint64_t generation = 0;
+    // A reservation:
+    std::uint64_t member = 0;
+    std::uint64_t min_version = 0;
+    std::optional<net::Responder> waiting;
+    Clock::time_point keeps_superseded_until;
+  };
+  struct MemberState {
+    std::map<std::uint64_t, std::shared_ptr<Publication>> offered;  ///< By version.
+    std::uint64_t next_version = 0;                                 ///< No lower one can come.
+  };
+  using LeaseKey = std::pair<Reader, std::uint64_t>;
+
+  Lease& lease_for(Reader reader, std::uint64_t id);
+  void grant(Lease& lease, Publications publications);
+  void end(Lease& lease, Publications& dropped);
+  void reply(const Lease& lease, const net::Responder& responder) const;
+  void revoke(const Retirement* retirement);
+
+  endpoint::Block words_;
+  std::shared_ptr<net::Reactor> reactor_;
+
+  mutable std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Publication>> offered_;
+  std::unordered_map<std::uint64_t, MemberState> members_;
+  std::map<LeaseKey, Lease> leases_;
+  std::vector<std::int64_t> free_words_;
+  std::int64_t words_used_ = 0;
+  std::uint64_t last_generation_ = 0;
+  std::uint64_t revoked_ = 0;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,83 @@
+#include "engine/located.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "layout/coverage.hpp"
+
+namespace shardwire::engine {
+
+void Located::require() const {
+  if (problem) throw Error(*problem);
+}
+
+Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_t version) {
+  Located located{std::move(holders), version};
+  if (located.holders.empty()) {
+    located.problem = make_error(ErrorCode::KeyNotFound, "there is no key '{}'", key);
+    return located;
+  }
+  const TensorType& type = located.first().type;
+  std::vector<const layout::Selection*> shards;
+  for (const Holder& holder : located.holders) {
+    if (holder.entry->type != type) {
+      located.problem = make_error(ErrorCode::InvalidArgument,
+                                   "the shards of '{}' disagree: {} at {}, but {} at {}", key,
+                                   to_string(type), located.holders.front().manifest->owner.address,
+                                   to_string(holder.entry->type), holder.manifest->owner.address);
+      return located;
+    }
+    shards.push_back(&holder.entry->shard.selection);
+  }
+  if (const auto gaps = layout::find_gaps(type.shape, shards); !gaps.empty()) {
+    located.problem =
+        make_error(ErrorCode::Incomplete, "'{}' is incomplete at version {}: no shard holds {}",
+                   key, version, layout::describe_gaps(gaps, type.shape));
+  }
+  return located;
+}
+
+std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records) {
+  std::vector<ManifestPtr> puts;
+  for (const registry::Record& record : records) {
+    puts.push_back(std::make_shared<Manifest>(decode_manifest(record.value)));
+    if (puts.back()->entries.size() != 1) invalid("the record of a put must hold one shard");
+  }
+  std::ranges::stable_sort(puts, std::greater{}, &Manifest::version);
+  return puts;
+}
+
+Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts) {
+  Located newest = locate(key, {}, 0);
+  for (auto put = puts.begin(); put != puts.end();) {
+    const PutVersion version = (*put)->version;
+    std::vector<Holder> holders;
+    for (; put != puts.end() && (*put)->version == version; ++put) {
+      holders.push_back({*put, &(*put)->entries.front()});
+    }
+    Located located = locate(key, std::move(holders), version.number);
+    if (!located.problem) return located;
+    if (newest.holders.empty()) newest = std::move(located);
+  }
+  return newest;
+}
+
+KeyInfo describe(const std::string& key, const Located& located) {
+  const Entry& first = located.first();
+  KeyInfo info{.key = key,
+               .kind = first.type.kind,
+               .dtype = first.type.dtype,
+               .shape = first.type.shape,
+               .properties = first.properties,
+               .version = located.version,
+               .missing = located.problem ? located.problem->what() : ""};
+  for (const Holder& holder : located.holders) {
+    const layout::Selection& selection = holder.entry->shard.selection;
+    info.shards.push_back({holder.manifest->owner.address, layout::to_string(selection),
+                           layout::local_shape(selection)});
+  }
+  return info;
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/bytes.hpp"
+#include "endpoint/peer_address.hpp"
+#include "layout/planner.hpp"
+#include "shardwire/tensor.hpp"
+
+namespace shardwire::engine {
+
+/// What all shards of a key have in common.
+struct TensorType {
+  ValueKind kind = ValueKind::Tensor;
+  DType dtype = DType::UInt8;
+  Shape shape;
+
+  bool operator==(const TensorType&) const = default;
+};
+
+/// "bfloat16 [4, 8]".
+std::string to_string(const TensorType& type);
+
+/// One shard of one key.
+struct Entry {
+  std::string key;
+  TensorType type;
+  TensorProperties properties;
+  std::vector<std::size_t> dim_order;  ///< For a reader's new tensor. Empty for row-major.
+  layout::Shard shard;                 ///< Its offset counts from the place.
+  std::uint32_t place = 0;             ///< An index into a buffer. Unused for an empty shard.
+
+  bool operator==(const Entry&) const = default;
+};
+
+struct Place {
+  std::uint64_t region = 0;
+  std::int64_t offset = 0;
+
+  bool operator==(const Place&) const = default;
+};
+
+/// Orders the puts of one key. A whole tensor put without a version keeps the newest number, and
+/// gets a serial that is above all before it and its own.
+struct PutVersion {
+  std::uint64_t number = 0;
+  std::uint64_t serial = 0;
+  std::uint64_t tie_break = 0;
+
+  auto operator<=>(const PutVersion&) const = default;
+};
+
+/// Which shards a publication holds, and where.
+struct Manifest {
+  std::uint64_t id = 0;
+  endpoint::PeerAddress owner;
+  std::vector<Entry> entries;  ///< Sorted by key.
+  /// A version lies in one of these; a lease says which.
+  std::vector<std::vector<Place>> buffers;
+  PutVersion version;  ///< For a put.
+
+  [[nodiscard]] std::span<const Entry> find(std::string_view key) const;
+};
+
+Bytes encode(const Manifest& manifest);
+/// Refuses a manifest that is not consistent in itself.
+Manifest decode_manifest(ByteSpan bytes);
+
+}  // namespace shardwire::engine

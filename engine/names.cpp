@@ -1,0 +1,97 @@
+#include "engine/names.hpp"
+
+#include "core/fail.hpp"
+#include "core/limits.hpp"
+
+namespace shardwire::engine::names {
+namespace {
+
+std::string closed(std::string_view table, std::string_view name) {
+  return fmt::format("{}/{}{}", table, name, '\0');
+}
+
+std::string hex(std::uint64_t number) {
+  return fmt::format("{:016x}", number);
+}
+
+}  // namespace
+
+void check(std::string_view name, std::string_view what) {
+  if (name.empty()) invalid("a {} cannot be empty", what);
+  if (name.find('\0') != std::string_view::npos) invalid("a {} cannot hold a NUL", what);
+  if (name.size() > kMaxKeyBytes) {
+    fail(ErrorCode::LimitExceeded, "a {} may have {} bytes, not {}", what, kMaxKeyBytes,
+         name.size());
+  }
+}
+
+std::vector<std::string> ancestors(std::string_view key) {
+  std::vector<std::string> found;
+  for (std::size_t end = key.find('/', 1); end != std::string_view::npos;
+       end = key.find('/', end + 1)) {
+    found.emplace_back(key.substr(0, end));
+  }
+  return found;
+}
+
+std::string name_in(std::string_view record_key) {
+  return std::string(record_key.substr(2, record_key.find('\0') - 2));
+}
+
+std::string puts_starting(std::string_view prefix) {
+  return fmt::format("k/{}", prefix);
+}
+
+std::string puts_of(std::string_view key) {
+  return closed("k", key);
+}
+
+std::string put(std::string_view key, std::uint64_t publication) {
+  return puts_of(key) + hex(publication);
+}
+
+std::string shares_starting(std::string_view prefix) {
+  return fmt::format("s/{}", prefix);
+}
+
+std::string share(std::string_view name) {
+  return closed("s", name);
+}
+
+std::string run(std::string_view name, std::uint64_t run) {
+  return share(name) + hex(run) + '/';
+}
+
+std::string member(std::string_view name, std::uint64_t run, std::uint64_t member) {
+  return names::run(name, run) + hex(member) + '/';
+}
+
+std::string newest_run(std::string_view name) {
+  return closed("r", name);
+}
+
+std::string run_size(std::string_view name, std::uint64_t run) {
+  return newest_run(name) + "n/" + hex(run);
+}
+
+std::string claims(std::string_view name) {
+  return newest_run(name) + "c/";
+}
+
+std::string claim(std::string_view name, std::int64_t rank) {
+  return claims(name) + hex(rank);
+}
+
+std::string pulls(std::string_view name) {
+  return closed("p", name);
+}
+
+std::string pulls(std::string_view name, std::uint64_t run) {
+  return pulls(name) + hex(run) + '/';
+}
+
+std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader) {
+  return pulls(name, run) + hex(reader);
+}
+
+}  // namespace shardwire::engine::names

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+/// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
+///
+///   k/KEY\0PUBLICATION     Manifest of one shard that was put
+///   s/NAME\0RUN/MEMBER/m   Manifest of one rank of a share
+///   s/NAME\0RUN/MEMBER/s   Member: what that rank offers
+///   r/NAME\0               RunSize of the newest run that has no name
+///   r/NAME\0c/RANK         that run has had this rank
+///   r/NAME\0n/RUN          RunSize of a named run
+///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
+namespace shardwire::engine::names {
+
+/// Refuses a key or share name that is empty, too long, or holds a NUL.
+void check(std::string_view name, std::string_view what);
+
+/// The names that a share holding `key` could have: "a" and "a/b" for "a/b/c".
+std::vector<std::string> ancestors(std::string_view key);
+
+/// The key or share name in a record's key.
+std::string name_in(std::string_view record_key);
+
+std::string puts_starting(std::string_view prefix);
+std::string puts_of(std::string_view key);
+std::string put(std::string_view key, std::uint64_t publication);
+
+std::string shares_starting(std::string_view prefix);
+std::string share(std::string_view name);
+std::string run(std::string_view name, std::uint64_t run);
+std::string member(std::string_view name, std::uint64_t run, std::uint64_t member);
+inline constexpr char kManifestSuffix = 'm';
+inline constexpr char kStateSuffix = 's';
+
+std::string newest_run(std::string_view name);
+std::string run_size(std::string_view name, std::uint64_t run);
+std::string claims(std::string_view name);
+std::string claim(std::string_view name, std::int64_t rank);
+
+std::string pulls(std::string_view name);
+std::string pulls(std::string_view name, std::uint64_t run);
+std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader);
+
+}  // namespace shardwire::engine::names

@@ -1,0 +1,193 @@
+#include "engine/publisher.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/random.hpp"
+#include "engine/names.hpp"
+#include "engine/roster.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr Seconds kLeaveLimit{2};
+
+void check_options(const std::string& name, const ShareOptions& options) {
+  names::check(name, "share name");
+  if (name.ends_with('/')) invalid("the share name '{}' cannot end in '/'", name);
+  if (options.world_size < 1 || options.world_size > kMaxWorldSize) {
+    invalid("world_size must be from 1 to {}, not {}", kMaxWorldSize, options.world_size);
+  }
+  if (options.rank < 0 || options.rank >= options.world_size) {
+    invalid("rank must be from 0 to {}, not {}", options.world_size - 1, options.rank);
+  }
+}
+
+void check_full_keys(const std::string& name, const std::vector<Part>& parts) {
+  for (const Part& part : parts) names::check(name + '/' + part.key, "key with its share's name");
+}
+
+}  // namespace
+
+Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::vector<Part> parts,
+                     PartsProvider provider, ShareOptions options)
+    : volume_(std::move(volume)),
+      name_(std::move(name)),
+      provider_(std::move(provider)),
+      options_(std::move(options)),
+      patience_(checked_duration(options_.patience, "patience")) {
+  const Call call(volume_->gate, kDefaultTimeout);
+  check_options(name_, options_);
+  rebind(parts, call.deadline());
+  if (!provider_) fixed_parts_ = std::move(parts);
+  state_ = join_run(*volume_->directory, name_, options_, call.deadline());
+  volume_->leases->open_member(state_.id);
+}
+
+Publisher::~Publisher() {
+  close();
+}
+
+Seconds Publisher::longest_call() const {
+  return options_.patience + kDefaultTimeout;
+}
+
+record::MemberT Publisher::state() const {
+  const std::lock_guard lock(mutex_);
+  return state_;
+}
+
+void Publisher::check_version(std::uint64_t version) const {
+  const record::MemberT now = state();
+  if (now.since != 0 && version <= now.latest) {
+    invalid("cannot publish version {} of '{}': versions must rise, and the last was {}", version,
+            name_, now.latest);
+  }
+}
+
+std::optional<std::uint64_t> Publisher::version() const {
+  const record::MemberT now = state();
+  if (now.offered.empty()) return {};
+  return now.offered.back();
+}
+
+void Publisher::withdraw(Buffer& buffer) {
+  if (!buffer.version) return;
+  volume_->leases->withdraw({&buffer.publication, 1}, {patience_, false, buffer.released.hold()});
+  const std::lock_guard lock(mutex_);
+  std::erase(state_.offered, *buffer.version);
+  buffer.version.reset();
+}
+
+void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
+  withdraw(buffer);
+  buffer.released.wait(deadline, "waiting for readers");
+}
+
+void Publisher::retract() {
+  const Call call(volume_->gate, gate_, longest_call());
+  if (options_.copy) return;
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  // The registry is not told: a reader that comes now is given a reservation.
+  vacate(buffers_[0], call.deadline());
+}
+
+void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline) {
+  check_full_keys(name_, parts);
+  auto binding = std::make_shared<Binding>(volume_->endpoint, parts, options_);
+  for (Buffer& buffer : buffers_) {
+    // Readers of a snapshot keep its memory, and the new binding has its own.
+    if (!options_.copy) vacate(buffer, deadline);
+    withdraw(buffer);
+    buffer = {};
+  }
+  binding_ = std::move(binding);
+}
+
+/// The older buffer, unless only that one has readers: then the trainer need not wait for them.
+std::uint32_t Publisher::next_buffer() const {
+  if (!options_.copy) return 0;
+  const std::uint32_t older = buffers_[1].version < buffers_[0].version ? 1 : 0;
+  const auto leased = [this](std::uint32_t index) {
+    return volume_->leases->leased(buffers_.at(index).publication);
+  };
+  return leased(older) && !leased(1 - older) ? 1 - older : older;
+}
+
+void Publisher::announce_manifest(const Deadline& deadline) {
+  const Manifest& manifest = binding_->manifest();
+  if (announced_manifest_ == manifest.id) return;
+  const record::MemberT now = state();
+  const std::string key = names::member(name_, now.run, now.id) + names::kManifestSuffix;
+  const auto result = volume_->directory->transact({.writes = {{key, encode(manifest)}}}, deadline);
+  announced_manifest_ = manifest.id;
+  if (first_announced_at_ == 0) first_announced_at_ = result.revision;
+}
+
+void Publisher::publish(std::uint64_t version) {
+  const Call call(volume_->gate, gate_, longest_call());
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  check_version(version);
+  const std::vector<Part> provided = provider_ ? provider_() : std::vector<Part>{};
+  const std::vector<Part>& parts = provider_ ? provided : fixed_parts_;
+  if (provider_ && !binding_->serves(parts)) rebind(parts, call.deadline());
+  announce_manifest(call.deadline());
+
+  const std::uint32_t index = next_buffer();
+  Buffer& buffer = buffers_.at(index);
+  vacate(buffer, call.deadline());
+  binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
+  buffer.version = version;
+  buffer.publication = random_id();
+  std::unique_lock lock(mutex_);
+  state_.since = first_announced_at_;
+  state_.latest = version;
+  state_.offered.push_back(version);
+  const record::MemberT now = state_;
+  lock.unlock();
+  volume_->leases->offer(buffer.publication, {now.id, version, binding_->manifest().id, index},
+                         binding_);
+  volume_->directory->transact({.writes = {state_record(name_, now)}}, call.deadline());
+}
+
+void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
+  const Call call(volume_->gate, gate_, timeout);
+  const record::MemberT now = state();
+  if (readers < 0) invalid("readers cannot be {}", readers);
+  if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
+  const std::vector<registry::Range> reads = {{names::pulls(name_, now.run)}};
+  while (true) {
+    const auto result = volume_->directory->transact({.reads = reads}, call.deadline());
+    const auto pulled =
+        std::ranges::count_if(result.ranges.front().records, [&](const auto& entry) {
+          return net::decode<record::PulledT>(entry.value).version >= now.latest;
+        });
+    if (pulled >= readers) return;
+    volume_->directory->await_change(reads, result, call.deadline());
+    call.deadline().check(
+        fmt::format("waiting for readers: {} of {} have pulled version {} of '{}'", pulled, readers,
+                    now.latest, name_));
+  }
+}
+
+void Publisher::close() {
+  if (!gate_.close()) return;
+  const record::MemberT now = state();
+  for (Buffer& buffer : buffers_) withdraw(buffer);
+  volume_->leases->close_member(now.id);
+  try {
+    leave_run(*volume_->directory, name_, now, Deadline(kLeaveLimit));
+  } catch (const Error& error) {
+    log(LogLevel::Debug, error.what());
+  }
+  if (!options_.copy) {
+    // The caller may free its memory next, so not even an interrupt ends this wait.
+    const InterruptScope uninterruptible([] { return false; });
+    buffers_[0].released.wait(Deadline(Seconds::max()), "waiting for readers");
+  }
+  binding_.reset();
+  fixed_parts_.clear();
+  provider_ = nullptr;
+}
+
+}  // namespace shardwire::engine

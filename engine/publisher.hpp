@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "engine/binding.hpp"
+#include "engine/records_generated.h"
+#include "engine/release_signal.hpp"
+#include "engine/volume_core.hpp"
+
+namespace shardwire::engine {
+
+/// The state behind a Share.
+class Publisher : Immovable {
+ public:
+  /// With a `provider`, `parts` is what it returned first.
+  Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::vector<Part> parts,
+            PartsProvider provider, ShareOptions options);
+  ~Publisher();
+
+  void publish(std::uint64_t version);
+  void retract();
+  void check_version(std::uint64_t version) const;
+  void wait_pulled(std::int64_t readers, Seconds timeout);
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+  void close();
+
+ private:
+  struct Buffer {
+    std::optional<std::uint64_t> version;  ///< Set while it is on offer.
+    std::uint64_t publication = 0;
+    ReleaseSignal released;
+  };
+
+  [[nodiscard]] Seconds longest_call() const;
+  [[nodiscard]] record::MemberT state() const;
+  void withdraw(Buffer& buffer);
+  void vacate(Buffer& buffer, const Deadline& deadline);
+  void rebind(const std::vector<Part>& parts, const Deadline& deadline);
+  [[nodiscard]] std::uint32_t next_buffer() const;
+  void announce_manifest(const Deadline& deadline);
+
+  std::shared_ptr<VolumeCore> volume_;
+  std::string name_;
+  PartsProvider provider_;
+  ShareOptions options_;
+  Clock::duration patience_;
+  Gate gate_{"share"};
+
+  Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
+  std::vector<Part> fixed_parts_;
+  std::shared_ptr<Binding> binding_;
+  std::uint64_t announced_manifest_ = 0;
+  std::uint64_t first_announced_at_ = 0;
+  std::array<Buffer, 2> buffers_;
+
+  mutable std::mutex mutex_;
+  record::MemberT state_;
+};
+
+}  // namespace shardwire::engine

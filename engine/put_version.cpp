@@ -1,0 +1,31 @@
+#include "engine/put_version.hpp"
+
+#include "core/fail.hpp"
+
+namespace shardwire::engine {
+
+PutVersion choose_put_version(const Entry& entry, bool whole, std::optional<std::uint64_t> asked,
+                              const std::vector<ManifestPtr>& existing, std::uint64_t revision) {
+  const Located newest = locate_put(entry.key, existing);
+  if (whole && !asked) return {.number = newest.version, .serial = revision};
+
+  const PutVersion version{.number = asked.value_or(0)};
+  if (!asked && !existing.empty() && existing.front()->version != version) {
+    invalid("'{}' was put before, so a shard of it needs a version above {}", entry.key,
+            existing.front()->version.number);
+  }
+  if (!newest.problem && version < newest.holders.front().manifest->version) {
+    invalid("cannot put version {} of '{}': versions must rise, and {} is complete", version.number,
+            entry.key, newest.version);
+  }
+  for (const ManifestPtr& put : existing) {
+    const TensorType& type = put->entries.front().type;
+    if (put->version == version && type != entry.type) {
+      invalid("cannot put a shard of '{}' as {}: version {} is {} at {}", entry.key,
+              to_string(entry.type), version.number, to_string(type), put->owner.address);
+    }
+  }
+  return version;
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "engine/located.hpp"
+
+namespace shardwire::engine {
+
+/// The version that a put gets, given the key's `existing` puts as of the directory's `revision`.
+/// Refuses a put that no reader would ever see, or whose type differs from its version's.
+PutVersion choose_put_version(const Entry& entry, bool whole, std::optional<std::uint64_t> asked,
+                              const std::vector<ManifestPtr>& existing, std::uint64_t revision);
+
+}  // namespace shardwire::engine

@@ -1,0 +1,124 @@
+#include "engine/roster.hpp"
+
+#include <optional>
+
+#include "core/random.hpp"
+#include "engine/names.hpp"
+#include "net/message.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+using registry::Range;
+
+std::uint64_t run_named(const std::string& run) {
+  std::uint64_t id = run.size();
+  for (const char letter : run) id = mix_bits(id + static_cast<unsigned char>(letter));
+  return id;
+}
+
+/// Erases what earlier runs left behind, if none of their members remains.
+registry::Transaction clean_up(const std::string& name) {
+  return {.conditions = {{names::share(name)}},
+          .erases = {{names::newest_run(name)}, {names::pulls(name)}}};
+}
+
+void check_name_is_free(registry::Directory& directory, const std::string& name,
+                        const Deadline& deadline) {
+  registry::Transaction transaction = clean_up(name);
+  transaction.reads = {{names::puts_starting(name + '/')}, {names::shares_starting(name + '/')}};
+  for (const std::string& outer : names::ancestors(name)) {
+    transaction.reads.push_back({names::share(outer)});
+  }
+  for (Range& range : transaction.reads) range.count_only = true;
+  const registry::Result result = directory.transact(std::move(transaction), deadline);
+  if (result.ranges.front().count > 0) {
+    invalid("cannot share '{0}': keys were put under '{0}/'; delete them first", name);
+  }
+  for (const registry::RangeResult& range : result.ranges) {
+    if (range.count > 0) invalid("cannot share '{}': it lies inside or around another share", name);
+  }
+}
+
+void join_named_run(registry::Directory& directory, const std::string& name,
+                    const record::MemberT& state, const Deadline& deadline) {
+  // The first member sets the size of the run.
+  const std::string size_key = names::run_size(name, state.run);
+  const record::RunSizeT mine{.run = state.run, .world_size = state.world_size};
+  registry::Result result = directory.transact(
+      {.conditions = {{size_key, false}},
+       .writes = {{size_key, net::encode(mine), true}, state_record(name, state)},
+       .reads = {{size_key, false}}},
+      deadline);
+  if (result.committed) return;
+  for (const registry::Record& record : result.ranges.front().records) {
+    const std::int64_t size = net::decode<record::RunSizeT>(record.value).world_size;
+    if (size != state.world_size) {
+      invalid("cannot share '{}' with world size {}: its run has {}; name another run", name,
+              state.world_size, size);
+    }
+  }
+  directory.transact({.writes = {state_record(name, state)}}, deadline);
+}
+
+/// The newest run, if this rank may join it. Otherwise the rank opens one.
+std::optional<std::uint64_t> open_run(registry::Directory& directory, const std::string& name,
+                                      const record::MemberT& state, const registry::Result& roster,
+                                      const Deadline& deadline) {
+  const auto& newest = roster.ranges[0].records;
+  const bool claimed = roster.ranges[1].count > 0;
+  if (newest.empty() || claimed) return {};
+  const auto run = net::decode<record::RunSizeT>(newest.front().value);
+  if (run.world_size != state.world_size) return {};
+  const Range members{.key = names::run(name, run.run), .count_only = true};
+  if (directory.transact({.reads = {members}}, deadline).ranges.front().count == 0) return {};
+  return run.run;
+}
+
+bool try_claim(registry::Directory& directory, const std::string& name, record::MemberT& state,
+               const Deadline& deadline) {
+  const std::string newest_key = names::newest_run(name);
+  const std::string claim_key = names::claim(name, state.rank);
+  const registry::Result roster =
+      directory.transact({.reads = {{newest_key, false}, {claim_key, false}}}, deadline);
+  registry::Transaction claim{.conditions = {{newest_key, false, roster.ranges[0].revision},
+                                             {claim_key, false, roster.ranges[1].revision}}};
+  const auto open = open_run(directory, name, state, roster, deadline);
+  state.run = open.value_or(random_id());
+  if (!open) {
+    const record::RunSizeT newest{.run = state.run, .world_size = state.world_size};
+    claim.erases = {{names::claims(name)}};
+    claim.writes = {{newest_key, net::encode(newest), true}};
+  }
+  claim.writes.push_back({claim_key, {}, true});
+  claim.writes.push_back(state_record(name, state));
+  return directory.transact(std::move(claim), deadline).committed;
+}
+
+}  // namespace
+
+registry::Record state_record(const std::string& name, const record::MemberT& state) {
+  return {names::member(name, state.run, state.id) + names::kStateSuffix, net::encode(state)};
+}
+
+record::MemberT join_run(registry::Directory& directory, const std::string& name,
+                         const ShareOptions& options, const Deadline& deadline) {
+  check_name_is_free(directory, name, deadline);
+  record::MemberT state{.id = random_id(), .rank = options.rank, .world_size = options.world_size};
+  if (options.run.empty()) {
+    while (!try_claim(directory, name, state, deadline)) deadline.check("claiming a rank");
+  } else {
+    state.run = run_named(options.run);
+    join_named_run(directory, name, state, deadline);
+  }
+  return state;
+}
+
+void leave_run(registry::Directory& directory, const std::string& name,
+               const record::MemberT& state, const Deadline& deadline) {
+  directory.submit({.erases = {{names::member(name, state.run, state.id)}}},
+                   [](const auto&, const auto&) {});
+  directory.transact(clean_up(name), deadline);
+}
+
+}  // namespace shardwire::engine

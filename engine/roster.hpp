@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "engine/records_generated.h"
+#include "registry/directory.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+/// Enters a rank of share `name` in the run that it belongs to, and returns its first state.
+record::MemberT join_run(registry::Directory& directory, const std::string& name,
+                         const ShareOptions& options, const Deadline& deadline);
+
+/// The record that holds a member's state.
+registry::Record state_record(const std::string& name, const record::MemberT& state);
+
+/// Erases the member's records. The last member to leave erases the share's durable ones too.
+void leave_run(registry::Directory& directory, const std::string& name,
+               const record::MemberT& state, const Deadline& deadline);
+
+}  // namespace shardwire::engine

@@ -1,0 +1,210 @@
+#include "engine/share_reader.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/text.hpp"
+#include "engine/group.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A wait ends after a slice, to notice a new run and to hear from the group. Slices double.
+constexpr Seconds kFirstSlice{0.05};
+constexpr Seconds kLongestSlice{1};
+/// How long the registry gets to confirm that a volume which does not answer has gone.
+constexpr Seconds kDepartureLimit{1};
+constexpr std::size_t kKeysListed = 20;
+
+std::vector<std::uint64_t> manifest_ids(const Run& run) {
+  std::vector<std::uint64_t> ids;
+  for (const Member& member : run.members) ids.push_back(member.manifest->id);
+  return ids;
+}
+
+}  // namespace
+
+/// Rounds of asking every source for the target version, and raising the target to the highest
+/// answer. A reader therefore holds a version only while it waits for sources that have yet to
+/// reach it, and those wait only for readers of lower versions: no wait is part of a cycle.
+class ShareReader::Negotiation {
+ public:
+  Negotiation(ShareReader& reader, LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
+              const Deadline& deadline)
+      : reader_(reader),
+        leases_(leases),
+        wanted_(wanted),
+        deadline_(deadline),
+        given_view_(std::move(view)) {}
+
+  std::uint64_t run() {
+    for (bool waits = false;;) {
+      const std::exception_ptr failure = attempt([&] {
+        if (waits) wait();
+        if (view_) deadline_.check(activity());
+        try_round();
+      });
+      const std::vector<Vote> votes = exchange_votes(wanted_.group, vote_, failure);
+      const auto agrees = [&](const Vote& other) {
+        return other.ready && other.run == vote_.run && other.version == vote_.version;
+      };
+      if (std::ranges::all_of(votes, agrees)) return vote_.version;
+      waits = !vote_.ready;
+      for (const Vote& other : votes) {
+        if (other.run != vote_.run || other.version <= vote_.version) continue;
+        vote_.version = other.version;
+        waits = false;
+      }
+    }
+  }
+
+ private:
+  void try_round() {
+    try {
+      round();
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::PeerLost || !view_ || !run_changes_soon()) throw;
+      round();
+    }
+  }
+
+  bool run_changes_soon() {
+    leases_.release();
+    const Deadline soon = deadline_.within(kDepartureLimit);
+    const std::vector<std::uint64_t> before = manifest_ids(view_->run());
+    while (!soon.expired()) {
+      view_->await_change(*reader_.client_.directory, soon);
+      if (deadline_.expired()) break;
+      view_ = reader_.client_.catalog.find_share(reader_.name_, deadline_);
+      if (manifest_ids(view_->run()) != before) return true;
+    }
+    return false;
+  }
+
+  void round() {
+    vote_.ready = false;
+    view_ = given_view_ ? std::exchange(given_view_, nullptr)
+                        : reader_.client_.catalog.find_share(reader_.name_, deadline_);
+    const Run& run = view_->run();
+    // A run that has been superseded stays so, even when its successor has gone.
+    if (!run.complete() ||
+        (run.id != reader_.run_ && run.completed_at < reader_.run_completed_at_)) {
+      if (!wanted_.waits_for_ranks) {
+        fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, run.missing);
+      }
+      leases_.release();
+      vote_ = {};
+      return;
+    }
+    if (run.id != vote_.run) {
+      vote_ = {run.id,
+               wanted_.exact ? wanted_.min_version : std::max(wanted_.min_version, run.version())};
+    }
+    reader_.plan_for(run);
+    while (true) {
+      const std::uint64_t highest =
+          leases_.ask_for_version(*reader_.plan_, vote_.version, deadline_);
+      if (wanted_.exact && highest > wanted_.min_version) {
+        fail(ErrorCode::VersionRevoked, "version {} is no longer offered; the next is {} or later",
+             wanted_.min_version, highest);
+      }
+      if (highest == vote_.version) break;
+      vote_.version = highest;
+      deadline_.check(activity());
+    }
+    vote_.ready = leases_.granted() && leases_fit(run);
+  }
+
+  /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
+  [[nodiscard]] bool leases_fit(const Run& run) const {
+    const auto& suppliers = reader_.plan_->suppliers();
+    const std::vector<wire::LeaseStateT> states = leases_.states();
+    std::set<std::uint64_t> leased;
+    for (std::size_t i = 0; i < suppliers.size(); ++i) {
+      if (states[i].manifest != suppliers[i].manifests.front()->id) return false;
+      leased.insert(suppliers[i].member);
+    }
+    std::set<std::int64_t> arrived;
+    for (const auto& [state, manifest] : run.members) {
+      if (state->latest >= vote_.version || leased.contains(state->id)) arrived.insert(state->rank);
+    }
+    return std::ssize(arrived) >= run.members.front().state->world_size;
+  }
+
+  void wait() {
+    const Deadline slice = deadline_.within(slice_);
+    slice_ = std::min(slice_ * 2, kLongestSlice);
+    if (!leases_.granted()) return leases_.await_version(vote_.version, slice);
+    if (vote_.run != 0 && holds_replaced_manifest()) return leases_.release();
+    const bool needs_slices = wanted_.group != nullptr || vote_.run != 0;
+    view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
+  }
+
+  /// A lease can outlive its manifest, which no look-up will then return.
+  [[nodiscard]] bool holds_replaced_manifest() const {
+    const auto current =
+        manifest_ids(reader_.client_.catalog.find_share(reader_.name_, deadline_)->run());
+    return std::ranges::any_of(leases_.states(), [&](const wire::LeaseStateT& state) {
+      return std::ranges::find(current, state.manifest) == current.end();
+    });
+  }
+
+  [[nodiscard]] std::string activity() const {
+    const Run& run = view_->run();
+    if (vote_.run == 0) {
+      return "waiting for the trainers: " +
+             (run.complete() ? "the newest run has gone" : run.missing);
+    }
+    return fmt::format("waiting for version {}{}; all ranks have reached {}", vote_.version,
+                       wanted_.exact ? "" : " or later", run.reached);
+  }
+
+  ShareReader& reader_;
+  LeaseSet& leases_;
+  const Wanted& wanted_;
+  const Deadline& deadline_;
+  ShareViewPtr given_view_;
+  ShareViewPtr view_;
+  Vote vote_;
+  Seconds slice_ = kFirstSlice;
+};
+
+ShareReader::ShareReader(ClientCore& client, std::string name, std::vector<Request> requests,
+                         bool strict)
+    : client_(client), name_(std::move(name)), requests_(std::move(requests)), strict_(strict) {}
+
+std::uint64_t ShareReader::acquire(LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
+                                   const Deadline& deadline) {
+  return Negotiation(*this, leases, wanted, std::move(view), deadline).run();
+}
+
+void ShareReader::plan_for(const Run& run) {
+  run_ = run.id;
+  run_completed_at_ = run.completed_at;
+  std::vector<std::uint64_t> manifests = manifest_ids(run);
+  if (plan_ && manifests == planned_manifests_) return;
+
+  std::vector<Located> located;
+  std::vector<std::string> missing;
+  for (const Request& request : requests_) {
+    const std::string key = request.key.substr(name_.size() + 1);
+    if (located.emplace_back(run.locate(key)).holders.empty()) {
+      missing.push_back(key);
+    } else {
+      located.back().require();
+    }
+  }
+  if (strict_ && !missing.empty()) {
+    fail(ErrorCode::KeyNotFound, "no rank of '{}' has {}", name_,
+         missing.size() == 1
+             ? fmt::format("the key '{}'", missing.front())
+             : fmt::format("these {} keys: {}", missing.size(), join(missing, ", ", kKeysListed)));
+  }
+  plan_.reset();
+  plan_ = std::make_unique<ReadPlan>(client_.endpoint, client_.method, requests_, located);
+  planned_manifests_ = std::move(manifests);
+  missing_keys_ = std::move(missing);
+  ++client_.plans_built;
+}
+
+}  // namespace shardwire::engine

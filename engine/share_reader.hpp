@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/client_core.hpp"
+#include "engine/lease_set.hpp"
+
+namespace shardwire::engine {
+
+/// Keeps a plan for some keys of one share, and gets leases on one version for it.
+class ShareReader : Immovable {
+ public:
+  /// The requests' keys start with the share's name.
+  ShareReader(ClientCore& client, std::string name, std::vector<Request> requests, bool strict);
+
+  struct Wanted {
+    std::uint64_t min_version = 0;
+    bool exact = false;
+    bool waits_for_ranks = true;  ///< Otherwise a run that is not complete is an error.
+    const AllGather* group = nullptr;
+  };
+  /// Returns the version that `leases` then hold. `view`, if given, saves the first look-up.
+  std::uint64_t acquire(LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
+                        const Deadline& deadline);
+
+  // After `acquire`:
+  [[nodiscard]] ReadPlan& plan() const { return *plan_; }
+  [[nodiscard]] std::uint64_t run() const { return run_; }
+  [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
+
+ private:
+  class Negotiation;
+  void plan_for(const Run& run);
+
+  ClientCore& client_;
+  std::string name_;
+  std::vector<Request> requests_;
+  bool strict_;
+
+  std::uint64_t run_ = 0;
+  std::uint64_t run_completed_at_ = 0;
+  std::vector<std::uint64_t> planned_manifests_;
+  std::vector<std::string> missing_keys_;
+  std::unique_ptr<ReadPlan> plan_;
+};
+
+}  // namespace shardwire::engine

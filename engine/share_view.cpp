@@ -1,0 +1,134 @@
+#include "engine/share_view.hpp"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "core/text.hpp"
+#include "engine/names.hpp"
+#include "net/message.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr std::size_t kRanksListed = 8;
+
+/// Works out how far a run's members have come together.
+void summarise(Run& run) {
+  struct Rank {
+    std::uint64_t since = UINT64_MAX;
+    std::uint64_t latest = 0;
+    std::set<std::uint64_t> offered;
+  };
+  const std::int64_t world_size = run.members.front().state->world_size;
+  std::map<std::int64_t, Rank> ranks;
+  for (const Member& member : run.members) {
+    Rank& rank = ranks[member.state->rank];
+    rank.since = std::min(rank.since, member.state->since);
+    rank.latest = std::max(rank.latest, member.state->latest);
+    rank.offered.insert(member.state->offered.begin(), member.state->offered.end());
+  }
+  std::vector<std::string> absent;
+  for (std::int64_t rank = 0; rank < std::min(world_size, kMaxWorldSize); ++rank) {
+    if (!ranks.contains(rank)) absent.push_back(std::to_string(rank));
+  }
+  run.reached = UINT64_MAX;
+  std::set<std::uint64_t> common = ranks.begin()->second.offered;
+  for (const auto& entry : ranks) {
+    const Rank& rank = entry.second;
+    run.completed_at = std::max(run.completed_at, rank.since);
+    run.reached = std::min(run.reached, rank.latest);
+    std::erase_if(common, [&](std::uint64_t version) { return !rank.offered.contains(version); });
+  }
+  if (!common.empty()) run.offered = *common.rbegin();
+  if (absent.empty()) return;
+  run.completed_at = 0;
+  run.missing = fmt::format("of its {} ranks, nothing is published by rank {}", world_size,
+                            join(absent, ", ", kRanksListed));
+}
+
+std::uint64_t last_joined(const Run& run) {
+  std::uint64_t since = 0;
+  for (const Member& member : run.members) since = std::max(since, member.state->since);
+  return since;
+}
+
+}  // namespace
+
+Located Run::locate(const std::string& key) const {
+  std::vector<Holder> holders;
+  for (const Member& member : members) {
+    for (const Entry& entry : member.manifest->find(key)) {
+      holders.push_back({member.manifest, &entry, member.state->id});
+    }
+  }
+  Located located = engine::locate(name + '/' + key, std::move(holders), version());
+  if (!complete()) {
+    located.problem =
+        make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
+                   located.holders.empty() || !located.problem
+                       ? ""
+                       : fmt::format(" ({})", located.problem->what()));
+  }
+  return located;
+}
+
+std::vector<std::string> Run::keys() const {
+  std::set<std::string_view> keys;
+  for (const Member& member : members) {
+    for (const Entry& entry : member.manifest->entries) keys.insert(entry.key);
+  }
+  return {keys.begin(), keys.end()};
+}
+
+ShareView::ShareView(std::string name)
+    : run_{.name = std::move(name), .missing = "no rank has published"} {}
+
+registry::Range ShareView::changes(std::uint64_t epoch) const {
+  return {.key = names::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
+}
+
+std::optional<ShareView> ShareView::updated(const registry::Result& result,
+                                            const registry::RangeResult& range) const {
+  const bool whole = range.records.size() == range.count;
+  if (!whole && result.epoch != epoch_) return {};
+  ShareView view = whole ? ShareView(run_.name) : *this;
+  view.epoch_ = result.epoch;
+  view.revision_ = result.revision;
+  for (const registry::Record& record : range.records) {
+    view.record_keys_.insert(record.key);
+    const std::string member = record.key.substr(0, record.key.size() - 1);
+    if (record.key.back() == names::kManifestSuffix) {
+      view.manifests_[member] = std::make_shared<Manifest>(decode_manifest(record.value));
+    } else if (record.key.back() == names::kStateSuffix) {
+      view.states_[member] =
+          std::make_shared<record::MemberT>(net::decode<record::MemberT>(record.value));
+    }
+  }
+  if (view.record_keys_.size() != range.count) return {};
+  if (!range.records.empty()) view.choose_run();
+  return view;
+}
+
+void ShareView::choose_run() {
+  std::map<std::uint64_t, Run> runs;
+  for (const auto& [member, state] : states_) {
+    const auto manifest = manifests_.find(member);
+    if (state->since == 0 || manifest == manifests_.end()) continue;
+    Run& run = runs.try_emplace(state->run, Run{run_.name, state->run}).first->second;
+    run.members.push_back({state, manifest->second});
+  }
+  if (runs.empty()) return;
+  for (auto& [id, run] : runs) summarise(run);
+  run_ = std::move(std::ranges::max_element(runs, {}, [](const auto& entry) {
+                     return std::pair(entry.second.completed_at, last_joined(entry.second));
+                   })->second);
+}
+
+void ShareView::await_change(registry::Directory& directory, const Deadline& deadline) const {
+  const registry::Result seen{
+      .revision = revision_, .epoch = epoch_, .ranges = {{.count = record_keys_.size()}}};
+  directory.await_change({changes(epoch_)}, seen, deadline);
+}
+
+}  // namespace shardwire::engine

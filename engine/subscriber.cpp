@@ -1,0 +1,142 @@
+#include "engine/subscriber.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/random.hpp"
+#include "engine/group.hpp"
+#include "engine/names.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr Seconds kRecordLimit{2};
+
+bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& right) {
+  return std::ranges::equal(left, right, [](const Part& a, const Part& b) {
+    return a.tensor.data == b.tensor.data && same_form(a, b);
+  });
+}
+
+}  // namespace
+
+Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
+                       std::vector<Part> parts, PartsProvider provider,
+                       const SubscribeOptions& options)
+    : client_(std::move(client)),
+      name_(std::move(name)),
+      provider_(std::move(provider)),
+      options_(options),
+      id_(random_id()) {
+  const Call call(client_->gate, kDefaultTimeout);
+  names::check(name_, "share name");
+  bind(std::move(parts));
+}
+
+std::shared_ptr<Call> Subscriber::begin_call(Seconds timeout) {
+  return std::make_shared<Call>(client_->gate, gate_, timeout);
+}
+
+void Subscriber::bind(std::vector<Part> parts) {
+  if (reader_ && same_destinations(parts, parts_)) return;
+  std::vector<Request> requests;
+  for (const Part& part : parts) {
+    names::check(part.key, "key");
+    requests.push_back({name_ + '/' + part.key, part.slice, part.tensor, part.global_shape});
+  }
+  check_destinations(requests);
+  reader_ = std::make_unique<ShareReader>(*client_, name_, std::move(requests), options_.strict);
+  parts_ = std::move(parts);
+  replace_version({});
+}
+
+Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
+  try {
+    const Turnstile::Turn turn(turnstile_, deadline);
+    return pull_in_turn(options, deadline);
+  } catch (const Error& error) {
+    throw in_context(fmt::format("cannot pull '{}'", name_), error);
+  }
+}
+
+Report Subscriber::pull_in_turn(const PullOptions& options, const Deadline& deadline) {
+  const auto start = Clock::now();
+  const AllGather* group = options.group ? &options.group : nullptr;
+  // This also keeps a rank from holding leases while another has not even called.
+  exchange_votes(group, {}, attempt([&] {
+                   if (options.version && options.min_version) {
+                     invalid("give version or min_version, not both");
+                   }
+                   if (provider_) bind(provider_());
+                 }));
+
+  LeaseSet leases(client_->endpoint);
+  const ShareReader::Wanted wanted{
+      .min_version = options.version.value_or(options.min_version.value_or(0)),
+      .exact = options.version.has_value(),
+      .group = group};
+  const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline);
+
+  Report report;
+  const std::exception_ptr failure = attempt([&] {
+    const auto previous = replace_version({});
+    try {
+      const LeasedPlan plan{&reader_->plan(), &leases};
+      report = read_leased(client_->endpoint, {&plan, 1}, start, deadline, options.read.progress);
+    } catch (const Error& error) {
+      if (!error.partial()) replace_version(previous);
+      throw;
+    }
+  });
+  leases.release();
+  exchange_votes(group, {}, failure, true);
+
+  report.version = version;
+  report.missing_keys = reader_->missing_keys();
+  {
+    const std::lock_guard lock(mutex_);
+    version_ = version;
+    last_report_ = report;
+  }
+  record_pulled(version);
+  return report;
+}
+
+/// The record is durable: a reader that pulls and exits has still pulled.
+void Subscriber::record_pulled(std::uint64_t version) {
+  const registry::Record record{names::pulled(name_, reader_->run(), id_),
+                                net::encode(record::PulledT{.version = version}), true};
+  // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
+  const InterruptScope uninterruptible([] { return false; });
+  try {
+    client_->directory->transact({.writes = {record}}, Deadline(kRecordLimit));
+  } catch (const Error& error) {
+    log(LogLevel::Warning, fmt::format("wait_pulled may miss this pull: {}", error.what()));
+  }
+}
+
+std::optional<std::uint64_t> Subscriber::replace_version(std::optional<std::uint64_t> version) {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(version_, version);
+}
+
+std::optional<std::uint64_t> Subscriber::version() const {
+  const std::lock_guard lock(mutex_);
+  return version_;
+}
+
+std::string Subscriber::explain() const {
+  const std::lock_guard lock(mutex_);
+  if (!last_report_) return fmt::format("'{}' has not been pulled yet\n", name_);
+  return fmt::format("'{}' version {}\n{}", name_, last_report_->version,
+                     shardwire::explain(*last_report_));
+}
+
+void Subscriber::close() {
+  if (!gate_.close()) return;
+  reader_.reset();
+  parts_.clear();
+  provider_ = nullptr;
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "engine/share_reader.hpp"
+
+namespace shardwire::engine {
+
+/// The state behind a Subscription.
+class Subscriber : Immovable {
+ public:
+  /// With a `provider`, `parts` is what it returned first.
+  Subscriber(std::shared_ptr<ClientCore> client, std::string name, std::vector<Part> parts,
+             PartsProvider provider, const SubscribeOptions& options);
+
+  [[nodiscard]] ClientCore& client() const { return *client_; }
+  [[nodiscard]] std::shared_ptr<Call> begin_call(Seconds timeout);
+  Report pull(const PullOptions& options, const Deadline& deadline);
+
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+  [[nodiscard]] std::string explain() const;
+  void close();
+
+ private:
+  void bind(std::vector<Part> parts);
+  Report pull_in_turn(const PullOptions& options, const Deadline& deadline);
+  void record_pulled(std::uint64_t version);
+  std::optional<std::uint64_t> replace_version(std::optional<std::uint64_t> version);
+
+  std::shared_ptr<ClientCore> client_;
+  std::string name_;
+  PartsProvider provider_;
+  SubscribeOptions options_;
+  std::uint64_t id_;
+  Gate gate_{"subscription"};
+
+  Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
+  std::vector<Part> parts_;
+  std::unique_ptr<ShareReader> reader_;
+
+  mutable std::mutex mutex_;
+  std::optional<std::uint64_t> version_;
+  std::optional<Report> last_report_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <thread>
+#include <vector>
+
+#include "core/deadline.hpp"
+
+namespace shardwire::engine {
+
+/// The state behind a Handle.
+class Task : Immovable {
+ public:
+  /// `stop` makes a running `body` end soon.
+  Task(std::function<void()> body, std::stop_source stop)
+      : body_(std::move(body)), stop_(std::move(stop)) {}
+
+  /// Runs the body, unless that has begun or the task was cancelled.
+  void run();
+  void cancel();
+  bool wait(const Deadline& deadline);
+  void on_done(std::function<void()> callback);
+  /// Throws what the body threw. Only once it is done.
+  void rethrow() const;
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable_any ended_;
+  std::function<void()> body_;
+  std::stop_source stop_;
+  bool done_ = false;
+  std::exception_ptr failure_;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+/// Threads for calls that block. They start on demand, up to a cap, and sleep when idle.
+class TaskPool : Immovable {
+ public:
+  TaskPool();
+  ~TaskPool();
+
+  void submit(std::shared_ptr<Task> task);
+  /// Ends the threads once they have run what is queued.
+  void close();
+
+ private:
+  struct Queue;
+  std::shared_ptr<Queue> queue_;
+};
+
+}  // namespace shardwire::engine

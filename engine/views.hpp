@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "endpoint/endpoint.hpp"
+#include "layout/overlap.hpp"
+#include "shardwire/tensor.hpp"
+
+namespace shardwire::engine {
+
+/// Refuses a view that is sparse or malformed, or that reaches past the address space.
+layout::Footprint footprint_of(const TensorView& view);
+
+/// For each view, the first one that is the same, which may be itself. Empty views are all apart.
+std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views);
+
+/// Where a view's first element lies in a registered region. An empty view has no region.
+struct Registered {
+  std::shared_ptr<endpoint::Region> region;
+  std::int64_t offset = 0;
+};
+
+/// Registers the memory of `views` as few regions: views that overlap share one, and so do
+/// destinations on one page. Volume memory is registered already. The caller keeps it all alive.
+std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
+                                       std::span<const layout::Footprint> views,
+                                       endpoint::Access access);
+
+/// Whether the two name the same slice of the same key in the same form, wherever they lie.
+bool same_form(const Part& left, const Part& right);
+
+}  // namespace shardwire::engine

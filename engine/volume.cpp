@@ -1,0 +1,104 @@
+#include "shardwire/volume.hpp"
+
+#include <utility>
+
+#include "core/tensor.hpp"
+#include "engine/publisher.hpp"
+#include "engine/volume_core.hpp"
+
+namespace shardwire {
+
+Volume::Volume(const std::string& registry, const VolumeOptions& options)
+    : core_(std::make_shared<engine::VolumeCore>(registry, options)) {}
+
+void Volume::put(const std::string& key, const TensorView& tensor, const PutOptions& options) {
+  put(Part{key, tensor}, options);
+}
+
+void Volume::put(const Part& part, const PutOptions& options) {
+  put_batch({part}, options);
+}
+
+void Volume::put_batch(const std::vector<Part>& parts, const PutOptions& options,
+                       const std::map<std::string, std::span<const std::byte>>& values) {
+  const engine::Call call(core_->gate, options.timeout);
+  std::vector<Part> all = parts;
+  for (const auto& [key, value] : values) {
+    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a source is only read.
+    all.push_back({key, {const_cast<std::byte*>(value.data()), DType::UInt8, {std::ssize(value)}}});
+  }
+  core_->keys.put(all, values.size(), options, call.deadline());
+}
+
+void Volume::put_bytes(const std::string& key, std::span<const std::byte> value,
+                       const PutOptions& options) {
+  put_batch({}, options, {{key, value}});
+}
+
+TensorView Volume::empty(const Shape& shape, DType dtype) {
+  const engine::Call call(core_->gate, kDefaultTimeout);
+  const endpoint::Block block = core_->endpoint.volume_memory().allocate(count_bytes(shape, dtype));
+  return {.data = block.data(), .dtype = dtype, .shape = shape, .owner = block.region};
+}
+
+Share Volume::share(const std::string& name, std::vector<Part> parts, const ShareOptions& options) {
+  return Share(
+      std::make_shared<engine::Publisher>(core_, name, std::move(parts), nullptr, options));
+}
+
+Share Volume::share(const std::string& name, PartsProvider parts, const ShareOptions& options) {
+  if (!parts) invalid("share needs parts");
+  std::vector<Part> first = parts();
+  return Share(std::make_shared<engine::Publisher>(core_, name, std::move(first), std::move(parts),
+                                                   options));
+}
+
+std::string Volume::address() const {
+  return core_->endpoint.address().address;
+}
+
+Counters Volume::counters() const {
+  Counters counters = core_->endpoint.counters();
+  counters.merge(core_->leases->counters());
+  counters["registry_requests"] = core_->directory->requests();
+  return counters;
+}
+
+void Volume::close() {
+  core_->close();
+}
+
+Share::Share(std::shared_ptr<engine::Publisher> publisher) : publisher_(std::move(publisher)) {}
+
+void Share::publish(std::uint64_t version) {
+  publisher_->publish(version);
+}
+
+void Share::retract() {
+  publisher_->retract();
+}
+
+void Share::update(std::uint64_t version, const std::function<void()>& body) {
+  check_version(version);
+  retract();
+  body();
+  publish(version);
+}
+
+void Share::check_version(std::uint64_t version) const {
+  publisher_->check_version(version);
+}
+
+void Share::wait_pulled(std::int64_t readers, Seconds timeout) {
+  publisher_->wait_pulled(readers, timeout);
+}
+
+std::optional<std::uint64_t> Share::version() const {
+  return publisher_->version();
+}
+
+void Share::close() {
+  publisher_->close();
+}
+
+}  // namespace shardwire

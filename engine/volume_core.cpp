@@ -1,0 +1,68 @@
+#include "engine/volume_core.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// Answers one peer's requests about publications.
+class ReaderSession final : public net::Session {
+ public:
+  explicit ReaderSession(VolumeCore& volume) : leases_(volume.leases), keys_(volume.keys) {}
+  ~ReaderSession() override { leases_->forget(this); }
+
+  void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
+    switch (verb) {
+      case wire::Verb::LeaseKeys:
+        return leases_->lease_keys(this, net::decode<wire::LeaseKeysT>(body), responder);
+      case wire::Verb::LeaseShare:
+        return leases_->lease_share(this, net::decode<wire::LeaseShareT>(body), responder);
+      case wire::Verb::Release:
+        return leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
+      case wire::Verb::Withdraw: {
+        const auto request = net::decode<wire::WithdrawT>(body);
+        const LeaseTable::Hold reply(nullptr, [responder](void*) { responder.send({}); });
+        return keys_.withdraw(request.publications, request.superseded, reply);
+      }
+      default:
+        refuse(verb);
+    }
+  }
+
+ private:
+  std::shared_ptr<LeaseTable> leases_;
+  KeyStore& keys_;
+};
+
+std::shared_ptr<LeaseTable> make_lease_table(endpoint::Endpoint& endpoint) {
+  const auto words = endpoint::allocate_region(endpoint.transports(),
+                                               LeaseTable::kMaxLeases * sizeof(std::uint64_t),
+                                               endpoint::Access::Published);
+  return std::make_shared<LeaseTable>(endpoint::Block{words}, endpoint.network().reactor);
+}
+
+}  // namespace
+
+VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options)
+    : endpoint(options.transport),
+      directory(registry::open_directory(registry, endpoint.network())),
+      leases(make_lease_table(endpoint)),
+      keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {
+  endpoint.listen(options.listen.empty() ? net::HostPort{directory->local_host()}
+                                         : net::HostPort::parse(options.listen),
+                  [this](const auto&) { return std::make_shared<ReaderSession>(*this); });
+}
+
+VolumeCore::~VolumeCore() {
+  close();
+}
+
+void VolumeCore::close() {
+  gate.close();
+  std::call_once(closed_, [this] {
+    directory->close();
+    endpoint.close();
+    leases->close();
+    keys.clear();
+  });
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "endpoint/endpoint.hpp"
+#include "engine/call.hpp"
+#include "engine/key_store.hpp"
+#include "engine/lease_table.hpp"
+#include "registry/directory.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+/// What a Volume and its shares have in common.
+class VolumeCore : Immovable {
+ public:
+  VolumeCore(const std::string& registry, const VolumeOptions& options);
+  ~VolumeCore();
+  void close();
+
+  Gate gate{"volume"};
+  endpoint::Endpoint endpoint;
+  std::shared_ptr<registry::Directory> directory;
+  std::shared_ptr<LeaseTable> leases;
+  KeyStore keys;
+
+ private:
+  std::once_flag closed_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/bytes.hpp"
+#include "core/deadline.hpp"
+#include "shardwire/error.hpp"
+
+namespace shardwire::net {
+struct Network;
+}
+
+namespace shardwire::registry {
+
+struct Record {
+  std::string key;
+  Bytes value;
+  bool durable = false;  ///< Otherwise it ends with its writer.
+};
+
+/// All keys that start with `key`, or that key alone.
+struct Range {
+  std::string key;
+  bool prefix = true;
+  /// As a condition: the newest revision that the range must have, 0 for an empty one. As a read:
+  /// only records written after it are returned.
+  std::uint64_t revision = 0;
+  std::uint64_t known_count = 0;  ///< Any other count is news to a read that waits.
+  bool count_only = false;
+};
+
+/// If the conditions hold, the erases and then the writes happen as one. The reads come last.
+struct Transaction {
+  std::vector<Range> conditions;
+  std::vector<Range> erases;
+  std::vector<Record> writes;
+  std::vector<Range> reads;
+  std::uint64_t epoch = 0;  ///< Where the reads' revisions came from. In another, they count as 0.
+  Clock::duration wait{};   ///< How long to hold the reply while no read has news.
+};
+
+struct RangeResult {
+  std::vector<Record> records;  ///< In key order.
+  std::uint64_t count = 0;      ///< Of all records in the range.
+  std::uint64_t revision = 0;   ///< The newest in the range.
+};
+
+struct Result {
+  bool committed = false;
+  std::uint64_t revision = 0;  ///< Rises with every change, across restarts too.
+  std::uint64_t epoch = 0;     ///< Changes when the directory has lost its contents.
+  std::vector<RangeResult> ranges;
+};
+
+/// An ordered map that processes share. It gives records no meaning, so it can be any store with
+/// sessions and watches. What a process wrote unconditionally is written again if it gets lost.
+class Directory : Immovable {
+ public:
+  using Handler = std::function<void(std::optional<Error>, Result)>;
+
+  virtual ~Directory() = default;
+
+  /// Transactions take effect in the order of these calls. `handler` must not call the directory.
+  virtual void submit(Transaction transaction, Handler handler) = 0;
+  /// The local address by which the directory is reached.
+  virtual std::string local_host() = 0;
+  [[nodiscard]] virtual std::string address() const = 0;
+  [[nodiscard]] virtual std::uint64_t requests() const = 0;
+  /// Takes this process's records away.
+  virtual void close() = 0;
+
+  Result transact(Transaction transaction, const Deadline& deadline);
+  /// Returns when `reads` would no longer give `seen`, or a while has passed, or at the deadline.
+  void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
+};
+
+/// Connects, so that a wrong address or token shows at once.
+std::shared_ptr<Directory> open_directory(const std::string& address, const net::Network& network);
+
+}  // namespace shardwire::registry

@@ -1,0 +1,89 @@
+#include "registry/store.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/random.hpp"
+#include "registry/ranges.hpp"
+
+namespace shardwire::registry {
+namespace {
+
+constexpr std::uint64_t kNoRecords = UINT64_MAX;
+
+// No registry makes a change every microsecond, so a restarted one starts above the last.
+std::uint64_t first_revision() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+}
+
+}  // namespace
+
+Store::Store() : epoch_(random_id()), revision_(first_revision()) {}
+
+void Store::disown(const std::string& key, const Entry& entry) {
+  if (entry.writer != nullptr) keys_by_writer_[entry.writer].erase(key);
+}
+
+bool Store::apply(Transaction& transaction, Writer writer, Keys& changed) {
+  for (const Range& condition : transaction.conditions) {
+    if (read(condition, kNoRecords).revision != condition.revision) return false;
+  }
+  if (transaction.erases.empty() && transaction.writes.empty()) return true;
+  ++revision_;
+  for (const Range& range : transaction.erases) {
+    const auto [first, last] = entries_in(entries_, range);
+    for (auto entry = first; entry != last; ++entry) {
+      disown(entry->first, entry->second);
+      changed.insert(entry->first);
+    }
+    entries_.erase(first, last);
+  }
+  for (Record& record : transaction.writes) {
+    Entry& entry = entries_[record.key];
+    disown(record.key, entry);
+    entry = {std::move(record.value), revision_, record.durable ? nullptr : writer};
+    if (!record.durable) keys_by_writer_[writer].insert(record.key);
+    changed.insert(record.key);
+  }
+  return true;
+}
+
+Store::Keys Store::forget(Writer writer) {
+  auto keys = keys_by_writer_.extract(writer);
+  if (!keys) return {};
+  ++revision_;
+  for (const std::string& key : keys.mapped()) entries_.erase(key);
+  return std::move(keys.mapped());
+}
+
+RangeResult Store::read(const Range& range, std::uint64_t after) const {
+  RangeResult result;
+  const auto [first, last] = entries_in(entries_, range);
+  for (auto entry = first; entry != last; ++entry) {
+    ++result.count;
+    result.revision = std::max(result.revision, entry->second.revision);
+    if (entry->second.revision > after)
+      result.records.push_back({entry->first, entry->second.value});
+  }
+  return result;
+}
+
+Result Store::read(const Transaction& transaction) const {
+  Result result{.revision = revision_, .epoch = epoch_};
+  for (const Range& range : transaction.reads) {
+    const std::uint64_t after = transaction.epoch == epoch_ ? range.revision : 0;
+    result.ranges.push_back(read(range, range.count_only ? kNoRecords : after));
+  }
+  return result;
+}
+
+bool Store::has_news(const Transaction& transaction) const {
+  return transaction.epoch != epoch_ ||
+         std::ranges::any_of(transaction.reads, [this](const Range& range) {
+           const RangeResult now = read(range, kNoRecords);
+           return now.count != range.known_count || now.revision > range.revision;
+         });
+}
+
+}  // namespace shardwire::registry

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <unordered_map>
+
+#include "registry/directory.hpp"
+
+namespace shardwire::registry {
+
+/// The embedded registry's contents. It does no I/O and no locking.
+class Store {
+ public:
+  using Writer = const void*;
+  using Keys = std::set<std::string>;
+
+  Store();
+
+  /// Returns whether the conditions held, and adds the keys it changed to `changed`.
+  bool apply(Transaction& transaction, Writer writer, Keys& changed);
+  /// Erases what `writer` wrote, and returns those keys.
+  Keys forget(Writer writer);
+
+  [[nodiscard]] Result read(const Transaction& transaction) const;
+  [[nodiscard]] bool has_news(const Transaction& transaction) const;
+
+ private:
+  struct Entry {
+    Bytes value;
+    std::uint64_t revision = 0;
+    Writer writer = nullptr;  ///< None if durable.
+  };
+
+  [[nodiscard]] RangeResult read(const Range& range, std::uint64_t after) const;
+  void disown(const std::string& key, const Entry& entry);
+
+  std::uint64_t epoch_;
+  std::uint64_t revision_;
+  std::map<std::string, Entry> entries_;
+  std::unordered_map<Writer, Keys> keys_by_writer_;
+};
+
+}  // namespace shardwire::registry
