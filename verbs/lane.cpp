@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::milliseconds kCancelGrace{100};
 /// How long a flush may take before the queue pair is destroyed instead.
 constexpr std::chrono::seconds kDrainPatience{1};
+/// Longer READs gain nothing on a NIC, and make Soft-RoCE drop its own packets.
+constexpr std::int64_t kMaxReadBytes = kMiB;
 
 }  // namespace
 
@@ -52,8 +54,8 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
   queue_.pair().connect(path, peer);
   rules_ = {.local_device = path.local.device,
             .remote_device = path.remote.device,
-            .max_message =
-                std::min<std::int64_t>({path.local.max_message, path.remote.max_message, kGiB})};
+            .max_message = std::min<std::int64_t>(
+                {path.local.max_message, path.remote.max_message, kMaxReadBytes})};
 }
 
 void Lane::read(transport::JobId id, transport::Job job) {
@@ -129,7 +131,7 @@ void Lane::post_more() {
     }
     Task& task = running_.back();
     const std::uint64_t before = queue_.posted();
-    const int number = queue_.post_chain(*unroller_);
+    const int number = queue_.post_batch(*unroller_);
     task.last_request = queue_.posted();
     task.outcome.operations += task.last_request - before;
     if (number != 0) {

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 
 #include "core/fail.hpp"
+#include "core/limits.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
 constexpr int kDepth = 256;
-constexpr std::uint32_t kChainsInQueue = 8;
+constexpr std::uint32_t kBatchesInQueue = 8;
+// A chain saves doorbells, which are cheap beside this many bytes; a longer one only keeps the
+// device waiting. Soft-RoCE is also much faster without bursts.
+constexpr std::int64_t kChainBytes = 64 * kKiB;
 constexpr int kMostScatterEntries = 32;
 constexpr int kPollBatch = 32;
 
@@ -27,34 +30,39 @@ SendQueue::SendQueue(const Port& port, void* context)
                                               context, port.device->completion_events(), 0),
                            "create a completion queue")),
       pair_(QueuePair::for_reader(port, completions_.get(), depth_, scatter_entries_, context)),
-      chain_(std::max(1U, depth_ / kChainsInQueue)),
+      chain_(std::max(1U, depth_ / kBatchesInQueue)),
       entries_(chain_.size() * scatter_entries_) {
   if (const int number = ibv_req_notify_cq(completions_.get(), 0); number != 0) {
     fail_system("arm a completion queue", number);
   }
 }
 
-int SendQueue::post_chain(Unroller& reads) {
-  std::size_t count = 0;
-  for (; count < chain_.size() && !reads.done(); ++count) {
-    ibv_send_wr& request = chain_[count];
-    reads.next(request, std::span(entries_).subspan(count * scatter_entries_, scatter_entries_));
-    request.wr_id = posted_ + count + 1;
-    request.send_flags = 0;
-    request.next = &request + 1;
+int SendQueue::post_batch(Unroller& reads) {
+  const std::uint64_t batch_end = posted_ + chain_.size();
+  while (posted_ < batch_end && !reads.done()) {
+    std::size_t count = 0;
+    for (std::int64_t bytes = 0;
+         bytes < kChainBytes && posted_ + count < batch_end && !reads.done(); ++count) {
+      ibv_send_wr& request = chain_[count];
+      bytes += reads.next(request,
+                          std::span(entries_).subspan(count * scatter_entries_, scatter_entries_));
+      request.wr_id = posted_ + count + 1;
+      request.send_flags = request.wr_id == batch_end || reads.done() ? IBV_SEND_SIGNALED : 0;
+      request.next = &request + 1;
+    }
+    if (const int number = post(std::span(chain_).first(count)); number != 0) return number;
   }
-  ibv_send_wr& last = chain_[count - 1];
-  last.send_flags = IBV_SEND_SIGNALED;
-  last.next = nullptr;
+  return 0;
+}
 
+int SendQueue::post(std::span<ibv_send_wr> chain) {
+  ibv_send_wr& last = chain.back();
+  last.next = nullptr;
   ibv_send_wr* refused = nullptr;
-  const int number = ibv_post_send(pair_.get(), chain_.data(), &refused);
-  if (number == 0) {
-    posted_ = last_signalled_ = last.wr_id;
-  } else {
-    // Soft-RoCE names no request if it queued them all and then failed to tell the kernel.
-    posted_ = refused != nullptr ? refused->wr_id - 1 : last.wr_id;
-  }
+  const int number = ibv_post_send(pair_.get(), chain.data(), &refused);
+  // Soft-RoCE names no request if it queued them all and then failed to tell the kernel.
+  posted_ = number != 0 && refused != nullptr ? refused->wr_id - 1 : last.wr_id;
+  if (number == 0 && last.send_flags == IBV_SEND_SIGNALED) last_signalled_ = posted_;
   return number;
 }
 
@@ -86,10 +94,7 @@ bool SendQueue::flush() {
   // `has_room` keeps a slot for this marker.
   ibv_send_wr marker{
       .wr_id = posted_ + 1, .opcode = IBV_WR_RDMA_READ, .send_flags = IBV_SEND_SIGNALED};
-  ibv_send_wr* refused = nullptr;
-  if (ibv_post_send(pair_.get(), &marker, &refused) != 0) return false;
-  last_signalled_ = ++posted_;
-  return true;
+  return post({&marker, 1}) == 0;
 }
 
 bool SendQueue::destroy() {

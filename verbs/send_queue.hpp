@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/immovable.hpp"
@@ -37,10 +38,10 @@ class SendQueue : Immovable {
   /// Whether no request can touch memory any more.
   [[nodiscard]] bool drained() const { return ended_ == posted_; }
 
-  /// Whether a whole chain fits. Waiting for that keeps chains from splintering.
+  /// Whether a whole batch fits. Waiting for that keeps batches from splintering.
   [[nodiscard]] bool has_room() const { return posted_ - ended_ + chain_.size() < depth_; }
-  /// Posts a chain of READs, the last one signalled. Returns an errno if only part went out.
-  int post_chain(Unroller& reads);
+  /// Posts a batch of chained READs, the last signalled. Returns an errno if only part went out.
+  int post_batch(Unroller& reads);
   /// Takes the completions that have come, and asks for an event at the next.
   Polled poll();
   /// Has the device end every request. Returns false if their completions will not show it.
@@ -49,6 +50,8 @@ class SendQueue : Immovable {
   bool destroy();
 
  private:
+  int post(std::span<ibv_send_wr> chain);
+
   std::uint32_t depth_;
   std::uint32_t scatter_entries_;
   Handle<ibv_cq> completions_;

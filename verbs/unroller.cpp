@@ -18,7 +18,7 @@ void Unroller::find_keys() {
       static_cast<const PinnedMemory*>(segment.destination)->keys().devices[rules_.local_device];
 }
 
-void Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
+std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
   const Chunk source = rest_of_chunk(source_, cursor_.source_offset());
   const std::int64_t limit = source.offset + std::min(source.size, rules_.max_message);
   std::int64_t reached = source.offset;
@@ -40,8 +40,11 @@ void Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
   request.sg_list = entries.data();
   request.num_sge = static_cast<int>(count);
   request.wr.rdma = {.remote_addr = source.address, .rkey = source.key};
+  if (cursor_.done()) next_segment();
+  return reached - source.offset;
+}
 
-  if (!cursor_.done()) return;
+void Unroller::next_segment() {
   segments_ = segments_.subspan(1);
   if (done()) return;
   cursor_ = layout::RunCursor(segments_.front().copy);

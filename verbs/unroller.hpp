@@ -26,10 +26,12 @@ class Unroller {
 
   [[nodiscard]] bool done() const { return segments_.empty(); }
   /// Fills in the next READ: as many runs as follow each other at the source and fit `entries`.
-  void next(ibv_send_wr& request, std::span<ibv_sge> entries);
+  /// Returns its length.
+  std::int64_t next(ibv_send_wr& request, std::span<ibv_sge> entries);
 
  private:
   void find_keys();
+  void next_segment();
 
   std::span<const transport::Segment> segments_;
   ReadRules rules_;

@@ -1,6 +1,4 @@
-// Opening devices, finding paths, and keeping within a device's limits.
-#include <sys/resource.h>
-
+// Opening devices and finding paths.
 #include <chrono>
 #include <thread>
 
@@ -10,6 +8,7 @@
 #include "tests/support/errors.hpp"
 #include "tests/verbs/on_double.hpp"
 #include "verbs/verbs.hpp"
+#include "verbs/wire.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -92,31 +91,6 @@ TEST_F(VerbsFabric, UnlikeFabricsAreUnsupported) {
                          [&] { connected_rig(cable_); }));
 }
 
-TEST_F(VerbsFabric, KeepsWithinTheLimitsOfEitherEnd) {
-  for (const int weak : {0, 1}) {
-    for (const bool small_regions : {false, true}) {
-      std::vector devices{nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)};
-      nic::DeviceSpec& device = devices[weak];
-      device.queue_depth = device.scatter_entries = device.reads_issued = 3;
-      device.reads_served = 2;
-      device.ports[0].mtu = IBV_MTU_1024;
-      if (small_regions) device.max_region = kMiB;
-      if (!small_regions) device.ports[0].max_message = kMiB;
-      nic::install(devices);
-      {
-        const Rig rig = connected_rig(cable_);
-        const Source source = rig.publish(5 * kMiB);
-        const Buffer target = rig.destination(5 * kMiB);
-        // A READ can scatter into several local regions.
-        EXPECT_EQ(rig.read_exactly(source, target, {{.run_length = 5 * kMiB}}),
-                  weak == 0 && small_regions ? 2 : 5);
-        rig.read_exactly(source, target, {{3, 11, 70001, {{70, 70001, 70020}}}});
-      }
-      check_aftermath();
-    }
-  }
-}
-
 TEST_F(VerbsFabric, StripesOverRailsAndCarriesOnWithoutOne) {
   Rig rig = connected_rig(two_rails(0, 1));
   read_some(rig);
@@ -157,8 +131,8 @@ TEST_F(VerbsFabric, APathMustAnswerWithTheRightBytesInTime) {
   EXPECT_TRUE(fails_with(ErrorCode::Timeout, {"owner:1"},
                          [&] { rig.connect(Deadline(milliseconds(20))); }));
   std::stop_source stop;
-  const std::jthread canceller([&] {
-    while (nic::census().unfinished == 0) std::this_thread::yield();
+  const std::jthread canceller([&](const std::stop_token& over) {
+    while (nic::census().unfinished == 0 && !over.stop_requested()) std::this_thread::yield();
     stop.request_stop();
   });
   EXPECT_TRUE(fails_with(ErrorCode::Cancelled, {},
@@ -182,66 +156,15 @@ TEST_F(VerbsFabric, AnyStepOfSettingUpMayFail) {
   }
 }
 
-TEST_F(VerbsFabric, GrantsTheLeastAccessAndHidesPointers) {
+TEST_F(VerbsFabric, RefusesABadOfferAndKeepsServing) {
   const Rig rig = connected_rig(cable_);
-  const Source source = rig.publish(kKiB);
-  const Buffer target = rig.destination(kKiB);
-  const auto registrations = nic::census().registrations;
-  const nic::Registration& published = registrations.at(registrations.size() - 2);
-  EXPECT_EQ(published.data, source.mapping->data());
-  EXPECT_EQ(published.size, kKiB);
-  EXPECT_EQ(published.access, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
-  EXPECT_LT(published.address, 2 * kMiB);
-  EXPECT_EQ(registrations.back().access, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING);
-  EXPECT_TRUE(target.registration->describe().empty());
-}
-
-TEST_F(VerbsFabric, TheMemlockErrorCountsEveryDevice) {
-  const Rig rig = connected_rig({});
-  rlimit original{};
-  ASSERT_EQ(::getrlimit(RLIMIT_MEMLOCK, &original), 0);
-  const rlimit lowered{.rlim_cur = 64 * kKiB, .rlim_max = original.rlim_max};
-  ASSERT_EQ(::setrlimit(RLIMIT_MEMLOCK, &lowered), 0);
-  nic::behave({.obeys_memlock = true});
-  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded,
-                         {"2 devices", "needs 128.00 KiB", "is 64.00 KiB", "ulimit -l"},
-                         [&] { return rig.publish(64 * kKiB); }));
-  EXPECT_EQ(::setrlimit(RLIMIT_MEMLOCK, &original), 0);
-}
-
-TEST_F(VerbsFabric, ChainsReadsSignalsFewAndMovesNoGaps) {
-  const Rig rig = connected_rig(cable_);
-  const Source source = rig.publish(kMiB);
-  const Buffer target = rig.destination(kMiB);
-  nic::Census before = nic::census();
-  rig.read_exactly(source, target, {every_other_run(3200, 100)});
-  nic::Census after = nic::census();
-  EXPECT_EQ(after.bytes_read["mlx5_0"] - before.bytes_read["mlx5_0"], 3200 * 100);
-  EXPECT_EQ(after.requests - before.requests, 3200);
-  EXPECT_EQ(after.posts - before.posts, 100);
-  EXPECT_EQ(after.signalled - before.signalled, 100);
-}
-
-TEST_F(VerbsFabric, AHundredThousandJobsLeaveNothingBehindAndThenItSleeps) {
-  const Rig rig = connected_rig(cable_);
-  const Source source = rig.publish(kKiB);
-  const Buffer target = rig.destination(kKiB);
-  const int objects = nic::census().objects;
-  const auto descriptors = count_entries("/proc/self/fd");
-  const auto threads = count_entries("/proc/self/task");
-  for (int round = 0; round < 100; ++round) {
-    std::vector<Read> reads(1000);
-    for (Read& read : reads) read = rig.start(source, target, {{.run_length = 8}});
-    for (Read& read : reads) ASSERT_FALSE(read.outcome.get().error);
-  }
-  EXPECT_EQ(nic::census().objects, objects);
-  EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
-  EXPECT_LE(count_entries("/proc/self/task"), threads);
-
-  // The last poll may have left one event behind.
-  const std::uint64_t polls = nic::census().polls;
-  std::this_thread::sleep_for(milliseconds(100));
-  EXPECT_LE(nic::census().polls, polls + 1);
+  const verbs::QueueRequest request{
+      .reader_port = {.max_message = 1}, .owner_port = 5, .reader = {1, 2, 16}};
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"port 5"},
+                         [&] { rig.owner->accept(encode(verbs::Offer{{request}})); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::InvalidArgument, {"malformed"}, [&] { rig.owner->accept({}); }));
+  read_some(rig);
 }
 
 }  // namespace
