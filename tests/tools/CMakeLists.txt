@@ -1,0 +1,10 @@
+add_library(command_testing STATIC command.cpp files.cpp)
+target_link_libraries(command_testing PUBLIC shardwire_core PRIVATE Boost::json)
+target_compile_definitions(command_testing PRIVATE
+  SHARDWIRE_COMMAND="$<TARGET_FILE:shardwire_command>")
+add_dependencies(command_testing shardwire_command)
+
+shardwire_test(tools
+  SOURCES checkpoint_test.cpp parsers_test.cpp serve_and_get_test.cpp standalone_test.cpp
+  USES shardwire_tools command_testing)
+shardwire_test(tools_rdma SOURCES rdma_test.cpp USES command_testing LABELS softroce)

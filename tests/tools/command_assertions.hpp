@@ -1,0 +1,25 @@
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include <gtest/gtest.h>
+
+#include "tests/tools/command.hpp"
+
+namespace shardwire::test {
+
+/// Whether the command exited with `status`, printing only an error with every one of `words`.
+inline ::testing::AssertionResult exits_with(int status,
+                                             std::initializer_list<std::string_view> words,
+                                             const CommandResult& result) {
+  bool matches = result.status == status && result.out.empty();
+  for (const std::string_view word : words) {
+    matches = matches && result.err.find(word) != std::string::npos;
+  }
+  if (matches) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "status " << result.status << ", output '" << result.out
+                                       << "', error '" << result.err << "'";
+}
+
+}  // namespace shardwire::test

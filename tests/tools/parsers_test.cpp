@@ -1,0 +1,109 @@
+#include <gtest/gtest.h>
+
+#include "tests/support/errors.hpp"
+#include "tools/argument_values.hpp"
+#include "tools/console.hpp"
+#include "tools/model.hpp"
+#include "tools/pattern.hpp"
+#include "tools/record.hpp"
+#include "tools/slice_expression.hpp"
+
+namespace shardwire::tools {
+namespace {
+
+using test::fails_with;
+constexpr ErrorCode kInvalid = ErrorCode::InvalidArgument;
+
+SliceExpression::Resolved resolve(std::string_view text, const Shape& shape = {30, 40}) {
+  return SliceExpression::parse(text).resolve(shape);
+}
+
+TEST(SliceExpression, ReadsNumPysSpellings) {
+  const Slice rows{{10, 0}, {10, 40}};
+  for (const char* text : {"10:20,:", " 10 : 20 , : ", "[10:20, :]", "10:20", "10:20,", "-20:-10",
+                           "10:20:1,::", "10:20,...", "10:20,0:40", "...,10:20,-40:"}) {
+    EXPECT_EQ(resolve(text).box, rows) << text;
+    EXPECT_EQ(resolve(text).result_shape, rows.shape) << text;
+  }
+  EXPECT_EQ(resolve("..., -8:").box, (Slice{{0, 32}, {30, 8}}));
+  EXPECT_EQ(resolve("30:30").box, (Slice{{30, 0}, {0, 40}}));
+  EXPECT_EQ(resolve("...", {}).box, Slice{});
+}
+
+TEST(SliceExpression, AnIndexDropsItsDim) {
+  EXPECT_EQ(resolve("-1, 2:5").box, (Slice{{29, 2}, {1, 3}}));
+  EXPECT_EQ(resolve("-1, 2:5").result_shape, Shape{3});
+  EXPECT_EQ(resolve("0, 0").result_shape, Shape{});
+}
+
+TEST(SliceExpression, RefusesWhatNumPyWouldClip) {
+  for (const char* text : {"0:31", "31:", "-31:", "30", "-31", ":,41:", "-9223372036854775808:"}) {
+    EXPECT_TRUE(fails_with(kInvalid, {"out of range", "[30, 40]"}, [&] { resolve(text); })) << text;
+  }
+  EXPECT_TRUE(fails_with(kInvalid, {"ends before it starts"}, [] { resolve("5:3"); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"3 dims", "has 2"}, [] { resolve(":,:,:"); }));
+}
+
+TEST(SliceExpression, RefusesBadSyntax) {
+  for (const char* text : {"", "a:b", "1:2:3:4", "::2", "::-1", "1,,2", "...,...", "1.5", "[1:2",
+                           "1 2", "0:9223372036854775808"}) {
+    EXPECT_TRUE(fails_with(kInvalid, {}, [&] { SliceExpression::parse(text); })) << text;
+  }
+}
+
+TEST(ArgumentValues, Shapes) {
+  for (const char* text : {"2048x768", "2048X768", "2048 x 768", "2048,768", "(2048, 768)"}) {
+    EXPECT_EQ(parse_shape(text), (Shape{2048, 768})) << text;
+  }
+  EXPECT_EQ(parse_shape("0x10"), (Shape{0, 10}));
+  EXPECT_EQ(parse_shape("(5,)"), Shape{5});
+  for (const char* text : {"", "4x", "x4", "4x-1", "4.0", "4*4"}) {
+    EXPECT_TRUE(fails_with(kInvalid, {"2048x768"}, [&] { parse_shape(text); })) << text;
+  }
+  EXPECT_TRUE(fails_with(kInvalid, {"overflows"}, [] { parse_shape("4294967296x4294967296"); }));
+}
+
+TEST(ArgumentValues, NumbersAreDecimalAndInRange) {
+  EXPECT_EQ(parse_index("010"), 10);
+  EXPECT_EQ(parse_version("18446744073709551615"), UINT64_MAX);
+  EXPECT_EQ(parse_seconds("2.5"), Seconds{2.5});
+  EXPECT_TRUE(fails_with(kInvalid, {"'-1'"}, [] { parse_index("-1"); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"'0'"}, [] { parse_count("0"); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"'-1'"}, [] { parse_version("-1"); }));
+  for (const char* text : {"nan", "-1", "0", "5m", ""}) {
+    EXPECT_TRUE(fails_with(kInvalid, {"seconds"}, [&] { parse_seconds(text); })) << text;
+  }
+}
+
+TEST(ArgumentValues, Lists) {
+  EXPECT_EQ(parse_transports("Verbs, tcp"), (std::vector<std::string>{"verbs", "tcp"}));
+  EXPECT_TRUE(fails_with(kInvalid, {"'rdma'", "verbs"}, [] { parse_transports("tcp,rdma"); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"empty"}, [] { parse_list("rxe0,,rxe1"); }));
+}
+
+TEST(Output, NamesStayPlainText) {
+  EXPECT_EQ(printable("é\x1b[2J\n"), R"(é\x1b[2J\x0a)");
+  EXPECT_EQ(Record().add("a\"", "x\n").add("b", Shape{1, -2}).add("c", true).add("d", 0.5).text(),
+            R"({"a\"":"x\n","b":[1,-2],"c":true,"d":0.5})");
+}
+
+TEST(Pattern, TellsAWrongByteKeyOrPlaceFromTheRightOne) {
+  const auto mesh = layout::MeshLayout::parse("2:S(1)");
+  std::vector<Part> parts = shard_model(uniform_model({3, 5002}, DType::Int16, 2), mesh, 1);
+  allocate_parts(parts);
+  fill_with_pattern(parts);
+  EXPECT_NO_THROW(verify_pattern(parts));
+
+  Part other_key = parts[0];
+  other_key.key = parts[1].key;
+  EXPECT_TRUE(fails_with(ErrorCode::System, {"tensor.1"}, [&] { verify_pattern({other_key}); }));
+  Part other_place = parts[0];
+  other_place.slice = mesh.slice(0, 2);
+  EXPECT_TRUE(fails_with(ErrorCode::System, {"tensor.0"}, [&] { verify_pattern({other_place}); }));
+  static_cast<std::byte*>(parts[1].tensor.data)[15005] ^= std::byte{1};
+  EXPECT_TRUE(
+      fails_with(ErrorCode::System, {"byte 15005", "tensor.1"}, [&] { verify_pattern(parts); }));
+}
+
+}  // namespace
+}  // namespace shardwire::tools

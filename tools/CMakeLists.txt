@@ -1,0 +1,19 @@
+find_package(CLI11 CONFIG REQUIRED)
+
+shardwire_module(tools
+  SOURCES argument_values.cpp bench_command.cpp checkpoint.cpp child_process.cpp command_line.cpp
+          console.cpp demo_command.cpp doctor_command.cpp get_command.cpp input_file.cpp
+          list_command.cpp model.cpp output_file.cpp pattern.cpp plan_command.cpp progress_bar.cpp
+          record.cpp registry_command.cpp reshard.cpp run.cpp safetensors.cpp serve_command.cpp
+          signals.cpp slice_expression.cpp synthetic_cluster.cpp synthetic_volume.cpp
+  USES shardwire_engine shardwire_endpoint Boost::json)
+target_link_libraries(shardwire_tools PRIVATE CLI11::CLI11)
+set_source_files_properties(command_line.cpp PROPERTIES
+  COMPILE_DEFINITIONS SHARDWIRE_VERSION="${PROJECT_VERSION}"
+  # It runs once, and optimising CLI11 would double the time that it takes to compile.
+  COMPILE_OPTIONS -O0)
+
+add_executable(shardwire_command main.cpp)
+set_target_properties(shardwire_command PROPERTIES OUTPUT_NAME shardwire)
+target_link_libraries(shardwire_command PRIVATE shardwire_tools)
+install(TARGETS shardwire_command)

@@ -1,0 +1,93 @@
+#include "tools/argument_values.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "core/tensor.hpp"
+#include "endpoint/transports.hpp"
+#include "tools/tokens.hpp"
+
+namespace shardwire::tools {
+
+std::string parse_text(std::string_view text) {
+  if (text.empty()) invalid("the value is empty");
+  return std::string(text);
+}
+
+std::vector<std::string> parse_list(std::string_view text) {
+  std::vector<std::string> items;
+  for (const std::string_view item : split(text, ",")) {
+    if (item.empty()) invalid("the list '{}' has an empty entry", text);
+    items.emplace_back(item);
+  }
+  return items;
+}
+
+std::int64_t parse_index(std::string_view text) {
+  const auto index = to_number<std::int64_t>(text);
+  if (!index || *index < 0) invalid("expected a whole number from 0 up, not '{}'", text);
+  return *index;
+}
+
+std::int64_t parse_count(std::string_view text) {
+  constexpr std::int64_t kMost = 1 << 20;
+  const auto count = to_number<std::int64_t>(text);
+  if (!count || *count < 1 || *count > kMost) {
+    invalid("expected a whole number from 1 to {}, not '{}'", kMost, text);
+  }
+  return *count;
+}
+
+std::uint64_t parse_version(std::string_view text) {
+  const auto version = to_number<std::uint64_t>(text);
+  if (!version) invalid("expected an unsigned 64-bit number, not '{}'", text);
+  return *version;
+}
+
+Seconds parse_seconds(std::string_view text) {
+  const auto seconds = to_number<double>(text);
+  if (!seconds || std::isnan(*seconds) || *seconds <= 0) {
+    invalid("expected a number of seconds above 0, such as 2.5, not '{}'", text);
+  }
+  return Seconds(*seconds);
+}
+
+Shape parse_shape(std::string_view text) {
+  Shape shape;
+  for (const std::string_view piece : split(unbracket(text), "xX,")) {
+    const auto size = to_number<std::int64_t>(piece);
+    if (!size || *size < 0) invalid("expected sizes such as 2048x768, not '{}'", text);
+    shape.push_back(*size);
+  }
+  count_elements(shape);
+  return shape;
+}
+
+SourceMemory parse_memory(std::string_view text) {
+  const std::string name = lowercase(trim(text));
+  if (name == "volume") return SourceMemory::Volume;
+  if (name == "caller") return SourceMemory::Caller;
+  if (name == "cuda") return SourceMemory::Cuda;
+  invalid("unknown memory '{}'; use volume, caller or cuda", text);
+}
+
+std::string parse_transport(std::string_view text) {
+  std::string name = lowercase(trim(text));
+  if (std::ranges::count(endpoint::kTransportNames, name) == 0) {
+    invalid("unknown transport '{}'; use one of {}", text, known_transports());
+  }
+  return name;
+}
+
+std::vector<std::string> parse_transports(std::string_view text) {
+  std::vector<std::string> names = parse_list(text);
+  for (std::string& name : names) name = parse_transport(name);
+  return names;
+}
+
+std::string known_transports() {
+  return join({endpoint::kTransportNames.begin(), endpoint::kTransportNames.end()}, ", ");
+}
+
+}  // namespace shardwire::tools

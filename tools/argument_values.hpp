@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tools/commands.hpp"
+
+// Parsers for the values of options. Each throws InvalidArgument, saying what it expected.
+namespace shardwire::tools {
+
+/// Any text but the empty one, which is what an unset shell variable gives.
+std::string parse_text(std::string_view text);
+/// "a,b".
+std::vector<std::string> parse_list(std::string_view text);
+/// 0 or more.
+std::int64_t parse_index(std::string_view text);
+/// 1 to about a million.
+std::int64_t parse_count(std::string_view text);
+std::uint64_t parse_version(std::string_view text);
+Seconds parse_seconds(std::string_view text);
+/// "2048x768", or as Python prints a shape: "(2048, 768)".
+Shape parse_shape(std::string_view text);
+SourceMemory parse_memory(std::string_view text);
+std::string parse_transport(std::string_view text);
+std::vector<std::string> parse_transports(std::string_view text);
+
+/// "local, verbs, tcp".
+std::string known_transports();
+
+}  // namespace shardwire::tools

@@ -1,0 +1,155 @@
+#include "tools/checkpoint.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "core/limits.hpp"
+#include "core/log.hpp"
+#include "core/tensor.hpp"
+#include "core/text.hpp"
+#include "layout/copies.hpp"
+#include "layout/host_copy.hpp"
+#include "layout/planner.hpp"
+#include "layout/run_cursor.hpp"
+#include "tools/safetensors.hpp"
+#include "tools/signals.hpp"
+
+namespace shardwire::tools {
+namespace {
+
+namespace fs = std::filesystem;
+using Tensors = std::map<std::string, Checkpoint::Stored>;
+
+fs::path find_in_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    std::string name = entry.path().filename();
+    if (!name.starts_with('.')) names.push_back(std::move(name));
+  }
+  std::ranges::sort(names);
+
+  for (const std::string suffix : {".safetensors.index.json", ".safetensors"}) {
+    if (std::ranges::binary_search(names, "model" + suffix)) return folder / ("model" + suffix);
+    std::vector<std::string> found = names;
+    std::erase_if(found, [&](const std::string& name) { return !name.ends_with(suffix); });
+    // One file of a numbered set would be served as if it were the whole model.
+    if (found.size() == 1 && found[0].find("-of-0") == std::string::npos) return folder / found[0];
+    if (!found.empty()) {
+      invalid("{} has {} but no model.safetensors.index.json; name the index or the file to serve",
+              folder.string(), join(found, ", ", 3));
+    }
+  }
+  invalid("{} has no safetensors file and no index", folder.string());
+}
+
+Tensors open_file(const fs::path& path) {
+  const auto file = std::make_shared<const InputFile>(path);
+  try {
+    using safetensors::kLengthBytes;
+    const std::string start = file->read_text(0, std::min(kLengthBytes, file->size()));
+    const std::int64_t length = safetensors::header_length(start, file->size());
+    const std::string header = file->read_text(kLengthBytes, length);
+    const std::int64_t data_start = kLengthBytes + length;
+
+    Tensors tensors;
+    for (const auto& entry : safetensors::parse_header(header, file->size() - data_start)) {
+      // An empty tensor's offset is never used, and may be anything.
+      const std::int64_t offset = data_start + std::min(entry.offset, file->size());
+      tensors[entry.tensor.name] = {entry.tensor, file, offset};
+    }
+    return tensors;
+  } catch (const Error& error) {
+    throw in_context(path.string(), error);
+  }
+}
+
+std::map<std::string, std::string> read_index(const fs::path& path) {
+  const InputFile file(path);
+  try {
+    if (file.size() > safetensors::kMaxHeaderBytes) {
+      invalid("{} is too large for an index", format_bytes(file.size()));
+    }
+    return safetensors::parse_index(file.read_text(0, file.size()));
+  } catch (const Error& error) {
+    throw in_context(path.string(), error);
+  }
+}
+
+Tensors open_indexed(const fs::path& index) {
+  std::map<std::string, Tensors> unclaimed_by_file;
+  Tensors tensors;
+  for (const auto& [name, file] : read_index(index)) {
+    const fs::path relative = fs::path(file).lexically_normal();
+    if (relative.is_absolute() || *relative.begin() == "..") {
+      invalid("{} puts '{}' in {}, which is outside its folder", index.string(), name, file);
+    }
+    // Beside the index itself, not its target: a Hugging Face snapshot is a folder of links.
+    const auto [opened, is_new] = unclaimed_by_file.try_emplace(relative);
+    if (is_new) opened->second = open_file(index.parent_path() / relative);
+    auto claimed = opened->second.extract(name);
+    if (!claimed) invalid("{} puts '{}' in {}, which does not hold it", index.string(), name, file);
+    tensors.insert(std::move(claimed));
+  }
+  for (const auto& [file, unclaimed] : unclaimed_by_file) {
+    if (unclaimed.empty()) continue;
+    log(LogLevel::Warning,
+        fmt::format("the index leaves out {} of the tensors in {}, such as '{}'; they are skipped",
+                    unclaimed.size(), file, unclaimed.begin()->first));
+  }
+  return tensors;
+}
+
+void read_copy(const InputFile& file, const StridedCopy& copy, std::byte* destination) {
+  // A system call for each short run would cost more than reading across the gaps between them.
+  constexpr std::int64_t kLargestGap = 8 * kKiB;
+  constexpr std::int64_t kPieceBytes = 4 * kMiB;
+  const bool read_gaps =
+      !copy.loops.empty() && copy.loops.back().source_stride - copy.run_length <= kLargestGap;
+
+  std::vector<std::byte> buffer;
+  for (layout::RunCursor cursor(copy); !cursor.done();) {
+    throw_if_stop_requested();
+    StridedCopy piece = cursor.take_span(kPieceBytes, read_gaps ? 1 : 0);
+    const layout::Extent extent = layout::extent(piece, layout::Side::Source);
+    if (piece.loops.empty()) {
+      file.read(extent.begin, std::span(destination + piece.destination_offset, extent.size()));
+    } else {
+      buffer.resize(extent.size());
+      file.read(extent.begin, buffer);
+      piece.source_offset -= extent.begin;
+      layout::copy_on_host(piece, buffer.data(), destination, layout::Reuse::Later);
+    }
+  }
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& path) {
+  std::error_code reported_on_opening;
+  const fs::path file = fs::is_directory(path, reported_on_opening) ? find_in_folder(path) : path;
+  tensors_ = lowercase(file.extension().string()) == ".json" ? open_indexed(file) : open_file(file);
+  if (tensors_.empty()) invalid("{} has no tensors", file.string());
+}
+
+Model Checkpoint::model() const {
+  Model model;
+  for (const auto& [name, stored] : tensors_) model.push_back(stored.tensor);
+  return model;
+}
+
+void Checkpoint::load(const Part& part) const {
+  const auto& [tensor, file, offset] = tensors_.at(part.key);
+  const auto unit = static_cast<std::int64_t>(element_size(tensor.dtype));
+  const layout::Shard in_file{layout::select(Whole{}, tensor.shape), offset,
+                              dense_strides(tensor.shape, unit)};
+  const layout::Shard in_memory{layout::select(part.slice, tensor.shape), 0,
+                                byte_strides(part.tensor)};
+  const std::array sources = {layout::Source{.shard = &in_file}};
+  for (const auto& planned : layout::Planner().plan(tensor.shape, unit, in_memory, sources)) {
+    read_copy(*file, planned.copy, static_cast<std::byte*>(part.tensor.data));
+  }
+}
+
+}  // namespace shardwire::tools

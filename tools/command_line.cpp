@@ -1,0 +1,206 @@
+// The only file that includes CLI11, which is slow to compile.
+#include "tools/command_line.hpp"
+
+#include <memory>
+
+#include <CLI/CLI.hpp>
+
+#include "core/fail.hpp"
+#include "tools/argument_values.hpp"
+#include "tools/commands.hpp"
+#include "tools/console.hpp"
+#include "tools/synthetic_volume.hpp"
+
+namespace shardwire::tools {
+namespace {
+
+/// An option that `parse` turns into `value`. CLI11's own conversions would read 010 as octal.
+template <class Value, class Parser>
+CLI::Option* add(CLI::App& app, const std::string& name, const std::string& placeholder,
+                 Value& value, Parser parse, const std::string& help) {
+  const auto store = [&value, parse, name](const CLI::results_t& texts) {
+    try {
+      value = parse(texts.front());
+    } catch (const Error& error) {
+      throw in_context(name, error);
+    }
+    return true;
+  };
+  return app.add_option(name, CLI::callback_t(store), help)->type_name(placeholder);
+}
+
+void add_registry(CLI::App& app, std::string& registry) {
+  add(app, "--registry", "ADDR", registry, parse_text, "The registry, as HOST:PORT")->required();
+}
+
+CLI::Option* add_rank(CLI::App& app, std::int64_t& rank, const std::string& layout_option) {
+  return add(app, "--rank", "R", rank, parse_index,
+             fmt::format("Which rank of {}, row-major (default 0)", layout_option));
+}
+
+void add_transport(CLI::App& app, TransportOptions& options) {
+  add(app, "--transport", "T,...", options.transports, parse_transports,
+      fmt::format("Use only these: {}", known_transports()));
+  add(app, "--devices", "D,...", options.devices, parse_list,
+      "RDMA devices, as NAME[:PORT[:GID_INDEX]] (default: all)");
+}
+
+void add_method(CLI::App& app, Method& method) {
+  add(app, "--method", "M", method, parse_method, "auto (default), direct, span or pack");
+}
+
+void add_reshard(CLI::App& app, Reshard& reshard) {
+  add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768")
+      ->required();
+  add(app, "--dtype", "TYPE", reshard.dtype, parse_dtype, "Of each tensor (default bf16)");
+  add(app, "--tensors", "N", reshard.tensors, parse_count, "How many (default 1)");
+  add(app, "--from", "LAYOUT", reshard.from, layout::MeshLayout::parse, "How the volumes hold them")
+      ->required();
+  add(app, "--to", "LAYOUT", reshard.to, layout::MeshLayout::parse, "How the readers want them")
+      ->required();
+  add_rank(app, reshard.rank, "--to");
+  add_method(app, reshard.method);
+}
+
+void describe(CLI::App& app, DemoCommand& command) {
+  add_transport(app, command.transport);
+}
+
+void describe(CLI::App& app, RegistryCommand& command) {
+  add(app, "--listen", "HOST:PORT", command.options.listen, parse_text,
+      "Default: a free port on 127.0.0.1");
+}
+
+void describe(CLI::App& app, ServeCommand& command) {
+  add(app, "CHECKPOINT", "PATH", command.checkpoint, parse_text,
+      "A safetensors file, an index, or a folder with either")
+      ->required();
+  add(app, "--name", "NAME", command.name, parse_text, "Tensors become NAME/KEY")->required();
+  add_registry(app, command.registry);
+  add(app, "--layout", "LAYOUT", command.layout, layout::MeshLayout::parse,
+      "How the volumes divide each tensor")
+      ->required();
+  add_rank(app, command.rank, "--layout");
+  add_transport(app, command.transport);
+  add(app, "--listen", "HOST:PORT", command.listen, parse_text,
+      "Default: a free port on the address that reaches the registry");
+  add(app, "--run", "RUN", command.run, parse_text, "Only ranks of the same run combine");
+  add(app, "--version", "N", command.version, parse_version, "The version to publish (default 1)");
+  add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
+      "Wait this long for the registry to start");
+}
+
+void describe(CLI::App& app, GetCommand& command) {
+  add(app, "NAME", "NAME[/KEY]", command.name, parse_text, "A model, or one key")->required();
+  add_registry(app, command.registry);
+  CLI::Option* slice = add(app, "--slice", "SLICE", command.slice, SliceExpression::parse,
+                           "As in NumPy, such as '10:20,:'");
+  CLI::Option* mesh = add(app, "--layout", "LAYOUT", command.layout, layout::MeshLayout::parse,
+                          "Read what one rank of this layout holds")
+                          ->excludes(slice);
+  add_rank(app, command.rank, "--layout")->needs(mesh);
+  add_transport(app, command.transport);
+  add_method(app, command.method);
+  add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
+      "Wait for NAME to become readable, and finish within this time");
+  add(app, "-o,--output", "FILE", command.output, parse_text, "The safetensors file to write")
+      ->required();
+}
+
+void describe(CLI::App& app, ListCommand& command) {
+  app.add_option("PREFIX", command.prefix, "Only keys that start with this");
+  add_registry(app, command.registry);
+}
+
+void describe(CLI::App& app, PlanCommand& command) {
+  add_reshard(app, command.reshard);
+  add(app, "--transport", "T", command.transport, parse_transport,
+      fmt::format("One of {} (default {})", known_transports(), command.transport));
+}
+
+void describe(CLI::App& app, BenchCommand& command) {
+  add_reshard(app, command.reshard);
+  add_transport(app, command.transport);
+  add(app, "--volume-devices", "D,...", command.volume_devices, parse_list,
+      "The volumes' devices, if not those of --devices");
+  add(app, "--memory", "KIND", command.memory, parse_memory,
+      "Where the shards lie: volume (default), caller or cuda");
+  add(app, "--iterations", "N", command.iterations, parse_count,
+      fmt::format("Timed pulls, after a warm-up (default {})", command.iterations));
+}
+
+void describe(CLI::App& app, DoctorCommand& command) {
+  add_transport(app, command.transport);
+}
+
+void check_rank(std::int64_t rank, const layout::MeshLayout& mesh) {
+  if (rank >= mesh.world_size()) {
+    invalid("--rank: the layout {} has ranks 0 to {}, not {}", to_string(mesh),
+            mesh.world_size() - 1, rank);
+  }
+}
+
+/// What no single option can check.
+template <class Command>
+void check(const Command& command) {
+  if constexpr (requires { command.reshard; }) {
+    check_rank(command.reshard.rank, command.reshard.to);
+  } else if constexpr (requires { command.layout; }) {
+    if (const std::optional<layout::MeshLayout> mesh = command.layout) {
+      check_rank(command.rank, *mesh);
+    }
+  }
+}
+
+template <class Command>
+void add_command(CLI::App& parent, const std::string& name, const std::string& summary,
+                 Action& chosen) {
+  const auto command = std::make_shared<Command>();
+  CLI::App& app = *parent.add_subcommand(name, summary);
+  describe(app, *command);
+  app.add_flag_callback(
+      "--json", [command] { command->json = true; }, "Print one JSON object a line");
+  app.callback([command, &chosen] {
+    check(*command);
+    chosen = [command] { execute(*command); };
+  });
+}
+
+}  // namespace
+
+Action parse_command_line(int argc, const char* const* argv) {
+  CLI::App app("Moves slices of sharded tensors between processes.", "shardwire");
+  app.footer(
+      "A LAYOUT is MESH:PLACEMENTS, as in '4:S(0)' or '2x2:SS(0,2),S(0)'.\n"
+      "Peers share a token: SHARDWIRE_TOKEN, or else the user's token file.");
+  app.get_formatter()->column_width(32);
+  app.set_version_flag("--version", "shardwire " SHARDWIRE_VERSION, "Print the version and exit");
+  app.require_subcommand(0, 1);
+
+  Action chosen;
+  add_command<DemoCommand>(app, "demo", "Reshard a small model between processes", chosen);
+  add_command<RegistryCommand>(app, "registry", "Run the directory of who holds what", chosen);
+  add_command<ServeCommand>(app, "serve", "Hold one rank's shard of a checkpoint", chosen);
+  add_command<GetCommand>(app, "get", "Read slices into a safetensors file", chosen);
+  add_command<ListCommand>(app, "ls", "List the keys that a registry knows", chosen);
+  add_command<PlanCommand>(app, "plan", "Work out a reshard's traffic, with no peer", chosen);
+  add_command<BenchCommand>(app, "bench", "Time a reshard between processes", chosen);
+  add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);
+  app.add_subcommand(kSyntheticVolumeCommand)->group("")->callback([&chosen] {
+    chosen = run_synthetic_volume;
+  });
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForVersion& request) {
+    return [text = fmt::format("{}\n", request.what())] { print(text); };
+  } catch (const CLI::CallForHelp&) {
+    return [text = app.help()] { print(text); };
+  } catch (const CLI::ParseError& error) {
+    invalid("{}", error.what());
+  }
+  if (!chosen) invalid("a command is required, such as `shardwire demo`");
+  return chosen;
+}
+
+}  // namespace shardwire::tools

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layout/mesh.hpp"
+#include "shardwire/options.hpp"
+#include "shardwire/registry.hpp"
+#include "tools/reshard.hpp"
+#include "tools/slice_expression.hpp"
+
+// One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
+namespace shardwire::tools {
+
+struct DemoCommand {
+  TransportOptions transport;
+  bool json = false;
+};
+
+struct RegistryCommand {
+  RegistryOptions options;
+  bool json = false;
+};
+
+struct ServeCommand {
+  std::filesystem::path checkpoint;
+  std::string name;
+  std::string registry;
+  layout::MeshLayout layout;
+  std::int64_t rank = 0;
+  TransportOptions transport;
+  std::string listen;
+  std::string run;
+  std::uint64_t version = 1;
+  std::optional<Seconds> timeout;
+  bool json = false;
+};
+
+struct GetCommand {
+  std::string name;
+  std::string registry;
+  std::optional<SliceExpression> slice;
+  std::optional<layout::MeshLayout> layout;
+  std::int64_t rank = 0;
+  TransportOptions transport;
+  Method method = Method::Auto;
+  std::optional<Seconds> timeout;
+  std::filesystem::path output;
+  bool json = false;
+};
+
+struct ListCommand {
+  std::string registry;
+  std::string prefix;
+  bool json = false;
+};
+
+struct PlanCommand {
+  Reshard reshard;
+  std::string transport = "local";
+  bool json = false;
+};
+
+/// Where a benchmark's volumes keep their shards.
+enum class SourceMemory : std::uint8_t { Volume, Caller, Cuda };
+
+struct BenchCommand {
+  Reshard reshard;
+  TransportOptions transport;
+  std::vector<std::string> volume_devices;  ///< Empty means the reader's.
+  SourceMemory memory = SourceMemory::Volume;
+  std::int64_t iterations = 10;
+  bool json = false;
+};
+
+struct DoctorCommand {
+  TransportOptions transport;
+  bool json = false;
+};
+
+void execute(const DemoCommand& command);
+void execute(const RegistryCommand& command);
+void execute(const ServeCommand& command);
+void execute(const GetCommand& command);
+void execute(const ListCommand& command);
+void execute(const PlanCommand& command);
+void execute(const BenchCommand& command);
+void execute(const DoctorCommand& command);
+
+}  // namespace shardwire::tools

@@ -1,0 +1,111 @@
+#include <sys/resource.h>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "endpoint/transports.hpp"
+#include "tools/commands.hpp"
+#include "tools/console.hpp"
+#include "tools/pattern.hpp"
+#include "tools/record.hpp"
+#include "tools/signals.hpp"
+#include "tools/synthetic_cluster.hpp"
+#include "verbs/verbs.hpp"
+
+namespace shardwire::tools {
+namespace {
+
+struct Finding {
+  std::string transport;
+  bool works = false;
+  std::string detail;
+  std::vector<std::string> ports;
+};
+
+/// Reads half of a tensor's columns over the one transport in `options`, and checks them.
+Report trial_read(TransportOptions options) {
+  constexpr Seconds kTimeout{30};
+  options.token = make_private_token();
+  const Registry registry({.token = options.token});
+  Volume volume(registry.address(), {.transport = options});
+  Client client(registry.address(), {.transport = options, .method = Method::Direct});
+
+  const Model model = uniform_model({16, 1024}, DType::Float32, 1);
+  std::vector<Part> held = shard_model(model, layout::MeshLayout::parse("1:R"), 0);
+  allocate_parts(held, std::bind_front(&Volume::empty, volume));
+  fill_with_pattern(held);
+  volume.put_batch(held, {.copy = false, .timeout = kTimeout});
+
+  std::vector<Part> wanted = shard_model(model, layout::MeshLayout::parse("2:S(1)"), 1);
+  allocate_parts(wanted);
+  Report report = client.get_batch(wanted, {.timeout = kTimeout});
+  verify_pattern(wanted);
+  return report;
+}
+
+Finding examine(const std::string& transport, const std::vector<std::string>& devices) {
+  Finding finding{.transport = transport};
+  try {
+    if (transport == "verbs") finding.ports = verbs::describe_ports(devices);
+    const Report report = trial_read({.transports = {transport}, .devices = devices});
+    finding.works = true;
+    finding.detail = fmt::format("read and verified {}", format_bytes(report.useful_bytes));
+  } catch (const Error& error) {
+    throw_if_stop_requested();
+    finding.detail = error.what();
+  }
+  return finding;
+}
+
+void show(const Finding& finding, bool json) {
+  if (json) {
+    Record()
+        .add("transport", finding.transport)
+        .add("works", finding.works)
+        .add("detail", finding.detail)
+        .add("ports", finding.ports)
+        .print();
+    return;
+  }
+  print(fmt::format("{:<8} {}: {}\n", finding.transport, finding.works ? "works" : "does not work",
+                    printable(finding.detail)));
+  for (const std::string& port : finding.ports) print(fmt::format("{:<8} {}\n", "", port));
+}
+
+void show_memlock(bool json) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0) fail_system("read the locked-memory limit");
+  const bool unlimited = limit.rlim_cur == RLIM_INFINITY;
+  if (json) {
+    const std::int64_t bytes = unlimited ? -1 : static_cast<std::int64_t>(limit.rlim_cur);
+    Record().add("memlock_bytes", bytes).print();
+  } else if (unlimited) {
+    print("memlock  unlimited\n");
+  } else {
+    print(fmt::format(
+        "memlock  {}: without CAP_IPC_LOCK, verbs can register no more than this. Raise it with\n"
+        "         `ulimit -l unlimited`, /etc/security/limits.conf or Docker's --ulimit "
+        "memlock=-1\n",
+        format_bytes(limit.rlim_cur)));
+  }
+}
+
+}  // namespace
+
+void execute(const DoctorCommand& command) {
+  std::vector<std::string> transports = command.transport.transports;
+  const bool named = !transports.empty();
+  if (!named) transports.assign(endpoint::kTransportNames.begin(), endpoint::kTransportNames.end());
+
+  std::vector<std::string> broken;
+  for (const std::string& transport : transports) {
+    const Finding finding = examine(transport, command.transport.devices);
+    show(finding, command.json);
+    if (!finding.works) broken.push_back(transport);
+  }
+  show_memlock(command.json);
+  if (named ? !broken.empty() : broken.size() == transports.size()) {
+    fail(ErrorCode::Unsupported, "not working here: {}", join(broken, ", "));
+  }
+}
+
+}  // namespace shardwire::tools

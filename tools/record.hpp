@@ -1,0 +1,55 @@
+#pragma once
+
+#include <concepts>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardwire/report.hpp"
+
+namespace shardwire::tools {
+
+/// A JSON object being written, with its fields in the order they were added.
+class Record {
+ public:
+  template <class Value>
+  Record& add(std::string_view name, const Value& value) {
+    if (!fields_.empty()) fields_ += ',';
+    fields_ += encode(name) + ':' + encode(value);
+    return *this;
+  }
+  /// The fields that `get`, `plan`, `bench` and `demo` have in common.
+  Record& add_traffic(const Traffic& traffic);
+
+  [[nodiscard]] std::string text() const { return '{' + fields_ + '}'; }
+  /// As one line of standard output.
+  void print() const;
+
+ private:
+  static std::string encode(std::string_view text);
+  static std::string encode(double number);
+  static std::string encode(const Record& record) { return record.text(); }
+
+  template <std::integral Integer>
+  static std::string encode(Integer number) {
+    if constexpr (std::same_as<Integer, bool>) {
+      return number ? "true" : "false";
+    } else {
+      return std::to_string(number);
+    }
+  }
+
+  template <class Item>
+  static std::string encode(const std::vector<Item>& items) {
+    std::string list = "[";
+    for (const Item& item : items) {
+      if (list.size() > 1) list += ',';
+      list += encode(item);
+    }
+    return list + ']';
+  }
+
+  std::string fields_;
+};
+
+}  // namespace shardwire::tools

@@ -1,0 +1,69 @@
+#include "core/text.hpp"
+#include "shardwire/volume.hpp"
+#include "tools/checkpoint.hpp"
+#include "tools/commands.hpp"
+#include "tools/console.hpp"
+#include "tools/progress_bar.hpp"
+#include "tools/record.hpp"
+#include "tools/retry.hpp"
+#include "tools/signals.hpp"
+
+namespace shardwire::tools {
+namespace {
+
+void load(const Checkpoint& checkpoint, const std::vector<Part>& parts) {
+  ProgressBar progress("loading");
+  const std::int64_t total = total_bytes(parts);
+  std::int64_t loaded = 0;
+  for (const Part& part : parts) {
+    progress.update(loaded, total);
+    checkpoint.load(part);
+    loaded += part.tensor.num_bytes();
+  }
+}
+
+void announce(const ServeCommand& command, const std::string& address, const Model& model,
+              std::int64_t shard_bytes) {
+  if (command.json) {
+    Record()
+        .add("address", address)
+        .add("name", command.name)
+        .add("layout", to_string(command.layout))
+        .add("rank", command.rank)
+        .add("version", command.version)
+        .add("tensors", model.size())
+        .add("shard_bytes", shard_bytes)
+        .add("whole_bytes", total_bytes(model))
+        .print();
+    return;
+  }
+  print(fmt::format("{} rank {} of {} ({}, {} of {}) ready at {}\n", printable(command.name),
+                    command.rank, to_string(command.layout), counted(model.size(), "tensor"),
+                    format_bytes(shard_bytes), format_bytes(total_bytes(model)), address));
+}
+
+}  // namespace
+
+void execute(const ServeCommand& command) {
+  std::optional<Checkpoint> checkpoint(command.checkpoint);
+  const Model model = checkpoint->model();
+  std::vector<Part> parts = shard_model(model, command.layout, command.rank);
+
+  Volume volume = retry_until_present(command.timeout, [&] {
+    return Volume(command.registry, {.transport = command.transport, .listen = command.listen});
+  });
+  allocate_parts(parts, std::bind_front(&Volume::empty, volume));
+  load(*checkpoint, parts);
+  // The files may now be deleted, and their space comes back.
+  checkpoint.reset();
+
+  const ShareOptions options{
+      .rank = command.rank, .world_size = command.layout.world_size(), .run = command.run};
+  Share share = volume.share(command.name, parts, options);
+  share.publish(command.version);
+  announce(command, volume.address(), model, total_bytes(parts));
+  wait_for_stop();
+  volume.close();
+}
+
+}  // namespace shardwire::tools
