@@ -1,0 +1,1 @@
+shardwire_test(endpoint SOURCES endpoint_test.cpp USES shardwire_endpoint LABELS threads)

@@ -1,0 +1,9 @@
+shardwire_test(engine
+  SOURCES keys_test.cpp shares_test.cpp threads_test.cpp
+  USES test_support
+  LABELS threads)
+shardwire_test(conformance
+  SOURCES conformance_test.cpp races_test.cpp
+  USES test_support
+  LABELS softroce)
+add_dependencies(conformance_test test_peer)

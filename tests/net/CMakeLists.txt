@@ -1,0 +1,1 @@
+shardwire_test(net SOURCES net_test.cpp USES shardwire_net LABELS threads)

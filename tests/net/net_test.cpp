@@ -1,0 +1,152 @@
+#include <sys/stat.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <future>
+
+#include "core/random.hpp"
+#include "net/listener.hpp"
+#include "net/message.hpp"
+#include "net/token.hpp"
+#include "tests/support/errors.hpp"
+
+namespace shardwire::net {
+namespace {
+
+using test::fails_with;
+
+TEST(Address, ParsesNamesAndBothFamilies) {
+  for (const char* text : {"host:7", "10.0.0.1:65535", "[::1]:0"}) {
+    EXPECT_EQ(HostPort::parse(text).text(), text);
+  }
+  EXPECT_EQ(HostPort::parse(" [::1]:80\n").host, "::1");
+  for (const char* text :
+       {"", "host", "host:", ":7", "h:65536", "h:-1", "h:7x", "::1:7", "[::1]"}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {text}, [&] { HostPort::parse(text); }));
+  }
+}
+
+TEST(Token, ComesFromTheArgumentTheEnvironmentOrAPrivateFile) {
+  const auto folder = std::filesystem::temp_directory_path() / fmt::format("token-{}", random_id());
+  ::setenv("XDG_CONFIG_HOME", folder.c_str(), 1);
+  ::setenv("SHARDWIRE_TOKEN", "from-environment", 1);
+  EXPECT_EQ(resolve_token("given"), "given");
+  EXPECT_EQ(resolve_token(""), "from-environment");
+  EXPECT_FALSE(std::filesystem::exists(folder));
+
+  ::unsetenv("SHARDWIRE_TOKEN");
+  auto racing = std::async(std::launch::async, [] { return resolve_token(""); });
+  const std::string token = resolve_token("");
+  EXPECT_EQ(racing.get(), token);
+  EXPECT_EQ(token.size(), 64);
+  ::chmod((folder / "shardwire/token").c_str(), 0644);
+  EXPECT_TRUE(fails_with(ErrorCode::AuthFailed, {"chmod 600"}, [] { resolve_token(""); }));
+  std::filesystem::remove_all(folder);
+}
+
+TEST(Authenticator, AProofIsGoodForOneExchangeOnly) {
+  Authenticator dialer(Role::Dialer, "secret");
+  Authenticator acceptor(Role::Acceptor, "secret");
+  const Bytes proof = dialer.receive(acceptor.greeting());
+  EXPECT_TRUE(acceptor.receive(dialer.greeting()).empty());
+  dialer.receive(acceptor.receive(proof));
+  EXPECT_FALSE(dialer.refusal() || acceptor.refusal());
+
+  Authenticator later(Role::Acceptor, "secret");
+  later.receive(dialer.greeting());
+  EXPECT_EQ(later.receive(proof), Bytes(32));
+  EXPECT_EQ(later.refusal()->code(), ErrorCode::AuthFailed);
+}
+
+TEST(Authenticator, RefusesAnUnknownProtocolVersion) {
+  Bytes greeting = Authenticator(Role::Acceptor, "secret").greeting();
+  greeting[4] = greeting[6] = 9;
+  Authenticator dialer(Role::Dialer, "secret");
+  EXPECT_TRUE(dialer.receive(greeting).empty());
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"versions 9 to 9"},
+                         [&] { throw Error(*dialer.refusal()); }));
+}
+
+/// Echoes Transact, and never answers Pack.
+class Echo final : public Session {
+ public:
+  void handle(wire::Verb verb, const Bytes& body, const Responder& responder) override {
+    if (verb == wire::Verb::Transact) return responder.send({body});
+    if (verb != wire::Verb::Pack) refuse(verb);
+  }
+};
+
+class Connections : public ::testing::Test {
+ protected:
+  std::shared_ptr<Connection> dial(const std::string& token = "secret") {
+    return Connection::dial({network.reactor, token}, {listener->address()}, "the echo");
+  }
+
+  Network network{std::make_shared<Reactor>(2), "secret"};
+  std::atomic<int> sessions = 0;
+  std::shared_ptr<Listener> listener =
+      Listener::start(network, HostPort{"127.0.0.1"}, [this](const auto&) {
+        ++sessions;
+        return std::make_shared<Echo>();
+      });
+  Deadline deadline{Seconds(60)};
+
+  void TearDown() override { network.reactor->stop(); }
+};
+
+TEST_F(Connections, CarryMessagesOfAnySize) {
+  const auto connection = dial();
+  for (const std::size_t size : {0, 1, 20 << 20}) {
+    Bytes body(size);
+    fill_random(body);
+    EXPECT_TRUE(connection->call(wire::Verb::Transact, body, deadline).body == body);
+  }
+}
+
+TEST_F(Connections, AnUnknownRequestIsRefusedAndTheConnectionLives) {
+  const auto connection = dial();
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"the echo", "request 999"},
+                         [&] { connection->call(static_cast<wire::Verb>(999), {}, deadline); }));
+  EXPECT_EQ(connection->call(wire::Verb::Transact, {7}, deadline).body, Bytes{7});
+}
+
+TEST_F(Connections, NothingIsServedWithoutTheToken) {
+  EXPECT_TRUE(fails_with(ErrorCode::AuthFailed, {"the echo"},
+                         [&] { dial("wrong")->call(wire::Verb::Transact, {}, deadline); }));
+  const FileDescriptor stranger(::socket(AF_INET, SOCK_STREAM, 0));
+  ASSERT_EQ(::connect(stranger.get(), listener->address().get(), listener->address().length), 0);
+  const std::string garbage(40, '\xff');
+  ASSERT_EQ(::write(stranger.get(), garbage.data(), garbage.size()), 40);
+  std::array<char, 100> reply{};
+  EXPECT_EQ(::recv(stranger.get(), reply.data(), reply.size(), MSG_WAITALL), 40);
+  EXPECT_EQ(sessions, 0);
+}
+
+TEST_F(Connections, PendingCallsFailWhenThePeerGoes) {
+  const auto connection = dial();
+  std::promise<Reply> reply;
+  connection->call(wire::Verb::Pack, {}, [&](Reply result) { reply.set_value(std::move(result)); });
+  connection->call(wire::Verb::Transact, {}, deadline);
+  listener->close();
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"lost the echo"},
+                         [&] { static_cast<void>(reply.get_future().get().body()); }));
+}
+
+TEST_F(Connections, TheNextAddressIsTriedWhenOneRefuses) {
+  const SocketAddress vacant = Listener::start(network, HostPort{"127.0.0.1"}, {})->address();
+  const auto connection = Connection::dial(network, {vacant, listener->address()}, "the echo");
+  EXPECT_EQ(connection->call(wire::Verb::Transact, {7}, deadline).body, Bytes{7});
+}
+
+TEST(Message, ADamagedOneIsRefused) {
+  Bytes bytes = encode(wire::RegionListT{.regions = {1, 2, 3}, .transport = "tcp"});
+  EXPECT_EQ(decode<wire::RegionListT>(bytes).regions.size(), 3);
+  bytes.resize(bytes.size() - 9);
+  for (const Bytes& damaged : {bytes, Bytes{}, Bytes(64, 0xff)}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"damaged"},
+                           [&] { decode<wire::RegionListT>(damaged); }));
+  }
+}
+
+}  // namespace
+}  // namespace shardwire::net

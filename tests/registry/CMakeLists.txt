@@ -1,0 +1,1 @@
+shardwire_test(registry SOURCES directory_test.cpp USES shardwire_registry LABELS threads)
