@@ -3,7 +3,6 @@
 #include <deque>
 #include <filesystem>
 
-#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include "tests/tools/command.hpp"
@@ -26,13 +25,15 @@ Arguments verbs_on(const std::string& guest_device) {
 struct LinkCounters {
   std::int64_t bytes = 0;
   std::int64_t packets = 0;
+  std::int64_t repeated_requests = 0;
 };
 
 LinkCounters received_by_reader() {
-  const auto counter = [](const char* name) {
-    return std::stoll(read_file(fmt::format("/sys/class/net/roce1/statistics/{}", name)));
+  const auto counter = [](const std::string& path) {
+    return std::stoll(read_file("/sys/class/" + path));
   };
-  return {counter("rx_bytes"), counter("rx_packets")};
+  return {counter("net/roce1/statistics/rx_bytes"), counter("net/roce1/statistics/rx_packets"),
+          counter("infiniband/rxe0/ports/1/hw_counters/duplicate_request")};
 }
 
 class OverRdma : public ::testing::Test {
@@ -86,9 +87,16 @@ TEST_F(OverRdma, EveryMethodReshardsBitForBit) {
 TEST_F(OverRdma, TheLinkCarriesOnlyTheUsefulBytes) {
   if (!has_cable()) GTEST_SKIP() << "the link's counters are read only in the Soft-RoCE guest";
   serve_by_rows();
-  const LinkCounters before = received_by_reader();
-  const Fields report = get_columns(1, "direct");
-  const LinkCounters after = received_by_reader();
+  LinkCounters before;
+  LinkCounters after;
+  Fields report;
+  // When a busy host stalls the guest, the device times out and fetches some packets twice.
+  for (int attempt = 0; attempt < 10; ++attempt) {
+    before = received_by_reader();
+    report = get_columns(1, "direct");
+    after = received_by_reader();
+    if (after.repeated_requests == before.repeated_requests) break;
+  }
 
   std::int64_t useful = 0;
   for (const auto& [name, tensor] : shard_of(model, 1, 4, 1)) useful += std::ssize(tensor.bytes);
