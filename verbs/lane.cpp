@@ -52,10 +52,10 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
   const std::lock_guard lock(mutex_);
   if (breakdown_) fail(ErrorCode::System, "{} has failed", device_->name());
   queue_.pair().connect(path, peer);
+  const std::int64_t max_message = std::min(path.local.max_message, path.remote.max_message);
   rules_ = {.local_device = path.local.device,
             .remote_device = path.remote.device,
-            .max_message = std::min<std::int64_t>(
-                {path.local.max_message, path.remote.max_message, kMaxReadBytes})};
+            .max_message = std::min(max_message, kMaxReadBytes)};
 }
 
 void Lane::read(transport::JobId id, transport::Job job) {

@@ -21,12 +21,13 @@ std::vector<PortPair> rank_pairs(std::span<const PortAddress> local,
   }
   // The hosts of a cluster are alike, so a rail joins ports of one name. An InfiniBand GID says
   // nothing of a port's place beyond its 64 bits of subnet.
-  std::ranges::stable_sort(pairs, std::greater(), [&](const PortPair& pair) {
+  std::ranges::sort(pairs, std::greater(), [&](const PortPair& pair) {
     const PortAddress& from = local[pair.local];
     const PortAddress& to = remote[pair.remote];
     const int telling_bits = from.fabric == Fabric::InfiniBand ? 64 : 128;
     return std::tuple(from.name == to.name, std::min(common_prefix(from.gid, to.gid), telling_bits),
-                      pair.local == pair.remote);
+                      pair.local == pair.remote, local.size() - pair.local,
+                      remote.size() - pair.remote);
   });
   if (pairs.size() > kMaxPairs) pairs.resize(kMaxPairs);
   return pairs;

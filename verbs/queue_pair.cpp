@@ -96,7 +96,7 @@ void QueuePair::connect(const Path& path, const QueueEnd& peer) {
 
 bool QueuePair::flush() {
   ibv_qp_attr attributes{.qp_state = IBV_QPS_ERR};
-  return driver().modify_qp(get(), &attributes, IBV_QP_STATE) == 0;
+  return driver().modify_qp(pair_.get(), &attributes, IBV_QP_STATE) == 0;
 }
 
 bool QueuePair::destroy() {
@@ -108,7 +108,7 @@ bool QueuePair::destroy() {
 }
 
 void QueuePair::modify(ibv_qp_attr attributes, int mask, const char* action) {
-  const int number = driver().modify_qp(get(), &attributes, mask | IBV_QP_STATE);
+  const int number = driver().modify_qp(pair_.get(), &attributes, mask | IBV_QP_STATE);
   if (number != 0) fail_system(action, number);
 }
 

@@ -17,7 +17,14 @@
 namespace shardwire::test {
 namespace {
 
-/// The names of the usable ports. Where a device is promised, having none fails the test.
+// The failure is fatal, or GoogleTest would run a fixture's test despite the skip that follows.
+void fail_if_promised(const std::string& reason) {
+  const char* promised = std::getenv("SHARDWIRE_TEST_RDMA");
+  if (promised != nullptr && std::string_view(promised) == "1") {
+    FAIL() << "SHARDWIRE_TEST_RDMA=1, but " << reason;
+  }
+}
+
 std::vector<std::string> usable_ports() {
   std::vector<std::string> names;
   std::string reason = "no port is usable";
@@ -26,10 +33,7 @@ std::vector<std::string> usable_ports() {
   } catch (const Error& error) {
     reason = error.what();
   }
-  const char* promised = std::getenv("SHARDWIRE_TEST_RDMA");
-  if (names.empty() && promised != nullptr && std::string_view(promised) == "1") {
-    ADD_FAILURE() << "SHARDWIRE_TEST_RDMA=1, but " << reason;
-  }
+  if (names.empty()) fail_if_promised(reason);
   return names;
 }
 
