@@ -46,7 +46,8 @@ struct Narrow {
   static constexpr unsigned kDropped = kFloatMantissaBits - MantissaBits;
   static constexpr std::uint32_t kNan = (1U << (kWidth - 1)) - 1;
   static constexpr std::uint32_t kInfinity = kNan >> MantissaBits << MantissaBits;
-  static constexpr std::uint32_t kOverflow = HasInfinity ? kInfinity : kNan;
+  /// With no infinity, overflow saturates at the largest number.
+  static constexpr std::uint32_t kOverflow = HasInfinity ? kInfinity : kNan - 1;
   static constexpr std::uint32_t kRebias = (kFloatBias - kBias) << kFloatMantissaBits;
   static constexpr std::uint32_t kSmallestNormal = kRebias + (1U << kFloatMantissaBits);
   /// Floats just above this one are spaced as this type's subnormals are.
@@ -61,7 +62,7 @@ struct Narrow {
           std::bit_cast<float>(kSubnormalBase + magnitude) - std::bit_cast<float>(kSubnormalBase);
     } else if (HasInfinity && magnitude == kInfinity) {
       value = std::numeric_limits<float>::infinity();
-    } else if (magnitude >= kOverflow) {
+    } else if (magnitude > kOverflow) {
       value = std::numeric_limits<float>::quiet_NaN();
     }
     return magnitude == bits ? value : -value;
