@@ -20,7 +20,8 @@ endif()
 
 find_program(FLATC flatc REQUIRED)
 find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
-set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated)
+set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated CACHE PATH
+    "Where generated headers go. Builds share ccache's objects only if they share this folder")
 add_custom_target(shardwire_schemas)
 
 # One folder as the static library shardwire_NAME. FOLDER/x.fbs becomes "FOLDER/x_generated.h".
@@ -38,8 +39,8 @@ function(shardwire_module name)
     cmake_path(GET schema STEM stem)
     set(header ${SHARDWIRE_GENERATED}/${name}/${stem}_generated.h)
     add_custom_command(OUTPUT ${header}
-      COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${SHARDWIRE_GENERATED}/${name}
-              ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
+      COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
+      COMMAND ${CMAKE_COMMAND} -E copy_if_different ${stem}_generated.h ${header}
       DEPENDS ${schema})
     list(APPEND headers ${header})
   endforeach()
