@@ -1,0 +1,21 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+# nanobind's own sources are not held to this project's warnings.
+get_directory_property(project_options COMPILE_OPTIONS)
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS PROTECT_STACK
+  native/events.cpp native/interpreter.cpp native/module.cpp native/values.cpp)
+target_compile_options(_native PRIVATE ${project_options})
+target_compile_definitions(_native PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE shardwire_engine)
+# Only the module's entry point is exported, so nothing clashes with another extension's copy.
+target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _native LIBRARY DESTINATION shardwire COMPONENT python)
+  install(TARGETS shardwire_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+endif()

@@ -1,0 +1,102 @@
+#include "python/native/events.hpp"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "python/native/values.hpp"
+#include "shardwire/log.hpp"
+
+namespace shardwire::python {
+namespace {
+
+/// Messages beyond this many are lost while Python does not collect them.
+constexpr std::size_t kMaxWaitingLogs = 4096;
+
+struct Events {
+  std::mutex mutex;
+  int bell = -1;
+  bool rung = false;
+  std::vector<PyObject*> dropped;
+  std::vector<Reference> calls;
+  std::vector<std::pair<LogLevel, std::string>> logs;
+
+  void ring() {
+    if (bell >= 0 && !std::exchange(rung, true)) ::eventfd_write(bell, 1);
+  }
+};
+
+/// Never destroyed: engine threads may outlive the interpreter.
+Events*& events() {
+  static auto* instance = new Events;
+  return instance;
+}
+
+void queue_log(LogLevel level, std::string_view message) {
+  const std::lock_guard lock(events()->mutex);
+  if (events()->logs.size() < kMaxWaitingLogs) events()->logs.emplace_back(level, message);
+  events()->ring();
+}
+
+int open_bell() {
+  const std::lock_guard lock(events()->mutex);
+  if (events()->bell < 0) events()->bell = ::eventfd(0, EFD_CLOEXEC);
+  if (events()->bell < 0) fail_system("create an eventfd");
+  events()->ring();
+  return events()->bell;
+}
+
+nb::tuple take_events() {
+  std::unique_lock lock(events()->mutex);
+  events()->rung = false;
+  const auto waiting_calls = std::exchange(events()->calls, {});
+  const auto waiting_logs = std::exchange(events()->logs, {});
+  lock.unlock();
+
+  release_dropped();
+  nb::list calls;
+  for (const Reference& function : waiting_calls) calls.append(nb::handle(function.get()));
+  nb::list logs;
+  for (const auto& [level, message] : waiting_logs) {
+    logs.append(nb::make_tuple(static_cast<int>(level), text(message)));
+  }
+  return nb::make_tuple(calls, logs);
+}
+
+}  // namespace
+
+Reference keep(nb::handle object) {
+  return {object.inc_ref().ptr(), [](PyObject* dropped) {
+            const std::lock_guard lock(events()->mutex);
+            events()->dropped.push_back(dropped);
+            events()->ring();
+          }};
+}
+
+void release_dropped() {
+  std::unique_lock lock(events()->mutex);
+  const auto dropped = std::exchange(events()->dropped, {});
+  lock.unlock();
+  for (PyObject* object : dropped) Py_DECREF(object);
+}
+
+void call_later(Reference function) {
+  const std::lock_guard lock(events()->mutex);
+  events()->calls.push_back(std::move(function));
+  events()->ring();
+}
+
+void bind_events(nb::module_& module) {
+  // A forked child would share the parent's bell, and may have copied its mutex while locked.
+  ::pthread_atfork(nullptr, nullptr, [] { events() = new Events; });
+  module.def("open_bell", open_bell, "An eventfd that is written to when there are events.");
+  module.def("take_events", take_events, "The functions to call, and the (level, text) to log.");
+  module.def("capture_logs", [] { set_log_handler(queue_log); });
+}
+
+}  // namespace shardwire::python

@@ -1,0 +1,116 @@
+#include "python/native/interpreter.hpp"
+
+#include <cxxabi.h>
+
+#include "core/deadline.hpp"
+#include "core/log.hpp"
+#include "core/thread.hpp"
+#include "python/native/values.hpp"
+
+namespace shardwire::python {
+namespace {
+
+/// Unlike nb::python_error, it can be destroyed without the GIL.
+struct RaisedInPython : std::exception {
+  explicit RaisedInPython(Reference raised) : exception(std::move(raised)) {}
+  [[nodiscard]] const char* what() const noexcept override { return "Python raised an exception"; }
+
+  Reference exception;
+};
+
+int& depth_in_python() {
+  thread_local int depth = 0;
+  return depth;
+}
+
+/// Runs `step`, and returns what it throws. An exiting interpreter ends any other thread that wants
+/// the GIL by unwinding it, which C++ frames do not survive. Such a thread sleeps instead.
+template <class Step>
+std::exception_ptr caught(const Step& step) {
+  try {
+    step();
+  } catch (const abi::__forced_unwind&) {
+    while (true) ::pause();
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
+
+std::exception_ptr caught_without_gil(const std::function<void()>& call) {
+  PyThreadState* state = PyEval_SaveThread();
+  std::exception_ptr failure = caught(call);
+  caught([state] {
+    PyEval_RestoreThread(state);
+    const nb::error_scope unwinding;  // A destructor may run while an exception is on its way.
+    release_dropped();
+  });
+  return failure;
+}
+
+void run_signal_handlers() {
+  run_in_python([] {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
+}
+
+void raise(nb::handle exception) {
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+}  // namespace
+
+void run_in_engine(const std::function<void()>& call) {
+  std::exception_ptr interrupt;
+  const std::exception_ptr failure = caught_without_gil([&] {
+    // Only the main thread runs signal handlers.
+    if (::gettid() != ::getpid()) return call();
+    const InterruptScope scope([&] {
+      if (!interrupt) interrupt = caught(run_signal_handlers);
+      return interrupt != nullptr;
+    });
+    call();
+  });
+  if (interrupt || failure) std::rethrow_exception(interrupt ? interrupt : failure);
+}
+
+void run_in_python(const std::function<void()>& call) {
+  PyGILState_STATE state{};
+  ++depth_in_python();
+  const std::exception_ptr failure = caught([&] {
+    state = PyGILState_Ensure();
+    try {
+      call();
+    } catch (const nb::python_error& error) {
+      throw RaisedInPython(keep(error.value()));
+    }
+  });
+  PyGILState_Release(state);
+  --depth_in_python();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void run_closing(std::function<void()> close) {
+  if (depth_in_python() > 0) {
+    start_thread("shardwire-close", [close = std::move(close)] {
+      if (caught(close)) log(LogLevel::Warning, "closing in the background failed");
+    }).detach();
+  } else if (const std::exception_ptr failure = caught_without_gil(close)) {
+    std::rethrow_exception(failure);
+  }
+}
+
+void translate_errors() {
+  nb::register_exception_translator([](const std::exception_ptr& failure, void*) {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const RaisedInPython& error) {
+      raise(error.exception.get());
+    } catch (const Error& error) {
+      const nb::object make = nb::module_::import_("shardwire._errors").attr("from_engine");
+      raise(make(text(to_string(error.code())), text(error.what()), error.partial()));
+    }
+  });
+}
+
+}  // namespace shardwire::python

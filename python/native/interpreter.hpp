@@ -1,0 +1,76 @@
+// Crossing between the interpreter and the engine: the GIL, Ctrl-C, exceptions and fork.
+#pragma once
+
+#include <unistd.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "python/native/events.hpp"
+
+namespace shardwire::python {
+
+/// Runs `call` without the GIL. If a signal handler raises meanwhile, the call is cancelled.
+void run_in_engine(const std::function<void()>& call);
+/// Runs `call` with the GIL, from inside an engine call. What it raises comes out of that call.
+void run_in_python(const std::function<void()>& call);
+/// Runs `close` without the GIL. Under `run_in_python` it goes to another thread, since it may
+/// wait for the very call that this thread is in.
+void run_closing(std::function<void()> close);
+
+void translate_errors();
+
+template <class Call>
+auto in_engine(const Call& call) {
+  if constexpr (std::is_void_v<decltype(call())>) {
+    run_in_engine(std::cref(call));
+  } else {
+    std::optional<decltype(call())> result;
+    run_in_engine([&] { result.emplace(call()); });
+    return *std::move(result);
+  }
+}
+
+/// An engine object that Python owns. A forked child has none of its threads and shares its
+/// sockets, so there it is neither used nor closed nor destroyed.
+template <class Object>
+class Owned {
+ public:
+  explicit Owned(Object object) : object_(new Object(std::move(object))) {}
+  Owned(Owned&&) noexcept = default;
+  Owned& operator=(Owned&&) = delete;
+  Owned(const Owned&) = delete;
+  Owned& operator=(const Owned&) = delete;
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): it throws only if no memory or thread is left.
+  ~Owned() {
+    if (!object_) return;
+    if (inherited()) {
+      [[maybe_unused]] const auto* leaked = new std::shared_ptr<Object>(std::move(object_));
+    } else {
+      run_closing([object = std::move(object_)]() mutable { object.reset(); });
+    }
+  }
+
+  Object* operator->() const {
+    if (inherited()) invalid("this object belongs to the parent process; make a new one here");
+    return object_.get();
+  }
+
+  void close(void (Object::*method)()) const {
+    if (!inherited()) run_closing([object = object_, method] { std::invoke(method, *object); });
+  }
+
+ private:
+  [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
+
+  std::shared_ptr<Object> object_;
+  pid_t process_ = ::getpid();
+};
+
+}  // namespace shardwire::python

@@ -1,0 +1,269 @@
+// The engine's classes, with positional arguments. The package gives them names and defaults.
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "net/address.hpp"
+#include "net/token.hpp"
+#include "python/native/interpreter.hpp"
+#include "python/native/values.hpp"
+#include "shardwire/shardwire.hpp"
+
+namespace shardwire::python {
+namespace {
+
+using Names = std::vector<std::string>;
+using Parts = std::vector<Part>;
+using Wanted = std::vector<std::pair<std::string, AnySlice>>;
+using Version = std::optional<std::uint64_t>;
+using DTypeName = std::optional<std::string>;
+
+/// A Python function as one that the engine may call and drop on any thread.
+template <class Result, class... Args>
+std::function<Result(const Args&...)> callback(const nb::callable& function) {
+  return [function = keep(function)](const Args&... args) {
+    Result result;
+    run_in_python([&] { result = nb::cast<Result>(nb::handle(function.get())(args...)); });
+    return result;
+  };
+}
+
+std::optional<DType> dtype_of(const DTypeName& name) {
+  return name ? std::optional(parse_dtype(*name)) : std::nullopt;
+}
+
+std::vector<Request> requests_for(const Wanted& wanted) {
+  std::vector<Request> requests;
+  requests.reserve(wanted.size());
+  for (const auto& [key, slice] : wanted) requests.push_back({key, slice});
+  return requests;
+}
+
+PullOptions pull_options(Version min_version, Version version,
+                         const std::optional<nb::callable>& group, double timeout) {
+  using Numbers = std::vector<std::int64_t>;
+  return {min_version, version, group ? callback<Numbers, Numbers>(*group) : nullptr,
+          ReadOptions{Seconds(timeout)}};
+}
+
+template <class Result>
+void bind_handle(nb::module_& module, const char* name) {
+  using Self = Owned<Handle<Result>>;
+  nb::class_<Self>(module, name)
+      .def("wait",
+           [](const Self& self, std::optional<double> timeout) {
+             return to_python(
+                 in_engine([&] { return self->wait(std::optional<Seconds>(timeout)); }));
+           })
+      .def("done",
+           [](const Self& self, double timeout) {
+             return in_engine([&] { return self->done(Seconds(timeout)); });
+           })
+      .def("on_done",
+           [](const Self& self, const nb::callable& function) {
+             self->on_done([function = keep(function)] { call_later(function); });
+           })
+      .def("close", [](const Self& self) { self.close(&Handle<Result>::cancel); });
+}
+
+void bind_registry(nb::module_& module) {
+  using Self = Owned<Registry>;
+  nb::class_<Self>(module, "Registry")
+      .def("__init__",
+           [](Self* self, const std::string& listen, const std::string& token) {
+             new (self) Self(in_engine([&] { return Self(Registry({listen, token})); }));
+           })
+      .def("address", [](const Self& self) { return self->address(); })
+      .def("close", [](const Self& self) { self.close(&Registry::close); });
+}
+
+void bind_share(nb::module_& module) {
+  using Self = Owned<Share>;
+  nb::class_<Self>(module, "Share")
+      .def("publish", [](const Self& self,
+                         std::uint64_t version) { in_engine([&] { self->publish(version); }); })
+      .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
+      .def("check_version",
+           [](const Self& self, std::uint64_t version) { self->check_version(version); })
+      .def("wait_pulled",
+           [](const Self& self, std::int64_t readers, double timeout) {
+             in_engine([&] { self->wait_pulled(readers, Seconds(timeout)); });
+           })
+      .def("version", [](const Self& self) { return self->version(); })
+      .def("close", [](const Self& self) { self.close(&Share::close); });
+}
+
+void bind_volume(nb::module_& module) {
+  using Self = Owned<Volume>;
+  nb::class_<Self>(module, "Volume")
+      .def("__init__",
+           [](Self* self, const std::string& registry, const TransportOptions& transport,
+              const std::string& listen, double patience) {
+             const VolumeOptions options{transport, listen, Seconds(patience)};
+             new (self) Self(in_engine([&] { return Self(Volume(registry, options)); }));
+           })
+      .def("put_batch",
+           [](const Self& self, const Parts& parts, const std::map<std::string, nb::bytes>& values,
+              Version version, bool copy, double timeout) {
+             std::map<std::string, std::span<const std::byte>> spans;
+             for (const auto& [key, value] : values) {
+               spans[key] = {static_cast<const std::byte*>(value.data()), value.size()};
+             }
+             in_engine([&] { self->put_batch(parts, {version, copy, Seconds(timeout)}, spans); });
+           })
+      .def("empty",
+           [](const Self& self, const Shape& shape, const std::string& dtype) {
+             return to_python(
+                 Value{in_engine([&] { return self->empty(shape, parse_dtype(dtype)); })});
+           })
+      .def("share",
+           [](const Self& self, const std::string& name, const nb::callable& parts,
+              std::int64_t rank, std::int64_t world_size, const DTypeName& dtype,
+              const std::map<std::string, DTypeName>& overrides, bool copy, const std::string& run,
+              double patience) {
+             ShareOptions options{rank, world_size, dtype_of(dtype),  {},
+                                  copy, run,        Seconds(patience)};
+             for (const auto& [key, type] : overrides)
+               options.dtype_overrides[key] = dtype_of(type);
+             const PartsProvider provider = callback<Parts>(parts);
+             return in_engine([&] { return Owned(self->share(name, provider, options)); });
+           })
+      .def("address", [](const Self& self) { return self->address(); })
+      .def("counters", [](const Self& self) { return in_engine([&] { return self->counters(); }); })
+      .def("close", [](const Self& self) { self.close(&Volume::close); });
+}
+
+void bind_subscription(nb::module_& module) {
+  using Self = Owned<Subscription>;
+  nb::class_<Self>(module, "Subscription")
+      .def("pull",
+           [](const Self& self, const PullOptions& options) {
+             return to_python(in_engine([&] { return self->pull(options); }));
+           })
+      .def("pull_async",
+           [](const Self& self, const PullOptions& options) {
+             return in_engine([&] { return Owned(self->pull_async(options)); });
+           })
+      .def("version", [](const Self& self) { return self->version(); })
+      .def("explain", [](const Self& self) { return self->explain(); })
+      .def("close", [](const Self& self) { self.close(&Subscription::close); });
+}
+
+void bind_reads(nb::class_<Owned<Client>>& client) {
+  using Self = Owned<Client>;
+  client
+      .def("fetch",
+           [](const Self& self, const Wanted& wanted, double timeout) {
+             return to_python(
+                 in_engine([&] { return self->fetch(requests_for(wanted), {Seconds(timeout)}); }));
+           })
+      .def("fetch_async",
+           [](const Self& self, const Wanted& wanted, double timeout) {
+             return in_engine([&] {
+               return Owned(self->fetch_async(requests_for(wanted), {Seconds(timeout)}));
+             });
+           })
+      .def(
+          "get_batch",
+          [](const Self& self, const Parts& parts, double timeout) {
+            return to_python(in_engine([&] { return self->get_batch(parts, {Seconds(timeout)}); }));
+          })
+      .def("get_batch_async",
+           [](const Self& self, const Parts& parts, double timeout) {
+             return in_engine(
+                 [&] { return Owned(self->get_batch_async(parts, {Seconds(timeout)})); });
+           })
+      .def("subscribe",
+           [](const Self& self, const std::string& name, const nb::callable& parts, bool strict) {
+             const PartsProvider provider = callback<Parts>(parts);
+             return in_engine([&] { return Owned(self->subscribe(name, provider, {strict})); });
+           });
+}
+
+void bind_client(nb::module_& module) {
+  using Self = Owned<Client>;
+  nb::class_<Self> client(module, "Client");
+  client
+      .def("__init__",
+           [](Self* self, const std::string& registry, const TransportOptions& transport,
+              const std::string& method) {
+             const ClientOptions options{transport, parse_method(method)};
+             new (self) Self(in_engine([&] { return Self(Client(registry, options)); }));
+           })
+      .def("info",
+           [](const Self& self, const std::string& key, double timeout) {
+             return to_python(in_engine([&] { return self->info(key, Seconds(timeout)); }));
+           })
+      .def(
+          "wait",
+          [](const Self& self, const std::string& key, double timeout, std::uint64_t version) {
+            return to_python(in_engine([&] { return self->wait(key, Seconds(timeout), version); }));
+          })
+      .def("exists",
+           [](const Self& self, const std::string& key, double timeout) {
+             return in_engine([&] { return self->exists(key, Seconds(timeout)); });
+           })
+      .def("list",
+           [](const Self& self, const std::string& prefix, double timeout) {
+             const auto found = in_engine([&] { return self->list(prefix, Seconds(timeout)); });
+             nb::list infos;
+             for (const KeyInfo& info : found) infos.append(to_python(info));
+             return infos;
+           })
+      .def("keys",
+           [](const Self& self, const std::string& prefix, double timeout) {
+             return in_engine([&] { return self->keys(prefix, Seconds(timeout)); });
+           })
+      .def("delete_key",
+           [](const Self& self, const std::string& key, double timeout) {
+             return in_engine([&] { return self->delete_key(key, Seconds(timeout)); });
+           })
+      .def("counters", [](const Self& self) { return in_engine([&] { return self->counters(); }); })
+      .def("close", [](const Self& self) { self.close(&Client::close); });
+  bind_reads(client);
+}
+
+void bind_options(nb::module_& module) {
+  module.attr("VERSION") = SHARDWIRE_VERSION;
+  module.attr("DEFAULT_TIMEOUT") = kDefaultTimeout.count();
+  module.attr("DEFAULT_PATIENCE") = kDefaultPatience.count();
+  module.attr("DEFAULT_STAGING_BYTES") = kDefaultStagingBytes;
+  nb::class_<TransportOptions>(module, "TransportOptions")
+      .def(nb::init<Names, Names, std::string, std::int64_t>());
+  nb::class_<PullOptions>(module, "PullOptions")
+      .def("__init__", [](PullOptions* self, Version min_version, Version version,
+                          const std::optional<nb::callable>& group, double timeout) {
+        new (self) PullOptions(pull_options(min_version, version, group, timeout));
+      });
+  module.def("resolve_token", net::resolve_token);
+  module.def("host_identity", net::host_identity);
+}
+
+}  // namespace
+}  // namespace shardwire::python
+
+NB_MODULE(_native, module) {
+  namespace python = shardwire::python;
+  // Objects that the engine or a daemon thread holds at exit are left to the operating system.
+  nanobind::set_leak_warnings(false);
+  python::translate_errors();
+  python::bind_events(module);
+  python::bind_values(module);
+  python::bind_options(module);
+  python::bind_handle<shardwire::Report>(module, "ReportHandle");
+  python::bind_handle<shardwire::Fetched>(module, "FetchHandle");
+  python::bind_registry(module);
+  python::bind_share(module);
+  python::bind_volume(module);
+  python::bind_subscription(module);
+  python::bind_client(module);
+}

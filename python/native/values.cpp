@@ -1,0 +1,187 @@
+#include "python/native/values.hpp"
+
+#include <array>
+#include <bit>
+#include <utility>
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/native/interpreter.hpp"
+
+namespace shardwire::python {
+namespace {
+
+using Memory = Owned<Value>;
+using ForeignArray = nb::ndarray<nb::ro>;
+
+nb::tuple tuple_of(const Shape& shape) {
+  return nb::tuple(nb::cast(shape));
+}
+
+nb::dict fields_of(const Traffic& traffic) {
+  nb::dict fields;
+  fields["transport"] = traffic.transport;
+  fields["method"] = traffic.method;
+  fields["useful_bytes"] = traffic.useful_bytes;
+  fields["wire_bytes"] = traffic.wire_bytes;
+  fields["operations"] = traffic.operations;
+  fields["staging_bytes"] = traffic.staging_bytes;
+  return fields;
+}
+
+/// Takes over a DLPack capsule. The result's "owner" keeps the memory alive.
+nb::dict import_dlpack(nb::handle capsule) {
+  ForeignArray array;
+  nb::ndarray<> writable;
+  if (nb::try_cast(capsule, writable, false)) {
+    array = ForeignArray(writable);
+  } else if (!nb::try_cast(capsule, array, false)) {
+    invalid("__dlpack__ did not give an unused capsule of DLPack 0 or 1");
+  }
+  nb::dict fields;
+  fields["address"] = std::bit_cast<std::uintptr_t>(array.data());
+  fields["type"] = nb::make_tuple(array.dtype().code, array.dtype().bits, array.dtype().lanes);
+  fields["shape"] = tuple_of({array.shape_ptr(), array.shape_ptr() + array.ndim()});
+  fields["strides"] = tuple_of({array.stride_ptr(), array.stride_ptr() + array.ndim()});
+  fields["writable"] = writable.is_valid();
+  fields["owner"] = nb::capsule(new ForeignArray(std::move(array)), [](void* held) noexcept {
+    delete static_cast<ForeignArray*>(held);
+  });
+  return fields;
+}
+
+nb::object export_array(const Memory& memory, const Shape& shape, const Shape& strides,
+                        nb::dlpack::dtype type) {
+  const std::vector<std::size_t> sizes(shape.begin(), shape.end());
+  // Consumers take a null pointer for an error, even with no elements behind it.
+  alignas(64) static std::byte nothing{};
+  void* data = memory->tensor.data != nullptr ? memory->tensor.data : &nothing;
+  return nb::cast(nb::ndarray<nb::array_api>(data, sizes.size(), sizes.data(), nb::find(memory),
+                                             strides.empty() ? nullptr : strides.data(), type));
+}
+
+void bind_memory(nb::module_& module) {
+  nb::class_<Memory>(module, "Memory", "A dense tensor that the engine allocated.")
+      .def_prop_ro("dtype", [](const Memory& self) { return text(to_string(self->tensor.dtype)); })
+      .def_prop_ro("shape", [](const Memory& self) { return self->tensor.shape; })
+      .def_prop_ro("strides", [](const Memory& self) { return self->tensor.strides; })
+      .def_prop_ro("requires_grad",
+                   [](const Memory& self) { return self->tensor.properties.requires_grad; })
+      .def_prop_ro("pinned", [](const Memory& self) { return self->tensor.properties.pinned; })
+      .def_prop_ro("is_bytes", [](const Memory& self) { return self->kind == ValueKind::Bytes; })
+      .def_prop_ro("version", [](const Memory& self) { return self->version; })
+      .def("raw",
+           [](const Memory& self) {
+             return export_array(self, {self->tensor.num_bytes()}, {}, nb::dtype<std::uint8_t>());
+           })
+      .def("typed", [](const Memory& self, std::uint8_t code, std::uint8_t bits) {
+        return export_array(self, self->tensor.shape, self->tensor.strides, {code, bits, 1});
+      });
+}
+
+void bind_slices(nb::module_& module) {
+  nb::class_<Whole>(module, "Whole").def(nb::init<>());
+  nb::class_<Slice>(module, "Slice").def(nb::init<Shape, Shape>());
+  nb::class_<FlatSlice>(module, "FlatSlice").def(nb::init<std::int64_t, std::int64_t>());
+  nb::class_<MeshSlice>(module, "MeshSlice")
+      .def("__init__", [](MeshSlice* self, Shape mesh, const std::vector<std::string>& names,
+                          Shape coordinate) {
+        std::vector<Placement> placements;
+        placements.reserve(names.size());
+        for (const std::string& name : names) placements.push_back(Placement::parse(name));
+        new (self) MeshSlice{std::move(mesh), std::move(placements), std::move(coordinate)};
+      });
+  module.def("placement_name",
+             [](const std::string& name) { return to_string(Placement::parse(name)); });
+  module.def("local_shape", local_shape);
+}
+
+void bind_parts(nb::module_& module) {
+  nb::class_<TensorView>(module, "View")
+      .def("__init__", [](TensorView* self, std::uintptr_t address, const std::string& dtype,
+                          Shape shape, Shape strides, MemoryFormat format, bool requires_grad,
+                          bool pinned, nb::handle owner) {
+        const DType type = parse_dtype(dtype);
+        new (self) TensorView{
+            std::bit_cast<void*>(address),   type,       std::move(shape), std::move(strides),
+            {format, requires_grad, pinned}, keep(owner)};
+      });
+  nb::class_<Part>(module, "Part")
+      .def("__init__", [](Part* self, std::string key, const TensorView& view, AnySlice slice,
+                          std::optional<Shape> global_shape, bool snapshot) {
+        new (self) Part{std::move(key), view, std::move(slice), std::move(global_shape), snapshot};
+      });
+}
+
+}  // namespace
+
+nb::str text(std::string_view bytes) {
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
+
+nb::dict to_python(const Report& report) {
+  nb::list sources;
+  for (const SourceTraffic& traffic : report.sources) {
+    const nb::dict source = fields_of(traffic);
+    source["source"] = traffic.source;
+    sources.append(source);
+  }
+  nb::dict fields = fields_of(report);
+  fields["version"] = report.version;
+  fields["plan_time"] = report.plan_time.count();
+  fields["transfer_time"] = report.transfer_time.count();
+  fields["sources"] = sources;
+  fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
+  fields["_table"] = explain(report);
+  return fields;
+}
+
+nb::dict to_python(const KeyInfo& info) {
+  constexpr std::array kFormats = {"contiguous", "channels_last", "preserve"};
+  nb::list shards;
+  for (const ShardInfo& shard : info.shards) {
+    shards.append(nb::make_tuple(shard.volume, shard.slice, tuple_of(shard.local_shape)));
+  }
+  nb::dict fields;
+  fields["key"] = text(info.key);
+  fields["kind"] = info.kind == ValueKind::Bytes ? "bytes" : "tensor";
+  fields["dtype"] = text(to_string(info.dtype));
+  fields["shape"] = tuple_of(info.shape);
+  fields["memory_format"] = kFormats.at(static_cast<std::size_t>(info.properties.memory_format));
+  fields["requires_grad"] = info.properties.requires_grad;
+  fields["pinned"] = info.properties.pinned;
+  fields["version"] = info.version;
+  fields["shards"] = shards;
+  fields["missing"] = text(info.missing);
+  return fields;
+}
+
+nb::object to_python(Value value) {
+  return nb::cast(Memory(std::move(value)));
+}
+
+nb::tuple to_python(Fetched fetched) {
+  nb::list values;
+  for (Value& value : fetched.values) values.append(to_python(std::move(value)));
+  return nb::make_tuple(values, to_python(fetched.report));
+}
+
+void bind_values(nb::module_& module) {
+  nb::enum_<MemoryFormat>(module, "MemoryFormat")
+      .value("CONTIGUOUS", MemoryFormat::Contiguous)
+      .value("CHANNELS_LAST", MemoryFormat::ChannelsLast)
+      .value("PRESERVE", MemoryFormat::Preserve);
+  bind_slices(module);
+  bind_parts(module);
+  bind_memory(module);
+  module.def("import_dlpack", import_dlpack);
+  module.def("dtype_name",
+             [](const std::string& name) { return text(to_string(parse_dtype(name))); });
+}
+
+}  // namespace shardwire::python

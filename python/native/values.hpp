@@ -1,0 +1,27 @@
+// Tensors, slices and results as they cross between the package and the engine.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+
+#include "shardwire/client.hpp"
+
+namespace shardwire::python {
+
+namespace nb = nanobind;
+
+/// Bytes that are not UTF-8 become escapes.
+nb::str text(std::string_view bytes);
+
+/// The fields of the package's class of the same name.
+nb::dict to_python(const Report& report);
+nb::dict to_python(const KeyInfo& info);
+/// The values as `Memory`, and the report.
+nb::tuple to_python(Fetched fetched);
+nb::object to_python(Value value);
+
+void bind_values(nb::module_& module);
+
+}  // namespace shardwire::python

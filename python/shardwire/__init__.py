@@ -1,0 +1,68 @@
+"""Moves slices of sharded tensors between processes, one-sidedly and without copies."""
+
+from shardwire import _native, layouts
+from shardwire._bootstrap import Job, bootstrap
+from shardwire._client import Client
+from shardwire._errors import (
+    AuthFailed,
+    Cancelled,
+    Error,
+    Incomplete,
+    InvalidArgument,
+    KeyNotFound,
+    LimitExceeded,
+    PeerLost,
+    Timeout,
+    Unsupported,
+    VersionRevoked,
+)
+from shardwire._handle import Handle
+from shardwire._parts import Part
+from shardwire._registry import Registry
+from shardwire._results import Fetched, KeyInfo, Report, ShardInfo, SourceTraffic, Traffic
+from shardwire._share import Share
+from shardwire._slices import AnySlice, FlatSlice, MeshSlice, Slice, local_shape
+from shardwire._subscription import Subscription
+from shardwire._volume import Volume
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "AnySlice",
+    "AuthFailed",
+    "Cancelled",
+    "Client",
+    "Error",
+    "Fetched",
+    "FlatSlice",
+    "Handle",
+    "Incomplete",
+    "InvalidArgument",
+    "Job",
+    "KeyInfo",
+    "KeyNotFound",
+    "LimitExceeded",
+    "MeshSlice",
+    "Part",
+    "PeerLost",
+    "Registry",
+    "Report",
+    "ShardInfo",
+    "Share",
+    "Slice",
+    "SourceTraffic",
+    "Subscription",
+    "Timeout",
+    "Traffic",
+    "Unsupported",
+    "VersionRevoked",
+    "Volume",
+    "bootstrap",
+    "layouts",
+    "local_shape",
+]
+
+# Tracebacks and pickles then name the public module, and the private ones are free to change.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -1,0 +1,63 @@
+"""Starting a registry for the ranks of a torch.distributed job."""
+
+import secrets
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwire import _native
+from shardwire._errors import Error, InvalidArgument
+from shardwire._group import process_group
+from shardwire._lifetime import Closeable
+from shardwire._registry import Registry
+
+
+@dataclass(frozen=True, eq=False)
+class Job(Closeable):
+    """What every rank needs to make its Volume or Client and to `share`."""
+
+    address: str
+    token: str = field(repr=False)
+    run: str
+    """New at each start, so that a restarted job never combines with an old one."""
+    rank: int
+    world_size: int
+    registry: Registry | None = field(repr=False)
+    """On rank 0 only. It serves while the Job lives, and must outlast the other ranks' calls."""
+
+    def close(self) -> None:
+        """Stops the registry, on rank 0."""
+        if self.registry is not None:
+            self.registry.close()
+
+
+def bootstrap(*, group: Any = None, listen: str | None = None, token: str | None = None) -> Job:
+    """Starts a registry on rank 0, and tells the other ranks its address, the token and the run.
+
+    Every rank of `group`, by default the whole job, calls this after `init_process_group`. Only
+    rank 0's `listen` and `token` count. By default the registry listens on loopback if all ranks
+    are on one host, and otherwise on every IPv4 interface.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_initialized():
+        raise InvalidArgument("call torch.distributed.init_process_group() before bootstrap()")
+    ranks = process_group(distributed.group.WORLD if group is None else group)
+    hosts: list[int | None] = [None] * ranks.size()
+    distributed.all_gather_object(hosts, _native.host_identity(), group=ranks)
+
+    registry = None
+    news: list[Any] = [None]
+    if ranks.rank() == 0:
+        everywhere = "0.0.0.0:0" if len(set(hosts)) > 1 else None
+        try:
+            token = _native.resolve_token(token or "")
+            registry = Registry(listen=listen or everywhere, token=token)
+            news = [(registry.address, token, secrets.token_hex(16))]
+        except Error as error:
+            news = [type(error)(f"rank 0 cannot start the registry: {error}")]
+    first = distributed.get_global_rank(ranks, 0)
+    distributed.broadcast_object_list(news, src=first, group=ranks)
+    if isinstance(news[0], Error):
+        raise news[0]
+    address, agreed_token, run = news[0]
+    return Job(address, agreed_token, run, ranks.rank(), ranks.size(), registry)

@@ -1,0 +1,169 @@
+"""The side that reads."""
+
+import builtins
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from shardwire import _native
+from shardwire._arguments import Names, checked_key, seconds, transport_options, version_number
+from shardwire._errors import InvalidArgument
+from shardwire._frameworks import Framework, wrapper_for
+from shardwire._handle import Handle
+from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._parts import Part, Parts, list_parts, native_parts
+from shardwire._providers import Model, provider_for, weakly
+from shardwire._results import Fetched, KeyInfo, Report, key_info_from, report_from
+from shardwire._slices import AnySlice, NativeSlice, native_slice
+from shardwire._subscription import Subscription
+
+Keys = Iterable[str] | Mapping[str, AnySlice | None]
+
+
+def _destinations(parts: Parts) -> list[_native.Part]:
+    return native_parts(list_parts(parts), writable=True)
+
+
+def _prepare_fetch(
+    keys: Keys, framework: Framework | None
+) -> tuple[list[tuple[str, NativeSlice]], Callable[[Any], Fetched]]:
+    """The native requests, and what turns their result into a Fetched."""
+    if isinstance(keys, str):
+        raise InvalidArgument(f"fetch takes several keys; use get({keys!r})")
+    slices = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    wrap = wrapper_for(framework)
+
+    def convert(result: Any) -> Fetched:
+        memories, report = result
+        by_key = dict(zip(slices, memories, strict=True))
+        values = {key: wrap(memory) for key, memory in by_key.items()}
+        versions = {key: memory.version for key, memory in by_key.items()}
+        return Fetched(values, versions, report_from(report))
+
+    return [(checked_key(key), native_slice(slice)) for key, slice in slices.items()], convert
+
+
+class Client(Closeable):
+    """Reads slices from volumes.
+
+    `transports` and `devices` are as for a Volume. `method` forces how strided copies cross the
+    wire. `staging_bytes` caps the memory that reads use besides their destinations.
+    """
+
+    _native: _native.Client
+
+    def __init__(
+        self,
+        registry: str,
+        *,
+        transports: Names = None,
+        devices: Names = None,
+        method: Literal["auto", "direct", "span", "pack"] = "auto",
+        token: str | None = None,
+        staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
+    ) -> None:
+        options = transport_options(transports, devices, token, staging_bytes)
+        self._native = _native.Client(registry, options, method)
+        close_at_exit(self)
+
+    def get(
+        self,
+        key: str,
+        *,
+        slice: AnySlice | None = None,
+        out: Any = None,
+        framework: Framework | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Reads a slice, or with none the whole value. Fills and returns `out`, if given.
+
+        A DTensor `out` takes no `slice`: its placements are one. A new tensor is of `framework`,
+        by default the first that is installed of "torch", "numpy" and "dlpack".
+        """
+        if out is None:
+            return self.fetch({key: slice}, framework=framework, timeout=timeout).values[key]
+        self.get_batch(Part(key, out, slice), timeout=timeout)
+        return out
+
+    def get_async(
+        self,
+        key: str,
+        *,
+        slice: AnySlice | None = None,
+        out: Any = None,
+        framework: Framework | None = None,
+        timeout: float | None = None,
+    ) -> Handle[Any]:
+        """`get` in the background."""
+        if out is None:
+            requests, convert = _prepare_fetch({key: slice}, framework)
+            fetching = self._native.fetch_async(requests, seconds(timeout))
+            return Handle(fetching, lambda result: convert(result).values[key], self)
+        destinations = _destinations(Part(key, out, slice))
+        filling = self._native.get_batch_async(destinations, seconds(timeout))
+        return Handle(filling, lambda _report: out, self)
+
+    def get_batch(self, parts: Parts, *, timeout: float | None = None) -> Report:
+        """Fills Parts, or a dict of tensors and DTensors, at the cost of one look-up."""
+        return report_from(self._native.get_batch(_destinations(parts), seconds(timeout)))
+
+    def get_batch_async(self, parts: Parts, *, timeout: float | None = None) -> Handle[Report]:
+        """`get_batch` in the background."""
+        filling = self._native.get_batch_async(_destinations(parts), seconds(timeout))
+        return Handle(filling, report_from, self)
+
+    def fetch(
+        self, keys: Keys, *, framework: Framework | None = None, timeout: float | None = None
+    ) -> Fetched:
+        """Reads keys, or a dict from key to slice, into new tensors at the cost of one look-up."""
+        requests, convert = _prepare_fetch(keys, framework)
+        return convert(self._native.fetch(requests, seconds(timeout)))
+
+    def fetch_async(
+        self, keys: Keys, *, framework: Framework | None = None, timeout: float | None = None
+    ) -> Handle[Fetched]:
+        """`fetch` in the background."""
+        requests, convert = _prepare_fetch(keys, framework)
+        return Handle(self._native.fetch_async(requests, seconds(timeout)), convert, self)
+
+    def subscribe(self, name: str, parts: Model, *, strict: bool = True) -> Subscription:
+        """Binds destinations to the share `name`. It may come before the trainers do.
+
+        A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
+        on each pull. With `strict=False`, a destination that has no source is left untouched.
+        """
+        provider = provider_for(parts, writable=True)
+        return Subscription(self._native.subscribe(name, weakly(provider), strict), self, provider)
+
+    def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:
+        """Raises KeyNotFound or Incomplete unless the key can be read."""
+        return key_info_from(self._native.info(checked_key(key), seconds(timeout)))
+
+    def wait(self, key: str, *, min_version: int = 0, timeout: float | None = None) -> KeyInfo:
+        """Waits until the key can be read, at `min_version` or later."""
+        version = version_number(min_version)
+        return key_info_from(self._native.wait(checked_key(key), seconds(timeout), version))
+
+    def exists(self, key: str, *, timeout: float | None = None) -> bool:
+        """Whether the key can be read."""
+        return self._native.exists(checked_key(key), seconds(timeout))
+
+    def keys(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
+        """The keys that start with `prefix` and can be read, in order."""
+        return self._native.keys(checked_key(prefix), seconds(timeout))
+
+    def num_keys(self, *, timeout: float | None = None) -> int:
+        """How many keys can be read."""
+        return len(self.keys(timeout=timeout))
+
+    def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[KeyInfo]:
+        """Every key that starts with `prefix`, incomplete ones too, in order."""
+        found = self._native.list(checked_key(prefix), seconds(timeout))
+        return [key_info_from(fields) for fields in found]
+
+    def delete_key(self, key: str, *, timeout: float | None = None) -> bool:
+        """Returns once every owner has dropped the key; False if there was none."""
+        return self._native.delete_key(checked_key(key), seconds(timeout))
+
+    def counters(self) -> dict[str, int]:
+        """Running totals and current levels, by name."""
+        return self._native.counters()

@@ -1,0 +1,47 @@
+"""The thread that does for engine threads whatever needs the GIL.
+
+It logs their messages, runs their callbacks and frees the tensors that they let go of.
+"""
+
+import logging
+import os
+import threading
+
+from shardwire import _native
+
+_LEVELS = (logging.DEBUG, logging.INFO, logging.WARNING)
+
+logger = logging.getLogger("shardwire")
+logger.addHandler(logging.NullHandler())
+# With that variable set, the engine prints to standard error by itself.
+if not os.environ.get("SHARDWIRE_LOG"):
+    _native.capture_logs()
+
+
+def _deliver() -> None:
+    calls, logs = _native.take_events()
+    for call in calls:
+        call()
+    for level, message in logs:
+        logger.log(_LEVELS[level], "%s", message)
+
+
+class EventThread:
+    def __init__(self) -> None:
+        self._bell = _native.open_bell()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="shardwire-events", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            os.eventfd_read(self._bell)
+            try:
+                _deliver()
+            except Exception:
+                logger.exception("delivering an event failed")
+
+    def stop(self) -> None:
+        self._stopping = True
+        os.eventfd_write(self._bell, 1)
+        self._thread.join()

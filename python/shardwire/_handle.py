@@ -1,0 +1,62 @@
+"""A call that runs in the background."""
+
+import contextlib
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from shardwire import _native
+from shardwire._lifetime import Closeable
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Handle(Closeable, Generic[Result]):
+    """Wait on it, await it or cancel it. Closing or dropping it cancels the call."""
+
+    _native: _native.ReportHandle | _native.FetchHandle
+
+    def __init__(
+        self,
+        native: _native.ReportHandle | _native.FetchHandle,
+        convert: Callable[[Any], Result],
+        owner: object,
+    ) -> None:
+        self._native = native
+        self._convert = convert
+        self._owner = owner
+        self._results: list[Result] = []
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """The call's result, or its error. Past `timeout` it cancels the call and raises Timeout.
+
+        Without one, only the call's own deadline applies.
+        """
+        if not self._results:
+            self._results.append(self._convert(self._native.wait(timeout)))
+        return self._results[0]
+
+    def done(self, timeout: float = 0) -> bool:
+        """Whether the call ends within `timeout`. The call goes on either way."""
+        return self._native.done(timeout)
+
+    def cancel(self) -> None:
+        """Ends the call. Once this returns, the destination no longer changes."""
+        self.close()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
+                loop.call_soon_threadsafe(ended.set)
+
+        self._native.on_done(wake)
+        try:
+            yield from ended.wait().__await__()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        return self.wait()

@@ -1,0 +1,90 @@
+"""What reads and look-ups return."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from shardwire._arguments import Shape
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Tensor data alone: packet headers, control messages and version checks are left out."""
+
+    transport: str
+    """Several are joined by "+"; "none" if no byte had to move. So is `method`."""
+    method: str
+    useful_bytes: int
+    wire_bytes: int
+    operations: int
+    """Work requests, TCP requests or memory copies."""
+    staging_bytes: int
+    """The most staging memory held at once, at both ends."""
+
+
+@dataclass(frozen=True)
+class SourceTraffic(Traffic):
+    """The traffic from one volume by one transport and one method."""
+
+    source: str
+
+
+@dataclass(frozen=True)
+class Report(Traffic):
+    """What a read or a pull did."""
+
+    version: int
+    """The highest, if a batch read keys of several versions."""
+    plan_time: float
+    """Seconds of planning, connecting and registering."""
+    transfer_time: float
+    sources: tuple[SourceTraffic, ...]
+    missing_keys: tuple[str, ...]
+    """Left untouched by a subscription that is not strict."""
+    _table: str = field(repr=False)
+
+    def explain(self) -> str:
+        """A table with a row for each source, and the totals."""
+        return self._table
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """New tensors and bytes by key, with the version of each."""
+
+    values: dict[str, Any]
+    versions: dict[str, int]
+    report: Report
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    volume: str
+    slice: str
+    """For people to read, such as "[0:4, 0:8]"."""
+    local_shape: Shape
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    key: str
+    kind: Literal["tensor", "bytes"]
+    dtype: str
+    """PyTorch's name, such as "bfloat16"."""
+    shape: Shape
+    memory_format: Literal["contiguous", "channels_last", "preserve"]
+    requires_grad: bool
+    pinned: bool
+    version: int
+    shards: tuple[ShardInfo, ...]
+    missing: str
+    """Why the key cannot be read yet. Empty if it can."""
+
+
+def report_from(fields: dict[str, Any]) -> Report:
+    sources = tuple(SourceTraffic(**source) for source in fields["sources"])
+    return Report(**{**fields, "sources": sources})
+
+
+def key_info_from(fields: dict[str, Any]) -> KeyInfo:
+    shards = tuple(ShardInfo(*shard) for shard in fields["shards"])
+    return KeyInfo(**{**fields, "shards": shards})

@@ -1,0 +1,72 @@
+"""The inference worker's side of a weight sync."""
+
+from typing import Any
+
+from shardwire import _native
+from shardwire._arguments import optional_version, seconds
+from shardwire._group import all_gather_over
+from shardwire._handle import Handle
+from shardwire._lifetime import Closeable
+from shardwire._providers import Provider
+from shardwire._results import Report, report_from
+
+
+def _pull_options(
+    min_version: int | None, version: int | None, group: Any, timeout: float | None
+) -> _native.PullOptions:
+    all_gather = None if group is None else all_gather_over(group)
+    return _native.PullOptions(
+        optional_version(min_version), optional_version(version), all_gather, seconds(timeout)
+    )
+
+
+class Subscription(Closeable):
+    """Destinations bound to a shared model, from `Client.subscribe`: planned once, pulled often."""
+
+    _native: _native.Subscription
+
+    def __init__(self, native: _native.Subscription, client: Closeable, provider: Provider) -> None:
+        self._native = native
+        self._client = client
+        self._provider: Provider | None = provider
+
+    def pull(
+        self,
+        *,
+        min_version: int | None = None,
+        version: int | None = None,
+        group: Any = None,
+        timeout: float | None = None,
+    ) -> Report:
+        """Fills the destinations with one version: by default, the newest that is complete.
+
+        With `group`, a torch.distributed process group, every rank of it must call. They take the
+        same version, and succeed or fail together.
+        """
+        return report_from(self._native.pull(_pull_options(min_version, version, group, timeout)))
+
+    def pull_async(
+        self,
+        *,
+        min_version: int | None = None,
+        version: int | None = None,
+        group: Any = None,
+        timeout: float | None = None,
+    ) -> Handle[Report]:
+        """`pull` in the background. Until it ends, `group` must carry no other collective."""
+        native = self._native.pull_async(_pull_options(min_version, version, group, timeout))
+        return Handle(native, report_from, self)
+
+    @property
+    def version(self) -> int | None:
+        """The version in the destinations. None from a pull's first write until its success."""
+        return self._native.version()
+
+    def explain(self) -> str:
+        """The last pull as a table: per source, the transport, method, bytes and operations."""
+        return self._native.explain()
+
+    def close(self) -> None:
+        """Cancels a pull in progress, and lets go of the destinations."""
+        super().close()
+        self._provider = None

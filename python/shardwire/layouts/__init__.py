@@ -1,0 +1,33 @@
+"""Helpers that say how a real model's tensors hold the keys of another.
+
+Each returns Parts that are views of the tensor given, for `share` and `subscribe` alike. They take
+torch tensors and NumPy arrays. Sizes that do not divide are cut as `torch.chunk` cuts them.
+"""
+
+from shardwire.layouts._attention import fused_qkv, grouped_qkv, heads_of_rank
+from shardwire.layouts._experts import stacked_experts
+from shardwire.layouts._models import tensor_parallel
+from shardwire.layouts._ranges import chunk
+from shardwire.layouts._tensors import (
+    flat_buffer,
+    fused_gate_up,
+    padded_vocab,
+    sharded,
+    tied,
+    transposed,
+)
+
+__all__ = [
+    "chunk",
+    "flat_buffer",
+    "fused_gate_up",
+    "fused_qkv",
+    "grouped_qkv",
+    "heads_of_rank",
+    "padded_vocab",
+    "sharded",
+    "stacked_experts",
+    "tensor_parallel",
+    "tied",
+    "transposed",
+]

@@ -1,0 +1,143 @@
+"""The whole tensor-parallel layout of a Llama or Qwen worker."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardwire._errors import InvalidArgument
+from shardwire._parts import Part, list_parts
+from shardwire._providers import Module
+from shardwire.layouts._attention import fused_qkv, heads_of_rank
+from shardwire.layouts._experts import stacked_experts
+from shardwire.layouts._ranges import Segment, joined, scaled
+from shardwire.layouts._tensors import fused_gate_up, padded_vocab, sharded
+
+_EMBEDDING = "embed_tokens.weight"
+
+
+@dataclass(frozen=True)
+class _Worker:
+    config: Any
+    rank: int
+    world_size: int
+    expert_ids: tuple[int, ...] | None
+    expert_keys: str
+    embedding_key: str | None
+
+    def setting(self, *names: str, default: int | None = None) -> int:
+        """The first of these settings that the config has."""
+        for name in names:
+            is_dict = isinstance(self.config, Mapping)
+            value = self.config.get(name) if is_dict else getattr(self.config, name, None)
+            if value is not None:
+                return int(value)
+        if default is None:
+            raise InvalidArgument(f"the config has no {names[0]}")
+        return default
+
+    def parts_of(self, name: str, tensor: Any) -> list[Part]:
+        *path, layer, kind = ["", *name.split(".")]
+        if layer in ("embed_tokens", "lm_head"):
+            return self.vocabulary(name, tensor)
+        if layer == "experts":
+            return self.experts(name.removesuffix(kind), kind, tensor)
+        if kind == "bias" and layer in ("o_proj", "down_proj"):
+            return [Part(name, tensor)]  # It is added once, after the ranks' sum.
+        if kind in ("weight", "bias"):
+            pattern = name.removesuffix(f"{layer}.{kind}") + "{}." + kind
+            if layer in ("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj"):
+                return self.attention(pattern, layer, tensor)
+            if layer in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"):
+                return self.mlp(pattern, layer, tensor, path)
+        return [Part(name, tensor)]
+
+    def vocabulary(self, name: str, tensor: Any) -> list[Part]:
+        # A checkpoint of a tied model has no head of its own.
+        if name.endswith("lm_head.weight") and self.setting("tie_word_embeddings", default=0):
+            name = self.embedding_key or f"model.{_EMBEDDING}"
+        size = self.setting("vocab_size")
+        return padded_vocab(
+            name, tensor, vocab_size=size, rank=self.rank, world_size=self.world_size
+        )
+
+    def attention(self, pattern: str, layer: str, tensor: Any) -> list[Part]:
+        num_heads = self.setting("num_attention_heads")
+        num_kv_heads = self.setting("num_key_value_heads", default=num_heads)
+        head_dim = self.setting("head_dim", default=self.setting("hidden_size") // num_heads)
+        cut = {
+            "num_heads": num_heads,
+            "num_kv_heads": num_kv_heads,
+            "rank": self.rank,
+            "world_size": self.world_size,
+        }
+        if layer == "qkv_proj":
+            keys = pattern.format("q_proj"), pattern.format("k_proj"), pattern.format("v_proj")
+            return fused_qkv(keys, tensor, head_dim=head_dim, **cut)
+        heads, kv_heads = heads_of_rank(**cut)
+        held, total = (kv_heads, num_kv_heads) if layer[0] in "kv" else (heads, num_heads)
+        segment = Segment(pattern.format(layer), scaled(held, head_dim), total * head_dim)
+        return joined(tensor, 1 if layer == "o_proj" else 0, [segment])
+
+    def mlp(self, pattern: str, layer: str, tensor: Any, path: list[str]) -> list[Part]:
+        rank, world_size = self.rank, self.world_size
+        if path[-2:-1] == ["experts"]:  # A module for each expert, under its global id.
+            size = self.setting("moe_intermediate_size", "intermediate_size")
+            rank, world_size = self.cut_of_experts()
+        elif path[-1] == "shared_expert":
+            size = self.setting("shared_expert_intermediate_size")
+        else:
+            size = self.setting("intermediate_size")
+        if layer == "gate_up_proj":
+            keys = pattern.format("gate_proj"), pattern.format("up_proj")
+            return fused_gate_up(keys, tensor, size=size, rank=rank, world_size=world_size)
+        key, dim = pattern.format(layer), 1 if layer == "down_proj" else 0
+        return sharded(key, tensor, dim=dim, size=size, rank=rank, world_size=world_size)
+
+    def cut_of_experts(self) -> tuple[int, int]:
+        return (self.rank, self.world_size) if self.expert_ids is None else (0, 1)
+
+    def experts(self, prefix: str, kind: str, tensor: Any) -> list[Part]:
+        size = self.setting("moe_intermediate_size", "intermediate_size")
+        rank, world_size = self.cut_of_experts()
+        if self.expert_keys == "stacked":
+            gate, up, down = (prefix + end for end in ("gate_up_proj", "gate_up_proj", "down_proj"))
+        else:
+            gate, up, down = (f"{prefix}{{}}.{end}_proj.weight" for end in ("gate", "up", "down"))
+        cut = {"size": size, "rank": rank, "world_size": world_size}
+        if kind in ("w13_weight", "gate_up_proj"):
+            parts = fused_gate_up((gate, up), tensor, dim=1, **cut)
+        elif kind in ("w2_weight", "down_proj"):
+            parts = sharded(down, tensor, dim=2, **cut)
+        else:
+            return [Part(prefix + kind, tensor)]
+        count = self.setting("num_experts", "num_local_experts")
+        ids = range(count) if self.expert_ids is None else self.expert_ids
+        return stacked_experts(parts, expert_ids=ids, num_experts=count)
+
+
+def tensor_parallel(
+    model: Module | Mapping[str, Any],
+    config: Any,
+    *,
+    rank: int,
+    world_size: int,
+    expert_ids: Iterable[int] | None = None,
+    expert_keys: Literal["stacked", "separate"] = "stacked",
+) -> list[Part]:
+    """The Parts of one rank of a Llama or Qwen worker, under the keys of Hugging Face's model.
+
+    `model` is a module or state dict with the same names, fused or not: `qkv_proj`, `gate_up_proj`,
+    and `experts.w13_weight` and `experts.w2_weight`. Any other tensor is whole on every rank.
+    `config` is the model's config, as an object or a dict.
+
+    Every expert is cut as an MLP is, unless `expert_ids` lists those that this rank holds whole.
+    The keys have the experts "stacked" (`experts.gate_up_proj`), as Transformers 5 has in memory,
+    or "separate" (`experts.0.gate_proj.weight`), as checkpoints and earlier releases have.
+    """
+    if expert_keys not in ("stacked", "separate"):
+        raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
+    entries = list_parts(model if isinstance(model, Mapping) else model.state_dict())
+    embedding_key = next((part.key for part in entries if part.key.endswith(_EMBEDDING)), None)
+    ids = None if expert_ids is None else tuple(expert_ids)
+    worker = _Worker(config, rank, world_size, ids, expert_keys, embedding_key)
+    return [part for entry in entries for part in worker.parts_of(entry.key, entry.tensor)]
