@@ -63,12 +63,14 @@ void raise(nb::handle exception) {
 void run_in_engine(const std::function<void()>& call) {
   std::exception_ptr interrupt;
   const std::exception_ptr failure = caught_without_gil([&] {
+    std::optional<InterruptScope> scope;
     // Only the main thread runs signal handlers.
-    if (::gettid() != ::getpid()) return call();
-    const InterruptScope scope([&] {
-      if (!interrupt) interrupt = caught(run_signal_handlers);
-      return interrupt != nullptr;
-    });
+    if (::gettid() == ::getpid()) {
+      scope.emplace([&] {
+        if (!interrupt) interrupt = caught(run_signal_handlers);
+        return interrupt != nullptr;
+      });
+    }
     call();
   });
   if (interrupt || failure) std::rethrow_exception(interrupt ? interrupt : failure);

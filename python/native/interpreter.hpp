@@ -47,11 +47,10 @@ class Owned {
   Owned(const Owned&) = delete;
   Owned& operator=(const Owned&) = delete;
 
-  // NOLINTNEXTLINE(bugprone-exception-escape): it throws only if no memory or thread is left.
   ~Owned() {
     if (!object_) return;
     if (inherited()) {
-      [[maybe_unused]] const auto* leaked = new std::shared_ptr<Object>(std::move(object_));
+      std::construct_at(&object_);  // Forgets the object without destroying it.
     } else {
       run_closing([object = std::move(object_)]() mutable { object.reset(); });
     }

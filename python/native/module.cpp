@@ -120,11 +120,11 @@ void bind_volume(nb::module_& module) {
              }
              in_engine([&] { self->put_batch(parts, {version, copy, Seconds(timeout)}, spans); });
            })
-      .def("empty",
-           [](const Self& self, const Shape& shape, const std::string& dtype) {
-             return to_python(
-                 Value{in_engine([&] { return self->empty(shape, parse_dtype(dtype)); })});
-           })
+      .def(
+          "empty",
+          [](const Self& self, const Shape& shape, const std::string& dtype) {
+            return Memory(Value{in_engine([&] { return self->empty(shape, parse_dtype(dtype)); })});
+          })
       .def("share",
            [](const Self& self, const std::string& name, const nb::callable& parts,
               std::int64_t rank, std::int64_t world_size, const DTypeName& dtype,
@@ -212,7 +212,7 @@ void bind_client(nb::module_& module) {
            [](const Self& self, const std::string& key, double timeout) {
              return in_engine([&] { return self->exists(key, Seconds(timeout)); });
            })
-      .def("list",
+      .def("list_keys",
            [](const Self& self, const std::string& prefix, double timeout) {
              const auto found = in_engine([&] { return self->list(prefix, Seconds(timeout)); });
              nb::list infos;

@@ -10,12 +10,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "python/native/interpreter.hpp"
-
 namespace shardwire::python {
 namespace {
 
-using Memory = Owned<Value>;
 using ForeignArray = nb::ndarray<nb::ro>;
 
 nb::tuple tuple_of(const Shape& shape) {
@@ -65,7 +62,7 @@ nb::object export_array(const Memory& memory, const Shape& shape, const Shape& s
 }
 
 void bind_memory(nb::module_& module) {
-  nb::class_<Memory>(module, "Memory", "A dense tensor that the engine allocated.")
+  nb::class_<Memory>(module, "Memory")
       .def_prop_ro("dtype", [](const Memory& self) { return text(to_string(self->tensor.dtype)); })
       .def_prop_ro("shape", [](const Memory& self) { return self->tensor.shape; })
       .def_prop_ro("strides", [](const Memory& self) { return self->tensor.strides; })
@@ -74,10 +71,12 @@ void bind_memory(nb::module_& module) {
       .def_prop_ro("pinned", [](const Memory& self) { return self->tensor.properties.pinned; })
       .def_prop_ro("is_bytes", [](const Memory& self) { return self->kind == ValueKind::Bytes; })
       .def_prop_ro("version", [](const Memory& self) { return self->version; })
-      .def("raw",
-           [](const Memory& self) {
-             return export_array(self, {self->tensor.num_bytes()}, {}, nb::dtype<std::uint8_t>());
-           })
+      .def(
+          "raw",
+          [](const Memory& self) {
+            return export_array(self, {self->tensor.num_bytes()}, {}, nb::dtype<std::uint8_t>());
+          },
+          nb::sig("def raw(self) -> typing.Any"))
       .def("typed", [](const Memory& self, std::uint8_t code, std::uint8_t bits) {
         return export_array(self, self->tensor.shape, self->tensor.strides, {code, bits, 1});
       });
@@ -120,8 +119,10 @@ void bind_parts(nb::module_& module) {
 }  // namespace
 
 nb::str text(std::string_view bytes) {
-  return nb::steal<nb::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is given.
+  PyObject* decoded = PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace");
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(decoded);
 }
 
 nb::dict to_python(const Report& report) {
@@ -161,13 +162,9 @@ nb::dict to_python(const KeyInfo& info) {
   return fields;
 }
 
-nb::object to_python(Value value) {
-  return nb::cast(Memory(std::move(value)));
-}
-
 nb::tuple to_python(Fetched fetched) {
   nb::list values;
-  for (Value& value : fetched.values) values.append(to_python(std::move(value)));
+  for (Value& value : fetched.values) values.append(Memory(std::move(value)));
   return nb::make_tuple(values, to_python(fetched.report));
 }
 

@@ -2,15 +2,16 @@
 #pragma once
 
 #include <string_view>
-#include <vector>
 
 #include <nanobind/nanobind.h>
 
+#include "python/native/interpreter.hpp"
 #include "shardwire/client.hpp"
 
 namespace shardwire::python {
 
-namespace nb = nanobind;
+/// A dense tensor that the engine allocated.
+using Memory = Owned<Value>;
 
 /// Bytes that are not UTF-8 become escapes.
 nb::str text(std::string_view bytes);
@@ -20,7 +21,6 @@ nb::dict to_python(const Report& report);
 nb::dict to_python(const KeyInfo& info);
 /// The values as `Memory`, and the report.
 nb::tuple to_python(Fetched fetched);
-nb::object to_python(Value value);
 
 void bind_values(nb::module_& module);
 

@@ -61,8 +61,3 @@ __all__ = [
     "layouts",
     "local_shape",
 ]
-
-# Tracebacks and pickles then name the public module, and the private ones are free to change.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__

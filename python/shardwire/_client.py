@@ -49,7 +49,7 @@ class Client(Closeable):
     wire. `staging_bytes` caps the memory that reads use besides their destinations.
     """
 
-    _native: _native.Client
+    _engine: _native.Client
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Client(Closeable):
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
     ) -> None:
         options = transport_options(transports, devices, token, staging_bytes)
-        self._native = _native.Client(registry, options, method)
+        self._engine = _native.Client(registry, options, method)
         close_at_exit(self)
 
     def get(
@@ -96,19 +96,19 @@ class Client(Closeable):
         """`get` in the background."""
         if out is None:
             requests, convert = _prepare_fetch({key: slice}, framework)
-            fetching = self._native.fetch_async(requests, seconds(timeout))
+            fetching = self._engine.fetch_async(requests, seconds(timeout))
             return Handle(fetching, lambda result: convert(result).values[key], self)
         destinations = _destinations(Part(key, out, slice))
-        filling = self._native.get_batch_async(destinations, seconds(timeout))
+        filling = self._engine.get_batch_async(destinations, seconds(timeout))
         return Handle(filling, lambda _report: out, self)
 
     def get_batch(self, parts: Parts, *, timeout: float | None = None) -> Report:
         """Fills Parts, or a dict of tensors and DTensors, at the cost of one look-up."""
-        return report_from(self._native.get_batch(_destinations(parts), seconds(timeout)))
+        return report_from(self._engine.get_batch(_destinations(parts), seconds(timeout)))
 
     def get_batch_async(self, parts: Parts, *, timeout: float | None = None) -> Handle[Report]:
         """`get_batch` in the background."""
-        filling = self._native.get_batch_async(_destinations(parts), seconds(timeout))
+        filling = self._engine.get_batch_async(_destinations(parts), seconds(timeout))
         return Handle(filling, report_from, self)
 
     def fetch(
@@ -116,14 +116,14 @@ class Client(Closeable):
     ) -> Fetched:
         """Reads keys, or a dict from key to slice, into new tensors at the cost of one look-up."""
         requests, convert = _prepare_fetch(keys, framework)
-        return convert(self._native.fetch(requests, seconds(timeout)))
+        return convert(self._engine.fetch(requests, seconds(timeout)))
 
     def fetch_async(
         self, keys: Keys, *, framework: Framework | None = None, timeout: float | None = None
     ) -> Handle[Fetched]:
         """`fetch` in the background."""
         requests, convert = _prepare_fetch(keys, framework)
-        return Handle(self._native.fetch_async(requests, seconds(timeout)), convert, self)
+        return Handle(self._engine.fetch_async(requests, seconds(timeout)), convert, self)
 
     def subscribe(self, name: str, parts: Model, *, strict: bool = True) -> Subscription:
         """Binds destinations to the share `name`. It may come before the trainers do.
@@ -132,24 +132,24 @@ class Client(Closeable):
         on each pull. With `strict=False`, a destination that has no source is left untouched.
         """
         provider = provider_for(parts, writable=True)
-        return Subscription(self._native.subscribe(name, weakly(provider), strict), self, provider)
+        return Subscription(self._engine.subscribe(name, weakly(provider), strict), self, provider)
 
     def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:
         """Raises KeyNotFound or Incomplete unless the key can be read."""
-        return key_info_from(self._native.info(checked_key(key), seconds(timeout)))
+        return key_info_from(self._engine.info(checked_key(key), seconds(timeout)))
 
     def wait(self, key: str, *, min_version: int = 0, timeout: float | None = None) -> KeyInfo:
         """Waits until the key can be read, at `min_version` or later."""
         version = version_number(min_version)
-        return key_info_from(self._native.wait(checked_key(key), seconds(timeout), version))
+        return key_info_from(self._engine.wait(checked_key(key), seconds(timeout), version))
 
     def exists(self, key: str, *, timeout: float | None = None) -> bool:
         """Whether the key can be read."""
-        return self._native.exists(checked_key(key), seconds(timeout))
+        return self._engine.exists(checked_key(key), seconds(timeout))
 
     def keys(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[str]:
         """The keys that start with `prefix` and can be read, in order."""
-        return self._native.keys(checked_key(prefix), seconds(timeout))
+        return self._engine.keys(checked_key(prefix), seconds(timeout))
 
     def num_keys(self, *, timeout: float | None = None) -> int:
         """How many keys can be read."""
@@ -157,13 +157,13 @@ class Client(Closeable):
 
     def list(self, prefix: str = "", *, timeout: float | None = None) -> builtins.list[KeyInfo]:
         """Every key that starts with `prefix`, incomplete ones too, in order."""
-        found = self._native.list(checked_key(prefix), seconds(timeout))
+        found = self._engine.list_keys(checked_key(prefix), seconds(timeout))
         return [key_info_from(fields) for fields in found]
 
     def delete_key(self, key: str, *, timeout: float | None = None) -> bool:
         """Returns once every owner has dropped the key; False if there was none."""
-        return self._native.delete_key(checked_key(key), seconds(timeout))
+        return self._engine.delete_key(checked_key(key), seconds(timeout))
 
     def counters(self) -> dict[str, int]:
         """Running totals and current levels, by name."""
-        return self._native.counters()
+        return self._engine.counters()

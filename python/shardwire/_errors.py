@@ -58,6 +58,10 @@ class Cancelled(Error):
 
 _BY_CODE = {kind.__name__: kind for kind in Error.__subclasses__()}
 
+# Tracebacks and pickles then name the public module.
+for _kind in (Error, *_BY_CODE.values()):
+    _kind.__module__ = "shardwire"
+
 
 def from_engine(code: str, message: str, partial: bool) -> Error:
     """Called by the native module."""

@@ -15,7 +15,7 @@ def _as_torch(memory: Memory) -> Any:
     import torch
 
     # By way of bytes, since not every release of torch imports every type from DLPack.
-    storage = torch.from_dlpack(memory.raw()).untyped_storage()
+    storage = torch.utils.dlpack.from_dlpack(memory.raw()).untyped_storage()
     tensor = torch.empty(0, dtype=getattr(torch, memory.dtype), device="cpu")
     tensor.set_(storage, 0, memory.shape, memory.strides)
     if memory.pinned and torch.cuda.is_available():

@@ -13,7 +13,7 @@ Result = TypeVar("Result", covariant=True)
 class Handle(Closeable, Generic[Result]):
     """Wait on it, await it or cancel it. Closing or dropping it cancels the call."""
 
-    _native: _native.ReportHandle | _native.FetchHandle
+    _engine: _native.ReportHandle | _native.FetchHandle
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class Handle(Closeable, Generic[Result]):
         convert: Callable[[Any], Result],
         owner: object,
     ) -> None:
-        self._native = native
+        self._engine = native
         self._convert = convert
         self._owner = owner
         self._results: list[Result] = []
@@ -32,12 +32,12 @@ class Handle(Closeable, Generic[Result]):
         Without one, only the call's own deadline applies.
         """
         if not self._results:
-            self._results.append(self._convert(self._native.wait(timeout)))
+            self._results.append(self._convert(self._engine.wait(timeout)))
         return self._results[0]
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call ends within `timeout`. The call goes on either way."""
-        return self._native.done(timeout)
+        return self._engine.done(timeout)
 
     def cancel(self) -> None:
         """Ends the call. Once this returns, the destination no longer changes."""
@@ -53,7 +53,7 @@ class Handle(Closeable, Generic[Result]):
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
                 loop.call_soon_threadsafe(ended.set)
 
-        self._native.on_done(wake)
+        self._engine.on_done(wake)
         try:
             yield from ended.wait().__await__()
         except asyncio.CancelledError:

@@ -18,11 +18,11 @@ class _NativeObject(Protocol):
 
 
 class Closeable:
-    _native: _NativeObject
+    _engine: _NativeObject
 
     def close(self) -> None:
         """Cancels the calls in progress and lets go of everything. Closing twice is harmless."""
-        self._native.close()
+        self._engine.close()
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -66,7 +66,9 @@ class _BoundParts:
 
 def _alias(tensor: Any) -> Any:
     """The same memory, but not affected by `tensor.data = ...`."""
-    return tensor.detach().requires_grad_(tensor.requires_grad) if is_torch(tensor) else tensor
+    if not is_torch(tensor):
+        return tensor
+    return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
 
 class _FollowedParts:

@@ -11,13 +11,13 @@ class Registry(Closeable):
     SHARDWIRE_TOKEN or else the user's token file.
     """
 
-    _native: _native.Registry
+    _engine: _native.Registry
 
     def __init__(self, *, listen: str | None = None, token: str | None = None) -> None:
-        self._native = _native.Registry(listen or "127.0.0.1:0", token or "")
+        self._engine = _native.Registry(listen or "127.0.0.1:0", token or "")
         close_at_exit(self)
 
     @property
     def address(self) -> str:
         """What volumes and clients dial. A wildcard listener gives an address of this machine."""
-        return self._native.address()
+        return self._engine.address()

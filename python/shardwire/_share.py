@@ -12,37 +12,37 @@ from shardwire._providers import Provider
 class Share(Closeable):
     """One rank's part of a model, from `Volume.share`. Closing or dropping it withdraws it."""
 
-    _native: _native.Share
+    _engine: _native.Share
 
     def __init__(self, native: _native.Share, volume: Closeable, provider: Provider) -> None:
-        self._native = native
+        self._engine = native
         self._volume = volume
         self._provider: Provider | None = provider
 
     def publish(self, version: int) -> None:
         """Offers the parts as `version`, which must rise. Served in place, it retracts first."""
-        self._native.publish(version_number(version))
+        self._engine.publish(version_number(version))
 
     def retract(self) -> None:
         """Returns once no reader can succeed on the live memory, which may then be changed."""
-        self._native.retract()
+        self._engine.retract()
 
     @contextlib.contextmanager
     def update(self, version: int) -> Iterator[None]:
         """Retracts, and publishes `version` when the body ends. If that raises, stays retracted."""
-        self._native.check_version(version_number(version))
+        self._engine.check_version(version_number(version))
         self.retract()
         yield
         self.publish(version)
 
     def wait_pulled(self, readers: int, *, timeout: float | None = None) -> None:
         """Waits until `readers` subscriptions have pulled the last version or a later one."""
-        self._native.wait_pulled(integer(readers, "readers"), seconds(timeout))
+        self._engine.wait_pulled(integer(readers, "readers"), seconds(timeout))
 
     @property
     def version(self) -> int | None:
         """The newest version on offer."""
-        return self._native.version()
+        return self._engine.version()
 
     def close(self) -> None:
         """Withdraws the share. Served in place, its readers get `patience` to finish."""

@@ -23,10 +23,10 @@ def _pull_options(
 class Subscription(Closeable):
     """Destinations bound to a shared model, from `Client.subscribe`: planned once, pulled often."""
 
-    _native: _native.Subscription
+    _engine: _native.Subscription
 
     def __init__(self, native: _native.Subscription, client: Closeable, provider: Provider) -> None:
-        self._native = native
+        self._engine = native
         self._client = client
         self._provider: Provider | None = provider
 
@@ -43,7 +43,7 @@ class Subscription(Closeable):
         With `group`, a torch.distributed process group, every rank of it must call. They take the
         same version, and succeed or fail together.
         """
-        return report_from(self._native.pull(_pull_options(min_version, version, group, timeout)))
+        return report_from(self._engine.pull(_pull_options(min_version, version, group, timeout)))
 
     def pull_async(
         self,
@@ -54,17 +54,17 @@ class Subscription(Closeable):
         timeout: float | None = None,
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
-        native = self._native.pull_async(_pull_options(min_version, version, group, timeout))
+        native = self._engine.pull_async(_pull_options(min_version, version, group, timeout))
         return Handle(native, report_from, self)
 
     @property
     def version(self) -> int | None:
         """The version in the destinations. None from a pull's first write until its success."""
-        return self._native.version()
+        return self._engine.version()
 
     def explain(self) -> str:
         """The last pull as a table: per source, the transport, method, bytes and operations."""
-        return self._native.explain()
+        return self._engine.explain()
 
     def close(self) -> None:
         """Cancels a pull in progress, and lets go of the destinations."""

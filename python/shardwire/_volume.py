@@ -36,7 +36,7 @@ class Volume(Closeable):
     that was put in place waits for its readers.
     """
 
-    _native: _native.Volume
+    _engine: _native.Volume
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class Volume(Closeable):
         patience: float = _native.DEFAULT_PATIENCE,
     ) -> None:
         options = transport_options(transports, devices, token, staging_bytes)
-        self._native = _native.Volume(registry, options, listen or "", patience)
+        self._engine = _native.Volume(registry, options, listen or "", patience)
         close_at_exit(self)
 
     @property
     def address(self) -> str:
-        return self._native.address()
+        return self._engine.address()
 
     def put(
         self,
@@ -71,8 +71,8 @@ class Volume(Closeable):
         """Stores a tensor, a DTensor's shard, or bytes.
 
         Without `version`, a whole tensor replaces the newest and a shard is version 0. With
-        `copy=False` the memory is served in place, and must not change until the key is replaced
-        or deleted.
+        `copy=False` the memory is served in place, and must not change until the key is deleted, or
+        every put of a newer version has returned.
         """
         part = Part(key, value, slice, global_shape)
         self.put_batch(part, version=version, copy=copy, timeout=timeout)
@@ -97,14 +97,14 @@ class Volume(Closeable):
             else:
                 values[part.key] = bytes(part.tensor)
         sources = native_parts(tensors, writable=False)
-        self._native.put_batch(sources, values, optional_version(version), copy, seconds(timeout))
+        self._engine.put_batch(sources, values, optional_version(version), copy, seconds(timeout))
 
     def empty(
         self, shape: Iterable[int], dtype: object, *, framework: Framework | None = None
     ) -> Any:
         """A tensor in volume memory, the fastest source for `share` and for `copy=False`."""
         wrap = wrapper_for("numpy" if framework is None and is_numpy_dtype(dtype) else framework)
-        return wrap(self._native.empty(integers(shape, "shape"), dtype_name(dtype)))
+        return wrap(self._engine.empty(integers(shape, "shape"), dtype_name(dtype)))
 
     def share(
         self,
@@ -128,7 +128,7 @@ class Volume(Closeable):
         waits for readers before it revokes their version.
         """
         provider = provider_for(parts, writable=False)
-        native = self._native.share(
+        native = self._engine.share(
             name,
             weakly(provider),
             integer(rank, "rank"),
@@ -143,4 +143,4 @@ class Volume(Closeable):
 
     def counters(self) -> dict[str, int]:
         """Running totals and current levels, by name."""
-        return self._native.counters()
+        return self._engine.counters()

@@ -41,7 +41,7 @@ def test_casts_match_torch(volume, client, source, target):
         share.publish(1)
         got = client.get("model/w")
     expected = values.to(target)
-    # A NaN stays one. Its sign and payload are not compared: torch's own depend on the processor.
+    # A NaN stays one. Its sign and payload are not compared: torch's own vary by code path.
     nan = expected.double().isnan()
     assert torch.equal(got.double().isnan(), nan)
     assert torch.equal(as_integers(got)[~nan], as_integers(expected)[~nan])

@@ -98,6 +98,27 @@ def test_ctrl_c_interrupts_the_wait_for_other_ranks(registry, new_process, tmp_p
     assert new_process().call(interrupt_a_lonely_rank, registry.address, tmp_path) == "interrupted"
 
 
+def pass_a_barrier():
+    dist.barrier()
+
+
+def pull_beside_a_dead_rank(address, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=0)
+    dist.barrier()
+    with pytest.raises(sw.Error) as caught:
+        sw.Client(address).subscribe("model", {"w": torch.zeros(3)}).pull(group=dist.group.WORLD)
+    return caught.value
+
+
+def test_a_dead_rank_fails_the_pull(registry, new_process, tmp_path):
+    survivor, doomed = new_process(), new_process()
+    survivor.start(pull_beside_a_dead_rank, registry.address, tmp_path)
+    doomed.call(join_and_idle, tmp_path)
+    doomed.call(pass_a_barrier)
+    doomed.close()
+    assert isinstance(survivor.result(), sw.PeerLost)
+
+
 @pytest.mark.parametrize(
     ("backends", "device"),
     [("cpu:gloo,cuda:gloo", "cpu"), ("cuda:nccl,cpu:gloo", "cpu"), ("cuda:nccl", "cuda:3")],

@@ -58,6 +58,19 @@ def test_a_module_that_stays_put_is_planned_once(volume, client):
     assert client.counters()["plans_built"] == 1
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: dict(model.named_parameters())]
+)
+def test_a_worker_may_be_made_in_inference_mode(volume, client, wrap):
+    with torch.inference_mode():
+        worker = nn.Linear(3, 4)
+    trainer = nn.Linear(3, 4)
+    with volume.share("m", trainer) as share:
+        share.publish(1)
+        client.subscribe("m", wrap(worker)).pull()
+    assert same_state(worker, trainer)
+
+
 def test_buffers_are_those_of_the_publish(volume, client):
     trainer = small_model()
     share = volume.share("m", trainer)

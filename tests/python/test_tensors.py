@@ -14,7 +14,9 @@ import shardwire as sw
 from processes import eventually
 from tensors import DTYPES, INTEGRAL, identical, numbered, random_bits
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(experimental|beta|prototype|invariant)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(experimental|beta|prototype|invariant|deprecated)"
+)
 
 FORMATS = {
     "contiguous": lambda tensor: tensor,
@@ -162,6 +164,7 @@ REFUSED = [
     ("FakeTensor", fake_tensor),
     ("freed", freed_tensor),
     ("float8_e4m3fnuz", lambda: torch.zeros(2, dtype=torch.float8_e4m3fnuz)),
+    ("qint8", lambda: torch.quantize_per_tensor(numbered(2), 0.1, 0, torch.qint8)),
     ("code 11", lambda: Foreign(torch.zeros(2, dtype=torch.float8_e4m3fnuz))),
     ("float8_e4m3 ", lambda: np.zeros(2, ml_dtypes.float8_e4m3)),
     ("object", lambda: np.zeros(2, object)),
