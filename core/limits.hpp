@@ -9,6 +9,7 @@ inline constexpr std::int64_t kKiB = 1024;
 inline constexpr std::int64_t kMiB = 1024 * kKiB;
 inline constexpr std::int64_t kGiB = 1024 * kMiB;
 
+inline constexpr std::int64_t kCacheLineBytes = 64;
 /// A copy of this size would only push useful data out of the caches.
 inline constexpr std::int64_t kLargerThanCaches = 16 * kMiB;
 

@@ -10,7 +10,6 @@
 namespace shardwire::endpoint {
 namespace {
 
-constexpr std::int64_t kAlignment = 64;
 /// Bounds the memory that a NIC pins but no block uses.
 constexpr std::int64_t kLargestSharedSlab = 256 * kMiB;
 
@@ -71,7 +70,7 @@ Arena::Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t
     : transports_(std::move(transports)), access_(access), smallest_slab_(smallest_slab) {}
 
 Block Arena::allocate(std::int64_t size) {
-  size = round_up(std::max<std::int64_t>(size, 1), kAlignment);
+  size = round_up(std::max<std::int64_t>(size, 1), kCacheLineBytes);
   const auto block_in = [size](const std::shared_ptr<Slab>& slab, std::int64_t offset) {
     const auto give_back = [slab, offset, size](Region*) { slab->give_back(offset, size); };
     return Block{{slab->region().get(), give_back}, offset};

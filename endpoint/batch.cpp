@@ -41,12 +41,27 @@ Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items,
   }
 }
 
+void Batch::rest() {
+  held_memories_.clear();
+  held_links_.clear();
+}
+
+bool Batch::resume() {
+  if (bound_.size() != items_.size() || !peer_ || peer_->lost()) return false;
+  const auto hold_all = [](const auto& known, auto& held) {
+    while (held.size() < known.size()) {
+      if (!held.emplace_back(known[held.size()].lock())) return false;
+    }
+    return true;
+  };
+  return hold_all(links_, held_links_) && hold_all(memories_, held_memories_) &&
+         std::ranges::all_of(held_links_,
+                             [](const auto& link) { return link->channel->healthy(); });
+}
+
 void Batch::bind(const Deadline& deadline) {
-  const auto healthy = [](const auto& link) { return link->channel->healthy(); };
-  if (bound_.size() == items_.size() && peer_ && !peer_->lost() &&
-      std::ranges::all_of(links_, healthy)) {
-    return;
-  }
+  if (resume()) return;
+  rest();
   bound_.clear();
   memories_.clear();
   links_.clear();
@@ -93,8 +108,10 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
     if (!is_transport_failure(error)) throw;
     return error;
   }
-  links_.push_back(link);
-  for (const Import& import : imports) memories_.push_back(import.memory);
+  links_.push_back(held_links_.emplace_back(link));
+  for (const Import& import : imports) {
+    if (import.memory) memories_.push_back(held_memories_.emplace_back(import.memory));
+  }
 
   std::optional<Error> refusal;
   std::erase_if(unbound, [&](std::size_t index) {

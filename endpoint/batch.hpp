@@ -31,6 +31,9 @@ class Batch : Immovable {
 
   /// Picks each item's transport and route, unless that is done and every link is still healthy.
   void bind(const Deadline& deadline);
+  /// Until the next `bind`, holds nothing of the owner's: a mapping would keep its memory allocated
+  /// after it has gone.
+  void rest();
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
   [[nodiscard]] const std::vector<ReadItem>& items() const { return items_; }
@@ -44,6 +47,7 @@ class Batch : Immovable {
   [[nodiscard]] const std::vector<Bound>& bound() const { return bound_; }
 
  private:
+  bool resume();
   std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
                                  const Deadline& deadline);
   void bind_item(std::size_t index, Link& link, const Import& import);
@@ -56,8 +60,10 @@ class Batch : Immovable {
   std::vector<std::uint64_t> digests_;
 
   std::shared_ptr<Peer> peer_;
-  std::vector<std::shared_ptr<Link>> links_;
-  std::vector<std::shared_ptr<transport::RemoteMemory>> memories_;
+  std::vector<std::weak_ptr<Link>> links_;
+  std::vector<std::weak_ptr<transport::RemoteMemory>> memories_;
+  std::vector<std::shared_ptr<Link>> held_links_;
+  std::vector<std::shared_ptr<transport::RemoteMemory>> held_memories_;
   std::vector<Bound> bound_;
 };
 

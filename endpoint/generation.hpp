@@ -6,6 +6,8 @@
 
 namespace shardwire::endpoint {
 
+inline constexpr std::int64_t kGenerationBytes = sizeof(std::uint64_t);
+
 /// Changes a word that readers check after their data has landed. Whoever sees a write that this
 /// thread makes afterwards also sees the new word.
 inline void set_generation(std::byte* word, std::uint64_t generation) {

@@ -29,7 +29,7 @@ void Packer::release(Reader reader, std::uint64_t generation) {
   const std::lock_guard lock(mutex_);
   const auto loan = loans_.find(generation);
   if (loan == loans_.end() || loan->second.reader != reader) return;
-  loans_.erase(loan);
+  end_loan(loan);
   serve_waiting();
 }
 
@@ -37,21 +37,28 @@ void Packer::forget(Reader reader) {
   const std::lock_guard lock(mutex_);
   std::erase_if(waiting_, [&](const Request& request) { return request.reader == reader; });
   std::erase_if(loans_, [&](const auto& loan) { return loan.second.reader == reader; });
+  loan_counts_.erase(reader);
   serve_waiting();
 }
 
+StagingPool::Slot Packer::end_loan(Loans::iterator loan) {
+  --loan_counts_[loan->second.reader];
+  return loans_.extract(loan).mapped().slot;
+}
+
+bool Packer::within_budget(Reader reader) {
+  return loan_counts_[reader] < kSlotsPerReader;
+}
+
 StagingPool::Slot Packer::find_slot(Reader reader) {
-  const auto is_own = [&](const auto& loan) { return loan.second.reader == reader; };
-  const bool within_budget = std::ranges::count_if(loans_, is_own) < kSlotsPerReader;
-  if (within_budget) {
-    if (StagingPool::Slot slot = pool_.try_take()) return slot;
-  }
+  const bool takes_any = within_budget(reader);
+  if (StagingPool::Slot slot = takes_any ? pool_.try_take() : nullptr) return slot;
   const auto overdue_since = Clock::now() - kSlotPatience;
-  const auto overdue = std::ranges::find_if(loans_, [&](const auto& loan) {
-    return loan.second.since < overdue_since && (within_budget || is_own(loan));
-  });
-  if (overdue == loans_.end()) return nullptr;
-  return loans_.extract(overdue).mapped().slot;
+  for (auto loan = loans_.begin(); loan != loans_.end() && loan->second.since < overdue_since;
+       ++loan) {
+    if (takes_any || loan->second.reader == reader) return end_loan(loan);
+  }
+  return nullptr;
 }
 
 void Packer::serve_waiting() {
@@ -59,12 +66,14 @@ void Packer::serve_waiting() {
     try {
       const StagingPool::Slot slot = find_slot(request->reader);
       if (!slot) {
+        if (within_budget(request->reader)) break;
         ++request;
         continue;
       }
       const std::uint64_t generation = ++last_generation_;
       set_generation(slot->data() + kSlotBytes, generation);
       loans_.emplace(generation, Loan{request->reader, slot});
+      ++loan_counts_[request->reader];
       // The slot must go back before the pool does, whichever capture is destroyed first.
       const auto work = std::make_shared<std::pair<std::shared_ptr<Packer>, StagingPool::Slot>>(
           shared_from_this(), slot);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -39,15 +40,20 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
     Clock::time_point since = Clock::time_point::max();  ///< The maximum while it is being filled.
   };
 
+  using Loans = std::map<std::uint64_t, Loan>;  ///< By generation, so the oldest comes first.
+
   void serve_waiting();
+  [[nodiscard]] bool within_budget(Reader reader);
   StagingPool::Slot find_slot(Reader reader);
+  StagingPool::Slot end_loan(Loans::iterator loan);
   void fill(const Request& request, const Region& slot, std::uint64_t generation);
 
   std::shared_ptr<net::Reactor> reactor_;
   StagingPool pool_;
   std::mutex mutex_;
   std::uint64_t last_generation_ = 0;
-  std::unordered_map<std::uint64_t, Loan> loans_;  ///< By generation.
+  Loans loans_;
+  std::unordered_map<Reader, std::int64_t> loan_counts_;
   std::list<Request> waiting_;
   std::unique_ptr<net::Timer> reclaim_timer_;
 };

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/mailbox.hpp"
+#include "endpoint/generation.hpp"
 #include "endpoint/step.hpp"
 #include "net/message.hpp"
 
@@ -92,6 +93,7 @@ class Transfer : Immovable {
   ~Transfer() {
     abandon(nullptr);
     while (!flights_.empty()) flights_.erase(events_->pop_uninterruptibly().flight);
+    for (const Lane& lane : lanes_) lane.batch->rest();
   }
 
   [[nodiscard]] bool touched() const { return touched_; }
@@ -207,11 +209,11 @@ class Transfer : Immovable {
   }
 
   void read_generation(Flight& flight) {
-    constexpr std::int64_t kWord = sizeof(std::uint64_t);
-    flight.generation = endpoint_.scratch().allocate(kWord);
+    flight.generation = endpoint_.scratch().allocate(kGenerationBytes);
     const auto& word = flight.generation.region->registration(*flight.step.way().link->transport);
-    submit(flight, Flight::Stage::Checking,
-           {{flight.packed.get(), &word, {kSlotBytes, flight.generation.offset, kWord}}});
+    submit(
+        flight, Flight::Stage::Checking,
+        {{flight.packed.get(), &word, {kSlotBytes, flight.generation.offset, kGenerationBytes}}});
   }
 
   void unpack(Flight& flight) {

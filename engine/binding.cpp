@@ -13,7 +13,6 @@
 namespace shardwire::engine {
 namespace {
 
-constexpr std::int64_t kAlignment = 64;
 /// The first place of every buffer is its snapshot.
 constexpr std::uint32_t kSnapshotPlace = 0;
 
@@ -92,7 +91,7 @@ std::int64_t Binding::lay_out_copies(std::vector<Source>& sources, const ShareOp
     } else if (size > 0) {
       bound.takes_copy = true;
       entry.shard.offset = end;
-      end = round_up(checked_add(end, size), kAlignment);
+      end = round_up(checked_add(end, size), kCacheLineBytes);
     }
   }
   return end;

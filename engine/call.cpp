@@ -7,12 +7,17 @@
 namespace shardwire::engine {
 
 Gate::Pass::Pass(Gate& gate, std::stop_source stop)
-    : gate_(gate), on_close_(gate.closing_.get_token(), [stop = std::move(stop)]() mutable {
+    : gate_(usable(gate)), on_close_(gate.closing_.get_token(), [stop = std::move(stop)]() mutable {
         stop.request_stop();
       }) {
   const std::lock_guard lock(gate_.mutex_);
   if (gate_.closing_.stop_requested()) invalid("the {} is closed", gate_.what_);
   ++gate_.passes_;
+}
+
+Gate& Gate::Pass::usable(Gate& gate) {
+  if (gate.in_forked_child()) invalid("the {} was made before a fork; make a new one", gate.what_);
+  return gate;
 }
 
 Gate::Pass::~Pass() {
@@ -21,6 +26,7 @@ Gate::Pass::~Pass() {
 }
 
 bool Gate::close() {
+  if (in_forked_child()) return false;
   const bool first = closing_.request_stop();
   std::unique_lock lock(mutex_);
   idle_.wait(lock, [this] { return passes_ == 0; });

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "core/deadline.hpp"
+#include "core/process_bound.hpp"
 
 namespace shardwire::engine {
 
@@ -21,6 +22,8 @@ class Gate : Immovable {
     ~Pass();
 
    private:
+    static Gate& usable(Gate& gate);
+
     Gate& gate_;
     std::stop_callback<std::function<void()>> on_close_;
   };
@@ -30,9 +33,11 @@ class Gate : Immovable {
 
   /// Returns once no call is in progress. Of several callers, one gets true.
   bool close();
+  [[nodiscard]] bool in_forked_child() const { return !home_.is_current(); }
 
  private:
   std::string what_;
+  HomeProcess home_;
   std::stop_source closing_;
   std::mutex mutex_;
   std::condition_variable idle_;

@@ -26,17 +26,18 @@ template <class Pick>
 auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
                  ReadOptions options, Pick pick) {
   auto call = std::make_shared<Call>(core->gate, options.timeout);
-  return core->start(core, std::move(call),
-                     [client = core.get(), requests = std::move(requests),
-                      options = std::move(options), pick](const Deadline& deadline) {
-                       return pick(engine::fetch(*client, requests, options, deadline));
-                     });
+  return engine::ClientCore::start(
+      core->fetches, core, std::move(call),
+      [client = core.get(), requests = std::move(requests), options = std::move(options),
+       pick](const Deadline& deadline) {
+        return pick(engine::fetch(*client, requests, options, deadline));
+      });
 }
 
 }  // namespace
 
 Client::Client(const std::string& registry, const ClientOptions& options)
-    : core_(std::make_shared<engine::ClientCore>(registry, options)) {}
+    : core_(make_process_bound<engine::ClientCore>(registry, options)) {}
 
 Fetched Client::fetch(const std::vector<Request>& requests, const ReadOptions& options) {
   const Call call(core_->gate, options.timeout);
@@ -151,15 +152,15 @@ bool Client::delete_key(const std::string& key, Seconds timeout) {
 Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,
                                const SubscribeOptions& options) {
   return Subscription(
-      std::make_shared<engine::Subscriber>(core_, name, std::move(parts), nullptr, options));
+      make_process_bound<engine::Subscriber>(core_, name, std::move(parts), nullptr, options));
 }
 
 Subscription Client::subscribe(const std::string& name, PartsProvider parts,
                                const SubscribeOptions& options) {
   if (!parts) invalid("subscribe needs parts");
   std::vector<Part> first = parts();
-  return Subscription(std::make_shared<engine::Subscriber>(core_, name, std::move(first),
-                                                           std::move(parts), options));
+  return Subscription(make_process_bound<engine::Subscriber>(core_, name, std::move(first),
+                                                             std::move(parts), options));
 }
 
 Counters Client::counters() const {
@@ -177,13 +178,13 @@ Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
     : subscriber_(std::move(subscriber)) {}
 
 Report Subscription::pull(const PullOptions& options) {
-  return subscriber_->pull(options, subscriber_->begin_call(options.read.timeout)->deadline());
+  return subscriber_->pull(options, subscriber_->begin_call(options)->deadline());
 }
 
 Handle<Report> Subscription::pull_async(PullOptions options) {
-  auto call = subscriber_->begin_call(options.read.timeout);
-  return subscriber_->client().start(
-      subscriber_, std::move(call),
+  auto call = subscriber_->begin_call(options);
+  return engine::ClientCore::start(
+      subscriber_->client().pulls, subscriber_, std::move(call),
       [subscriber = subscriber_.get(), options = std::move(options)](const Deadline& deadline) {
         return subscriber->pull(options, deadline);
       });

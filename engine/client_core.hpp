@@ -24,8 +24,10 @@ class ClientCore : Immovable {
   ~ClientCore() { close(); }
 
   void close() {
+    if (gate.in_forked_child()) return;
     gate.close();
-    tasks_.close();
+    fetches.close();
+    pulls.close();
     std::call_once(closed_, [this] {
       directory->close();
       endpoint.close();
@@ -34,15 +36,16 @@ class ClientCore : Immovable {
 
   /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
   template <class Body>
-  auto start(std::shared_ptr<void> owner, std::shared_ptr<Call> call, Body body) {
+  static auto start(TaskPool& pool, std::shared_ptr<void> owner, std::shared_ptr<Call> call,
+                    Body body) {
     using Result = decltype(body(call->deadline()));
     auto result = std::make_shared<Result>();
     // The work holds the call open last, so that closing waits for what the body has captured.
     auto work = std::make_shared<std::pair<std::shared_ptr<Call>, Body>>(call, std::move(body));
-    auto task = std::make_shared<Task>(
+    auto task = make_process_bound<Task>(
         [result, work = std::move(work)] { *result = work->second(work->first->deadline()); },
         call->stop_source());
-    tasks_.submit(task);
+    pool.submit(task);
     return Handle<Result>(std::move(owner), std::move(task), std::move(result));
   }
 
@@ -53,8 +56,11 @@ class ClientCore : Immovable {
   Catalog catalog;
   std::atomic<std::uint64_t> plans_built = 0;
 
+  TaskPool fetches{64};
+  /// A pull may wait for hours, so none queues behind another.
+  TaskPool pulls{SIZE_MAX};
+
  private:
-  TaskPool tasks_;
   std::once_flag closed_;
 };
 

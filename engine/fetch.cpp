@@ -52,6 +52,35 @@ void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadlin
   }
 }
 
+/// Waits for one share at a time, and with no other lease held: its trainer may have to retract
+/// something else before it can publish.
+void lease_all(ClientCore& client, std::map<std::string, Bundle>& bundles, const Lookup& lookup,
+               const Deadline& deadline) {
+  std::vector<Bundle*> shares;
+  for (auto& [name, bundle] : bundles) {
+    if (!bundle.view) continue;
+    bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests, true);
+    shares.push_back(&bundle);
+  }
+  const auto granted = [&](Bundle* bundle) {
+    const ShareReader::Wanted wanted{.waits_for_ranks = false,
+                                     .waits_for_version = bundle == shares.front()};
+    bundle->share_version = bundle->share->acquire(bundle->leases, wanted,
+                                                   std::exchange(bundle->view, nullptr), deadline);
+    return bundle->share_version.has_value();
+  };
+  while (true) {
+    const auto refused = std::ranges::find_if_not(shares, granted);
+    if (refused == shares.end()) break;
+    std::iter_swap(shares.begin(), refused);
+    for (Bundle* other : std::span(shares).subspan(1)) other->leases.release();
+    deadline.check("waiting for all the shares to be readable at once");
+  }
+  if (const auto puts = bundles.find(""); puts != bundles.end()) {
+    lease_puts(client, puts->second, lookup, deadline);
+  }
+}
+
 /// A plan checks the keys that share a destination, and it sees only its own bundle.
 void check_no_ties_between(const std::map<std::string, Bundle>& bundles) {
   if (bundles.size() < 2) return;
@@ -72,6 +101,7 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
                       const ReadOptions& options, const Deadline& deadline) {
   const auto start = Clock::now();
   check_destinations(requests);
+  deadline.check("before the read could start");
   const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
   std::map<std::string, Bundle> bundles;
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -85,17 +115,10 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   }
   check_no_ties_between(bundles);
 
+  lease_all(client, bundles, lookup, deadline);
   std::vector<LeasedPlan> plans;
-  for (auto& [name, bundle] : bundles) {
-    if (bundle.view) {
-      bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests, true);
-      bundle.share_version =
-          bundle.share->acquire(bundle.leases, {.waits_for_ranks = false}, bundle.view, deadline);
-    } else {
-      lease_puts(client, bundle, lookup, deadline);
-    }
-    plans.push_back({&bundle.plan(), &bundle.leases});
-  }
+  plans.reserve(bundles.size());
+  for (auto& [name, bundle] : bundles) plans.push_back({&bundle.plan(), &bundle.leases});
 
   Fetched fetched{std::vector<Value>(requests.size()),
                   read_leased(client.endpoint, plans, start, deadline, options.progress)};

@@ -18,6 +18,8 @@
 namespace shardwire::engine {
 namespace {
 
+constexpr Seconds kNoticeLimit{1};
+
 bool is_plain(const Part& part) {
   return std::holds_alternative<Whole>(part.slice);
 }
@@ -71,11 +73,24 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
         choose_put_version(put.source.entry, is_plain(*put.part), options.version,
                            existing.at(put.part->key), revision);
   }
+  std::vector<std::uint64_t> moved;
   std::erase_if(puts, [&](const Put& put) {
-    return repeats(put, existing.at(put.part->key), options.version.has_value());
+    const ManifestPtr earlier =
+        repeated(put, existing.at(put.part->key), options.version.has_value());
+    if (!earlier) return false;
+    // The earlier put serves on, unless that would tie the key to memory which this one lets go.
+    const auto stored = find(earlier->id);
+    if (stored && (!stored->in_place || (!options.copy && stored->view == put.source.view)))
+      return true;
+    moved.push_back(earlier->id);
+    return false;
   });
   store(puts, options.copy);
-  sweep(announce(puts, overwritten(puts, existing), deadline), deadline);
+  const Existing announced = announce(puts, overwritten(puts, existing), deadline);
+  const ReleaseSignal released;
+  withdraw(moved, true, released.hold());
+  sweep(announced, released, deadline);
+  released.wait(deadline, "waiting for readers of the memory that this put has replaced");
 }
 
 KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& revision,
@@ -91,7 +106,7 @@ KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& r
   std::vector<registry::Range> reads;
   for (const auto& [key, manifests] : existing) reads.push_back({names::puts_of(key)});
   for (const auto& [name, key] : key_by_ancestor) {
-    reads.push_back({.key = names::share(name), .count_only = true});
+    reads.push_back({.key = names::members(name), .count_only = true});
   }
   const registry::Result result = directory_.transact({.reads = std::move(reads)}, deadline);
   revision = result.revision;
@@ -109,8 +124,10 @@ std::shared_ptr<KeyStore::Stored> KeyStore::find(std::uint64_t publication) {
   return entry != stored_.end() ? entry->second : nullptr;
 }
 
-bool KeyStore::repeats(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned) {
-  if (put.manifest.version.serial != 0) return false;
+/// The put of the same shard and version that this volume holds, if any. Refuses one that differs.
+ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& existing,
+                               bool versioned) {
+  if (put.manifest.version.serial != 0) return nullptr;
   const layout::Selection& selection = put.source.entry.shard.selection;
   for (const ManifestPtr& earlier : existing) {
     if (earlier->version != put.manifest.version ||
@@ -119,7 +136,7 @@ bool KeyStore::repeats(const Put& put, const std::vector<ManifestPtr>& existing,
     }
     const auto stored = find(earlier->id);
     if (!stored) continue;
-    if (put.part->tensor.num_elements() == 0) return true;
+    if (put.part->tensor.num_elements() == 0) return earlier;
     if (!versioned) {
       invalid("{} of '{}' was put before, so it needs a version above 0",
               layout::to_string(selection), put.part->key);
@@ -128,9 +145,9 @@ bool KeyStore::repeats(const Put& put, const std::vector<ManifestPtr>& existing,
       invalid("version {} of '{}' was put before with other contents; use a higher version",
               put.manifest.version.number, put.part->key);
     }
-    return true;
+    return earlier;
   }
-  return false;
+  return nullptr;
 }
 
 void KeyStore::store(std::span<Put> puts, bool copy) {
@@ -172,6 +189,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
     }
     put.stored->region = places[i].region;
     entry.shard.offset = places[i].offset;
+    put.manifest.in_place = put.stored->in_place;
     put.manifest.entries = {entry};
     put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
   }
@@ -223,30 +241,40 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
 }
 
 /// The put that completes a version is the one that sees it complete, so it ends the older ones.
-void KeyStore::sweep(const Existing& existing, const Deadline& deadline) {
-  std::map<std::uint64_t, std::pair<endpoint::PeerAddress, wire::WithdrawT>> by_owner;
+void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
+                     const Deadline& deadline) {
+  struct Notice {
+    endpoint::PeerAddress owner;
+    wire::WithdrawT request{.superseded = true};
+    bool in_place = false;
+  };
+  std::map<std::uint64_t, Notice> notices;
+  std::vector<registry::Range> copies_of_others;
   for (const auto& [key, puts] : existing) {
-    if (puts.empty() || puts.front()->version == puts.back()->version) continue;
-    const Located newest = locate_put(key, puts);
-    if (newest.problem) continue;
-    for (const ManifestPtr& put : puts) {
-      if (put->version >= newest.holders.front().manifest->version) continue;
-      auto& [owner, request] = by_owner[put->owner.id];
-      owner = put->owner;
-      request.superseded = true;
-      request.publications.push_back(put->id);
+    for (const ManifestPtr& put : superseded_puts(key, puts)) {
+      Notice& notice = notices[put->owner.id];
+      notice.owner = put->owner;
+      notice.request.publications.push_back(put->id);
+      notice.in_place = notice.in_place || put->in_place;
+      if (put->in_place || put->owner.id == endpoint_.address().id) continue;
+      copies_of_others.push_back({names::put(key, put->id), false});
     }
   }
-  const ReleaseSignal released;
-  for (const auto& [id, entry] : by_owner) {
-    const auto& [owner, request] = entry;
+  const ReleaseSignal delivered;
+  for (const auto& [id, notice] : notices) {
     if (id == endpoint_.address().id) {
-      withdraw(request.publications, true, released.hold());
+      withdraw(notice.request.publications, true, released.hold());
     } else {
-      endpoint_.peer(owner)->notify(wire::Verb::Withdraw, net::encode(request));
+      // Once this put returns, the other owner's caller may reuse what it had put in place.
+      endpoint_.peer(notice.owner)
+          ->call(wire::Verb::Withdraw, net::encode(notice.request),
+                 [hold = (notice.in_place ? released : delivered).hold()](const net::Reply&) {});
     }
   }
-  released.wait(deadline, "waiting for readers of the version that this put has replaced");
+  // An owner of copies that does not answer loses its records, so that it holds up one put only.
+  if (!delivered.try_wait(deadline.within(kNoticeLimit))) {
+    directory_.submit({.erases = std::move(copies_of_others)}, [](const auto&, const auto&) {});
+  }
 }
 
 std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> publications,
@@ -263,7 +291,10 @@ std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> pub
   }
   lock.unlock();
   // Nobody waits for a copy's readers. The caller's memory may have changed, so no new ones come.
-  if (!copied.empty()) leases_.withdraw(copied, {withdrawal.patience, withdrawal.superseded});
+  if (!copied.empty()) {
+    const auto whole_read = checked_duration(kDefaultTimeout, "timeout");
+    leases_.withdraw(copied, {std::max(withdrawal.patience, whole_read), withdrawal.superseded});
+  }
   if (!in_place.empty()) {
     leases_.withdraw(in_place, {withdrawal.patience, false, withdrawal.until_released});
   }

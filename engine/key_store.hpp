@@ -10,6 +10,7 @@
 #include "endpoint/endpoint.hpp"
 #include "engine/lease_table.hpp"
 #include "engine/located.hpp"
+#include "engine/release_signal.hpp"
 #include "engine/source.hpp"
 #include "shardwire/volume.hpp"
 
@@ -48,12 +49,12 @@ class KeyStore : Immovable {
 
   Existing look_up(std::span<const Put> puts, std::uint64_t& revision, const Deadline& deadline);
   std::shared_ptr<Stored> find(std::uint64_t publication);
-  bool repeats(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
+  ManifestPtr repeated(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
   void store(std::span<Put> puts, bool copy);
   std::vector<std::uint64_t> overwritten(std::span<const Put> puts, const Existing& existing);
   Existing announce(std::span<Put> puts, const std::vector<std::uint64_t>& overwritten,
                     const Deadline& deadline);
-  void sweep(const Existing& existing, const Deadline& deadline);
+  void sweep(const Existing& existing, const ReleaseSignal& released, const Deadline& deadline);
   std::vector<registry::Range> retire(std::span<const std::uint64_t> publications,
                                       const LeaseTable::Withdrawal& withdrawal);
 

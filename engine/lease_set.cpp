@@ -6,11 +6,10 @@
 
 #include "core/mailbox.hpp"
 #include "core/random.hpp"
+#include "endpoint/generation.hpp"
 
 namespace shardwire::engine {
 namespace {
-
-constexpr std::int64_t kWordBytes = sizeof(std::uint64_t);
 
 using Replies = Mailbox<std::pair<std::size_t, net::Reply>>;
 
@@ -138,10 +137,11 @@ std::vector<wire::LeaseStateT> LeaseSet::states() const {
 std::vector<endpoint::Batch*> LeaseSet::generation_reads() {
   std::vector<endpoint::Batch*> reads;
   for (Lease& lease : leases_) {
-    lease.word = endpoint_.scratch().allocate(kWordBytes);
-    const endpoint::ReadItem item{lease.state.word_region,
-                                  lease.word.region,
-                                  {lease.state.word_offset, lease.word.offset, kWordBytes}};
+    lease.word = endpoint_.scratch().allocate(endpoint::kGenerationBytes);
+    const endpoint::ReadItem item{
+        lease.state.word_region,
+        lease.word.region,
+        {lease.state.word_offset, lease.word.offset, endpoint::kGenerationBytes}};
     lease.word_read = std::make_unique<endpoint::Batch>(endpoint_, lease.peer->address(),
                                                         std::vector{item}, Method::Direct);
     reads.push_back(lease.word_read.get());
@@ -151,7 +151,8 @@ std::vector<endpoint::Batch*> LeaseSet::generation_reads() {
 
 void LeaseSet::check_generations() const {
   for (const Lease& lease : leases_) {
-    if (std::memcmp(lease.word.data(), &lease.state.generation, kWordBytes) == 0) continue;
+    if (std::memcmp(lease.word.data(), &lease.state.generation, endpoint::kGenerationBytes) == 0)
+      continue;
     const std::string& address = lease.peer->address().address;
     if (lease.peer->lost()) fail(ErrorCode::PeerLost, "lost the volume at {} mid-read", address);
     fail(ErrorCode::VersionRevoked,

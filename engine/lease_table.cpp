@@ -9,7 +9,6 @@
 namespace shardwire::engine {
 namespace {
 
-constexpr std::int64_t kWordBytes = sizeof(std::uint64_t);
 /// How long a refused reader has to look its keys up again, during which no version escapes it.
 constexpr std::chrono::seconds kRetryWindow{1};
 
@@ -63,14 +62,6 @@ void LeaseTable::close_member(std::uint64_t member) {
     if (lease.member != member || !lease.waiting) continue;
     std::exchange(lease.waiting, {})->fail({ErrorCode::PeerLost, "it has closed the share"});
   }
-}
-
-bool LeaseTable::leased(std::uint64_t publication) const {
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(leases_, [&](const auto& entry) {
-    const Lease& lease = entry.second;
-    return lease.member != 0 && lease.word && lease.held.front()->id == publication;
-  });
 }
 
 void LeaseTable::withdraw(std::span<const std::uint64_t> publications, Withdrawal withdrawal) {
@@ -139,7 +130,7 @@ LeaseTable::Lease& LeaseTable::lease_for(Reader reader, std::uint64_t id) {
 }
 
 void LeaseTable::grant(Lease& lease, Publications publications) {
-  if (free_words_.empty()) free_words_.push_back(words_used_++ * kWordBytes);
+  if (free_words_.empty()) free_words_.push_back(words_used_++ * endpoint::kGenerationBytes);
   lease.word = free_words_.back();
   free_words_.pop_back();
   lease.generation = ++last_generation_;

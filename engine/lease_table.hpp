@@ -44,7 +44,6 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   /// Offers a version of a share, and turns the reservations that it meets into leases.
   void offer(std::uint64_t publication, const ShareVersion& version, Hold memory);
   void close_member(std::uint64_t member);
-  [[nodiscard]] bool leased(std::uint64_t publication) const;
 
   struct Withdrawal {
     Clock::duration patience{};  ///< After this, the leases that remain are revoked.

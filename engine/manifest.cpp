@@ -126,9 +126,9 @@ Bytes encode(const Manifest& manifest) {
   const auto address = builder.CreateString(manifest.owner.address);
   const auto entries = net::write_tables(builder, manifest.entries, write_entry);
   const auto buffers = net::write_tables(builder, manifest.buffers, write_buffer);
-  builder.Finish(record::CreateManifest(builder, manifest.id, manifest.owner.id, address,
-                                        manifest.owner.host, entries, buffers,
-                                        manifest.version.number, manifest.version.serial));
+  builder.Finish(record::CreateManifest(
+      builder, manifest.id, manifest.owner.id, address, manifest.owner.host, entries, buffers,
+      manifest.version.number, manifest.version.serial, manifest.in_place));
   return net::finished_bytes(builder);
 }
 
@@ -139,7 +139,8 @@ Manifest decode_manifest(ByteSpan bytes) {
       .owner = {message.owner_id(), net::read_text(message.owner_address()), message.owner_host()},
       .entries = net::read_tables(message.entries(), read_entry),
       .buffers = net::read_tables(message.buffers(), read_buffer),
-      .version = {message.version(), message.serial(), message.serial() != 0 ? message.id() : 0}};
+      .version = {message.version(), message.serial(), message.serial() != 0 ? message.id() : 0},
+      .in_place = message.in_place()};
   if (!std::ranges::is_sorted(manifest.entries, {}, &Entry::key)) {
     invalid("a manifest's keys are out of order");
   }

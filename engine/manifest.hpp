@@ -61,7 +61,9 @@ struct Manifest {
   std::vector<Entry> entries;  ///< Sorted by key.
   /// A version lies in one of these; a lease says which.
   std::vector<std::vector<Place>> buffers;
-  PutVersion version;  ///< For a put.
+  // For a put:
+  PutVersion version;
+  bool in_place = false;
 
   [[nodiscard]] std::span<const Entry> find(std::string_view key) const;
 };

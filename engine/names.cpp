@@ -58,12 +58,42 @@ std::string share(std::string_view name) {
   return closed("s", name);
 }
 
-std::string run(std::string_view name, std::uint64_t run) {
-  return share(name) + hex(run) + '/';
+std::string completed(std::string_view name) {
+  return share(name) + 'c';
 }
 
-std::string member(std::string_view name, std::uint64_t run, std::uint64_t member) {
-  return names::run(name, run) + hex(member) + '/';
+std::string members(std::string_view name) {
+  return share(name) + "r/";
+}
+
+std::string run(std::string_view name, std::uint64_t run) {
+  return members(name) + hex(run) + '/';
+}
+
+std::string manifests(std::string_view name, std::uint64_t run) {
+  return names::run(name, run) + "m/";
+}
+
+std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member) {
+  return manifests(name, run) + hex(member);
+}
+
+std::string states(std::string_view name, std::uint64_t run) {
+  return names::run(name, run) + "s/";
+}
+
+std::string state(std::string_view name, std::uint64_t run, std::uint64_t member) {
+  return states(name, run) + hex(member);
+}
+
+ShareRecord kind_of(std::string_view record_key) {
+  const std::string_view rest = record_key.substr(record_key.find('\0') + 1);
+  if (rest == "c") return ShareRecord::Completed;
+  if (rest.starts_with("r/") && rest.find("/m/") != std::string_view::npos)
+    return ShareRecord::Manifest;
+  if (rest.starts_with("r/") && rest.find("/s/") != std::string_view::npos)
+    return ShareRecord::State;
+  return ShareRecord::OfALaterRelease;
 }
 
 std::string newest_run(std::string_view name) {

@@ -8,8 +8,9 @@
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
 ///
 ///   k/KEY\0PUBLICATION     Manifest of one shard that was put
-///   s/NAME\0RUN/MEMBER/m   Manifest of one rank of a share
-///   s/NAME\0RUN/MEMBER/s   Member: what that rank offers
+///   s/NAME\0c              Completed: the last run to have had all its ranks
+///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
+///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
 ///   r/NAME\0               RunSize of the newest run that has no name
 ///   r/NAME\0c/RANK         that run has had this rank
 ///   r/NAME\0n/RUN          RunSize of a named run
@@ -31,10 +32,17 @@ std::string put(std::string_view key, std::uint64_t publication);
 
 std::string shares_starting(std::string_view prefix);
 std::string share(std::string_view name);
+std::string completed(std::string_view name);
+/// The name is shared for as long as there is a record under this prefix.
+std::string members(std::string_view name);
 std::string run(std::string_view name, std::uint64_t run);
-std::string member(std::string_view name, std::uint64_t run, std::uint64_t member);
-inline constexpr char kManifestSuffix = 'm';
-inline constexpr char kStateSuffix = 's';
+std::string manifests(std::string_view name, std::uint64_t run);
+std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member);
+std::string states(std::string_view name, std::uint64_t run);
+std::string state(std::string_view name, std::uint64_t run, std::uint64_t member);
+
+enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
+ShareRecord kind_of(std::string_view record_key);
 
 std::string newest_run(std::string_view name);
 std::string run_size(std::string_view name, std::uint64_t run);

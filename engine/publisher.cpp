@@ -1,6 +1,7 @@
 #include "engine/publisher.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/random.hpp"
@@ -10,6 +11,7 @@
 namespace shardwire::engine {
 namespace {
 
+constexpr Seconds kAnnounceLimit{10};
 constexpr Seconds kLeaveLimit{2};
 
 void check_options(const std::string& name, const ShareOptions& options) {
@@ -104,24 +106,14 @@ void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline)
   binding_ = std::move(binding);
 }
 
-/// The older buffer, unless only that one has readers: then the trainer need not wait for them.
-std::uint32_t Publisher::next_buffer() const {
-  if (!options_.copy) return 0;
-  const std::uint32_t older = buffers_[1].version < buffers_[0].version ? 1 : 0;
-  const auto leased = [this](std::uint32_t index) {
-    return volume_->leases->leased(buffers_.at(index).publication);
-  };
-  return leased(older) && !leased(1 - older) ? 1 - older : older;
-}
-
 void Publisher::announce_manifest(const Deadline& deadline) {
   const Manifest& manifest = binding_->manifest();
   if (announced_manifest_ == manifest.id) return;
   const record::MemberT now = state();
-  const std::string key = names::member(name_, now.run, now.id) + names::kManifestSuffix;
+  const std::string key = names::manifest(name_, now.run, now.id);
   const auto result = volume_->directory->transact({.writes = {{key, encode(manifest)}}}, deadline);
   announced_manifest_ = manifest.id;
-  if (first_announced_at_ == 0) first_announced_at_ = result.revision;
+  if (first_announced_.revision == 0) first_announced_ = result;
 }
 
 void Publisher::publish(std::uint64_t version) {
@@ -133,21 +125,33 @@ void Publisher::publish(std::uint64_t version) {
   if (provider_ && !binding_->serves(parts)) rebind(parts, call.deadline());
   announce_manifest(call.deadline());
 
-  const std::uint32_t index = next_buffer();
+  const std::uint32_t index = options_.copy && buffers_[1].version < buffers_[0].version ? 1 : 0;
   Buffer& buffer = buffers_.at(index);
   vacate(buffer, call.deadline());
   binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
   buffer.version = version;
   buffer.publication = random_id();
   std::unique_lock lock(mutex_);
-  state_.since = first_announced_at_;
+  const bool first = std::exchange(state_.since, first_announced_.revision) == 0;
   state_.latest = version;
   state_.offered.push_back(version);
   const record::MemberT now = state_;
   lock.unlock();
   volume_->leases->offer(buffer.publication, {now.id, version, binding_->manifest().id, index},
                          binding_);
-  volume_->directory->transact({.writes = {state_record(name_, now)}}, call.deadline());
+  announce_state(now, first, call.deadline().within(kAnnounceLimit));
+}
+
+void Publisher::announce_state(const record::MemberT& state, bool first, const Deadline& deadline) {
+  try {
+    volume_->directory->transact({.writes = {state_record(name_, state)}}, deadline);
+    if (first) record_completion(*volume_->directory, name_, state, deadline);
+  } catch (const Error& error) {
+    // The version is on offer, and the directory announces it again once the registry is back.
+    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    log(LogLevel::Warning, fmt::format("version {} of '{}' is not announced yet: {}", state.latest,
+                                       name_, error.what()));
+  }
 }
 
 void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
@@ -155,18 +159,23 @@ void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
   const record::MemberT now = state();
   if (readers < 0) invalid("readers cannot be {}", readers);
   if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
-  const std::vector<registry::Range> reads = {{names::pulls(name_, now.run)}};
+  // Each read brings only the records that are new. The first skips those from before this rank,
+  // which a named run may have left when it restarted from an earlier version.
+  registry::Result seen{.revision = first_announced_.revision, .epoch = first_announced_.epoch};
+  std::set<std::string> pulled;
   while (true) {
-    const auto result = volume_->directory->transact({.reads = reads}, call.deadline());
-    const auto pulled =
-        std::ranges::count_if(result.ranges.front().records, [&](const auto& entry) {
-          return net::decode<record::PulledT>(entry.value).version >= now.latest;
-        });
-    if (pulled >= readers) return;
-    volume_->directory->await_change(reads, result, call.deadline());
+    const std::vector<registry::Range> reads = {
+        {names::pulls(name_, now.run), true, seen.revision}};
+    seen = volume_->directory->transact({.reads = reads, .epoch = seen.epoch}, call.deadline());
+    for (const registry::Record& record : seen.ranges.front().records) {
+      if (net::decode<record::PulledT>(record.value).version >= now.latest)
+        pulled.insert(record.key);
+    }
+    if (std::ssize(pulled) >= readers) return;
+    volume_->directory->await_change(reads, seen, call.deadline());
     call.deadline().check(
-        fmt::format("waiting for readers: {} of {} have pulled version {} of '{}'", pulled, readers,
-                    now.latest, name_));
+        fmt::format("waiting for readers: {} of {} have pulled version {} of '{}'", pulled.size(),
+                    readers, now.latest, name_));
   }
 }
 

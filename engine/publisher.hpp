@@ -40,8 +40,9 @@ class Publisher : Immovable {
   void withdraw(Buffer& buffer);
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
-  [[nodiscard]] std::uint32_t next_buffer() const;
+
   void announce_manifest(const Deadline& deadline);
+  void announce_state(const record::MemberT& state, bool first, const Deadline& deadline);
 
   std::shared_ptr<VolumeCore> volume_;
   std::string name_;
@@ -54,7 +55,7 @@ class Publisher : Immovable {
   std::vector<Part> fixed_parts_;
   std::shared_ptr<Binding> binding_;
   std::uint64_t announced_manifest_ = 0;
-  std::uint64_t first_announced_at_ = 0;
+  registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
   std::array<Buffer, 2> buffers_;
 
   mutable std::mutex mutex_;

@@ -28,4 +28,13 @@ PutVersion choose_put_version(const Entry& entry, bool whole, std::optional<std:
   return version;
 }
 
+std::vector<ManifestPtr> superseded_puts(const std::string& key, std::vector<ManifestPtr> puts) {
+  if (puts.empty() || puts.front()->version == puts.back()->version) return {};
+  const Located newest = locate_put(key, puts);
+  if (newest.problem) return {};
+  const PutVersion version = newest.holders.front().manifest->version;
+  std::erase_if(puts, [&](const ManifestPtr& put) { return put->version >= version; });
+  return puts;
+}
+
 }  // namespace shardwire::engine

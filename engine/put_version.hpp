@@ -12,4 +12,7 @@ namespace shardwire::engine {
 PutVersion choose_put_version(const Entry& entry, bool whole, std::optional<std::uint64_t> asked,
                               const std::vector<ManifestPtr>& existing, std::uint64_t revision);
 
+/// Those of a key's puts that are older than its newest complete version.
+std::vector<ManifestPtr> superseded_puts(const std::string& key, std::vector<ManifestPtr> puts);
+
 }  // namespace shardwire::engine

@@ -23,9 +23,13 @@ class ReleaseSignal {
             }};
   }
 
-  void wait(const Deadline& deadline, std::string_view activity) const {
+  [[nodiscard]] bool try_wait(const Deadline& deadline) const {
     std::unique_lock lock(state_->mutex);
-    deadline.wait(state_->changed, lock, [this] { return state_->holds == 0; }, activity);
+    return deadline.try_wait(state_->changed, lock, [this] { return state_->holds == 0; });
+  }
+
+  void wait(const Deadline& deadline, std::string_view activity) const {
+    if (!try_wait(deadline)) deadline.fail_timeout(activity);
   }
 
  private:

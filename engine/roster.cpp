@@ -1,6 +1,9 @@
 #include "engine/roster.hpp"
 
+#include <algorithm>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "core/random.hpp"
 #include "engine/names.hpp"
@@ -19,24 +22,28 @@ std::uint64_t run_named(const std::string& run) {
 
 /// Erases what earlier runs left behind, if none of their members remains.
 registry::Transaction clean_up(const std::string& name) {
-  return {.conditions = {{names::share(name)}},
-          .erases = {{names::newest_run(name)}, {names::pulls(name)}}};
+  return {.conditions = {{names::members(name)}},
+          .erases = {{names::share(name)}, {names::newest_run(name)}, {names::pulls(name)}}};
 }
 
 void check_name_is_free(registry::Directory& directory, const std::string& name,
                         const Deadline& deadline) {
   registry::Transaction transaction = clean_up(name);
-  transaction.reads = {{names::puts_starting(name + '/')}, {names::shares_starting(name + '/')}};
+  transaction.reads = {{.key = names::puts_starting(name + '/'), .count_only = true},
+                       {names::shares_starting(name + '/')}};
   for (const std::string& outer : names::ancestors(name)) {
     transaction.reads.push_back({names::share(outer)});
   }
-  for (Range& range : transaction.reads) range.count_only = true;
   const registry::Result result = directory.transact(std::move(transaction), deadline);
   if (result.ranges.front().count > 0) {
     invalid("cannot share '{0}': keys were put under '{0}/'; delete them first", name);
   }
   for (const registry::RangeResult& range : result.ranges) {
-    if (range.count > 0) invalid("cannot share '{}': it lies inside or around another share", name);
+    for (const registry::Record& record : range.records) {
+      if (names::kind_of(record.key) != names::ShareRecord::State) continue;
+      invalid("cannot share '{}': its keys would mix with those of another share, '{}'", name,
+              names::name_in(record.key));
+    }
   }
 }
 
@@ -98,7 +105,7 @@ bool try_claim(registry::Directory& directory, const std::string& name, record::
 }  // namespace
 
 registry::Record state_record(const std::string& name, const record::MemberT& state) {
-  return {names::member(name, state.run, state.id) + names::kStateSuffix, net::encode(state)};
+  return {names::state(name, state.run, state.id), net::encode(state)};
 }
 
 record::MemberT join_run(registry::Directory& directory, const std::string& name,
@@ -114,9 +121,30 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
   return state;
 }
 
+void record_completion(registry::Directory& directory, const std::string& name,
+                       const record::MemberT& state, const Deadline& deadline) {
+  // Counting first spares all but the last few ranks from reading every other's state.
+  const Range manifests{.key = names::manifests(name, state.run), .count_only = true};
+  const auto announced = directory.transact({.reads = {manifests}}, deadline).ranges.front().count;
+  if (std::cmp_less(announced, state.world_size)) return;
+  const auto result = directory.transact({.reads = {{names::states(name, state.run)}}}, deadline);
+  std::set<std::int64_t> published;
+  record::CompletedT completed{.run = state.run};
+  for (const registry::Record& record : result.ranges.front().records) {
+    const auto member = net::decode<record::MemberT>(record.value);
+    if (member.since != 0) published.insert(member.rank);
+    completed.revision = std::max(completed.revision, member.since);
+  }
+  if (std::ssize(published) < state.world_size) return;
+
+  directory.transact({.writes = {{names::completed(name), net::encode(completed), true}}},
+                     deadline);
+}
+
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline) {
-  directory.submit({.erases = {{names::member(name, state.run, state.id)}}},
+  directory.submit({.erases = {{names::state(name, state.run, state.id)},
+                               {names::manifest(name, state.run, state.id)}}},
                    [](const auto&, const auto&) {});
   directory.transact(clean_up(name), deadline);
 }

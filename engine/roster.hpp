@@ -15,6 +15,10 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
 /// The record that holds a member's state.
 registry::Record state_record(const std::string& name, const record::MemberT& state);
 
+/// After a member's first publish: if that completed its run, notes that earlier runs are over.
+void record_completion(registry::Directory& directory, const std::string& name,
+                       const record::MemberT& state, const Deadline& deadline);
+
 /// Erases the member's records. The last member to leave erases the share's durable ones too.
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline);

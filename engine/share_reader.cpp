@@ -1,6 +1,7 @@
 #include "engine/share_reader.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/text.hpp"
@@ -37,7 +38,7 @@ class ShareReader::Negotiation {
         deadline_(deadline),
         given_view_(std::move(view)) {}
 
-  std::uint64_t run() {
+  std::optional<std::uint64_t> run() {
     for (bool waits = false;;) {
       const std::exception_ptr failure = attempt([&] {
         if (waits) wait();
@@ -49,6 +50,7 @@ class ShareReader::Negotiation {
         return other.ready && other.run == vote_.run && other.version == vote_.version;
       };
       if (std::ranges::all_of(votes, agrees)) return vote_.version;
+      if (!wanted_.waits_for_version) return {};
       waits = !vote_.ready;
       for (const Vote& other : votes) {
         if (other.run != vote_.run || other.version <= vote_.version) continue;
@@ -83,16 +85,16 @@ class ShareReader::Negotiation {
 
   void round() {
     vote_.ready = false;
+    silent_ = false;
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
                         : reader_.client_.catalog.find_share(reader_.name_, deadline_);
     const Run& run = view_->run();
-    // A run that has been superseded stays so, even when its successor has gone.
-    if (!run.complete() ||
-        (run.id != reader_.run_ && run.completed_at < reader_.run_completed_at_)) {
+    if (!run.complete()) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, run.missing);
       }
       leases_.release();
+      reader_.plan_.reset();
       vote_ = {};
       return;
     }
@@ -102,8 +104,9 @@ class ShareReader::Negotiation {
     }
     reader_.plan_for(run);
     while (true) {
-      const std::uint64_t highest =
-          leases_.ask_for_version(*reader_.plan_, vote_.version, deadline_);
+      const std::optional<std::uint64_t> answer = ask();
+      if (!answer) return;
+      const std::uint64_t highest = *answer;
       if (wanted_.exact && highest > wanted_.min_version) {
         fail(ErrorCode::VersionRevoked, "version {} is no longer offered; the next is {} or later",
              wanted_.min_version, highest);
@@ -113,6 +116,20 @@ class ShareReader::Negotiation {
       deadline_.check(activity());
     }
     vote_.ready = leases_.granted() && leases_fit(run);
+  }
+
+  /// None if a volume is silent for long: a restarted job may have replaced it by now.
+  std::optional<std::uint64_t> ask() {
+    try {
+      return leases_.ask_for_version(*reader_.plan_, vote_.version,
+                                     deadline_.within(answer_limit_));
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
+      silent_ = true;
+      answer_limit_ *= 2;
+      leases_.release();
+      return {};
+    }
   }
 
   /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
@@ -132,6 +149,7 @@ class ShareReader::Negotiation {
   }
 
   void wait() {
+    if (silent_) return;
     const Deadline slice = deadline_.within(slice_);
     slice_ = std::min(slice_ * 2, kLongestSlice);
     if (!leases_.granted()) return leases_.await_version(vote_.version, slice);
@@ -152,8 +170,7 @@ class ShareReader::Negotiation {
   [[nodiscard]] std::string activity() const {
     const Run& run = view_->run();
     if (vote_.run == 0) {
-      return "waiting for the trainers: " +
-             (run.complete() ? "the newest run has gone" : run.missing);
+      return "waiting for the trainers: " + run.missing;
     }
     return fmt::format("waiting for version {}{}; all ranks have reached {}", vote_.version,
                        wanted_.exact ? "" : " or later", run.reached);
@@ -167,20 +184,22 @@ class ShareReader::Negotiation {
   ShareViewPtr view_;
   Vote vote_;
   Seconds slice_ = kFirstSlice;
+  Seconds answer_limit_ = kLongestSlice;
+  bool silent_ = false;
 };
 
 ShareReader::ShareReader(ClientCore& client, std::string name, std::vector<Request> requests,
                          bool strict)
     : client_(client), name_(std::move(name)), requests_(std::move(requests)), strict_(strict) {}
 
-std::uint64_t ShareReader::acquire(LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
-                                   const Deadline& deadline) {
+std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted& wanted,
+                                                  ShareViewPtr view, const Deadline& deadline) {
   return Negotiation(*this, leases, wanted, std::move(view), deadline).run();
 }
 
 void ShareReader::plan_for(const Run& run) {
   run_ = run.id;
-  run_completed_at_ = run.completed_at;
+
   std::vector<std::uint64_t> manifests = manifest_ids(run);
   if (plan_ && manifests == planned_manifests_) return;
 

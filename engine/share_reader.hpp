@@ -20,11 +20,13 @@ class ShareReader : Immovable {
     std::uint64_t min_version = 0;
     bool exact = false;
     bool waits_for_ranks = true;  ///< Otherwise a run that is not complete is an error.
+    bool waits_for_version = true;
     const AllGather* group = nullptr;
   };
-  /// Returns the version that `leases` then hold. `view`, if given, saves the first look-up.
-  std::uint64_t acquire(LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
-                        const Deadline& deadline);
+  /// Returns the version that `leases` then hold; none only if it may not wait for one. `view`, if
+  /// given, saves the first look-up.
+  std::optional<std::uint64_t> acquire(LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
+                                       const Deadline& deadline);
 
   // After `acquire`:
   [[nodiscard]] ReadPlan& plan() const { return *plan_; }
@@ -41,7 +43,7 @@ class ShareReader : Immovable {
   bool strict_;
 
   std::uint64_t run_ = 0;
-  std::uint64_t run_completed_at_ = 0;
+
   std::vector<std::uint64_t> planned_manifests_;
   std::vector<std::string> missing_keys_;
   std::unique_ptr<ReadPlan> plan_;

@@ -97,12 +97,14 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
   view.revision_ = result.revision;
   for (const registry::Record& record : range.records) {
     view.record_keys_.insert(record.key);
-    const std::string member = record.key.substr(0, record.key.size() - 1);
-    if (record.key.back() == names::kManifestSuffix) {
-      view.manifests_[member] = std::make_shared<Manifest>(decode_manifest(record.value));
-    } else if (record.key.back() == names::kStateSuffix) {
-      view.states_[member] =
-          std::make_shared<record::MemberT>(net::decode<record::MemberT>(record.value));
+    const names::ShareRecord kind = names::kind_of(record.key);
+    if (kind == names::ShareRecord::Completed) {
+      view.completed_ = net::decode<record::CompletedT>(record.value);
+    } else if (kind == names::ShareRecord::Manifest) {
+      view.manifests_[record.key] = std::make_shared<Manifest>(decode_manifest(record.value));
+    } else if (kind == names::ShareRecord::State) {
+      const auto state = net::decode<record::MemberT>(record.value);
+      view.states_[state.id] = std::make_shared<record::MemberT>(state);
     }
   }
   if (view.record_keys_.size() != range.count) return {};
@@ -113,13 +115,20 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
 void ShareView::choose_run() {
   std::map<std::uint64_t, Run> runs;
   for (const auto& [member, state] : states_) {
-    const auto manifest = manifests_.find(member);
+    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
     if (state->since == 0 || manifest == manifests_.end()) continue;
     Run& run = runs.try_emplace(state->run, Run{run_.name, state->run}).first->second;
     run.members.push_back({state, manifest->second});
   }
   if (runs.empty()) return;
-  for (auto& [id, run] : runs) summarise(run);
+  for (auto& [id, run] : runs) {
+    summarise(run);
+    // A run that has been superseded stays so, even when its successor has gone.
+    if (run.complete() && id != completed_.run && run.completed_at < completed_.revision) {
+      run.completed_at = 0;
+      run.missing = "its newest run has gone, or has lost a rank";
+    }
+  }
   run_ = std::move(std::ranges::max_element(runs, {}, [](const auto& entry) {
                      return std::pair(entry.second.completed_at, last_joined(entry.second));
                    })->second);

@@ -57,9 +57,9 @@ class ShareView {
 
   std::uint64_t epoch_ = 0;
   std::uint64_t revision_ = 0;
-  // By the member's record prefix.
-  std::map<std::string, std::shared_ptr<const record::MemberT>> states_;
-  std::map<std::string, ManifestPtr> manifests_;
+  record::CompletedT completed_;
+  std::map<std::uint64_t, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
+  std::map<std::string, ManifestPtr> manifests_;                            ///< By record key.
   std::set<std::string> record_keys_;
   Run run_;
 };

@@ -12,6 +12,10 @@ namespace {
 
 constexpr Seconds kRecordLimit{2};
 
+const AllGather* group_of(const PullOptions& options) {
+  return options.group ? &options.group : nullptr;
+}
+
 bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& right) {
   return std::ranges::equal(left, right, [](const Part& a, const Part& b) {
     return a.tensor.data == b.tensor.data && same_form(a, b);
@@ -33,8 +37,14 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
   bind(std::move(parts));
 }
 
-std::shared_ptr<Call> Subscriber::begin_call(Seconds timeout) {
-  return std::make_shared<Call>(client_->gate, gate_, timeout);
+std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
+  try {
+    return std::make_shared<Call>(client_->gate, gate_, options.read.timeout);
+  } catch (...) {
+    // The other ranks are waiting for this one's vote.
+    exchange_votes(group_of(options), {}, std::current_exception());
+    throw;
+  }
 }
 
 void Subscriber::bind(std::vector<Part> parts) {
@@ -52,21 +62,23 @@ void Subscriber::bind(std::vector<Part> parts) {
 
 Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
   try {
-    const Turnstile::Turn turn(turnstile_, deadline);
-    return pull_in_turn(options, deadline);
+    return pull_unnamed(options, deadline);
   } catch (const Error& error) {
     throw in_context(fmt::format("cannot pull '{}'", name_), error);
   }
 }
 
-Report Subscriber::pull_in_turn(const PullOptions& options, const Deadline& deadline) {
+Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& deadline) {
   const auto start = Clock::now();
-  const AllGather* group = options.group ? &options.group : nullptr;
+  const AllGather* group = group_of(options);
+  std::optional<Turnstile::Turn> turn;
   // This also keeps a rank from holding leases while another has not even called.
   exchange_votes(group, {}, attempt([&] {
                    if (options.version && options.min_version) {
                      invalid("give version or min_version, not both");
                    }
+                   deadline.check("before the pull could start");
+                   turn.emplace(turnstile_, deadline);
                    if (provider_) bind(provider_());
                  }));
 
@@ -75,7 +87,7 @@ Report Subscriber::pull_in_turn(const PullOptions& options, const Deadline& dead
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
       .group = group};
-  const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline);
+  const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline).value();
 
   Report report;
   const std::exception_ptr failure = attempt([&] {

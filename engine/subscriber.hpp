@@ -17,7 +17,7 @@ class Subscriber : Immovable {
              PartsProvider provider, const SubscribeOptions& options);
 
   [[nodiscard]] ClientCore& client() const { return *client_; }
-  [[nodiscard]] std::shared_ptr<Call> begin_call(Seconds timeout);
+  [[nodiscard]] std::shared_ptr<Call> begin_call(const PullOptions& options);
   Report pull(const PullOptions& options, const Deadline& deadline);
 
   [[nodiscard]] std::optional<std::uint64_t> version() const;
@@ -26,7 +26,7 @@ class Subscriber : Immovable {
 
  private:
   void bind(std::vector<Part> parts);
-  Report pull_in_turn(const PullOptions& options, const Deadline& deadline);
+  Report pull_unnamed(const PullOptions& options, const Deadline& deadline);
   void record_pulled(std::uint64_t version);
   std::optional<std::uint64_t> replace_version(std::optional<std::uint64_t> version);
 

@@ -9,11 +9,6 @@
 
 namespace shardwire {
 namespace engine {
-namespace {
-
-constexpr std::size_t kMaxThreads = 64;
-
-}  // namespace
 
 void Task::run() {
   std::unique_lock lock(mutex_);
@@ -22,7 +17,6 @@ void Task::run() {
   if (!body) return;
   std::exception_ptr failure;
   try {
-    if (stop_.stop_requested()) fail(ErrorCode::Cancelled, "the call was cancelled");
     body();
   } catch (...) {
     failure = std::current_exception();
@@ -46,6 +40,7 @@ void Task::run() {
 }
 
 void Task::cancel() {
+  if (!home_.is_current()) return;
   stop_.request_stop();
   run();
   std::unique_lock lock(mutex_);
@@ -92,7 +87,8 @@ struct TaskPool::Queue {
   }
 };
 
-TaskPool::TaskPool() : queue_(std::make_shared<Queue>()) {}
+TaskPool::TaskPool(std::size_t max_threads)
+    : max_threads_(max_threads), queue_(std::make_shared<Queue>()) {}
 
 TaskPool::~TaskPool() {
   close();
@@ -100,7 +96,7 @@ TaskPool::~TaskPool() {
 
 void TaskPool::submit(std::shared_ptr<Task> task) {
   const std::lock_guard lock(queue_->mutex);
-  if (queue_->tasks.size() >= queue_->idle && queue_->threads.size() < kMaxThreads) {
+  if (queue_->tasks.size() >= queue_->idle && queue_->threads.size() < max_threads_) {
     queue_->threads.push_back(start_thread("shardwire-call", [queue = queue_] { queue->work(); }));
   }
   queue_->tasks.push_back(std::move(task));

@@ -11,17 +11,18 @@
 #include <vector>
 
 #include "core/deadline.hpp"
+#include "core/process_bound.hpp"
 
 namespace shardwire::engine {
 
 /// The state behind a Handle.
 class Task : Immovable {
  public:
-  /// `stop` makes a running `body` end soon.
+  /// `stop` makes `body` end soon, or at once if it has yet to begin.
   Task(std::function<void()> body, std::stop_source stop)
       : body_(std::move(body)), stop_(std::move(stop)) {}
 
-  /// Runs the body, unless that has begun or the task was cancelled.
+  /// Runs the body, unless that has begun.
   void run();
   void cancel();
   bool wait(const Deadline& deadline);
@@ -34,6 +35,7 @@ class Task : Immovable {
   std::condition_variable_any ended_;
   std::function<void()> body_;
   std::stop_source stop_;
+  HomeProcess home_;
   bool done_ = false;
   std::exception_ptr failure_;
   std::vector<std::function<void()>> callbacks_;
@@ -42,7 +44,7 @@ class Task : Immovable {
 /// Threads for calls that block. They start on demand, up to a cap, and sleep when idle.
 class TaskPool : Immovable {
  public:
-  TaskPool();
+  explicit TaskPool(std::size_t max_threads);
   ~TaskPool();
 
   void submit(std::shared_ptr<Task> task);
@@ -51,6 +53,7 @@ class TaskPool : Immovable {
 
  private:
   struct Queue;
+  std::size_t max_threads_;
   std::shared_ptr<Queue> queue_;
 };
 

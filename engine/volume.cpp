@@ -9,7 +9,7 @@
 namespace shardwire {
 
 Volume::Volume(const std::string& registry, const VolumeOptions& options)
-    : core_(std::make_shared<engine::VolumeCore>(registry, options)) {}
+    : core_(make_process_bound<engine::VolumeCore>(registry, options)) {}
 
 void Volume::put(const std::string& key, const TensorView& tensor, const PutOptions& options) {
   put(Part{key, tensor}, options);
@@ -43,14 +43,14 @@ TensorView Volume::empty(const Shape& shape, DType dtype) {
 
 Share Volume::share(const std::string& name, std::vector<Part> parts, const ShareOptions& options) {
   return Share(
-      std::make_shared<engine::Publisher>(core_, name, std::move(parts), nullptr, options));
+      make_process_bound<engine::Publisher>(core_, name, std::move(parts), nullptr, options));
 }
 
 Share Volume::share(const std::string& name, PartsProvider parts, const ShareOptions& options) {
   if (!parts) invalid("share needs parts");
   std::vector<Part> first = parts();
-  return Share(std::make_shared<engine::Publisher>(core_, name, std::move(first), std::move(parts),
-                                                   options));
+  return Share(make_process_bound<engine::Publisher>(core_, name, std::move(first),
+                                                     std::move(parts), options));
 }
 
 std::string Volume::address() const {

@@ -56,6 +56,7 @@ VolumeCore::~VolumeCore() {
 }
 
 void VolumeCore::close() {
+  if (gate.in_forked_child()) return;
   gate.close();
   std::call_once(closed_, [this] {
     directory->close();

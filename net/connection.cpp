@@ -16,6 +16,24 @@ constexpr std::chrono::seconds kAuthenticationLimit{5};
 constexpr int kReadsPerTurn = 64;
 constexpr std::int64_t kHeaderBytes = sizeof(FrameHeader);
 
+/// Drops the data of a request that this release does not know, so that it can be refused.
+class Discard final : public Payload {
+ public:
+  explicit Discard(std::int64_t size) : size_(size), remaining_(size) {}
+
+  [[nodiscard]] std::int64_t size() const override { return size_; }
+  ssize_t pump(int socket) override {
+    Bytes buffer(std::min(remaining_, 64 * kKiB));
+    const ssize_t count = receive_some(socket, buffer);
+    if (count > 0) remaining_ -= count;
+    return count;
+  }
+
+ private:
+  std::int64_t size_;
+  std::int64_t remaining_;
+};
+
 bool is_reply(const FrameHeader& header) {
   const auto verb = static_cast<wire::Verb>(header.verb);
   return verb == wire::Verb::Reply || verb == wire::Verb::Failure;
@@ -226,6 +244,8 @@ void Connection::admit_frame() {
     if (const auto call = pending_.find(header.call); call != pending_.end()) {
       sink = call->second.sink;
     }
+  } else if (header.payload_size > 0) {
+    sink = std::make_shared<Discard>(header.payload_size);
   }
   if (header.payload_size != (sink ? sink->size() : 0)) {
     invalid("it sent {} bytes of data that do not fit the request", header.payload_size);

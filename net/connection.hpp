@@ -91,6 +91,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   void close();
 
   [[nodiscard]] bool closed() const;
+  /// Why a Unix socket, which answers at once, could not be dialled; else 0.
+  [[nodiscard]] int dial_errno() const { return closed() ? dial_errno_ : 0; }
   /// Only once a reply has come.
   [[nodiscard]] int socket() const { return watch_->fd(); }
 

@@ -37,6 +37,7 @@ Server::~Server() {
 }
 
 void Server::close() {
+  if (!home_.is_current()) return;
   // With the thread stopped first, no client sees the others' records vanish one by one.
   network_.reactor->stop();
   {
@@ -99,7 +100,7 @@ void Server::answer(const Transaction& transaction, bool committed,
 }  // namespace registry
 
 Registry::Registry(const RegistryOptions& options)
-    : server_(std::make_shared<registry::Server>(options)) {}
+    : server_(make_process_bound<registry::Server>(options)) {}
 
 std::string Registry::address() const {
   return server_->address();

@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "core/process_bound.hpp"
 #include "net/listener.hpp"
 #include "registry/store.hpp"
 #include "shardwire/registry.hpp"
@@ -34,6 +35,7 @@ class Server : Immovable {
   void wake(const Store::Keys& changed);
   void answer(const Transaction& transaction, bool committed, const net::Responder& responder);
 
+  HomeProcess home_;
   net::Network network_;
   std::mutex mutex_;
   Store store_;

@@ -157,7 +157,7 @@ std::shared_ptr<Channel> connect_local(const net::Network& network, const std::s
   const std::string peer = "the volume at " + address;
   auto connection =
       net::Connection::dial(network, {net::SocketAddress::abstract(details.socket)}, peer);
-  if (connection->closed()) {
+  if (connection->dial_errno() == ECONNREFUSED) {
     fail(ErrorCode::Unsupported, "{} is on another host or in another network namespace", peer);
   }
   connection->call(wire::Verb::MapRegions, net::encode(wire::RegionListT{}), deadline);

@@ -31,7 +31,8 @@ struct VolumeOptions {
 struct PutOptions {
   /// Without it a whole tensor replaces the newest version, and a shard is version 0.
   std::optional<std::uint64_t> version;
-  /// False registers the memory in place. It must not change until the key is replaced or deleted.
+  /// False registers the memory in place. It must not change until the key is deleted, or every
+  /// put of a newer version has returned.
   bool copy = true;
   Seconds timeout = kDefaultTimeout;
 };

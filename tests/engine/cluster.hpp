@@ -9,6 +9,8 @@
 
 namespace shardwire::test {
 
+inline constexpr auto kInvalid = ErrorCode::InvalidArgument;
+
 /// A registry, two volumes and a client, all in this process.
 class Cluster : public ::testing::Test {
  protected:

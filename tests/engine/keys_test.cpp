@@ -1,4 +1,7 @@
 // put, get and the calls about keys.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <cstring>
 #include <future>
 
@@ -13,7 +16,6 @@ namespace {
 using Keys = Cluster;
 using BadInput = Cluster;
 using Properties = Cluster;
-constexpr auto kInvalid = ErrorCode::InvalidArgument;
 
 TEST_F(Keys, GetsWholeSlicedFlatAndScalar) {
   volume.put(source_part("w", {6, 7, 8}));
@@ -147,6 +149,54 @@ TEST_F(Keys, DeletingWaitsForReadersOfMemoryPutInPlace) {
   EXPECT_TRUE(holds(out, 1));
   EXPECT_TRUE(deleted.get());
   EXPECT_TRUE(memory.expired());
+}
+
+TEST_F(Keys, CompletingAVersionWaitsForReadersOfEveryOwnersMemory) {
+  const PutOptions first{.version = 1, .copy = false};
+  const PutOptions next{.version = 2, .copy = false};
+  volume.put(source_part("w", {4, 2}, rows(0, 2, 2)), first);
+  second.put(source_part("w", {4, 2}, rows(2, 2, 2)), first);
+  volume.put(source_part("w", {4, 2}, rows(0, 2, 2), 2), next);
+  std::future<void> put;
+  client.get(poisoned_part("w", {4, 2}, rows(0, 2, 2)), {.progress = [&](auto, auto) {
+               put = std::async(std::launch::async, [&] {
+                 second.put(source_part("w", {4, 2}, rows(2, 2, 2), 2), next);
+               });
+               EXPECT_EQ(put.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+             }});
+  put.get();
+  EXPECT_EQ(volume.counters().at("leases"), 0);
+}
+
+TEST_F(Keys, AReplacedValueDoesNotComeBack) {
+  for (int round = 0; round < 20; ++round) {
+    volume.put(source_part("w", {4}));
+    Volume(registry.address()).put(source_part("w", {4}, {}, 2));
+    EXPECT_EQ(volume.counters().at("publications"), 0);
+  }
+}
+
+TEST_F(Keys, RepeatingAPutAsACopyLetsGoOfTheCallersMemory) {
+  const Part part = source_part("w", {4});
+  volume.put(part, {.version = 1, .copy = false});
+  volume.put(part, {.version = 1});
+  fill(part, 2);
+  EXPECT_TRUE(holds({"w", client.get("w")}, 1));
+}
+
+TEST_F(Keys, AForkedChildCannotHarmItsParent) {
+  volume.put(source_part("w", {4}));
+  const pid_t child = ::fork();
+  if (child == 0) {
+    volume.close();
+    client.close();
+    registry.close();
+    ::_exit(0);
+  }
+  int status = -1;
+  ASSERT_EQ(::waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(holds({"w", client.get("w")}, 1));
 }
 
 TEST_F(Keys, ReplacedCopiesGiveTheirMemoryBack) {

@@ -72,13 +72,8 @@ TEST_P(Races, AFrozenReaderIsRevokedAndTheTrainerGoesOn) {
   worker->await_frozen();
   for (const auto& trainer : trainers) trainer->run("update 2 5");
   worker->thaw();
-  if (memory() == "copy") {
-    // The trainers went on in their other buffer, so there was nothing to revoke.
-    EXPECT_EQ(worker->answer(), "1");
-  } else {
-    const std::string answer = worker->answer();
-    EXPECT_TRUE(answer.starts_with("VersionRevoked: cannot pull 'model'")) << answer;
-  }
+  const std::string answer = worker->answer();
+  EXPECT_TRUE(answer.starts_with("VersionRevoked: cannot pull 'model'")) << answer;
   EXPECT_EQ(worker->ask("pull 2"), "5");
 }
 
@@ -94,6 +89,19 @@ TEST_P(Races, ADeadReadersLeaseEndsWithIt) {
   worker->kill();
   EXPECT_EQ(trainers[0]->ask("update 2 3"), "ok");
   EXPECT_TRUE(eventually([&] { return trainers[0]->counter("leases") == 0; }));
+}
+
+TEST_P(Races, AHungTrainerDoesNotHideTheRunThatReplacedIt) {
+  const Shape shape = {16, 16};
+  const auto hung = start_trainers(shape, 60);
+  for (const auto& trainer : hung) trainer->run("update 95 95");
+  const auto worker = start_worker(shape, 0);
+  EXPECT_EQ(worker->ask("pull 0"), "95");
+  hung[0]->freeze();
+  worker->send("pull 0");
+  const auto restarted = start_trainers(shape, 60);
+  for (const auto& trainer : restarted) trainer->run("update 90 90");
+  EXPECT_EQ(worker->answer(), "90");
 }
 
 TEST_P(Races, AKeyThatIsPutAgainAndAgainIsReadWhole) {

@@ -1,5 +1,6 @@
 // share and subscribe.
 #include <barrier>
+#include <fstream>
 #include <future>
 #include <thread>
 
@@ -7,8 +8,6 @@
 
 namespace shardwire::test {
 namespace {
-
-constexpr auto kInvalid = ErrorCode::InvalidArgument;
 
 /// One rank of "model", holding half the rows of "w". Version v is filled with seed v + `salt`.
 struct Trainer {
@@ -282,6 +281,66 @@ TEST_F(Shares, ANewRunWinsWithALowerVersion) {
   EXPECT_TRUE(holds(out, 90));
   new_run.close();
   EXPECT_TRUE(times_out({"newest run has gone"}));
+  EXPECT_FALSE(Client(registry.address()).exists("model/w"));
+}
+
+TEST_F(Shares, ARestartedNamedRunDoesNotCountOldPulls) {
+  Share old_rank = volume.share("model", {source_part("w", {8, 4})}, {.run = "job"});
+  old_rank.publish(95);
+  subscription.pull();
+  Share new_rank = second.share("model", {source_part("w", {8, 4})}, {.run = "job"});
+  old_rank.close();
+  new_rank.publish(90);
+  EXPECT_TRUE(
+      fails_with(ErrorCode::Timeout, {"0 of 1"}, [&] { new_rank.wait_pulled(1, Seconds(0.2)); }));
+}
+
+TEST_F(Shares, APublishSurvivesTheRegistrysRestart) {
+  const Part part = source_part("w", {8, 4});
+  Share share = volume.share("model", {part});
+  share.publish(1);
+  registry.close();
+  share.update(2, [&] { fill(part, 2); });
+  const Registry restarted({.listen = registry.address()});
+  Client later(restarted.address());
+  EXPECT_EQ(later.wait("model/w", Seconds(60)).version, 2);
+  EXPECT_TRUE(holds({"", later.get("model/w")}, 2));
+}
+
+TEST_F(Shares, AReadOfTwoSharesHoldsNeitherWhileItWaits) {
+  const ShareOptions patient{.patience = Seconds(3600)};
+  Share actor = volume.share("actor", {source_part("w", {4})}, patient);
+  Share critic = volume.share("critic", {source_part("w", {4})}, patient);
+  actor.publish(1);
+  critic.publish(1);
+  critic.retract();
+  auto read = client.fetch_async({{"actor/w"}, {"critic/w"}});
+  EXPECT_FALSE(read.done(Seconds(0.1)));
+  actor.publish(2);
+  critic.publish(2);
+  const Fetched fetched = read.wait();
+  EXPECT_EQ(fetched.values[0].version, 2);
+  EXPECT_EQ(fetched.values[1].version, 2);
+}
+
+TEST_F(Shares, AnIdleSubscriptionLetsGoOfATrainerThatHasLeft) {
+  const auto mappings = [] {
+    std::ifstream maps("/proc/self/maps");
+    int count = 0;
+    for (std::string line; std::getline(maps, line);) {
+      if (line.find("memfd:shardwire") != std::string::npos) ++count;
+    }
+    return count;
+  };
+  const int before = mappings();
+  {
+    Share share =
+        Volume(registry.address()).share("model", {source_part("w", {8, 4})}, {.copy = true});
+    share.publish(1);
+    subscription.pull();
+    EXPECT_GT(mappings(), before);
+  }
+  EXPECT_TRUE(eventually([&] { return mappings() == before; }));
 }
 
 TEST_F(Shares, RanksThatStartTogetherFormOneRun) {
@@ -378,6 +437,11 @@ TEST_F(Shares, AGroupFailsTogether) {
   EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"rank 0"},
                          [&] { subscription.pull({.group = group.rank(1)}); }));
   EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'x'"}, [&] { misspelt.wait(); }));
+  auto waiting = subscription.pull_async({.group = group.rank(1)});
+  Subscription closed = client.subscribe("model", {out});
+  closed.close();
+  EXPECT_TRUE(fails_with(kInvalid, {"closed"}, [&] { closed.pull({.group = group.rank(0)}); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"rank 0"}, [&] { waiting.wait(); }));
   EXPECT_TRUE(is_poisoned(out));
 }
 

@@ -30,9 +30,10 @@ inline bool rdma_is_promised() {
   return std::getenv("SHARDWIRE_TEST_RDMA") != nullptr;
 }
 
-/// Where RDMA is promised only verbs runs, since the others ran before and emulation is slow.
+/// Where RDMA is promised only verbs runs, since the others ran before and emulation is slow. To
+/// verbs, volume memory and the caller's are alike.
 inline std::vector<Way> all_ways() {
-  if (rdma_is_promised()) return {{"verbs", "caller"}, {"verbs", "copy"}};
+  if (rdma_is_promised()) return {{"verbs", "caller"}};
   return {{"local", "copy"},
           {"local", "caller"},
           {"tcp", "copy"},

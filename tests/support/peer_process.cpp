@@ -39,9 +39,10 @@ PeerProcess::PeerProcess(const std::string& registry, const std::string& transpo
 
 PeerProcess::~PeerProcess() {
   if (pid_ == 0) return;
+  // First, since a SIGCONT during the exit would undo the stop that LeakSanitizer waits for.
+  thaw();
   // A clean exit lets the sanitizers check the peer too, and their verdict must not go unseen.
   ::shutdown(socket_.get(), SHUT_WR);
-  thaw();
   int status = 0;
   ::waitpid(pid_, &status, 0);
   if (status != 0) std::abort();

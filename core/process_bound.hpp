@@ -1,0 +1,28 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <memory>
+#include <utility>
+
+namespace shardwire {
+
+/// The process that made an object. A forked child has the object's sockets but not its threads,
+/// so closing it there would hang the child and disconnect the parent.
+class HomeProcess {
+ public:
+  [[nodiscard]] bool is_current() const { return ::getpid() == pid_; }
+
+ private:
+  pid_t pid_ = ::getpid();
+};
+
+/// Like make_shared, but a forked child leaves the object alone when it drops it.
+template <class Object, class... Args>
+std::shared_ptr<Object> make_process_bound(Args&&... args) {
+  return {new Object(std::forward<Args>(args)...), [home = HomeProcess()](Object* object) {
+            if (home.is_current()) delete object;
+          }};
+}
+
+}  // namespace shardwire
