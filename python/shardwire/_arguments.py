@@ -1,5 +1,6 @@
 """Checks that turn a caller's arguments into what the native module takes."""
 
+import numbers
 import operator
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
@@ -39,25 +40,62 @@ def optional_version(value: SupportsIndex | None) -> int | None:
     return None if value is None else version_number(value)
 
 
+def text(value: str, name: str) -> str:
+    # The value stays out of these messages, since it may be a token or a whole model.
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{name} is not valid Unicode: {error.reason}") from None
+    return value
+
+
+def optional_text(value: str | None, name: str) -> str:
+    """The engine takes an empty string for its default."""
+    return "" if value is None else text(value, name)
+
+
 def checked_key(key: str) -> str:
-    if not isinstance(key, str):
-        raise InvalidArgument(f"a key must be a string, not {key!r}")
-    return key
+    return text(key, "a key")
+
+
+def registry_address(address: str) -> str:
+    return text(address, "the registry's address (Registry.address, or HOST:PORT)")
+
+
+def flag(value: bool, name: str) -> bool:
+    if value not in (True, False):
+        raise InvalidArgument(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def duration(value: float, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise InvalidArgument(f"{name} must be a number of seconds, not {value!r}")
+    return float(value)
 
 
 def seconds(timeout: float | None) -> float:
-    return _native.DEFAULT_TIMEOUT if timeout is None else timeout
+    return _native.DEFAULT_TIMEOUT if timeout is None else duration(timeout, "timeout")
 
 
-def _names(names: Names) -> list[str]:
+def _names(names: Names, name: str) -> list[str]:
+    if names is None:
+        return []
     if isinstance(names, str):
-        return [name.strip() for name in names.split(",")]
-    return [] if names is None else list(names)
+        names = names.split(",")
+    if not isinstance(names, Iterable):
+        raise InvalidArgument(f"{name} must be a list of names, not {names!r}")
+    return [text(each, f"each name in {name}").strip() for each in names]
 
 
 def transport_options(
     transports: Names, devices: Names, token: str | None, staging_bytes: int
 ) -> _native.TransportOptions:
     return _native.TransportOptions(
-        _names(transports), _names(devices), token or "", integer(staging_bytes, "staging_bytes")
+        _names(transports, "transports"),
+        _names(devices, "devices"),
+        optional_text(token, "token"),
+        integer(staging_bytes, "staging_bytes"),
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwire import _native
+from shardwire._arguments import optional_text
 from shardwire._errors import Error, InvalidArgument
 from shardwire._group import process_group
 from shardwire._lifetime import Closeable
@@ -23,12 +24,16 @@ class Job(Closeable):
     rank: int
     world_size: int
     registry: Registry | None = field(repr=False)
-    """On rank 0 only. It serves while the Job lives, and must outlast the other ranks' calls."""
+    """On rank 0 only. It serves until `close` or exit, and must outlast the other ranks' calls."""
 
     def close(self) -> None:
         """Stops the registry, on rank 0."""
         if self.registry is not None:
             self.registry.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as one sent to a worker, leaves the registry behind."""
+        return Job, (self.address, self.token, self.run, self.rank, self.world_size, None)
 
 
 def bootstrap(*, group: Any = None, listen: str | None = None, token: str | None = None) -> Job:
@@ -50,7 +55,7 @@ def bootstrap(*, group: Any = None, listen: str | None = None, token: str | None
     if ranks.rank() == 0:
         everywhere = "0.0.0.0:0" if len(set(hosts)) > 1 else None
         try:
-            token = _native.resolve_token(token or "")
+            token = _native.resolve_token(optional_text(token, "token"))
             registry = Registry(listen=listen or everywhere, token=token)
             news = [(registry.address, token, secrets.token_hex(16))]
         except Error as error:

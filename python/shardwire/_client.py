@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from shardwire import _native
-from shardwire._arguments import Names, checked_key, seconds, transport_options, version_number
+from shardwire._arguments import (
+    Names,
+    checked_key,
+    flag,
+    registry_address,
+    seconds,
+    text,
+    transport_options,
+    version_number,
+)
 from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
 from shardwire._handle import Handle
@@ -29,7 +38,9 @@ def _prepare_fetch(
     """The native requests, and what turns their result into a Fetched."""
     if isinstance(keys, str):
         raise InvalidArgument(f"fetch takes several keys; use get({keys!r})")
-    slices = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys)
+    if not isinstance(keys, Iterable):
+        raise InvalidArgument(f"keys must be a list or a dict, not {type(keys).__name__}")
+    slices = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(map(checked_key, keys))
     wrap = wrapper_for(framework)
 
     def convert(result: Any) -> Fetched:
@@ -62,7 +73,7 @@ class Client(Closeable):
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
     ) -> None:
         options = transport_options(transports, devices, token, staging_bytes)
-        self._engine = _native.Client(registry, options, method)
+        self._engine = _native.Client(registry_address(registry), options, text(method, "method"))
         close_at_exit(self)
 
     def get(
@@ -80,7 +91,8 @@ class Client(Closeable):
         by default the first that is installed of "torch", "numpy" and "dlpack".
         """
         if out is None:
-            return self.fetch({key: slice}, framework=framework, timeout=timeout).values[key]
+            wanted = {checked_key(key): slice}
+            return self.fetch(wanted, framework=framework, timeout=timeout).values[key]
         self.get_batch(Part(key, out, slice), timeout=timeout)
         return out
 
@@ -95,7 +107,7 @@ class Client(Closeable):
     ) -> Handle[Any]:
         """`get` in the background."""
         if out is None:
-            requests, convert = _prepare_fetch({key: slice}, framework)
+            requests, convert = _prepare_fetch({checked_key(key): slice}, framework)
             fetching = self._engine.fetch_async(requests, seconds(timeout))
             return Handle(fetching, lambda result: convert(result).values[key], self)
         destinations = _destinations(Part(key, out, slice))
@@ -131,6 +143,7 @@ class Client(Closeable):
         A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
         on each pull. With `strict=False`, a destination that has no source is left untouched.
         """
+        name, strict = text(name, "name"), flag(strict, "strict")
         provider = provider_for(parts, writable=True)
         return Subscription(self._engine.subscribe(name, weakly(provider), strict), self, provider)
 

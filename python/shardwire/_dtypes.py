@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from shardwire import _native
+from shardwire._arguments import text
 from shardwire._errors import InvalidArgument, Unsupported
 
 DLPACK_TYPES = {
@@ -56,7 +57,7 @@ def is_numpy_dtype(dtype: object) -> bool:
 def dtype_name(dtype: object) -> str:
     """Takes a dtype of torch or NumPy, or a name such as "bf16"."""
     if isinstance(dtype, str):
-        return _native.dtype_name(dtype)
+        return _native.dtype_name(text(dtype, "a dtype"))
     if is_numpy_dtype(dtype):
         return name_in_numpy(sys.modules["numpy"].dtype(dtype))
     torch = sys.modules.get("torch")

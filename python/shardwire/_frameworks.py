@@ -60,7 +60,7 @@ def _is_available(framework: str) -> bool:
 def wrapper_for(framework: Framework | None) -> Callable[[Memory], Any]:
     """Refuses a framework that is not there, so that nothing is read in vain."""
     name = next(filter(_is_available, _WRAPPERS)) if framework is None else framework
-    if name not in _WRAPPERS:
+    if not isinstance(name, str) or name not in _WRAPPERS:
         raise InvalidArgument(f"unknown framework {name!r}; use one of {', '.join(_WRAPPERS)}")
     if not _is_available(name):
         raise Unsupported(f"{name} is not installed")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from shardwire import _native
+from shardwire._arguments import duration
 from shardwire._lifetime import Closeable
 
 Result = TypeVar("Result", covariant=True)
@@ -31,13 +32,14 @@ class Handle(Closeable, Generic[Result]):
 
         Without one, only the call's own deadline applies.
         """
+        limit = None if timeout is None else duration(timeout, "timeout")
         if not self._results:
-            self._results.append(self._convert(self._engine.wait(timeout)))
+            self._results.append(self._convert(self._engine.wait(limit)))
         return self._results[0]
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call ends within `timeout`. The call goes on either way."""
-        return self._engine.done(timeout)
+        return self._engine.done(duration(timeout, "timeout"))
 
     def cancel(self) -> None:
         """Ends the call. Once this returns, the destination no longer changes."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwire import _native
-from shardwire._arguments import checked_key, integers
+from shardwire._arguments import checked_key, flag, integers
 from shardwire._dtensor import held_slice, is_dtensor, local_tensor
 from shardwire._errors import Error, InvalidArgument
 from shardwire._slices import AnySlice, native_slice
@@ -26,19 +26,24 @@ class Part:
     """For `share`: copy this part at each publish, because it changes outside `update`."""
 
 
-Parts = Part | Iterable[Part] | Mapping[str, Any]
+Parts = Part | Iterable[Part | Sequence[Part]] | Mapping[str, Any]
 
 
 def _leaves(key: str, value: Any) -> Iterator[Part]:
     if isinstance(value, Mapping | list | tuple):
         for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(f"{key}.{name}", inner)
+    elif isinstance(value, Part):
+        raise InvalidArgument(f"'{key}' is a Part, which has its own key; give Parts in a list")
     else:
         yield Part(key, value)
 
 
 def list_parts(parts: Parts) -> list[Part]:
-    """The keys of nested dicts and lists are joined by dots, as in a module's state dict."""
+    """The keys of nested dicts and lists are joined by dots, as in a module's state dict.
+
+    A list of Parts may hold lists of them, as the layout helpers return.
+    """
     if isinstance(parts, Part):
         return [parts]
     if isinstance(parts, Mapping):
@@ -48,9 +53,15 @@ def list_parts(parts: Parts) -> list[Part]:
                 if leaves.setdefault(leaf.key, leaf) is not leaf:
                     raise InvalidArgument(f"two entries of the dict have the key '{leaf.key}'")
         return list(leaves.values())
+    if hasattr(parts, "state_dict"):
+        raise InvalidArgument(f"give the {type(parts).__name__}'s state_dict(), or Parts")
     if is_tensor(parts) or not isinstance(parts, Iterable):
         raise InvalidArgument(f"give Parts or a dict of tensors, not a {type(parts).__name__}")
-    listed = list(parts)
+    listed: list[Any] = []
+    for entry in parts:
+        if isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str):
+            raise InvalidArgument("give Parts or a dict of tensors; wrap named pairs in dict()")
+        listed += entry if isinstance(entry, list | tuple) else [entry]
     for part in listed:
         if not isinstance(part, Part):
             raise InvalidArgument(f"give Parts or a dict of tensors, not {type(part).__name__}s")
@@ -70,7 +81,8 @@ def _native_part(part: Part, writable: bool) -> _native.Part | None:
         if slice is None:
             return None
     view = view_of(local_tensor(tensor), writable=writable, requires_grad=requires_grad)
-    return _native.Part(checked_key(part.key), view, native_slice(slice), shape, part.snapshot)
+    snapshot = flag(part.snapshot, "snapshot")
+    return _native.Part(checked_key(part.key), view, native_slice(slice), shape, snapshot)
 
 
 def native_parts(parts: Iterable[Part], *, writable: bool) -> list[_native.Part]:

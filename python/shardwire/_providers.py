@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from shardwire import _native
 from shardwire._dtensor import local_tensor
 from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._views import is_tensor, is_torch
+from shardwire._views import is_lazy, is_tensor, is_torch
 
 if TYPE_CHECKING:
     import torch
@@ -36,10 +36,41 @@ def is_module(value: object) -> bool:
 def _storage_of(tensor: Any) -> torch.UntypedStorage | None:
     """None where there is no torch memory to watch. Translating the tensor says if that is bad."""
     local = local_tensor(tensor)
-    if not is_torch(local) or local.numel() == 0 or not sys.modules["torch"]._C._has_storage(local):
+    if not is_torch(local) or is_lazy(local):
+        return None
+    if local.numel() == 0 or not sys.modules["torch"]._C._has_storage(local):
         return None
     storage: torch.UntypedStorage = local.untyped_storage()
     return storage
+
+
+def module_parts(module: Any) -> tuple[list[Part], list[str]]:
+    """The tensors of a module's state dict, and the keys of those that are not its own memory."""
+    # This comes first: it is what returns FSDP's parameters to their sharded form.
+    entries = list_parts(module.state_dict())
+    parameters = {_storage_of(tensor) for tensor in module.parameters()}
+    buffers = {_storage_of(tensor) for tensor in module.buffers()}
+    parts, copies = [], []
+    for entry in entries:
+        if not is_tensor(entry.tensor):
+            continue  # Extra state.
+        storage = _storage_of(entry.tensor)
+        is_parameter = storage is None or storage in parameters
+        if not is_parameter and storage not in buffers:
+            copies.append(entry.key)
+        parts.append(Part(entry.key, entry.tensor, snapshot=not is_parameter))
+    return parts, copies
+
+
+def warn_of_copies(keys: list[str], effect: str, *, stacklevel: int) -> None:
+    if not keys:
+        return
+    others = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+    warnings.warn(
+        f"state_dict() gives copies for {', '.join(keys[:5])}{others}. These will not follow "
+        f"the module's memory, so {effect}; give Parts that are views of its parameters",
+        stacklevel=stacklevel + 1,
+    )
 
 
 class _BoundParts:
@@ -85,34 +116,12 @@ class _FollowedParts:
         return native_parts(parts, writable=self._writable)
 
     def _module_parts(self, module: torch.nn.Module) -> list[Part]:
-        # This comes first: it is what returns FSDP's parameters to their sharded form.
-        entries = list_parts(module.state_dict())
-        parameters = {_storage_of(tensor) for tensor in module.parameters()}
-        buffers = {_storage_of(tensor) for tensor in module.buffers()}
-        parts, copies = [], []
-        for entry in entries:
-            if not is_tensor(entry.tensor):
-                continue  # Extra state.
-            storage = _storage_of(entry.tensor)
-            is_parameter = storage is None or storage in parameters
-            if not is_parameter and storage not in buffers:
-                copies.append(entry.key)
-            parts.append(Part(entry.key, entry.tensor, snapshot=not is_parameter))
-        self._warn_of(copies)
-        return parts
-
-    def _warn_of(self, copies: list[str]) -> None:
+        parts, copies = module_parts(module)
         new = [key for key in copies if key not in self._known_copies]
-        if not new:
-            return
         self._known_copies.update(new)
         effect = "a pull does not reach the module" if self._writable else "each publish copies"
-        others = f" and {len(new) - 5} more" if len(new) > 5 else ""
-        warnings.warn(
-            f"state_dict() gives copies for {', '.join(new[:5])}{others}. These will not follow "
-            f"the module's memory, so {effect}; give Parts that are views of its parameters",
-            stacklevel=5,
-        )
+        warn_of_copies(new, effect, stacklevel=4)
+        return parts
 
 
 def provider_for(model: Any, *, writable: bool) -> Provider:

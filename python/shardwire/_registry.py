@@ -1,11 +1,16 @@
 """The embedded directory."""
 
 from shardwire import _native
+from shardwire._arguments import optional_text
 from shardwire._lifetime import Closeable, close_at_exit
+
+# Its users hold only an address, and may be in other processes, so references cannot tell when a
+# registry is no longer needed.
+_serving: set["Registry"] = set()
 
 
 class Registry(Closeable):
-    """Says who holds what, and holds no tensor data. It serves until closed or dropped.
+    """Says who holds what, and holds no tensor data. It serves until `close` or exit.
 
     `listen` is HOST:PORT, by default a free port on loopback. Without `token`, it is
     SHARDWIRE_TOKEN or else the user's token file.
@@ -14,10 +19,17 @@ class Registry(Closeable):
     _engine: _native.Registry
 
     def __init__(self, *, listen: str | None = None, token: str | None = None) -> None:
-        self._engine = _native.Registry(listen or "127.0.0.1:0", token or "")
+        listen = optional_text(listen, "listen") or "127.0.0.1:0"
+        self._engine = _native.Registry(listen, optional_text(token, "token"))
         close_at_exit(self)
+        _serving.add(self)
 
     @property
     def address(self) -> str:
         """What volumes and clients dial. A wildcard listener gives an address of this machine."""
         return self._engine.address()
+
+    def close(self) -> None:
+        """Stops serving. Closing twice is harmless."""
+        _serving.discard(self)
+        super().close()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from shardwire import _native
 from shardwire._arguments import integer, seconds, version_number
@@ -9,14 +10,50 @@ from shardwire._lifetime import Closeable
 from shardwire._providers import Provider
 
 
+class Claim(NamedTuple):
+    name: str
+    rank: int
+    world_size: int
+    run: str
+
+    def replaces(self, older: "Claim") -> bool:
+        same_job = (self.world_size, self.run) == (older.world_size, older.run)
+        return self.name == older.name and (self.rank == older.rank or not same_job)
+
+
+class OpenShares:
+    """Keeps a volume's shares on offer when their Share objects are dropped.
+
+    One that has been replaced is let go, since updates through its successor would not retract it.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[_native.Share, tuple[Claim, Provider]] = {}
+
+    def add(self, native: _native.Share, claim: Claim, provider: Provider) -> None:
+        for other, (older, _) in self._held.copy().items():
+            if claim.replaces(older):
+                self.discard(other)
+        self._held[native] = claim, provider
+
+    def discard(self, native: _native.Share) -> None:
+        self._held.pop(native, None)
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
 class Share(Closeable):
-    """One rank's part of a model, from `Volume.share`. Closing or dropping it withdraws it."""
+    """One rank's part of a model, from `Volume.share`. It lasts until it or its volume closes."""
 
     _engine: _native.Share
 
-    def __init__(self, native: _native.Share, volume: Closeable, provider: Provider) -> None:
+    def __init__(
+        self, native: _native.Share, volume: Closeable, siblings: OpenShares, provider: Provider
+    ) -> None:
         self._engine = native
         self._volume = volume
+        self._siblings = siblings
         self._provider: Provider | None = provider
 
     def publish(self, version: int) -> None:
@@ -47,4 +84,5 @@ class Share(Closeable):
     def close(self) -> None:
         """Withdraws the share. Served in place, its readers get `patience` to finish."""
         super().close()
+        self._siblings.discard(self._engine)
         self._provider = None

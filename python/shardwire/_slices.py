@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwire import _native
-from shardwire._arguments import Shape, integer, integers
+from shardwire._arguments import Shape, integer, integers, text
 from shardwire._errors import InvalidArgument
 
 
@@ -34,7 +34,7 @@ class MeshSlice:
     def __init__(
         self, mesh: Iterable[int], placements: Iterable[object], coordinate: Iterable[int]
     ) -> None:
-        if isinstance(placements, str):
+        if isinstance(placements, str) or not isinstance(placements, Iterable):
             raise InvalidArgument(f"placements must be a list, such as [{placements!r}]")
         object.__setattr__(self, "mesh", integers(mesh, "mesh"))
         object.__setattr__(self, "placements", tuple(map(_placement_name, placements)))
@@ -59,7 +59,7 @@ NativeSlice = _native.Whole | _native.Slice | _native.MeshSlice | _native.FlatSl
 
 def _placement_name(placement: object) -> str:
     if isinstance(placement, str):
-        return _native.placement_name(placement)
+        return _native.placement_name(text(placement, "a placement"))
     # A subclass may cut in any way, and inherit a repr that hides it.
     kind = type(placement).__name__
     if kind in ("Replicate", "Shard", "_StridedShard", "Partial"):

@@ -26,6 +26,11 @@ def is_torch(value: object) -> bool:
     return module is not None and isinstance(value, module.Tensor)
 
 
+def is_lazy(value: object) -> bool:
+    """Whether it is a lazy module's parameter or buffer, which raises at almost any question."""
+    return is_torch(value) and bool(sys.modules["torch"].nn.parameter.is_lazy(value))
+
+
 def _is_numpy(value: object) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
@@ -42,12 +47,17 @@ def view_of(tensor: Any, *, writable: bool, requires_grad: bool = False) -> View
         return _numpy_view(tensor, writable)
     if hasattr(tensor, "__dlpack__"):
         return _dlpack_view(tensor, writable)
-    raise InvalidArgument(f"a value of type {type(tensor).__name__} is not a tensor")
+    remedy = (
+        "give its state_dict()" if hasattr(tensor, "state_dict") else "make it one, or leave it out"
+    )
+    raise InvalidArgument(f"a value of type {type(tensor).__name__} is not a tensor; {remedy}")
 
 
 def _check_torch(tensor: torch.Tensor) -> None:
     import torch
 
+    if is_lazy(tensor):
+        raise InvalidArgument("a lazy module's tensor has no data; run a forward pass first")
     if tensor.is_nested:
         raise Unsupported("a nested tensor cannot be moved; unbind it first")
     if tensor.layout != torch.strided:

@@ -7,10 +7,15 @@ from shardwire import _native
 from shardwire._arguments import (
     Names,
     checked_key,
+    duration,
+    flag,
     integer,
     integers,
+    optional_text,
     optional_version,
+    registry_address,
     seconds,
+    text,
     transport_options,
 )
 from shardwire._dtypes import dtype_name, is_numpy_dtype
@@ -19,12 +24,20 @@ from shardwire._frameworks import Framework, wrapper_for
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weakly
-from shardwire._share import Share
+from shardwire._share import Claim, OpenShares, Share
 from shardwire._slices import AnySlice
 
 
 def _cast_name(dtype: object | None) -> str | None:
     return None if dtype is None else dtype_name(dtype)
+
+
+def _cast_names(overrides: Mapping[str, object | None] | None) -> dict[str, str | None]:
+    if overrides is None:
+        return {}
+    if not isinstance(overrides, Mapping):
+        raise InvalidArgument("dtype_overrides must be a dict from key to dtype or None")
+    return {checked_key(key): _cast_name(dtype) for key, dtype in overrides.items()}
 
 
 class Volume(Closeable):
@@ -50,7 +63,13 @@ class Volume(Closeable):
         patience: float = _native.DEFAULT_PATIENCE,
     ) -> None:
         options = transport_options(transports, devices, token, staging_bytes)
-        self._engine = _native.Volume(registry, options, listen or "", patience)
+        self._engine = _native.Volume(
+            registry_address(registry),
+            options,
+            optional_text(listen, "listen"),
+            duration(patience, "patience"),
+        )
+        self._shares = OpenShares()
         close_at_exit(self)
 
     @property
@@ -97,14 +116,17 @@ class Volume(Closeable):
             else:
                 values[part.key] = bytes(part.tensor)
         sources = native_parts(tensors, writable=False)
-        self._engine.put_batch(sources, values, optional_version(version), copy, seconds(timeout))
+        self._engine.put_batch(
+            sources, values, optional_version(version), flag(copy, "copy"), seconds(timeout)
+        )
 
     def empty(
-        self, shape: Iterable[int], dtype: object, *, framework: Framework | None = None
+        self, shape: int | Iterable[int], dtype: object, *, framework: Framework | None = None
     ) -> Any:
         """A tensor in volume memory, the fastest source for `share` and for `copy=False`."""
         wrap = wrapper_for("numpy" if framework is None and is_numpy_dtype(dtype) else framework)
-        return wrap(self._engine.empty(integers(shape, "shape"), dtype_name(dtype)))
+        sizes = integers([shape] if isinstance(shape, int) else shape, "shape")
+        return wrap(self._engine.empty(sizes, dtype_name(dtype)))
 
     def share(
         self,
@@ -127,20 +149,32 @@ class Volume(Closeable):
         one of two buffers. Ranks with the same `run` form one. `patience` is how long an update
         waits for readers before it revokes their version.
         """
-        provider = provider_for(parts, writable=False)
-        native = self._engine.share(
-            name,
-            weakly(provider),
+        claim = Claim(
+            text(name, "name"),
             integer(rank, "rank"),
             integer(world_size, "world_size"),
-            _cast_name(dtype),
-            {key: _cast_name(cast) for key, cast in (dtype_overrides or {}).items()},
-            copy,
-            run or "",
-            patience,
+            optional_text(run, "run"),
         )
-        return Share(native, self, provider)
+        provider = provider_for(parts, writable=False)
+        native = self._engine.share(
+            claim.name,
+            weakly(provider),
+            claim.rank,
+            claim.world_size,
+            _cast_name(dtype),
+            _cast_names(dtype_overrides),
+            flag(copy, "copy"),
+            claim.run,
+            duration(patience, "patience"),
+        )
+        self._shares.add(native, claim, provider)
+        return Share(native, self, self._shares, provider)
 
     def counters(self) -> dict[str, int]:
         """Running totals and current levels, by name."""
         return self._engine.counters()
+
+    def close(self) -> None:
+        """Withdraws every key and share, and lets go of their memory. Closing twice is harmless."""
+        super().close()
+        self._shares.clear()

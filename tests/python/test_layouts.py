@@ -169,3 +169,28 @@ ONE_OF_TWO = {"rank": 0, "world_size": 2}
 def test_a_tensor_that_does_not_fit_is_refused(message, call):
     with pytest.raises(sw.InvalidArgument, match=message):
         call(torch.zeros(5, 2))
+
+
+def test_a_list_of_parts_may_hold_the_lists_of_helpers(volume, client):
+    volume.put_batch({"a": numbered(2, 3), "b": numbered(2)})
+    a, b = torch.zeros(3, 2), torch.zeros(2)
+    client.get_batch([sw.layouts.transposed("a", a), sw.Part("b", b)])
+    assert identical(a, numbered(2, 3).T)
+    assert identical(b, numbered(2))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rows", [1000, 1024])
+def test_an_embedding_that_is_not_cut_is_filled_on_every_rank(volume, client, rank, rows):
+    key, whole, out = "model.embed_tokens.weight", numbered(1000, 2), torch.zeros(rows, 2)
+    volume.put(key, whole)
+    config = {"vocab_size": 1000}
+    client.get_batch(sw.layouts.tensor_parallel({key: out}, config, rank=rank, world_size=2))
+    assert identical(out[:1000], whole)
+
+
+def test_an_embedding_that_may_be_whole_or_padding_is_warned_of():
+    state = {"model.embed_tokens.weight": torch.zeros(64, 2)}
+    with pytest.warns(UserWarning, match="taken for padding") as caught:
+        sw.layouts.tensor_parallel(state, {"vocab_size": 64}, rank=1, world_size=2)
+    assert caught[0].filename == __file__

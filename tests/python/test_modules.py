@@ -111,6 +111,12 @@ def test_copies_from_a_state_dict_hook_are_warned_of_once(volume, client):
         subscription.pull()
 
 
+def test_a_whole_layout_warns_of_copies_too():
+    with pytest.warns(UserWarning, match="q, k.*will not follow") as caught:
+        sw.layouts.tensor_parallel(Fused(torch.clone), {}, rank=0, world_size=1)
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.filterwarnings("error")
 def test_views_from_a_state_dict_hook_follow_the_module(volume, client):
     trainer, worker = Fused(lambda half: half), Fused(lambda half: half)
@@ -120,12 +126,19 @@ def test_views_from_a_state_dict_hook_follow_the_module(volume, client):
     assert identical(worker.qk, trainer.qk)
 
 
-def test_extra_state_is_left_out(volume, client):
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        lambda model: sw.layouts.tensor_parallel(model, {}, rank=0, world_size=1),
+    ],
+)
+def test_extra_state_is_left_out(volume, client, wrap):
     class Annotated(nn.Linear):
         def get_extra_state(self):
             return {"recipe": "delayed"}
 
-    with volume.share("m", Annotated(2, 2)) as share:
+    with volume.share("m", wrap(Annotated(2, 2))) as share:
         share.publish(1)
         assert client.keys() == ["m/bias", "m/weight"]
 
@@ -141,9 +154,14 @@ def test_what_a_callable_raises_comes_out_of_the_call(volume, client):
         assert type(caught.value) is KeyError
 
 
-def test_a_module_that_holds_its_own_share_is_collected(volume, client):
+def test_a_lazy_module_is_refused(volume):
+    with pytest.raises(sw.InvalidArgument, match=r"'weight'.*forward pass"):
+        volume.share("m", nn.LazyLinear(2))
+
+
+def test_a_module_that_holds_its_own_share_and_volume_is_collected(registry, client):
     model = small_model()
-    model.share = volume.share("m", model)
+    model.share = sw.Volume(registry.address).share("m", model)
     model.share.publish(1)
     alive = weakref.ref(model)
     del model

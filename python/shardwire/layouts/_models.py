@@ -1,18 +1,21 @@
 """The whole tensor-parallel layout of a Llama or Qwen worker."""
 
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
 from shardwire._parts import Part, list_parts
-from shardwire._providers import Module
+from shardwire._providers import Module, is_module, module_parts, warn_of_copies
 from shardwire.layouts._attention import fused_qkv, heads_of_rank
 from shardwire.layouts._experts import stacked_experts
-from shardwire.layouts._ranges import Segment, joined, scaled
+from shardwire.layouts._ranges import Segment, joined, scaled, shape_of
 from shardwire.layouts._tensors import fused_gate_up, padded_vocab, sharded
 
 _EMBEDDING = "embed_tokens.weight"
+# Engines pad a rank's rows by less than 256, so only a smaller vocabulary can fit in one rank's.
+_SMALL_VOCABULARY = 512
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,15 @@ class _Worker:
         # A checkpoint of a tied model has no head of its own.
         if name.endswith("lm_head.weight") and self.setting("tie_word_embeddings", default=0):
             name = self.embedding_key or f"model.{_EMBEDDING}"
-        size = self.setting("vocab_size")
+        size, rows = self.setting("vocab_size"), shape_of(name, tensor, 0)[0]
+        if rows >= size >= _SMALL_VOCABULARY:
+            return padded_vocab(name, tensor, vocab_size=size)
+        if rows == size and self.rank > 0:
+            warnings.warn(
+                f"'{name}' has {rows} rows, as the whole vocabulary has, and they are taken for "
+                f"padding on rank {self.rank}; if every rank holds all of it, give a Part for it",
+                stacklevel=4,
+            )
         return padded_vocab(
             name, tensor, vocab_size=size, rank=self.rank, world_size=self.world_size
         )
@@ -128,6 +139,7 @@ def tensor_parallel(
 
     `model` is a module or state dict with the same names, fused or not: `qkv_proj`, `gate_up_proj`,
     and `experts.w13_weight` and `experts.w2_weight`. Any other tensor is whole on every rank.
+    So is an embedding or head that has rows for the whole vocabulary, if that has 512 or more.
     `config` is the model's config, as an object or a dict.
 
     Every expert is cut as an MLP is, unless `expert_ids` lists those that this rank holds whole.
@@ -136,8 +148,16 @@ def tensor_parallel(
     """
     if expert_keys not in ("stacked", "separate"):
         raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
-    entries = list_parts(model if isinstance(model, Mapping) else model.state_dict())
+    if is_module(model):
+        entries, copies = module_parts(model)
+        warn_of_copies(copies, "neither do the Parts", stacklevel=2)
+    else:
+        entries = list_parts(model.state_dict() if hasattr(model, "state_dict") else model)
     embedding_key = next((part.key for part in entries if part.key.endswith(_EMBEDDING)), None)
     ids = None if expert_ids is None else tuple(expert_ids)
     worker = _Worker(config, rank, world_size, ids, expert_keys, embedding_key)
-    return [part for entry in entries for part in worker.parts_of(entry.key, entry.tensor)]
+    parts: list[Part] = []
+    for entry in entries:
+        pieces = worker.parts_of(entry.key, entry.tensor)
+        parts += [replace(piece, snapshot=entry.snapshot) for piece in pieces]
+    return parts

@@ -39,6 +39,8 @@ def shape_of(key: str, tensor: Any, dim: int) -> Shape:
     # Indexing a DTensor may gather it into a copy.
     if is_dtensor(tensor):
         raise InvalidArgument(f"the tensor for '{key}' is a DTensor; give its to_local()")
+    if not hasattr(tensor, "shape"):
+        raise InvalidArgument(f"'{key}' needs a tensor or an array, not {type(tensor).__name__}")
     shape = tuple(tensor.shape)
     if not -len(shape) <= dim < len(shape):
         raise InvalidArgument(f"the tensor for '{key}' has shape {shape}, and so no dim {dim}")

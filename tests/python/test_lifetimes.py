@@ -1,0 +1,67 @@
+"""What happens to objects that nothing refers to."""
+
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+
+import shardwire as sw
+from tensors import identical, numbered
+
+
+def test_a_registry_serves_until_it_is_closed():
+    registry = weakref.ref(sw.Registry())
+    gc.collect()
+    with sw.Volume(registry().address) as volume, sw.Client(registry().address) as client:
+        volume.put("w", b"kept")
+        assert client.get("w") == b"kept"
+    registry().close()
+    assert registry() is None
+
+
+def test_a_job_can_be_sent_without_its_registry(registry, client):
+    with pickle.loads(pickle.dumps(sw.Job(registry.address, "t", "run", 0, 2, registry))) as job:
+        assert (job.address, job.token, job.run) == (registry.address, "t", "run")
+    assert client.keys() == []
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_a_dropped_share_stays_on_offer(volume, client, copy):
+    for rank in range(2):
+        parts = {f"w{rank}": numbered(3)}
+        volume.share("m", parts, rank=rank, world_size=2, copy=copy).publish(1)
+    gc.collect()
+    out = {"w0": torch.zeros(3), "w1": torch.zeros(3)}
+    assert client.subscribe("m", out).pull(timeout=5).version == 1
+    assert all(identical(tensor, numbered(3)) for tensor in out.values())
+
+
+@pytest.mark.parametrize("again", [{}, {"rank": 1, "world_size": 2}], ids=str)
+def test_a_dropped_share_goes_when_its_name_is_shared_again(volume, client, again):
+    parts = {"w": numbered(3)}
+    share = volume.share("m", parts)
+    share.publish(1)
+    share = volume.share("m", parts, **again)
+    with share.update(2):
+        assert client.keys() == []
+
+
+@pytest.mark.parametrize("closed", ["share", "volume"])
+def test_closing_lets_go_of_a_shared_module(volume, closed):
+    model = torch.nn.Linear(2, 2)
+    alive = weakref.ref(model)
+    share = volume.share("m", model)
+    share.publish(1)
+    (share if closed == "share" else volume).close()
+    del model, share
+    assert alive() is None
+
+
+def test_a_dropped_volume_takes_its_keys_and_shares_along(registry, client):
+    volume = sw.Volume(registry.address)
+    volume.put("w", b"")
+    volume.share("m", {"w": numbered(3)}).publish(1)
+    del volume
+    assert client.keys() == []
