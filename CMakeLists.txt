@@ -23,10 +23,15 @@ find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 # A folder uses only those before it.
 set(SHARDWIRE_FOLDERS core layout net transport verbs endpoint registry engine tools)
 foreach(folder IN LISTS SHARDWIRE_FOLDERS)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
+
+# What a program links. It sees the public headers alone.
+add_library(shardwire_library INTERFACE)
+add_library(shardwire::shardwire ALIAS shardwire_library)
+target_include_directories(shardwire_library INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(shardwire_library INTERFACE cxx_std_20)
+target_link_libraries(shardwire_library INTERFACE $<LINK_ONLY:shardwire_engine>)
 
 if(SHARDWIRE_PYTHON)
   add_subdirectory(python)

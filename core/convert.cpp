@@ -56,7 +56,7 @@ struct Narrow {
 
   static float widen(Bits bits) {
     const std::uint32_t magnitude = bits & kNan;
-    float value = std::bit_cast<float>((magnitude << kDropped) + kRebias);
+    auto value = std::bit_cast<float>((magnitude << kDropped) + kRebias);
     if (magnitude >> MantissaBits == 0) {
       value =
           std::bit_cast<float>(kSubnormalBase + magnitude) - std::bit_cast<float>(kSubnormalBase);

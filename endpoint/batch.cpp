@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -16,12 +17,7 @@ auto way(const Batch::Bound& bound) {
   return std::tuple(bound.link, bound.route.method, bound.route.staged);
 }
 
-/// Whether a failure belongs to one transport, so that the next is worth trying.
-bool is_transport_failure(const Error& error) {
-  const ErrorCode code = error.code();
-  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
-         code == ErrorCode::System;
-}
+constexpr std::chrono::minutes kAvoidedFor{1};
 
 }  // namespace
 
@@ -46,8 +42,15 @@ void Batch::rest() {
   held_links_.clear();
 }
 
+void Batch::avoid(transport::Transport& transport, const Error& reason) {
+  avoided_.insert_or_assign(&transport, Peer::Refusal{reason, Clock::now() + kAvoidedFor});
+  stale_ = true;
+}
+
 bool Batch::resume() {
-  if (bound_.size() != items_.size() || !peer_ || peer_->lost()) return false;
+  // A better transport gets its next try between runs, since trying it needs the owner's CPU.
+  const bool due = held_links_.empty() && Clock::now() >= rebind_at_;
+  if (due || stale_ || bound_.size() != items_.size() || !peer_ || peer_->lost()) return false;
   const auto hold_all = [](const auto& known, auto& held) {
     while (held.size() < known.size()) {
       if (!held.emplace_back(known[held.size()].lock())) return false;
@@ -66,6 +69,9 @@ void Batch::bind(const Deadline& deadline) {
   memories_.clear();
   links_.clear();
   peer_ = endpoint_->peer(owner_);
+  stale_ = false;
+  rebind_at_ = Clock::time_point::max();
+  std::erase_if(avoided_, [](const auto& entry) { return entry.second.retry_at <= Clock::now(); });
 
   std::vector<std::size_t> unbound(items_.size());
   std::iota(unbound.begin(), unbound.end(), 0);
@@ -74,21 +80,33 @@ void Batch::bind(const Deadline& deadline) {
   Transports& transports = *endpoint_->transports();
   for (const auto& transport : transports.preferred_first) {
     if (unbound.empty()) break;
-    const std::optional<Error> refusal = bind_over(*transport, unbound, deadline);
+    const bool last = transport == transports.preferred_first.back();
+    if (!last && transport->name() == "local" && owner_.host != endpoint_->address().host) continue;
+    std::optional<Error> refusal = known_refusal(*transport, last);
+    if (!refusal) refusal = bind_over(*transport, unbound, deadline);
     if (!refusal) continue;
     if (refusal->code() != ErrorCode::Unsupported) code = refusal->code();
     reasons.push_back(fmt::format("{}: {}", transport->name(), refusal->what()));
-    if (transport == transports.preferred_first.back()) break;
-    // That a volume on another host is not local is no news.
-    const bool expected = transport->name() == "local" && owner_.host != endpoint_->address().host;
+    if (last) break;
     transports.fallbacks.log(fmt::format("{} {}", transport->name(), to_string(refusal->code())),
-                             expected ? LogLevel::Info : LogLevel::Warning,
-                             "falling back from " + reasons.back());
+                             LogLevel::Warning, "falling back from " + reasons.back());
   }
   if (!unbound.empty()) {
+    avoided_.clear();
     fail(code, "cannot read from the volume at {} ({})", owner_.address, join(reasons, "; "));
   }
   std::ranges::stable_sort(bound_, {}, way);
+}
+
+/// The last transport is tried whatever it said before, since there is nothing to fall back on.
+std::optional<Error> Batch::known_refusal(transport::Transport& transport, bool last) {
+  std::optional<Peer::Refusal> refusal = last ? std::nullopt : peer_->recent_refusal(transport);
+  if (const auto avoided = avoided_.find(&transport); avoided != avoided_.end()) {
+    refusal = avoided->second;
+  }
+  if (!refusal) return {};
+  rebind_at_ = std::min(rebind_at_, refusal->retry_at);
+  return refusal->error;
 }
 
 std::optional<Error> Batch::bind_over(transport::Transport& transport,
@@ -106,7 +124,7 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
     imports = peer_->import(*link, regions, deadline);
   } catch (const Error& error) {
     if (!is_transport_failure(error)) throw;
-    return error;
+    return known_refusal(transport, false).value_or(error);
   }
   links_.push_back(held_links_.emplace_back(link));
   for (const Import& import : imports) {
@@ -114,13 +132,20 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
   }
 
   std::optional<Error> refusal;
+  // A registration can pin gigabytes before it fails, so a destination gets one try.
+  std::set<const Region*> refused;
   std::erase_if(unbound, [&](std::size_t index) {
-    const auto position = std::ranges::lower_bound(regions, items_[index].source) - regions.begin();
+    const ReadItem& item = items_[index];
+    const Import& import =
+        imports[std::ranges::lower_bound(regions, item.source) - regions.begin()];
+    if (import.refusal) refusal = import.refusal;
+    if (import.refusal || refused.contains(item.destination.get())) return false;
     try {
-      bind_item(index, *link, imports[position]);
+      bind_item(index, *link, *import.memory);
       return true;
     } catch (const Error& error) {
       if (!is_transport_failure(error)) throw;
+      refused.insert(item.destination.get());
       refusal = error;
       return false;
     }
@@ -128,18 +153,17 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
   return refusal;
 }
 
-void Batch::bind_item(std::size_t index, Link& link, const Import& import) {
-  if (import.refusal) throw Error(*import.refusal);
+void Batch::bind_item(std::size_t index, Link& link, const transport::RemoteMemory& source) {
   const ReadItem& item = items_[index];
-  const transport::LinkModel& model = import.memory->model();
-  layout::check_bounds(item.copy, layout::Side::Source, import.memory->size());
+  const transport::LinkModel& model = source.model();
+  layout::check_bounds(item.copy, layout::Side::Source, source.size());
   if (!model.readable && (method_ == Method::Direct || method_ == Method::Span)) {
     fail(ErrorCode::Unsupported,
          "this process may not read the owner's memory, so the method cannot be {}; use auto or "
          "pack, or publish from Volume.empty",
          to_string(method_));
   }
-  Bound bound{index, &link, import.memory.get(), nullptr, choose_route(item.copy, model, method_)};
+  Bound bound{index, &link, &source, nullptr, choose_route(item.copy, model, method_)};
   if (!item.destination) {
     if (bound.route.method == Method::Direct) bound.route.method = Method::Span;
     bound.route.staged = true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -34,6 +35,8 @@ class Batch : Immovable {
   /// Until the next `bind`, holds nothing of the owner's: a mapping would keep its memory allocated
   /// after it has gone.
   void rest();
+  /// Makes `bind` do without `transport` for a while.
+  void avoid(transport::Transport& transport, const Error& reason);
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
   [[nodiscard]] const std::vector<ReadItem>& items() const { return items_; }
@@ -48,9 +51,10 @@ class Batch : Immovable {
 
  private:
   bool resume();
+  std::optional<Error> known_refusal(transport::Transport& transport, bool last);
   std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
                                  const Deadline& deadline);
-  void bind_item(std::size_t index, Link& link, const Import& import);
+  void bind_item(std::size_t index, Link& link, const transport::RemoteMemory& source);
 
   Endpoint* endpoint_;
   PeerAddress owner_;
@@ -59,6 +63,9 @@ class Batch : Immovable {
   std::int64_t useful_bytes_ = 0;
   std::vector<std::uint64_t> digests_;
 
+  std::map<transport::Transport*, Peer::Refusal> avoided_;
+  bool stale_ = false;
+  Clock::time_point rebind_at_;  ///< When a transport that was passed over gets another try.
   std::shared_ptr<Peer> peer_;
   std::vector<std::weak_ptr<Link>> links_;
   std::vector<std::weak_ptr<transport::RemoteMemory>> memories_;

@@ -1,11 +1,24 @@
 #include "endpoint/peer.hpp"
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 
 #include "net/message.hpp"
 
 namespace shardwire::endpoint {
+namespace {
+
+constexpr std::chrono::seconds kShortestPause{2};
+constexpr std::chrono::minutes kLongestPause{10};
+
+}  // namespace
+
+bool is_transport_failure(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
+         code == ErrorCode::System;
+}
 
 /// Lets go of what the owner has withdrawn: a mapping would keep its memory allocated.
 class Peer::Notices final : public net::Session {
@@ -71,7 +84,7 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
   deadline.wait(
       connected_, lock, [&] { return !state.connecting; },
       "connecting to the volume at " + address_.address);
-  if (state.unsupported) throw Error(*state.unsupported);
+
   if (state.link && state.link->channel->healthy()) return state.link;
   state.connecting = true;
   auto link = std::move(state.link);
@@ -89,9 +102,19 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
   state.connecting = false;
   connected_.notify_all();
   if (!lost()) state.link = link;
+  state.refusal.reset();
   if (!failure) return link;
-  if (failure->code() == ErrorCode::Unsupported) state.unsupported = failure;
+  if (is_transport_failure(*failure)) {
+    state.pause = std::clamp<Clock::duration>(2 * state.pause, kShortestPause, kLongestPause);
+    state.refusal = {*failure, Clock::now() + state.pause};
+  }
   throw Error(*failure);
+}
+
+std::optional<Peer::Refusal> Peer::recent_refusal(transport::Transport& transport) {
+  const std::lock_guard lock(mutex_);
+  const std::optional<Refusal>& refusal = links_[&transport].refusal;
+  return refusal && Clock::now() < refusal->retry_at ? refusal : std::nullopt;
 }
 
 std::shared_ptr<Link> Peer::connect(transport::Transport& transport, const Deadline& deadline) {

@@ -16,6 +16,9 @@
 
 namespace shardwire::endpoint {
 
+/// Whether a failure belongs to one transport, so that the next is worth trying.
+bool is_transport_failure(const Error& error);
+
 /// A channel to a peer, and the regions that were imported over it.
 struct Link {
   std::shared_ptr<Transports> keep_alive;
@@ -50,6 +53,12 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
 
   /// The healthy link over `transport`, connected first if need be.
   std::shared_ptr<Link> link(transport::Transport& transport, const Deadline& deadline);
+  /// Why `transport` did not reach the peer, if it is too soon to try it again.
+  struct Refusal {
+    Error error;
+    Clock::time_point retry_at;
+  };
+  std::optional<Refusal> recent_refusal(transport::Transport& transport);
   /// One result for each of `regions`. All that are new to the link cost one request together.
   std::vector<Import> import(Link& link, std::span<const RegionId> regions,
                              const Deadline& deadline);
@@ -58,7 +67,8 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   class Notices;
   struct LinkState {
     std::shared_ptr<Link> link;
-    std::optional<Error> unsupported;
+    std::optional<Refusal> refusal;
+    Clock::duration pause{};  ///< Doubles with each refusal, since probing a dead path is slow.
     bool connecting = false;
   };
 

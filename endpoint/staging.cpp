@@ -16,7 +16,14 @@ StagingPool::Slot StagingPool::try_take() {
   const std::lock_guard lock(mutex_);
   if (free_.empty()) {
     if (std::ssize(slots_) == max_slots_) return nullptr;
-    free_.push_back(slots_.emplace_back(allocate_region(transports_, kMiB, access_)).get());
+    try {
+      free_.push_back(slots_.emplace_back(allocate_region(transports_, kMiB, access_)).get());
+    } catch (const Error&) {
+      // With no more memory to lock, the slots that exist are all there is.
+      if (slots_.empty()) throw;
+      max_slots_ = std::ssize(slots_);
+      return nullptr;
+    }
   }
   Region* region = free_.back();
   free_.pop_back();

@@ -118,7 +118,10 @@ class Transfer : Immovable {
 
  private:
   void check_deadline() const {
-    if (!deadline_.expired()) return deadline_.check({});
+    if (!deadline_.expired()) {
+      deadline_.check({});
+      return;
+    }
     const auto slow = std::ranges::find_if(
         lanes_, [](const Lane& lane) { return lane.useful_bytes < lane.batch->useful_bytes(); });
     deadline_.fail_timeout("reading from the volume at " + slow->batch->owner().address);
@@ -140,7 +143,10 @@ class Transfer : Immovable {
       if (next->route.staged) {
         staging = endpoint_.staging().try_take();
         lane.starved = !staging;
-        if (lane.starved) return starved_.push_back(&lane);
+        if (lane.starved) {
+          starved_.push_back(&lane);
+          return;
+        }
       }
       launch({.id = ++last_flight_,
               .lane = &lane,
@@ -160,23 +166,35 @@ class Transfer : Immovable {
     if (uses_owner_slot(flight.step.way())) {
       request_pack(flight);
     } else {
-      read_data(flight);
+      or_fall_back(flight, [&] { read_data(flight); });
+    }
+  }
+
+  /// Staging is registered on first use, so a transport can refuse it in the middle of a batch.
+  void or_fall_back(Flight& flight, const std::function<void()>& start_stage) {
+    try {
+      start_stage();
+    } catch (const Error& error) {
+      if (!is_transport_failure(error)) throw;
+      flight.lane->batch->avoid(*flight.step.way().link->transport, error);
+      events_->push({flight.id, {Error(ErrorCode::PeerLost, error.what()), true}});
     }
   }
 
   void request_pack(Flight& flight) {
     const std::shared_ptr<Peer>& peer = flight.lane->batch->peer();
-    peer->call(wire::Verb::Pack, flight.step.pack_request(),
-               [events = events_, id = flight.id, owner = std::weak_ptr(peer)](net::Reply reply) {
-                 Event event{.flight = id};
-                 try {
-                   event.borrowed = std::make_unique<BorrowedSlot>(
-                       owner, net::decode<wire::SlotT>(reply.body()));
-                 } catch (const Error& error) {
-                   event.outcome.error = error;
-                 }
-                 events->push(std::move(event));
-               });
+    peer->call(
+        wire::Verb::Pack, flight.step.pack_request(),
+        [events = events_, id = flight.id, owner = std::weak_ptr(peer)](const net::Reply& reply) {
+          Event event{.flight = id};
+          try {
+            event.borrowed =
+                std::make_unique<BorrowedSlot>(owner, net::decode<wire::SlotT>(reply.body()));
+          } catch (const Error& error) {
+            event.outcome.error = error;
+          }
+          events->push(std::move(event));
+        });
   }
 
   void import_borrowed(Flight& flight) {
@@ -236,7 +254,8 @@ class Transfer : Immovable {
     if (!event.outcome.error && !lane.restarting) {
       if (!advance(flight, ended, std::move(event))) return;
       land(flight);
-      return fill(lane);
+      fill(lane);
+      return;
     }
     land(flight);
     if (!lane.restarting) begin_restart(lane, event.outcome);
@@ -251,15 +270,17 @@ class Transfer : Immovable {
     SourceTraffic& traffic = traffic_of(flight);
     if (ended == Flight::Stage::Idle) {
       flight.borrowed = std::move(event.borrowed);
-      import_borrowed(flight);
-      read_data(flight);
+      or_fall_back(flight, [&] {
+        import_borrowed(flight);
+        read_data(flight);
+      });
       return false;
     }
     if (ended == Flight::Stage::Reading) {
       traffic.wire_bytes += flight.step.wire_bytes;
       traffic.operations += event.outcome.operations;
       if (flight.borrowed) {
-        read_generation(flight);
+        or_fall_back(flight, [&] { read_generation(flight); });
         return false;
       }
     }

@@ -25,9 +25,9 @@ std::vector<Request> requests_for(const std::vector<Part>& parts) {
 template <class Pick>
 auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
                  ReadOptions options, Pick pick) {
-  auto call = std::make_shared<Call>(core->gate, options.timeout);
+  const auto call = std::make_shared<Call>(core->gate, options.timeout);
   return engine::ClientCore::start(
-      core->fetches, core, std::move(call),
+      core->fetches, core, call,
       [client = core.get(), requests = std::move(requests), options = std::move(options),
        pick](const Deadline& deadline) {
         return pick(engine::fetch(*client, requests, options, deadline));
@@ -182,9 +182,9 @@ Report Subscription::pull(const PullOptions& options) {
 }
 
 Handle<Report> Subscription::pull_async(PullOptions options) {
-  auto call = subscriber_->begin_call(options);
+  const auto call = subscriber_->begin_call(options);
   return engine::ClientCore::start(
-      subscriber_->client().pulls, subscriber_, std::move(call),
+      subscriber_->client().pulls, subscriber_, call,
       [subscriber = subscriber_.get(), options = std::move(options)](const Deadline& deadline) {
         return subscriber->pull(options, deadline);
       });

@@ -36,7 +36,7 @@ class ClientCore : Immovable {
 
   /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
   template <class Body>
-  static auto start(TaskPool& pool, std::shared_ptr<void> owner, std::shared_ptr<Call> call,
+  static auto start(TaskPool& pool, std::shared_ptr<void> owner, const std::shared_ptr<Call>& call,
                     Body body) {
     using Result = decltype(body(call->deadline()));
     auto result = std::make_shared<Result>();

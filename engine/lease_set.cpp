@@ -130,6 +130,7 @@ bool LeaseSet::granted() const {
 
 std::vector<wire::LeaseStateT> LeaseSet::states() const {
   std::vector<wire::LeaseStateT> states;
+  states.reserve(leases_.size());
   for (const Lease& lease : leases_) states.push_back(lease.state);
   return states;
 }

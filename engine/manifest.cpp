@@ -80,6 +80,7 @@ std::vector<Place> read_buffer(const record::Buffer& buffer) {
   const Shape offsets = net::read_numbers(buffer.offsets());
   if (regions.size() != offsets.size()) invalid("a manifest's buffer is cut short");
   std::vector<Place> places;
+  places.reserve(regions.size());
   for (std::size_t i = 0; i < regions.size(); ++i) places.push_back({regions[i], offsets[i]});
   return places;
 }

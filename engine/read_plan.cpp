@@ -185,6 +185,7 @@ ReadPlan::Supplier::Batches& ReadPlan::batches_of(Supplier& supplier, std::uint3
 
 std::vector<endpoint::Batch*> ReadPlan::batches(std::span<const std::uint32_t> buffers) {
   std::vector<endpoint::Batch*> batches;
+  batches.reserve(suppliers_.size());
   for (std::size_t i = 0; i < suppliers_.size(); ++i) {
     batches.push_back(batches_of(suppliers_[i], buffers[i]).reads.get());
   }
@@ -194,6 +195,7 @@ std::vector<endpoint::Batch*> ReadPlan::batches(std::span<const std::uint32_t> b
 void ReadPlan::check_ties(std::span<const std::uint32_t> buffers, const Deadline& deadline) {
   if (ties_.empty()) return;
   std::vector<endpoint::Batch*> batches;
+  batches.reserve(suppliers_.size());
   for (std::size_t i = 0; i < suppliers_.size(); ++i) {
     batches.push_back(batches_of(suppliers_[i], buffers[i]).digests.get());
   }

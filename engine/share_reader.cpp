@@ -19,8 +19,23 @@ constexpr std::size_t kKeysListed = 20;
 
 std::vector<std::uint64_t> manifest_ids(const Run& run) {
   std::vector<std::uint64_t> ids;
+  ids.reserve(run.members.size());
   for (const Member& member : run.members) ids.push_back(member.manifest->id);
   return ids;
+}
+
+/// Naming keys that nobody asked for shows a difference in prefixes, such as a wrapper's "module.".
+std::string describe_missing(const Run& run, const std::vector<Request>& requests,
+                             const std::vector<std::string>& missing) {
+  std::set<std::string> asked;
+  for (const Request& request : requests) asked.insert(request.key.substr(run.name.size() + 1));
+  std::vector<std::string> unasked = run.keys();
+  std::erase_if(unasked, [&](const std::string& key) { return asked.contains(key); });
+  return fmt::format("no rank of '{}' has {}{}", run.name,
+                     missing.size() == 1 ? fmt::format("the key '{}'", missing.front())
+                                         : fmt::format("these {} keys: {}", missing.size(),
+                                                       join(missing, ", ", kKeysListed)),
+                     unasked.empty() ? "" : "; not asked for: " + join(unasked, ", ", 3));
 }
 
 }  // namespace
@@ -152,8 +167,14 @@ class ShareReader::Negotiation {
     if (silent_) return;
     const Deadline slice = deadline_.within(slice_);
     slice_ = std::min(slice_ * 2, kLongestSlice);
-    if (!leases_.granted()) return leases_.await_version(vote_.version, slice);
-    if (vote_.run != 0 && holds_replaced_manifest()) return leases_.release();
+    if (!leases_.granted()) {
+      leases_.await_version(vote_.version, slice);
+      return;
+    }
+    if (vote_.run != 0 && holds_replaced_manifest()) {
+      leases_.release();
+      return;
+    }
     const bool needs_slices = wanted_.group != nullptr || vote_.run != 0;
     view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
   }
@@ -213,11 +234,10 @@ void ShareReader::plan_for(const Run& run) {
       located.back().require();
     }
   }
-  if (strict_ && !missing.empty()) {
-    fail(ErrorCode::KeyNotFound, "no rank of '{}' has {}", name_,
-         missing.size() == 1
-             ? fmt::format("the key '{}'", missing.front())
-             : fmt::format("these {} keys: {}", missing.size(), join(missing, ", ", kKeysListed)));
+  if (!missing.empty() && (strict_ || missing.size() == requests_.size())) {
+    const std::string message = describe_missing(run, requests_, missing);
+    if (strict_) throw Error(ErrorCode::KeyNotFound, message);
+    log(LogLevel::Warning, "nothing is pulled: " + message);
   }
   plan_.reset();
   plan_ = std::make_unique<ReadPlan>(client_.endpoint, client_.method, requests_, located);

@@ -70,8 +70,10 @@ struct Piece {
   void take(layout::Reuse reuse) const {
     const auto* source = std::bit_cast<const std::byte*>(snapshot->view->address);
     const DType to = snapshot->entry->type.dtype;
-    if (snapshot->from == to)
-      return layout::copy_on_host(copy, source, snapshot->destination, reuse);
+    if (snapshot->from == to) {
+      layout::copy_on_host(copy, source, snapshot->destination, reuse);
+      return;
+    }
     const std::int64_t from_size = snapshot->view->element_size;
     const auto to_size = static_cast<std::int64_t>(element_size(to));
     for (layout::RunCursor run(copy); !run.done(); run.advance(run.length())) {

@@ -54,7 +54,10 @@ bool Task::wait(const Deadline& deadline) {
 
 void Task::on_done(std::function<void()> callback) {
   std::unique_lock lock(mutex_);
-  if (!done_) return callbacks_.push_back(std::move(callback));
+  if (!done_) {
+    callbacks_.push_back(std::move(callback));
+    return;
+  }
   lock.unlock();
   callback();
 }

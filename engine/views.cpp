@@ -75,7 +75,7 @@ std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
     auto last = first;
     for (; last != order.end(); ++last) {
       // Peers may read all of a published region, so it takes in no bytes between the views.
-      const std::int64_t reach = published ? joined.end : round_up(joined.end, kPageBytes);
+      const std::int64_t reach = published ? joined.end : round_up(joined.end, kPageBytes) + 1;
       if (extents[*last].begin >= reach) break;
       joined.end = std::max(joined.end, extents[*last].end);
     }

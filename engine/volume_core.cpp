@@ -12,15 +12,19 @@ class ReaderSession final : public net::Session {
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     switch (verb) {
       case wire::Verb::LeaseKeys:
-        return leases_->lease_keys(this, net::decode<wire::LeaseKeysT>(body), responder);
+        leases_->lease_keys(this, net::decode<wire::LeaseKeysT>(body), responder);
+        break;
       case wire::Verb::LeaseShare:
-        return leases_->lease_share(this, net::decode<wire::LeaseShareT>(body), responder);
+        leases_->lease_share(this, net::decode<wire::LeaseShareT>(body), responder);
+        break;
       case wire::Verb::Release:
-        return leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
+        leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
+        break;
       case wire::Verb::Withdraw: {
         const auto request = net::decode<wire::WithdrawT>(body);
         const LeaseTable::Hold reply(nullptr, [responder](void*) { responder.send({}); });
-        return keys_.withdraw(request.publications, request.superseded, reply);
+        keys_.withdraw(request.publications, request.superseded, reply);
+        break;
       }
       default:
         refuse(verb);

@@ -1,5 +1,9 @@
 #include "layout/host_copy.hpp"
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -13,7 +17,8 @@ namespace {
 
 using Loop = StridedCopy::Loop;
 
-constexpr std::int64_t kCacheLine = 64;
+/// Streaming stores pay only where they fill whole cache lines.
+constexpr std::int64_t kShortestStreamedRun = 4096;
 /// Runs along each edge of a tile: enough to use whole cache lines, few enough to stay in L1.
 constexpr std::int64_t kTileEdge = 32;
 
@@ -40,7 +45,36 @@ void copy_plane(Plane plane, const std::byte* source, std::byte* destination) {
   }
 }
 
-Kernel kernel_for(std::int64_t run_length) {
+#if defined(__SSE2__)
+/// Writes past the caches, which spares reading each destination line first.
+void stream_run(std::byte* to, const std::byte* from, std::size_t length) {
+  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % sizeof(__m128i);
+  if (head != 0) std::memcpy(to, from, head);
+  std::size_t done = head;
+  for (; done + sizeof(__m128i) <= length; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  if (done != length) std::memcpy(to + done, from + done, length - done);
+}
+
+void stream_plane(Plane plane, const std::byte* source, std::byte* destination) {
+  for (std::int64_t row = 0; row < plane.rows.count; ++row) {
+    const std::byte* from = source + (row * plane.rows.source_stride);
+    std::byte* to = destination + (row * plane.rows.destination_stride);
+    for (std::int64_t column = 0; column < plane.columns.count; ++column) {
+      stream_run(to + (column * plane.columns.destination_stride),
+                 from + (column * plane.columns.source_stride), plane.run_length);
+    }
+  }
+  _mm_sfence();
+}
+#else
+constexpr Kernel stream_plane = copy_plane<0>;
+#endif
+
+Kernel kernel_for(std::int64_t run_length, Reuse reuse) {
+  if (reuse == Reuse::Later && run_length >= kShortestStreamedRun) return stream_plane;
   switch (run_length) {
     case 1:
       return copy_plane<1>;
@@ -60,15 +94,15 @@ Kernel kernel_for(std::int64_t run_length) {
 /// In a transpose, the innermost loop jumps between cache lines on one side. This is the loop that
 /// moves within those lines, if there is one.
 const Loop* find_crossing_loop(const StridedCopy& copy) {
-  if (copy.run_length >= kCacheLine || copy.loops.size() < 2) return nullptr;
+  if (copy.run_length >= kCacheLineBytes || copy.loops.size() < 2) return nullptr;
   const Loop& inner = copy.loops.back();
   if (inner.count == 1) return nullptr;
   const auto stride = std::abs(inner.source_stride) > std::abs(inner.destination_stride)
                           ? &Loop::source_stride
                           : &Loop::destination_stride;
-  if (std::abs(inner.*stride) < kCacheLine) return nullptr;
+  if (std::abs(inner.*stride) < kCacheLineBytes) return nullptr;
   const Loop* crossing = nullptr;
-  std::int64_t finest = kCacheLine;
+  std::int64_t finest = kCacheLineBytes;
   for (const Loop& loop : copy.loops) {
     if (loop.count == 1 || std::abs(loop.*stride) >= finest) continue;
     crossing = &loop;
@@ -79,8 +113,8 @@ const Loop* find_crossing_loop(const StridedCopy& copy) {
 
 class HostCopier {
  public:
-  explicit HostCopier(const StridedCopy& copy)
-      : kernel_(kernel_for(copy.run_length)),
+  HostCopier(const StridedCopy& copy, Reuse reuse)
+      : kernel_(kernel_for(copy.run_length, reuse)),
         plane_{copy.run_length},
         outer_(copy.loops),
         crossing_(find_crossing_loop(copy)) {
@@ -141,10 +175,10 @@ class HostCopier {
 }  // namespace
 
 void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* destination,
-                  Reuse /*reuse*/) {
+                  Reuse reuse) {
   const auto never_turns = [](const Loop& loop) { return loop.count == 0; };
   if (copy.run_length == 0 || std::ranges::any_of(copy.loops, never_turns)) return;
-  HostCopier(copy).run(source + copy.source_offset, destination + copy.destination_offset);
+  HostCopier(copy, reuse).run(source + copy.source_offset, destination + copy.destination_offset);
 }
 
 bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination) {

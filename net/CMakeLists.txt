@@ -3,3 +3,6 @@ shardwire_module(net
           socket.cpp token.cpp
   SCHEMAS wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)
+# Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.
+set_source_files_properties(reactor.cpp PROPERTIES
+  COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_FENCED_BLOCK)

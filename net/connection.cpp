@@ -34,6 +34,11 @@ class Discard final : public Payload {
   std::int64_t remaining_;
 };
 
+/// Copies of an exception share their text, and other threads get a text of their own.
+Reply failed_with(const Error& error) {
+  return {.error = Error(error.code(), error.what())};
+}
+
 bool is_reply(const FrameHeader& header) {
   const auto verb = static_cast<wire::Verb>(header.verb);
   return verb == wire::Verb::Reply || verb == wire::Verb::Failure;
@@ -282,7 +287,7 @@ void Connection::call(wire::Verb verb, Bytes body, ReplyHandler handler,
                       std::shared_ptr<Payload> sink) {
   std::unique_lock lock(mutex_);
   if (failure_) {
-    Reply reply{.error = failure_};
+    Reply reply = failed_with(*failure_);
     lock.unlock();
     handler(std::move(reply));
     return;
@@ -355,7 +360,7 @@ void Connection::end(const Error& error) {
   std::unique_lock lock(mutex_);
   if (stage_ == Stage::Closed) return;
   stage_ = Stage::Closed;
-  failure_ = error;
+  failure_ = failed_with(error).error;
   if (watch_) ::shutdown(watch_->fd(), SHUT_RDWR);
   opening_timer_.reset();
   const SendQueue unsent = std::exchange(outbound_, {});
@@ -363,7 +368,7 @@ void Connection::end(const Error& error) {
   auto session = std::exchange(session_, nullptr);
   lock.unlock();
 
-  for (const auto& [number, call] : pending) call.handler({.error = error});
+  for (const auto& [number, call] : pending) call.handler(failed_with(error));
   session.reset();
   if (on_closed_) on_closed_(this);
 }

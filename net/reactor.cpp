@@ -26,10 +26,12 @@ auto unless_aborted(std::function<void()> handler) {
   };
 }
 
-void run_until_stopped(asio::io_context& io) {
-  while (!io.stopped()) {
+/// Runs `loop` to its end, going on after a handler has thrown.
+void run_handlers(const std::function<void()>& loop) {
+  for (bool ended = false; !ended;) {
     try {
-      io.run();
+      loop();
+      ended = true;
     } catch (...) {
       log(LogLevel::Warning, fmt::format("a background task failed: {}", current_error().what()));
     }
@@ -54,8 +56,8 @@ Reactor::Reactor(unsigned threads)
       threads_(std::make_unique<Threads>()) {
   try {
     while (threads_->running.size() < threads) {
-      threads_->running.push_back(
-          start_thread("shardwire-io", [context = context_] { run_until_stopped(context->io); }));
+      threads_->running.push_back(start_thread(
+          "shardwire-io", [context = context_] { run_handlers([&] { context->io.run(); }); }));
     }
   } catch (...) {
     stop();
@@ -78,7 +80,7 @@ void Reactor::stop() {
   for (std::thread& thread : std::exchange(threads_->running, {})) join_or_detach(thread);
   // Queued work may own sockets, which own the context: running it breaks that cycle.
   context_->io.restart();
-  context_->io.poll();
+  run_handlers([this] { context_->io.poll(); });
   context_->io.stop();
 }
 

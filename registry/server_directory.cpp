@@ -43,7 +43,10 @@ class ServerDirectory final : public Directory,
     Bytes request = encode(transaction);
     const std::size_t reads = transaction.reads.size();
     const std::lock_guard lock(mutex_);
-    if (closed_) return handler(Error(ErrorCode::Cancelled, "the connection was closed"), {});
+    if (closed_) {
+      handler(Error(ErrorCode::Cancelled, "the connection was closed"), {});
+      return;
+    }
     connect();
     if (transaction.conditions.empty()) remember(std::move(transaction));
     connection_->call(wire::Verb::Transact, std::move(request),
@@ -53,7 +56,8 @@ class ServerDirectory final : public Directory,
                           result = decode_result(reply.body());
                           if (result.ranges.size() != reads) invalid("a reply lacks some ranges");
                         } catch (const Error& error) {
-                          return handler(error, {});
+                          handler(error, {});
+                          return;
                         }
                         handler({}, std::move(result));
                       });

@@ -19,8 +19,13 @@ endfunction()
 add_custom_target(softroce_tests)
 add_custom_target(threads_tests)
 
+# The transports are tested through the endpoint, and by the engine's conformance suite.
+list(REMOVE_ITEM SHARDWIRE_FOLDERS transport)
 foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS})
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
+
+add_executable(slice_read_example ${PROJECT_SOURCE_DIR}/examples/slice_read/main.cpp)
+target_link_libraries(slice_read_example PRIVATE shardwire::shardwire)
+add_test(NAME slice_read_example COMMAND slice_read_example)
+set_tests_properties(slice_read_example PROPERTIES ENVIRONMENT SHARDWIRE_TOKEN=test-token)

@@ -26,7 +26,6 @@ class CopyReceiver final : public net::Payload {
     for (const Segment& segment : job.segments) {
       stream_.add(segment.destination->memory().data, segment.copy);
     }
-    remaining_ = stream_.size();
   }
 
   [[nodiscard]] std::int64_t size() const override { return stream_.size(); }
@@ -35,7 +34,7 @@ class CopyReceiver final : public net::Payload {
     const std::lock_guard lock(mutex_);
     const bool in_place = done_ && stream_.size() / stream_.runs() >= kShortRunBytes;
     const ssize_t count = in_place ? receive_in_place(socket) : receive_bounced(socket);
-    if (count > 0) remaining_ -= count;
+    if (count > 0) received_ += count;
     return count;
   }
 
@@ -56,14 +55,14 @@ class CopyReceiver final : public net::Payload {
 
   ssize_t receive_bounced(int socket) {
     thread_local std::vector<std::byte> bounce(kBounceBytes);
-    const ssize_t count = ::read(socket, bounce.data(), std::min(kBounceBytes, remaining_));
+    const ssize_t count = ::read(socket, bounce.data(), std::min(kBounceBytes, size() - received_));
     if (count > 0 && done_) stream_.exchange(std::span(bounce).first(count), large_);
     return count;
   }
 
   std::mutex mutex_;
   RunStream stream_{layout::Side::Destination};
-  std::int64_t remaining_ = 0;
+  std::int64_t received_ = 0;
   bool large_;
   std::function<void(Outcome)> done_;
 };

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <vector>
 
 #include "net/socket.hpp"
@@ -40,7 +42,15 @@ class CopySender final : public net::Payload {
 
  private:
   ssize_t send_runs(int socket) {
-    const ssize_t sent = net::send_some(socket, stream_.peek());
+    const std::span<iovec> pieces = stream_.peek();
+    // A lone word may be a generation, which its owner changes at any time: it is read atomically.
+    std::uint64_t word = 0;
+    if (stream_.size() == sizeof word && pieces.front().iov_len == sizeof word &&
+        std::bit_cast<std::uintptr_t>(pieces.front().iov_base) % sizeof word == 0) {
+      word = std::atomic_ref(*static_cast<std::uint64_t*>(pieces.front().iov_base)).load();
+      pieces.front().iov_base = &word;
+    }
+    const ssize_t sent = net::send_some(socket, pieces);
     if (sent > 0) stream_.skip(sent);
     return sent;
   }

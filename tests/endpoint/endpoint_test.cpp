@@ -39,7 +39,7 @@ namespace {
 using test::fails_with;
 
 class Endpoints : public ::testing::Test {
- protected:
+ public:
   static constexpr std::int64_t kSize = 100'000;
 
   void SetUp() override {

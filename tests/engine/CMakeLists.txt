@@ -7,3 +7,4 @@ shardwire_test(conformance
   USES test_support
   LABELS softroce)
 add_dependencies(conformance_test test_peer)
+shardwire_test(fallback SOURCES fallback_test.cpp USES test_support verbs_double LABELS threads)

@@ -13,7 +13,7 @@ inline constexpr auto kInvalid = ErrorCode::InvalidArgument;
 
 /// A registry, two volumes and a client, all in this process.
 class Cluster : public ::testing::Test {
- protected:
+ public:
   Registry registry;
   Volume volume{registry.address()};
   Volume second{registry.address()};

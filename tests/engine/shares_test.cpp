@@ -32,7 +32,7 @@ struct Trainer {
 };
 
 class Shares : public Cluster {
- protected:
+ public:
   ::testing::AssertionResult times_out(std::initializer_list<std::string_view> words,
                                        PullOptions options = {}) {
     options.read.timeout = Seconds(0.3);

@@ -43,7 +43,7 @@ inline std::vector<Way> all_ways() {
 
 /// The registry and the reader are in this process, and each volume is in one of its own.
 class OverTransport : public ::testing::TestWithParam<Way> {
- protected:
+ public:
   void SetUp() override {
     if (!verbs() || rdma_is_promised()) return;
     GTEST_SKIP() << "verbs needs a device: `./dev test softroce` runs this on Soft-RoCE";

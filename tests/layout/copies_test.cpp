@@ -218,6 +218,17 @@ void expect_exact_host_copy(Dice& dice, const StridedCopy& copy) {
   EXPECT_FALSE(equal_on_host(copy, source.data(), destination.data()));
 }
 
+TEST(HostCopy, StreamsLongRunsAtAnyAlignment) {
+  for (int seed = 0; seed < 60; ++seed) {
+    Dice dice(seed);
+    const std::int64_t run = dice.between(4090, 4200);
+    expect_exact_host_copy(dice, {dice.between(0, 64),
+                                  dice.between(0, 64),
+                                  run,
+                                  {{2, run + dice.between(0, 9), run + dice.between(0, 9)}}});
+  }
+}
+
 TEST(HostCopy, WritesExactlyTheBytesOfTheCopy) {
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE(seed);

@@ -71,13 +71,16 @@ TEST(Authenticator, RefusesAnUnknownProtocolVersion) {
 class Echo final : public Session {
  public:
   void handle(wire::Verb verb, const Bytes& body, const Responder& responder) override {
-    if (verb == wire::Verb::Transact) return responder.send({body});
+    if (verb == wire::Verb::Transact) {
+      responder.send({body});
+      return;
+    }
     if (verb != wire::Verb::Pack) refuse(verb);
   }
 };
 
 class Connections : public ::testing::Test {
- protected:
+ public:
   std::shared_ptr<Connection> dial(const std::string& token = "secret") {
     return Connection::dial({network.reactor, token}, {listener->address()}, "the echo");
   }

@@ -11,7 +11,7 @@ namespace shardwire::registry {
 namespace {
 
 class Directories : public ::testing::Test {
- protected:
+ public:
   std::shared_ptr<Directory> open() { return open_directory(server.address(), network); }
 
   std::vector<std::string> keys(const Range& range, std::uint64_t epoch = 0) {

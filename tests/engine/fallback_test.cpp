@@ -1,0 +1,80 @@
+// Choosing between verbs and tcp, on the strict double.
+
+#include "tests/engine/cluster.hpp"
+#include "tests/verbs/double/nic.hpp"
+
+namespace shardwire::test {
+namespace {
+
+class Fallback : public ::testing::Test {
+ public:
+  void SetUp() override { nic::install({nic::roce_device("mlx5_0", 1)}); }
+  void TearDown() override {
+    nic::behave({});
+    EXPECT_EQ(nic::census().violations, std::vector<std::string>{});
+  }
+
+  Client client_over(std::vector<std::string> transports, Method method = Method::Auto) const {
+    return Client(registry.address(), {{.transports = std::move(transports)}, method});
+  }
+
+  Registry registry;
+};
+
+TEST_F(Fallback, VerbsIsTriedAgainOnceItsPortIsBack) {
+  Share share = Volume(registry.address()).share("model", {source_part("w", {64, 64})});
+  share.publish(1);
+  const Part out = poisoned_part("w", {64, 64});
+  Subscription either = client_over({"verbs", "tcp"}).subscribe("model", {out});
+  Subscription verbs_only = client_over({"verbs"}).subscribe("model", {out});
+  nic::set_port_state("mlx5_0", IBV_PORT_DOWN);
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"down"}, [&] { verbs_only.pull(); }));
+  EXPECT_EQ(either.pull().transport, "tcp");
+  nic::set_port_state("mlx5_0", IBV_PORT_ACTIVE);
+  EXPECT_EQ(verbs_only.pull().transport, "verbs");
+  EXPECT_TRUE(eventually([&] { return either.pull().transport == "verbs"; }));
+  EXPECT_TRUE(holds(out, 1));
+}
+
+TEST_F(Fallback, MemoryThatCannotBeRegisteredMovesTheReadToTcp) {
+  const Shape shape = {1024, 1024};
+  const Part out = poisoned_part("w", shape, rank_slice("2:S(1)", 1, shape));
+  for (const Method method : {Method::Pack, Method::Span}) {
+    Share share = Volume(registry.address()).share("model", {source_part("w", shape)});
+    share.publish(1);
+    // Each registration in turn is the first to fail: the probe, the destination, then the slots.
+    for (int registrations = 0; registrations < 8; ++registrations) {
+      poison(out);
+      Client client = client_over({"verbs", "tcp"}, method);
+      nic::inject(nic::Call::RegisterMemory, registrations, ENOMEM, 1000);
+      const Report report = client.get_batch({{"model/w", out.tensor, out.slice}});
+      ASSERT_TRUE(holds(out, 1)) << to_string(method) << registrations;
+      if (registrations == 0) {
+        EXPECT_EQ(report.transport, "tcp");
+      }
+      nic::inject(nic::Call::RegisterMemory, 0, 0, 0);
+    }
+  }
+}
+
+TEST_F(Fallback, AFailedDestinationIsRegisteredOnce) {
+  std::vector<Part> parts;
+  std::vector<Part> outs;
+  const Part parent = poisoned_part("parent", {50, 4});
+  for (std::int64_t i = 0; i < 50; ++i) {
+    parts.push_back(source_part(std::to_string(i), {4}));
+    outs.push_back({std::to_string(i),
+                    {static_cast<std::int32_t*>(parent.tensor.data) + (4 * i), DType::Int32, {4}}});
+  }
+  Volume volume(registry.address());
+  volume.put_batch(parts);
+  Client client = client_over({"verbs", "tcp"});
+  EXPECT_EQ(client.get_batch(outs).transport, "verbs");
+  // Only one attempt fails, so a second would succeed and move some keys to verbs.
+  nic::inject(nic::Call::RegisterMemory, 0, EFAULT);
+  EXPECT_EQ(client.get_batch(outs).transport, "tcp");
+  EXPECT_TRUE(holds(outs.back(), 1));
+}
+
+}  // namespace
+}  // namespace shardwire::test
