@@ -17,6 +17,8 @@ StripedChannel::StripedChannel(std::string peer, std::uint64_t owner,
       owner_ports_(std::move(owner_ports)),
       lanes_(std::move(lanes)) {
   model_.scatter_entries = std::ranges::min(lanes_, {}, &Lane::scatter_entries)->scatter_entries();
+  // Reconnecting makes the owner drop all its queue pairs, so the good lanes would go unanswered.
+  for (const auto& lane : lanes_) lane->tie_to(lanes_);
 }
 
 std::vector<std::shared_ptr<transport::RemoteMemory>> StripedChannel::import(

@@ -12,8 +12,8 @@
 
 namespace shardwire::verbs {
 
-/// Spreads jobs over one lane for each rail that reaches the peer. A broken lane makes the channel
-/// unhealthy, so that the next one is made of the rails that still work.
+/// Spreads jobs over one lane for each rail that reaches the peer. A broken lane breaks them all,
+/// and the next channel is made of the rails that still work.
 class StripedChannel final : public transport::Channel {
  public:
   /// `owner` and `owner_ports` are from the peer's answer. There is at least one lane.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -17,8 +18,11 @@
 namespace shardwire::verbs {
 namespace {
 
-constexpr std::chrono::milliseconds kFirstTryPatience{250};
-constexpr std::chrono::seconds kLastTryPatience{1};
+constexpr std::chrono::milliseconds kRoutePatience{250};
+/// Outlasts a queue pair's ACK timeout of 537 ms, so that a lost probe is sent again. Two tries and
+/// a second for dead routes come to 2.5 s.
+constexpr std::chrono::milliseconds kProbePatience{750};
+constexpr std::chrono::milliseconds kOnlyTryPatience{1000};
 constexpr std::size_t kReasonsShown = 4;
 
 std::string list_ports(const std::vector<PortAddress>& ports) {
@@ -51,10 +55,12 @@ class Connector : Immovable {
     if (likely.size() < all.size()) {
       check_routes(likely);
       // Waiting out a dead route now and others later would cost twice the time.
-      if (!routes_.end_within(kFirstTryPatience)) check_routes(all);
-      working = attempt(likely, kFirstTryPatience);
+      if (!routes_.end_within(kRoutePatience)) check_routes(all);
+      working = attempt(likely, kProbePatience);
+      if (working.empty()) working = attempt(all, kProbePatience);
+    } else {
+      working = attempt(all, kOnlyTryPatience);
     }
-    if (working.empty()) working = attempt(all, kLastTryPatience);
     if (working.empty()) {
       check_deadline();
       fail(ErrorCode::Unsupported,
@@ -101,6 +107,7 @@ class Connector : Immovable {
   Candidates create_lanes(const std::vector<PortPair>& pairs) {
     check_routes(pairs);
     Candidates candidates;
+    std::optional<Error> over_limit;
     for (const PortPair& pair : pairs) {
       if (const int number = routes_.result(pair); number != 0) {
         failures_[pair] = "no route: " + errno_text(number);
@@ -110,8 +117,10 @@ class Connector : Immovable {
         candidates.push_back({pair, Lane::create(*poller_, hardware_->ports[pair.local], peer_)});
       } catch (const Error& error) {
         failures_[pair] = error.what();
+        if (error.code() == ErrorCode::LimitExceeded) over_limit = error;
       }
     }
+    if (candidates.empty() && over_limit) throw Error(*over_limit);
     return candidates;
   }
 
@@ -169,6 +178,15 @@ class Connector : Immovable {
     return join(reasons, "; ", kReasonsShown);
   }
 
+  /// Ports of one name are meant to be a rail. Other pairs fail on any rail fabric.
+  void warn_of_lost_rails() const {
+    for (const auto& [pair, reason] : failures_) {
+      if (local_[pair.local].name != answer_.ports[pair.remote].name) continue;
+      log(LogLevel::Warning,
+          fmt::format("reading {} without the rail {}: {}", peer_, name(pair), reason));
+    }
+  }
+
   [[nodiscard]] std::shared_ptr<transport::Channel> make_channel(const Candidates& working) const {
     std::vector<PortPair> pairs;
     for (const Candidate& candidate : working) pairs.push_back(candidate.pair);
@@ -180,6 +198,7 @@ class Connector : Immovable {
     if (!failures_.empty()) {
       log(LogLevel::Info, fmt::format("some RDMA paths to {} fail: {}", peer_, explain_failures()));
     }
+    warn_of_lost_rails();
     return std::make_shared<StripedChannel>(peer_, answer_.owner, answer_.ports, std::move(lanes));
   }
 

@@ -38,14 +38,20 @@ Lane::~Lane() {
 template <class Change>
 void Lane::update(Change change) {
   Tasks ended;
+  std::vector<std::weak_ptr<Lane>> to_break;
   {
     const std::lock_guard lock(mutex_);
     change();
     post_more();
     retire(ended);
     backlog_ = waiting_.size() + running_.size();
+    if (breakdown_ && queue_.drained()) to_break.swap(siblings_);
   }
   for (Task& task : ended) task.job.done(std::move(task.outcome));
+  // Last, so that a caller with jobs on several lanes hears of the cause before the bystanders.
+  for (const auto& sibling : to_break) {
+    if (const auto lane = sibling.lock()) lane->on_sibling_failure();
+  }
 }
 
 void Lane::connect(const Path& path, const QueueEnd& peer) {
@@ -56,6 +62,14 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
   rules_ = {.local_device = path.local.device,
             .remote_device = path.remote.device,
             .max_message = std::min(max_message, kMaxReadBytes)};
+}
+
+void Lane::tie_to(const std::vector<std::shared_ptr<Lane>>& lanes) {
+  update([&] {
+    for (const auto& lane : lanes) {
+      if (lane.get() != this) siblings_.push_back(lane);
+    }
+  });
 }
 
 void Lane::read(transport::JobId id, transport::Job job) {
@@ -110,6 +124,13 @@ void Lane::on_fatal_event(ibv_event_type event) {
     take_completions();
     break_down(fmt::format("the device reports: {}", driver().event_type_str(event)), false);
     if (event == IBV_EVENT_CQ_ERR) force_drain();
+  });
+}
+
+void Lane::on_sibling_failure() {
+  update([&] {
+    siblings_.clear();  // The lane that failed tells them all.
+    break_down("another rail to the peer failed", true);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "transport/transport.hpp"
 #include "verbs/poller.hpp"
@@ -30,6 +31,8 @@ class Lane final : public Poller::Watcher {
   [[nodiscard]] std::size_t backlog() const { return backlog_; }
 
   void connect(const Path& path, const QueueEnd& peer);
+  /// Makes a failure of this lane break `lanes` too, whose jobs then end as bystanders.
+  void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
   void read(transport::JobId id, transport::Job job);
   void cancel(transport::JobId id);
   /// Ends every job with PeerLost as soon as the device allows.
@@ -56,11 +59,12 @@ class Lane final : public Poller::Watcher {
   template <class Change>
   void update(Change change);
 
+  void on_sibling_failure();
   void take_completions();
   void post_more();
   void retire(Tasks& ended);
   void fail_request(const SendQueue::Failure& failure);
-  /// Stops posting and drains. `bystanders` says that one job is the cause, and not the link.
+  /// Stops posting and drains. `bystanders` says that the cause is not this lane's link.
   void break_down(const std::string& reason, bool bystanders);
   void force_drain();
   [[nodiscard]] Error error(ErrorCode code, std::string_view reason) const;
@@ -74,6 +78,7 @@ class Lane final : public Poller::Watcher {
   std::mutex mutex_;
   SendQueue queue_;
   ReadRules rules_;
+  std::vector<std::weak_ptr<Lane>> siblings_;
   Tasks waiting_;
   Tasks running_;
   Tasks withdrawn_;

@@ -12,7 +12,6 @@ namespace shardwire::verbs {
 namespace {
 
 constexpr std::int64_t kWordBytes = sizeof(std::uint64_t);
-constexpr Seconds kStragglerPatience{0.25};
 
 /// One READ on each lane. None is in flight once this is destroyed.
 class Probes : Immovable {
@@ -47,7 +46,7 @@ class Probes : Immovable {
     ++pending_;
   }
 
-  std::vector<std::optional<std::string>> collect(Deadline deadline) {
+  std::vector<std::optional<std::string>> collect(const Deadline& deadline) {
     while (pending_ > 0) {
       const auto result = results_->try_pop(deadline);
       if (!result) break;
@@ -55,7 +54,6 @@ class Probes : Immovable {
       in_flight_[lane] = false;
       --pending_;
       failures_[lane] = judge(lane, outcome);
-      if (!failures_[lane]) deadline = deadline.within(kStragglerPatience);
     }
     return failures_;
   }

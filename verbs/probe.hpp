@@ -29,7 +29,7 @@ class ProbeTarget {
 };
 
 /// Reads the owner's word on all `lanes` at once, and returns why each failed, if it did. A lane
-/// that has not answered within `patience`, or soon after another has, is abandoned.
+/// that has not answered within `patience` is abandoned.
 std::vector<std::optional<std::string>> probe(const Hardware& hardware, const Answer& answer,
                                               std::span<const std::shared_ptr<Lane>> lanes,
                                               Seconds patience, const Deadline& deadline);

@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "core/limits.hpp"
+#include "shardwire/log.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/verbs/on_double.hpp"
 #include "verbs/verbs.hpp"
@@ -103,6 +104,56 @@ TEST_F(VerbsFabric, StripesOverRailsAndCarriesOnWithoutOne) {
   rig.connect();
   read_some(rig);
   EXPECT_TRUE(rig.channel->healthy());
+}
+
+TEST_F(VerbsFabric, ABrokenRailEndsTheJobsOfTheOthersAsBystanders) {
+  const Rig rig = connected_rig(two_rails(0, 1));
+  const Source source = rig.publish(kKiB);
+  const Buffer target = rig.destination(kKiB);
+  nic::behave({.pace = nic::Pace::Stalled});
+  // Each goes to the rail with less to do.
+  Read first = rig.start(source, target, {every_other_run(4, 8)});
+  Read second = rig.start(source, target, {every_other_run(4, 8)});
+  nic::kill_device("a1");
+
+  transport::Outcome cause = first.outcome.get();
+  transport::Outcome caught = second.outcome.get();
+  EXPECT_EQ(nic::census().unfinished, 0);
+  if (cause.bystander) std::swap(cause, caught);
+  EXPECT_EQ(code_of(cause), ErrorCode::PeerLost);
+  EXPECT_FALSE(cause.bystander);
+  EXPECT_EQ(code_of(caught), ErrorCode::PeerLost);
+  EXPECT_TRUE(caught.bystander);
+}
+
+TEST_F(VerbsFabric, ARailOutlivesALostProbe) {
+  Rig rig(two_rails(0, 1));
+  // A busy machine may overrun the probe's patience, but hardly every time.
+  for (int attempt = 0; attempt < 10 && nic::census().bytes_read["a1"] < kKiB; ++attempt) {
+    nic::behave({.lossy_device = "a1"});
+    rig.connect();
+    nic::behave({});
+    read_some(rig);
+  }
+  EXPECT_GT(nic::census().bytes_read["a1"], kKiB);
+}
+
+TEST_F(VerbsFabric, WarnsOfALostRailOnlyBetweenPortsOfOneName) {
+  const Cable unlike = two_rails(0, 1);
+  const auto warnings_of = [](const Cable& cable) {
+    Rig rig(cable);
+    std::vector<std::string> warnings;
+    set_log_handler([&](LogLevel level, std::string_view message) {
+      if (level == LogLevel::Warning) warnings.emplace_back(message);
+    });
+    nic::inject(nic::Call::CreateQueuePair, 1, EIO);
+    EXPECT_NO_THROW(rig.connect());
+    set_log_handler({});
+    return warnings;
+  };
+  EXPECT_THAT(warnings_of({.reader = unlike.reader, .owner = unlike.reader}),
+              ElementsAre(HasSubstr("without the rail a1:1")));
+  EXPECT_THAT(warnings_of(unlike), ::testing::IsEmpty());
 }
 
 TEST_F(VerbsFabric, FindsRailsThatAreCrossedOrSilent) {

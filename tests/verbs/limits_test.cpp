@@ -65,6 +65,19 @@ TEST_F(VerbsLimits, TheMemlockErrorCountsEveryDevice) {
   EXPECT_EQ(::setrlimit(RLIMIT_MEMLOCK, &original), 0);
 }
 
+TEST_F(VerbsLimits, AQueueOverTheMemlockLimitIsNoCablingFault) {
+  Rig rig(cable_);
+  rlimit original{};
+  ASSERT_EQ(::getrlimit(RLIMIT_MEMLOCK, &original), 0);
+  const rlimit lowered{.rlim_cur = kKiB, .rlim_max = original.rlim_max};
+  ASSERT_EQ(::setrlimit(RLIMIT_MEMLOCK, &lowered), 0);
+  for (const auto call : {nic::Call::CreateCompletionQueue, nic::Call::CreateQueuePair}) {
+    nic::inject(call, 0, ENOMEM);
+    EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"ulimit -l"}, [&] { rig.connect(); }));
+  }
+  EXPECT_EQ(::setrlimit(RLIMIT_MEMLOCK, &original), 0);
+}
+
 TEST_F(VerbsLimits, ChainsReadsSignalsFewAndMovesNoGaps) {
   const Rig rig = connected_rig(cable_);
   const Source source = rig.publish(kMiB);

@@ -9,6 +9,7 @@ namespace {
 
 // Long enough that whoever does not wait for the flush is caught by its late write.
 constexpr std::chrono::milliseconds kFlushTime{2};
+constexpr std::chrono::nanoseconds kAckTimeoutUnit{4096};
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
 const PortSpec& port_of(const QueuePair& pair) {
@@ -113,6 +114,9 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
   if (pair.state == IBV_QPS_ERR) return pair.busy_since + kFlushTime;
   if (behaviour.pace == Pace::Stalled) return kNever;
   if (find_responder(pair) == nullptr) return pair.busy_since + behaviour.retry_time;
+  if (device_of(pair.context).spec.name == behaviour.lossy_device) {
+    return pair.busy_since + (kAckTimeoutUnit * (1LL << pair.settings.timeout));
+  }
   return pair.busy_since + behaviour.read_time;
 }
 

@@ -66,6 +66,7 @@ struct Behaviour {
   std::chrono::milliseconds route_timeout{0};
   bool obeys_memlock = false;  ///< Registrations count against RLIMIT_MEMLOCK.
   bool corrupts_reads = false;
+  std::string lossy_device;  ///< Its READs are lost once, and sent again after the ACK timeout.
 };
 void behave(const Behaviour& behaviour);
 
