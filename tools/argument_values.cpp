@@ -6,7 +6,9 @@
 #include "core/fail.hpp"
 #include "core/tensor.hpp"
 #include "endpoint/transports.hpp"
+#include "net/address.hpp"
 #include "tools/tokens.hpp"
+#include "verbs/port_request.hpp"
 
 namespace shardwire::tools {
 
@@ -22,6 +24,17 @@ std::vector<std::string> parse_list(std::string_view text) {
     items.emplace_back(item);
   }
   return items;
+}
+
+std::string parse_address(std::string_view text) {
+  net::HostPort::parse(text);
+  return std::string(text);
+}
+
+std::vector<std::string> parse_devices(std::string_view text) {
+  std::vector<std::string> entries = parse_list(text);
+  for (const std::string& entry : entries) verbs::parse_port_request(entry);
+  return entries;
 }
 
 std::int64_t parse_index(std::string_view text) {

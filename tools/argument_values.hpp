@@ -14,6 +14,10 @@ namespace shardwire::tools {
 std::string parse_text(std::string_view text);
 /// "a,b".
 std::vector<std::string> parse_list(std::string_view text);
+/// HOST:PORT. The host is not looked up.
+std::string parse_address(std::string_view text);
+/// "mlx5_0,mlx5_1:1:3". The devices need not exist.
+std::vector<std::string> parse_devices(std::string_view text);
 /// 0 or more.
 std::int64_t parse_index(std::string_view text);
 /// 1 to about a million.

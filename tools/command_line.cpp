@@ -30,7 +30,7 @@ CLI::Option* add(CLI::App& app, const std::string& name, const std::string& plac
 }
 
 void add_registry(CLI::App& app, std::string& registry) {
-  add(app, "--registry", "ADDR", registry, parse_text, "The registry, as HOST:PORT")->required();
+  add(app, "--registry", "ADDR", registry, parse_address, "The registry, as HOST:PORT")->required();
 }
 
 CLI::Option* add_rank(CLI::App& app, std::int64_t& rank, const std::string& layout_option) {
@@ -41,7 +41,7 @@ CLI::Option* add_rank(CLI::App& app, std::int64_t& rank, const std::string& layo
 void add_transport(CLI::App& app, TransportOptions& options) {
   add(app, "--transport", "T,...", options.transports, parse_transports,
       fmt::format("Use only these: {}", known_transports()));
-  add(app, "--devices", "D,...", options.devices, parse_list,
+  add(app, "--devices", "D,...", options.devices, parse_devices,
       "RDMA devices, as NAME[:PORT[:GID_INDEX]] (default: all)");
 }
 
@@ -67,7 +67,7 @@ void describe(CLI::App& app, DemoCommand& command) {
 }
 
 void describe(CLI::App& app, RegistryCommand& command) {
-  add(app, "--listen", "HOST:PORT", command.options.listen, parse_text,
+  add(app, "--listen", "HOST:PORT", command.options.listen, parse_address,
       "Default: a free port on 127.0.0.1");
 }
 
@@ -82,7 +82,7 @@ void describe(CLI::App& app, ServeCommand& command) {
       ->required();
   add_rank(app, command.rank, "--layout");
   add_transport(app, command.transport);
-  add(app, "--listen", "HOST:PORT", command.listen, parse_text,
+  add(app, "--listen", "HOST:PORT", command.listen, parse_address,
       "Default: a free port on the address that reaches the registry");
   add(app, "--run", "RUN", command.run, parse_text, "Only ranks of the same run combine");
   add(app, "--version", "N", command.version, parse_version, "The version to publish (default 1)");
@@ -121,7 +121,7 @@ void describe(CLI::App& app, PlanCommand& command) {
 void describe(CLI::App& app, BenchCommand& command) {
   add_reshard(app, command.reshard);
   add_transport(app, command.transport);
-  add(app, "--volume-devices", "D,...", command.volume_devices, parse_list,
+  add(app, "--volume-devices", "D,...", command.volume_devices, parse_devices,
       "The volumes' devices, if not those of --devices");
   add(app, "--memory", "KIND", command.memory, parse_memory,
       "Where the shards lie: volume (default), caller or cuda");

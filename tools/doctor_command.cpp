@@ -1,5 +1,7 @@
 #include <sys/resource.h>
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "endpoint/transports.hpp"
@@ -103,7 +105,9 @@ void execute(const DoctorCommand& command) {
     if (!finding.works) broken.push_back(transport);
   }
   show_memlock(command.json);
-  if (named ? !broken.empty() : broken.size() == transports.size()) {
+  const bool devices_fail =
+      !command.transport.devices.empty() && std::ranges::count(broken, "verbs") > 0;
+  if (devices_fail || (named ? !broken.empty() : broken.size() == transports.size())) {
     fail(ErrorCode::Unsupported, "not working here: {}", join(broken, ", "));
   }
 }

@@ -42,9 +42,7 @@ Matches look_up(Client& client, const GetCommand& command, const Deadline& deadl
          command.registry, name);
   }
   for (const KeyInfo& info : matches.keys) {
-    if (!info.missing.empty()) {
-      fail(ErrorCode::Incomplete, "'{}' cannot be read yet: {}", info.key, info.missing);
-    }
+    if (!info.missing.empty()) fail(ErrorCode::Incomplete, "{}", info.missing);
   }
   return matches;
 }

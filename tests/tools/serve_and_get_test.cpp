@@ -142,7 +142,9 @@ TEST_F(ServeAndGet, AModelIsReadableOnceEveryRankIsUp) {
   const Arguments list = {"ls", "org/model/b", "--registry", address};
   EXPECT_THAT(run_command(list).out, HasSubstr("incomplete"));
   EXPECT_EQ(run_command(list + Arguments{"--json"}).record().at("readable"), "false");
-  EXPECT_TRUE(exits_with(1, {"cannot be read yet"}, run_command(get("org/model"))));
+  const CommandResult early = run_command(get("org/model"));
+  EXPECT_TRUE(exits_with(1, {"'org/model/", "cannot be read yet"}, early));
+  EXPECT_EQ(early.err.find("cannot be read"), early.err.rfind("cannot be read")) << early.err;
 
   const std::string last_volume = serve("2:S(0)", 1).ready_address();
   EXPECT_EQ(waiting.wait().record().at("tensors"), "6");

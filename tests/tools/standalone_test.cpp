@@ -12,8 +12,11 @@ namespace shardwire::test {
 namespace {
 
 using ::testing::ContainsRegex;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Key;
+using ::testing::Pair;
 
 /// The reader wants 3 x 256 runs of 384 bytes.
 Arguments columns(const std::string& subcommand, const Arguments& more = {}) {
@@ -58,6 +61,13 @@ TEST(Usage, MistakesExitWithTwo) {
       {{"ls"}, "--registry"},
       {{"ls", "--registry", ""}, "--registry"},
       {{"ls", "--registry", "127.0.0.1:0", "--token", "secret"}, "--token"},
+      {{"ls", "--registry", "127.0.0.1"}, "--registry"},
+      {{"registry", "--listen", "127.0.0.1:65536"}, "--listen"},
+      {{"serve", "unused", "--name", "m", "--registry", "127.0.0.1:0", "--layout", "1:R",
+        "--listen", "127.0.0.1"},
+       "--listen"},
+      {get + Arguments{"--devices", "mlx5_0,mlx5_1:first"}, "--devices"},
+      {columns("bench", {"--volume-devices", "mlx5_0:sl=16"}), "--volume-devices"},
       {get + Arguments{"--slice", ":", "--layout", "2:R"}, "excludes"},
       {get + Arguments{"--rank", "1"}, "--layout"},
       {get + Arguments{"--layout", "2:R", "--rank", "2"}, "ranks 0 to 1"},
@@ -167,14 +177,19 @@ TEST(Bench, ItsVolumesDieWithIt) {
 }
 
 TEST(Doctor, TriesEveryTransport) {
-  const std::vector<Fields> lines =
-      run_command({"doctor", "--devices", "absent0", "--json"}).records();
+  const std::vector<Fields> lines = run_command({"doctor", "--json"}).records();
   ASSERT_EQ(lines.size(), 4);
   std::map<std::string, std::string> works;
   for (std::size_t i = 0; i < 3; ++i) works[lines[i].at("transport")] = lines[i].at("works");
-  EXPECT_EQ(works, (Fields{{"local", "true"}, {"verbs", "false"}, {"tcp", "true"}}));
-  EXPECT_THAT(lines[1].at("detail"), ContainsRegex("device|libibverbs"));
+  EXPECT_THAT(works, ElementsAre(Pair("local", "true"), Pair("tcp", "true"), Key("verbs")));
   EXPECT_TRUE(lines[3].contains("memlock_bytes"));
+}
+
+TEST(Doctor, FailsIfANamedDeviceDoes) {
+  const CommandResult result = run_command({"doctor", "--devices", "absent0"});
+  EXPECT_EQ(result.status, 1);
+  EXPECT_THAT(result.out, ContainsRegex("verbs +does not work: .*(device|libibverbs).*tcp +works"));
+  EXPECT_THAT(result.err, HasSubstr("not working here: verbs"));
 }
 
 TEST(Doctor, FailsIfANamedTransportDoes) {
