@@ -56,9 +56,13 @@ std::shared_ptr<Peer> Peer::dial(const net::Network& network,
                                  std::shared_ptr<Transports> transports,
                                  const PeerAddress& address) {
   auto peer = std::make_shared<Peer>(std::move(transports), address);
+  const auto place = net::HostPort::parse(address.address);
+  std::string name = "the volume at " + address.address;
+  if (place.is_loopback() && address.host != net::host_identity()) {
+    name += " (another host's loopback; have it reach the registry by a routable address)";
+  }
   peer->control_ = net::Connection::dial(
-      network, net::resolve(net::HostPort::parse(address.address)),
-      "the volume at " + address.address,
+      network, net::resolve(place), std::move(name),
       [weak = peer->weak_from_this()](const auto&) { return std::make_shared<Notices>(weak); });
   return peer;
 }

@@ -17,8 +17,8 @@ namespace {
 
 using Loop = StridedCopy::Loop;
 
-/// Streaming stores pay only where they fill whole cache lines.
-constexpr std::int64_t kShortestStreamedRun = 4096;
+/// Measured, streaming stores lose on strided runs of 4 KiB and win on long ones.
+constexpr std::int64_t kShortestStreamedRun = 64 * kKiB;
 /// Runs along each edge of a tile: enough to use whole cache lines, few enough to stay in L1.
 constexpr std::int64_t kTileEdge = 32;
 

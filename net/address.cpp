@@ -134,9 +134,9 @@ HostPort reachable(HostPort listening) {
   listening.host = ipv4_only ? "127.0.0.1" : "::1";
   for (const SocketAddress& candidate : own_addresses()) {
     if (ipv4_only && candidate.storage.ss_family != AF_INET) continue;
-    const std::string host = candidate.numeric().host;
-    if (host.starts_with("127.") || host == "::1" || host.starts_with("fe80:")) continue;
-    listening.host = host;
+    const HostPort own = candidate.numeric();
+    if (own.is_loopback() || own.host.starts_with("fe80:")) continue;
+    listening.host = own.host;
     break;
   }
   return listening;

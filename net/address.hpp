@@ -17,6 +17,7 @@ struct HostPort {
   static HostPort parse(std::string_view text);
   [[nodiscard]] std::string text() const;
   [[nodiscard]] bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  [[nodiscard]] bool is_loopback() const { return host.starts_with("127.") || host == "::1"; }
 };
 
 struct SocketAddress {

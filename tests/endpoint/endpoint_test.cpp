@@ -109,6 +109,13 @@ TEST_F(Endpoints, AReaderChecksBothEndsBeforeItReads) {
   EXPECT_TRUE(target == Bytes(kSize));
 }
 
+TEST_F(Endpoints, AnotherHostsLoopbackAddressIsNamedAsTheCause) {
+  const PeerAddress remote{.id = 7, .address = owner.address().address, .host = 7};
+  owner.close();
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"another host's loopback"},
+                         [&] { reader.peer(remote)->call(wire::Verb::Describe, {}, deadline); }));
+}
+
 TEST_F(Endpoints, ShortProcessReadsAreResumed) {
   longest_process_read() = 37;
   read({3, 5, 50, {{100, 900, 70}}}, published->id());

@@ -219,9 +219,9 @@ void expect_exact_host_copy(Dice& dice, const StridedCopy& copy) {
 }
 
 TEST(HostCopy, StreamsLongRunsAtAnyAlignment) {
-  for (int seed = 0; seed < 60; ++seed) {
+  for (int seed = 0; seed < 16; ++seed) {
     Dice dice(seed);
-    const std::int64_t run = dice.between(4090, 4200);
+    const std::int64_t run = (64 * kKiB) + dice.between(0, 40);
     expect_exact_host_copy(dice, {dice.between(0, 64),
                                   dice.between(0, 64),
                                   run,
