@@ -65,7 +65,7 @@ Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
     bound_.push_back({.part = part, .copied = copied, .twin = twins[i]});
     if (!copied) continue;
     bound_.back().part.tensor.owner.reset();
-    views[i] = {.shape = {0}, .strides = {0}};
+    views[i] = no_view();
   }
   const std::int64_t snapshot_bytes = lay_out_copies(sources, options);
   while (buffers_.size() < (options.copy ? 2U : 1U)) {

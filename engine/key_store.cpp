@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <set>
 #include <utility>
 
 #include "core/random.hpp"
@@ -80,10 +79,10 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     if (!earlier) return false;
     // The earlier put serves on, unless that would tie the key to memory which this one lets go.
     const auto stored = find(earlier->id);
-    if (stored && (!stored->in_place || (!options.copy && stored->view == put.source.view)))
-      return true;
-    moved.push_back(earlier->id);
-    return false;
+    const bool serves_on =
+        stored && (!stored->in_place || (!options.copy && stored->view == put.source.view));
+    if (!serves_on) moved.push_back(earlier->id);
+    return serves_on;
   });
   store(puts, options.copy);
   const Existing announced = announce(puts, overwritten(puts, existing), deadline);
@@ -159,7 +158,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
     return !copy && put.source.entry.type.kind == ValueKind::Tensor;
   };
   for (std::size_t i = 0; i < puts.size(); ++i) {
-    if (!in_place(puts[i])) views[i] = {.shape = {0}, .strides = {0}};
+    if (!in_place(puts[i])) views[i] = no_view();
   }
   std::vector<Registered> places = register_views(endpoint_, views, endpoint::Access::Published);
 

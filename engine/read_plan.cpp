@@ -73,7 +73,7 @@ void check_destinations(std::span<const Request> requests) {
   }
   const std::vector<std::size_t> twins = find_twins(views);
   for (std::size_t i = 0; i < views.size(); ++i) {
-    if (twins[i] != i) views[i] = {.shape = {0}, .strides = {0}};
+    if (twins[i] != i) views[i] = no_view();
   }
   if (const auto pair = layout::find_overlap(views)) {
     invalid("the destinations of '{}' and '{}' overlap", owners[pair->first]->key,
@@ -88,7 +88,7 @@ ReadPlan::ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const 
       planner_(endpoint.address().id),
       values_(requests.size()) {
   std::vector<layout::Shard> shards(requests.size());
-  std::vector<layout::Footprint> views(requests.size(), {.shape = {0}, .strides = {0}});
+  std::vector<layout::Footprint> views(requests.size(), no_view());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     if (located[i].holders.empty()) continue;
     const Request& request = requests[i];

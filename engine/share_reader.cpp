@@ -80,6 +80,10 @@ class ShareReader::Negotiation {
     try {
       round();
     } catch (const Error& error) {
+      if (error.code() == ErrorCode::Timeout && view_) {
+        // Which request the deadline fell on is chance, so the reason for the wait is given too.
+        fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
+      }
       if (error.code() != ErrorCode::PeerLost || !view_ || !run_changes_soon()) throw;
       round();
     }
@@ -128,7 +132,7 @@ class ShareReader::Negotiation {
       }
       if (highest == vote_.version) break;
       vote_.version = highest;
-      deadline_.check(activity());
+      deadline_.check("catching up with the trainers");
     }
     vote_.ready = leases_.granted() && leases_fit(run);
   }
@@ -190,9 +194,8 @@ class ShareReader::Negotiation {
 
   [[nodiscard]] std::string activity() const {
     const Run& run = view_->run();
-    if (vote_.run == 0) {
-      return "waiting for the trainers: " + run.missing;
-    }
+    if (vote_.run == 0) return "waiting for the trainers: " + run.missing;
+    if (silent_) return "waiting for a volume that does not answer";
     return fmt::format("waiting for version {}{}; all ranks have reached {}", vote_.version,
                        wanted_.exact ? "" : " or later", run.reached);
   }
@@ -220,7 +223,6 @@ std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted
 
 void ShareReader::plan_for(const Run& run) {
   run_ = run.id;
-
   std::vector<std::uint64_t> manifests = manifest_ids(run);
   if (plan_ && manifests == planned_manifests_) return;
 

@@ -13,6 +13,11 @@ namespace shardwire::engine {
 /// Refuses a view that is sparse or malformed, or that reaches past the address space.
 layout::Footprint footprint_of(const TensorView& view);
 
+/// Touches no memory. It stands in for a view that is to be passed over.
+inline layout::Footprint no_view() {
+  return {.shape = {0}, .strides = {0}};
+}
+
 /// For each view, the first one that is the same, which may be itself. Empty views are all apart.
 std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views);
 
@@ -23,7 +28,8 @@ struct Registered {
 };
 
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
-/// destinations on one page. Volume memory is registered already. The caller keeps it all alive.
+/// destinations that only the rest of a page parts. Volume memory is registered already. The caller
+/// keeps it all alive.
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
                                        endpoint::Access access);

@@ -145,11 +145,11 @@ TEST_P(Conformance, NothingIsWrittenAfterAReadIsStopped) {
   for (const Method method : {Method::Direct, Method::Pack}) {
     Client client = make_client(method);
     std::atomic<bool> begun = false;
-    // The read is held at its first report, with later jobs in flight, until it has been stopped.
+    // The read dawdles at each report, with later jobs in flight, until it has been stopped.
     const auto begin = [&](Seconds timeout) {
       begun = false;
       auto handle = client.get_async(part, {timeout, [&](auto, auto) {
-                                              if (begun.exchange(true)) return;
+                                              begun = true;
                                               std::this_thread::sleep_for(Seconds(0.2));
                                             }});
       while (!begun && !handle.done(Seconds(0.001))) {

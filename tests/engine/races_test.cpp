@@ -21,6 +21,15 @@ class Races : public OverTransport {
     worker->run("subscribe " + part_text("w", shape, "2:S(1)", rank));
     return worker;
   }
+
+  /// One that has stopped in the middle of pulling version 1.
+  std::unique_ptr<PeerProcess> start_frozen_worker(const Shape& shape) {
+    auto worker = start_worker(shape, 0);
+    worker->run("freeze_in_next_read");
+    worker->send("pull 1");
+    worker->await_frozen();
+    return worker;
+  }
 };
 
 TEST_P(Races, NoPullMixesVersions) {
@@ -66,10 +75,7 @@ TEST_P(Races, AFrozenReaderIsRevokedAndTheTrainerGoesOn) {
   const Shape shape = {256, 512};
   const auto trainers = start_trainers(shape, 0.3);
   for (const auto& trainer : trainers) trainer->run("update 1 1");
-  const auto worker = start_worker(shape, 0);
-  worker->run("freeze_in_next_read");
-  worker->send("pull 1");
-  worker->await_frozen();
+  const auto worker = start_frozen_worker(shape);
   for (const auto& trainer : trainers) trainer->run("update 2 5");
   worker->thaw();
   const std::string answer = worker->answer();
@@ -81,10 +87,7 @@ TEST_P(Races, ADeadReadersLeaseEndsWithIt) {
   const Shape shape = {256, 512};
   const auto trainers = start_trainers(shape, 3600);
   for (const auto& trainer : trainers) trainer->run("update 1 1");
-  const auto worker = start_worker(shape, 0);
-  worker->run("freeze_in_next_read");
-  worker->send("pull 1");
-  worker->await_frozen();
+  const auto worker = start_frozen_worker(shape);
   EXPECT_EQ(trainers[0]->counter("leases"), 1);
   worker->kill();
   EXPECT_EQ(trainers[0]->ask("update 2 3"), "ok");

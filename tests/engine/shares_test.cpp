@@ -204,6 +204,8 @@ TEST_F(Shares, StagesHoldTheirOwnKeysAndMissingOnesAreListed) {
   EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"x, y"},
                          [&] { client.subscribe("model", outs).pull(); }));
   EXPECT_TRUE(is_poisoned(out));
+  EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'x'", "not asked for: head, w"},
+                         [&] { client.subscribe("model", {outs[2]}).pull(); }));
   const Report report = client.subscribe("model", outs, {.strict = false}).pull();
   EXPECT_EQ(report.missing_keys, (std::vector<std::string>{"x", "y"}));
   EXPECT_TRUE(holds(outs[0], 1) && holds(outs[1], 1) && is_poisoned(outs[2]));

@@ -58,14 +58,14 @@ class OverTransport : public ::testing::TestWithParam<Way> {
     return verbs() && std::filesystem::exists("/sys/class/net/roce1") ? in_guest : "";
   }
 
-  std::unique_ptr<PeerProcess> start_owner(std::int64_t staging_bytes = 64 << 20) {
+  std::unique_ptr<PeerProcess> start_owner(std::int64_t staging_bytes = 64 << 20) const {
     return std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe0"),
                                          staging_bytes);
   }
-  std::unique_ptr<PeerProcess> start_reader() {
+  std::unique_ptr<PeerProcess> start_reader() const {
     return std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe1"));
   }
-  Client make_client(Method method = Method::Auto, std::int64_t staging_bytes = 64 << 20) {
+  Client make_client(Method method = Method::Auto, std::int64_t staging_bytes = 64 << 20) const {
     TransportOptions options{.transports = {transport()}, .staging_bytes = staging_bytes};
     if (!device("rxe1").empty()) options.devices = {device("rxe1")};
     return Client(registry.address(), {options, method});
@@ -78,7 +78,8 @@ class OverTransport : public ::testing::TestWithParam<Way> {
 
   /// One owner for each of `ranks`, holding version 1 of "w".
   std::vector<std::unique_ptr<PeerProcess>> put_sharded(const Shape& shape,
-                                                        const std::string& layout, int ranks) {
+                                                        const std::string& layout,
+                                                        int ranks) const {
     std::vector<std::unique_ptr<PeerProcess>> owners;
     for (int rank = 0; rank < ranks; ++rank) {
       owners.emplace_back(start_owner())

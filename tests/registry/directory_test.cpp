@@ -12,7 +12,7 @@ namespace {
 
 class Directories : public ::testing::Test {
  public:
-  std::shared_ptr<Directory> open() { return open_directory(server.address(), network); }
+  std::shared_ptr<Directory> open() const { return open_directory(server.address(), network); }
 
   std::vector<std::string> keys(const Range& range, std::uint64_t epoch = 0) {
     const Result result = directory->transact({.reads = {range}, .epoch = epoch}, deadline);
