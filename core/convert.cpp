@@ -1,113 +1,19 @@
 #include "core/convert.hpp"
 
-#include <algorithm>
-#include <array>
-#include <bit>
-#include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "core/fail.hpp"
+#include "core/float_formats.hpp"
 
 namespace shardwire {
-namespace {
-
-constexpr std::uint32_t kFloatSign = 0x80000000U;
-constexpr std::uint32_t kFloatInfinity = 0x7f800000U;
-constexpr unsigned kFloatMantissaBits = 23;
-constexpr unsigned kFloatBias = 127;
-
-std::uint32_t shift_to_nearest_even(std::uint32_t value, unsigned bits) {
-  return (value + (1U << (bits - 1)) - 1 + ((value >> bits) & 1U)) >> bits;
-}
-
-template <class Real>
-struct Native {
-  using Bits = Real;
-  static float widen(Real value) { return static_cast<float>(value); }
-  static Real narrow(float value) { return value; }
-};
-
-struct BFloat16 {
-  using Bits = std::uint16_t;
-  static float widen(Bits bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16U); }
-  static Bits narrow(float value) {
-    const auto bits = std::bit_cast<std::uint32_t>(value);
-    return (bits & ~kFloatSign) > kFloatInfinity ? 0x7fc0 : shift_to_nearest_even(bits, 16);
-  }
-};
-
-/// A float with a narrower exponent. One without infinities uses the top exponent for numbers.
-template <class Storage, unsigned MantissaBits, bool HasInfinity>
-struct Narrow {
-  using Bits = Storage;
-  static constexpr unsigned kWidth = 8 * sizeof(Bits);
-  static constexpr unsigned kBias = (1U << (kWidth - MantissaBits - 2)) - 1;
-  static constexpr unsigned kDropped = kFloatMantissaBits - MantissaBits;
-  static constexpr std::uint32_t kNan = (1U << (kWidth - 1)) - 1;
-  static constexpr std::uint32_t kInfinity = kNan >> MantissaBits << MantissaBits;
-  /// With no infinity, overflow saturates at the largest number.
-  static constexpr std::uint32_t kOverflow = HasInfinity ? kInfinity : kNan - 1;
-  static constexpr std::uint32_t kRebias = (kFloatBias - kBias) << kFloatMantissaBits;
-  static constexpr std::uint32_t kSmallestNormal = kRebias + (1U << kFloatMantissaBits);
-  /// Floats just above this one are spaced as this type's subnormals are.
-  static constexpr std::uint32_t kSubnormalBase =
-      kSmallestNormal + (kDropped << kFloatMantissaBits);
-
-  static float widen(Bits bits) {
-    const std::uint32_t magnitude = bits & kNan;
-    auto value = std::bit_cast<float>((magnitude << kDropped) + kRebias);
-    if (magnitude >> MantissaBits == 0) {
-      value =
-          std::bit_cast<float>(kSubnormalBase + magnitude) - std::bit_cast<float>(kSubnormalBase);
-    } else if (HasInfinity && magnitude == kInfinity) {
-      value = std::numeric_limits<float>::infinity();
-    } else if (magnitude > kOverflow) {
-      value = std::numeric_limits<float>::quiet_NaN();
-    }
-    return magnitude == bits ? value : -value;
-  }
-
-  static Bits narrow(float value) {
-    const auto bits = std::bit_cast<std::uint32_t>(value);
-    const std::uint32_t magnitude = bits & ~kFloatSign;
-    std::uint32_t narrowed = kNan;
-    if (magnitude < kSmallestNormal) {
-      const float sum = std::bit_cast<float>(magnitude) + std::bit_cast<float>(kSubnormalBase);
-      narrowed = std::bit_cast<std::uint32_t>(sum) - kSubnormalBase;
-    } else if (magnitude <= kFloatInfinity) {
-      narrowed = std::min(shift_to_nearest_even(magnitude - kRebias, kDropped), kOverflow);
-    }
-    return narrowed | ((bits & kFloatSign) >> (32 - kWidth));
-  }
-};
-
-template <class Visitor>
-void visit_format(DType dtype, Visitor visitor) {
-  switch (dtype) {
-    case DType::Float64:
-      return visitor(Native<double>{});
-    case DType::Float32:
-      return visitor(Native<float>{});
-    case DType::BFloat16:
-      return visitor(BFloat16{});
-    case DType::Float16:
-      return visitor(Narrow<std::uint16_t, 10, true>{});
-    case DType::Float8E5M2:
-      return visitor(Narrow<std::uint8_t, 2, true>{});
-    case DType::Float8E4M3:
-      return visitor(Narrow<std::uint8_t, 3, false>{});
-    default:
-      invalid("{} is not a floating type", to_string(dtype));
-  }
-}
-
-}  // namespace
 
 void convert_floats(const std::byte* source, DType from, std::byte* destination, DType to,
                     std::int64_t count) {
-  visit_format(from, [&]<class From>(From) {
-    visit_format(to, [&]<class To>(To) {
+  for (const DType dtype : {from, to}) {
+    if (!is_floating(dtype)) invalid("{} is not a floating type", to_string(dtype));
+  }
+  floats::visit_format(from, [&]<class From>(From) {
+    floats::visit_format(to, [&]<class To>(To) {
       for (std::int64_t i = 0; i < count; ++i) {
         typename From::Bits bits{};
         std::memcpy(&bits, source + (i * sizeof bits), sizeof bits);

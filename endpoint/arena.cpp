@@ -66,8 +66,12 @@ class Arena::Slab : Immovable {
   std::set<std::pair<std::int64_t, std::int64_t>> by_size_;
 };
 
-Arena::Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab)
-    : transports_(std::move(transports)), access_(access), smallest_slab_(smallest_slab) {}
+Arena::Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab,
+             Device device)
+    : transports_(std::move(transports)),
+      access_(access),
+      smallest_slab_(smallest_slab),
+      device_(device) {}
 
 Block Arena::allocate(std::int64_t size) {
   size = round_up(std::max<std::int64_t>(size, 1), kCacheLineBytes);
@@ -87,8 +91,10 @@ Block Arena::allocate(std::int64_t size) {
   }
   // Slabs double the arena, so their number grows with the logarithm of a small one.
   const std::int64_t wanted = std::clamp(reserved, smallest_slab_, kLargestSharedSlab);
-  const std::int64_t slab_size = round_up(std::max(size, wanted), 4 * kKiB);
-  const auto slab = std::make_shared<Slab>(allocate_region(transports_, slab_size, access_));
+  const std::int64_t slab_size =
+      round_up(std::max(size, wanted), device_.is_gpu() ? kGpuPageBytes : 4 * kKiB);
+  const auto slab =
+      std::make_shared<Slab>(allocate_region(transports_, slab_size, access_, device_));
   slabs_.insert_or_assign(slab->region()->data(), slab);
   if (slab_size == smallest_slab_) spare_ = slab;
   slab->take(size);

@@ -8,6 +8,8 @@
 
 namespace shardwire::endpoint {
 
+inline constexpr std::int64_t kGpuPageBytes = 2 * kMiB;
+
 /// A place in a region. What `region` points to keeps the place from being reused.
 struct Block {
   std::shared_ptr<Region> region;
@@ -19,7 +21,8 @@ struct Block {
 /// Hands out parts of a few large regions, so that thousands of tensors cost few registrations.
 class Arena : Immovable {
  public:
-  Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab);
+  Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab,
+        Device device = {});
 
   /// Aligned to a cache line. The contents are whatever was there.
   Block allocate(std::int64_t size);
@@ -33,6 +36,7 @@ class Arena : Immovable {
   std::shared_ptr<Transports> transports_;
   Access access_;
   std::int64_t smallest_slab_;
+  Device device_;
   mutable std::mutex mutex_;
   std::map<const std::byte*, std::weak_ptr<Slab>> slabs_;  ///< Each lives while a block does.
   std::shared_ptr<Slab> spare_;  ///< Kept when empty, so that small blocks come and go cheaply.

@@ -14,10 +14,19 @@ namespace shardwire::endpoint {
 namespace {
 
 auto way(const Batch::Bound& bound) {
-  return std::tuple(bound.link, bound.route.method, bound.route.staged);
+  return std::tuple(bound.link, bound.route.method, bound.route.staged, bound.device,
+                    bound.model->readable, bound.model->gpu_kernel);
 }
 
 constexpr std::chrono::minutes kAvoidedFor{1};
+
+void check_method(const transport::LinkModel& model, Method method) {
+  if (model.readable || method == Method::Auto || method == Method::Pack) return;
+  fail(ErrorCode::Unsupported, "{}, so the method cannot be {}; use auto or pack{}",
+       model.stages_gpu ? "only the owner can bring its GPU memory this way"
+                        : "this process may not read the owner's memory",
+       to_string(method), model.stages_gpu ? "" : ", or publish from Volume.empty");
+}
 
 }  // namespace
 
@@ -141,7 +150,7 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
     if (import.refusal) refusal = import.refusal;
     if (import.refusal || refused.contains(item.destination.get())) return false;
     try {
-      bind_item(index, *link, *import.memory);
+      bind_item(index, *link, *import.memory, deadline);
       return true;
     } catch (const Error& error) {
       if (!is_transport_failure(error)) throw;
@@ -153,22 +162,33 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
   return refusal;
 }
 
-void Batch::bind_item(std::size_t index, Link& link, const transport::RemoteMemory& source) {
+void Batch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
+                      const Deadline& deadline) {
   const ReadItem& item = items_[index];
-  const transport::LinkModel& model = source.model();
   layout::check_bounds(item.copy, layout::Side::Source, source.size());
-  if (!model.readable && (method_ == Method::Direct || method_ == Method::Span)) {
-    fail(ErrorCode::Unsupported,
-         "this process may not read the owner's memory, so the method cannot be {}; use auto or "
-         "pack, or publish from Volume.empty",
-         to_string(method_));
-  }
-  Bound bound{index, &link, &source, nullptr, choose_route(item.copy, model, method_)};
+  const Device device = item.destination ? item.destination->device() : Device{};
+  const bool through_host = method_ == Method::Span || method_ == Method::Pack;
+  const transport::LinkModel& model = source.model_into(through_host ? Device{} : device, deadline);
+  check_method(model, method_);
+  Bound bound{index,  &link, &source, nullptr, choose_route(item.copy, model, method_),
+              &model, device};
   if (!item.destination) {
     if (bound.route.method == Method::Direct) bound.route.method = Method::Span;
     bound.route.staged = true;
   }
-  if (!bound.route.staged) bound.destination = &item.destination->registration(*link.transport);
+  bool stages_gpu = model.stages_gpu && !through_host && item.destination;
+  if (!bound.route.staged) {
+    const transport::Registration* held = item.destination->registration(*link.transport);
+    bound.route.staged = held == nullptr || !(held->takes_any_source() || model.gpu_kernel);
+    bound.destination = bound.route.staged ? nullptr : held;
+    stages_gpu = stages_gpu || (bound.route.staged && !through_host);
+  }
+  if (stages_gpu && endpoint_->transports()->require_gpu_direct) {
+    fail(ErrorCode::Unsupported,
+         "require_gpu_direct is set, but the way from the owner's memory to {} leads through "
+         "staging",
+         to_string(device));
+  }
   bound_.push_back(bound);
 }
 

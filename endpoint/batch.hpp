@@ -26,6 +26,8 @@ class Batch : Immovable {
     const transport::RemoteMemory* source = nullptr;
     const transport::Registration* destination = nullptr;
     Route route;
+    const transport::LinkModel* model = nullptr;
+    Device device;  ///< Of the destination.
   };
 
   Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method);
@@ -54,7 +56,8 @@ class Batch : Immovable {
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
   std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
                                  const Deadline& deadline);
-  void bind_item(std::size_t index, Link& link, const transport::RemoteMemory& source);
+  void bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
+                 const Deadline& deadline);
 
   Endpoint* endpoint_;
   PeerAddress owner_;

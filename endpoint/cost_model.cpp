@@ -64,7 +64,8 @@ Route choose_route(const StridedCopy& copy, const LinkModel& link, Method wanted
     const bool scattered = stretch < std::min(useful, link.operation_cost);
     return {.method = scattered ? Method::Pack : Method::Direct};
   }
-  if (!link.readable) return {.method = Method::Pack};
+  if (!link.readable) wanted = Method::Pack;
+  if (link.gpu_kernel) return {};
   if (wanted == Method::Direct || (wanted == Method::Auto && copy.loops.empty())) return {};
 
   Route best;

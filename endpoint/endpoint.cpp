@@ -23,7 +23,7 @@ Endpoint::Endpoint(const TransportOptions& options)
                net::resolve_token(options.token)},
       transports_(std::make_shared<Transports>(options, network_)),
       address_{.id = random_id(), .host = net::host_identity()},
-      volume_memory_(transports_, Access::Published, kMiB),
+      gpu_regions_(transports_),
       scratch_(transports_, Access::Destination, 16 * kKiB),
       staging_(transports_, Access::Destination, options.staging_bytes),
       packer_(std::make_shared<Packer>(transports_, network_.reactor, options.staging_bytes)) {}
@@ -59,8 +59,17 @@ std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
   return peer;
 }
 
+Arena& Endpoint::volume_memory(Device device) {
+  const std::lock_guard lock(mutex_);
+  const std::int64_t smallest_slab = device.is_gpu() ? kGpuPageBytes : kMiB;
+  return volume_memory_.try_emplace(device, transports_, Access::Published, smallest_slab, device)
+      .first->second;
+}
+
 Counters Endpoint::counters() const {
   const std::lock_guard lock(mutex_);
+  std::int64_t volume_bytes = 0;
+  for (const auto& [device, arena] : volume_memory_) volume_bytes += arena.reserved_bytes();
   return {
       {"connections_accepted", listener_ ? listener_->accepted() : 0},
       {"control_messages", transports_->control_messages},
@@ -68,11 +77,12 @@ Counters Endpoint::counters() const {
       {"regions_published", transports_->published->size()},
       {"regions_registered", transports_->regions_registered},
       {"staging_bytes", staging_.reserved_bytes() + packer_->reserved_bytes()},
-      {"volume_memory_bytes", volume_memory_.reserved_bytes()},
+      {"volume_memory_bytes", volume_bytes},
   };
 }
 
 void Endpoint::close() {
+  transports_->published->recall_loans();
   std::unique_lock lock(mutex_);
   closed_ = true;
   const auto peers = std::exchange(peers_, {});

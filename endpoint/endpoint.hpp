@@ -1,10 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
 
 #include "endpoint/arena.hpp"
+#include "endpoint/gpu_regions.hpp"
 #include "endpoint/peer.hpp"
 #include "endpoint/staging.hpp"
 #include "net/listener.hpp"
@@ -25,6 +27,7 @@ class Endpoint : Immovable {
   /// Its `address` is empty until it listens.
   [[nodiscard]] const PeerAddress& address() const { return address_; }
 
+  /// For host memory; a GPU's goes through `gpu_regions`.
   std::shared_ptr<Region> register_memory(std::byte* data, std::int64_t size, Access access,
                                           std::shared_ptr<void> keep_alive = {});
   /// A connection to the peer, dialled if there is none. It does not wait.
@@ -33,7 +36,8 @@ class Endpoint : Immovable {
   [[nodiscard]] const net::Network& network() const { return network_; }
   [[nodiscard]] const std::shared_ptr<Transports>& transports() const { return transports_; }
   /// Published memory that readers on this host can map.
-  Arena& volume_memory() { return volume_memory_; }
+  Arena& volume_memory(Device device = {});
+  GpuRegions& gpu_regions() { return gpu_regions_; }
   /// Registered memory for small things that this endpoint reads, such as generation words.
   Arena& scratch() { return scratch_; }
   StagingPool& staging() { return staging_; }
@@ -46,7 +50,7 @@ class Endpoint : Immovable {
   net::Network network_;
   std::shared_ptr<Transports> transports_;
   PeerAddress address_;
-  Arena volume_memory_;
+  GpuRegions gpu_regions_;
   Arena scratch_;
   StagingPool staging_;
   std::shared_ptr<Packer> packer_;
@@ -54,6 +58,7 @@ class Endpoint : Immovable {
 
   mutable std::mutex mutex_;
   bool closed_ = false;
+  std::map<Device, Arena> volume_memory_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Peer>> peers_;
 };
 

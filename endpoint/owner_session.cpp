@@ -60,14 +60,14 @@ Bytes OwnerSession::describe(const Bytes& body) {
   wire::DescriptionsT reply;
   for (const RegionId id : request.regions) {
     const auto region = transports_->published->find(id);
-    region->add_importer(connection);
+    const auto& description = region->descriptions().find(transport)->second;
+    region->add_importer(connection, description.lent);
     auto& entry = *reply.regions.emplace_back(std::make_unique<wire::DescriptionT>());
     entry.size = region->memory().size;
-    const auto& description = region->descriptions().find(transport)->second;
-    if (const auto* details = std::get_if<Bytes>(&description)) {
-      entry.details = *details;
-    } else {
-      entry.refusal = std::make_unique<wire::FailureT>(net::to_wire(std::get<Error>(description)));
+    entry.details = description.details;
+    entry.staged = description.staged;
+    if (description.refusal) {
+      entry.refusal = std::make_unique<wire::FailureT>(net::to_wire(*description.refusal));
     }
   }
   return net::encode(reply);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "endpoint/generation.hpp"
+#include "gpu/copy.hpp"
 #include "layout/host_copy.hpp"
 
 namespace shardwire::endpoint {
@@ -11,6 +12,31 @@ namespace {
 
 constexpr std::int64_t kSlotsPerReader = 8;
 constexpr std::chrono::milliseconds kSlotPatience{1000};
+
+bool touches_gpu(const transport::RequestedCopies& request) {
+  return std::ranges::any_of(request.regions,
+                             [](const auto& region) { return region->memory().device.is_gpu(); });
+}
+
+void gather(const transport::RequestedCopies& request, Region& slot) {
+  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> holds;
+  std::map<Device, std::vector<gpu::Copy>> on_gpus;
+  for (std::size_t i = 0; i < request.copies.size(); ++i) {
+    const transport::PublishedRegion* region = request.regions[i].get();
+    if (!holds.contains(region)) holds.emplace(region, region->hold());
+    const transport::Memory& source = region->memory();
+    if (source.device.is_gpu()) {
+      on_gpus[source.device].push_back({.source = source.data, .copy = request.copies[i]});
+    } else {
+      layout::copy_on_host(request.copies[i], source.data, slot.data());
+    }
+  }
+  for (auto& [device, copies] : on_gpus) {
+    std::byte* pinned = slot.pinned_on(device);
+    for (gpu::Copy& copy : copies) copy.destination = pinned;
+    gpu::run_copies(device, copies);
+  }
+}
 
 }  // namespace
 
@@ -77,7 +103,9 @@ void Packer::serve_waiting() {
       // The slot must go back before the pool does, whichever capture is destroyed first.
       const auto work = std::make_shared<std::pair<std::shared_ptr<Packer>, StagingPool::Slot>>(
           shared_from_this(), slot);
-      reactor_->post([work, request = std::move(*request), generation] {
+      const auto post =
+          touches_gpu(request->copies) ? &net::Reactor::post_blocking : &net::Reactor::post;
+      std::invoke(post, *reactor_, [work, request = std::move(*request), generation] {
         work->first->fill(request, *work->second, generation);
       });
     } catch (const Error& error) {
@@ -96,13 +124,9 @@ void Packer::serve_waiting() {
       });
 }
 
-void Packer::fill(const Request& request, const Region& slot, std::uint64_t generation) {
+void Packer::fill(const Request& request, Region& slot, std::uint64_t generation) {
   try {
-    for (std::size_t i = 0; i < request.copies.copies.size(); ++i) {
-      const transport::PublishedRegion& source = *request.copies.regions[i];
-      const auto held = source.hold();
-      layout::copy_on_host(request.copies.copies[i], source.memory().data, slot.data());
-    }
+    gather(request.copies, slot);
   } catch (const Error& error) {
     request.responder.fail(error);
     release(request.reader, generation);

@@ -14,12 +14,6 @@ constexpr std::chrono::minutes kLongestPause{10};
 
 }  // namespace
 
-bool is_transport_failure(const Error& error) {
-  const ErrorCode code = error.code();
-  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
-         code == ErrorCode::System;
-}
-
 /// Lets go of what the owner has withdrawn: a mapping would keep its memory allocated.
 class Peer::Notices final : public net::Session {
  public:
@@ -33,14 +27,19 @@ class Peer::Notices final : public net::Session {
     for (auto& [transport, state] : peer->links_) dropped.push_back(std::move(state.link));
   }
 
-  void handle(wire::Verb verb, const Bytes& body, const net::Responder& /*responder*/) override {
+  void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     if (verb != wire::Verb::RegionGone) refuse(verb);
+    const std::shared_ptr<void> reply(nullptr, [responder](void*) { responder.send({}); });
     const auto peer = peer_.lock();
     if (!peer) return;
+    std::vector<Link::Entry> dropped;
     const std::lock_guard lock(peer->mutex_);
     for (const RegionId id : net::decode<wire::RegionListT>(body).regions) {
       for (auto& [transport, state] : peer->links_) {
-        if (state.link) state.link->imported.erase(id);
+        if (!state.link) continue;
+        if (auto entry = state.link->imported.extract(id)) {
+          *dropped.emplace_back(std::move(entry.mapped())).farewell = reply;
+        }
       }
     }
   }
@@ -135,10 +134,14 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
                                  const Deadline& deadline) {
   std::vector<Import> imports(regions.size());
   std::vector<std::size_t> unknown;
+  std::vector<std::shared_ptr<void>> farewells(regions.size());
   std::unique_lock lock(mutex_);
   for (std::size_t i = 0; i < regions.size(); ++i) {
-    imports[i].memory = link.imported[regions[i]];
-    if (!imports[i].memory) unknown.push_back(i);
+    const Link::Entry& entry = link.imported[regions[i]];
+    imports[i].memory = entry.memory;
+    if (entry.memory) continue;
+    unknown.push_back(i);
+    farewells[i] = entry.farewell;
   }
   if (unknown.empty()) return imports;
   lock.unlock();
@@ -153,10 +156,11 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
   // An entry that has gone meanwhile was withdrawn, and must not be cached.
   lock.lock();
   for (const std::size_t i : unknown) {
+    if (imports[i].memory) imports[i].memory->attach(farewells[i]);
     const auto entry = link.imported.find(regions[i]);
-    if (entry == link.imported.end() || entry->second) continue;
-    entry->second = imports[i].memory;
-    if (!entry->second) link.imported.erase(entry);
+    if (entry == link.imported.end() || entry->second.memory) continue;
+    entry->second.memory = imports[i].memory;
+    if (!entry->second.memory) link.imported.erase(entry);
   }
   if (failure) std::rethrow_exception(failure);
   return imports;
@@ -178,6 +182,9 @@ void Peer::import_new(Link& link, std::span<const RegionId> regions,
     if (description.refusal) {
       imports[unknown[k]].refusal =
           in_context("the volume at " + address_.address, net::from_wire(*description.refusal));
+    } else if (description.staged) {
+      imports[unknown[k]].memory = std::make_shared<transport::RemoteMemory>(
+          regions[unknown[k]], description.size, transport::kStagedGpuLink);
     } else {
       served.push_back({regions[unknown[k]], description.size, std::move(description.details)});
     }
@@ -185,7 +192,7 @@ void Peer::import_new(Link& link, std::span<const RegionId> regions,
   const auto memories = link.channel->import(served, deadline);
   auto memory = memories.begin();
   for (const std::size_t i : unknown) {
-    if (!imports[i].refusal) imports[i].memory = *memory++;
+    if (!imports[i].refusal && !imports[i].memory) imports[i].memory = *memory++;
   }
 }
 

@@ -16,16 +16,20 @@
 
 namespace shardwire::endpoint {
 
-/// Whether a failure belongs to one transport, so that the next is worth trying.
-bool is_transport_failure(const Error& error);
+using transport::is_transport_failure;
 
 /// A channel to a peer, and the regions that were imported over it.
 struct Link {
   std::shared_ptr<Transports> keep_alive;
   transport::Transport* transport = nullptr;
   std::shared_ptr<transport::Channel> channel;
-  /// Guarded by the peer's mutex. An empty entry stands for an import in progress.
-  std::unordered_map<RegionId, std::shared_ptr<transport::RemoteMemory>> imported;
+
+  struct Entry {
+    /// Takes the reply to the owner's withdrawal, which goes out once every import has been closed.
+    std::shared_ptr<std::shared_ptr<void>> farewell = std::make_shared<std::shared_ptr<void>>();
+    std::shared_ptr<transport::RemoteMemory> memory;  ///< None while the import is in progress.
+  };
+  std::unordered_map<RegionId, Entry> imported;  ///< Guarded by the peer's mutex.
 };
 
 /// A region as one link sees it: readable, or refused for a reason that another link may not have.

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "gpu/copy.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "transport/copy_list.hpp"
@@ -10,8 +11,6 @@ namespace shardwire::endpoint {
 namespace {
 
 using layout::Side;
-
-constexpr std::size_t kMaxPieces = 1024;
 
 /// The piece's copy with its source in a staging slot.
 StridedCopy from_slot(const Step::Piece& piece) {
@@ -35,7 +34,7 @@ StridedCopy into_slot(const Step::Piece& piece) {
 }  // namespace
 
 bool uses_owner_slot(const Batch::Bound& bound) {
-  return bound.route.method == Method::Pack && !bound.source->model().owner_gathers;
+  return bound.route.method == Method::Pack && !bound.model->owner_gathers;
 }
 
 std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* packed,
@@ -65,17 +64,27 @@ Bytes Step::pack_request() const {
   return net::encode(request);
 }
 
-std::vector<std::uint64_t> Step::unpack(const Batch& batch, const std::byte* slot,
-                                        bool large) const {
+std::vector<std::uint64_t> Step::unpack(const Batch& batch, Region& slot, bool large) const {
+  if (const Device device = way().device; device.is_gpu()) {
+    const std::byte* pinned = slot.pinned_on(device);
+    std::vector<gpu::Copy> copies;
+    copies.reserve(pieces.size());
+    for (const Piece& piece : pieces) {
+      copies.push_back(
+          {pinned, batch.items()[piece.bound->item].destination->data(), from_slot(piece)});
+    }
+    gpu::run_copies(device, copies);
+    return {};
+  }
   std::vector<std::uint64_t> digests;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     const StridedCopy copy = from_slot(pieces[i]);
     if (const auto& destination = batch.items()[pieces[i].bound->item].destination) {
-      layout::copy_on_host(copy, slot, destination->data(),
+      layout::copy_on_host(copy, slot.data(), destination->data(),
                            large ? layout::Reuse::Later : layout::Reuse::Soon);
     } else {
       digests.resize(pieces.size());
-      digests[i] = layout::digest_on_host(copy, slot);
+      digests[i] = layout::digest_on_host(copy, slot.data());
     }
   }
   return digests;
@@ -89,10 +98,11 @@ Step StepCutter::next() {
   const Batch::Bound& first = *upcoming();
   const bool spans = first.route.method == Method::Span;
   const std::int64_t capacity =
-      first.route.staged || uses_owner_slot(first) ? kSlotBytes : first.source->model().job_bytes;
+      first.route.staged || uses_owner_slot(first) ? kSlotBytes : first.model->job_bytes;
   Step step;
   // Filling the last eighth would only cut runs into crumbs.
-  while (step.pieces.size() < kMaxPieces && step.wire_bytes <= capacity - (capacity / 8)) {
+  while (step.pieces.size() < first.model->job_segments &&
+         step.wire_bytes <= capacity - (capacity / 8)) {
     const Batch::Bound* bound = upcoming();
     if (bound == nullptr || !same_way(*bound, first)) break;
     if (!cursor_) cursor_.emplace(batch_->items()[bound->item].copy);

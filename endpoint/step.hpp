@@ -29,7 +29,7 @@ struct Step {
   /// The request that has the owner fill a slot.
   [[nodiscard]] Bytes pack_request() const;
   /// Copies from the reader's slot to the destinations. Returns the pieces' digests, where asked.
-  std::vector<std::uint64_t> unpack(const Batch& batch, const std::byte* slot, bool large) const;
+  std::vector<std::uint64_t> unpack(const Batch& batch, Region& slot, bool large) const;
 };
 
 /// Whether the owner fills a staging slot for this item, as opposed to the link gathering it.

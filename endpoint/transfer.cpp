@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
 #include "core/mailbox.hpp"
 #include "endpoint/generation.hpp"
 #include "endpoint/step.hpp"
+#include "gpu/devices.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::endpoint {
@@ -113,10 +115,23 @@ class Transfer : Immovable {
       reported_bytes_ = done_bytes_;
       if (done_bytes_ < total_bytes_) check_deadline();
     }
+    flush_gpus();
     return report();
   }
 
  private:
+  /// What a NIC has written to a GPU may still be on its way there.
+  void flush_gpus() const {
+    std::set<Device> written;
+    for (const Lane& lane : lanes_) {
+      for (const Batch::Bound& bound : lane.batch->bound()) {
+        if (bound.device.is_gpu() && !bound.route.staged && !bound.model->gpu_kernel)
+          written.insert(bound.device);
+      }
+    }
+    for (const Device device : written) gpu::flush_remote_writes(device);
+  }
+
   void check_deadline() const {
     if (!deadline_.expired()) {
       deadline_.check({});
@@ -138,7 +153,7 @@ class Transfer : Immovable {
 
   void fill(Lane& lane) {
     while (const Batch::Bound* next = lane.cutter.upcoming()) {
-      if (lane.restarting || lane.starved || lane.flights >= next->source->model().window) return;
+      if (lane.restarting || lane.starved || lane.flights >= next->model->window) return;
       StagingPool::Slot staging;
       if (next->route.staged) {
         staging = endpoint_.staging().try_take();
@@ -211,7 +226,7 @@ class Transfer : Immovable {
     const Batch::Bound& way = flight.step.way();
     flight.job = way.link->channel->read(
         {.segments = std::move(segments),
-         .gather = way.route.method == Method::Pack,
+         .gather = way.route.method == Method::Pack && way.model->owner_gathers,
          .large = total_bytes_ >= kLargerThanCaches && !flight.staging,
          .done = [events = events_, id = flight.id](transport::Outcome outcome) {
            events->push({.flight = id, .outcome = std::move(outcome)});
@@ -221,27 +236,33 @@ class Transfer : Immovable {
 
   void read_data(Flight& flight) {
     transport::Transport& transport = *flight.step.way().link->transport;
-    const auto* staging = flight.staging ? &flight.staging->registration(transport) : nullptr;
+    const auto* staging = flight.staging ? flight.staging->registration(transport) : nullptr;
     touched_ = touched_ || staging == nullptr;
     submit(flight, Flight::Stage::Reading, flight.step.segments(flight.packed.get(), staging));
   }
 
   void read_generation(Flight& flight) {
     flight.generation = endpoint_.scratch().allocate(kGenerationBytes);
-    const auto& word = flight.generation.region->registration(*flight.step.way().link->transport);
-    submit(
-        flight, Flight::Stage::Checking,
-        {{flight.packed.get(), &word, {kSlotBytes, flight.generation.offset, kGenerationBytes}}});
+    const auto* word = flight.generation.region->registration(*flight.step.way().link->transport);
+    submit(flight, Flight::Stage::Checking,
+           {{flight.packed.get(), word, {kSlotBytes, flight.generation.offset, kGenerationBytes}}});
   }
 
   void unpack(Flight& flight) {
     const Batch& batch = *flight.lane->batch;
     touched_ = touched_ || batch.items()[flight.step.way().item].destination;
-    endpoint_.network().reactor->post(
-        [events = events_, &flight, &batch, large = total_bytes_ >= kLargerThanCaches] {
-          events->push({.flight = flight.id,
-                        .digests = flight.step.unpack(batch, flight.staging->data(), large)});
-        });
+    const auto post =
+        flight.step.way().device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
+    std::invoke(post, *endpoint_.network().reactor,
+                [events = events_, &flight, &batch, large = total_bytes_ >= kLargerThanCaches] {
+                  Event event{.flight = flight.id};
+                  try {
+                    event.digests = flight.step.unpack(batch, *flight.staging, large);
+                  } catch (...) {
+                    event.outcome.error = current_error();
+                  }
+                  events->push(std::move(event));
+                });
     flight.stage = Flight::Stage::Unpacking;
   }
 

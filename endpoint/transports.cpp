@@ -11,7 +11,10 @@
 namespace shardwire::endpoint {
 
 Transports::Transports(const TransportOptions& options, const net::Network& network)
-    : published(std::make_shared<transport::RegionTable>()), automatic(options.transports.empty()) {
+    : published(std::make_shared<transport::RegionTable>()),
+      automatic(options.transports.empty()),
+      require_gpu_direct(options.require_gpu_direct),
+      reactor(network.reactor) {
   const std::vector<std::string> known(kTransportNames.begin(), kTransportNames.end());
   const auto make = [&](const std::string& name) {
     if (name == "local") return transport::make_local_transport(network, published);
@@ -33,6 +36,11 @@ Transports::Transports(const TransportOptions& options, const net::Network& netw
       once.log(name, LogLevel::Info, fmt::format("not using {}: {}", name, error.what()));
     }
   }
+}
+
+void Transports::dispose(std::shared_ptr<void> holder) const {
+  if (!published->lends() || !net::Reactor::is_this_thread()) return;
+  if (const auto threads = reactor.lock()) threads->post_blocking([holder = std::move(holder)] {});
 }
 
 transport::Transport& Transports::find(std::string_view name) const {

@@ -12,7 +12,8 @@
 
 namespace shardwire::net {
 struct Network;
-}
+class Reactor;
+}  // namespace shardwire::net
 
 namespace shardwire::transport {
 class RegionTable;
@@ -30,10 +31,15 @@ struct Transports {
 
   /// Throws Unsupported if the transport is not in use here.
   [[nodiscard]] transport::Transport& find(std::string_view name) const;
+  /// Drops what may hold the last reference to a published region. That can wait for peers, so a
+  /// reactor's thread hands it to another.
+  void dispose(std::shared_ptr<void> holder) const;
 
   std::shared_ptr<transport::RegionTable> published;
   std::vector<std::unique_ptr<transport::Transport>> preferred_first;
   bool automatic;
+  bool require_gpu_direct;
+  std::weak_ptr<net::Reactor> reactor;
   OnceLog fallbacks;
   std::atomic<std::uint64_t> regions_registered = 0;
   std::atomic<std::uint64_t> control_messages = 0;

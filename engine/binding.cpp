@@ -13,9 +13,6 @@
 namespace shardwire::engine {
 namespace {
 
-/// The first place of every buffer is its snapshot.
-constexpr std::uint32_t kSnapshotPlace = 0;
-
 DType published_dtype(const Part& part, const ShareOptions& options) {
   const DType own = part.tensor.dtype;
   if (!is_floating(own)) return own;
@@ -51,7 +48,7 @@ std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
 
 Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
                  const ShareOptions& options)
-    : manifest_{.id = random_id(), .owner = endpoint.address()} {
+    : gpus_(gpus_of(parts)), manifest_{.id = random_id(), .owner = endpoint.address()} {
   check_casts(options);
   std::vector<Source> sources;
   sources.reserve(parts.size());
@@ -62,21 +59,24 @@ Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
     const Part& part = parts[i];
     const bool copied =
         options.copy || part.snapshot || published_dtype(part, options) != part.tensor.dtype;
-    bound_.push_back({.part = part, .copied = copied, .twin = twins[i]});
+    bound_.push_back(
+        {.part = part, .copied = copied, .twin = twins[i], .device = device_of(views[i])});
     if (!copied) continue;
     bound_.back().part.tensor.owner.reset();
     views[i] = no_view();
   }
-  const std::int64_t snapshot_bytes = lay_out_copies(sources, options);
-  while (buffers_.size() < (options.copy ? 2U : 1U)) {
-    buffers_.push_back(snapshot_bytes > 0 ? endpoint.volume_memory().allocate(snapshot_bytes)
-                                          : endpoint::Block{});
+  const auto sizes = lay_out_copies(sources, options);
+  buffers_.resize(options.copy ? 2 : 1);
+  for (auto& buffer : buffers_) {
+    for (const auto& [device, size] : sizes)
+      buffer[device] = endpoint.volume_memory(device).allocate(size);
   }
   fill_manifest(std::move(sources), register_views(endpoint, views, endpoint::Access::Published));
 }
 
-std::int64_t Binding::lay_out_copies(std::vector<Source>& sources, const ShareOptions& options) {
-  std::int64_t end = 0;
+std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<Source>& sources,
+                                                       const ShareOptions& options) {
+  std::map<Device, std::int64_t> ends;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     Bound& bound = bound_[i];
     if (!bound.copied) continue;
@@ -89,19 +89,26 @@ std::int64_t Binding::lay_out_copies(std::vector<Source>& sources, const ShareOp
         twin.shard.strides == entry.shard.strides) {
       entry.shard.offset = twin.shard.offset;
     } else if (size > 0) {
+      std::int64_t& end = ends[bound.device];
       bound.takes_copy = true;
       entry.shard.offset = end;
       end = round_up(checked_add(end, size), kCacheLineBytes);
     }
   }
-  return end;
+  return ends;
 }
 
 void Binding::fill_manifest(std::vector<Source> sources,
                             const std::vector<Registered>& registered) {
-  std::vector<Place> places(kSnapshotPlace + 1);
+  // The blocks of a buffer come first.
+  const auto& blocks = buffers_.front();
+  std::vector<Place> places(blocks.size());
   std::unordered_map<endpoint::RegionId, std::uint32_t> place_of_region;
   for (std::size_t i = 0; i < sources.size(); ++i) {
+    if (const auto block = blocks.find(bound_[i].device);
+        bound_[i].copied && block != blocks.end()) {
+      sources[i].entry.place = std::distance(blocks.begin(), block);
+    }
     const auto& region = registered[i].region;
     if (!region) continue;
     const auto [place, added] = place_of_region.try_emplace(region->id(), places.size());
@@ -112,8 +119,9 @@ void Binding::fill_manifest(std::vector<Source> sources,
     sources[i].entry.place = place->second;
     sources[i].entry.shard.offset = registered[i].offset;
   }
-  for (const endpoint::Block& buffer : buffers_) {
-    if (buffer.region) places[kSnapshotPlace] = {buffer.region->id(), buffer.offset};
+  for (const auto& buffer : buffers_) {
+    auto place = places.begin();
+    for (const auto& [device, block] : buffer) *place++ = {block.region->id(), block.offset};
     manifest_.buffers.push_back(places);
   }
 
@@ -144,12 +152,18 @@ bool Binding::serves(const std::vector<Part>& parts) const {
   bool moved = false;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (!same_form(parts[i], bound_[i].part)) return false;
+    if (bound_[i].takes_copy && shardwire::device_of(parts[i].tensor.data) != bound_[i].device)
+      return false;
     if (parts[i].tensor.data == bound_[i].part.tensor.data) continue;
     if (!bound_[i].copied) return false;
     moved = true;
   }
   return !moved ||
          std::ranges::equal(find_twins(footprints_of(parts)), bound_, {}, {}, &Bound::twin);
+}
+
+bool Binding::is_stale() const {
+  return std::ranges::any_of(regions_, &endpoint::Region::is_stale);
 }
 
 void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
@@ -160,7 +174,8 @@ void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
     if (!bound_[i].takes_copy) continue;
     const Entry& entry = manifest_.entries[bound_[i].entry];
     snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
-                         &entry, buffers_[buffer].data() + entry.shard.offset});
+                         &entry,
+                         buffers_[buffer].at(bound_[i].device).data() + entry.shard.offset});
   }
   take_snapshots(snapshots, reactor);
 }

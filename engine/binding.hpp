@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "endpoint/endpoint.hpp"
@@ -20,6 +22,10 @@ class Binding : Immovable {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   /// Whether this binding serves `parts` too: only what is copied may have moved.
   [[nodiscard]] bool serves(const std::vector<Part>& parts) const;
+  /// Whether GPU memory that it serves in place has been freed since.
+  [[nodiscard]] bool is_stale() const;
+  [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
+
   /// Copies those of `parts` that are not served in place into a buffer.
   void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;
 
@@ -30,14 +36,19 @@ class Binding : Immovable {
     std::size_t twin = 0;     ///< The first part that is the same view.
     bool takes_copy = false;  ///< False where it shares its twin's.
     std::size_t entry = 0;
+    Device device;
   };
 
-  std::int64_t lay_out_copies(std::vector<Source>& sources, const ShareOptions& options);
+  /// Returns the size of a buffer on each device.
+  std::map<Device, std::int64_t> lay_out_copies(std::vector<Source>& sources,
+                                                const ShareOptions& options);
   void fill_manifest(std::vector<Source> sources, const std::vector<Registered>& registered);
 
   std::vector<Bound> bound_;
   std::vector<std::shared_ptr<endpoint::Region>> regions_;
-  std::vector<endpoint::Block> buffers_;
+  /// A copy stays on its tensor's device, so a buffer has a block on each.
+  std::vector<std::map<Device, endpoint::Block>> buffers_;
+  std::set<Device> gpus_;
   Manifest manifest_;
 };
 

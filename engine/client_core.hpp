@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/thread_pool.hpp"
 #include "endpoint/endpoint.hpp"
 #include "engine/call.hpp"
 #include "engine/catalog.hpp"
@@ -36,8 +37,8 @@ class ClientCore : Immovable {
 
   /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
   template <class Body>
-  static auto start(TaskPool& pool, std::shared_ptr<void> owner, const std::shared_ptr<Call>& call,
-                    Body body) {
+  static auto start(ThreadPool& pool, std::shared_ptr<void> owner,
+                    const std::shared_ptr<Call>& call, Body body) {
     using Result = decltype(body(call->deadline()));
     auto result = std::make_shared<Result>();
     // The work holds the call open last, so that closing waits for what the body has captured.
@@ -45,7 +46,7 @@ class ClientCore : Immovable {
     auto task = make_process_bound<Task>(
         [result, work = std::move(work)] { *result = work->second(work->first->deadline()); },
         call->stop_source());
-    pool.submit(task);
+    pool.submit([task] { task->run(); });
     return Handle<Result>(std::move(owner), std::move(task), std::move(result));
   }
 
@@ -56,9 +57,9 @@ class ClientCore : Immovable {
   Catalog catalog;
   std::atomic<std::uint64_t> plans_built = 0;
 
-  TaskPool fetches{64};
+  ThreadPool fetches{"shardwire-call", 64};
   /// A pull may wait for hours, so none queues behind another.
-  TaskPool pulls{SIZE_MAX};
+  ThreadPool pulls{"shardwire-call", SIZE_MAX};
 
  private:
   std::once_flag closed_;

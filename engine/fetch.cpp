@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "engine/share_reader.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -18,6 +20,15 @@ std::vector<std::string> keys_of(const std::vector<Request>& requests) {
   keys.reserve(requests.size());
   for (const Request& request : requests) keys.push_back(request.key);
   return keys;
+}
+
+std::set<Device> gpus_filled_by(const std::vector<Request>& requests) {
+  std::set<Device> devices;
+  for (const Request& request : requests) {
+    if (request.out) devices.insert(shardwire::device_of(request.out->data));
+  }
+  devices.erase(Device{});
+  return devices;
 }
 
 /// The requests of a fetch that are leased together: those of one share, or all that were put.
@@ -102,6 +113,7 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   const auto start = Clock::now();
   check_destinations(requests);
   deadline.check("before the read could start");
+  gpu::await_streams(gpus_filled_by(requests), options.streams, deadline);
   const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
   std::map<std::string, Bundle> bundles;
   for (std::size_t i = 0; i < requests.size(); ++i) {

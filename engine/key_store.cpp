@@ -6,13 +6,14 @@
 #include <utility>
 
 #include "core/random.hpp"
+#include "core/release_signal.hpp"
 #include "core/tensor.hpp"
 #include "engine/names.hpp"
 #include "engine/put_version.hpp"
-#include "engine/release_signal.hpp"
 #include "engine/views.hpp"
+#include "gpu/gather.hpp"
+#include "gpu/streams.hpp"
 #include "layout/copies.hpp"
-#include "layout/host_copy.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -24,7 +25,7 @@ bool is_plain(const Part& part) {
 }
 
 bool same_bytes(const layout::Footprint& left, const layout::Footprint& right) {
-  return layout::equal_on_host(
+  return gpu::equal_anywhere(
       layout::copy_between(left.shape, left.element_size, left.strides, right.strides),
       std::bit_cast<const std::byte*>(left.address),
       std::bit_cast<const std::byte*>(right.address));
@@ -64,6 +65,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     puts.push_back({&part, std::move(source), {.id = random_id(), .owner = endpoint_.address()}});
   }
   if (puts.empty()) return;
+  gpu::await_streams(gpus_of(parts), options.streams, deadline);
 
   std::uint64_t revision = 0;
   const Existing existing = look_up(puts, revision, deadline);
@@ -178,7 +180,8 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
           puts[twins[i]].source.entry.shard.strides == entry.shard.strides) {
         places[i] = places[twins[i]];
       } else {
-        const endpoint::Block block = endpoint_.volume_memory().allocate(size);
+        const endpoint::Block block =
+            endpoint_.volume_memory(device_of(put.source.view)).allocate(size);
         places[i] = {block.region, block.offset};
         snapshots.push_back({&put.source.view, entry.type.dtype, &entry, block.data()});
       }

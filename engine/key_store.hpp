@@ -7,10 +7,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/release_signal.hpp"
 #include "endpoint/endpoint.hpp"
 #include "engine/lease_table.hpp"
 #include "engine/located.hpp"
-#include "engine/release_signal.hpp"
 #include "engine/source.hpp"
 #include "shardwire/volume.hpp"
 

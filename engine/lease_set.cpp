@@ -172,6 +172,9 @@ Report read_leased(endpoint::Endpoint& endpoint, std::span<const LeasedPlan> pla
     std::ranges::copy(plan->batches(buffers_of(*leases)), std::back_inserter(reads));
     std::ranges::copy(leases->generation_reads(), std::back_inserter(generations));
   }
+  // However this ends, the plan keeps no memory of the owners, who may be waiting to free it.
+  const std::shared_ptr<void> rest(
+      nullptr, [&](void*) { std::ranges::for_each(reads, &endpoint::Batch::rest); });
   for (endpoint::Batch* batch : generations) batch->bind(deadline);
   for (endpoint::Batch* batch : reads) batch->bind(deadline);
   const auto check_leases = [&] {

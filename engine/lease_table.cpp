@@ -25,13 +25,22 @@ struct LeaseTable::Retirement {
   std::unique_ptr<net::Timer> patience;
 };
 
-LeaseTable::LeaseTable(endpoint::Block words, std::shared_ptr<net::Reactor> reactor)
-    : words_(std::move(words)), reactor_(std::move(reactor)) {}
+LeaseTable::LeaseTable(endpoint::Endpoint& endpoint)
+    : transports_(endpoint.transports()),
+      words_{endpoint::allocate_region(transports_, kMaxLeases * endpoint::kGenerationBytes,
+                                       endpoint::Access::Published)},
+      reactor_(endpoint.network().reactor) {}
+
+std::shared_ptr<LeaseTable::Publication> LeaseTable::make_publication(
+    Publication publication) const {
+  return {new Publication(std::move(publication)), [transports = transports_](Publication* ended) {
+            transports->dispose(std::shared_ptr<Publication>(ended));
+          }};
+}
 
 void LeaseTable::offer(std::uint64_t publication, Hold memory) {
   const std::lock_guard lock(mutex_);
-  offered_[publication] =
-      std::make_shared<Publication>(Publication{.id = publication, .memory = std::move(memory)});
+  offered_[publication] = make_publication({.id = publication, .memory = std::move(memory)});
 }
 
 void LeaseTable::open_member(std::uint64_t member) {
@@ -40,8 +49,8 @@ void LeaseTable::open_member(std::uint64_t member) {
 }
 
 void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, Hold memory) {
-  const auto offer = std::make_shared<Publication>(
-      Publication{.id = publication, .memory = std::move(memory), .share = version});
+  const auto offer =
+      make_publication({.id = publication, .memory = std::move(memory), .share = version});
   const std::lock_guard lock(mutex_);
   offered_[publication] = offer;
   MemberState& member = members_.at(version.member);

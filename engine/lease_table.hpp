@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "endpoint/arena.hpp"
+#include "endpoint/endpoint.hpp"
 #include "net/connection.hpp"
 #include "net/message.hpp"
 
@@ -33,7 +33,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   /// Keeps something alive. Its release is the only signal that this table gives.
   using Hold = std::shared_ptr<void>;
 
-  LeaseTable(endpoint::Block words, std::shared_ptr<net::Reactor> reactor);
+  explicit LeaseTable(endpoint::Endpoint& endpoint);
   static constexpr std::int64_t kMaxLeases = 16384;
 
   // For the owner.
@@ -92,12 +92,14 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   };
   using LeaseKey = std::pair<Reader, std::uint64_t>;
 
+  [[nodiscard]] std::shared_ptr<Publication> make_publication(Publication publication) const;
   Lease& lease_for(Reader reader, std::uint64_t id);
   void grant(Lease& lease, Publications publications);
   void end(Lease& lease, Publications& dropped);
   void reply(const Lease& lease, const net::Responder& responder) const;
   void revoke(const Retirement* retirement);
 
+  std::shared_ptr<endpoint::Transports> transports_;
   endpoint::Block words_;
   std::shared_ptr<net::Reactor> reactor_;
 

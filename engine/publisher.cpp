@@ -7,6 +7,7 @@
 #include "core/random.hpp"
 #include "engine/names.hpp"
 #include "engine/roster.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -116,18 +117,21 @@ void Publisher::announce_manifest(const Deadline& deadline) {
   if (first_announced_.revision == 0) first_announced_ = result;
 }
 
-void Publisher::publish(std::uint64_t version) {
+void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   const Call call(volume_->gate, gate_, longest_call());
   const Turnstile::Turn turn(turnstile_, call.deadline());
   check_version(version);
   const std::vector<Part> provided = provider_ ? provider_() : std::vector<Part>{};
   const std::vector<Part>& parts = provider_ ? provided : fixed_parts_;
-  if (provider_ && !binding_->serves(parts)) rebind(parts, call.deadline());
+  if (binding_->is_stale() || (provider_ && !binding_->serves(parts))) {
+    rebind(parts, call.deadline());
+  }
   announce_manifest(call.deadline());
 
   const std::uint32_t index = options_.copy && buffers_[1].version < buffers_[0].version ? 1 : 0;
   Buffer& buffer = buffers_.at(index);
   vacate(buffer, call.deadline());
+  gpu::await_streams(binding_->gpus(), streams, call.deadline());
   binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
   buffer.version = version;
   buffer.publication = random_id();

@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
+#include "core/release_signal.hpp"
 #include "engine/binding.hpp"
 #include "engine/records_generated.h"
-#include "engine/release_signal.hpp"
 #include "engine/volume_core.hpp"
 
 namespace shardwire::engine {
@@ -21,7 +21,7 @@ class Publisher : Immovable {
             PartsProvider provider, ShareOptions options);
   ~Publisher();
 
-  void publish(std::uint64_t version);
+  void publish(std::uint64_t version, const CudaStreams& streams);
   void retract();
   void check_version(std::uint64_t version) const;
   void wait_pulled(std::int64_t readers, Seconds timeout);

@@ -27,7 +27,7 @@ TensorView destination_for(const Request& request, const Entry& source,
   const TensorType& type = source.type;
   const Shape shape = layout::local_shape(selection);
   if (!request.out) {
-    TensorView tensor = allocate_tensor(shape, type.dtype);
+    TensorView tensor = allocate_tensor(shape, type.dtype, request.device);
     tensor.properties = source.properties;
     const bool ordered = source.dim_order.size() == shape.size();
     tensor.strides =
@@ -109,6 +109,7 @@ ReadPlan::ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const 
   std::set<std::size_t> digested;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     if (!registered[i].region) continue;
+    if (registered[i].region->device().is_gpu()) gpu_regions_.insert(registered[i].region);
     shards[i].offset = registered[i].offset;
     shards[i].strides = views[i].strides;
     const std::size_t twin = twins[i];
@@ -125,6 +126,10 @@ ReadPlan::ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const 
     std::ranges::sort(manifests);
     manifests.erase(std::unique(manifests.begin(), manifests.end()), manifests.end());
   }
+}
+
+bool ReadPlan::is_stale() const {
+  return std::ranges::any_of(gpu_regions_, &endpoint::Region::is_stale);
 }
 
 ReadPlan::Supplier& ReadPlan::supplier_of(const Holder& holder) {

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -51,6 +52,9 @@ class ReadPlan : Immovable {
   /// The destinations, new ones included, in the order of the requests.
   [[nodiscard]] const std::vector<Value>& values() const { return values_; }
 
+  /// Whether a destination on a GPU has been freed since.
+  [[nodiscard]] bool is_stale() const;
+
   /// The reads, given the buffer that each supplier's lease names.
   std::vector<endpoint::Batch*> batches(std::span<const std::uint32_t> buffers);
   /// Where one view is to receive keys that are not one tensor at the source, reads both and
@@ -77,6 +81,7 @@ class ReadPlan : Immovable {
   std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> supplier_numbers_;
   std::vector<Supplier> suppliers_;
   std::vector<Tie> ties_;
+  std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
 };
 
 }  // namespace shardwire::engine

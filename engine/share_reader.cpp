@@ -224,7 +224,7 @@ std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted
 void ShareReader::plan_for(const Run& run) {
   run_ = run.id;
   std::vector<std::uint64_t> manifests = manifest_ids(run);
-  if (plan_ && manifests == planned_manifests_) return;
+  if (plan_ && manifests == planned_manifests_ && !plan_->is_stale()) return;
 
   std::vector<Located> located;
   std::vector<std::string> missing;

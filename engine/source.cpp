@@ -5,6 +5,7 @@
 #include <bit>
 #include <condition_variable>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <numeric>
 
@@ -15,6 +16,7 @@
 #include "core/thread.hpp"
 #include "engine/names.hpp"
 #include "engine/views.hpp"
+#include "gpu/copy.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
@@ -123,6 +125,7 @@ Source check_source(const Part& part, ValueKind kind) {
 
 void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
   const auto work = std::make_shared<Work>();
+  std::map<Device, std::vector<gpu::Copy>> on_gpus;
   std::int64_t bytes = 0;
   for (const Snapshot& snapshot : snapshots) {
     const layout::Footprint& view = *snapshot.view;
@@ -131,11 +134,19 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
     for (std::int64_t& stride : strides) stride = stride / stored_size * view.element_size;
     const StridedCopy copy =
         layout::copy_between(view.shape, view.element_size, view.strides, strides);
+    if (const Device device = device_of(view); device.is_gpu()) {
+      on_gpus[device].push_back({std::bit_cast<const std::byte*>(view.address),
+                                 snapshot.destination, copy, snapshot.from,
+                                 snapshot.entry->type.dtype});
+      continue;
+    }
     bytes += layout::total_bytes(copy);
     for (layout::RunCursor cursor(copy); !cursor.done();) {
       work->pieces.push_back({&snapshot, cursor.take(kPieceBytes)});
     }
   }
+  for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
+
   if (bytes >= kLargerThanCaches) work->reuse = layout::Reuse::Later;
   const std::int64_t threads = std::min<std::int64_t>(usable_processors(), bytes / kPieceBytes);
   // One reactor thread at least stays free to answer readers.

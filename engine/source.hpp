@@ -23,6 +23,7 @@ struct Source {
 Source check_source(const Part& part, ValueKind kind = ValueKind::Tensor);
 
 /// A copy to make: from `view`, of type `from`, to `destination` in the form that `entry` gives.
+/// Both lie on one device.
 struct Snapshot {
   const layout::Footprint* view;
   DType from;

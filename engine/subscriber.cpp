@@ -6,6 +6,7 @@
 #include "core/random.hpp"
 #include "engine/group.hpp"
 #include "engine/names.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -57,6 +58,7 @@ void Subscriber::bind(std::vector<Part> parts) {
   check_destinations(requests);
   reader_ = std::make_unique<ShareReader>(*client_, name_, std::move(requests), options_.strict);
   parts_ = std::move(parts);
+  gpus_ = gpus_of(parts_);
   replace_version({});
 }
 
@@ -80,6 +82,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
                    deadline.check("before the pull could start");
                    turn.emplace(turnstile_, deadline);
                    if (provider_) bind(provider_());
+                   gpu::await_streams(gpus_, options.read.streams, deadline);
                  }));
 
   LeaseSet leases(client_->endpoint);

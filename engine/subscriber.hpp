@@ -39,6 +39,7 @@ class Subscriber : Immovable {
 
   Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;
+  std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
 
   mutable std::mutex mutex_;

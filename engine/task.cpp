@@ -4,7 +4,6 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "core/thread.hpp"
 #include "shardwire/handle.hpp"
 
 namespace shardwire {
@@ -64,55 +63,6 @@ void Task::on_done(std::function<void()> callback) {
 
 void Task::rethrow() const {
   if (failure_) std::rethrow_exception(failure_);
-}
-
-struct TaskPool::Queue {
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<std::shared_ptr<Task>> tasks;
-  std::vector<std::thread> threads;
-  std::size_t idle = 0;
-  bool closed = false;
-
-  void work() {
-    std::unique_lock lock(mutex);
-    while (true) {
-      ++idle;
-      changed.wait(lock, [this] { return closed || !tasks.empty(); });
-      --idle;
-      if (tasks.empty()) return;
-      auto task = std::move(tasks.front());
-      tasks.pop_front();
-      lock.unlock();
-      std::exchange(task, nullptr)->run();
-      lock.lock();
-    }
-  }
-};
-
-TaskPool::TaskPool(std::size_t max_threads)
-    : max_threads_(max_threads), queue_(std::make_shared<Queue>()) {}
-
-TaskPool::~TaskPool() {
-  close();
-}
-
-void TaskPool::submit(std::shared_ptr<Task> task) {
-  const std::lock_guard lock(queue_->mutex);
-  if (queue_->tasks.size() >= queue_->idle && queue_->threads.size() < max_threads_) {
-    queue_->threads.push_back(start_thread("shardwire-call", [queue = queue_] { queue->work(); }));
-  }
-  queue_->tasks.push_back(std::move(task));
-  queue_->changed.notify_one();
-}
-
-void TaskPool::close() {
-  std::unique_lock lock(queue_->mutex);
-  queue_->closed = true;
-  queue_->changed.notify_all();
-  auto threads = std::exchange(queue_->threads, {});
-  lock.unlock();
-  for (std::thread& thread : threads) join_or_detach(thread);
 }
 
 }  // namespace engine

@@ -41,20 +41,4 @@ class Task : Immovable {
   std::vector<std::function<void()>> callbacks_;
 };
 
-/// Threads for calls that block. They start on demand, up to a cap, and sleep when idle.
-class TaskPool : Immovable {
- public:
-  explicit TaskPool(std::size_t max_threads);
-  ~TaskPool();
-
-  void submit(std::shared_ptr<Task> task);
-  /// Ends the threads once they have run what is queued.
-  void close();
-
- private:
-  struct Queue;
-  std::size_t max_threads_;
-  std::shared_ptr<Queue> queue_;
-};
-
 }  // namespace shardwire::engine

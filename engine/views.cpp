@@ -31,6 +31,39 @@ std::vector<std::size_t> indices_of_filled(std::span<const layout::Footprint> vi
   return indices;
 }
 
+/// The memory that a view needs registered.
+struct Claim {
+  Device device;
+  layout::Extent extent;
+  std::size_t view = 0;
+
+  [[nodiscard]] std::byte* data() const { return std::bit_cast<std::byte*>(extent.begin); }
+};
+
+/// The claims are in order of address, so most lie in the allocation of the one before.
+void widen_to_allocations(std::span<Claim> claims) {
+  layout::Extent known;
+  for (Claim& claim : claims) {
+    if (!claim.device.is_gpu()) continue;
+    if (claim.extent.begin < known.begin || claim.extent.end > known.end) {
+      const gpu::Allocation allocation = gpu::find_allocation(claim.data(), claim.extent.size());
+      known.begin = std::bit_cast<std::int64_t>(allocation.data);
+      known.end = known.begin + allocation.size;
+    }
+    claim.extent = known;
+  }
+}
+
+std::shared_ptr<endpoint::Region> region_for(endpoint::Endpoint& endpoint, const Claim& claim,
+                                             endpoint::Access access) {
+  const std::int64_t size = claim.extent.size();
+  if (access == endpoint::Access::Published) {
+    if (auto region = endpoint.volume_memory(claim.device).find(claim.data(), size)) return region;
+  }
+  if (!claim.device.is_gpu()) return endpoint.register_memory(claim.data(), size, access);
+  return endpoint.gpu_regions().of(gpu::find_allocation(claim.data(), size), access);
+}
+
 }  // namespace
 
 layout::Footprint footprint_of(const TensorView& view) {
@@ -59,32 +92,45 @@ std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views) {
   return twins;
 }
 
+Device device_of(const layout::Footprint& view) {
+  if (count_elements(view.shape) == 0) return {};
+  return shardwire::device_of(std::bit_cast<const void*>(view.address));
+}
+
+std::set<Device> gpus_of(std::span<const Part> parts) {
+  std::set<Device> devices;
+  for (const Part& part : parts) devices.insert(shardwire::device_of(part.tensor.data));
+  devices.erase(Device{});
+  return devices;
+}
+
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
                                        endpoint::Access access) {
   const bool published = access == endpoint::Access::Published;
-  std::vector<layout::Extent> extents;
-  extents.reserve(views.size());
-  for (const layout::Footprint& view : views) extents.push_back(extent_of(view));
-  std::vector<std::size_t> order = indices_of_filled(views);
-  std::ranges::sort(order, {}, [&](std::size_t i) { return extents[i].begin; });
+  std::vector<Claim> claims;
+  for (const std::size_t i : indices_of_filled(views)) {
+    claims.push_back({device_of(views[i]), extent_of(views[i]), i});
+  }
+  std::ranges::sort(claims, {},
+                    [](const Claim& claim) { return std::pair(claim.device, claim.extent.begin); });
+  widen_to_allocations(claims);
 
   std::vector<Registered> registered(views.size());
-  for (auto first = order.begin(); first != order.end();) {
-    layout::Extent joined = extents[*first];
+  for (auto first = claims.begin(); first != claims.end();) {
+    Claim joined = *first;
     auto last = first;
-    for (; last != order.end(); ++last) {
+    for (; last != claims.end() && last->device == joined.device; ++last) {
       // Peers may read all of a published region, so it takes in no bytes between the views.
-      const std::int64_t reach = published ? joined.end : round_up(joined.end, kPageBytes) + 1;
-      if (extents[*last].begin >= reach) break;
-      joined.end = std::max(joined.end, extents[*last].end);
+      const std::int64_t end = joined.extent.end;
+      const bool tight = published || joined.device.is_gpu();
+      if (last->extent.begin >= (tight ? end : round_up(end, kPageBytes) + 1)) break;
+      joined.extent.end = std::max(end, last->extent.end);
     }
-    auto* data = std::bit_cast<std::byte*>(joined.begin);
-    auto region = published ? endpoint.volume_memory().find(data, joined.size()) : nullptr;
-    if (!region) region = endpoint.register_memory(data, joined.size(), access);
+    const auto region = region_for(endpoint, joined, access);
     for (; first != last; ++first) {
-      registered[*first] = {region,
-                            views[*first].address - std::bit_cast<std::int64_t>(region->data())};
+      registered[first->view] = {
+          region, views[first->view].address - std::bit_cast<std::int64_t>(region->data())};
     }
   }
   return registered;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -27,9 +28,15 @@ struct Registered {
   std::int64_t offset = 0;
 };
 
+/// The host for an empty view.
+Device device_of(const layout::Footprint& view);
+
+/// The GPUs that hold any of the parts.
+std::set<Device> gpus_of(std::span<const Part> parts);
+
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
-/// destinations that only the rest of a page parts. Volume memory is registered already. The caller
-/// keeps it all alive.
+/// destinations that only the rest of a page parts. On a GPU, a region is a whole allocation.
+/// Volume memory is registered already. The caller keeps it all alive.
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
                                        endpoint::Access access);

@@ -35,9 +35,10 @@ void Volume::put_bytes(const std::string& key, std::span<const std::byte> value,
   put_batch({}, options, {{key, value}});
 }
 
-TensorView Volume::empty(const Shape& shape, DType dtype) {
+TensorView Volume::empty(const Shape& shape, DType dtype, Device device) {
   const engine::Call call(core_->gate, kDefaultTimeout);
-  const endpoint::Block block = core_->endpoint.volume_memory().allocate(count_bytes(shape, dtype));
+  const endpoint::Block block =
+      core_->endpoint.volume_memory(device).allocate(count_bytes(shape, dtype));
   return {.data = block.data(), .dtype = dtype, .shape = shape, .owner = block.region};
 }
 
@@ -70,19 +71,20 @@ void Volume::close() {
 
 Share::Share(std::shared_ptr<engine::Publisher> publisher) : publisher_(std::move(publisher)) {}
 
-void Share::publish(std::uint64_t version) {
-  publisher_->publish(version);
+void Share::publish(std::uint64_t version, const CudaStreams& streams) {
+  publisher_->publish(version, streams);
 }
 
 void Share::retract() {
   publisher_->retract();
 }
 
-void Share::update(std::uint64_t version, const std::function<void()>& body) {
+void Share::update(std::uint64_t version, const std::function<void()>& body,
+                   const CudaStreams& streams) {
   check_version(version);
   retract();
   body();
-  publish(version);
+  publish(version, streams);
 }
 
 void Share::check_version(std::uint64_t version) const {

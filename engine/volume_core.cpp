@@ -36,19 +36,12 @@ class ReaderSession final : public net::Session {
   KeyStore& keys_;
 };
 
-std::shared_ptr<LeaseTable> make_lease_table(endpoint::Endpoint& endpoint) {
-  const auto words = endpoint::allocate_region(endpoint.transports(),
-                                               LeaseTable::kMaxLeases * sizeof(std::uint64_t),
-                                               endpoint::Access::Published);
-  return std::make_shared<LeaseTable>(endpoint::Block{words}, endpoint.network().reactor);
-}
-
 }  // namespace
 
 VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options)
     : endpoint(options.transport),
       directory(registry::open_directory(registry, endpoint.network())),
-      leases(make_lease_table(endpoint)),
+      leases(std::make_shared<LeaseTable>(endpoint)),
       keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {
   endpoint.listen(options.listen.empty() ? net::HostPort{directory->local_host()}
                                          : net::HostPort::parse(options.listen),

@@ -26,6 +26,8 @@ auto unless_aborted(std::function<void()> handler) {
   };
 }
 
+thread_local bool runs_handlers = false;
+
 /// Runs `loop` to its end, going on after a handler has thrown.
 void run_handlers(const std::function<void()>& loop) {
   for (bool ended = false; !ended;) {
@@ -56,8 +58,10 @@ Reactor::Reactor(unsigned threads)
       threads_(std::make_unique<Threads>()) {
   try {
     while (threads_->running.size() < threads) {
-      threads_->running.push_back(start_thread(
-          "shardwire-io", [context = context_] { run_handlers([&] { context->io.run(); }); }));
+      threads_->running.push_back(start_thread("shardwire-io", [context = context_] {
+        runs_handlers = true;
+        run_handlers([&] { context->io.run(); });
+      }));
     }
   } catch (...) {
     stop();
@@ -73,7 +77,17 @@ void Reactor::post(std::function<void()> work) {
   asio::post(context_->io, std::move(work));
 }
 
+void Reactor::post_blocking(std::function<void()> work) {
+  // NOLINTNEXTLINE(bugprone-use-after-move): a closed pool does not take it.
+  if (!blocking_.submit(std::move(work))) post(std::move(work));
+}
+
+bool Reactor::is_this_thread() {
+  return runs_handlers;
+}
+
 void Reactor::stop() {
+  blocking_.close();
   context_->io.stop();
   const std::lock_guard lock(threads_->mutex);
   if (threads_->running.empty()) return;

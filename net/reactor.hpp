@@ -6,6 +6,7 @@
 #include "core/deadline.hpp"
 #include "core/file_descriptor.hpp"
 #include "core/immovable.hpp"
+#include "core/thread_pool.hpp"
 
 namespace shardwire::net {
 
@@ -17,6 +18,10 @@ class Reactor : Immovable {
 
   [[nodiscard]] unsigned threads() const { return thread_count_; }
   void post(std::function<void()> work);
+  /// Runs work that blocks on other threads, which start on demand.
+  void post_blocking(std::function<void()> work);
+  /// Whether this thread runs any reactor's handlers, and so must not wait for a peer.
+  static bool is_this_thread();
   /// Returns once no handler runs, and none ever will.
   void stop();
 
@@ -29,6 +34,7 @@ class Reactor : Immovable {
   unsigned thread_count_;
   std::shared_ptr<Context> context_;
   std::unique_ptr<Threads> threads_;
+  ThreadPool blocking_{"shardwire-wait", 16};
 };
 
 /// Owns a non-blocking socket. Each handler runs once, unless the Watch is destroyed first.

@@ -33,6 +33,9 @@ std::vector<Part> shard_model(const Model& model, const layout::MeshLayout& mesh
 using Allocator = std::function<TensorView(const Shape&, DType)>;
 
 /// Gives the parts their memory, all from one allocation, which is then registered only once.
-void allocate_parts(std::vector<Part>& parts, const Allocator& allocate = allocate_tensor);
+void allocate_parts(
+    std::vector<Part>& parts, const Allocator& allocate = [](const Shape& shape, DType dtype) {
+      return allocate_tensor(shape, dtype);
+    });
 
 }  // namespace shardwire::tools

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/limits.hpp"
@@ -18,10 +19,25 @@ struct LinkModel {
   std::int64_t round_trip_cost = 0;  ///< Of asking the owner to pack.
   std::int64_t job_bytes = kMiB;     ///< The size that reads are cut to.
   int window = 4;                    ///< Jobs in progress for each peer.
+  std::size_t job_segments = 1024;   ///< The most copies in one job.
+  bool gpu_kernel = false;           ///< The destination's GPU does the copying.
+  bool stages_gpu = false;           ///< It is not readable because it lies on a GPU.
+  bool writable = false;  ///< The link can write this memory one-sidedly: see `Job::write`.
 };
 
 /// A memfd mapped from the owner: every run is a plain memory copy.
 inline constexpr LinkModel kMappedLink{.job_bytes = 2 * kMiB, .window = 16};
+
+/// Memory of a GPU that is mapped on the destination's: one kernel launch takes a whole batch.
+inline constexpr LinkModel kGpuLink{
+    .job_bytes = 16 * kGiB, .window = 2, .job_segments = 1 << 16, .gpu_kernel = true};
+
+/// GPU memory that only its owner can touch, and packs into pinned slots. The costs are a NIC's.
+inline constexpr LinkModel kStagedGpuLink{.readable = false,
+                                          .operation_cost = 16 * kKiB,
+                                          .scatter_entries = 30,
+                                          .window = 8,
+                                          .stages_gpu = true};
 
 /// process_vm_readv, which pins pages anew for each source run.
 inline constexpr LinkModel kProcessLink{.operation_cost = 3 * kKiB,

@@ -11,6 +11,7 @@
 #include "net/listener.hpp"
 #include "net/message.hpp"
 #include "net/socket.hpp"
+#include "transport/local_gpu.hpp"
 
 namespace shardwire::transport {
 namespace {
@@ -20,9 +21,10 @@ class LocalRegistration final : public Registration {
   using Registration::Registration;
 
   [[nodiscard]] Bytes describe() const override {
-    const bool shared = memory().fd >= 0;
-    return net::encode(wire::LocalRegionT{
-        .shared = shared, .address = shared ? 0 : std::bit_cast<std::uint64_t>(memory().data)});
+    wire::LocalRegionT region;
+    region.shared = memory().fd >= 0;
+    if (!region.shared) region.address = std::bit_cast<std::uint64_t>(memory().data);
+    return net::encode(region);
   }
 };
 
@@ -32,6 +34,10 @@ class FileSession final : public net::Session {
   explicit FileSession(std::shared_ptr<const RegionTable> table) : table_(std::move(table)) {}
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
+    if (verb == wire::Verb::MapChunks) {
+      responder.send(share_chunks(body, *table_));
+      return;
+    }
     if (verb != wire::Verb::MapRegions) refuse(verb);
     const auto request = net::decode<wire::RegionListT>(body);
     if (request.regions.size() > net::kMaxFilesPerMessage) invalid("too many regions at once");
@@ -64,6 +70,11 @@ class LocalTransport final : public Transport {
   std::unique_ptr<Registration> register_memory(RegionId /*id*/, const Memory& memory,
                                                 Access /*access*/) override {
     return std::make_unique<LocalRegistration>(memory);
+  }
+
+  std::unique_ptr<Registration> register_gpu_memory(RegionId /*id*/, const Memory& memory,
+                                                    Access access) override {
+    return register_local_gpu(memory, access);
   }
 
   std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,

@@ -9,6 +9,7 @@
 #include "net/message.hpp"
 #include "net/socket.hpp"
 #include "transport/local.hpp"
+#include "transport/local_gpu.hpp"
 #include "transport/process_memory.hpp"
 
 namespace shardwire::transport {
@@ -52,8 +53,10 @@ class LocalChannel final : public Channel {
     std::vector<std::shared_ptr<RemoteMemory>> imported(regions.size());
     std::vector<std::size_t> shared;
     for (std::size_t i = 0; i < regions.size(); ++i) {
-      const auto details = net::decode<wire::LocalRegionT>(regions[i].details);
-      if (details.shared) {
+      auto details = net::decode<wire::LocalRegionT>(regions[i].details);
+      if (details.gpu) {
+        imported[i] = import_local_gpu(regions[i], std::move(details), connection_, peer_);
+      } else if (details.shared) {
         shared.push_back(i);
       } else {
         imported[i] = std::make_shared<LocalMemory>(regions[i], details.address, process_link());
@@ -79,16 +82,20 @@ class LocalChannel final : public Channel {
   JobId read(Job job) override {
     std::int64_t bytes = 0;
     for (const Segment& segment : job.segments) bytes += layout::total_bytes(segment.copy);
-    auto run = [this, job = std::move(job)] {
+    const bool on_gpu = job.segments.front().source->model().gpu_kernel;
+    auto run = [this, on_gpu, job = std::move(job)] {
       Outcome outcome;
       try {
-        outcome.operations = copy(job);
+        if (on_gpu) copy_between_gpus(job);
+        outcome.operations = on_gpu ? 1 : copy(job);
       } catch (...) {
         outcome.error = current_error();
       }
       job.done(std::move(outcome));
     };
-    if (bytes <= kInlineBytes) {
+    if (on_gpu) {
+      reactor_->post_blocking(std::move(run));
+    } else if (bytes <= kInlineBytes) {
       run();
     } else {
       reactor_->post(std::move(run));

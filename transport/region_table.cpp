@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "core/log.hpp"
+#include "core/release_signal.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::transport {
 namespace {
+
+constexpr Seconds kRecallPatience{5};
 
 [[noreturn]] void fail_withdrawn(RegionId id) {
   fail(ErrorCode::VersionRevoked, "memory region {:#x} is no longer published", id);
@@ -19,14 +23,20 @@ std::shared_lock<std::shared_mutex> PublishedRegion::hold() const {
   return lock;
 }
 
-void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& importer) {
+bool PublishedRegion::may_be_lent() const {
+  return std::ranges::any_of(descriptions_, [](const auto& entry) { return entry.second.lent; });
+}
+
+void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& importer, bool lent) {
   const auto held = hold();
   const std::lock_guard lock(importers_mutex_);
-  std::erase_if(importers_, [&](const auto& known) {
-    const bool same = !known.owner_before(importer) && !importer.owner_before(known);
-    return same || known.expired();
+  std::erase_if(importers_, [&](const Importer& known) {
+    const bool same =
+        !known.connection.owner_before(importer) && !importer.owner_before(known.connection);
+    lent = lent || (same && known.lent);
+    return same || known.connection.expired();
   });
-  importers_.push_back(importer);
+  importers_.push_back({importer, lent});
 }
 
 void PublishedRegion::withdraw() {
@@ -34,15 +44,32 @@ void PublishedRegion::withdraw() {
     const std::unique_lock lock(in_use_);
     withdrawn_ = true;
   }
-  for (const auto& importer : importers_) {
-    if (const auto connection = importer.lock()) {
-      connection->notify(wire::Verb::RegionGone, net::encode(wire::RegionListT{.regions = {id_}}));
+  const Bytes notice = net::encode(wire::RegionListT{.regions = {id_}});
+  std::vector<std::pair<std::shared_ptr<net::Connection>, ReleaseSignal>> borrowers;
+  for (const Importer& importer : importers_) {
+    const auto connection = importer.connection.lock();
+    if (!connection) continue;
+    if (!importer.lent) {
+      connection->notify(wire::Verb::RegionGone, notice);
+      continue;
     }
+    const ReleaseSignal& returned = borrowers.emplace_back(connection, ReleaseSignal()).second;
+    connection->call(wire::Verb::RegionGone, notice,
+                     [hold = returned.hold()](const net::Reply&) {});
+  }
+  if (borrowers.empty()) return;
+  const InterruptScope uninterruptible([] { return false; });
+  const Deadline deadline(kRecallPatience);
+  for (const auto& [connection, returned] : borrowers) {
+    if (returned.try_wait(deadline)) continue;
+    log(LogLevel::Warning, "disconnecting a reader that does not let go of withdrawn memory");
+    connection->close();
   }
 }
 
 void RegionTable::publish(std::shared_ptr<PublishedRegion> region) {
   const std::lock_guard lock(mutex_);
+  if (region->may_be_lent()) lends_ = true;
   const RegionId id = region->id();
   regions_.emplace(id, std::move(region));
 }
@@ -52,6 +79,16 @@ void RegionTable::withdraw(RegionId id) {
   const auto entry = regions_.extract(id);
   lock.unlock();
   if (entry) entry.mapped()->withdraw();
+}
+
+void RegionTable::recall_loans() {
+  std::vector<RegionId> lent;
+  std::unique_lock lock(mutex_);
+  for (const auto& [id, region] : regions_) {
+    if (region->may_be_lent()) lent.push_back(id);
+  }
+  lock.unlock();
+  for (const RegionId id : lent) withdraw(id);
 }
 
 std::shared_ptr<PublishedRegion> RegionTable::find(RegionId id) const {

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 #include <string>
 #include <unordered_map>
-#include <variant>
 #include <vector>
 
 #include "net/connection.hpp"
@@ -17,8 +18,14 @@ namespace shardwire::transport {
 /// A region as the owner's request handlers see it. They may outlive the memory.
 class PublishedRegion : Immovable {
  public:
-  /// For each transport: what importers need, or why it cannot serve the region.
-  using Descriptions = std::map<std::string, std::variant<Bytes, Error>, std::less<>>;
+  /// How one transport serves the region.
+  struct Description {
+    Bytes details;
+    bool staged = false;  ///< The transport cannot reach it, so it is served by packing.
+    bool lent = false;    ///< See `Registration::is_lent`.
+    std::optional<Error> refusal;
+  };
+  using Descriptions = std::map<std::string, Description, std::less<>>;
 
   PublishedRegion(RegionId id, const Memory& memory, Descriptions descriptions)
       : id_(id), memory_(memory), descriptions_(std::move(descriptions)) {}
@@ -27,13 +34,21 @@ class PublishedRegion : Immovable {
   [[nodiscard]] const Memory& memory() const { return memory_; }
   [[nodiscard]] const Descriptions& descriptions() const { return descriptions_; }
 
+  [[nodiscard]] bool may_be_lent() const;
+
   /// Keeps the memory from being freed while it is held. Throws VersionRevoked if it is too late.
   [[nodiscard]] std::shared_lock<std::shared_mutex> hold() const;
-  /// Tells `importer` when the region is withdrawn, so that it lets go of its mapping.
-  void add_importer(const std::shared_ptr<net::Connection>& importer);
+  /// Tells `importer` when the region is withdrawn, so that it lets go of its mapping. If the
+  /// region is `lent`, withdrawing waits for that.
+  void add_importer(const std::shared_ptr<net::Connection>& importer, bool lent);
 
  private:
   friend class RegionTable;
+  struct Importer {
+    std::weak_ptr<net::Connection> connection;
+    bool lent = false;
+  };
+
   void withdraw();
 
   RegionId id_;
@@ -42,15 +57,20 @@ class PublishedRegion : Immovable {
   mutable std::shared_mutex in_use_;
   bool withdrawn_ = false;
   std::mutex importers_mutex_;
-  std::vector<std::weak_ptr<net::Connection>> importers_;
+  std::vector<Importer> importers_;
 };
 
 /// The memory that peers may name in their requests.
 class RegionTable {
  public:
   void publish(std::shared_ptr<PublishedRegion> region);
-  /// Returns once no request handler can touch the region's memory.
+  /// Returns once no request handler can touch the region's memory, and importers to whom it was
+  /// lent have let go. One that takes too long is disconnected.
   void withdraw(RegionId id);
+  /// Withdraws the regions that may be lent, while their importers can still be asked.
+  void recall_loans();
+  /// Whether `withdraw` may have to wait for a peer.
+  [[nodiscard]] bool lends() const { return lends_; }
   /// Throws VersionRevoked for a region that is not, or no longer, published.
   [[nodiscard]] std::shared_ptr<PublishedRegion> find(RegionId id) const;
   [[nodiscard]] std::size_t size() const;
@@ -58,6 +78,7 @@ class RegionTable {
  private:
   mutable std::mutex mutex_;
   std::unordered_map<RegionId, std::shared_ptr<PublishedRegion>> regions_;
+  std::atomic<bool> lends_ = false;
 };
 
 }  // namespace shardwire::transport

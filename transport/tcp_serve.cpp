@@ -20,6 +20,7 @@ class CopySender final : public net::Payload {
   CopySender(RequestedCopies request, bool gather)
       : regions_(std::move(request.regions)), gather_(gather) {
     for (std::size_t i = 0; i < regions_.size(); ++i) {
+      if (regions_[i]->memory().device.is_gpu()) invalid("GPU memory is served only by packing");
       stream_.add(regions_[i]->memory().data, request.copies[i]);
     }
     std::ranges::sort(regions_);

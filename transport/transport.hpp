@@ -13,6 +13,7 @@
 #include "core/bytes.hpp"
 #include "core/deadline.hpp"
 #include "core/immovable.hpp"
+#include "shardwire/device.hpp"
 #include "shardwire/error.hpp"
 #include "shardwire/strided_copy.hpp"
 #include "transport/link_model.hpp"
@@ -24,12 +25,26 @@ using RegionId = std::uint64_t;
 enum class Access : std::uint8_t {
   Destination,  ///< This process reads into it. Peers cannot reach it.
   Published,    ///< Peers read it, and nothing writes it through the transport.
+  Both,         ///< Peers read it, and this process reads into it and writes from it.
+  Writable,     ///< As Both, and peers write it too.
 };
+
+inline bool is_published(Access access) {
+  return access != Access::Destination;
+}
+
+/// Whether a failure belongs to one transport, so that another way is worth trying.
+inline bool is_transport_failure(const Error& error) {
+  const ErrorCode code = error.code();
+  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
+         code == ErrorCode::System;
+}
 
 struct Memory {
   std::byte* data = nullptr;
   std::int64_t size = 0;  ///< More than 0.
   int fd = -1;            ///< A sealed memfd that is mapped at `data`, if there is one.
+  Device device;          ///< On a GPU, the memory is one whole `gpu::Allocation`.
 };
 
 /// A transport's hold on local memory. Once it is destroyed, the transport no longer touches it.
@@ -41,6 +56,10 @@ class Registration : Immovable {
   [[nodiscard]] const Memory& memory() const { return memory_; }
   /// What a peer's channel needs to import published memory.
   [[nodiscard]] virtual Bytes describe() const { return {}; }
+  /// Whether importers must drop their RemoteMemory before the memory may be freed.
+  [[nodiscard]] virtual bool is_lent() const { return false; }
+  /// False if only a link whose model has `gpu_kernel` can fill it.
+  [[nodiscard]] virtual bool takes_any_source() const { return true; }
 
  private:
   Memory memory_;
@@ -62,11 +81,19 @@ class RemoteMemory : Immovable {
   [[nodiscard]] RegionId id() const { return id_; }
   [[nodiscard]] std::int64_t size() const { return size_; }
   [[nodiscard]] const LinkModel& model() const { return model_; }
+  /// The same, for reads into `device`, which it first prepares for. It may wait for the owner.
+  virtual const LinkModel& model_into(Device /*device*/, const Deadline& /*deadline*/) {
+    return model_;
+  }
+
+  /// Keeps `hold` until the transport has let go of the peer's memory.
+  void attach(std::shared_ptr<void> hold) { attached_ = std::move(hold); }
 
  private:
   RegionId id_;
   std::int64_t size_;
   LinkModel model_;
+  std::shared_ptr<void> attached_;
 };
 
 /// A copy that is not empty and is in bounds at both ends. Both memories outlive the job.
@@ -88,6 +115,9 @@ struct Job {
   std::vector<Segment> segments;
   bool gather = false;  ///< Asks a link with `owner_gathers` to pack the runs.
   bool large = false;   ///< Part of a transfer that is larger than the caches.
+  /// Reverses the flow: each segment's local memory goes to its peer's, and the job is done once
+  /// the bytes have landed there. Only for a link whose model is `writable`.
+  bool write = false;
   /// Called exactly once, from any thread, even within `read`, when nothing can write to the
   /// destinations any more. It does not block, and does not call the channel.
   std::function<void(Outcome)> done;
@@ -130,6 +160,13 @@ class Transport : Immovable {
   [[nodiscard]] virtual std::string_view name() const = 0;
   virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
                                                         Access access) = 0;
+  /// Null if this transport never reaches a GPU. Throws Unsupported, with the reason and the
+  /// remedy, if it cannot reach this memory. Either way the memory is then staged.
+  virtual std::unique_ptr<Registration> register_gpu_memory(RegionId /*id*/,
+                                                            const Memory& /*memory*/,
+                                                            Access /*access*/) {
+    return nullptr;
+  }
   /// Throws Unsupported if this transport has no way to the peer. `address` is its HOST:PORT. The
   /// handshake may be repeated, and each replaces what the one before had set up.
   virtual std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,

@@ -6,5 +6,5 @@ shardwire_module(verbs
           locked_memory.cpp memory.cpp pairing.cpp poller.cpp port_choice.cpp port_request.cpp
           probe.cpp queue_pair.cpp routes.cpp send_queue.cpp unroller.cpp verbs.cpp wire.cpp
   SCHEMAS wire.fbs
-  USES shardwire_core ${CMAKE_DL_LIBS})
+  USES shardwire_gpu ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_verbs SYSTEM PUBLIC ${IBVERBS_INCLUDE_DIR})

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/export.h"
 #include "shardwire/handle.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/report.hpp"
@@ -30,6 +31,7 @@ struct ReadOptions {
   Seconds timeout = kDefaultTimeout;
   /// Called on the reading thread with the useful bytes so far, and their total.
   std::function<void(std::uint64_t, std::uint64_t)> progress;
+  CudaStreams streams;  ///< Those that still use the destinations.
 };
 
 /// One entry of a `fetch`.
@@ -38,6 +40,7 @@ struct Request {
   AnySlice slice;
   std::optional<TensorView> out;      ///< Without it, a new tensor is made.
   std::optional<Shape> global_shape;  ///< If given, the source must have it.
+  Device device;                      ///< Of a new tensor.
 };
 
 struct Value {
@@ -85,7 +88,7 @@ struct SubscribeOptions {
 };
 
 /// Destinations bound to a shared model: planned once, pulled many times.
-class Subscription {
+class SHARDWIRE_API Subscription {
  public:
   Report pull(const PullOptions& options = {});
   [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
@@ -103,7 +106,7 @@ class Subscription {
 };
 
 /// Reads slices from volumes. Copies of a Client refer to the same one.
-class Client {
+class SHARDWIRE_API Client {
  public:
   explicit Client(const std::string& registry, const ClientOptions& options = {});
 

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 /// The numbers travel between processes and never change.
@@ -35,12 +37,12 @@ inline constexpr std::array kAllDTypes = {
     DType::BFloat16,   DType::Float32,    DType::Float64,   DType::Complex32, DType::Complex64,
     DType::Complex128, DType::Float8E4M3, DType::Float8E5M2};
 
-std::size_t element_size(DType dtype);
+SHARDWIRE_API std::size_t element_size(DType dtype);
 /// True for the real floating types, FP8 included.
-bool is_floating(DType dtype);
+SHARDWIRE_API bool is_floating(DType dtype);
 /// PyTorch's name, such as "bfloat16".
-std::string_view to_string(DType dtype);
+SHARDWIRE_API std::string_view to_string(DType dtype);
 /// Takes "bfloat16", "torch.bfloat16", "bf16" and the like, in any case.
-DType parse_dtype(std::string_view name);
+SHARDWIRE_API DType parse_dtype(std::string_view name);
 
 }  // namespace shardwire

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 /// The numbers travel between processes and never change.
@@ -22,9 +24,9 @@ enum class ErrorCode : std::uint8_t {
   System = 11,  ///< The operating system or a device refused something.
 };
 
-std::string_view to_string(ErrorCode code);
+SHARDWIRE_API std::string_view to_string(ErrorCode code);
 
-class Error : public std::runtime_error {
+class SHARDWIRE_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message, bool partial = false)
       : std::runtime_error(message), code_(code), partial_(partial) {}

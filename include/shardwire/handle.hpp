@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "shardwire/export.h"
 #include "shardwire/options.hpp"
 
 namespace shardwire {
@@ -14,7 +15,7 @@ class Task;
 }
 
 /// A call that runs in the background. Destroying the handle cancels the call.
-class HandleBase {
+class SHARDWIRE_API HandleBase {
  public:
   HandleBase(HandleBase&& other) noexcept = default;
   HandleBase& operator=(HandleBase&& other) noexcept;

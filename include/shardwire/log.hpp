@@ -4,6 +4,8 @@
 #include <functional>
 #include <string_view>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 enum class LogLevel : std::uint8_t { Debug, Info, Warning };
@@ -12,6 +14,6 @@ enum class LogLevel : std::uint8_t { Debug, Info, Warning };
 using LogHandler = std::function<void(LogLevel, std::string_view)>;
 
 /// With no handler nothing is printed, unless SHARDWIRE_LOG is "debug", "info" or "warning".
-void set_log_handler(LogHandler handler);
+SHARDWIRE_API void set_log_handler(LogHandler handler);
 
 }  // namespace shardwire

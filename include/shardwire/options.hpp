@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 using Seconds = std::chrono::duration<double>;
@@ -23,12 +25,13 @@ enum class Method : std::uint8_t {
   Pack,    ///< The owner gathers the runs first.
 };
 
-std::string_view to_string(Method method);
-Method parse_method(std::string_view name);
+SHARDWIRE_API std::string_view to_string(Method method);
+SHARDWIRE_API Method parse_method(std::string_view name);
 
 /// What volumes and clients have in common.
 struct TransportOptions {
-  /// From "local", "verbs" and "tcp", in order of preference. Empty means those that work here.
+  /// From "local", "verbs", "tcp" and "ucx", in order of preference. Empty means those of the first
+  /// three that work here.
   std::vector<std::string> transports;
   /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N" and ":pkey=INDEX".
   /// Empty means every active port.
@@ -36,6 +39,8 @@ struct TransportOptions {
   /// Empty means SHARDWIRE_TOKEN, or else the user's token file, which is made on first use.
   std::string token;
   std::int64_t staging_bytes = kDefaultStagingBytes;
+  /// Refuses a transport that cannot reach GPU memory, where it would stage it on the host.
+  bool require_gpu_direct = false;
 };
 
 /// Running totals and current levels, by name.

@@ -3,6 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 namespace registry {
@@ -15,7 +17,7 @@ struct RegistryOptions {
 };
 
 /// The embedded directory. It says who holds what, and holds no tensor data.
-class Registry {
+class SHARDWIRE_API Registry {
  public:
   explicit Registry(const RegistryOptions& options = {});
 

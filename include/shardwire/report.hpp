@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/export.h"
 #include "shardwire/options.hpp"
 
 namespace shardwire {
@@ -32,6 +33,6 @@ struct Report : Traffic {
 };
 
 /// A table with a row for each entry of `report.sources`, and the totals.
-std::string explain(const Report& report);
+SHARDWIRE_API std::string explain(const Report& report);
 
 }  // namespace shardwire

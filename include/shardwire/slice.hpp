@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "shardwire/export.h"
+
 namespace shardwire {
 
 using Shape = std::vector<std::int64_t>;
@@ -24,7 +26,7 @@ struct Slice {
 };
 
 /// How one mesh dim cuts a tensor, as in PyTorch's DTensor.
-struct Placement {
+struct SHARDWIRE_API Placement {
   enum class Kind : std::uint8_t { Replicate, Shard, StridedShard };
 
   Kind kind = Kind::Replicate;
@@ -36,7 +38,7 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
-std::string to_string(const Placement& placement);
+SHARDWIRE_API std::string to_string(const Placement& placement);
 
 /// What the rank at `coordinate` holds when `placements` spread a tensor over `mesh`.
 struct MeshSlice {
@@ -58,6 +60,6 @@ struct FlatSlice {
 using AnySlice = std::variant<Whole, Slice, MeshSlice, FlatSlice>;
 
 /// The shape of the tensor that holds `slice`: its runs joined in order, or 1-D for a FlatSlice.
-Shape local_shape(const AnySlice& slice, const Shape& global_shape);
+SHARDWIRE_API Shape local_shape(const AnySlice& slice, const Shape& global_shape);
 
 }  // namespace shardwire

@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/device.hpp"
 #include "shardwire/dtype.hpp"
+#include "shardwire/export.h"
 #include "shardwire/slice.hpp"
 
 namespace shardwire {
@@ -38,7 +40,8 @@ struct TensorProperties {
   bool operator==(const TensorProperties&) const = default;
 };
 
-struct TensorView {
+/// Strided memory, on the host or on a GPU: `device_of(data)` tells which.
+struct SHARDWIRE_API TensorView {
   void* data = nullptr;  ///< The element at index 0 of every dim.
   DType dtype = DType::UInt8;
   Shape shape;
@@ -52,7 +55,8 @@ struct TensorView {
 };
 
 /// A row-major tensor of zeros that owns its memory.
-TensorView allocate_tensor(const Shape& shape, DType dtype);
+SHARDWIRE_API TensorView allocate_tensor(const Shape& shape, DType dtype);
+SHARDWIRE_API TensorView allocate_tensor(const Shape& shape, DType dtype, Device device);
 
 /// Says that `tensor` is `slice` of `key`. The tensor has the slice's local shape.
 struct Part {

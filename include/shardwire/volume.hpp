@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwire/export.h"
 #include "shardwire/options.hpp"
 #include "shardwire/tensor.hpp"
 
@@ -35,6 +36,7 @@ struct PutOptions {
   /// put of a newer version has returned.
   bool copy = true;
   Seconds timeout = kDefaultTimeout;
+  CudaStreams streams;  ///< Those that produce the tensors.
 };
 
 struct ShareOptions {
@@ -57,15 +59,16 @@ struct ShareOptions {
 using PartsProvider = std::function<std::vector<Part>()>;
 
 /// One rank's part of a model, registered once and published many times.
-class Share {
+class SHARDWIRE_API Share {
  public:
   /// Offers the parts as `version`, which must rise. Served in place, it retracts first.
-  void publish(std::uint64_t version);
+  void publish(std::uint64_t version, const CudaStreams& streams = {});
   /// Returns once no reader can succeed on the live memory, which may then be changed. Snapshots
   /// made with `copy` stay readable.
   void retract();
   /// Retracts, runs `body`, then publishes. If `body` throws, the share stays retracted.
-  void update(std::uint64_t version, const std::function<void()>& body);
+  void update(std::uint64_t version, const std::function<void()>& body,
+              const CudaStreams& streams = {});
   /// Throws what `publish(version)` would throw for the number, before any work is done.
   void check_version(std::uint64_t version) const;
   /// Waits until `readers` subscriptions have pulled the last published version or a later one.
@@ -82,7 +85,7 @@ class Share {
 };
 
 /// Owns memory and serves it to clients. Copies of a Volume refer to the same one.
-class Volume {
+class SHARDWIRE_API Volume {
  public:
   explicit Volume(const std::string& registry, const VolumeOptions& options = {});
 
@@ -95,7 +98,7 @@ class Volume {
                  const PutOptions& options = {});
 
   /// A tensor in volume memory, the fastest source for `copy = false` and for `share`.
-  TensorView empty(const Shape& shape, DType dtype);
+  TensorView empty(const Shape& shape, DType dtype, Device device = {});
 
   /// Clients see each part's key as "name/key" once every rank has published.
   Share share(const std::string& name, std::vector<Part> parts, const ShareOptions& options = {});

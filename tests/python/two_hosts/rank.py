@@ -18,6 +18,7 @@ with sw.bootstrap() as job:
     report = client.subscribe("model", {"w": out}).pull(group=dist.group.WORLD)
     transports = "+".join(sorted(source.transport for source in report.sources))
     host = job.address.split(":")[0]
-    print(f"rank {job.rank} read {out.tolist()} by {transports} through {host}")
+    # One write, since the other rank shares this stream.
+    print(f"rank {job.rank} read {out.tolist()} by {transports} through {host}\n", end="")
     dist.barrier()
 dist.destroy_process_group()

@@ -8,7 +8,7 @@
 
 #include "core/deadline.hpp"
 
-namespace shardwire::engine {
+namespace shardwire {
 
 /// Lets a thread wait until every hold that it handed out has been dropped.
 class ReleaseSignal {
@@ -41,4 +41,4 @@ class ReleaseSignal {
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
-}  // namespace shardwire::engine
+}  // namespace shardwire

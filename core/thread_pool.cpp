@@ -1,0 +1,64 @@
+#include "core/thread_pool.hpp"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "core/thread.hpp"
+
+namespace shardwire {
+
+struct ThreadPool::Queue {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<std::function<void()>> waiting;
+  std::vector<std::thread> threads;
+  std::size_t idle = 0;
+  bool closed = false;
+
+  void serve() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      ++idle;
+      changed.wait(lock, [this] { return closed || !waiting.empty(); });
+      --idle;
+      if (waiting.empty()) return;
+      auto work = std::move(waiting.front());
+      waiting.pop_front();
+      lock.unlock();
+      std::exchange(work, nullptr)();
+      lock.lock();
+    }
+  }
+};
+
+ThreadPool::ThreadPool(const char* name, std::size_t max_threads)
+    : name_(name), max_threads_(max_threads), queue_(std::make_shared<Queue>()) {}
+
+ThreadPool::~ThreadPool() {
+  close();
+}
+
+bool ThreadPool::submit(std::function<void()>&& work) {
+  const std::lock_guard lock(queue_->mutex);
+  if (queue_->closed) return false;
+  if (queue_->waiting.size() >= queue_->idle && queue_->threads.size() < max_threads_) {
+    queue_->threads.push_back(start_thread(name_, [queue = queue_] { queue->serve(); }));
+  }
+  queue_->waiting.push_back(std::move(work));
+  queue_->changed.notify_one();
+  return true;
+}
+
+void ThreadPool::close() {
+  std::unique_lock lock(queue_->mutex);
+  queue_->closed = true;
+  queue_->changed.notify_all();
+  auto threads = std::exchange(queue_->threads, {});
+  lock.unlock();
+  for (std::thread& thread : threads) join_or_detach(thread);
+}
+
+}  // namespace shardwire

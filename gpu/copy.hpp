@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "shardwire/device.hpp"
+#include "shardwire/dtype.hpp"
+#include "shardwire/strided_copy.hpp"
+
+namespace shardwire::gpu {
+
+/// A strided copy between memories that one GPU's kernels can reach.
+struct Copy {
+  const std::byte* source = nullptr;
+  std::byte* destination = nullptr;
+  StridedCopy copy;
+  /// If these differ, it casts. The copy then counts in elements of the source's size at both ends.
+  DType from = DType::UInt8;
+  DType to = DType::UInt8;
+};
+
+/// Carries out the copies with one kernel launch. They have finished when it returns or throws.
+void run_copies(Device device, std::span<const Copy> copies);
+
+/// A plain copy to, from or within a GPU. The host's end need not be pinned.
+void copy_bytes(Device device, void* destination, const void* source, std::int64_t size);
+
+}  // namespace shardwire::gpu

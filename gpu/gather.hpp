@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "shardwire/strided_copy.hpp"
+
+namespace shardwire::gpu {
+
+/// Gets a part of a copy, whose source offsets count from host memory at `source`.
+using HostVisitor = std::function<void(const StridedCopy& part, const std::byte* source)>;
+
+/// Lets host code look at the source of `copy`, wherever that lies. A GPU's memory comes through a
+/// small buffer, part by part; the destination's offsets stay as they were.
+void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostVisitor& visit);
+
+/// Whether `copy` would change nothing. Either end may be on a GPU.
+bool equal_anywhere(const StridedCopy& copy, const std::byte* source, const std::byte* destination);
+
+}  // namespace shardwire::gpu

@@ -1,0 +1,15 @@
+#include "gpu/kernel.hpp"
+
+namespace shardwire::gpu {
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    shardwire_move(const Move* __restrict__ moves, std::uint32_t count) {
+  __shared__ Tile tile;
+  const Move& move = find_move(moves, count, blockIdx.x);
+  run_thread(move, blockIdx.x, threadIdx.x, Pass::Load, tile);
+  if (move.kind != Move::Kind::Transpose) return;
+  __syncthreads();
+  run_thread(move, blockIdx.x, threadIdx.x, Pass::Store, tile);
+}
+
+}  // namespace shardwire::gpu

@@ -1,0 +1,200 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/float_formats.hpp"
+
+#if defined(__CUDACC__)
+#define SHARDWIRE_KERNEL_CODE __device__ __forceinline__
+#define SHARDWIRE_UNROLL _Pragma("unroll")
+#else
+#define SHARDWIRE_KERNEL_CODE inline
+#define SHARDWIRE_UNROLL
+#endif
+
+// What the threads of the copy kernel do. It compiles for the host too, where it can be tested.
+// NOLINTBEGIN(modernize-avoid-c-arrays): these stay in a GPU's registers.
+namespace shardwire::gpu {
+
+/// Its parameters are `const Move* moves` and `std::uint32_t count`.
+inline constexpr const char* kKernelName = "shardwire_move";
+
+inline constexpr std::uint32_t kBlockThreads = 256;
+/// A thread loads this many units before it stores any, to keep the memory busy.
+inline constexpr std::uint32_t kUnitsInFlight = 4;
+inline constexpr std::uint32_t kBlockUnits = 2 * kUnitsInFlight * kBlockThreads;
+inline constexpr std::uint32_t kTileEdge = 32;
+inline constexpr int kMoveDims = 5;
+
+/// A strided copy of fewer than 2^31 aligned units. Dim 0 varies fastest.
+struct Move {
+  enum class Kind : std::uint8_t {
+    Copy,
+    Transpose,  ///< Dim 0 is contiguous at the source, and dim 1 at the destination.
+    Cast,
+  };
+
+  std::uint64_t source = 0;
+  std::uint64_t destination = 0;
+  std::int64_t source_strides[kMoveDims] = {};
+  std::int64_t destination_strides[kMoveDims] = {};
+  std::uint32_t counts[kMoveDims] = {};
+  std::uint32_t units = 0;
+  std::uint32_t first_block = 0;
+  std::uint8_t rank = 0;
+  Kind kind = Kind::Copy;
+  std::uint8_t width = 1;  ///< Of a unit at the source: 1, 2, 4, 8, or for a Copy 16.
+  DType from = DType::UInt8;
+  DType to = DType::UInt8;
+};
+
+/// A block's shared memory. The extra column spreads a column over all banks.
+struct Tile {
+  std::uint64_t units[kTileEdge][kTileEdge + 1];
+};
+
+struct alignas(16) Wide {
+  std::uint64_t low;
+  std::uint64_t high;
+};
+
+constexpr std::uint32_t groups_of(std::uint32_t count, std::uint32_t size) {
+  return (count + size - 1) / size;
+}
+
+constexpr std::uint32_t count_blocks(const Move& move) {
+  if (move.kind != Move::Kind::Transpose) return groups_of(move.units, kBlockUnits);
+  const std::uint32_t planes = move.units / move.counts[0] / move.counts[1];
+  return planes * groups_of(move.counts[0], kTileEdge) * groups_of(move.counts[1], kTileEdge);
+}
+
+SHARDWIRE_KERNEL_CODE const Move& find_move(const Move* moves, std::uint32_t count,
+                                            std::uint32_t block) {
+  while (count > 1) {
+    const std::uint32_t half = count / 2;
+    if (moves[half].first_block <= block) moves += half;
+    count -= half;
+  }
+  return *moves;
+}
+
+struct Addresses {
+  std::uint64_t source;
+  std::uint64_t destination;
+};
+
+/// Where the unit lies that has this `index` over the dims from `First` on.
+template <int First>
+SHARDWIRE_KERNEL_CODE Addresses locate(const Move& move, std::uint32_t index) {
+  Addresses at{move.source, move.destination};
+  SHARDWIRE_UNROLL
+  for (int dim = First; dim < kMoveDims; ++dim) {
+    if (dim >= move.rank) break;
+    const std::uint32_t outer = dim + 1 == move.rank ? 0 : index / move.counts[dim];
+    const std::int64_t turn = index - (outer * move.counts[dim]);
+    at.source += turn * move.source_strides[dim];
+    at.destination += turn * move.destination_strides[dim];
+    index = outer;
+  }
+  return at;
+}
+
+template <class Unit>
+SHARDWIRE_KERNEL_CODE Unit& unit_at(std::uint64_t address) {
+  return *reinterpret_cast<Unit*>(address);
+}
+
+template <class Unit>
+SHARDWIRE_KERNEL_CODE void copy_units(const Move& move, std::uint32_t block, std::uint32_t thread) {
+  const std::uint32_t start = block * kBlockUnits;
+  for (std::uint32_t first = start + thread; first < start + kBlockUnits;
+       first += kUnitsInFlight * kBlockThreads) {
+    Unit units[kUnitsInFlight] = {};
+    std::uint64_t destinations[kUnitsInFlight] = {};
+    SHARDWIRE_UNROLL
+    for (std::uint32_t i = 0; i < kUnitsInFlight; ++i) {
+      if (first + (i * kBlockThreads) >= move.units) continue;
+      const Addresses at = locate<0>(move, first + (i * kBlockThreads));
+      units[i] = unit_at<const Unit>(at.source);
+      destinations[i] = at.destination;
+    }
+    SHARDWIRE_UNROLL
+    for (std::uint32_t i = 0; i < kUnitsInFlight; ++i) {
+      if (first + (i * kBlockThreads) < move.units) unit_at<Unit>(destinations[i]) = units[i];
+    }
+  }
+}
+
+SHARDWIRE_KERNEL_CODE void cast_units(const Move& move, std::uint32_t block, std::uint32_t thread) {
+  const std::uint32_t start = block * kBlockUnits;
+  for (std::uint32_t index = start + thread; index < start + kBlockUnits && index < move.units;
+       index += kBlockThreads) {
+    const Addresses at = locate<0>(move, index);
+    float value = 0;
+    floats::visit_format(move.from, [&]<class From>(From) {
+      value = From::widen(unit_at<const typename From::Bits>(at.source));
+    });
+    floats::visit_format(move.to, [&]<class To>(To) {
+      unit_at<typename To::Bits>(at.destination) = To::narrow(value);
+    });
+  }
+}
+
+/// A transpose takes two passes, with a barrier between them. Other moves need only the first.
+enum class Pass : std::uint8_t { Load, Store };
+
+/// Neighbouring threads touch neighbouring units in both passes.
+template <class Unit>
+SHARDWIRE_KERNEL_CODE void transpose_units(const Move& move, std::uint32_t block,
+                                           std::uint32_t thread, Pass pass, Tile& tile) {
+  const std::uint32_t across = groups_of(move.counts[0], kTileEdge);
+  const std::uint32_t down = groups_of(move.counts[1], kTileEdge);
+  const Addresses plane = locate<2>(move, block / across / down);
+  for (std::uint32_t slow = thread / kTileEdge; slow < kTileEdge;
+       slow += kBlockThreads / kTileEdge) {
+    const std::uint32_t x = pass == Pass::Load ? thread % kTileEdge : slow;
+    const std::uint32_t y = pass == Pass::Load ? slow : thread % kTileEdge;
+    const std::int64_t first = (block % across * kTileEdge) + x;
+    const std::int64_t second = (block / across % down * kTileEdge) + y;
+    if (first >= move.counts[0] || second >= move.counts[1]) continue;
+    if (pass == Pass::Load) {
+      tile.units[y][x] = unit_at<const Unit>(plane.source + (first * move.source_strides[0]) +
+                                             (second * move.source_strides[1]));
+    } else {
+      unit_at<Unit>(plane.destination + (first * move.destination_strides[0]) +
+                    (second * move.destination_strides[1])) = static_cast<Unit>(tile.units[y][x]);
+    }
+  }
+}
+
+template <class Unit>
+SHARDWIRE_KERNEL_CODE void move_units(const Move& move, std::uint32_t block, std::uint32_t thread,
+                                      Pass pass, Tile& tile) {
+  if (move.kind == Move::Kind::Transpose) {
+    transpose_units<Unit>(move, block, thread, pass, tile);
+  } else {
+    copy_units<Unit>(move, block, thread);
+  }
+}
+
+/// One thread's share of one pass. `block` counts over the whole launch.
+SHARDWIRE_KERNEL_CODE void run_thread(const Move& move, std::uint32_t block, std::uint32_t thread,
+                                      Pass pass, Tile& tile) {
+  block -= move.first_block;
+  if (move.kind == Move::Kind::Cast) {
+    cast_units(move, block, thread);
+  } else if (move.width == sizeof(Wide)) {
+    copy_units<Wide>(move, block, thread);
+  } else if (move.width == sizeof(std::uint64_t)) {
+    move_units<std::uint64_t>(move, block, thread, pass, tile);
+  } else if (move.width == sizeof(std::uint32_t)) {
+    move_units<std::uint32_t>(move, block, thread, pass, tile);
+  } else if (move.width == sizeof(std::uint16_t)) {
+    move_units<std::uint16_t>(move, block, thread, pass, tile);
+  } else {
+    move_units<std::uint8_t>(move, block, thread, pass, tile);
+  }
+}
+
+}  // namespace shardwire::gpu
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,76 @@
+#include "gpu/streams.hpp"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "gpu/driver.hpp"
+#include "gpu/pool.hpp"
+
+namespace shardwire::gpu {
+namespace {
+
+constexpr Seconds kFirstPause{20e-6};
+constexpr Seconds kLongestPause{500e-6};
+
+struct OwnStream {
+  CUstream handle = nullptr;
+};
+
+/// An event, unlike the stream itself, does not wait for work that is launched later.
+void await_stream(CUstream stream, const Deadline& deadline) {
+  CUevent created = nullptr;
+  check(driver().create_event(&created, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
+  const std::unique_ptr<CUevent_st, PFN_cuEventDestroy_v4000> event(created,
+                                                                    driver().destroy_event);
+  check(driver().record_event(created, stream), "wait for the stream that was named");
+  for (Seconds pause = kFirstPause;; pause = std::min(pause * 2, kLongestPause)) {
+    if (const CUresult result = driver().query_event(created); result != CUDA_ERROR_NOT_READY) {
+      check(result, "wait for earlier work on the GPU");
+      return;
+    }
+    deadline.check("waiting for earlier work on the GPU");
+    deadline.sleep(pause);
+  }
+}
+
+}  // namespace
+
+void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
+                   const Deadline& deadline) {
+  for (const Device device : gpus) {
+    std::vector<CUstream> named;
+    for (const CudaStream& stream : streams) {
+      if (stream.device == device) named.push_back(static_cast<CUstream>(stream.handle));
+    }
+    const ContextScope scope(device);
+    // The per-thread stream is another one here, if this call runs in the background.
+    if (named.empty() || std::ranges::count(named, CU_STREAM_PER_THREAD) > 0) {
+      check(driver().synchronize_context(), "wait for earlier work on the GPU");
+      continue;
+    }
+    for (CUstream stream : named) await_stream(stream, deadline);
+  }
+}
+
+void run_on_own_stream(Device device, const std::function<void(void*)>& launch) {
+  const ContextScope scope(device);
+  const auto stream = borrow<OwnStream>(device);
+  if (stream->handle == nullptr) {
+    // Readers wait for these short copies, which must not queue behind a training step.
+    int lowest = 0;
+    int highest = 0;
+    check(driver().priority_range(&lowest, &highest), "query stream priorities");
+    check(driver().create_stream(&stream->handle, CU_STREAM_NON_BLOCKING, highest),
+          "create a CUDA stream");
+  }
+  try {
+    launch(stream->handle);
+  } catch (...) {
+    driver().synchronize_stream(stream->handle);
+    throw;
+  }
+  check(driver().synchronize_stream(stream->handle), "finish a copy on the GPU");
+}
+
+}  // namespace shardwire::gpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "core/deadline.hpp"
+#include "shardwire/device.hpp"
+
+namespace shardwire::gpu {
+
+/// Returns once the work that was launched so far on those GPUs has finished: that of their
+/// `streams`, or all of it where none is named. The driver gives the latter wait no deadline.
+void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
+                   const Deadline& deadline);
+
+/// Gives `launch` a CUstream, in the device's context, that waits for no other. Returns, or throws,
+/// only once what was launched has finished.
+void run_on_own_stream(Device device, const std::function<void(void*)>& launch);
+
+}  // namespace shardwire::gpu
