@@ -41,7 +41,7 @@ std::vector<Part> shard_model(const Model& model, const layout::MeshLayout& mesh
   return parts;
 }
 
-void allocate_parts(std::vector<Part>& parts, const Allocator& allocate) {
+void allocate_parts(std::vector<Part>& parts, const Allocator& allocate, Device device) {
   const auto padded_size = [](const Part& part) {
     constexpr std::int64_t kCacheLine = 64;
     return round_up(part.tensor.num_bytes(), kCacheLine);
@@ -49,7 +49,8 @@ void allocate_parts(std::vector<Part>& parts, const Allocator& allocate) {
   std::int64_t size = 0;
   for (const Part& part : parts) size = checked_add(size, padded_size(part));
 
-  const TensorView block = allocate({size}, DType::UInt8);
+  const TensorView block = allocate ? allocate({size}, DType::UInt8, device)
+                                    : allocate_tensor({size}, DType::UInt8, device);
   auto* next = static_cast<std::byte*>(block.data);
   for (Part& part : parts) {
     part.tensor.data = next;

@@ -30,12 +30,10 @@ Model uniform_model(const Shape& shape, DType dtype, std::int64_t count);
 std::vector<Part> shard_model(const Model& model, const layout::MeshLayout& mesh,
                               std::int64_t rank);
 
-using Allocator = std::function<TensorView(const Shape&, DType)>;
+using Allocator = std::function<TensorView(const Shape&, DType, Device)>;
 
-/// Gives the parts their memory, all from one allocation, which is then registered only once.
-void allocate_parts(
-    std::vector<Part>& parts, const Allocator& allocate = [](const Shape& shape, DType dtype) {
-      return allocate_tensor(shape, dtype);
-    });
+/// Gives the parts their memory, all from one allocation, which is then registered only once. By
+/// default it comes from `allocate_tensor`.
+void allocate_parts(std::vector<Part>& parts, const Allocator& allocate = {}, Device device = {});
 
 }  // namespace shardwire::tools
