@@ -1,1 +1,1 @@
-# The GPU tests.
+add_subdirectory(double)
