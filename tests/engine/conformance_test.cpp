@@ -10,7 +10,7 @@ namespace {
 class Conformance : public OverTransport {
  protected:
   /// Several jobs' worth, so that a read can be stopped part of the way.
-  static Shape large() { return {verbs() ? 2560 : 12288, 1024}; }
+  static Shape large() { return {slow() ? 2560 : 12288, 1024}; }
 
   /// Poisons the destination, gives late writes their chance, and looks again.
   static bool poison_stays(const Part& part, Client& client) {
@@ -23,9 +23,9 @@ class Conformance : public OverTransport {
 };
 
 TEST_P(Conformance, EveryMethodReshardsExactly) {
-  const Shape shape = {verbs() ? 203 : 2003, 770};
+  const Shape shape = {slow() ? 203 : 2003, 770};
   const auto owners = put_sharded(shape, "2:S(0)", 2);
-  for (const Method method : {Method::Auto, Method::Direct, Method::Span, Method::Pack}) {
+  for (const Method method : usable({Method::Auto, Method::Direct, Method::Span, Method::Pack})) {
     Client client = make_client(method);
     for (const auto& [layout, rank] :
          {std::pair{"1:R", 0}, {"3:S(0)", 1}, {"4:S(1)", 3}, {"2x2:SS(1,5),S(0)", 2}}) {
@@ -49,7 +49,7 @@ TEST_P(Conformance, EveryMethodReshardsExactly) {
 TEST_P(Conformance, StridedDestinationsKeepTheirGaps) {
   const Shape shape = {67, 45};
   const auto owners = put_sharded(shape, "2:S(1)", 2);
-  for (const Method method : {Method::Auto, Method::Direct, Method::Span, Method::Pack}) {
+  for (const Method method : usable({Method::Auto, Method::Direct, Method::Span, Method::Pack})) {
     Client client = make_client(method);
     const Part parent = poisoned_part("parent", {45, 134});
     Part transposed{"w", parent.tensor};
@@ -67,10 +67,10 @@ TEST_P(Conformance, ASmallSliceMovesOnlyItsElements) {
   const Shape shape = {512, 512};
   const auto owners = put_sharded(shape, "2:S(0)", 2);
   const Part part = poisoned_part("w", shape, Slice{{10, 20}, {5, 10}});
-  const Report report = make_client(Method::Direct).get(part);
+  const Report report = make_client(usable({Method::Direct, Method::Pack})[0]).get(part);
   EXPECT_TRUE(holds(part, 1));
   EXPECT_EQ(report.wire_bytes, 50 * 4);
-  EXPECT_EQ(report.staging_bytes, 0);
+  EXPECT_EQ(report.staging_bytes == 0, gpu_to_gpu() || (!from_gpu() && !into_gpu()));
   EXPECT_EQ(owners[1]->counter("connections_accepted"), 0);
 }
 
@@ -104,14 +104,16 @@ TEST_P(Conformance, ABatchCostsOneLookUpAndMessagesPerVolume) {
   client.get_batch(parts);
   for (int i = 0; i < 300; ++i) ASSERT_TRUE(holds(parts[i], i)) << i;
   EXPECT_EQ(client.counters().at("registry_requests") - before.at("registry_requests"), 1);
-  EXPECT_LE(client.counters().at("control_messages"), 2 * 6);
+  // A staged read also asks for a slot, and for its description.
+  const int per_volume = from_gpu() && !gpu_to_gpu() ? 8 : 6;
+  EXPECT_LE(client.counters().at("control_messages"), 2 * per_volume);
 }
 
 TEST_P(Conformance, StagingStaysUnderItsCap) {
-  const Shape shape = {verbs() ? 1024 : 8192, 1024};
+  const Shape shape = {slow() ? 1024 : 8192, 1024};
   const auto owner = start_owner(2 * kMiB);
   owner->run(fmt::format("put {} {} 1", part_text("w", shape, "1:R", 0), memory()));
-  for (const Method method : {Method::Span, Method::Pack}) {
+  for (const Method method : usable({Method::Span, Method::Pack})) {
     Client client = make_client(method, kMiB);
     const Part part = poisoned_part("w", shape, Slice{{0, 0}, {shape[0], 1000}});
     client.get(part);
@@ -124,25 +126,29 @@ TEST_P(Conformance, StagingStaysUnderItsCap) {
 TEST_P(Conformance, ManyReadsUseAConstantNumberOfResources) {
   const Shape shape = {1000, 2};
   const auto owners = put_sharded(shape, "1:R", 1);
-  Client client = make_client(Method::Direct);
+  Client client = make_client(usable({Method::Direct, Method::Pack})[0]);
   const Part column = poisoned_part("w", shape, Slice{{0, 1}, {1000, 1}});
   const auto resources = [&] {
-    return std::tuple(count_own("fd"), count_own("task"),
-                      owners[0]->counter("connections_accepted"));
+    return std::pair(count_own("fd"), owners[0]->counter("connections_accepted"));
   };
   client.get(column);
   const auto before = resources();
+  // Up to 16 threads wait for a GPU, and start as they are needed.
+  const std::int64_t most_threads = count_own("task") + (into_gpu() ? 15 : 0);
   // On verbs each call is a thousand READs.
-  for (int call = 0; call < (verbs() ? 100 : 2000); ++call) client.get(column);
+  for (int call = 0; call < (slow() ? 100 : 2000); ++call) client.get(column);
   EXPECT_TRUE(holds(column, 1));
   EXPECT_EQ(resources(), before);
+  EXPECT_LE(count_own("task"), most_threads);
   EXPECT_TRUE(eventually([&] { return owners[0]->counter("leases") == 0; }));
 }
 
 TEST_P(Conformance, NothingIsWrittenAfterAReadIsStopped) {
   const auto owners = put_sharded(large(), "1:R", 1);
   const Part part = poisoned_part("w", large());
-  for (const Method method : {Method::Direct, Method::Pack}) {
+  for (const Method method : usable({Method::Direct, Method::Pack})) {
+    // A kernel takes the whole batch at once, so there is no way to stop it part of the way.
+    if (method == Method::Direct && gpu_to_gpu()) continue;
     Client client = make_client(method);
     std::atomic<bool> begun = false;
     // The read dawdles at each report, with later jobs in flight, until it has been stopped.
@@ -222,11 +228,12 @@ TEST_P(Conformance, AKilledOwnerGivesPeerLost) {
 
 TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
   if (transport() == "tcp") GTEST_SKIP() << "tcp is not one-sided: the owner sends the bytes";
+  if (from_gpu() && !into_gpu()) GTEST_SKIP() << "the owner brings its GPU memory to the host";
   const Shape shape = {512, 768};
   const auto owner = start_owner();
   owner->run(fmt::format("share {} {} 30 -", part_text("w", shape, "1:R", 0), memory()));
   owner->run("update 1 1");
-  for (const Method method : {Method::Direct, Method::Span}) {
+  for (const Method method : usable({Method::Direct, Method::Span})) {
     const Part part = poisoned_part("w", shape, rank_slice("4:S(1)", 1, shape));
     Subscription subscription = make_client(method).subscribe("model", {part});
     subscription.pull();
@@ -258,10 +265,10 @@ TEST_P(Conformance, AReaderThatLostItsSlotNeverGetsAnothersBytes) {
   Client other = make_client(Method::Pack);
   bool stalled = false;
   // The one slot is refilled for this reader, which then stalls until the other has had it.
-  const Report report = make_client(Method::Pack).get(mine, {.progress = [&](auto, auto) {
-                                                        if (!std::exchange(stalled, true))
-                                                          other.get(theirs);
-                                                      }});
+  Client client = make_client(Method::Pack, kMiB);
+  const Report report = client.get(mine, {.progress = [&](auto, auto) {
+                                     if (!std::exchange(stalled, true)) other.get(theirs);
+                                   }});
   EXPECT_TRUE(holds(mine, 1));
   EXPECT_TRUE(holds(theirs, 2));
   EXPECT_GT(report.wire_bytes, report.useful_bytes);

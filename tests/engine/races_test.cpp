@@ -34,7 +34,7 @@ class Races : public OverTransport {
 
 TEST_P(Races, NoPullMixesVersions) {
   const Shape shape = {64, 512};
-  const int last = verbs() ? 100 : 1000;
+  const int last = slow() ? 100 : 1000;
   const auto trainers = start_trainers(shape, 60);
   for (const auto& trainer : trainers) trainer->run("update 1 1");
   const std::array workers = {start_worker(shape, 0), start_worker(shape, 1)};
@@ -109,7 +109,7 @@ TEST_P(Races, AHungTrainerDoesNotHideTheRunThatReplacedIt) {
 
 TEST_P(Races, AKeyThatIsPutAgainAndAgainIsReadWhole) {
   const Shape shape = {64, 512};
-  const int last = verbs() ? 30 : 300;
+  const int last = slow() ? 30 : 300;
   const auto owners = put_sharded(shape, "2:S(0)", 2);
   Client client = make_client();
   for (int version = 2; version <= last; ++version) {

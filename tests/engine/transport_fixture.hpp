@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
@@ -11,6 +13,7 @@
 
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/gpu.hpp"
 #include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 
@@ -20,25 +23,42 @@ namespace shardwire::test {
 struct Way {
   std::string transport;
   std::string memory;
+  Storage source = Storage::Host;
+  Storage destination = Storage::Host;
 };
 
 inline void PrintTo(const Way& way, std::ostream* out) {
   *out << way.transport << '_' << way.memory;
+  if (way.source == Storage::Host && way.destination == Storage::Host) return;
+  constexpr std::array kNames = {"host", "gpu", "chunks"};
+  *out << '_' << kNames.at(static_cast<int>(way.source)) << "_to_"
+       << kNames.at(static_cast<int>(way.destination));
 }
 
 inline bool rdma_is_promised() {
   return std::getenv("SHARDWIRE_TEST_RDMA") != nullptr;
 }
 
+inline std::vector<Way> gpu_ways() {
+  return {{"local", "copy", Storage::Gpu, Storage::Gpu},
+          {"local", "caller", Storage::Chunks, Storage::Chunks},
+          {"local", "caller", Storage::Gpu, Storage::Host},
+          {"local", "copy", Storage::Host, Storage::Gpu},
+          {"tcp", "caller", Storage::Gpu, Storage::Gpu}};
+}
+
 /// Where RDMA is promised only verbs runs, since the others ran before and emulation is slow. To
 /// verbs, volume memory and the caller's are alike.
 inline std::vector<Way> all_ways() {
   if (rdma_is_promised()) return {{"verbs", "caller"}};
-  return {{"local", "copy"},
-          {"local", "caller"},
-          {"tcp", "copy"},
-          {"tcp", "caller"},
-          {"verbs", "caller"}};
+  if (gpu_is_promised()) return gpu_ways();
+  std::vector<Way> ways = {{"local", "copy"},
+                           {"local", "caller"},
+                           {"tcp", "copy"},
+                           {"tcp", "caller"},
+                           {"verbs", "caller"}};
+  if (built_with_gpu()) std::ranges::copy(gpu_ways(), std::back_inserter(ways));
+  return ways;
 }
 
 /// The registry and the reader are in this process, and each volume is in one of its own.
@@ -53,17 +73,41 @@ class OverTransport : public ::testing::TestWithParam<Way> {
   static const std::string& memory() { return GetParam().memory; }
   static bool verbs() { return transport() == "verbs"; }
 
+  static bool from_gpu() { return GetParam().source != Storage::Host; }
+  static bool into_gpu() { return GetParam().destination != Storage::Host; }
+  static bool gpu_to_gpu() { return from_gpu() && into_gpu() && transport() == "local"; }
+  /// Emulated hardware gets less to do.
+  static bool slow() { return verbs() || from_gpu() || into_gpu(); }
+
+  /// Those of `methods` that can be asked for. Only its owner, or a kernel, reaches a GPU's memory.
+  static std::vector<Method> usable(std::vector<Method> methods) {
+    std::erase_if(methods, [](Method method) {
+      return from_gpu() && (method == Method::Span || (method == Method::Direct && !gpu_to_gpu()));
+    });
+    return methods;
+  }
+
+  /// A destination where this way has them.
+  static Part poisoned_part(const std::string& key, const Shape& global_shape,
+                            const AnySlice& slice = {}) {
+    return test::poisoned_part(key, global_shape, slice, GetParam().destination);
+  }
+
   /// In the guest, owners and readers are at the two ends of one cable.
   static std::string device(const char* in_guest) {
     return verbs() && std::filesystem::exists("/sys/class/net/roce1") ? in_guest : "";
   }
 
   std::unique_ptr<PeerProcess> start_owner(std::int64_t staging_bytes = 64 << 20) const {
-    return std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe0"),
-                                         staging_bytes);
+    auto owner = std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe0"),
+                                               staging_bytes);
+    if (from_gpu()) owner->keep_tensors_in(GetParam().source);
+    return owner;
   }
   std::unique_ptr<PeerProcess> start_reader() const {
-    return std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe1"));
+    auto reader = std::make_unique<PeerProcess>(registry.address(), transport(), device("rxe1"));
+    if (into_gpu()) reader->keep_tensors_in(GetParam().destination);
+    return reader;
   }
   Client make_client(Method method = Method::Auto, std::int64_t staging_bytes = 64 << 20) const {
     TransportOptions options{.transports = {transport()}, .staging_bytes = staging_bytes};

@@ -3,6 +3,7 @@
 // PART is "KEY ROWS COLUMNS LAYOUT RANK", and MEMORY is copy, caller or volume. A tensor of a
 // share is filled with its version as the seed.
 //
+//   storage NUMBER                   later tensors lie in that test::Storage
 //   put PART MEMORY VERSION          the seed is the version
 //   put_many COUNT PART MEMORY       keys KEY0, KEY1, ... in one batch, with their number as seed
 //   share PART MEMORY PATIENCE RUN   the share "model"; RUN may be "-"
@@ -62,6 +63,8 @@ class Peer {
     if (command == "counter") return std::to_string(volume().counters().at(next<std::string>()));
     if (command == "put") {
       put();
+    } else if (command == "storage") {
+      storage_ = static_cast<Storage>(next<int>());
     } else if (command == "put_many") {
       put_many();
     } else if (command == "share") {
@@ -94,13 +97,14 @@ class Peer {
     const Shape shape = {next<std::int64_t>(), next<std::int64_t>()};
     const auto layout = next<std::string>();
     const MeshSlice slice = rank_slice(layout, next<std::int64_t>(), shape);
-    return {key, allocate_tensor(local_shape(slice, shape), DType::Int32), slice, shape};
+    return {key, blank_tensor(local_shape(slice, shape), storage_), slice, shape};
   }
 
   Part placed(Part part, const std::string& memory) {
     const Shape shape = part.tensor.shape;
-    part.tensor = memory == "volume" ? volume().empty(shape, DType::Int32)
-                                     : allocate_tensor(shape, DType::Int32);
+    part.tensor = memory == "volume"
+                      ? volume().empty(shape, DType::Int32, device_of(part.tensor.data))
+                      : blank_tensor(shape, storage_);
     return part;
   }
 
@@ -180,6 +184,7 @@ class Peer {
   std::string registry_;
   TransportOptions options_;
   std::istringstream words_;
+  Storage storage_ = Storage::Host;
   bool freeze_ = false;
   Part part_;
   std::optional<Volume> volume_;

@@ -72,6 +72,10 @@ void PeerProcess::run(const std::string& command) {
   }
 }
 
+void PeerProcess::keep_tensors_in(Storage storage) {
+  run("storage " + std::to_string(static_cast<int>(storage)));
+}
+
 std::uint64_t PeerProcess::counter(const std::string& name) {
   return std::stoull(ask("counter " + name));
 }

@@ -8,6 +8,7 @@
 
 #include "core/file_descriptor.hpp"
 #include "core/immovable.hpp"
+#include "tests/support/tensors.hpp"
 
 namespace shardwire::test {
 
@@ -24,6 +25,7 @@ class PeerProcess : Immovable {
   std::string ask(const std::string& command);
   /// Throws unless the command succeeds.
   void run(const std::string& command);
+  void keep_tensors_in(Storage storage);
   std::uint64_t counter(const std::string& name);
 
   /// Returns once every thread of the process has stopped.
