@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "tools/argument_values.hpp"
+#include "tools/bench/cases.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
 #include "tools/synthetic_volume.hpp"
@@ -49,17 +50,21 @@ void add_method(CLI::App& app, Method& method) {
   add(app, "--method", "M", method, parse_method, "auto (default), direct, span or pack");
 }
 
-void add_reshard(CLI::App& app, Reshard& reshard) {
-  add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768")
-      ->required();
-  add(app, "--dtype", "TYPE", reshard.dtype, parse_dtype, "Of each tensor (default bf16)");
-  add(app, "--tensors", "N", reshard.tensors, parse_count, "How many (default 1)");
-  add(app, "--from", "LAYOUT", reshard.from, layout::MeshLayout::parse, "How the volumes hold them")
-      ->required();
-  add(app, "--to", "LAYOUT", reshard.to, layout::MeshLayout::parse, "How the readers want them")
-      ->required();
+/// All but --tensors. Returns --shape, which the layouts go with.
+CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
+  CLI::Option* shape =
+      add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768");
+  add(app, "--dtype", "TYPE", reshard.dtype, parse_dtype, "Of each tensor (default bf16)")
+      ->needs(shape);
+  shape->needs(add(app, "--from", "LAYOUT", reshard.from, layout::MeshLayout::parse,
+                   "How the volumes hold them")
+                   ->needs(shape));
+  shape->needs(
+      add(app, "--to", "LAYOUT", reshard.to, layout::MeshLayout::parse, "How the readers want them")
+          ->needs(shape));
   add_rank(app, reshard.rank, "--to");
   add_method(app, reshard.method);
+  return shape;
 }
 
 void describe(CLI::App& app, DemoCommand& command) {
@@ -113,20 +118,53 @@ void describe(CLI::App& app, ListCommand& command) {
 }
 
 void describe(CLI::App& app, PlanCommand& command) {
-  add_reshard(app, command.reshard);
+  add_reshard(app, command.reshard)->required();
+  add(app, "--tensors", "N", command.reshard.tensors, parse_count, "How many (default 1)");
   add(app, "--transport", "T", command.transport, parse_transport,
       fmt::format("One of {} (default {})", known_transports(), command.transport));
 }
 
 void describe(CLI::App& app, BenchCommand& command) {
+  add(app, "--case", "NAME,...", command.cases, bench::parse_cases,
+      fmt::format("{} or all (default: the first two)", bench::known_cases()));
+  add(app, "--sizes", "SIZES", command.sizes, bench::parse_sizes,
+      "Contiguous reads of these sizes, such as 4K:256M or 64K,1M");
+  add(app, "--runs", "SIZES", command.runs, bench::parse_sizes,
+      "Reshards with runs of these lengths, such as 64:64K");
   add_reshard(app, command.reshard);
+  add(app, "--tensors", "N", command.tensors, parse_count,
+      "How many (default: 1 with --shape and --sizes, else past the caches)");
   add_transport(app, command.transport);
   add(app, "--volume-devices", "D,...", command.volume_devices, parse_devices,
       "The volumes' devices, if not those of --devices");
   add(app, "--memory", "KIND", command.memory, parse_memory,
       "Where the shards lie: volume (default), caller or cuda");
+  add(app, "--gpu", "N", command.gpu, parse_index, "The GPU for --memory cuda (default 0)");
+  add(app, "--volume-gpu", "N", command.volume_gpu, parse_index,
+      "The volumes' GPU, if not that of --gpu");
+  add(app, "--readers", "N", command.readers, parse_count,
+      "Readers that pull at once, from --rank on (default 1)");
   add(app, "--iterations", "N", command.iterations, parse_count,
-      fmt::format("Timed pulls, after a warm-up (default {})", command.iterations));
+      "Timed pulls, after a warm-up (default 10, and more for small --sizes)");
+  app.add_flag_callback(
+      "--no-ceiling", [&command] { command.ceilings = false; }, "Do not time the plain ways");
+  CLI::Option* connect = add(app, "--connect", "HOST:PORT", command.connect, parse_address,
+                             "Read from the host that listens there");
+  add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
+      "Wait this long for the listener to start")
+      ->needs(connect);
+  app.add_flag_callback("--csv", [&command] { command.csv = true; }, "Print a line of CSV a case");
+  add(app, "--listen", "HOST:PORT", command.listen, parse_address,
+      "Hold the volumes for another host's --connect");
+  app.parse_complete_callback([&app, &command] {
+    if (command.listen.empty()) return;
+    for (const CLI::Option* given : app.parse_order()) {
+      const std::string name = given->get_name();
+      if (name != "--listen" && name != "--transport" && name != "--devices" && name != "--json") {
+        invalid("--listen excludes {}, which is for the host that connects", name);
+      }
+    }
+  });
 }
 
 void describe(CLI::App& app, DoctorCommand& command) {
@@ -149,6 +187,18 @@ void check(const Command& command) {
     if (const std::optional<layout::MeshLayout> mesh = command.layout) {
       check_rank(command.rank, *mesh);
     }
+  }
+}
+
+void check(const BenchCommand& command) {
+  constexpr std::int64_t kMostReaders = 256;
+  if (command.readers > kMostReaders) invalid("--readers: at most {} can run", kMostReaders);
+  if (command.json && command.csv) invalid("--json excludes --csv");
+  if (command.memory != SourceMemory::Cuda && (command.gpu != 0 || command.volume_gpu)) {
+    invalid("--gpu and --volume-gpu need --memory cuda");
+  }
+  for (const bench::Case& chosen : bench::choose_cases(command)) {
+    check_rank(chosen.reshard.rank, chosen.reshard.to);
   }
 }
 
@@ -184,7 +234,7 @@ Action parse_command_line(int argc, const char* const* argv) {
   add_command<GetCommand>(app, "get", "Read slices into a safetensors file", chosen);
   add_command<ListCommand>(app, "ls", "List the keys that a registry knows", chosen);
   add_command<PlanCommand>(app, "plan", "Work out a reshard's traffic, with no peer", chosen);
-  add_command<BenchCommand>(app, "bench", "Time a reshard between processes", chosen);
+  add_command<BenchCommand>(app, "bench", "Time reads against the machine's ceiling", chosen);
   add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);
   app.add_subcommand(kSyntheticVolumeCommand)->group("")->callback([&chosen] {
     chosen = run_synthetic_volume;

@@ -11,6 +11,7 @@
 #include "shardwire/registry.hpp"
 #include "tools/reshard.hpp"
 #include "tools/slice_expression.hpp"
+#include "tools/synthetic_volume.hpp"
 
 // One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
 namespace shardwire::tools {
@@ -64,15 +65,24 @@ struct PlanCommand {
   bool json = false;
 };
 
-/// Where a benchmark's volumes keep their shards.
-enum class SourceMemory : std::uint8_t { Volume, Caller, Cuda };
-
 struct BenchCommand {
-  Reshard reshard;
+  Reshard reshard;  ///< A case of its own if it has a shape. Its rank and method apply to all.
+  std::optional<std::int64_t> tensors;
+  std::vector<std::string> cases;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> runs;
   TransportOptions transport;
-  std::vector<std::string> volume_devices;  ///< Empty means the reader's.
+  std::vector<std::string> volume_devices;  ///< Empty means the reader's, or the listener's.
   SourceMemory memory = SourceMemory::Volume;
-  std::int64_t iterations = 10;
+  std::int64_t gpu = 0;
+  std::optional<std::int64_t> volume_gpu;
+  std::int64_t readers = 1;
+  std::optional<std::int64_t> iterations;
+  bool ceilings = true;
+  std::string listen;
+  std::string connect;
+  std::optional<Seconds> timeout;
+  bool csv = false;
   bool json = false;
 };
 

@@ -9,6 +9,7 @@
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/tensor.hpp"
+#include "gpu/copy.hpp"
 #include "layout/selection.hpp"
 #include "tools/signals.hpp"
 
@@ -74,29 +75,61 @@ class PatternWalk {
   std::array<std::uint64_t, kWords> words_{};
 };
 
-void visit_part(const Part& part, const Visitor& visit) {
-  if (part.tensor.num_bytes() > 0) PatternWalk(part, visit).walk();
+/// The part itself, or for one on a GPU a stand-in of zeros on the host.
+Part host_part(Part part) {
+  if (on_gpu(part)) part.tensor = allocate_tensor(part.tensor.shape, part.tensor.dtype);
+  return part;
+}
+
+/// Between a part and its `host_part`, in either direction.
+void copy_part(const Part& to, const Part& from) {
+  if (to.tensor.data == from.tensor.data) return;
+  const Device device = std::max(device_of(to.tensor.data), device_of(from.tensor.data));
+  gpu::copy_bytes(device, to.tensor.data, from.tensor.data, to.tensor.num_bytes());
 }
 
 }  // namespace
 
+bool on_gpu(const Part& part) {
+  return device_of(part.tensor.data).is_gpu();
+}
+
 void fill_with_pattern(const std::vector<Part>& parts) {
+  const Visitor fill = [](std::span<std::byte> memory, const std::byte* pattern) {
+    std::memcpy(memory.data(), pattern, memory.size());
+  };
   for (const Part& part : parts) {
-    visit_part(part, [](std::span<std::byte> memory, const std::byte* pattern) {
-      std::memcpy(memory.data(), pattern, memory.size());
-    });
+    if (part.tensor.num_bytes() == 0) continue;
+    const Part host = host_part(part);
+    PatternWalk(host, fill).walk();
+    copy_part(part, host);
   }
 }
 
 void verify_pattern(const std::vector<Part>& parts) {
   for (const Part& part : parts) {
-    visit_part(part, [&](std::span<std::byte> memory, const std::byte* pattern) {
+    if (part.tensor.num_bytes() == 0) continue;
+    const Part host = host_part(part);
+    copy_part(host, part);
+    const Visitor verify = [&](std::span<std::byte> memory, const std::byte* pattern) {
       if (std::memcmp(memory.data(), pattern, memory.size()) == 0) return;
       const std::byte* wrong =
           std::mismatch(pattern, pattern + memory.size(), memory.data()).second;
       fail(ErrorCode::System, "verification failed: byte {} of the slice of '{}' is wrong",
-           wrong - static_cast<const std::byte*>(part.tensor.data), part.key);
-    });
+           wrong - static_cast<const std::byte*>(host.tensor.data), part.key);
+    };
+    PatternWalk(host, verify).walk();
+  }
+}
+
+void clear_parts(const std::vector<Part>& parts) {
+  for (const Part& part : parts) {
+    if (part.tensor.num_bytes() == 0) continue;
+    if (on_gpu(part)) {
+      copy_part(part, host_part(part));
+    } else {
+      std::memset(part.tensor.data, 0, part.tensor.num_bytes());
+    }
   }
 }
 

@@ -1,12 +1,9 @@
 #include "core/fail.hpp"
-#include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "endpoint/cost_model.hpp"
-#include "layout/planner.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
 #include "tools/record.hpp"
-#include "tools/signals.hpp"
 
 namespace shardwire::tools {
 namespace {
@@ -20,29 +17,10 @@ const transport::LinkModel& link_model(const std::string& name) {
 
 /// The copies that the reader needs from each rank of the source layout.
 std::vector<std::vector<StridedCopy>> plan_copies(const Reshard& reshard) {
-  const auto unit = static_cast<std::int64_t>(element_size(reshard.dtype));
-  const auto shard_of = [&](const layout::MeshLayout& mesh, std::int64_t rank) {
-    layout::Shard shard{layout::select(mesh.slice(rank, reshard.shape.size()), reshard.shape)};
-    shard.strides = dense_strides(local_shape(shard.selection), unit);
-    return shard;
-  };
-  const layout::Shard wanted = shard_of(reshard.to, reshard.rank);
-  std::vector<layout::Shard> held(reshard.from.world_size());
-  std::vector<layout::Source> sources;
-  for (std::size_t rank = 0; rank < held.size(); ++rank) {
-    held[rank] = shard_of(reshard.from, rank);
-    sources.push_back({.shard = &held[rank], .owner = rank});
-  }
-
-  // Equal tensors still differ in their plans, since the planner spreads them over replicas.
-  layout::Planner planner;
-  std::vector<std::vector<StridedCopy>> copies(held.size());
-  for (std::int64_t tensor = 0; tensor < reshard.tensors; ++tensor) {
-    throw_if_stop_requested();
-    for (auto& planned : planner.plan(reshard.shape, unit, wanted, sources)) {
-      copies[planned.source].push_back(std::move(planned.copy));
-    }
-  }
+  std::vector<std::vector<StridedCopy>> copies(reshard.from.world_size());
+  for_each_copy(reshard, [&](std::size_t, std::size_t volume, const StridedCopy& copy) {
+    copies[volume].push_back(copy);
+  });
   return copies;
 }
 

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "shardwire/report.hpp"
@@ -14,16 +15,18 @@ class Record {
  public:
   template <class Value>
   Record& add(std::string_view name, const Value& value) {
-    if (!fields_.empty()) fields_ += ',';
-    fields_ += encode(name) + ':' + encode(value);
+    fields_.emplace_back(name, encode(value));
     return *this;
   }
   /// The fields that `get`, `plan`, `bench` and `demo` have in common.
   Record& add_traffic(const Traffic& traffic);
 
-  [[nodiscard]] std::string text() const { return '{' + fields_ + '}'; }
+  [[nodiscard]] std::string text() const;
   /// As one line of standard output.
   void print() const;
+  /// The names and the values as lines of CSV. A list or an object is a cell of JSON.
+  [[nodiscard]] std::string csv_header() const;
+  [[nodiscard]] std::string csv_row() const;
 
  private:
   static std::string encode(std::string_view text);
@@ -49,7 +52,7 @@ class Record {
     return list + ']';
   }
 
-  std::string fields_;
+  std::vector<std::pair<std::string, std::string>> fields_;  ///< Names, and values as JSON.
 };
 
 }  // namespace shardwire::tools

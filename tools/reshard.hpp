@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "layout/mesh.hpp"
 #include "shardwire/dtype.hpp"
 #include "shardwire/options.hpp"
+#include "shardwire/strided_copy.hpp"
 
 namespace shardwire::tools {
 
@@ -23,5 +25,10 @@ struct Reshard {
 std::int64_t whole_bytes(const Reshard& reshard);
 /// The heading of `plan` and `bench`.
 std::string to_string(const Reshard& reshard);
+
+using CopyVisitor = std::function<void(std::size_t tensor, std::size_t volume, const StridedCopy&)>;
+
+/// The copies that the reader needs, with offsets that count from the start of each shard.
+void for_each_copy(const Reshard& reshard, const CopyVisitor& visit);
 
 }  // namespace shardwire::tools

@@ -1,7 +1,14 @@
 #include "tools/synthetic_cluster.hpp"
 
-#include "core/fail.hpp"
+#include <unistd.h>
+
+#include <sstream>
+
+#include "core/checked.hpp"
 #include "core/random.hpp"
+#include "core/text.hpp"
+#include "net/address.hpp"
+#include "tools/synthetic_codec.hpp"
 
 namespace shardwire::tools {
 
@@ -9,19 +16,49 @@ std::string make_private_token() {
   return fmt::format("{:016x}{:016x}", random_id(), random_id());
 }
 
-SyntheticCluster::SyntheticCluster(SyntheticVolumeJob job) : registry_({.token = token_}) {
-  job.registry = registry_.address();
+std::int64_t installed_memory() {
+  return ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+}
+
+void check_memory_fits(std::int64_t needed, std::string_view users) {
+  if (needed <= installed_memory()) return;
+  fail(ErrorCode::LimitExceeded, "{} need {}, and this machine has {}", users, format_bytes(needed),
+       format_bytes(installed_memory()));
+}
+
+void check_volume_count(const layout::MeshLayout& layout) {
+  constexpr std::int64_t kMaxVolumes = 256;
+  if (layout.world_size() <= kMaxVolumes) return;
+  fail(ErrorCode::LimitExceeded, "bench starts at most {} volume processes, not {}", kMaxVolumes,
+       layout.world_size());
+}
+
+SyntheticCluster::SyntheticCluster(SyntheticVolumeJob job, const RegistryOptions& options)
+    : token_(options.token),
+      registry_(options),
+      facts_{.registry = registry_.address(), .host = net::host_identity()} {
+  check_volume_count(job.layout);
+  std::int64_t needed = 0;
+  for (std::int64_t rank = 0; rank < job.layout.world_size(); ++rank) {
+    needed = checked_add(needed, total_bytes(shard_model(job.model, job.layout, rank)));
+  }
+  check_memory_fits(needed, "the volumes");
+
+  job.registry = facts_.registry;
   job.transport.token = token_;
   for (job.rank = 0; job.rank < job.layout.world_size(); ++job.rank) {
     volumes_.emplace_back(kSyntheticVolumeCommand).send(encode(job));
   }
   const Deadline deadline(kDefaultTimeout);
+  constexpr std::string_view kActivity = "waiting for the volumes";
   for (std::size_t rank = 0; rank < volumes_.size(); ++rank) {
-    const std::string answer = volumes_[rank].read_line(deadline, "waiting for the volumes");
+    const std::string answer = volumes_[rank].read_line(deadline, kActivity);
     if (answer != kSyntheticVolumeReady) {
       fail(ErrorCode::PeerLost, "volume {} did not start: {}", rank,
            answer.empty() ? "its process died" : answer);
     }
+    std::istringstream line(volumes_[rank].read_line(deadline, kActivity));
+    facts_.volumes.push_back(decode<VolumeFacts>(line));
   }
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "shardwire/client.hpp"
 #include "shardwire/registry.hpp"
@@ -13,18 +16,33 @@ namespace shardwire::tools {
 /// For a registry that only this process and its children use. It needs no token file.
 std::string make_private_token();
 
-/// A private registry, and a synthetic volume for each rank, all ready once it is constructed.
+std::int64_t installed_memory();
+/// Throws LimitExceeded if `users` need more memory than this machine has.
+void check_memory_fits(std::int64_t needed, std::string_view users);
+/// Throws LimitExceeded if a process for each rank would be too many.
+void check_volume_count(const layout::MeshLayout& layout);
+
+struct ClusterFacts {
+  std::string registry;
+  std::uint64_t host = 0;  ///< The volumes' `net::host_identity`.
+  std::vector<VolumeFacts> volumes;
+};
+
+/// A registry, and a synthetic volume for each rank, all ready once it is constructed.
 class SyntheticCluster {
  public:
   /// Fills in the job's registry, token and rank.
-  explicit SyntheticCluster(SyntheticVolumeJob job);
+  explicit SyntheticCluster(SyntheticVolumeJob job,
+                            const RegistryOptions& options = {.token = make_private_token()});
 
+  [[nodiscard]] const ClusterFacts& facts() const { return facts_; }
   [[nodiscard]] Client connect(ClientOptions options) const;
 
  private:
-  std::string token_ = make_private_token();
+  std::string token_;
   Registry registry_;
   std::deque<ChildProcess> volumes_;
+  ClusterFacts facts_;
 };
 
 }  // namespace shardwire::tools

@@ -2,101 +2,86 @@
 
 #include <sys/prctl.h>
 
+#include <bit>
 #include <csignal>
-#include <iomanip>
+#include <cstring>
 #include <iostream>
-#include <sstream>
 
 #include "core/fail.hpp"
+#include "core/random.hpp"
 #include "shardwire/volume.hpp"
+#include "tools/bench/plain_streams.hpp"
 #include "tools/console.hpp"
 #include "tools/pattern.hpp"
 #include "tools/signals.hpp"
+#include "tools/synthetic_codec.hpp"
 
 namespace shardwire::tools {
 namespace {
 
-/// Passes each field to `codec`, so that writing and reading cannot disagree on the order.
-template <class Codec>
-void visit_fields(SyntheticVolumeJob& job, Codec& codec) {
-  const auto visit_list = [&](auto& items, const auto& visit_item) {
-    std::size_t size = items.size();
-    codec(size);
-    items.resize(size);
-    for (auto& item : items) visit_item(item);
-  };
-  visit_list(job.model, [&](TensorSpec& tensor) {
-    std::string dtype(to_string(tensor.dtype));
-    codec(tensor.name);
-    codec(dtype);
-    tensor.dtype = parse_dtype(dtype);
-    visit_list(tensor.shape, codec);
-  });
-  visit_list(job.transport.transports, codec);
-  visit_list(job.transport.devices, codec);
-  codec(job.transport.token);
-  codec(job.in_volume_memory);
-  codec(job.registry);
-  codec(job.rank);
+void announce_ready(const VolumeFacts& facts) {
+  print(fmt::format("{}\n{}\n", kSyntheticVolumeReady, encode(facts)));
 }
 
-struct Writer {
-  std::ostream& out;
-
-  void operator()(const std::string& text) const { out << std::quoted(text) << '\n'; }
-  void operator()(std::integral auto number) const { out << number << '\n'; }
-};
-
-struct Reader {
-  std::istream& in;
-
-  void operator()(std::string& text) const { check(in >> std::quoted(text)); }
-  void operator()(std::integral auto& number) const { check(in >> number); }
-  static void check(const std::istream& stream) {
-    if (!stream) invalid("the job is malformed; this subcommand is for `demo` and `bench` to run");
-  }
-};
-
-SyntheticVolumeJob decode(std::istream& in) {
-  const Reader reader{in};
-  std::string mesh;
-  reader(mesh);
-  SyntheticVolumeJob job{.layout = layout::MeshLayout::parse(mesh)};
-  visit_fields(job, reader);
-  return job;
+/// What plain sockets send in place of the parts, since they cannot read a GPU.
+TensorView plain_source(const std::vector<Part>& parts) {
+  if (!on_gpu(parts.front())) return parts.front().tensor;
+  TensorView block = allocate_tensor({total_bytes(parts)}, DType::UInt8);
+  // Untouched pages would all be the one page of zeros.
+  std::memset(block.data, 1, block.num_bytes());
+  return block;
 }
 
-void serve(const SyntheticVolumeJob& job) {
+void serve_job(const SyntheticVolumeJob& job) {
+  if (job.model.empty()) invalid("the job has no tensor");
   Volume volume(job.registry, {.transport = job.transport});
   std::vector<Part> parts = shard_model(job.model, job.layout, job.rank);
-  if (job.in_volume_memory) {
+  if (job.memory == SourceMemory::Volume) {
     allocate_parts(parts, std::bind_front(&Volume::empty, volume));
   } else {
-    allocate_parts(parts);
+    allocate_parts(parts, {}, device_for(job.memory, job.gpu));
   }
   fill_with_pattern(parts);
+
+  const auto start = Clock::now();
   Share share = volume.share(kSyntheticModelName, parts,
                              {.rank = job.rank, .world_size = job.layout.world_size()});
   share.publish(1);
-  print(fmt::format("{}\n", kSyntheticVolumeReady));
-  wait_for_stop();
+  VolumeFacts facts{.register_nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count(),
+                    .pid = ::getpid(),
+                    .shards_address = std::bit_cast<std::uint64_t>(parts.front().tensor.data),
+                    .mark = random_id()};
+  facts.mark_address = std::bit_cast<std::uint64_t>(&facts.mark);
+
+  if (!job.serves_plain_streams) {
+    announce_ready(facts);
+    wait_for_stop();
+    return;
+  }
+  const TensorView source = plain_source(parts);
+  bench::PlainListener listener({net::HostPort::parse(volume.address()).host});
+  facts.plain_address = listener.address();
+  announce_ready(facts);
+  bench::serve_ranges(listener, job.transport.token,
+                      std::span(static_cast<const std::byte*>(source.data), total_bytes(parts)));
 }
 
 }  // namespace
 
-std::string encode(SyntheticVolumeJob job) {
-  std::ostringstream out;
-  const Writer writer{out};
-  writer(to_string(job.layout));
-  visit_fields(job, writer);
-  return out.str();
+std::string_view to_string(SourceMemory memory) {
+  if (memory == SourceMemory::Volume) return "volume";
+  return memory == SourceMemory::Caller ? "caller" : "cuda";
+}
+
+Device device_for(SourceMemory memory, std::int64_t gpu) {
+  return Device::parse(memory == SourceMemory::Cuda ? fmt::format("cuda:{}", gpu) : "cpu");
 }
 
 void run_synthetic_volume() {
   // If the parent has died already, printing to it ends this process instead.
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
-    serve(decode(std::cin));
+    serve_job(decode<SyntheticVolumeJob>(std::cin));
   } catch (...) {
     // The parent reports it, once for all of its volumes.
     print(printable(current_error().what()) + '\n');

@@ -5,8 +5,13 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include "net/token.hpp"
 #include "tests/tools/command_assertions.hpp"
 #include "tests/tools/files.hpp"
+#include "tools/bench/cases.hpp"
+#include "tools/bench/plain_streams.hpp"
+#include "tools/bench/remote.hpp"
+#include "tools/pattern.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -78,7 +83,16 @@ TEST(Usage, MistakesExitWithTwo) {
       {plan + Arguments{"--to", "2x2:S(0)"}, "--to"},
       {plan + Arguments{"--to", "2:R", "--rank", "2"}, "ranks 0 to 1"},
       {plan + Arguments{"--to", "2:R", "--dtype", "f17"}, "--dtype"},
-      {columns("bench", {"--iterations", "0"}), "--iterations"}};
+      {columns("bench", {"--iterations", "0"}), "--iterations"},
+      {{"bench", "--shape", "4x4", "--from", "1:R"}, "--to"},
+      {{"bench", "--from", "1:R"}, "--shape"},
+      {{"bench", "--case", "dense"}, "contiguous, moe"},
+      {{"bench", "--case", "moe", "--rank", "4"}, "ranks 0 to 3"},
+      {{"bench", "--sizes", "1M:4K"}, "range"},
+      {{"bench", "--runs", "4X"}, "--runs"},
+      {{"bench", "--json", "--csv"}, "excludes"},
+      {{"bench", "--gpu", "1"}, "--memory cuda"},
+      {{"bench", "--listen", "127.0.0.1:0", "--case", "moe"}, "excludes --case"}};
   for (const auto& [arguments, words] : cases) {
     EXPECT_TRUE(exits_with(2, {words}, run_command(arguments)));
   }
@@ -148,8 +162,112 @@ TEST(Bench, ReadsTheCallersMemory) {
   EXPECT_THAT(result.out, ContainsRegex("GB/s \\(median of 10.*verified"));
 }
 
+// The plain copies are verified as the pulls are, so odd layouts test them too.
+TEST(Bench, ShowsTheFastestPlainWayAsTheCeiling) {
+  const Arguments odd = {"bench",     "--shape", "3x1100x37", "--from", "2x2:S(1),R",   "--to",
+                         "3:S(2)",    "--rank",  "2",         "--json", "--iterations", "2",
+                         "--readers", "2",       "--tensors", "2"};
+  const std::map<Arguments, std::string> ways = {
+      {{"--memory", "volume"}, "memcpy + prefetch"},
+      {{"--memory", "caller"}, "process_vm_readv of rows"},
+      {{"--transport", "tcp"}, "plain sockets"}};
+  for (const auto& [flags, way] : ways) {
+    const Fields line = run_command(odd + flags).record();
+    // Ranks 2 and 0 want 11 and 13 columns.
+    EXPECT_EQ(std::stoi(line.at("useful_bytes")), 2 * 3 * 1100 * (11 + 13) * 2);
+    EXPECT_THAT(line.at("ceilings"), HasSubstr(way));
+    EXPECT_THAT(line.at("ceilings"), ::testing::StartsWith("{\"" + line.at("ceiling") + '"'));
+    const double ratio = std::stod(line.at("gb_per_s")) / std::stod(line.at("ceiling_gb_per_s"));
+    EXPECT_NEAR(std::stod(line.at("ceiling_ratio")), ratio, ratio / 1000);
+    EXPECT_GE(std::stod(line.at("transfer_p99_seconds")), std::stod(line.at("transfer_seconds")));
+    EXPECT_GT(std::stod(line.at("register_seconds")), 0);
+  }
+  EXPECT_EQ(run_command(odd + Arguments{"--no-ceiling"}).record().at("ceiling_ratio"), "null");
+}
+
+TEST(Bench, RunsNamedCasesAndSweepsInEveryFormat) {
+  const Arguments sweep = {"bench",  "--case", "moe,small", "--sizes", "1000,512K:1M",
+                           "--runs", "4K",     "--tensors", "1",       "--iterations",
+                           "1"};
+  std::vector<std::string> cases;
+  for (const Fields& line : run_command(sweep + Arguments{"--json"}).records()) {
+    cases.push_back(line.at("case") + '=' + line.at("useful_bytes"));
+  }
+  EXPECT_THAT(cases, ElementsAre("moe=786432", "small=16384", "size 1000=1000", "size 512K=524288",
+                                 "size 1M=1048576", "runs 4K=2097152"));
+  const Arguments two = {"bench", "--sizes", "1K:2K", "--iterations", "1"};
+  EXPECT_THAT(run_command(two).out,
+              ContainsRegex("^case .*p99 +GB/s +ceiling.*\nsize 1K .*\nsize 2K .*verified"));
+  EXPECT_THAT(run_command(two + Arguments{"--csv"}).out,
+              ::testing::MatchesRegex("case,transport,method,useful_bytes,[a-z0-9_,]*\n"
+                                      "size 1K,local,direct,1024,.*,\"\\{\"\".*\\}\",.*,1:R\n"
+                                      "size 2K,local,direct,2048,[^\n]*\n"));
+}
+
+TEST(Bench, SizesItsCasesPastTheCaches) {
+  const std::vector<tools::bench::Case> cases = tools::bench::choose_cases({});
+  ASSERT_EQ(cases.size(), 2);
+  const std::int64_t wanted =
+      std::min(4 * tools::bench::cache_bytes(), tools::installed_memory() / 32);
+  EXPECT_GE(whole_bytes(cases[0].reshard), wanted);
+  EXPECT_EQ(cases[1].name, "moe");
+  EXPECT_GE(whole_bytes(cases[1].reshard) / 4, wanted);
+}
+
+TEST(Bench, ListensForAnotherHost) {
+  Command listener({"bench", "--listen", "127.0.0.1:0"});
+  const std::string address = listener.ready_address();
+  const Arguments connect = {"--connect", address, "--transport", "tcp", "--json"};
+
+  EXPECT_THAT([&] { tools::bench::PlainSocket::dial(address, "other", Deadline(kDefaultTimeout)); },
+              ::testing::ThrowsMessage<Error>(HasSubstr("tokens differ")));
+  EXPECT_TRUE(exits_with(1, {address, "volume 0"},
+                         run_command(columns("bench", {"--connect", address, "--transport", "verbs",
+                                                       "--volume-devices", "absent0"}))));
+  EXPECT_TRUE(exits_with(1, {address, "the volumes need"},
+                         run_command(Arguments{"bench", "--shape", "1048576x134217728", "--from",
+                                               "1:R", "--to", "1048576:S(0)"} +
+                                     connect)));
+  const std::vector<Fields> lines =
+      run_command(Arguments{"bench", "--case", "moe", "--sizes", "4K", "--tensors", "1"} + connect)
+          .records();
+  ASSERT_EQ(lines.size(), 2);
+  EXPECT_EQ(lines[0].at("useful_bytes"), "786432");
+  EXPECT_THAT(lines[1].at("ceiling"), HasSubstr("plain socket"));
+  wait_until("the volumes to end", [&] { return children_of(listener.pid()).empty(); });
+
+  listener.signal(SIGTERM);
+  EXPECT_EQ(listener.wait().status, 0);
+  EXPECT_TRUE(exits_with(1, {"cannot connect", address}, run_command(columns("bench", connect))));
+}
+
+TEST(Bench, ItsPlainStreamsNeedTheTokenAndStayInBounds) {
+  using tools::bench::PlainSocket;
+  Command listener({"bench", "--listen", "127.0.0.1:0"});
+  const std::string token = net::resolve_token("");
+  const tools::bench::RemoteCluster cluster(listener.ready_address(), token,
+                                            {.model = tools::uniform_model({64}, DType::UInt8, 1),
+                                             .layout = layout::MeshLayout::parse("1:R"),
+                                             .serves_plain_streams = true},
+                                            {});
+  const std::string address = cluster.facts().volumes.at(0).plain_address;
+  const Deadline deadline(kDefaultTimeout);
+  EXPECT_THROW(PlainSocket::dial(address, "other", deadline), Error);
+
+  std::vector<Part> parts = tools::shard_model(tools::uniform_model({64}, DType::UInt8, 1),
+                                               layout::MeshLayout::parse("1:R"), 0);
+  tools::allocate_parts(parts);
+  const std::span bytes(static_cast<std::byte*>(parts[0].tensor.data), 64);
+  PlainSocket socket = PlainSocket::dial(address, token, deadline);
+  EXPECT_THROW(tools::verify_pattern(parts), Error);
+  tools::bench::read_range(socket, 0, bytes);
+  EXPECT_NO_THROW(tools::verify_pattern(parts));
+  EXPECT_THROW(tools::bench::read_range(socket, 1, bytes), Error);
+}
+
 TEST(Bench, RefusesWhatCannotRun) {
-  EXPECT_TRUE(exits_with(1, {"GPU"}, run_command(columns("bench", {"--memory", "cuda"}))));
+  EXPECT_TRUE(
+      exits_with(1, {"GPU"}, run_command(columns("bench", {"--memory", "cuda", "--gpu", "999"}))));
   EXPECT_TRUE(exits_with(
       1, {"volume 0"},
       run_command(columns("bench", {"--transport", "verbs", "--volume-devices", "absent0"}))));
