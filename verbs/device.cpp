@@ -39,12 +39,18 @@ Device::Device(ibv_device* device)
       domain_(own(driver().alloc_pd(context()), "allocate a protection domain")),
       completion_events_(own(driver().create_comp_channel(context()), "create an event channel")),
       idle_completions_(
-          own(driver().create_cq(context(), 1, nullptr, nullptr, 0), "create a completion queue")) {
+          own(driver().create_cq(context(), 1, nullptr, nullptr, 0), "create a completion queue")),
+      sink_(own(driver().reg_mr_iova(domain(), sink_page_->data(), 1, 0, IBV_ACCESS_LOCAL_WRITE),
+                "register a page")) {
   if (const int number = driver().query_device(context(), &limits_); number != 0) {
     fail_system(fmt::format("query {}", name_), number);
   }
   make_nonblocking(context_->async_fd);
   make_nonblocking(completion_events_->fd);
+}
+
+ibv_sge Device::sink() const {
+  return {.addr = 0, .length = 1, .lkey = sink_->lkey};
 }
 
 ibv_port_attr Device::query_port(std::uint8_t number) const {

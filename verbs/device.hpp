@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
 #include "core/immovable.hpp"
+#include "core/mapping.hpp"
 #include "verbs/driver.hpp"
 #include "verbs/port_choice.hpp"
 
@@ -22,6 +24,8 @@ class Device : Immovable {
   [[nodiscard]] ibv_comp_channel* completion_events() const { return completion_events_.get(); }
   /// For the queues that nothing is ever posted to.
   [[nodiscard]] ibv_cq* idle_completions() const { return idle_completions_.get(); }
+  /// A byte for READs whose result nobody wants.
+  [[nodiscard]] ibv_sge sink() const;
 
   /// A port that cannot be queried is down.
   [[nodiscard]] ibv_port_attr query_port(std::uint8_t number) const;
@@ -43,6 +47,8 @@ class Device : Immovable {
   Handle<ibv_pd> domain_;
   Handle<ibv_comp_channel> completion_events_;
   Handle<ibv_cq> idle_completions_;
+  std::shared_ptr<Mapping> sink_page_ = Mapping::anonymous(1);
+  Handle<ibv_mr> sink_;
 };
 
 std::string device_name(const ibv_device& device);

@@ -10,12 +10,12 @@
 namespace shardwire::verbs {
 namespace {
 
-/// How long a cancelled job's READs may take before all jobs of its lane are given up for it.
+/// How long a cancelled job's requests may take before all jobs of its lane are given up for it.
 constexpr std::chrono::milliseconds kCancelGrace{100};
 /// How long a flush may take before the queue pair is destroyed instead.
 constexpr std::chrono::seconds kDrainPatience{1};
-/// Longer READs gain nothing on a NIC, and make Soft-RoCE drop its own packets.
-constexpr std::int64_t kMaxReadBytes = kMiB;
+/// Longer requests gain nothing on a NIC, and make Soft-RoCE drop its own packets.
+constexpr std::int64_t kMaxRequestBytes = kMiB;
 
 }  // namespace
 
@@ -61,7 +61,8 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
   const std::int64_t max_message = std::min(path.local.max_message, path.remote.max_message);
   rules_ = {.local_device = path.local.device,
             .remote_device = path.remote.device,
-            .max_message = std::min(max_message, kMaxReadBytes)};
+            .max_message = std::min(max_message, kMaxRequestBytes),
+            .sink = device_->sink()};
 }
 
 void Lane::tie_to(const std::vector<std::shared_ptr<Lane>>& lanes) {
@@ -114,7 +115,7 @@ void Lane::on_alarm() {
     if (breakdown_) {
       if (!queue_.drained() && drain_end_ <= now) force_drain();
     } else if (std::ranges::any_of(running_, overdue)) {
-      break_down("another read on its queue pair was cancelled", true);
+      break_down("another transfer on its queue pair was cancelled", true);
     }
   });
 }
@@ -148,7 +149,7 @@ void Lane::post_more() {
     if (!unroller_) {
       if (waiting_.empty()) return;
       running_.splice(running_.end(), waiting_, waiting_.begin());
-      unroller_.emplace(running_.back().job.segments, rules_);
+      unroller_.emplace(running_.back().job.segments, running_.back().job.write, rules_);
     }
     Task& task = running_.back();
     const std::uint64_t before = queue_.posted();
@@ -156,8 +157,8 @@ void Lane::post_more() {
     task.last_request = queue_.posted();
     task.outcome.operations += task.last_request - before;
     if (number != 0) {
-      task.outcome.error = error(ErrorCode::System, "cannot post a READ: " + errno_text(number));
-      break_down("another read on its queue pair could not be posted", true);
+      task.outcome.error = error(ErrorCode::System, "cannot post a request: " + errno_text(number));
+      break_down("another transfer on its queue pair could not be posted", true);
     } else if (unroller_->done()) {
       task.fully_posted = true;
       unroller_.reset();
@@ -199,8 +200,8 @@ void Lane::fail_request(const SendQueue::Failure& failure) {
       revoked ? error(ErrorCode::VersionRevoked,
                       fmt::format("the owner no longer publishes that memory ({})", status))
               : error(ErrorCode::System,
-                      fmt::format("the device cannot write the destination ({})", status));
-  break_down("another read on its queue pair failed", true);
+                      fmt::format("the device cannot reach the local memory ({})", status));
+  break_down("another transfer on its queue pair failed", true);
 }
 
 void Lane::break_down(const std::string& reason, bool bystanders) {
@@ -224,7 +225,7 @@ void Lane::force_drain() {
 }
 
 Error Lane::error(ErrorCode code, std::string_view reason) const {
-  return make_error(code, "an RDMA read from {} through {} ended: {}", peer_, device_->name(),
+  return make_error(code, "an RDMA transfer with {} through {} ended: {}", peer_, device_->name(),
                     reason);
 }
 

@@ -77,7 +77,7 @@ class Lane final : public Poller::Watcher {
 
   std::mutex mutex_;
   SendQueue queue_;
-  ReadRules rules_;
+  RequestRules rules_;
   std::vector<std::weak_ptr<Lane>> siblings_;
   Tasks waiting_;
   Tasks running_;

@@ -9,15 +9,49 @@
 #include "core/checked.hpp"
 #include "core/fail.hpp"
 #include "core/limits.hpp"
+#include "core/random.hpp"
 #include "core/text.hpp"
 #include "verbs/locked_memory.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
+using transport::Access;
+
 // Peers see only a pointer's offset in its huge page. A NIC can map pages that large only if the
 // address that it is given shares that offset.
 constexpr std::uint64_t kHugePageBytes = 2 * kMiB;
+constexpr std::uint64_t kRandomHugePages = 1U << 24U;
+
+unsigned rights_for(Access access) {
+  // libibverbs drops relaxed ordering where the kernel or the device lacks it.
+  constexpr unsigned kRelaxed = IBV_ACCESS_RELAXED_ORDERING;
+  switch (access) {
+    case Access::Destination:
+      return kRelaxed | IBV_ACCESS_LOCAL_WRITE;
+    case Access::Published:
+      return kRelaxed | IBV_ACCESS_REMOTE_READ;
+    case Access::Both:
+      return kRelaxed | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ;
+    case Access::Writable:  // Not relaxed: the READ that ends a write must not overtake it.
+      return IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+  }
+  return 0;
+}
+
+/// What work requests call the byte at `start`.
+std::uint64_t address_for(Access access, const std::byte* start) {
+  const auto pointer = reinterpret_cast<std::uintptr_t>(start);
+  if (access == Access::Destination) return pointer;
+  // Keys get reused. A random address keeps a stale one from writing to its successor's memory.
+  const std::uint64_t page = access == Access::Writable ? random_id() % kRandomHugePages : 0;
+  return (page * kHugePageBytes) + (pointer % kHugePageBytes);
+}
+
+transport::LinkModel model_for(const RegionKeys& keys, transport::LinkModel model) {
+  model.writable = keys.writable;
+  return model;
+}
 
 std::int64_t whole_pages(const transport::Memory& memory) {
   const std::int64_t page = ::sysconf(_SC_PAGESIZE);
@@ -44,7 +78,9 @@ std::int64_t whole_pages(const transport::Memory& memory) {
 
 PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
                            const transport::Memory& memory, transport::Access access)
-    : Registration(memory), access_(access), keys_{.owner = owner} {
+    : Registration(memory),
+      access_(access),
+      remote_keys_{.owner = owner, .writable = access == Access::Writable} {
   for (const auto& device : hardware.devices) {
     if (const int number = pin(*device); number != 0) {
       regions_.clear();
@@ -54,35 +90,29 @@ PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
 }
 
 int PinnedMemory::pin(const Device& device) {
-  const bool published = access_ == transport::Access::Published;
-  // libibverbs drops relaxed ordering where the kernel or the device lacks it.
-  const unsigned rights =
-      (published ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_LOCAL_WRITE) | IBV_ACCESS_RELAXED_ORDERING;
-  Chunks& chunks = keys_.devices.emplace_back();
-  for (std::int64_t offset = 0; offset < memory().size; offset = chunks.back().end()) {
+  Chunks& local = local_keys_.emplace_back();
+  Chunks& remote = remote_keys_.devices.emplace_back();
+  for (std::int64_t offset = 0; offset < memory().size; offset = local.back().end()) {
     const auto size = std::min<std::uint64_t>(memory().size - offset, device.limits().max_mr_size);
     std::byte* start = memory().data + offset;
-    const auto pointer = reinterpret_cast<std::uintptr_t>(start);
-    // A destination keeps its true address: mlx5 may deliver tiny READs to it with the CPU.
-    const std::uint64_t address = published ? pointer % kHugePageBytes : pointer;
-    Handle<ibv_mr> region(driver().reg_mr_iova(device.domain(), start, size, address, rights));
+    const std::uint64_t address = address_for(access_, start);
+    Handle<ibv_mr> region(
+        driver().reg_mr_iova(device.domain(), start, size, address, rights_for(access_)));
     if (!region) return errno != 0 ? errno : EIO;
-    chunks.push_back({.offset = offset,
-                      .size = static_cast<std::int64_t>(size),
-                      .address = address,
-                      .key = published ? region->rkey : region->lkey});
+    local.push_back({offset, static_cast<std::int64_t>(size), address, region->lkey});
+    remote.push_back({offset, static_cast<std::int64_t>(size), address, region->rkey});
     regions_.push_back(std::move(region));
   }
   return 0;
 }
 
 Bytes PinnedMemory::describe() const {
-  return access_ == transport::Access::Published ? encode(keys_) : Bytes();
+  return is_published(access_) ? encode(remote_keys_) : Bytes();
 }
 
 PeerMemory::PeerMemory(transport::RegionId id, std::int64_t size, const transport::LinkModel& model,
                        RegionKeys keys, const std::vector<PortAddress>& ports)
-    : RemoteMemory(id, size, model), keys_(std::move(keys)) {
+    : RemoteMemory(id, size, model_for(keys, model)), keys_(std::move(keys)) {
   for (const PortAddress& port : ports) {
     if (port.device >= keys_.devices.size() || keys_.devices[port.device].empty()) {
       invalid("the description of region {} has no keys for {}", id, port.name);

@@ -17,8 +17,8 @@ class PinnedMemory final : public transport::Registration {
   PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
                transport::Access access);
 
-  /// Remote keys for published memory, and local keys for a destination.
-  [[nodiscard]] const RegionKeys& keys() const { return keys_; }
+  [[nodiscard]] const Chunks& local_keys(std::uint32_t device) const { return local_keys_[device]; }
+  [[nodiscard]] const RegionKeys& remote_keys() const { return remote_keys_; }
   [[nodiscard]] Bytes describe() const override;
 
  private:
@@ -26,7 +26,8 @@ class PinnedMemory final : public transport::Registration {
   int pin(const Device& device);
 
   transport::Access access_;
-  RegionKeys keys_;
+  std::vector<Chunks> local_keys_;
+  RegionKeys remote_keys_;
   std::vector<Handle<ibv_mr>> regions_;
 };
 

@@ -21,7 +21,7 @@ class ProbeTarget {
  public:
   ProbeTarget(const Hardware& hardware, std::uint64_t owner);
 
-  [[nodiscard]] const RegionKeys& keys() const { return pinned_.keys(); }
+  [[nodiscard]] const RegionKeys& keys() const { return pinned_.remote_keys(); }
 
  private:
   std::shared_ptr<Mapping> page_;

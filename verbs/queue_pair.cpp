@@ -48,7 +48,7 @@ QueuePair QueuePair::for_reader(const Port& port, ibv_cq* completions, std::uint
 QueuePair QueuePair::for_owner(const Port& port, std::uint8_t reads_in_flight) {
   const ibv_qp_init_attr shape{.send_cq = port.device->idle_completions(),
                                .cap = {.max_send_wr = 1, .max_send_sge = 1}};
-  return {port, shape, IBV_ACCESS_REMOTE_READ,
+  return {port, shape, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
           std::min<int>(reads_in_flight, port.device->limits().max_qp_rd_atom)};
 }
 

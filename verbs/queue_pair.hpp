@@ -22,11 +22,12 @@ struct Path {
 /// One end of a reliable connection.
 class QueuePair {
  public:
-  /// An end that posts READs, and that the peer can do nothing with. `context` comes back in its
+  /// An end that posts requests, and that the peer can do nothing with. `context` comes back in its
   /// asynchronous events.
   static QueuePair for_reader(const Port& port, ibv_cq* completions, std::uint32_t depth,
                               std::uint32_t scatter_entries, void* context);
-  /// An end that only serves READs, at most `reads_in_flight` at once.
+  /// An end that only serves: `reads_in_flight` READs at once, and WRITEs to regions that allow
+  /// them.
   static QueuePair for_owner(const Port& port, std::uint8_t reads_in_flight);
 
   /// Null once destroyed.

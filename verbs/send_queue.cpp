@@ -37,17 +37,17 @@ SendQueue::SendQueue(const Port& port, void* context)
   }
 }
 
-int SendQueue::post_batch(Unroller& reads) {
+int SendQueue::post_batch(Unroller& requests) {
   const std::uint64_t batch_end = posted_ + chain_.size();
-  while (posted_ < batch_end && !reads.done()) {
+  while (posted_ < batch_end && !requests.done()) {
     std::size_t count = 0;
     for (std::int64_t bytes = 0;
-         bytes < kChainBytes && posted_ + count < batch_end && !reads.done(); ++count) {
+         bytes < kChainBytes && posted_ + count < batch_end && !requests.done(); ++count) {
       ibv_send_wr& request = chain_[count];
-      bytes += reads.next(request,
-                          std::span(entries_).subspan(count * scatter_entries_, scatter_entries_));
+      bytes += requests.next(
+          request, std::span(entries_).subspan(count * scatter_entries_, scatter_entries_));
       request.wr_id = posted_ + count + 1;
-      request.send_flags = request.wr_id == batch_end || reads.done() ? IBV_SEND_SIGNALED : 0;
+      request.send_flags = request.wr_id == batch_end || requests.done() ? IBV_SEND_SIGNALED : 0;
       request.next = &request + 1;
     }
     if (const int number = post(std::span(chain_).first(count)); number != 0) return number;

@@ -40,8 +40,8 @@ class SendQueue : Immovable {
 
   /// Whether a whole batch fits. Waiting for that keeps batches from splintering.
   [[nodiscard]] bool has_room() const { return posted_ - ended_ + chain_.size() < depth_; }
-  /// Posts a batch of chained READs, the last signalled. Returns an errno if only part went out.
-  int post_batch(Unroller& reads);
+  /// Posts a batch of chained requests, the last signalled. Returns an errno if only part went out.
+  int post_batch(Unroller& requests);
   /// Takes the completions that have come, and asks for an event at the next.
   Polled poll();
   /// Has the device end every request. Returns false if their completions will not show it.

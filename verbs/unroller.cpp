@@ -6,25 +6,26 @@
 
 namespace shardwire::verbs {
 
-Unroller::Unroller(std::span<const transport::Segment> segments, const ReadRules& rules)
-    : segments_(segments), rules_(rules), cursor_(segments.front().copy) {
+Unroller::Unroller(std::span<const transport::Segment> segments, bool write,
+                   const RequestRules& rules)
+    : segments_(segments), write_(write), rules_(rules), cursor_(segments.front().copy) {
   find_keys();
 }
 
 void Unroller::find_keys() {
   const transport::Segment& segment = segments_.front();
-  source_ = static_cast<const PeerMemory*>(segment.source)->keys().devices[rules_.remote_device];
-  destination_ =
-      static_cast<const PinnedMemory*>(segment.destination)->keys().devices[rules_.local_device];
+  remote_ = static_cast<const PeerMemory*>(segment.source)->keys().devices[rules_.remote_device];
+  local_ = static_cast<const PinnedMemory*>(segment.destination)->local_keys(rules_.local_device);
 }
 
 std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
-  const Chunk source = rest_of_chunk(source_, cursor_.source_offset());
+  if (unconfirmed_) return confirm(request, entries.front());
+  const Chunk source = rest_of_chunk(remote_, cursor_.source_offset());
   const std::int64_t limit = source.offset + std::min(source.size, rules_.max_message);
   std::int64_t reached = source.offset;
   std::size_t count = 0;
   while (!cursor_.done() && cursor_.source_offset() == reached && reached < limit) {
-    const Chunk target = rest_of_chunk(destination_, cursor_.destination_offset());
+    const Chunk target = rest_of_chunk(local_, cursor_.destination_offset());
     const bool continues = count > 0 && entries[count - 1].lkey == target.key &&
                            entries[count - 1].addr + entries[count - 1].length == target.address;
     if (!continues) {
@@ -36,17 +37,33 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
     reached += length;
     cursor_.advance(length);
   }
-  request.opcode = IBV_WR_RDMA_READ;
+  request.opcode = write_ ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
   request.sg_list = entries.data();
   request.num_sge = static_cast<int>(count);
   request.wr.rdma = {.remote_addr = source.address, .rkey = source.key};
-  if (cursor_.done()) next_segment();
+  if (cursor_.done()) {
+    const bool leaves_region = segments_.size() == 1 || segments_[1].source != segments_[0].source;
+    if (write_ && leaves_region) unconfirmed_ = rest_of_chunk(remote_, reached - 1);
+    next_segment();
+  }
   return reached - source.offset;
+}
+
+// A NIC acknowledges a WRITE while the bytes may still be crossing its bus. It answers a READ of
+// the same memory only once they have arrived.
+std::int64_t Unroller::confirm(ibv_send_wr& request, ibv_sge& entry) {
+  entry = rules_.sink;
+  request.opcode = IBV_WR_RDMA_READ;
+  request.sg_list = &entry;
+  request.num_sge = 1;
+  request.wr.rdma = {.remote_addr = unconfirmed_->address, .rkey = unconfirmed_->key};
+  unconfirmed_.reset();
+  return entry.length;
 }
 
 void Unroller::next_segment() {
   segments_ = segments_.subspan(1);
-  if (done()) return;
+  if (segments_.empty()) return;
   cursor_ = layout::RunCursor(segments_.front().copy);
   find_keys();
 }

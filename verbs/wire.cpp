@@ -64,7 +64,7 @@ auto write_chunks(Builder& builder, const Chunks& chunks) {
 
 auto write_region(Builder& builder, const RegionKeys& region) {
   return schema::CreateRegion(builder, region.owner,
-                              write_list(builder, region.devices, write_chunks));
+                              write_list(builder, region.devices, write_chunks), region.writable);
 }
 
 template <class Table>
@@ -143,7 +143,8 @@ Chunks read_chunks(const schema::DeviceChunks* device) {
 RegionKeys read_region(const schema::Region* region) {
   require(region != nullptr, "a region is missing");
   return {.owner = region->owner(),
-          .devices = read_list(region->devices(), kMaxPorts, read_chunks)};
+          .devices = read_list(region->devices(), kMaxPorts, read_chunks),
+          .writable = region->writable()};
 }
 
 template <class Table, class Read>

@@ -36,6 +36,7 @@ struct QueueReply {
 struct RegionKeys {
   std::uint64_t owner = 0;
   std::vector<Chunks> devices;
+  bool writable = false;
 };
 
 struct Answer {

@@ -193,7 +193,7 @@ TEST_F(VerbsFabric, APathMustAnswerWithTheRightBytesInTime) {
 TEST_F(VerbsFabric, AnyStepOfSettingUpMayFail) {
   using enum nic::Call;
   for (const auto& [call, steps] : std::map<nic::Call, int>{{OpenDevice, 2},
-                                                            {RegisterMemory, 3},
+                                                            {RegisterMemory, 5},
                                                             {CreateCompletionQueue, 3},
                                                             {CreateQueuePair, 2},
                                                             {ModifyQueuePair, 6},

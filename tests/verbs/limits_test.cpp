@@ -52,6 +52,22 @@ TEST_F(VerbsLimits, GrantsTheLeastAccessAndHidesPointers) {
   EXPECT_TRUE(target.registration->describe().empty());
 }
 
+TEST_F(VerbsLimits, AWriteHasLandedInEveryRegionWhenItEnds) {
+  const Rig rig = connected_rig(cable_);
+  const Source first = rig.publish(kKiB, transport::Access::Writable);
+  const Source second = rig.publish(kKiB, transport::Access::Writable);
+  const Buffer local = rig.destination(kKiB, transport::Access::Both);
+  const auto ended = std::make_shared<std::promise<transport::Outcome>>();
+  auto outcome = ended->get_future();
+  rig.channel->read(
+      {.segments = {{first.remote.get(), local.registration.get(), {.run_length = kKiB}},
+                    {second.remote.get(), local.registration.get(), {.run_length = kKiB}}},
+       .write = true,
+       .done = [ended](const auto& result) { ended->set_value(result); }});
+  EXPECT_EQ(outcome.get().operations, 4);
+  EXPECT_TRUE(first.poisoned() && second.poisoned());
+}
+
 TEST_F(VerbsLimits, TheMemlockErrorCountsEveryDevice) {
   const Rig rig = connected_rig({});
   rlimit original{};

@@ -17,6 +17,8 @@
 namespace shardwire::test {
 namespace {
 
+using transport::Access;
+
 class VerbsReads : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -76,6 +78,7 @@ TEST_F(VerbsReads, RunsThatTouchAtTheSourceShareARead) {
 
 TEST_F(VerbsReads, RandomCopiesMatchTheReference) {
   const Source source = rig_->publish(64 * kKiB);
+  const Source writable = rig_->publish(64 * kKiB, Access::Writable);
   const Buffer target = rig_->destination(3 * 64 * kKiB);
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
@@ -90,6 +93,35 @@ TEST_F(VerbsReads, RandomCopiesMatchTheReference) {
       copy.destination_offset += std::exchange(base, base + (64 * kKiB));
     }
     EXPECT_NO_THROW(rig_->read_exactly(source, target, copies)) << "seed " << seed;
+    EXPECT_NO_THROW(rig_->write_exactly(writable, target, copies)) << "seed " << seed;
+  }
+}
+
+TEST_F(VerbsReads, AWriteGathersAndEndsWithOneRead) {
+  const Source remote = rig_->publish(2 * kMiB, Access::Writable);
+  ASSERT_TRUE(remote.remote->model().writable);
+  const std::int64_t entries = remote.remote->model().scatter_entries;
+  for (const Access access : {Access::Both, Access::Writable}) {
+    const Buffer local = rig_->destination(2 * kMiB, access);
+    EXPECT_EQ(rig_->write_exactly(remote, local, {{.run_length = 2 * kMiB}}), 2 + 1);
+    EXPECT_EQ(rig_->write_exactly(remote, local, {{5, 9, 24, {{3 * entries, 24, 40}}}}), 3 + 1);
+    EXPECT_EQ(rig_->write_exactly(remote, local, {every_other_run(1000, 8)}), 1000 + 1);
+    EXPECT_EQ(rig_->read_exactly(remote, local, {every_other_run(10, 3)}), 10);
+  }
+}
+
+TEST_F(VerbsReads, TheDeviceRefusesWritesToMemoryThatIsNotOpenForThem) {
+  const Buffer local = rig_->destination(kKiB, Access::Both);
+  for (const Access access : {Access::Published, Access::Both, Access::Writable}) {
+    Source remote = rig_->publish(kKiB, access);
+    EXPECT_EQ(remote.remote->model().writable, access == Access::Writable);
+    if (access == Access::Writable) remote.registration.reset();
+    const std::vector<std::byte> before = remote.bytes();
+    Read write = rig_->start(remote, local, {{.run_length = kKiB}}, true);
+    EXPECT_EQ(code_of(write.outcome.get()), ErrorCode::VersionRevoked);
+    EXPECT_EQ(remote.bytes(), before);
+    rig_->connect();
+    rig_->read_exactly(rig_->publish(kKiB, access), local, {{.run_length = kKiB}});
   }
 }
 

@@ -18,6 +18,10 @@ std::span<std::byte> span_of(const Mapping& mapping) {
   return {mapping.data(), static_cast<std::size_t>(mapping.size())};
 }
 
+void fill(const Mapping& mapping, std::uint64_t seed) {
+  std::ranges::generate(span_of(mapping), [&] { return static_cast<std::byte>(mix_bits(++seed)); });
+}
+
 void copy_naively(const std::byte* from, std::byte* to, std::int64_t run_length,
                   std::span<const StridedCopy::Loop> loops) {
   if (loops.empty()) {
@@ -61,14 +65,12 @@ void Rig::connect(const Deadline& deadline) {
   channel = reader->connect("owner:1", handshake, deadline);
 }
 
-Source Rig::publish(std::int64_t size) const {
+Source Rig::publish(std::int64_t size, transport::Access access) const {
   Source source;
   source.mapping = Mapping::anonymous(size);
-  std::uint64_t place = size;
-  std::ranges::generate(span_of(*source.mapping),
-                        [&] { return static_cast<std::byte>(mix_bits(++place)); });
-  source.registration = owner->register_memory(1, {.data = source.mapping->data(), .size = size},
-                                               transport::Access::Published);
+  fill(*source.mapping, size);
+  source.registration =
+      owner->register_memory(1, {.data = source.mapping->data(), .size = size}, access);
   import(source);
   return source;
 }
@@ -78,21 +80,22 @@ void Rig::import(Source& source) const {
   source.remote = channel->import(regions, Deadline(Seconds(60))).at(0);
 }
 
-Buffer Rig::destination(std::int64_t size) const {
+Buffer Rig::destination(std::int64_t size, transport::Access access) const {
   Buffer buffer{.mapping = Mapping::anonymous(size)};
   buffer.poison();
-  buffer.registration = reader->register_memory(2, {.data = buffer.mapping->data(), .size = size},
-                                                transport::Access::Destination);
+  buffer.registration =
+      reader->register_memory(2, {.data = buffer.mapping->data(), .size = size}, access);
   return buffer;
 }
 
-Read Rig::start(const Source& source, const Buffer& target,
-                const std::vector<StridedCopy>& copies) const {
+Read Rig::start(const Source& source, const Buffer& target, const std::vector<StridedCopy>& copies,
+                bool write) const {
   // A second call of `done` would throw from the promise, and end the program.
   const auto promise = std::make_shared<std::promise<transport::Outcome>>();
   Read read{.outcome = promise->get_future()};
-  transport::Job job{
-      .done = [promise](transport::Outcome outcome) { promise->set_value(std::move(outcome)); }};
+  transport::Job job{.write = write, .done = [promise](transport::Outcome outcome) {
+                       promise->set_value(std::move(outcome));
+                     }};
   for (const StridedCopy& copy : copies) {
     job.segments.push_back({source.remote.get(), target.registration.get(), copy});
   }
@@ -111,6 +114,22 @@ std::uint64_t Rig::read_exactly(const Source& source, const Buffer& target,
   const transport::Outcome outcome = start(source, target, copies).outcome.get();
   if (outcome.error) throw Error(*outcome.error);
   if (target.bytes() != expected) throw std::runtime_error("the destination has wrong bytes");
+  return outcome.operations;
+}
+
+std::uint64_t Rig::write_exactly(const Source& remote, const Buffer& local,
+                                 const std::vector<StridedCopy>& copies) const {
+  remote.poison();
+  fill(*local.mapping, copies.size());
+  std::vector<std::byte> expected = remote.bytes();
+  for (StridedCopy copy : copies) {
+    for (auto& loop : copy.loops) std::swap(loop.source_stride, loop.destination_stride);
+    copy_naively(local.mapping->data() + copy.destination_offset,
+                 expected.data() + copy.source_offset, copy.run_length, copy.loops);
+  }
+  const transport::Outcome outcome = start(remote, local, copies, true).outcome.get();
+  if (outcome.error) throw Error(*outcome.error);
+  if (remote.bytes() != expected) throw std::runtime_error("the peer's memory has wrong bytes");
   return outcome.operations;
 }
 

@@ -46,15 +46,20 @@ struct Rig {
 
   /// Replaces the channel.
   void connect(const Deadline& deadline = Deadline(Seconds(60)));
-  [[nodiscard]] Source publish(std::int64_t size) const;
+  [[nodiscard]] Source publish(std::int64_t size,
+                               transport::Access access = transport::Access::Published) const;
   void import(Source& source) const;
-  [[nodiscard]] Buffer destination(std::int64_t size) const;
+  [[nodiscard]] Buffer destination(std::int64_t size,
+                                   transport::Access access = transport::Access::Destination) const;
   [[nodiscard]] Read start(const Source& source, const Buffer& target,
-                           const std::vector<StridedCopy>& copies) const;
+                           const std::vector<StridedCopy>& copies, bool write = false) const;
   /// Reads and returns the number of READs. Throws the job's error, or if any byte of `target`
   /// is not what copying byte by byte would make it.
   std::uint64_t read_exactly(const Source& source, const Buffer& target,
                              const std::vector<StridedCopy>& copies) const;
+  /// The same for writing `local`, which it fills anew, to `remote`.
+  std::uint64_t write_exactly(const Source& remote, const Buffer& local,
+                              const std::vector<StridedCopy>& copies) const;
 
   std::unique_ptr<transport::Transport> reader;
   std::unique_ptr<transport::Transport> owner;

@@ -169,7 +169,7 @@ int ibv_dereg_mr(ibv_mr* mr) {
     const bool in_use = std::ranges::any_of(pair.requests, [&](const Request& request) {
       return std::ranges::count(request.entries, handle, &ibv_sge::lkey) > 0;
     });
-    if (in_use) nic->violate("a destination was deregistered under an unfinished READ");
+    if (in_use) nic->violate("local memory was deregistered under an unfinished request");
   }
   nic->regions.erase(handle);
   return 0;

@@ -1,4 +1,4 @@
-// The NIC's own thread, which carries out READs and flushes queues.
+// The NIC's own thread, which carries out requests and flushes queues.
 #include <algorithm>
 #include <cstring>
 
@@ -37,7 +37,7 @@ std::byte* translate(const ibv_pd* domain, std::uint32_t handle, std::uint64_t a
   if (found == model().regions.end()) return nullptr;
   const Region& region = found->second;
   const std::uint64_t offset = address - region.address;
-  const bool allowed = region.pd == domain && (region.access & right) != 0 &&
+  const bool allowed = region.pd == domain && (region.access & right) == right &&
                        offset <= region.length && length <= region.length - offset;
   return allowed ? static_cast<std::byte*>(region.addr) + offset : nullptr;
 }
@@ -48,12 +48,44 @@ ibv_wc_status reject(QueuePair& responder, ibv_event_type event, ibv_wc_status s
   return status;
 }
 
+ibv_wc_status scatter(const QueuePair& pair, const std::byte* source, const Request& request) {
+  for (const ibv_sge& entry : request.entries) {
+    std::byte* target =
+        translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
+    if (target == nullptr) return IBV_WC_LOC_PROT_ERR;
+    std::memmove(target, source, entry.length);
+    if (model().behaviour.corrupts_reads) *target = ~*target;
+    source += entry.length;
+  }
+  return IBV_WC_SUCCESS;
+}
+
+ibv_wc_status gather(const QueuePair& pair, QueuePair& responder, const Request& request) {
+  PostedWrite write{.handle = request.key ^ kRemoteKeyBit, .address = request.address};
+  for (const ibv_sge& entry : request.entries) {
+    const std::byte* source = translate(pair.pd, entry.lkey, entry.addr, entry.length, 0);
+    if (source == nullptr) return IBV_WC_LOC_PROT_ERR;
+    write.bytes.insert(write.bytes.end(), source, source + entry.length);
+  }
+  responder.posted_writes.push_back(std::move(write));
+  return IBV_WC_SUCCESS;
+}
+
+void land_writes(QueuePair& responder, std::uint32_t handle) {
+  for (const PostedWrite& write : responder.posted_writes) {
+    if (write.handle != handle) continue;
+    std::ranges::copy(write.bytes,
+                      translate(responder.pd, handle, write.address, write.bytes.size(), 0));
+  }
+  std::erase_if(responder.posted_writes, [&](const auto& write) { return write.handle == handle; });
+}
+
 ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Request& request) {
   Model& nic = model();
   std::uint64_t length = 0;
   for (const ibv_sge& entry : request.entries) length += entry.length;
   if (length > port_of(pair).max_message) {
-    nic.violate("a READ is above max_msg_sz");
+    nic.violate("a request is above max_msg_sz");
     return IBV_WC_LOC_LEN_ERR;
   }
   if (length > port_of(responder).max_message ||
@@ -63,25 +95,21 @@ ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Reque
     return reject(responder, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
   }
   if (length == 0) return IBV_WC_SUCCESS;
-  const std::byte* source = translate(responder.pd, request.key ^ kRemoteKeyBit, request.address,
-                                      length, IBV_ACCESS_REMOTE_READ);
-  if (source == nullptr || (responder.settings.qp_access_flags & IBV_ACCESS_REMOTE_READ) == 0) {
+  const unsigned right = request.write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
+  const std::byte* remote =
+      translate(responder.pd, request.key ^ kRemoteKeyBit, request.address, length, right);
+  if (remote == nullptr || (responder.settings.qp_access_flags & right) == 0) {
     return reject(responder, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
   }
-  for (const ibv_sge& entry : request.entries) {
-    std::byte* target =
-        translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
-    if (target == nullptr) return IBV_WC_LOC_PROT_ERR;
-    std::memmove(target, source, entry.length);
-    if (nic.behaviour.corrupts_reads) *target = ~*target;
-    source += entry.length;
-  }
-  nic.census.bytes_read[device_of(pair.context).spec.name] += length;
-  return IBV_WC_SUCCESS;
+  auto& moved = request.write ? nic.census.bytes_written : nic.census.bytes_read;
+  moved[device_of(pair.context).spec.name] += length;
+  if (request.write) return gather(pair, responder, request);
+  land_writes(responder, request.key ^ kRemoteKeyBit);
+  return scatter(pair, remote, request);
 }
 
 void flush(QueuePair& pair) {
-  if (std::exchange(pair.lands_late, false)) {
+  if (std::exchange(pair.lands_late, false) && !pair.requests.front().write) {
     for (const ibv_sge& entry : pair.requests.front().entries) {
       std::byte* target =
           translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
@@ -134,7 +162,7 @@ void run_engine(Model& nic) {
     if (next > Clock::now()) {
       nic.changed.wait_until(lock, next);
     } else {
-      // Lets posts, polls and cancels fall between any two READs.
+      // Lets posts, polls and cancels fall between any two requests.
       lock.unlock();
       lock.lock();
     }

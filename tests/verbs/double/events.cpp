@@ -82,7 +82,8 @@ void complete(QueuePair& pair, const Request& request, ibv_wc_status status) {
     return;
   }
   // The opcode of a failed completion means nothing.
-  const auto opcode = status == IBV_WC_SUCCESS ? IBV_WC_RDMA_READ : IBV_WC_RECV;
+  const auto done = request.write ? IBV_WC_RDMA_WRITE : IBV_WC_RDMA_READ;
+  const auto opcode = status == IBV_WC_SUCCESS ? done : IBV_WC_RECV;
   queue.entries.push_back(
       {{.wr_id = request.id, .status = status, .opcode = opcode, .qp_num = pair.qp_num},
        request.position});

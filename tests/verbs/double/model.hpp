@@ -57,15 +57,24 @@ struct Request {
   std::uint64_t id = 0;
   std::uint64_t position = 0;
   bool signalled = false;
+  bool write = false;
   std::uint64_t address = 0;
   std::uint32_t key = 0;
   std::vector<ibv_sge> entries;
+};
+
+/// An acknowledged WRITE that is still on the responder's bus.
+struct PostedWrite {
+  std::uint32_t handle = 0;
+  std::uint64_t address = 0;
+  std::vector<std::byte> bytes;
 };
 
 struct QueuePair : ibv_qp {
   ibv_qp_cap capacity{};
   ibv_qp_attr settings{};
   std::deque<Request> requests;
+  std::vector<PostedWrite> posted_writes;  ///< Each lands when its region is next read from here.
   std::uint64_t posted = 0;
   std::uint64_t freed = 0;
   Clock::time_point busy_since;  ///< When the oldest request became so, or the flush began.

@@ -11,7 +11,7 @@
 
 /// Controls a stand-in for libibverbs that is as strict as a ConnectX NIC. A program that links
 /// `verbs_double` has it loaded under the real library's name, so the product's dlopen finds it.
-/// Its fabric joins the devices of one process, and a thread of its own carries out the READs.
+/// Its fabric joins the devices of one process, and a thread of its own carries out the requests.
 namespace shardwire::test::nic {
 
 using Gid = std::array<std::uint8_t, 16>;
@@ -53,7 +53,7 @@ void install(const std::vector<DeviceSpec>& devices);
 
 enum class Pace : std::uint8_t {
   Running,
-  Stalled,  ///< No READ is answered, but a queue pair in the error state is flushed.
+  Stalled,  ///< No request is answered, but a queue pair in the error state is flushed.
   Frozen,   ///< Nothing completes at all.
 };
 
@@ -105,8 +105,9 @@ struct Census {
   std::uint64_t unfinished = 0;  ///< Requests that may still write.
   std::uint64_t polls = 0;
   std::map<std::string, std::uint64_t> bytes_read;  ///< By the device that asked.
-  int most_route_lookups = 0;                       ///< At one time.
-  ibv_ah_attr last_route{};                         ///< Of the queue pair connected last.
+  std::map<std::string, std::uint64_t> bytes_written;
+  int most_route_lookups = 0;  ///< At one time.
+  ibv_ah_attr last_route{};    ///< Of the queue pair connected last.
 };
 Census census();
 

@@ -64,7 +64,9 @@ int check_request(const QueuePair& pair, const ibv_send_wr& request) {
   if (pair.state != IBV_QPS_RTS && pair.state != IBV_QPS_ERR) {
     return nic.violate("a request was posted before RTS");
   }
-  if (request.opcode != IBV_WR_RDMA_READ) return nic.violate("only READs are modelled");
+  if (request.opcode != IBV_WR_RDMA_READ && request.opcode != IBV_WR_RDMA_WRITE) {
+    return nic.violate("only READs and WRITEs are modelled");
+  }
   if (pair.posted - pair.freed == pair.capacity.max_send_wr) {
     return nic.violate("the send queue is full: only polling frees its slots", ENOMEM);
   }
@@ -100,6 +102,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
     pair.requests.push_back({.id = request->wr_id,
                              .position = ++pair.posted,
                              .signalled = signalled,
+                             .write = request->opcode == IBV_WR_RDMA_WRITE,
                              .address = request->wr.rdma.remote_addr,
                              .key = request->wr.rdma.rkey,
                              .entries = {request->sg_list, request->sg_list + request->num_sge}});
