@@ -55,6 +55,7 @@ struct Lane {
   int failures = 0;
   bool restarting = false;  ///< Its link failed, and its flights are ending.
   bool starved = false;     ///< It waits for a staging slot.
+  bool dropped = false;     ///< The transfer goes on without it.
   std::int64_t useful_bytes = 0;
   std::int64_t staging_bytes = 0;
   std::int64_t most_staging_bytes = 0;
@@ -83,8 +84,9 @@ struct Flight {
 
 class Transfer : Immovable {
  public:
-  Transfer(Endpoint& endpoint, std::span<Batch* const> batches, const Deadline& deadline)
-      : endpoint_(endpoint), deadline_(deadline) {
+  Transfer(Endpoint& endpoint, std::span<Batch* const> batches, const Deadline& deadline,
+           const Triage& triage)
+      : endpoint_(endpoint), deadline_(deadline), triage_(triage) {
     for (Batch* batch : batches) {
       lanes_.emplace_back(*batch);
       total_bytes_ += batch->useful_bytes();
@@ -101,12 +103,11 @@ class Transfer : Immovable {
   [[nodiscard]] bool touched() const { return touched_; }
 
   Report run(const Progress& progress) {
-    for (Lane& lane : lanes_) lane.batch->bind(deadline_);
+    for (Lane& lane : lanes_) bind(lane);
     deadline_.check("before the first read");
     for (Lane& lane : lanes_) start(lane);
     while (!flights_.empty() || !starved_.empty()) {
-      auto event = events_->try_pop(flights_.empty() ? deadline_.within(kStagingPoll) : deadline_);
-      if (event) handle(std::move(*event));
+      if (auto event = next_event()) handle(std::move(*event));
       for (Lane* lane : std::exchange(starved_, {})) {
         lane->starved = false;
         fill(*lane);
@@ -120,6 +121,34 @@ class Transfer : Immovable {
   }
 
  private:
+  std::optional<Event> next_event() {
+    if (flights_.empty()) return events_->try_pop(deadline_.within(kStagingPoll));
+    if (!triage_.drops) return events_->try_pop(deadline_);
+    auto event = events_->try_pop(deadline_.within(triage_.silence_limit));
+    if (event || deadline_.expired()) return event;
+    for (Lane& lane : lanes_) {
+      if (lane.flights > 0) gives_up(lane, triage_.silence_of(lane.batch->owner()));
+    }
+    return {};
+  }
+
+  bool gives_up(Lane& lane, const Error& error) {
+    if (!lane.dropped && triage_.drops && triage_.drops(*lane.batch, error)) drop(lane);
+    return lane.dropped;
+  }
+
+  void drop(Lane& lane) {
+    lane.dropped = lane.restarting = true;
+    forget_progress(lane);
+    total_bytes_ -= lane.batch->useful_bytes();
+    abandon(&lane);
+  }
+
+  void bind(Lane& lane) {
+    const auto step = [&](const Deadline& limit) { lane.batch->bind(limit); };
+    if (!triage_.survives(*lane.batch, deadline_, step)) drop(lane);
+  }
+
   /// What a NIC has written to a GPU may still be on its way there.
   void flush_gpus() const {
     std::set<Device> written;
@@ -137,14 +166,20 @@ class Transfer : Immovable {
       deadline_.check({});
       return;
     }
-    const auto slow = std::ranges::find_if(
-        lanes_, [](const Lane& lane) { return lane.useful_bytes < lane.batch->useful_bytes(); });
+    const auto slow = std::ranges::find_if(lanes_, [](const Lane& lane) {
+      return !lane.dropped && lane.useful_bytes < lane.batch->useful_bytes();
+    });
     deadline_.fail_timeout("reading from the volume at " + slow->batch->owner().address);
   }
 
-  void start(Lane& lane) {
+  void forget_progress(Lane& lane) {
     done_bytes_ -= std::exchange(lane.useful_bytes, 0);
     for (SourceTraffic& traffic : lane.traffic) traffic.useful_bytes = 0;
+  }
+
+  void start(Lane& lane) {
+    if (lane.dropped) return;
+    forget_progress(lane);
     std::ranges::fill(lane.batch->digests(), 0);
     lane.cutter = StepCutter(*lane.batch);
     lane.restarting = false;
@@ -152,6 +187,7 @@ class Transfer : Immovable {
   }
 
   void fill(Lane& lane) {
+    if (lane.dropped) return;
     while (const Batch::Bound* next = lane.cutter.upcoming()) {
       if (lane.restarting || lane.starved || lane.flights >= next->model->window) return;
       StagingPool::Slot staging;
@@ -212,11 +248,10 @@ class Transfer : Immovable {
         });
   }
 
-  void import_borrowed(Flight& flight) {
+  void import_borrowed(Flight& flight, const Deadline& deadline) {
     const RegionId region = flight.borrowed->slot().region;
-    const Import import = flight.lane->batch->peer()
-                              ->import(*flight.step.way().link, {&region, 1}, deadline_)
-                              .front();
+    const Import import =
+        flight.lane->batch->peer()->import(*flight.step.way().link, {&region, 1}, deadline).front();
     if (import.refusal) throw Error(*import.refusal);
     if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
     flight.packed = import.memory;
@@ -280,9 +315,9 @@ class Transfer : Immovable {
     }
     land(flight);
     if (!lane.restarting) begin_restart(lane, event.outcome);
-    if (lane.flights > 0) return;
+    if (lane.flights > 0 || lane.dropped) return;
     deadline_.sleep(kFirstBackoff * lane.failures);
-    lane.batch->bind(deadline_);
+    bind(lane);
     start(lane);
   }
 
@@ -291,10 +326,13 @@ class Transfer : Immovable {
     SourceTraffic& traffic = traffic_of(flight);
     if (ended == Flight::Stage::Idle) {
       flight.borrowed = std::move(event.borrowed);
-      or_fall_back(flight, [&] {
-        import_borrowed(flight);
-        read_data(flight);
-      });
+      const auto step = [&](const Deadline& limit) {
+        or_fall_back(flight, [&] {
+          import_borrowed(flight, limit);
+          read_data(flight);
+        });
+      };
+      if (!triage_.survives(*flight.lane->batch, deadline_, step)) drop(*flight.lane);
       return false;
     }
     if (ended == Flight::Stage::Reading) {
@@ -336,7 +374,10 @@ class Transfer : Immovable {
   void begin_restart(Lane& lane, const transport::Outcome& outcome) {
     const Error error = outcome.error.value_or(Error(ErrorCode::System, "a read failed"));
     if (!outcome.bystander) ++lane.failures;
-    if (error.code() != ErrorCode::PeerLost || lane.failures >= kMaxAttempts) throw Error(error);
+    if (error.code() != ErrorCode::PeerLost || lane.failures >= kMaxAttempts) {
+      if (gives_up(lane, error)) return;
+      throw Error(error);
+    }
     log(LogLevel::Debug, fmt::format("reading again after: {}", error.what()));
     lane.restarting = true;
     abandon(&lane);
@@ -381,6 +422,7 @@ class Transfer : Immovable {
 
   Endpoint& endpoint_;
   const Deadline& deadline_;
+  const Triage& triage_;
   std::deque<Lane> lanes_;
   std::vector<Lane*> starved_;
   std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
@@ -397,8 +439,8 @@ class Transfer : Immovable {
 }  // namespace
 
 Report transfer(Endpoint& endpoint, std::span<Batch* const> batches, const Deadline& deadline,
-                const Progress& progress) {
-  Transfer transfer(endpoint, batches, deadline);
+                const Progress& progress, const Triage& triage) {
+  Transfer transfer(endpoint, batches, deadline, triage);
   try {
     return transfer.run(progress);
   } catch (const Error& error) {

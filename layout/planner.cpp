@@ -90,6 +90,12 @@ StridedCopy copy_box(Box box, std::int64_t element_size, Locator& source, Locato
 
 std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t element_size,
                                        const Shard& destination, std::span<const Source> sources) {
+  return plan(global_shape, element_size, destination, sources, destination.selection, {});
+}
+
+std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t element_size,
+                                       const Shard& destination, std::span<const Source> sources,
+                                       const Selection& wanted, const Choices& chose) {
   if (element_size < 1) invalid("an element cannot have {} bytes", element_size);
   Locator target(destination, global_shape);
   std::vector<Locator> locators;
@@ -119,11 +125,12 @@ std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t e
     }
     const std::size_t chosen = std::ranges::min(holders, {}, reluctance);
     in_use[chosen] = true;
+    if (chose) chose(box, chosen);
     copies.push_back({chosen, copy_box(box, element_size, locators[chosen], target)});
     std::int64_t& load = bytes_by_owner_[sources[chosen].owner];
     load = checked_add(load, total_bytes(copies.back().copy));
   };
-  tile(global_shape, destination.selection, holdings, std::cref(read_box));
+  tile(global_shape, wanted, holdings, std::cref(read_box));
 
   if (!gaps.empty()) {
     fail(ErrorCode::Incomplete, "no shard holds {} of the shape {}",

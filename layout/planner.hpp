@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
 #include "layout/selection.hpp"
+#include "layout/tiling.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::layout {
@@ -40,6 +42,13 @@ class Planner {
   /// region, if the sources do not hold all of it.
   std::vector<PlannedCopy> plan(const Shape& global_shape, std::int64_t element_size,
                                 const Shard& destination, std::span<const Source> sources);
+
+  /// Gets each box, with the index of the source that it is read from.
+  using Choices = std::function<void(Box, std::size_t)>;
+  /// The same for `wanted`, a part of the destination's selection.
+  std::vector<PlannedCopy> plan(const Shape& global_shape, std::int64_t element_size,
+                                const Shard& destination, std::span<const Source> sources,
+                                const Selection& wanted, const Choices& chose);
 
  private:
   std::uint64_t seed_;
