@@ -1,15 +1,12 @@
 #include "layout/host_copy.hpp"
 
-#if defined(__SSE2__)
-#include <emmintrin.h>
-#endif
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <span>
 #include <utility>
 
+#include "layout/line_copy.hpp"
 #include "layout/run_cursor.hpp"
 
 namespace shardwire::layout {
@@ -17,19 +14,10 @@ namespace {
 
 using Loop = StridedCopy::Loop;
 
-/// Measured, streaming stores lose on strided runs of 4 KiB and win on long ones.
-constexpr std::int64_t kShortestStreamedRun = 64 * kKiB;
+/// In a shorter run, too large a share of the lines is only partly written.
+constexpr std::int64_t kShortestStreamedRun = 2 * kCacheLineBytes;
 /// Runs along each edge of a tile: enough to use whole cache lines, few enough to stay in L1.
 constexpr std::int64_t kTileEdge = 32;
-
-/// The two loops that a kernel runs. The others go around it.
-struct Plane {
-  std::int64_t run_length;
-  Loop rows;
-  Loop columns;
-};
-
-using Kernel = void (*)(Plane, const std::byte*, std::byte*);
 
 /// A run length that is known at compile time turns `memcpy` into a move; 0 stands for any.
 template <std::size_t RunLength>
@@ -45,36 +33,12 @@ void copy_plane(Plane plane, const std::byte* source, std::byte* destination) {
   }
 }
 
-#if defined(__SSE2__)
-/// Writes past the caches, which spares reading each destination line first.
-void stream_run(std::byte* to, const std::byte* from, std::size_t length) {
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(to) % sizeof(__m128i);
-  if (head != 0) std::memcpy(to, from, head);
-  std::size_t done = head;
-  for (; done + sizeof(__m128i) <= length; done += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+PlaneKernel kernel_for(std::int64_t run_length, Reuse reuse) {
+  if (run_length >= kCacheLineBytes) {
+    const LineKernels& best = line_kernels().front();
+    return reuse == Reuse::Later && run_length >= kShortestStreamedRun ? best.streaming
+                                                                       : best.cached;
   }
-  if (done != length) std::memcpy(to + done, from + done, length - done);
-}
-
-void stream_plane(Plane plane, const std::byte* source, std::byte* destination) {
-  for (std::int64_t row = 0; row < plane.rows.count; ++row) {
-    const std::byte* from = source + (row * plane.rows.source_stride);
-    std::byte* to = destination + (row * plane.rows.destination_stride);
-    for (std::int64_t column = 0; column < plane.columns.count; ++column) {
-      stream_run(to + (column * plane.columns.destination_stride),
-                 from + (column * plane.columns.source_stride), plane.run_length);
-    }
-  }
-  _mm_sfence();
-}
-#else
-constexpr Kernel stream_plane = copy_plane<0>;
-#endif
-
-Kernel kernel_for(std::int64_t run_length, Reuse reuse) {
-  if (reuse == Reuse::Later && run_length >= kShortestStreamedRun) return stream_plane;
   switch (run_length) {
     case 1:
       return copy_plane<1>;
@@ -166,7 +130,7 @@ class HostCopier {
     }
   }
 
-  Kernel kernel_;
+  PlaneKernel kernel_;
   Plane plane_;
   std::span<const Loop> outer_;
   const Loop* crossing_;

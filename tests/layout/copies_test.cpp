@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "layout/host_copy.hpp"
+#include "layout/line_copy.hpp"
 #include "layout/run_cursor.hpp"
 #include "tests/layout/reference.hpp"
 #include "tests/support/errors.hpp"
@@ -226,6 +227,33 @@ TEST(HostCopy, StreamsLongRunsAtAnyAlignment) {
                                   dice.between(0, 64),
                                   run,
                                   {{2, run + dice.between(0, 9), run + dice.between(0, 9)}}});
+  }
+}
+
+TEST(HostCopy, EveryInstructionSetMovesTheSameBytes) {
+  ASSERT_EQ(line_kernels().back().name, "portable");
+  for (int seed = 0; seed < 200; ++seed) {
+    Dice dice(seed);
+    const std::int64_t run = dice.one_in(20) ? dice.between(16000, 17000) : dice.between(64, 400);
+    const StridedCopy::Loop columns{dice.between(1, 6), run + dice.between(0, 70),
+                                    run + dice.between(0, 70)};
+    const StridedCopy::Loop rows{dice.between(1, 3), 6 * columns.source_stride,
+                                 6 * columns.destination_stride};
+    const StridedCopy copy{dice.between(0, 63), dice.between(0, 63), run, {rows, columns}};
+    std::vector<std::byte> source(extent(copy, Side::Source).end);
+    for (std::byte& value : source) value = static_cast<std::byte>(dice.between(1, 255));
+    std::vector<std::byte> expected(extent(copy, Side::Destination).end + 64);
+    for (RunCursor at(copy); !at.done(); at.advance(run)) {
+      std::copy_n(&source[at.source_offset()], run, &expected[at.destination_offset()]);
+    }
+    for (const LineKernels& kernels : line_kernels()) {
+      for (const PlaneKernel kernel : {kernels.cached, kernels.streaming}) {
+        std::vector<std::byte> destination(expected.size());
+        kernel({run, rows, columns}, &source[copy.source_offset],
+               &destination[copy.destination_offset]);
+        ASSERT_TRUE(destination == expected) << kernels.name << ", seed " << seed;
+      }
+    }
   }
 }
 
