@@ -4,7 +4,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
+#include <unistd.h>
 
+#include <bit>
+
+#include "core/checked.hpp"
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "core/text.hpp"
@@ -23,16 +27,49 @@ void check_fits_in_memory(std::int64_t size) {
   }
 }
 
+constexpr std::int64_t kHugePage = 2 * kMiB;
+/// MADV_COLLAPSE, of Linux 6.1, which older headers lack.
+constexpr int kCollapse = 25;
+
+/// Like mmap, but at a multiple of the huge page size: only there can such pages be mapped whole.
+void* map_aligned(std::int64_t size, int protection, int flags, int fd) {
+  const std::size_t length = round_up(size, ::sysconf(_SC_PAGESIZE));
+  void* room = ::mmap(nullptr, length + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (room == MAP_FAILED) return room;
+  const std::size_t lead = -std::bit_cast<std::uintptr_t>(room) % kHugePage;
+  std::byte* start = static_cast<std::byte*>(room) + lead;
+  if (::mmap(start, length, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const int number = errno;
+    ::munmap(room, length + kHugePage);
+    errno = number;
+    return MAP_FAILED;
+  }
+  if (lead > 0) ::munmap(room, lead);
+  ::munmap(start + length, kHugePage - lead);
+  ::madvise(start, length, MADV_HUGEPAGE);
+  return start;
+}
+
+/// Most systems give shared memory huge pages only when asked in this way. They are filled, mapped
+/// by readers and freed many times faster. Where there are none to be had, small ones serve.
+void commit_huge_pages(const Mapping& mapping) {
+  for (std::int64_t offset = 0; offset + kHugePage <= mapping.size(); offset += kHugePage) {
+    std::byte* page = mapping.data() + offset;
+    *static_cast<volatile std::byte*>(page) = {};
+    if (::madvise(page, kHugePage, kCollapse) != 0) return;
+  }
+}
+
 }  // namespace
 
 Mapping::Mapping(std::int64_t size, int protection, int flags, int fd) : size_(size) {
-  void* address = ::mmap(nullptr, size, protection, flags, fd, 0);
+  void* address = size >= kHugePage ? map_aligned(size, protection, flags, fd)
+                                    : ::mmap(nullptr, size, protection, flags, fd, 0);
   if (address == MAP_FAILED) {
     const int number = errno;
     fail_system(fmt::format("map {} of memory", format_bytes(size)), number);
   }
   data_ = static_cast<std::byte*>(address);
-  if (size >= 2 * kMiB) ::madvise(address, size, MADV_HUGEPAGE);
 }
 
 Mapping::~Mapping() {
@@ -48,6 +85,7 @@ std::shared_ptr<Mapping> Mapping::shareable(std::int64_t size) {
   FileDescriptor file(::memfd_create("shardwire", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ::ftruncate(file.get(), size) != 0) fail_system("create shared memory");
   auto mapping = std::make_shared<Mapping>(size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
+  commit_huge_pages(*mapping);
   // Before Linux 5.1 the write seal is missing. The memory then stays private to this process.
   constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
   if (::fcntl(file.get(), F_ADD_SEALS, kSeals) == 0) mapping->file_ = std::move(file);

@@ -139,6 +139,18 @@ TEST(Mapping, APeerSeesWritesButCanChangeNothing) {
   EXPECT_EQ(::ftruncate(file.get(), kSize * 2), -1);
 }
 
+TEST(Mapping, LargeOnesStartOnAHugePageAndHoldZeros) {
+  constexpr std::int64_t kSize = (4 * kMiB) + 1;
+  const auto owner = Mapping::shareable(kSize);
+  const auto peer = Mapping::of_peer(FileDescriptor(::dup(owner->fd())), kSize);
+  for (const auto& mapping : {owner, peer, Mapping::anonymous(kSize)}) {
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(mapping->data()) % (2 * kMiB), 0);
+    EXPECT_EQ(std::count(mapping->data(), mapping->data() + kSize, std::byte{}), kSize);
+  }
+  owner->data()[2 * kMiB] = std::byte{42};
+  EXPECT_EQ(peer->data()[2 * kMiB], std::byte{42});
+}
+
 TEST(Mapping, RefusesAFileThatIsShortOrCouldShrink) {
   const FileDescriptor unsealed(::memfd_create("unsealed", MFD_ALLOW_SEALING));
   ASSERT_EQ(::ftruncate(unsealed.get(), 4096), 0);
