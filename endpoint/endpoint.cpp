@@ -32,7 +32,16 @@ Endpoint::~Endpoint() {
   close();
 }
 
+net::HostPort Endpoint::will_listen(const net::HostPort& address) {
+  std::call_once(placed_, [&] {
+    const std::string host = net::reachable(net::resolve(address).front().numeric()).host;
+    for (const auto& transport : transports_->preferred_first) transport->serve_on(host);
+  });
+  return address;
+}
+
 void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
+  will_listen(address);
   listener_ = net::Listener::start(
       network_, address,
       [transports = transports_, packer = packer_, above = std::move(above)](const auto& peer) {

@@ -22,6 +22,8 @@ class Endpoint : Immovable {
   explicit Endpoint(const TransportOptions& options);
   ~Endpoint();
 
+  /// Needed only to publish memory before `listen`. Returns `address`.
+  net::HostPort will_listen(const net::HostPort& address);
   /// Starts serving. Requests that are not about memory go to the sessions of `above`.
   void listen(const net::HostPort& address, net::SessionFactory above = {});
   /// Its `address` is empty until it listens.
@@ -54,6 +56,7 @@ class Endpoint : Immovable {
   Arena scratch_;
   StagingPool staging_;
   std::shared_ptr<Packer> packer_;
+  std::once_flag placed_;
   std::shared_ptr<net::Listener> listener_;
 
   mutable std::mutex mutex_;

@@ -61,7 +61,7 @@ Bytes OwnerSession::describe(const Bytes& body) {
   for (const RegionId id : request.regions) {
     const auto region = transports_->published->find(id);
     const auto& description = region->descriptions().find(transport)->second;
-    region->add_importer(connection, description.lent);
+    region->add_importer(connection, description.lent, channels_closed_);
     auto& entry = *reply.regions.emplace_back(std::make_unique<wire::DescriptionT>());
     entry.size = region->memory().size;
     entry.details = description.details;

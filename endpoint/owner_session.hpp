@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "core/release_signal.hpp"
 #include "endpoint/packer.hpp"
 #include "endpoint/transports.hpp"
 #include "net/connection.hpp"
@@ -28,6 +29,8 @@ class OwnerSession final : public net::Session {
   std::shared_ptr<Packer> packer_;
   std::weak_ptr<net::Connection> connection_;
   std::shared_ptr<net::Session> above_;
+  ReleaseSignal channels_closed_;
+  std::shared_ptr<void> channels_open_ = channels_closed_.hold();
   std::map<std::string, std::shared_ptr<void>> channels_;  ///< By transport.
 };
 

@@ -24,7 +24,9 @@ class Peer::Notices final : public net::Session {
     if (!peer) return;
     std::vector<std::shared_ptr<Link>> dropped;
     const std::lock_guard lock(peer->mutex_);
-    for (auto& [transport, state] : peer->links_) dropped.push_back(std::move(state.link));
+    for (auto& [transport, state] : peer->links_) {
+      if (state.link) dropped.emplace_back(std::move(state.link))->channel->owner_lost();
+    }
   }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
@@ -126,8 +128,13 @@ std::shared_ptr<Link> Peer::connect(transport::Transport& transport, const Deadl
     const Bytes reply = call(wire::Verb::OpenChannel, net::encode(request), deadline);
     return net::decode<wire::ChannelOpenedT>(reply).answer;
   };
-  return std::make_shared<Link>(
-      Link{transports_, &transport, transport.connect(address_.address, handshake, deadline)});
+  const auto channel = transport.connect(address_.address, handshake, deadline);
+  channel->when_broken([weak = std::weak_ptr(control_), name = std::string(transport.name())] {
+    if (const auto control = weak.lock()) {
+      control->notify(wire::Verb::OpenChannel, net::encode(wire::OpenChannelT{.transport = name}));
+    }
+  });
+  return std::make_shared<Link>(Link{transports_, &transport, channel});
 }
 
 std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,

@@ -92,6 +92,11 @@ std::shared_ptr<Region> allocate_region(const std::shared_ptr<Transports>& trans
     const transport::Memory memory{.data = block.get(), .size = size, .device = device};
     return std::make_shared<Region>(transports, memory, access, block);
   }
+  if (access == Access::Published) {
+    if (const auto own = transports->preferred_first.front()->allocate(size)) {
+      return std::make_shared<Region>(transports, transport::Memory{own.get(), size}, access, own);
+    }
+  }
   const auto pages =
       access == Access::Published ? Mapping::shareable(size) : Mapping::anonymous(size);
   return std::make_shared<Region>(transports, transport::Memory{pages->data(), size, pages->fd()},

@@ -41,10 +41,12 @@ class ReaderSession final : public net::Session {
 VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options)
     : endpoint(options.transport),
       directory(registry::open_directory(registry, endpoint.network())),
+      listen_address(endpoint.will_listen(options.listen.empty()
+                                              ? net::HostPort{directory->local_host()}
+                                              : net::HostPort::parse(options.listen))),
       leases(std::make_shared<LeaseTable>(endpoint)),
       keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {
-  endpoint.listen(options.listen.empty() ? net::HostPort{directory->local_host()}
-                                         : net::HostPort::parse(options.listen),
+  endpoint.listen(listen_address,
                   [this](const auto&) { return std::make_shared<ReaderSession>(*this); });
 }
 

@@ -22,6 +22,7 @@ class VolumeCore : Immovable {
   Gate gate{"volume"};
   endpoint::Endpoint endpoint;
   std::shared_ptr<registry::Directory> directory;
+  net::HostPort listen_address;
   std::shared_ptr<LeaseTable> leases;
   KeyStore keys;
 

@@ -56,4 +56,8 @@ inline constexpr LinkModel kVerbsLink{.operation_cost = 16 * kKiB,
                                       .job_bytes = 4 * kMiB,
                                       .window = 8};
 
+/// UCP has no scatter list for a get. An emulated get costs about as much as a NIC's READ.
+inline constexpr LinkModel kUcxLink{
+    .operation_cost = 16 * kKiB, .round_trip_cost = 256 * kKiB, .job_bytes = 4 * kMiB, .window = 8};
+
 }  // namespace shardwire::transport

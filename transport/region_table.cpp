@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/log.hpp"
-#include "core/release_signal.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::transport {
@@ -27,7 +26,8 @@ bool PublishedRegion::may_be_lent() const {
   return std::ranges::any_of(descriptions_, [](const auto& entry) { return entry.second.lent; });
 }
 
-void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& importer, bool lent) {
+void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& importer, bool lent,
+                                   const ReleaseSignal& channels) {
   const auto held = hold();
   const std::lock_guard lock(importers_mutex_);
   std::erase_if(importers_, [&](const Importer& known) {
@@ -36,7 +36,7 @@ void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& impor
     lent = lent || (same && known.lent);
     return same || known.connection.expired();
   });
-  importers_.push_back({importer, lent});
+  importers_.push_back({importer, lent, channels});
 }
 
 void PublishedRegion::withdraw() {
@@ -64,6 +64,14 @@ void PublishedRegion::withdraw() {
     if (returned.try_wait(deadline)) continue;
     log(LogLevel::Warning, "disconnecting a reader that does not let go of withdrawn memory");
     connection->close();
+  }
+  // Another thread may be ending the connection, or be in one of its requests.
+  for (const Importer& importer : importers_) {
+    const auto connection = importer.connection.lock();
+    if (!importer.lent || (connection && !connection->closed())) continue;
+    while (!importer.channels.try_wait(Deadline(kRecallPatience))) {
+      log(LogLevel::Warning, "still waiting for a transport to shut a reader out");
+    }
   }
 }
 

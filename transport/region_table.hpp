@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/release_signal.hpp"
 #include "net/connection.hpp"
 #include "transport/transport.hpp"
 
@@ -39,14 +40,16 @@ class PublishedRegion : Immovable {
   /// Keeps the memory from being freed while it is held. Throws VersionRevoked if it is too late.
   [[nodiscard]] std::shared_lock<std::shared_mutex> hold() const;
   /// Tells `importer` when the region is withdrawn, so that it lets go of its mapping. If the
-  /// region is `lent`, withdrawing waits for that.
-  void add_importer(const std::shared_ptr<net::Connection>& importer, bool lent);
+  /// region is `lent`, withdrawing waits for that, or else for the release of its `channels`.
+  void add_importer(const std::shared_ptr<net::Connection>& importer, bool lent,
+                    const ReleaseSignal& channels);
 
  private:
   friend class RegionTable;
   struct Importer {
     std::weak_ptr<net::Connection> connection;
     bool lent = false;
+    ReleaseSignal channels;
   };
 
   void withdraw();

@@ -140,6 +140,12 @@ class Channel : Immovable {
   virtual void cancel(JobId job) = 0;
   /// Once false it stays so, and the caller connects anew.
   [[nodiscard]] virtual bool healthy() const = 0;
+
+  /// For a channel that can break with requests still queued at the owner. Before it ends their
+  /// jobs or turns unhealthy it calls `hang_up`, which sends the owner an empty offer.
+  virtual void when_broken(const std::function<void()>& /*hang_up*/) {}
+  /// The control connection has ended, and so has the owner's end of this channel. Does not block.
+  virtual void owner_lost() {}
 };
 
 /// Sends an offer to the peer's `Transport::accept` over the authenticated control connection, and
@@ -158,6 +164,10 @@ class Transport : Immovable {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
+  /// Names the numeric address at which peers will reach this end, before anything is published.
+  virtual void serve_on(const std::string& /*host*/) {}
+  /// Zeroed host pages to publish, if this transport serves its own faster than any others.
+  virtual std::shared_ptr<std::byte> allocate(std::int64_t /*size*/) { return nullptr; }
   virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
                                                         Access access) = 0;
   /// Null if this transport never reaches a GPU. Throws Unsupported, with the reason and the
