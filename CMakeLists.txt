@@ -21,7 +21,7 @@ set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 
 # A folder uses only those before it.
-set(SHARDWIRE_FOLDERS core layout gpu net transport verbs endpoint registry engine tools)
+set(SHARDWIRE_FOLDERS core layout gpu net transport verbs endpoint registry engine backend tools)
 foreach(folder IN LISTS SHARDWIRE_FOLDERS)
   add_subdirectory(${folder})
 endforeach()
@@ -31,7 +31,7 @@ add_library(shardwire_library INTERFACE)
 add_library(shardwire::shardwire ALIAS shardwire_library)
 target_include_directories(shardwire_library INTERFACE ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(shardwire_library INTERFACE cxx_std_20)
-target_link_libraries(shardwire_library INTERFACE $<LINK_ONLY:shardwire_engine>)
+target_link_libraries(shardwire_library INTERFACE $<LINK_ONLY:shardwire_backend>)
 
 if(SHARDWIRE_PYTHON)
   add_subdirectory(python)

@@ -34,8 +34,13 @@ bool same_way(const Batch::Bound& left, const Batch::Bound& right) {
   return way(left) == way(right);
 }
 
-Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method)
-    : endpoint_(&endpoint), owner_(std::move(owner)), items_(std::move(items)), method_(method) {
+Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method,
+             Flow flow)
+    : endpoint_(&endpoint),
+      owner_(std::move(owner)),
+      items_(std::move(items)),
+      method_(method),
+      flow_(flow) {
   for (const ReadItem& item : items_) {
     if (item.destination) {
       layout::check_bounds(item.copy, layout::Side::Destination, item.destination->size());
@@ -182,6 +187,9 @@ void Batch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& so
     bound.route.staged = held == nullptr || !(held->takes_any_source() || model.gpu_kernel);
     bound.destination = bound.route.staged ? nullptr : held;
     stages_gpu = stages_gpu || (bound.route.staged && !through_host);
+  }
+  if (flow_ == Flow::Write && (!model.writable || bound.route.staged)) {
+    fail(ErrorCode::Unsupported, "it cannot write this memory one-sidedly");
   }
   if (stages_gpu && endpoint_->transports()->require_gpu_direct) {
     fail(ErrorCode::Unsupported,

@@ -16,6 +16,10 @@ struct ReadItem {
   StridedCopy copy;  ///< Simplified, and not empty.
 };
 
+/// Write runs each item backwards, from its `destination` to the peer's `source`. That takes the
+/// direct method and a link whose model is `writable`.
+enum class Flow : std::uint8_t { Read, Write };
+
 /// Reads from one peer, prepared once and run any number of times, by one Transfer at a time.
 class Batch : Immovable {
  public:
@@ -30,7 +34,8 @@ class Batch : Immovable {
     Device device;  ///< Of the destination.
   };
 
-  Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method);
+  Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method,
+        Flow flow = Flow::Read);
 
   /// Picks each item's transport and route, unless that is done and every link is still healthy.
   void bind(const Deadline& deadline);
@@ -41,6 +46,7 @@ class Batch : Immovable {
   void avoid(transport::Transport& transport, const Error& reason);
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
+  [[nodiscard]] Flow flow() const { return flow_; }
   [[nodiscard]] const std::vector<ReadItem>& items() const { return items_; }
   [[nodiscard]] std::int64_t useful_bytes() const { return useful_bytes_; }
   /// After a run, for each item with no destination.
@@ -63,6 +69,7 @@ class Batch : Immovable {
   PeerAddress owner_;
   std::vector<ReadItem> items_;
   Method method_;
+  Flow flow_;
   std::int64_t useful_bytes_ = 0;
   std::vector<std::uint64_t> digests_;
 

@@ -169,7 +169,8 @@ class Transfer : Immovable {
     const auto slow = std::ranges::find_if(lanes_, [](const Lane& lane) {
       return !lane.dropped && lane.useful_bytes < lane.batch->useful_bytes();
     });
-    deadline_.fail_timeout("reading from the volume at " + slow->batch->owner().address);
+    const char* doing = slow->batch->flow() == Flow::Write ? "writing to" : "reading from";
+    deadline_.fail_timeout(fmt::format("{} the volume at {}", doing, slow->batch->owner().address));
   }
 
   void forget_progress(Lane& lane) {
@@ -263,6 +264,7 @@ class Transfer : Immovable {
         {.segments = std::move(segments),
          .gather = way.route.method == Method::Pack && way.model->owner_gathers,
          .large = total_bytes_ >= kLargerThanCaches && !flight.staging,
+         .write = flight.lane->batch->flow() == Flow::Write,
          .done = [events = events_, id = flight.id](transport::Outcome outcome) {
            events->push({.flight = id, .outcome = std::move(outcome)});
          }});

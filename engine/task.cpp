@@ -26,6 +26,7 @@ void Task::run() {
   lock.lock();
   failure_ = std::move(failure);
   done_ = true;
+  if (done_flag_) done_flag_->set();
   ended_.notify_all();
   const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();
@@ -48,6 +49,8 @@ void Task::cancel() {
 
 bool Task::wait(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
+  // A wait that is already over would still cost a poller the timer's slack.
+  if (deadline.expired()) return done_;
   return deadline.try_wait(ended_, lock, [this] { return done_; });
 }
 
@@ -59,6 +62,13 @@ void Task::on_done(std::function<void()> callback) {
   }
   lock.unlock();
   callback();
+}
+
+int Task::fd() {
+  const std::lock_guard lock(mutex_);
+  if (!done_flag_) done_flag_.emplace();
+  if (done_) done_flag_->set();
+  return done_flag_->fd();
 }
 
 void Task::rethrow() const {
@@ -98,6 +108,10 @@ void HandleBase::cancel() {
 
 void HandleBase::on_done(std::function<void()> callback) {
   require(task_).on_done(std::move(callback));
+}
+
+int HandleBase::fd() const {
+  return require(task_).fd();
 }
 
 void HandleBase::finish(std::optional<Seconds> timeout) {

@@ -6,12 +6,14 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <thread>
 #include <vector>
 
 #include "core/deadline.hpp"
 #include "core/process_bound.hpp"
+#include "core/readable_flag.hpp"
 
 namespace shardwire::engine {
 
@@ -27,6 +29,7 @@ class Task : Immovable {
   void cancel();
   bool wait(const Deadline& deadline);
   void on_done(std::function<void()> callback);
+  int fd();
   /// Throws what the body threw. Only once it is done.
   void rethrow() const;
 
@@ -37,6 +40,7 @@ class Task : Immovable {
   std::stop_source stop_;
   HomeProcess home_;
   bool done_ = false;
+  std::optional<ReadableFlag> done_flag_;  ///< Made when first asked for.
   std::exception_ptr failure_;
   std::vector<std::function<void()>> callbacks_;
 };

@@ -29,6 +29,8 @@ class SHARDWIRE_API HandleBase {
   void cancel();
   /// Runs `callback` once the call has ended: on its thread, or here if it already has.
   void on_done(std::function<void()> callback);
+  /// For poll or epoll: readable once the call has ended, and open until the handle is destroyed.
+  [[nodiscard]] int fd() const;
 
  protected:
   HandleBase(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task)

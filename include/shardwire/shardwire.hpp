@@ -1,6 +1,7 @@
 #pragma once
 
 #include "shardwire/client.hpp"
+#include "shardwire/endpoint.hpp"
 #include "shardwire/error.hpp"
 #include "shardwire/log.hpp"
 #include "shardwire/registry.hpp"

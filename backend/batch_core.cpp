@@ -1,0 +1,155 @@
+#include "backend/batch_core.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/task.hpp"
+#include "gpu/streams.hpp"
+#include "layout/copies.hpp"
+#include "layout/merge.hpp"
+
+namespace shardwire::backend {
+namespace {
+
+/// Callers that think in address lists give thousands of ranges that are really a few strides.
+std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
+                                            std::int64_t source_size,
+                                            std::int64_t destination_size) {
+  std::vector<layout::PlannedCopy> planned;
+  planned.reserve(copies.size());
+  for (const StridedCopy& copy : copies) {
+    layout::check_bounds(copy, layout::Side::Source, source_size);
+    layout::check_bounds(copy, layout::Side::Destination, destination_size);
+    if (layout::total_bytes(copy) > 0) planned.push_back({0, layout::simplify(copy)});
+  }
+  layout::merge_copies(planned);
+  std::vector<StridedCopy> merged;
+  merged.reserve(planned.size());
+  for (layout::PlannedCopy& entry : planned) merged.push_back(std::move(entry.copy));
+  return merged;
+}
+
+const endpoint::PeerAddress& only_peer(const std::vector<BatchCore::Entry>& entries,
+                                       const endpoint::PeerAddress& self) {
+  if (entries.empty()) invalid("a batch needs at least one pair of regions");
+  const endpoint::PeerAddress& peer = entries.front().remote->owner;
+  for (const BatchCore::Entry& entry : entries) {
+    if (entry.remote->owner.id == peer.id) continue;
+    invalid("a batch has regions of the endpoints at {} and {}; prepare one for each", peer.address,
+            entry.remote->owner.address);
+  }
+  if (peer.host != self.host && net::HostPort::parse(peer.address).is_loopback()) {
+    fail(ErrorCode::PeerLost,
+         "the endpoint at {} listens on another host's loopback; give it a `listen` address that "
+         "this host can reach",
+         peer.address);
+  }
+  return peer;
+}
+
+}  // namespace
+
+BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries,
+                     bool write, const PrepareOptions& options)
+    : endpoint_(std::move(endpoint)) {
+  const auto start = Clock::now();
+  const engine::Call call(endpoint_->gate, options.timeout);
+  const endpoint::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
+  const std::vector<Pairing> pairings = pair_up(entries, write);
+  {
+    // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
+    std::deque<OnClose> abandon;
+    for (const Pairing& pairing : pairings) {
+      abandon.emplace_back(pairing.local.closing, [&call] { call.stop_source().request_stop(); });
+    }
+    in_own_words([&] {
+      plan_ = (write ? plan_write : plan_read)(endpoint_->endpoint, peer, pairings, options.method,
+                                               call.deadline());
+    });
+  }
+  instant_ = plan_->is_instant();
+  plan_time_ = Clock::now() - start;
+  for (const Pairing& pairing : pairings) {
+    followed_.emplace_back(pairing.local.closing, [this] { close(); });
+  }
+}
+
+std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool write) {
+  std::vector<Pairing> pairings;
+  pairings.reserve(entries.size());
+  for (const auto& [local, remote, copies] : entries) {
+    if (&local->endpoint() != endpoint_.get()) invalid("a local region is of another endpoint");
+    if (write && !remote->writable) {
+      invalid("a region of the endpoint at {} is read-only; its owner must register it as writable",
+              remote->owner.address);
+    }
+    if (!write && local->constant()) invalid("cannot read into memory that is read-only");
+    const Window window = local->window();
+    if (regions_.insert(local).second && local->device().is_gpu()) {
+      gpus_.insert(local->device());
+      gpu_memories_.push_back(window.memory);
+    }
+    pairings.push_back({window, local->constant(), remote,
+                        write ? checked_and_merged(copies, window.size, remote->size)
+                              : checked_and_merged(copies, remote->size, window.size)});
+  }
+  return pairings;
+}
+
+Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptions options) {
+  const std::stop_source stop;
+  const Deadline deadline(options.timeout, stop.get_token());
+  {
+    const engine::Gate::Pass still_open(self->gate_, stop);
+  }
+  const bool instant = self->instant_ && self->running_ == 0 && !options.notify;
+  auto report = std::make_shared<Report>();
+  // The pass is taken only when the task begins, so that closing never waits for a free thread.
+  auto task = make_process_bound<engine::Task>(
+      [batch = self.get(), options = std::move(options), stop, deadline, report] {
+        std::optional<engine::Gate::Pass> pass;
+        try {
+          pass.emplace(batch->gate_, stop);
+        } catch (const Error& error) {
+          throw Error(ErrorCode::Cancelled, error.what());
+        }
+        *report = batch->take_turn(options, deadline);
+      },
+      stop);
+  if (instant || !self->endpoint_->posts.submit([task] { task->run(); })) task->run();
+  return {self, std::move(task), std::move(report)};
+}
+
+Report BatchCore::run(const PostOptions& options) {
+  const engine::Call call(gate_, options.timeout);
+  return take_turn(options, call.deadline());
+}
+
+Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline) {
+  ++running_;
+  const std::unique_ptr<BatchCore, void (*)(BatchCore*)> counted(
+      this, [](BatchCore* batch) { --batch->running_; });
+  const engine::Turnstile::Turn turn(turnstile_, deadline);
+  instant_ = false;
+  if (std::ranges::any_of(gpu_memories_, &endpoint::Region::is_stale)) {
+    invalid("the GPU memory of a local region has been freed; close a region before freeing it");
+  }
+  if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline);
+  const auto start = Clock::now();
+  Report report;
+  in_own_words([&] { report = plan_->run(options.notify, deadline); });
+  report.plan_time = std::exchange(plan_time_, {});
+  report.transfer_time = Clock::now() - start;
+  instant_ = plan_->is_instant();
+  return report;
+}
+
+void BatchCore::close() {
+  if (gate_.in_forked_child()) return;
+  gate_.close();
+  const std::lock_guard lock(closing_);
+  plan_.reset();
+  gpu_memories_.clear();
+}
+
+}  // namespace shardwire::backend

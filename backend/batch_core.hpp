@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "backend/plan.hpp"
+#include "backend/region_core.hpp"
+
+namespace shardwire::backend {
+
+class BatchCore : Immovable {
+ public:
+  /// A RegionCopies, unchecked.
+  struct Entry {
+    std::shared_ptr<RegionCore> local;
+    std::shared_ptr<const Descriptor> remote;
+    std::span<const StridedCopy> copies;
+  };
+
+  BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries, bool write,
+            const PrepareOptions& options);
+
+  static Handle<Report> post(const std::shared_ptr<BatchCore>& self, PostOptions options);
+  Report run(const PostOptions& options);
+  void close();
+
+ private:
+  std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
+  Report take_turn(const PostOptions& options, const Deadline& deadline);
+
+  std::shared_ptr<EndpointCore> endpoint_;
+  std::set<std::shared_ptr<RegionCore>> regions_;
+  engine::Gate gate_{"batch"};
+  engine::Turnstile turnstile_;
+  std::atomic<int> running_ = 0;
+  std::atomic<bool> instant_ = false;
+  Seconds plan_time_{};
+  std::set<Device> gpus_;
+
+  std::mutex closing_;
+  std::vector<std::shared_ptr<endpoint::Region>> gpu_memories_;
+  std::unique_ptr<Plan> plan_;  ///< None once closed.
+  std::deque<OnClose> followed_;
+};
+
+}  // namespace shardwire::backend

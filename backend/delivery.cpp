@@ -1,0 +1,143 @@
+#include "backend/delivery.hpp"
+
+#include <atomic>
+#include <utility>
+
+#include "core/mailbox.hpp"
+#include "net/message.hpp"
+
+namespace shardwire::backend {
+namespace {
+
+/// How long an owner has to confirm that a cancelled delivery has stopped.
+constexpr Seconds kStopPatience{5};
+
+std::uint64_t next_delivery_number() {
+  static std::atomic<std::uint64_t> last = 0;
+  return ++last;
+}
+
+Report decode_outcome(const net::Reply& reply, const std::string& owner, bool has_data) {
+  if (reply.error) {
+    const bool lost = reply.error->code() == ErrorCode::PeerLost;
+    throw Error(reply.error->code(), reply.error->what(), has_data && lost);
+  }
+  const auto outcome = net::decode<messages::DeliveredT>(reply.body());
+  if (outcome.error_code != 0) {
+    const Error error =
+        net::from_wire({.code = outcome.error_code, .message = outcome.error_message});
+    throw in_context("the endpoint at " + owner, {error.code(), error.what(), outcome.partial});
+  }
+  Report report{{.transport = "none", .method = "none"}};
+  for (const auto& part : outcome.traffic) {
+    const Traffic traffic{part->transport,  part->method,     part->useful_bytes,
+                          part->wire_bytes, part->operations, part->staging_bytes};
+    endpoint::accumulate(report, traffic);
+    report.sources.push_back({traffic, owner});
+  }
+  return report;
+}
+
+/// Stops a delivery because of `reason`. It may turn out to have succeeded.
+Report stop_delivery(endpoint::Peer& peer, std::uint64_t number, Mailbox<net::Reply>& replies,
+                     const Error& reason) {
+  peer.notify(wire::Verb::CancelDelivery, net::encode(messages::CancelDeliveryT{.number = number}));
+  const InterruptScope uninterruptible([] { return false; });
+  const auto reply = replies.try_pop(Deadline(kStopPatience));
+  if (!reply) {
+    throw Error(ErrorCode::PeerLost,
+                fmt::format("{}, and the endpoint at {} does not confirm that the write has "
+                            "stopped; its bytes may change until it closes the region",
+                            reason.what(), peer.address().address),
+                true);
+  }
+  try {
+    return decode_outcome(*reply, peer.address().address, true);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::Cancelled) throw;
+    throw Error(reason.code(), reason.what(), error.partial());
+  }
+}
+
+}  // namespace
+
+void append_parcel(messages::DeliverT& request, const Parcel& parcel) {
+  const StridedCopy& copy = parcel.copy;
+  request.sources.push_back(parcel.source);
+  request.destinations.push_back(parcel.destination);
+  request.numbers.insert(request.numbers.end(), {copy.source_offset, copy.destination_offset,
+                                                 copy.run_length, std::ssize(copy.loops)});
+  for (const auto& loop : copy.loops) {
+    request.numbers.insert(request.numbers.end(),
+                           {loop.count, loop.source_stride, loop.destination_stride});
+  }
+}
+
+std::vector<Parcel> parcels_of(const messages::DeliverT& request) {
+  if (request.sources.size() != request.destinations.size()) invalid("a write is malformed");
+  std::size_t position = 0;
+  const auto next = [&] {
+    if (position == request.numbers.size()) invalid("a list of copies is cut short");
+    return request.numbers[position++];
+  };
+  std::vector<Parcel> parcels;
+  parcels.reserve(request.sources.size());
+  for (std::size_t i = 0; i < request.sources.size(); ++i) {
+    StridedCopy copy{next(), next(), next()};
+    for (std::int64_t loops = next(); loops > 0; --loops) {
+      copy.loops.push_back({next(), next(), next()});
+    }
+    parcels.push_back({request.sources[i], request.destinations[i], std::move(copy)});
+  }
+  return parcels;
+}
+
+Bytes encode_outcome(const Report& report, const std::optional<Error>& error) {
+  messages::DeliveredT outcome;
+  for (const SourceTraffic& part : report.sources) {
+    outcome.traffic.push_back(std::make_unique<messages::TrafficT>(
+        messages::TrafficT{.transport = part.transport,
+                           .method = part.method,
+                           .useful_bytes = part.useful_bytes,
+                           .wire_bytes = part.wire_bytes,
+                           .operations = part.operations,
+                           .staging_bytes = part.staging_bytes}));
+  }
+  if (error) {
+    outcome.error_code = static_cast<std::uint8_t>(error->code());
+    outcome.error_message = error->what();
+    outcome.partial = error->partial();
+  }
+  return net::encode(outcome);
+}
+
+Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
+               messages::DeliverT& request, const std::optional<std::string>& notification,
+               const Deadline& deadline) {
+  const bool has_data = !request.sources.empty();
+  const std::string activity =
+      (has_data ? "writing to the endpoint at " : "notifying the endpoint at ") + owner.address;
+  deadline.check(activity);
+  request.number = next_delivery_number();
+  request.sender = endpoint.address().id;
+  request.sender_address = endpoint.address().address;
+  request.sender_host = endpoint.address().host;
+  request.timeout_seconds = Seconds(deadline.remaining()).count();
+  request.notifies = notification.has_value();
+  request.notification = notification.value_or("");
+
+  const auto peer = endpoint.peer(owner);
+  const auto replies = std::make_shared<Mailbox<net::Reply>>();
+  peer->call(wire::Verb::Deliver, net::encode(request),
+             [replies](net::Reply reply) { replies->push(std::move(reply)); });
+  net::Reply reply;
+  try {
+    reply = replies->pop(deadline, activity);
+  } catch (const Error& reason) {
+    if (!has_data) throw;
+    return stop_delivery(*peer, request.number, *replies, reason);
+  }
+  return decode_outcome(reply, owner.address, has_data);
+}
+
+}  // namespace shardwire::backend

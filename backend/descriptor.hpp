@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "endpoint/peer_address.hpp"
+#include "transport/transport.hpp"
+
+namespace shardwire::backend {
+
+/// What a peer needs to use a region.
+struct Descriptor {
+  endpoint::PeerAddress owner;
+  std::uint64_t id = 0;  ///< Never reused.
+  /// The published memory that holds it from `offset` on. On a GPU that is a whole allocation.
+  transport::RegionId region = 0;
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+  /// A word that holds `id` until the region is closed.
+  transport::RegionId word_region = 0;
+  std::int64_t word_offset = 0;
+  bool writable = false;
+  bool on_gpu = false;
+};
+
+std::string encode_descriptor(const Descriptor& descriptor);
+/// Takes any bytes. Throws InvalidArgument unless they are a whole, undamaged descriptor.
+Descriptor parse_descriptor(std::string_view bytes);
+
+}  // namespace shardwire::backend

@@ -1,0 +1,156 @@
+#include "shardwire/endpoint.hpp"
+
+#include <utility>
+
+#include "backend/batch_core.hpp"
+#include "backend/delivery.hpp"
+
+namespace shardwire {
+
+void backend::in_own_words(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    constexpr std::string_view kTheirs = "the volume at";
+    std::string message = error.what();
+    for (auto at = message.find(kTheirs); at != std::string::npos; at = message.find(kTheirs, at)) {
+      message.replace(at, kTheirs.size(), "the endpoint at");
+    }
+    throw Error(error.code(), message, error.partial());
+  }
+}
+
+Region::Region(std::shared_ptr<backend::RegionCore> core) : core_(std::move(core)) {}
+
+std::string Region::descriptor() const {
+  static_cast<void>(core_->window());
+  return backend::encode_descriptor(core_->descriptor());
+}
+
+std::int64_t Region::size() const {
+  return core_->descriptor().size;
+}
+
+bool Region::writable() const {
+  return core_->descriptor().writable;
+}
+
+Device Region::device() const {
+  return core_->device();
+}
+
+void Region::close() {
+  core_->close();
+}
+
+RemoteRegion::RemoteRegion(std::shared_ptr<const backend::Descriptor> descriptor)
+    : descriptor_(std::move(descriptor)) {}
+
+std::int64_t RemoteRegion::size() const {
+  return descriptor_->size;
+}
+
+bool RemoteRegion::writable() const {
+  return descriptor_->writable;
+}
+
+std::string RemoteRegion::address() const {
+  return descriptor_->owner.address;
+}
+
+Batch::Batch(std::shared_ptr<backend::BatchCore> core) : core_(std::move(core)) {}
+
+Handle<Report> Batch::post(PostOptions options) {
+  return backend::BatchCore::post(core_, std::move(options));
+}
+
+Report Batch::run(const PostOptions& options) {
+  return core_->run(options);
+}
+
+void Batch::close() {
+  core_->close();
+}
+
+Endpoint::Endpoint(const EndpointOptions& options)
+    : core_(make_process_bound<backend::EndpointCore>(options)) {}
+
+Region Endpoint::register_memory(void* data, std::int64_t size, const RegionOptions& options) {
+  return Region(make_process_bound<backend::RegionCore>(core_, static_cast<std::byte*>(data), size,
+                                                        false, options));
+}
+
+Region Endpoint::register_memory(const void* data, std::int64_t size,
+                                 const RegionOptions& options) {
+  return Region(make_process_bound<backend::RegionCore>(
+      core_, static_cast<std::byte*>(const_cast<void*>(data)), size, true, options));
+}
+
+RemoteRegion Endpoint::import_region(std::string_view descriptor) const {
+  const engine::Call call(core_->gate, kDefaultTimeout);
+  return RemoteRegion(std::make_shared<backend::Descriptor>(backend::parse_descriptor(descriptor)));
+}
+
+Batch Endpoint::prepare(const std::vector<RegionCopies>& copies, bool write,
+                        const PrepareOptions& options) {
+  std::vector<backend::BatchCore::Entry> entries;
+  entries.reserve(copies.size());
+  for (const RegionCopies& entry : copies) {
+    entries.push_back({entry.local.core_, entry.remote.descriptor_, entry.copies});
+  }
+  return Batch(make_process_bound<backend::BatchCore>(core_, entries, write, options));
+}
+
+Batch Endpoint::prepare_read(const std::vector<RegionCopies>& copies,
+                             const PrepareOptions& options) {
+  return prepare(copies, false, options);
+}
+
+Batch Endpoint::prepare_write(const std::vector<RegionCopies>& copies,
+                              const PrepareOptions& options) {
+  return prepare(copies, true, options);
+}
+
+Batch Endpoint::prepare_read(const Region& local, const RemoteRegion& remote,
+                             std::vector<StridedCopy> copies, const PrepareOptions& options) {
+  return prepare({{local, remote, std::move(copies)}}, false, options);
+}
+
+Batch Endpoint::prepare_write(const Region& local, const RemoteRegion& remote,
+                              std::vector<StridedCopy> copies, const PrepareOptions& options) {
+  return prepare({{local, remote, std::move(copies)}}, true, options);
+}
+
+void Endpoint::notify(const std::string& address, std::string_view message, Seconds timeout) {
+  const engine::Call call(core_->gate, timeout);
+  // Connections are kept by id, and an address is all that is known of this peer.
+  const endpoint::PeerAddress peer{std::hash<std::string>()(address), address,
+                                   core_->endpoint.address().host};
+  backend::messages::DeliverT request;
+  backend::in_own_words([&] {
+    backend::deliver(core_->endpoint, peer, request, std::string(message), call.deadline());
+  });
+}
+
+std::vector<Notification> Endpoint::notifications(Seconds timeout, std::size_t most) {
+  const engine::Call call(core_->gate, timeout);
+  return core_->inbox.notifications().take(most, call.deadline());
+}
+
+int Endpoint::notification_fd() const {
+  return core_->inbox.notifications().fd();
+}
+
+std::string Endpoint::address() const {
+  return core_->endpoint.address().address;
+}
+
+Counters Endpoint::counters() const {
+  return core_->endpoint.counters();
+}
+
+void Endpoint::close() {
+  core_->close();
+}
+
+}  // namespace shardwire

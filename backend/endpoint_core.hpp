@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <stop_token>
+
+#include "backend/inbox.hpp"
+#include "engine/call.hpp"
+
+namespace shardwire::backend {
+
+/// Closes an object along with another. Destroying it waits for a close that has begun.
+using OnClose = std::stop_callback<std::function<void()>>;
+
+/// Runs `call`. The layers below call every peer a volume, which this layer's users do not know.
+void in_own_words(const std::function<void()>& call);
+
+class EndpointCore : Immovable {
+ public:
+  explicit EndpointCore(const EndpointOptions& options)
+      : endpoint(options.transport), inbox(endpoint, options.notification_bytes) {
+    endpoint.listen(net::HostPort::parse(options.listen),
+                    [this](const auto&) { return inbox.session(); });
+  }
+  ~EndpointCore() { close(); }
+
+  void close() {
+    if (gate.in_forked_child()) return;
+    gate.close();
+    std::call_once(closed_, [this] {
+      closing.request_stop();
+      inbox.close();
+      endpoint.close();
+    });
+    posts.close();
+  }
+
+  engine::Gate gate{"endpoint"};
+  std::stop_source closing;  ///< Regions and batches follow it.
+  endpoint::Endpoint endpoint;
+  Inbox inbox;
+  ThreadPool posts{"shardwire-post", 64};
+
+ private:
+  std::once_flag closed_;
+};
+
+}  // namespace shardwire::backend

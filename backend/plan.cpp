@@ -1,0 +1,240 @@
+#include "backend/plan.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "backend/delivery.hpp"
+#include "endpoint/generation.hpp"
+#include "endpoint/transfer.hpp"
+#include "layout/copies.hpp"
+
+namespace shardwire::backend {
+namespace {
+
+using endpoint::kGenerationBytes;
+using endpoint::PeerAddress;
+using endpoint::ReadItem;
+using Bound = endpoint::Batch::Bound;
+
+constexpr std::int64_t kInstantBytes = 64 * kKiB;
+constexpr std::size_t kInstantCopies = 64;
+
+/// `copy` from the remote region to the local one, with offsets in their registered memories.
+ReadItem item_for(const Pairing& pairing, StridedCopy copy) {
+  copy.source_offset += pairing.remote->offset;
+  copy.destination_offset += pairing.local.offset;
+  return {pairing.remote->region, pairing.local.memory, std::move(copy)};
+}
+
+StridedCopy reversed(StridedCopy copy) {
+  std::swap(copy.source_offset, copy.destination_offset);
+  for (auto& loop : copy.loops) std::swap(loop.source_stride, loop.destination_stride);
+  return layout::simplify(std::move(copy));
+}
+
+/// Runs `step`, which follows others that have moved `report`'s bytes.
+template <class Step>
+void after(const Report& report, const Step& step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    throw Error(error.code(), error.what(), error.partial() || report.useful_bytes > 0);
+  }
+}
+
+/// Finds out whether regions are still open, from their words.
+class OpenCheck {
+ public:
+  OpenCheck(endpoint::Endpoint& endpoint, const PeerAddress& peer,
+            const std::vector<Pairing>& pairings)
+      : endpoint_(endpoint) {
+    std::map<std::uint64_t, const Descriptor*> regions;
+    for (const Pairing& pairing : pairings) regions[pairing.remote->id] = pairing.remote.get();
+    words_ = endpoint.scratch().allocate(std::ssize(regions) * kGenerationBytes);
+    std::vector<ReadItem> items;
+    for (const auto& [id, region] : regions) {
+      const std::int64_t offset = words_.offset + (std::ssize(ids_) * kGenerationBytes);
+      items.push_back(
+          {region->word_region, words_.region, {region->word_offset, offset, kGenerationBytes}});
+      ids_.push_back(id);
+    }
+    batch_.emplace(endpoint, peer, std::move(items), Method::Auto);
+  }
+
+  void run(const Deadline& deadline) {
+    endpoint::transfer(endpoint_, std::array{&*batch_}, deadline);
+    if (std::memcmp(words_.data(), ids_.data(), ids_.size() * kGenerationBytes) == 0) return;
+    fail(ErrorCode::VersionRevoked,
+         "the endpoint at {} has closed a region, so its descriptor is stale; get a new one",
+         batch_->owner().address);
+  }
+
+ private:
+  endpoint::Endpoint& endpoint_;
+  std::vector<std::uint64_t> ids_;
+  endpoint::Block words_;
+  std::optional<endpoint::Batch> batch_;
+};
+
+class ReadPlan final : public Plan {
+ public:
+  ReadPlan(endpoint::Endpoint& endpoint, const PeerAddress& peer,
+           const std::vector<Pairing>& pairings, Method method, const Deadline& deadline)
+      : endpoint_(endpoint),
+        batch_(endpoint, peer, items_for(pairings), method),
+        open_(endpoint, peer, pairings),
+        from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
+    open_.run(deadline);
+    batch_.bind(deadline);
+    instant_ = is_small() && std::ranges::all_of(batch_.bound(), [](const Bound& bound) {
+                 return bound.link->transport->name() == "local" &&
+                        bound.route.method == Method::Direct && !bound.device.is_gpu();
+               });
+    batch_.rest();
+  }
+
+  Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
+    const bool was_instant = std::exchange(instant_, false);
+    Report report = endpoint::transfer(endpoint_, std::array{&batch_}, deadline);
+    after(report, [&] {
+      // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
+      if (from_gpu_ || report.transport.find("local") != std::string::npos) open_.run(deadline);
+      if (!notification) return;
+      messages::DeliverT request;
+      deliver(endpoint_, batch_.owner(), request, notification, deadline);
+    });
+    instant_ = was_instant && report.transport == "local" && report.method == "direct";
+    return report;
+  }
+
+  [[nodiscard]] bool is_instant() const override { return instant_; }
+
+ private:
+  static std::vector<ReadItem> items_for(const std::vector<Pairing>& pairings) {
+    std::vector<ReadItem> items;
+    for (const Pairing& pairing : pairings) {
+      for (const StridedCopy& copy : pairing.copies) items.push_back(item_for(pairing, copy));
+    }
+    return items;
+  }
+
+  [[nodiscard]] bool is_small() const {
+    return batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies;
+  }
+
+  endpoint::Endpoint& endpoint_;
+  endpoint::Batch batch_;
+  OpenCheck open_;
+  bool from_gpu_;
+  bool instant_ = false;
+};
+
+/// Long runs between hosts' memories go one-sidedly where the link can, and the rest is delivered.
+class WritePlan final : public Plan {
+ public:
+  WritePlan(endpoint::Endpoint& endpoint, PeerAddress peer, const std::vector<Pairing>& pairings,
+            Method method, const Deadline& deadline)
+      : endpoint_(endpoint), peer_(std::move(peer)) {
+    OpenCheck(endpoint, peer_, pairings).run(deadline);
+    rest_.method = static_cast<std::uint8_t>(method);
+    fallback_.method = rest_.method;
+    std::vector<ReadItem> candidates;
+    std::vector<Parcel> parcels;
+    for (const Pairing& pairing : pairings) {
+      const bool candidate = (method == Method::Auto || method == Method::Direct) &&
+                             !pairing.local_is_constant && !pairing.remote->on_gpu;
+      for (const StridedCopy& copy : pairing.copies) {
+        Parcel parcel{pairing.local.memory->id(), pairing.remote->id, copy};
+        parcel.copy.source_offset += pairing.local.offset;
+        if (candidate && !pairing.local.memory->device().is_gpu()) {
+          candidates.push_back(item_for(pairing, reversed(copy)));
+          parcels.push_back(std::move(parcel));
+        } else {
+          append_parcel(rest_, parcel);
+        }
+      }
+    }
+    choose_one_sided(std::move(candidates), parcels, method, deadline);
+    if (!rest_.sources.empty()) check_reachable();
+  }
+
+  Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
+    Report report{{.transport = "none", .method = "none"}};
+    if (one_sided_) report = write_one_sidedly(deadline);
+    if (rest_.sources.empty() && !notification) return report;
+    after(report, [&] {
+      const Report delivered = deliver(endpoint_, peer_, rest_, notification, deadline);
+      endpoint::accumulate(report, delivered);
+      report.sources.insert(report.sources.end(), delivered.sources.begin(),
+                            delivered.sources.end());
+    });
+    return report;
+  }
+
+ private:
+  /// A copy is worth writing one-sidedly if its reverse is worth reading so.
+  void choose_one_sided(std::vector<ReadItem> candidates, const std::vector<Parcel>& parcels,
+                        Method method, const Deadline& deadline) {
+    if (candidates.empty()) return;
+    endpoint::Batch reads(endpoint_, peer_, std::move(candidates), method);
+    reads.bind(deadline);
+    std::vector<ReadItem> chosen;
+    for (const Bound& bound : reads.bound()) {
+      const bool direct =
+          bound.model->writable && bound.route.method == Method::Direct && !bound.route.staged;
+      append_parcel(direct ? fallback_ : rest_, parcels[bound.item]);
+      if (direct) chosen.push_back(reads.items()[bound.item]);
+    }
+    if (chosen.empty()) return;
+    one_sided_.emplace(endpoint_, peer_, std::move(chosen), Method::Direct, endpoint::Flow::Write);
+  }
+
+  Report write_one_sidedly(const Deadline& deadline) {
+    bool touched = false;
+    try {
+      return endpoint::transfer(endpoint_, std::array{&*one_sided_}, deadline);
+    } catch (const Error& error) {
+      if (!transport::is_transport_failure(error)) throw;
+      touched = error.partial();
+    }
+    try {
+      check_reachable();
+      return deliver(endpoint_, peer_, fallback_, {}, deadline);
+    } catch (const Error& error) {
+      throw Error(error.code(), error.what(), touched || error.partial());
+    }
+  }
+
+  void check_reachable() const {
+    const PeerAddress& self = endpoint_.address();
+    if (self.host == peer_.host || !net::HostPort::parse(self.address).is_loopback()) return;
+    invalid(
+        "the endpoint at {} is on another host, and has to fetch this write from {}; give this "
+        "endpoint a `listen` address that it can reach",
+        peer_.address, self.address);
+  }
+
+  endpoint::Endpoint& endpoint_;
+  PeerAddress peer_;
+  std::optional<endpoint::Batch> one_sided_;
+  messages::DeliverT fallback_;  ///< The same copies, for when their link is down.
+  messages::DeliverT rest_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_read(endpoint::Endpoint& endpoint, const PeerAddress& peer,
+                                const std::vector<Pairing>& pairings, Method method,
+                                const Deadline& deadline) {
+  return std::make_unique<ReadPlan>(endpoint, peer, pairings, method, deadline);
+}
+
+std::unique_ptr<Plan> plan_write(endpoint::Endpoint& endpoint, const PeerAddress& peer,
+                                 const std::vector<Pairing>& pairings, Method method,
+                                 const Deadline& deadline) {
+  return std::make_unique<WritePlan>(endpoint, peer, pairings, method, deadline);
+}
+
+}  // namespace shardwire::backend

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "backend/descriptor.hpp"
+#include "backend/endpoint_core.hpp"
+#include "core/release_signal.hpp"
+
+namespace shardwire::backend {
+
+class RegionCore : Immovable {
+ public:
+  /// Memory that is `constant` is never a destination.
+  RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, std::int64_t size,
+             bool constant, const RegionOptions& options);
+  ~RegionCore() { close(); }
+
+  [[nodiscard]] const EndpointCore& endpoint() const { return *endpoint_; }
+  [[nodiscard]] const Descriptor& descriptor() const { return descriptor_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] bool constant() const { return constant_; }
+  /// Refuses a closed region.
+  [[nodiscard]] Window window() const;
+  void close();
+
+ private:
+  std::shared_ptr<endpoint::Region> register_bytes(std::byte* data, std::int64_t size,
+                                                   bool writable) const;
+
+  std::shared_ptr<EndpointCore> endpoint_;
+  std::shared_ptr<void> owner_;
+  Device device_;
+  bool constant_;
+  Descriptor descriptor_;
+  std::stop_source closing_;
+  ReleaseSignal released_;
+  endpoint::Block word_;
+  std::once_flag closed_;
+  mutable std::mutex mutex_;
+  std::optional<Window> window_;
+  std::optional<OnClose> with_endpoint_;
+};
+
+}  // namespace shardwire::backend

@@ -1,0 +1,168 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardwire/device.hpp"
+#include "shardwire/export.h"
+#include "shardwire/handle.hpp"
+#include "shardwire/options.hpp"
+#include "shardwire/report.hpp"
+#include "shardwire/strided_copy.hpp"
+
+namespace shardwire {
+
+namespace backend {
+class BatchCore;
+class EndpointCore;
+class RegionCore;
+struct Descriptor;
+}  // namespace backend
+
+inline constexpr std::int64_t kDefaultNotificationBytes = std::int64_t{16} << 20;
+
+struct EndpointOptions {
+  TransportOptions transport;
+  /// HOST:PORT, where peers reach this endpoint. Port 0 picks a free one. Peers on other hosts need
+  /// a routable HOST both to use its regions and to take its writes.
+  std::string listen = "127.0.0.1:0";
+  /// Room for notifications that have not been taken. Each counts 128 bytes more than its length.
+  std::int64_t notification_bytes = kDefaultNotificationBytes;
+};
+
+struct RegionOptions {
+  bool writable = false;  ///< Admits peers' writes.
+  /// Held until the region is closed. Without it, the caller keeps the memory alive that long.
+  std::shared_ptr<void> owner;
+};
+
+struct PrepareOptions {
+  Method method = Method::Auto;
+  Seconds timeout = kDefaultTimeout;
+};
+
+struct PostOptions {
+  /// Given to the peer once all the data has landed, and never if the transfer fails.
+  std::optional<std::string> notify;
+  Seconds timeout = kDefaultTimeout;
+  CudaStreams streams;  ///< Those that still use the local memory.
+};
+
+struct Notification {
+  std::string sender;  ///< Its `Endpoint::address`.
+  std::string message;
+
+  bool operator==(const Notification&) const = default;
+};
+
+/// Registered memory of this process. Copies refer to one region, which a batch keeps open too.
+class SHARDWIRE_API Region {
+ public:
+  /// Opaque bytes for a peer's `import_region`. They are of no use without the token.
+  [[nodiscard]] std::string descriptor() const;
+  [[nodiscard]] std::int64_t size() const;
+  [[nodiscard]] bool writable() const;
+  [[nodiscard]] Device device() const;
+  /// Closes the batches that use it. Once this returns, nothing writes to the memory and no read of
+  /// it succeeds, so it may be freed.
+  void close();
+
+ private:
+  friend class Endpoint;
+  explicit Region(std::shared_ptr<backend::RegionCore> core);
+
+  std::shared_ptr<backend::RegionCore> core_;
+};
+
+/// A peer's region, as its descriptor tells of it. It holds no resource.
+class SHARDWIRE_API RemoteRegion {
+ public:
+  [[nodiscard]] std::int64_t size() const;
+  [[nodiscard]] bool writable() const;
+  /// Its owner's `Endpoint::address`.
+  [[nodiscard]] std::string address() const;
+
+ private:
+  friend class Endpoint;
+  explicit RemoteRegion(std::shared_ptr<const backend::Descriptor> descriptor);
+
+  std::shared_ptr<const backend::Descriptor> descriptor_;
+};
+
+/// Copies between two regions. Their source is `remote` in a read, and `local` in a write.
+struct RegionCopies {
+  Region local;
+  RemoteRegion remote;
+  std::vector<StridedCopy> copies;
+};
+
+/// Transfers with one peer, checked and planned once. Copies refer to one batch, whose posts take
+/// turns. Its bytes land in no particular order.
+///
+/// A write succeeds once its bytes have landed. After a failure with `partial` set, the destination
+/// holds a mix of old and new bytes. It no longer changes, unless a write failed with PeerLost or
+/// was cut short on a NIC: only closing the region rules out late bytes then.
+class SHARDWIRE_API Batch {
+ public:
+  /// Starts the transfer in the background. Destroying the handle cancels it.
+  [[nodiscard]] Handle<Report> post(PostOptions options = {});
+  /// Like `post().wait()`, but on this thread, which saves two wake-ups.
+  Report run(const PostOptions& options = {});
+  /// Cancels its transfers and waits for them.
+  void close();
+
+ private:
+  friend class Endpoint;
+  explicit Batch(std::shared_ptr<backend::BatchCore> core);
+
+  std::shared_ptr<backend::BatchCore> core_;
+};
+
+/// The data path alone, with no registry, keys or versions. Copies refer to one endpoint, which its
+/// regions and batches keep open too.
+class SHARDWIRE_API Endpoint {
+ public:
+  explicit Endpoint(const EndpointOptions& options = {});
+
+  /// Memory of the host or a GPU. Peers that get its descriptor may read it.
+  Region register_memory(void* data, std::int64_t size, const RegionOptions& options = {});
+  /// The same, for memory that is only ever a source.
+  Region register_memory(const void* data, std::int64_t size, const RegionOptions& options = {});
+  /// Refuses a damaged descriptor. It does not contact the peer, so a stale one fails later.
+  [[nodiscard]] RemoteRegion import_region(std::string_view descriptor) const;
+
+  /// These check rights and bounds, and connect. All remote regions are of one peer.
+  Batch prepare_read(const std::vector<RegionCopies>& copies, const PrepareOptions& options = {});
+  Batch prepare_write(const std::vector<RegionCopies>& copies, const PrepareOptions& options = {});
+  Batch prepare_read(const Region& local, const RemoteRegion& remote,
+                     std::vector<StridedCopy> copies, const PrepareOptions& options = {});
+  Batch prepare_write(const Region& local, const RemoteRegion& remote,
+                      std::vector<StridedCopy> copies, const PrepareOptions& options = {});
+
+  /// A notification with no transfer. Returns once it is queued at the endpoint with that address.
+  void notify(const std::string& address, std::string_view message,
+              Seconds timeout = kDefaultTimeout);
+  /// Takes the oldest notifications. If there is none it waits up to `timeout`, and may return
+  /// none.
+  std::vector<Notification> notifications(Seconds timeout = Seconds{0},
+                                          std::size_t most = SIZE_MAX);
+  /// For poll or epoll: readable while a notification waits. Neither read nor close it.
+  [[nodiscard]] int notification_fd() const;
+
+  [[nodiscard]] std::string address() const;
+  [[nodiscard]] Counters counters() const;
+  /// Closes its regions and batches too.
+  void close();
+
+ private:
+  Batch prepare(const std::vector<RegionCopies>& copies, bool write, const PrepareOptions& options);
+
+  std::shared_ptr<backend::EndpointCore> core_;
+};
+
+}  // namespace shardwire
