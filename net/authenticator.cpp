@@ -26,6 +26,15 @@ void append(Bytes& bytes, const Value& value) {
 
 }  // namespace
 
+Bytes sign(const std::string& token, ByteSpan message) {
+  Bytes digest(kProofBytes);
+  if (HMAC(EVP_sha256(), token.data(), static_cast<int>(token.size()), message.data(),
+           message.size(), digest.data(), nullptr) == nullptr) {
+    fail(ErrorCode::System, "OpenSSL cannot compute HMAC-SHA256");
+  }
+  return digest;
+}
+
 Authenticator::Authenticator(Role role, std::string token) : role_(role), token_(std::move(token)) {
   fill_random(mine_.nonce);
 }
@@ -77,12 +86,7 @@ Bytes Authenticator::proof(Role prover) const {
   append(transcript, prover);
   append(transcript, role_ == Role::Dialer ? mine_ : theirs_);
   append(transcript, role_ == Role::Dialer ? theirs_ : mine_);
-  Bytes digest(kProofBytes);
-  if (HMAC(EVP_sha256(), token_.data(), static_cast<int>(token_.size()), transcript.data(),
-           transcript.size(), digest.data(), nullptr) == nullptr) {
-    fail(ErrorCode::System, "OpenSSL cannot compute HMAC-SHA256");
-  }
-  return digest;
+  return sign(token_, transcript);
 }
 
 }  // namespace shardwire::net

@@ -12,6 +12,9 @@ namespace shardwire::net {
 
 enum class Role : std::uint8_t { Dialer, Acceptor };
 
+/// HMAC-SHA256.
+Bytes sign(const std::string& token, ByteSpan message);
+
 /// The exchange that opens a connection, with no I/O of its own.
 ///
 /// Each end sends a greeting: "SHWR", its lowest and highest protocol version, and a nonce. The

@@ -225,12 +225,18 @@ ssize_t Connection::receive_frame() {
     const std::span bytes(reinterpret_cast<std::uint8_t*>(&header), sizeof header);
     count = receive_some(socket(), bytes.subspan(received), &message.files);
   } else if (received < kHeaderBytes + header.body_size) {
-    count = receive_some(socket(), std::span(message.body).subspan(received - kHeaderBytes));
+    // The body grows with what has arrived, so a length alone claims little memory.
+    const std::int64_t filled = received - kHeaderBytes;
+    if (filled == std::ssize(message.body)) {
+      message.body.resize(std::min<std::int64_t>(header.body_size, std::max(8 * filled, kMiB)));
+    }
+    count = receive_some(socket(), std::span(message.body).subspan(filled));
   } else {
     count = message.payload->pump(socket());
   }
   if (count <= 0) return count;
   received += count;
+  bytes_received_.fetch_add(count, std::memory_order_relaxed);
   if (received < kHeaderBytes) return count;
   if (received == kHeaderBytes) admit_frame();
   if (received - kHeaderBytes - header.body_size == header.payload_size) {
@@ -241,8 +247,10 @@ ssize_t Connection::receive_frame() {
 
 void Connection::admit_frame() {
   const FrameHeader& header = inbound_.header;
-  if (header.body_size > kMaxMessageBytes) invalid("it sent a message that is too large");
-  inbound_.message.body.resize(header.body_size);
+  if (header.body_size > kMaxMessageBytes) {
+    invalid("it sent a message of {} bytes, and the limit is {}", header.body_size,
+            kMaxMessageBytes);
+  }
   std::shared_ptr<Payload> sink;
   if (static_cast<wire::Verb>(header.verb) == wire::Verb::Reply) {
     const std::lock_guard lock(mutex_);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -93,6 +94,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   [[nodiscard]] bool closed() const;
   /// Why a Unix socket, which answers at once, could not be dialled; else 0.
   [[nodiscard]] int dial_errno() const { return closed() ? dial_errno_ : 0; }
+  /// Rises for as long as the peer is heard from, also in the middle of a long message.
+  [[nodiscard]] std::uint64_t bytes_received() const { return bytes_received_; }
   /// Only once a reply has come.
   [[nodiscard]] int socket() const { return watch_->fd(); }
 
@@ -136,6 +139,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   int dial_errno_ = 0;
   Authenticator authenticator_;
   Inbound inbound_;
+  std::atomic<std::uint64_t> bytes_received_ = 0;
 
   mutable std::mutex mutex_;
   Stage stage_ = Stage::Dialing;

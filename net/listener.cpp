@@ -1,5 +1,8 @@
 #include "net/listener.hpp"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -10,6 +13,27 @@ namespace {
 
 /// With no descriptors left the socket stays readable, and accepting at once again would spin.
 constexpr std::chrono::milliseconds kPauseAfterFailure{100};
+constexpr std::chrono::seconds kProofLimitInACrowd{1};
+
+class Refusal final : public Session {
+ public:
+  explicit Refusal(std::size_t limit) : limit_(limit) {}
+
+  void handle(wire::Verb /*verb*/, const Bytes& /*body*/, const Responder& /*to*/) override {
+    fail(ErrorCode::LimitExceeded, "it serves at most {} connections; close idle clients", limit_);
+  }
+
+ private:
+  std::size_t limit_;
+};
+
+/// Strangers must not take the descriptors that real peers and shared memory need.
+ListenerLimits within_descriptors(ListenerLimits limits) {
+  if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    limits.strangers = std::min<rlim_t>(limits.strangers, (files.rlim_cur / 4) + 1);
+  }
+  return limits;
+}
 
 }  // namespace
 
@@ -23,7 +47,7 @@ std::shared_ptr<Listener> Listener::start(const Network& network, const HostPort
 }
 
 std::shared_ptr<Listener> Listener::start(const Network& network, const SocketAddress& address,
-                                          SessionFactory sessions) {
+                                          SessionFactory sessions, ListenerLimits limits) {
   FileDescriptor socket = open_socket(address);
   const int on = 1;
   if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
@@ -31,15 +55,18 @@ std::shared_ptr<Listener> Listener::start(const Network& network, const SocketAd
       ::listen(socket.get(), SOMAXCONN) != 0) {
     fail_system("listen");
   }
-  auto listener = std::make_shared<Listener>(network, std::move(socket), std::move(sessions));
+  auto listener =
+      std::make_shared<Listener>(network, std::move(socket), std::move(sessions), limits);
   const std::lock_guard lock(listener->mutex_);
   listener->watch_->when_readable(listener->accept_handler());
   return listener;
 }
 
-Listener::Listener(Network network, FileDescriptor socket, SessionFactory sessions)
+Listener::Listener(Network network, FileDescriptor socket, SessionFactory sessions,
+                   ListenerLimits limits)
     : network_(std::move(network)),
       sessions_(std::move(sessions)),
+      limits_(within_descriptors(limits)),
       address_(SocketAddress::of_socket(socket.get())),
       watch_(std::make_unique<Watch>(*network_.reactor, std::move(socket))) {}
 
@@ -57,24 +84,60 @@ void Listener::accept_waiting() {
   const auto forget_when_closed = [weak = weak_from_this()](Connection* connection) {
     if (const auto self = weak.lock()) self->forget(connection);
   };
-  const std::lock_guard lock(mutex_);
+  const auto admit_when_proved = [weak = weak_from_this()](const auto& connection) {
+    const auto self = weak.lock();
+    return self ? self->admit(connection) : nullptr;
+  };
+  std::unique_lock lock(mutex_);
   if (!watch_) return;
-  while (FileDescriptor socket{
-      ::accept4(watch_->fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
+  int failure = 0;
+  while (failure == 0 && strangers_.size() < limits_.strangers) {
+    FileDescriptor socket{::accept4(watch_->fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+    if (!socket) {
+      failure = errno;
+      continue;
+    }
     auto connection =
-        Connection::accept(network_, std::move(socket), sessions_, forget_when_closed);
+        Connection::accept(network_, std::move(socket), admit_when_proved, forget_when_closed);
     connections_.emplace(connection.get(), connection);
+    strangers_.emplace(connection.get(), Clock::now());
     ++accepted_;
   }
-  if (errno == EAGAIN || errno == ECONNABORTED) {
+  if (failure == EAGAIN || failure == ECONNABORTED) {
     watch_->when_readable(accept_handler());
-  } else {
-    pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
+    return;
   }
+  pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
+  const auto slow = slow_strangers();
+  lock.unlock();
+  for (const auto& connection : slow) connection->close();
+  if (failure == EMFILE) {
+    warnings_.log("files", LogLevel::Warning,
+                  "cannot accept connections: too many open files; raise `ulimit -n`");
+  }
+}
+
+std::vector<std::shared_ptr<Connection>> Listener::slow_strangers() const {
+  std::vector<std::shared_ptr<Connection>> slow;
+  const auto cutoff = Clock::now() - kProofLimitInACrowd;
+  for (const auto& [connection, accepted] : strangers_) {
+    if (accepted < cutoff) slow.push_back(connections_.at(connection));
+  }
+  return slow;
+}
+
+std::shared_ptr<Session> Listener::admit(const std::shared_ptr<Connection>& connection) {
+  std::unique_lock lock(mutex_);
+  strangers_.erase(connection.get());
+  const bool full = connections_.size() - strangers_.size() > limits_.peers;
+  lock.unlock();
+  if (full) return std::make_shared<Refusal>(limits_.peers);
+  return sessions_ ? sessions_(connection) : nullptr;
 }
 
 void Listener::forget(Connection* connection) {
   std::unique_lock lock(mutex_);
+  strangers_.erase(connection);
   const auto ended = connections_.extract(connection);
   lock.unlock();
 }
@@ -85,6 +148,7 @@ void Listener::close() {
   if (watch_) ::shutdown(watch_->fd(), SHUT_RDWR);
   watch_.reset();
   pause_.reset();
+  strangers_.clear();
   const auto connections = std::exchange(connections_, {});
   lock.unlock();
   for (const auto& [key, connection] : connections) connection->close();

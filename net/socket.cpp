@@ -31,6 +31,8 @@ void tune_socket(int socket) {
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
+  // Keepalive probes stop while data is unacknowledged, and resending would take 15 minutes.
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
 }
 
 ssize_t send_some(int socket, std::span<iovec> pieces, std::span<const FileDescriptor> files) {

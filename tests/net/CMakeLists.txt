@@ -1,1 +1,1 @@
-shardwire_test(net SOURCES net_test.cpp USES shardwire_net LABELS threads)
+shardwire_test(net SOURCES net_test.cpp USES test_support LABELS threads)

@@ -1,3 +1,5 @@
+#include <malloc.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <cstdlib>
@@ -8,7 +10,9 @@
 #include "net/listener.hpp"
 #include "net/message.hpp"
 #include "net/token.hpp"
+#include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/tensors.hpp"
 
 namespace shardwire::net {
 namespace {
@@ -139,6 +143,120 @@ TEST_F(Connections, TheNextAddressIsTriedWhenOneRefuses) {
   const SocketAddress vacant = Listener::start(network, HostPort{"127.0.0.1"}, {})->address();
   const auto connection = Connection::dial(network, {vacant, listener->address()}, "the echo");
   EXPECT_EQ(connection->call(wire::Verb::Transact, {7}, deadline).body, Bytes{7});
+}
+
+/// A blocking socket that speaks whatever the test has it say.
+class RawPeer {
+ public:
+  explicit RawPeer(const SocketAddress& address) : socket_(::socket(AF_INET, SOCK_STREAM, 0)) {
+    const timeval limit{.tv_sec = 60};
+    ::setsockopt(socket_.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+    if (::connect(socket_.get(), address.get(), address.length) != 0) fail_system("connect");
+  }
+
+  void send(ByteSpan bytes) const {
+    ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  }
+  void send(const FrameHeader& header) const {
+    send({reinterpret_cast<const std::uint8_t*>(&header), sizeof header});
+  }
+  [[nodiscard]] Bytes receive(std::size_t size) const {
+    Bytes bytes(size);
+    bytes.resize(std::max<ssize_t>(::recv(socket_.get(), bytes.data(), size, MSG_WAITALL), 0));
+    return bytes;
+  }
+  /// Returns all that it sent.
+  [[nodiscard]] Bytes prove(const std::string& token) const {
+    Authenticator dialer(Role::Dialer, token);
+    Bytes sent = dialer.greeting();
+    std::ranges::copy(dialer.receive(receive(dialer.expected())), std::back_inserter(sent));
+    send(sent);
+    dialer.receive(receive(dialer.expected()));
+    return sent;
+  }
+  /// Whether the other end closes the connection, with nothing said beyond the opening exchange.
+  [[nodiscard]] bool is_dropped() const {
+    std::array<char, 73> reply{};
+    const ssize_t count = ::recv(socket_.get(), reply.data(), reply.size(), MSG_WAITALL);
+    if (count <= 0) return count == 0 || errno == ECONNRESET;
+    return count < std::ssize(reply) &&
+           (::recv(socket_.get(), reply.data(), 1, MSG_DONTWAIT) == 0 || errno == ECONNRESET);
+  }
+
+ private:
+  FileDescriptor socket_;
+};
+
+std::size_t heap_in_use() {
+  const struct mallinfo2 heap = ::mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
+TEST(Strangers, HarmNoRealReader) {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &files);
+  const TransportOptions options{.transports = {"tcp"}, .token = "secret"};
+  const Registry registry({.token = "secret"});
+  Volume volume(registry.address(), {options});
+  volume.put(test::source_part("w", {64, 64}));
+  Client reader(registry.address(), {options});
+  const auto reads_go_on = [&] {
+    return test::holds({"", reader.get("w")}, 1) &&
+           test::holds({"", Client(registry.address(), {options}).get("w")}, 1);
+  };
+
+  std::vector<RawPeer> idle;
+  for (const std::string& target : {registry.address(), volume.address()}) {
+    const SocketAddress address = resolve(HostPort::parse(target)).front();
+    const std::size_t heap_before = heap_in_use();
+    for (int i = 0; i < 500; ++i) ASSERT_EQ(idle.emplace_back(address).receive(40).size(), 40);
+    EXPECT_LT(heap_in_use(), heap_before + (500 * 5 * kKiB));
+    EXPECT_TRUE(reads_go_on());
+
+    const RawPeer wrong(address);
+    static_cast<void>(wrong.prove("wrong"));
+    const RawPeer replaying(address);
+    replaying.send(RawPeer(address).prove("secret"));
+    const RawPeer babbling(address);
+    Bytes garbage(100'000);
+    fill_random(garbage);
+    babbling.send(garbage);
+    const RawPeer boasting(address);
+    const RawPeer boasting_with_the_token(address);
+    static_cast<void>(boasting_with_the_token.prove("secret"));
+    for (const RawPeer* peer : {&boasting, &boasting, &boasting_with_the_token}) {
+      peer->send(FrameHeader{.body_size = UINT32_MAX, .verb = 2, .call = 1});
+    }
+    for (const RawPeer* peer :
+         {&wrong, &replaying, &babbling, &boasting, &boasting_with_the_token}) {
+      peer->send(FrameHeader{.verb = 2, .call = 2});
+      EXPECT_TRUE(peer->is_dropped());
+    }
+
+    // The longest length that is allowed costs little until its bytes come.
+    const RawPeer promising(address);
+    static_cast<void>(promising.prove("secret"));
+    promising.send(FrameHeader{.body_size = kMaxMessageBytes, .verb = 2, .call = 1});
+    EXPECT_TRUE(reads_go_on());
+    EXPECT_LT(heap_in_use(), heap_before + (64 * kMiB));
+  }
+  EXPECT_TRUE(std::ranges::all_of(idle, &RawPeer::is_dropped));
+  EXPECT_TRUE(reads_go_on());
+}
+
+TEST_F(Connections, ACrowdOfStrangersMakesWayAndPeersAreLimited) {
+  listener = Listener::start(network, resolve({"127.0.0.1"}).front(),
+                             [](const auto&) { return std::make_shared<Echo>(); },
+                             {.peers = 1, .strangers = 4});
+  std::vector<RawPeer> crowd;
+  while (crowd.size() < 4) crowd.emplace_back(listener->address());
+  const auto first = dial();
+  EXPECT_EQ(first->call(wire::Verb::Transact, {7}, deadline).body, Bytes{7});
+  EXPECT_TRUE(crowd.front().is_dropped());
+  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"the echo", "at most 1 connections"},
+                         [&] { dial()->call(wire::Verb::Transact, {}, deadline); }));
 }
 
 TEST(Message, ADamagedOneIsRefused) {
