@@ -5,6 +5,7 @@
 
 #include "core/mailbox.hpp"
 #include "engine/fetch.hpp"
+#include "engine/names.hpp"
 #include "engine/subscriber.hpp"
 
 namespace shardwire {
@@ -129,6 +130,9 @@ std::vector<KeyInfo> Client::list(const std::string& prefix, Seconds timeout) {
 
 bool Client::delete_key(const std::string& key, Seconds timeout) {
   const Call call(core_->gate, timeout);
+  engine::names::check(key, "key");
+  // First, so that an owner which returns meanwhile is either looked up or sees this.
+  core_->directory->forbid_return(engine::names::puts_of(key), call.deadline());
   const engine::Lookup lookup = core_->catalog.find({&key, 1}, call.deadline());
   if (const auto share = lookup.share_of(key)) {
     invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);

@@ -31,6 +31,12 @@ bool same_bytes(const layout::Footprint& left, const layout::Footprint& right) {
       std::bit_cast<const std::byte*>(right.address));
 }
 
+void check_shard_count(const std::string& key, std::size_t shards) {
+  if (shards <= kMaxShardsPerKey) return;
+  fail(ErrorCode::LimitExceeded,
+       "'{:.200}' may have {} shards; put larger ones, or delete it first", key, kMaxShardsPerKey);
+}
+
 /// Refuses two parts of a batch that could not both be right.
 void check_together(const Part& earlier, const Entry& earlier_entry, const Part& part,
                     const Entry& entry) {
@@ -49,10 +55,19 @@ void check_together(const Part& earlier, const Entry& earlier_entry, const Part&
 
 KeyStore::KeyStore(endpoint::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
                    Clock::duration patience)
-    : endpoint_(endpoint), directory_(directory), leases_(leases), patience_(patience) {}
+    : endpoint_(endpoint), directory_(directory), leases_(leases), patience_(patience) {
+  // These were deleted while the registry did not list this volume.
+  directory.when_forbidden([this](const std::vector<std::string>& record_keys) {
+    std::vector<std::uint64_t> deleted(record_keys.size());
+    std::ranges::transform(record_keys, deleted.begin(), names::publication_in);
+    withdraw(deleted, false, {});
+  });
+}
 
 void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const PutOptions& options,
                    const Deadline& deadline) {
+  std::unordered_map<std::string_view, std::size_t> shards;
+  for (const Part& part : parts) check_shard_count(part.key, ++shards[part.key]);
   std::vector<Put> puts;
   std::unordered_map<std::string_view, std::vector<std::size_t>> by_key;
   for (const Part& part : parts) {
@@ -70,6 +85,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   std::uint64_t revision = 0;
   const Existing existing = look_up(puts, revision, deadline);
   for (Put& put : puts) {
+    check_shard_count(put.part->key, existing.at(put.part->key).size() + shards.at(put.part->key));
     put.manifest.version =
         choose_put_version(put.source.entry, is_plain(*put.part), options.version,
                            existing.at(put.part->key), revision);

@@ -50,6 +50,10 @@ std::string put(std::string_view key, std::uint64_t publication) {
   return puts_of(key) + hex(publication);
 }
 
+std::uint64_t publication_in(const std::string& record_key) {
+  return std::stoull(record_key.substr(record_key.find('\0') + 1), nullptr, 16);
+}
+
 std::string shares_starting(std::string_view prefix) {
   return fmt::format("s/{}", prefix);
 }

@@ -15,6 +15,7 @@
 ///   r/NAME\0c/RANK         that run has had this rank
 ///   r/NAME\0n/RUN          RunSize of a named run
 ///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
+///   ~/k/KEY\0              the directory's note that the key was deleted
 namespace shardwire::engine::names {
 
 /// Refuses a key or share name that is empty, too long, or holds a NUL.
@@ -29,6 +30,7 @@ std::string name_in(std::string_view record_key);
 std::string puts_starting(std::string_view prefix);
 std::string puts_of(std::string_view key);
 std::string put(std::string_view key, std::uint64_t publication);
+std::uint64_t publication_in(const std::string& record_key);
 
 std::string shares_starting(std::string_view prefix);
 std::string share(std::string_view name);

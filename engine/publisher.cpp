@@ -148,8 +148,10 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
 
 void Publisher::announce_state(const record::MemberT& state, bool first, const Deadline& deadline) {
   try {
-    volume_->directory->transact({.writes = {state_record(name_, state)}}, deadline);
-    if (first) record_completion(*volume_->directory, name_, state, deadline);
+    // Training does not wait for a registry that is away.
+    volume_->directory->transact({.writes = {state_record(name_, state)}, .patient = first},
+                                 deadline);
+    run_recorded_ = run_recorded_ || record_completion(*volume_->directory, name_, state, deadline);
   } catch (const Error& error) {
     // The version is on offer, and the directory announces it again once the registry is back.
     if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
@@ -172,6 +174,7 @@ void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
         {names::pulls(name_, now.run), true, seen.revision}};
     seen = volume_->directory->transact({.reads = reads, .epoch = seen.epoch}, call.deadline());
     for (const registry::Record& record : seen.ranges.front().records) {
+      if (record.revision <= first_announced_.revision) continue;  // Restored after a restart.
       if (net::decode<record::PulledT>(record.value).version >= now.latest)
         pulled.insert(record.key);
     }

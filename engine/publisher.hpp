@@ -55,6 +55,7 @@ class Publisher : Immovable {
   std::vector<Part> fixed_parts_;
   std::shared_ptr<Binding> binding_;
   std::uint64_t announced_manifest_ = 0;
+  bool run_recorded_ = false;
   registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
   std::array<Buffer, 2> buffers_;
 

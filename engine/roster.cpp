@@ -20,10 +20,11 @@ std::uint64_t run_named(const std::string& run) {
   return id;
 }
 
-/// Erases what earlier runs left behind, if none of their members remains.
+/// Erases what earlier runs left behind, if none of their members remains. Which run completed
+/// last is kept, since the members of an older one may only be away.
 registry::Transaction clean_up(const std::string& name) {
   return {.conditions = {{names::members(name)}},
-          .erases = {{names::share(name)}, {names::newest_run(name)}, {names::pulls(name)}}};
+          .erases = {{names::newest_run(name)}, {names::pulls(name)}}};
 }
 
 void check_name_is_free(registry::Directory& directory, const std::string& name,
@@ -86,18 +87,27 @@ bool try_claim(registry::Directory& directory, const std::string& name, record::
                const Deadline& deadline) {
   const std::string newest_key = names::newest_run(name);
   const std::string claim_key = names::claim(name, state.rank);
+  // An earlier try may have succeeded though its answer was lost.
   const registry::Result roster =
-      directory.transact({.reads = {{newest_key, false}, {claim_key, false}}}, deadline);
+      directory.transact({.reads = {{newest_key, false},
+                                    {claim_key, false},
+                                    {names::state(name, state.run, state.id), false}}},
+                         deadline);
+  if (roster.ranges[2].count > 0) {
+    directory.transact({.writes = {state_record(name, state)}}, deadline);
+    return true;
+  }
   registry::Transaction claim{.conditions = {{newest_key, false, roster.ranges[0].revision},
                                              {claim_key, false, roster.ranges[1].revision}}};
   const auto open = open_run(directory, name, state, roster, deadline);
   state.run = open.value_or(random_id());
+  // Neither record is restored: without a dead rank's claim, a later job could join this run.
   if (!open) {
     const record::RunSizeT newest{.run = state.run, .world_size = state.world_size};
     claim.erases = {{names::claims(name)}};
-    claim.writes = {{newest_key, net::encode(newest), true}};
+    claim.writes = {{newest_key, net::encode(newest), true, registry::Keeper::Nobody}};
   }
-  claim.writes.push_back({claim_key, {}, true});
+  claim.writes.push_back({claim_key, {}, true, registry::Keeper::Nobody});
   claim.writes.push_back(state_record(name, state));
   return directory.transact(std::move(claim), deadline).committed;
 }
@@ -118,15 +128,25 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
     state.run = run_named(options.run);
     join_named_run(directory, name, state, deadline);
   }
+  // Should this run be superseded, its own members will tell a registry that has forgotten.
+  directory.follow(names::completed(name));
   return state;
 }
 
-void record_completion(registry::Directory& directory, const std::string& name,
+bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline) {
+  const std::string key = names::completed(name);
   // Counting first spares all but the last few ranks from reading every other's state.
   const Range manifests{.key = names::manifests(name, state.run), .count_only = true};
-  const auto announced = directory.transact({.reads = {manifests}}, deadline).ranges.front().count;
-  if (std::cmp_less(announced, state.world_size)) return;
+  registry::Result last = directory.transact({.reads = {{key, false}, manifests}}, deadline);
+  const auto last_completed = [&] {
+    const auto& records = last.ranges.front().records;
+    return records.empty() ? record::CompletedT{}
+                           : net::decode<record::CompletedT>(records.front().value);
+  };
+  if (last_completed().run == state.run && last_completed().revision >= state.since) return true;
+  if (std::cmp_less(last.ranges.back().count, state.world_size)) return false;
+
   const auto result = directory.transact({.reads = {{names::states(name, state.run)}}}, deadline);
   std::set<std::int64_t> published;
   record::CompletedT completed{.run = state.run};
@@ -135,18 +155,27 @@ void record_completion(registry::Directory& directory, const std::string& name,
     if (member.since != 0) published.insert(member.rank);
     completed.revision = std::max(completed.revision, member.since);
   }
-  if (std::ssize(published) < state.world_size) return;
+  if (std::ssize(published) < state.world_size) return false;
 
-  directory.transact({.writes = {{names::completed(name), net::encode(completed), true}}},
-                     deadline);
+  while (last_completed().revision < completed.revision) {
+    last = directory.transact(
+        {.conditions = {{key, false, last.ranges.front().revision}},
+         .writes = {{key, net::encode(completed), true, registry::Keeper::WriterAndReaders}},
+         .reads = {{key, false}}},
+        deadline);
+  }
+  return true;
 }
 
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline) {
+  directory.unfollow(names::completed(name));
   directory.submit({.erases = {{names::state(name, state.run, state.id)},
                                {names::manifest(name, state.run, state.id)}}},
                    [](const auto&, const auto&) {});
-  directory.transact(clean_up(name), deadline);
+  registry::Transaction cleaning = clean_up(name);
+  cleaning.patient = false;
+  directory.transact(std::move(cleaning), deadline);
 }
 
 }  // namespace shardwire::engine

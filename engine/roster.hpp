@@ -15,11 +15,11 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
 /// The record that holds a member's state.
 registry::Record state_record(const std::string& name, const record::MemberT& state);
 
-/// After a member's first publish: if that completed its run, notes that earlier runs are over.
-void record_completion(registry::Directory& directory, const std::string& name,
+/// After a publish: if the run is complete, notes that earlier ones are over, and returns true.
+bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline);
 
-/// Erases the member's records. The last member to leave erases the share's durable ones too.
+/// Erases the member's records. The last member to leave erases its roster and pulls too.
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline);
 

@@ -14,11 +14,13 @@ constexpr std::uint64_t kLongestWaitMs = 3'600'000;
 
 auto write_record(FlatBufferBuilder& builder, const Record& record) {
   const auto key = builder.CreateString(record.key);
-  return wire::CreateRecord(builder, key, builder.CreateVector(record.value), record.durable);
+  return wire::CreateRecord(builder, key, builder.CreateVector(record.value), record.durable,
+                            static_cast<std::uint8_t>(record.keeper), record.revision);
 }
 
 Record read_record(const wire::Record& record) {
-  return {net::read_text(record.key()), net::read_numbers(record.value()), record.durable()};
+  return {net::read_text(record.key()), net::read_numbers(record.value()), record.durable(),
+          static_cast<Keeper>(record.keeper()), record.revision()};
 }
 
 auto write_range(FlatBufferBuilder& builder, const Range& range) {
@@ -37,45 +39,58 @@ auto write_range_result(FlatBufferBuilder& builder, const RangeResult& range) {
 }
 
 RangeResult read_range_result(const wire::RangeResult& range) {
-  return {net::read_tables(range.records(), read_record), range.count(), range.revision()};
+  RangeResult result{net::read_tables(range.records(), read_record), range.count(),
+                     range.revision()};
+  for (Record& record : result.records) {
+    if (record.revision == 0) record.revision = result.revision;  // From an older registry.
+  }
+  return result;
 }
 
 }  // namespace
 
-Bytes encode(const Transaction& transaction) {
+Bytes encode(const Transaction& transaction, const wire::PresenceT* presence) {
   FlatBufferBuilder builder;
   const auto conditions = net::write_tables(builder, transaction.conditions, write_range);
   const auto erases = net::write_tables(builder, transaction.erases, write_range);
   const auto writes = net::write_tables(builder, transaction.writes, write_record);
   const auto reads = net::write_tables(builder, transaction.reads, write_range);
-  builder.Finish(
-      wire::CreateTransaction(builder, conditions, erases, writes, reads, transaction.epoch,
-                              std::chrono::ceil<milliseconds>(transaction.wait).count()));
+  const auto present = presence != nullptr ? wire::Presence::Pack(builder, presence) : 0;
+  builder.Finish(wire::CreateTransaction(
+      builder, conditions, erases, writes, reads, transaction.epoch,
+      std::chrono::ceil<milliseconds>(transaction.wait).count(), transaction.urgent, present));
   return net::finished_bytes(builder);
 }
 
-Bytes encode(const Result& result) {
+Bytes encode(const Result& result, bool resumed) {
   FlatBufferBuilder builder;
   const auto ranges = net::write_tables(builder, result.ranges, write_range_result);
   builder.Finish(wire::CreateTransactionResult(builder, result.committed, result.revision,
-                                               result.epoch, ranges));
+                                               result.epoch, ranges, resumed));
   return net::finished_bytes(builder);
 }
 
-Transaction decode_transaction(ByteSpan bytes) {
-  const auto& message = net::verified<wire::Transaction>(bytes);
+Transaction decode(const wire::Transaction& message) {
   return {.conditions = net::read_tables(message.conditions(), read_range),
           .erases = net::read_tables(message.erases(), read_range),
           .writes = net::read_tables(message.writes(), read_record),
           .reads = net::read_tables(message.reads(), read_range),
           .epoch = message.epoch(),
-          .wait = milliseconds(std::min(message.wait_ms(), kLongestWaitMs))};
+          .wait = milliseconds(std::min(message.wait_ms(), kLongestWaitMs)),
+          .urgent = message.urgent()};
+}
+
+Result decode(const wire::TransactionResult& message) {
+  return {message.committed(), message.revision(), message.epoch(),
+          net::read_tables(message.ranges(), read_range_result)};
+}
+
+Transaction decode_transaction(ByteSpan bytes) {
+  return decode(net::verified<wire::Transaction>(bytes));
 }
 
 Result decode_result(ByteSpan bytes) {
-  const auto& message = net::verified<wire::TransactionResult>(bytes);
-  return {message.committed(), message.revision(), message.epoch(),
-          net::read_tables(message.ranges(), read_range_result)};
+  return decode(net::verified<wire::TransactionResult>(bytes));
 }
 
 }  // namespace shardwire::registry

@@ -3,43 +3,79 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/fail.hpp"
 #include "core/mailbox.hpp"
+#include "core/random.hpp"
+#include "registry/ledger.hpp"
 
 namespace shardwire::registry {
 namespace {
 
 /// Bounds how long the directory keeps a wait whose caller has given up.
 constexpr std::chrono::seconds kLongestWait{30};
+/// A large range changes in bursts, and each waiter would read it again for every change.
+constexpr std::uint64_t kLargeRange = 32;
+constexpr Seconds kPausePerRecord{50e-6};
+constexpr Seconds kLongestPauseAfterChange{0.2};
+
+constexpr std::size_t kTombstonesKept = 1024;
+constexpr std::uint64_t kTombstonesPerPruning = 64;
 
 using Replies = Mailbox<std::pair<std::optional<Error>, Result>>;
 
 std::shared_ptr<Replies> start(Directory& directory, Transaction transaction) {
   auto replies = std::make_shared<Replies>();
-  directory.submit(std::move(transaction), [replies](std::optional<Error> error, Result result) {
-    replies->push({std::move(error), std::move(result)});
-  });
+  if (transaction.patient) transaction.caller = replies;
+  directory.submit(std::move(transaction),
+                   [weak = std::weak_ptr(replies)](std::optional<Error> error, Result result) {
+                     if (const auto to = weak.lock())
+                       to->push({std::move(error), std::move(result)});
+                   });
   return replies;
 }
 
 }  // namespace
 
 Result Directory::transact(Transaction transaction, const Deadline& deadline) {
-  auto [error, result] = start(*this, std::move(transaction))
-                             ->pop(deadline, "waiting for the registry at " + address());
-  if (error) throw Error(*error);
-  return std::move(result);
+  auto reply = start(*this, std::move(transaction))->try_pop(deadline);
+  if (!reply) {
+    if (const auto error = trouble()) throw in_context("no registry until the deadline", *error);
+    deadline.fail_timeout("waiting for the registry at " + address());
+  }
+  if (reply->first) throw Error(*reply->first);
+  return std::move(reply->second);
 }
 
 void Directory::await_change(std::vector<Range> reads, const Result& seen,
                              const Deadline& deadline) {
+  std::uint64_t records = 0;
   for (std::size_t i = 0; i < reads.size(); ++i) {
     reads[i].revision = seen.revision;
     reads[i].known_count = seen.ranges.at(i).count;
     reads[i].count_only = true;
+    records += reads[i].known_count;
   }
   const auto wait = std::min<Clock::duration>(deadline.remaining(), kLongestWait);
-  // A failure is news too: the caller's next read reports it, or reconnects.
+  // A failure is news too: the caller's next read reports it.
   start(*this, {.reads = std::move(reads), .epoch = seen.epoch, .wait = wait})->try_pop(deadline);
+  if (records < kLargeRange) return;
+  deadline.sleep(std::min({kPausePerRecord * static_cast<double>(records), kLongestPauseAfterChange,
+                           Seconds(deadline.remaining()) / 2}));
+}
+
+void Directory::forbid_return(const std::string& prefix, const Deadline& deadline) {
+  const std::string tombstones(kTombstones);
+  Transaction burial{.writes = {{tombstones + prefix, {}, true}}};
+  if (random_id() % kTombstonesPerPruning == 0) burial.reads = {{tombstones}};
+  Result result = transact(std::move(burial), deadline);
+  if (result.ranges.empty() || result.ranges.front().records.size() <= kTombstonesKept) return;
+
+  std::vector<Record>& oldest = result.ranges.front().records;
+  std::ranges::sort(oldest, {}, &Record::revision);
+  oldest.resize(oldest.size() - kTombstonesKept);
+  Transaction pruning;
+  for (Record& record : oldest) pruning.erases.push_back({std::move(record.key), false});
+  transact(std::move(pruning), deadline);
 }
 
 }  // namespace shardwire::registry

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/bytes.hpp"
@@ -17,10 +18,17 @@ struct Network;
 
 namespace shardwire::registry {
 
+/// Who writes a durable record again when the directory has lost its contents.
+enum class Keeper : std::uint8_t { Writer, Nobody, WriterAndReaders };
+
 struct Record {
   std::string key;
   Bytes value;
   bool durable = false;  ///< Otherwise it ends with its writer.
+  Keeper keeper = Keeper::Writer;
+  /// When it was written. A write that sets this restores a durable record: the record keeps this
+  /// revision, and gives way to a newer one.
+  std::uint64_t revision = 0;
 };
 
 /// All keys that start with `key`, or that key alone.
@@ -35,6 +43,7 @@ struct Range {
 };
 
 /// If the conditions hold, the erases and then the writes happen as one. The reads come last.
+/// On etcd, more than 128 changes or 1 MiB of them happen in several steps.
 struct Transaction {
   std::vector<Range> conditions;
   std::vector<Range> erases;
@@ -42,6 +51,12 @@ struct Transaction {
   std::vector<Range> reads;
   std::uint64_t epoch = 0;  ///< Where the reads' revisions came from. In another, they count as 0.
   Clock::duration wait{};   ///< How long to hold the reply while no read has news.
+  /// Whether `transact` waits for a registry that is away. It may then take effect twice.
+  bool patient = true;
+
+  // For the directory's own use:
+  bool urgent = false;  ///< Not held back while a registry that has just started settles.
+  std::optional<std::weak_ptr<const void>> caller;  ///< Expires when the reply is no longer wanted.
 };
 
 struct RangeResult {
@@ -58,7 +73,7 @@ struct Result {
 };
 
 /// An ordered map that processes share. It gives records no meaning, so it can be any store with
-/// sessions and watches. What a process wrote unconditionally is written again if it gets lost.
+/// sessions and watches. What a process wrote is written again if it gets lost.
 class Directory : Immovable {
  public:
   using Handler = std::function<void(std::optional<Error>, Result)>;
@@ -66,6 +81,7 @@ class Directory : Immovable {
   virtual ~Directory() = default;
 
   /// Transactions take effect in the order of these calls. `handler` must not call the directory.
+  /// While the registry is away this fails, but unconditional writes and erases are made up for.
   virtual void submit(Transaction transaction, Handler handler) = 0;
   /// The local address by which the directory is reached.
   virtual std::string local_host() = 0;
@@ -73,11 +89,23 @@ class Directory : Immovable {
   [[nodiscard]] virtual std::uint64_t requests() const = 0;
   /// Takes this process's records away.
   virtual void close() = 0;
+  /// Why the registry cannot be reached at present, if so.
+  [[nodiscard]] virtual std::optional<Error> trouble() const = 0;
+  /// Keeps reading `key` until `unfollow`, in order to be one of its keepers.
+  virtual void follow(const std::string& key) = 0;
+  virtual void unfollow(const std::string& key) = 0;
+  /// `handler` gets the keys of this process's records that `forbid_return` has ended.
+  virtual void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) = 0;
 
   Result transact(Transaction transaction, const Deadline& deadline);
   /// Returns when `reads` would no longer give `seen`, or a while has passed, or at the deadline.
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
+  /// Writers that are away will not bring back the records that they now have under `prefix`.
+  void forbid_return(const std::string& prefix, const Deadline& deadline);
 };
+
+/// Refuses an address that is neither HOST:PORT nor etcd[s]://HOST:PORT[,HOST:PORT][/PREFIX].
+void check_address(std::string_view address);
 
 /// Connects, so that a wrong address or token shows at once.
 std::shared_ptr<Directory> open_directory(const std::string& address, const net::Network& network);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/random.hpp"
 #include "net/message.hpp"
 #include "net/token.hpp"
 #include "registry/codec.hpp"
@@ -10,27 +11,46 @@
 
 namespace shardwire {
 namespace registry {
+namespace {
+
+constexpr std::chrono::milliseconds kRollCallPeriod{1000};
+
+// A registry on a chosen port may be taking another's place. Until the writers have announced
+// their records again, an answer would say that keys are missing which are not.
+constexpr std::chrono::milliseconds kSettlingAtStart{500};
+constexpr std::chrono::seconds kSettlingAfterAReturn{1};
+constexpr std::chrono::seconds kLongestSettling{5};
+
+}  // namespace
 
 class Server::ClientSession final : public net::Session {
  public:
-  explicit ClientSession(Server& server) : server_(server) {}
-  ~ClientSession() override { server_.forget(this); }
+  ClientSession(Server& server, std::weak_ptr<net::Connection> peer)
+      : connection(std::move(peer)), server_(server) {}
+  ~ClientSession() override { server_.part(*this); }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     if (verb != wire::Verb::Transact) refuse(verb);
-    server_.transact(this, decode_transaction(body), responder);
+    server_.serve(*this, body, responder);
   }
+
+  std::weak_ptr<net::Connection> connection;
+  Store::Writer writer = 0;
 
  private:
   Server& server_;
 };
 
 Server::Server(const RegistryOptions& options)
-    : network_{std::make_shared<net::Reactor>(1), net::resolve_token(options.token)},
-      listener_(net::Listener::start(
-          network_, net::HostPort::parse(options.listen),
-          [this](const auto&) { return std::make_shared<ClientSession>(*this); })),
-      address_(net::reachable(listener_->address().numeric()).text()) {}
+    : network_{std::make_shared<net::Reactor>(1), net::resolve_token(options.token)} {
+  const auto listen = net::HostPort::parse(options.listen);
+  const std::lock_guard lock(mutex_);
+  listener_ = net::Listener::start(network_, listen, [this](const auto& connection) {
+    return std::make_shared<ClientSession>(*this, connection);
+  });
+  address_ = net::reachable(listener_->address().numeric()).text();
+  if (listen.port != 0) settle(kSettlingAtStart);
+}
 
 Server::~Server() {
   close();
@@ -43,58 +63,164 @@ void Server::close() {
   {
     const std::lock_guard lock(mutex_);
     waiters_.clear();
+    waiters_by_range_.clear();
+    held_.clear();
   }
   listener_->close();
 }
 
-void Server::transact(Store::Writer client, Transaction transaction,
-                      const net::Responder& responder) {
+void Server::serve(ClientSession& session, const Bytes& body, const net::Responder& responder) {
+  const auto& message = net::verified<wire::Transaction>(body);
+  Transaction transaction = decode(message);
   const std::lock_guard lock(mutex_);
+  const wire::Presence* presence = message.presence();
+  if (session.writer == 0 && presence != nullptr) {
+    const bool resumed = admit(session, *presence);
+    responder.send({encode(store_.read(Transaction{}), resumed)});
+    return;
+  }
+  if (session.writer == 0) {
+    session.writer = random_id();
+    writers_[session.writer].session = &session;
+  }
+  const auto writer = writers_.find(session.writer);
+  if (writer == writers_.end() || writer->second.session != &session) {
+    fail(ErrorCode::PeerLost, "this session has ended");
+  }
+  if (presence != nullptr && presence->leaving()) forget(session.writer);
+  Request request{session.writer, std::move(transaction), responder};
+  if (settling_ && !request.transaction.urgent) {
+    held_.push_back(std::move(request));
+  } else {
+    transact(std::move(request));
+  }
+}
+
+/// Returns whether the writer still had a session, which this connection then takes over.
+bool Server::admit(ClientSession& session, const wire::Presence& presence) {
+  if (presence.writer() == 0) invalid("a writer needs a number");
+  const auto [entry, added] = writers_.try_emplace(presence.writer());
+  if (!added && presence.attempt() <= entry->second.attempt) {
+    fail(ErrorCode::PeerLost, "a later connection has replaced this one");
+  }
+  session.writer = presence.writer();
+  const std::uint64_t first = added ? presence.attempt() : entry->second.first_attempt;
+  entry->second = {&session, session.connection, first, presence.attempt(),
+                   presence.silence_limit_ms()};
+  if (!added) drop_requests(session.writer);
+  if (presence.welcomed() != 0 && settling_) settle(kSettlingAfterAReturn);
+  if (!roll_call_) {
+    roll_call_ = std::make_unique<net::Timer>(*network_.reactor, kRollCallPeriod,
+                                              [this] { drop_the_silent(); });
+  }
+  // The answer that opened the session may never have arrived.
+  return first <= presence.welcomed();
+}
+
+void Server::part(const ClientSession& session) {
+  const std::lock_guard lock(mutex_);
+  const auto writer = writers_.find(session.writer);
+  if (writer != writers_.end() && writer->second.session == &session) forget(session.writer);
+}
+
+void Server::forget(Store::Writer writer) {
+  writers_.erase(writer);
+  drop_requests(writer);
+  wake(store_.forget(writer));
+}
+
+void Server::drop_requests(Store::Writer writer) {
+  std::erase_if(held_, [&](const Request& request) { return request.writer == writer; });
+  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
+    const auto& [id, request] = *waiter++;
+    if (request.writer == writer) stop_waiting(id);
+  }
+}
+
+/// Counts roll calls rather than time, so that a registry which thaws does not blame its writers.
+void Server::drop_the_silent() {
+  std::vector<std::shared_ptr<net::Connection>> connections;
+  std::vector<std::shared_ptr<net::Connection>> silent;
+  std::unique_lock lock(mutex_);
+  for (auto& [id, writer] : writers_) {
+    const auto& connection = connections.emplace_back(writer.connection.lock());
+    if (!connection || writer.silence_limit_ms == 0) continue;
+    const std::uint64_t received = connection->bytes_received();
+    const bool heard = std::exchange(writer.bytes_received, received) != received;
+    writer.silent_ms = heard ? 0 : writer.silent_ms + kRollCallPeriod.count();
+    if (writer.silent_ms >= writer.silence_limit_ms) silent.push_back(connection);
+  }
+  roll_call_ = writers_.empty() ? nullptr
+                                : std::make_unique<net::Timer>(*network_.reactor, kRollCallPeriod,
+                                                               [this] { drop_the_silent(); });
+  lock.unlock();
+  for (const auto& connection : silent) connection->close();
+}
+
+void Server::settle(Clock::duration delay) {
+  const auto now = Clock::now();
+  settled_at_ = std::min(now + delay, started_ + kLongestSettling);
+  settling_ = std::make_unique<net::Timer>(*network_.reactor, settled_at_ - now, [this] {
+    const std::lock_guard lock(mutex_);
+    if (Clock::now() < settled_at_) return;
+    settling_.reset();
+    for (Request& request : std::exchange(held_, {})) transact(std::move(request));
+  });
+}
+
+void Server::transact(Request request) {
+  Transaction& transaction = request.transaction;
   Store::Keys changed;
-  const bool committed = store_.apply(transaction, client, changed);
+  const bool committed = store_.apply(transaction, request.writer, changed);
   wake(changed);
   if (!committed || transaction.wait == Clock::duration::zero() || store_.has_news(transaction)) {
-    answer(transaction, committed, responder);
+    answer(request, committed);
     return;
   }
   const std::uint64_t id = ++last_waiter_;
-  auto timer =
+  request.timer =
       std::make_unique<net::Timer>(*network_.reactor, transaction.wait, [this, id] { expire(id); });
-  waiters_.emplace(id, Waiter{client, std::move(transaction), responder, std::move(timer)});
+  for (const Range& range : transaction.reads) {
+    waiters_by_range_[{range.key, range.prefix}].insert(id);
+  }
+  waiters_.emplace(id, std::move(request));
 }
 
-void Server::forget(Store::Writer client) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(waiters_, [&](const auto& waiter) { return waiter.second.client == client; });
-  wake(store_.forget(client));
+Server::Request Server::stop_waiting(std::uint64_t waiter) {
+  const auto entry = waiters_.extract(waiter);
+  for (const Range& range : entry.mapped().transaction.reads) {
+    const auto waiting = waiters_by_range_.find({range.key, range.prefix});
+    if (waiting == waiters_by_range_.end()) continue;
+    waiting->second.erase(entry.key());
+    if (waiting->second.empty()) waiters_by_range_.erase(waiting);
+  }
+  return std::move(entry.mapped());
 }
 
 void Server::expire(std::uint64_t waiter) {
   const std::lock_guard lock(mutex_);
-  if (const auto expired = waiters_.extract(waiter)) {
-    answer(expired.mapped().transaction, true, expired.mapped().responder);
-  }
+  if (waiters_.contains(waiter)) answer(stop_waiting(waiter), true);
 }
 
 void Server::wake(const Store::Keys& changed) {
   if (changed.empty()) return;
-  const auto touched = [&](const Range& range) {
-    const auto key = changed.lower_bound(range.key);
-    return key != changed.end() && contains(range, *key);
-  };
-  std::erase_if(waiters_, [&](const auto& entry) {
-    const Waiter& waiter = entry.second;
-    if (std::ranges::none_of(waiter.transaction.reads, touched)) return false;
-    answer(waiter.transaction, true, waiter.responder);
-    return true;
-  });
+  std::set<std::uint64_t> woken;
+  for (const auto& [range, waiters] : waiters_by_range_) {
+    const auto key = changed.lower_bound(range.first);
+    if (key == changed.end() || !contains({range.first, range.second}, *key)) continue;
+    woken.insert(waiters.begin(), waiters.end());
+  }
+  for (const std::uint64_t waiter : woken) answer(stop_waiting(waiter), true);
 }
 
-void Server::answer(const Transaction& transaction, bool committed,
-                    const net::Responder& responder) {
-  Result result = store_.read(transaction);
+void Server::answer(const Request& request, bool committed) {
+  Result result = store_.read(request.transaction);
   result.committed = committed;
-  responder.send({encode(result)});
+  try {
+    request.responder.send({encode(result)});
+  } catch (const Error& too_large) {
+    request.responder.fail(too_large);
+  }
 }
 
 }  // namespace registry

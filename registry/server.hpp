@@ -3,15 +3,18 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
+#include <unordered_map>
 
 #include "core/process_bound.hpp"
 #include "net/listener.hpp"
+#include "net/wire_generated.h"
 #include "registry/store.hpp"
 #include "shardwire/registry.hpp"
 
 namespace shardwire::registry {
 
-/// Serves a Store. A connection's records go when the connection does.
+/// Serves a Store. A writer's records go when its connection closes or falls silent.
 class Server : Immovable {
  public:
   explicit Server(const RegistryOptions& options);
@@ -22,25 +25,52 @@ class Server : Immovable {
 
  private:
   class ClientSession;
-  struct Waiter {
-    Store::Writer client;
+  struct Writer {
+    const ClientSession* session = nullptr;
+    std::weak_ptr<net::Connection> connection;
+    std::uint64_t first_attempt = 0;
+    std::uint64_t attempt = 0;
+    std::uint64_t silence_limit_ms = 0;  ///< 0 for a writer that sends no heartbeats.
+    std::uint64_t silent_ms = 0;
+    std::uint64_t bytes_received = 0;
+  };
+  struct Request {
+    Store::Writer writer = 0;
     Transaction transaction;
     net::Responder responder;
     std::unique_ptr<net::Timer> timer;
   };
 
-  void transact(Store::Writer client, Transaction transaction, const net::Responder& responder);
-  void forget(Store::Writer client);
+  void serve(ClientSession& session, const Bytes& body, const net::Responder& responder);
+  bool admit(ClientSession& session, const wire::Presence& presence);
+  void part(const ClientSession& session);
+  void forget(Store::Writer writer);
+  void drop_requests(Store::Writer writer);
+  void drop_the_silent();
+  void settle(Clock::duration delay);
+
+  void transact(Request request);
+  Request stop_waiting(std::uint64_t waiter);
   void expire(std::uint64_t waiter);
   void wake(const Store::Keys& changed);
-  void answer(const Transaction& transaction, bool committed, const net::Responder& responder);
+  void answer(const Request& request, bool committed);
 
   HomeProcess home_;
   net::Network network_;
+  Clock::time_point started_ = Clock::now();
+
   std::mutex mutex_;
   Store store_;
+  std::unordered_map<Store::Writer, Writer> writers_;
+  std::unique_ptr<net::Timer> roll_call_;  ///< Only while there are writers.
+  std::unique_ptr<net::Timer> settling_;   ///< While it runs, requests are held.
+  Clock::time_point settled_at_;
+  std::vector<Request> held_;
   std::uint64_t last_waiter_ = 0;
-  std::map<std::uint64_t, Waiter> waiters_;
+  std::map<std::uint64_t, Request> waiters_;
+  /// By a range's key and whether it is a prefix. Thousands of waiters share a few ranges.
+  std::map<std::pair<std::string, bool>, std::set<std::uint64_t>> waiters_by_range_;
+
   std::shared_ptr<net::Listener> listener_;
   std::string address_;
 };

@@ -22,7 +22,7 @@ std::uint64_t first_revision() {
 Store::Store() : epoch_(random_id()), revision_(first_revision()) {}
 
 void Store::disown(const std::string& key, const Entry& entry) {
-  if (entry.writer != nullptr) keys_by_writer_[entry.writer].erase(key);
+  if (entry.writer != 0) keys_by_writer_[entry.writer].erase(key);
 }
 
 bool Store::apply(Transaction& transaction, Writer writer, Keys& changed) {
@@ -30,6 +30,7 @@ bool Store::apply(Transaction& transaction, Writer writer, Keys& changed) {
     if (read(condition, kNoRecords).revision != condition.revision) return false;
   }
   if (transaction.erases.empty() && transaction.writes.empty()) return true;
+  for (const Record& record : transaction.writes) revision_ = std::max(revision_, record.revision);
   ++revision_;
   for (const Range& range : transaction.erases) {
     const auto [first, last] = entries_in(entries_, range);
@@ -41,8 +42,10 @@ bool Store::apply(Transaction& transaction, Writer writer, Keys& changed) {
   }
   for (Record& record : transaction.writes) {
     Entry& entry = entries_[record.key];
+    if (record.revision != 0 && record.revision <= entry.first_revision) continue;
     disown(record.key, entry);
-    entry = {std::move(record.value), revision_, record.durable ? nullptr : writer};
+    entry = {std::move(record.value), revision_, record.revision != 0 ? record.revision : revision_,
+             record.durable ? 0 : writer, record.keeper};
     if (!record.durable) keys_by_writer_[writer].insert(record.key);
     changed.insert(record.key);
   }
@@ -63,8 +66,10 @@ RangeResult Store::read(const Range& range, std::uint64_t after) const {
   for (auto entry = first; entry != last; ++entry) {
     ++result.count;
     result.revision = std::max(result.revision, entry->second.revision);
-    if (entry->second.revision > after)
-      result.records.push_back({entry->first, entry->second.value});
+    if (const Entry& found = entry->second; found.revision > after) {
+      result.records.push_back(
+          {entry->first, found.value, found.writer == 0, found.keeper, found.first_revision});
+    }
   }
   return result;
 }

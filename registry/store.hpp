@@ -12,7 +12,7 @@ namespace shardwire::registry {
 /// The embedded registry's contents. It does no I/O and no locking.
 class Store {
  public:
-  using Writer = const void*;
+  using Writer = std::uint64_t;
   using Keys = std::set<std::string>;
 
   Store();
@@ -29,7 +29,9 @@ class Store {
   struct Entry {
     Bytes value;
     std::uint64_t revision = 0;
-    Writer writer = nullptr;  ///< None if durable.
+    std::uint64_t first_revision = 0;  ///< Lower if it was restored.
+    Writer writer = 0;                 ///< None if durable.
+    Keeper keeper = Keeper::Nobody;
   };
 
   [[nodiscard]] RangeResult read(const Range& range, std::uint64_t after) const;

@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "core/fail.hpp"
+#include "registry/directory.hpp"
 #include "tools/argument_values.hpp"
 #include "tools/bench/cases.hpp"
 #include "tools/commands.hpp"
@@ -31,7 +32,12 @@ CLI::Option* add(CLI::App& app, const std::string& name, const std::string& plac
 }
 
 void add_registry(CLI::App& app, std::string& registry) {
-  add(app, "--registry", "ADDR", registry, parse_address, "The registry, as HOST:PORT")->required();
+  const auto parse = [](std::string_view text) {
+    registry::check_address(text);
+    return std::string(text);
+  };
+  add(app, "--registry", "ADDR", registry, parse, "HOST:PORT, or etcd://HOST:PORT[,...]/PREFIX")
+      ->required();
 }
 
 CLI::Option* add_rank(CLI::App& app, std::int64_t& rank, const std::string& layout_option) {

@@ -264,7 +264,8 @@ TEST_F(Keys, AVolumeAnnouncesItselfToARestartedRegistry) {
   volume.put(source_part("w", {8}));
   const std::string address = registry.address();
   registry.close();
-  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {address}, [&] { client.exists("w"); }));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::PeerLost, {address}, [&] { client.exists("w", Seconds(0.5)); }));
   const Registry restarted({.listen = address});
   client.wait("w", Seconds(60));
   EXPECT_TRUE(holds({"w", client.get("w")}, 1));

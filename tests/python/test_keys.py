@@ -125,7 +125,7 @@ def test_the_engine_raises_typed_errors(registry, volume, client):
         sw.Registry(listen=registry.address)
     registry.close()
     with pytest.raises(sw.PeerLost):
-        client.keys(timeout=5)
+        client.keys(timeout=1)
 
 
 @pytest.mark.parametrize(

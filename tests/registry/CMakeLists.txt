@@ -1,1 +1,11 @@
-shardwire_test(registry SOURCES directory_test.cpp USES shardwire_registry LABELS threads)
+add_library(registry_rig STATIC etcd_server.cpp relay.cpp)
+target_link_libraries(registry_rig PUBLIC test_support)
+
+shardwire_test(registry
+  SOURCES directory_test.cpp restarts_test.cpp
+  USES registry_rig
+  LABELS threads)
+add_dependencies(registry_test test_peer)
+
+add_executable(registry_bench registry_bench.cpp)
+target_link_libraries(registry_bench PRIVATE registry_rig)

@@ -1,0 +1,150 @@
+#include "registry/etcd/keyspace.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/format.h>
+#include <openssl/crypto.h>
+
+#include "core/random.hpp"
+#include "net/authenticator.hpp"
+#include "net/message.hpp"
+#include "registry/backend.hpp"
+
+namespace shardwire::registry::etcd {
+namespace {
+
+constexpr std::size_t kSealBytes = 32;
+
+std::uint64_t microseconds_now() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
+}
+
+}  // namespace
+
+Keyspace::Keyspace(std::string prefix, std::string token, Clock::duration silence_limit)
+    : prefix_(std::move(prefix)),
+      records_(prefix_ + "records/"),
+      epoch_key_(prefix_ + "epoch"),
+      session_key_(fmt::format("{}sessions/{:016x}", prefix_, random_id())),
+      token_(std::move(token)),
+      silence_limit_(silence_limit) {}
+
+bool Keyspace::attach(std::unique_ptr<Gateway> gateway) {
+  gateway_ = std::move(gateway);
+  const Span epoch_span = Span::of_key(epoch_key_);
+  const Span session_span = Span::of_key(session_key_);
+  while (true) {
+    const TxnResult found = gateway_->commit({.gets = {{epoch_span}, {session_span}}});
+    const auto& entries = found.found.at(0).entries;
+    const std::int64_t modified = entries.empty() ? 0 : entries.front().modified;
+    const std::optional<stored::EpochT> epoch = read_epoch(found);
+    if (!epoch && !entries.empty() && !unseal(entries.front())) refuse_if_in_use();
+    const bool lease_lives = lease_ != 0 && gateway_->renew_lease(lease_);
+    if (!lease_lives) lease_ = gateway_->grant_lease(silence_limit_);
+    renewal_ = Clock::now() + silence_limit_ / kHeartbeatsPerSilenceLimit;
+    const bool resumed =
+        lease_lives && epoch && epoch->id == epoch_.id && found.found.at(1).count != 0;
+
+    Txn entering{.checks = {{epoch_span, modified}}};
+    if (epoch) {
+      epoch_ = *epoch;
+    } else {
+      const std::uint64_t base = std::max(microseconds_now(), our_revision(newest_revision_));
+      epoch_ = {.id = random_id(), .base = base};
+      entering.puts = {{epoch_key_, seal(epoch_key_, net::encode(epoch_))}};
+      entering.deletes = {Span::of_prefix(records_), Span::of_prefix(prefix_ + "values/")};
+    }
+    newest_revision_ = found.revision;
+    // An answer may get lost, and only one that came says whether records must be announced.
+    const std::int64_t lease = std::exchange(lease_, resumed ? lease_ : 0);
+    entering.puts.push_back({session_key_, seal(session_key_, {}), lease});
+    const TxnResult entered = gateway_->commit(entering);
+    if (!entered.succeeded) continue;
+    lease_ = lease;
+    fence_ = {{epoch_span, epoch ? modified : entered.revision}, {session_span, entered.revision}};
+    return resumed;
+  }
+}
+
+std::optional<stored::EpochT> Keyspace::read_epoch(const TxnResult& result) const {
+  const auto& entries = result.found.at(0).entries;
+  const std::optional<Bytes> payload = entries.empty() ? std::nullopt : unseal(entries.front());
+  if (!payload) return {};
+  const auto epoch = net::decode<stored::EpochT>(*payload);
+  const bool restored_from_a_backup = epoch.id == epoch_.id && result.revision < newest_revision_;
+  return restored_from_a_backup ? std::nullopt : std::optional(epoch);
+}
+
+/// A prefix that another token has left behind is taken over, but not from living processes.
+void Keyspace::refuse_if_in_use() {
+  const TxnResult result = gateway_->commit({.gets = {{Span::of_prefix(prefix_ + "sessions/")}}});
+  const auto& sessions = result.found.at(0).entries;
+  const auto is_ours = [this](const KeyValue& entry) { return unseal(entry).has_value(); };
+  if (sessions.empty() || std::ranges::any_of(sessions, is_ours)) return;
+  fail(ErrorCode::AuthFailed,
+       "'{}' is in use with another token; give every process the same SHARDWIRE_TOKEN, or use "
+       "another prefix",
+       prefix_);
+}
+
+Clock::time_point Keyspace::keep_alive() {
+  if (Clock::now() < renewal_) return renewal_;
+  if (!gateway_->renew_lease(lease_)) fail(ErrorCode::PeerLost, "our lease has expired");
+  renewal_ = Clock::now() + silence_limit_ / kHeartbeatsPerSilenceLimit;
+  return renewal_;
+}
+
+void Keyspace::leave() {
+  if (gateway_ && lease_ != 0) gateway_->revoke_lease(lease_);
+}
+
+TxnResult Keyspace::commit(Txn txn) {
+  keep_alive();
+  const bool conditional = !txn.checks.empty();
+  txn.checks.insert(txn.checks.end(), fence_.begin(), fence_.end());
+  TxnResult result = gateway_->commit(txn);
+  if (!result.succeeded && !conditional) fail(ErrorCode::PeerLost, "our session has ended");
+  newest_revision_ = result.revision;
+  return result;
+}
+
+std::string Keyspace::key_in(const std::string& record_key) const {
+  return record_key.substr(records_.size());
+}
+
+Span Keyspace::span(const Range& range) const {
+  return (range.prefix ? Span::of_prefix : Span::of_key)(record_key(range.key));
+}
+
+std::string Keyspace::pieces(ByteSpan digest) const {
+  return fmt::format("{}values/{:02x}/", prefix_, fmt::join(digest, ""));
+}
+
+std::string Keyspace::piece(ByteSpan digest, std::size_t index) const {
+  return pieces(digest) + std::to_string(index);
+}
+
+Bytes Keyspace::digest(const std::string& key, ByteSpan value) const {
+  const std::uint64_t epoch = key.starts_with(records_) ? epoch_.id : 0;
+  const std::string context = fmt::format("shardwire etcd {} {} {}", epoch, key.size(), key);
+  Bytes message(context.begin(), context.end());
+  message.insert(message.end(), value.begin(), value.end());
+  return net::sign(token_, message);
+}
+
+std::string Keyspace::seal(const std::string& key, const Bytes& payload) const {
+  const Bytes seal = digest(key, payload);
+  return std::string(seal.begin(), seal.end()).append(payload.begin(), payload.end());
+}
+
+std::optional<Bytes> Keyspace::unseal(const KeyValue& entry) const {
+  if (entry.value.size() < kSealBytes) return {};
+  Bytes payload(entry.value.begin() + kSealBytes, entry.value.end());
+  const Bytes wanted = digest(entry.key, payload);
+  if (CRYPTO_memcmp(wanted.data(), entry.value.data(), kSealBytes) != 0) return {};
+  return payload;
+}
+
+}  // namespace shardwire::registry::etcd

@@ -1,0 +1,118 @@
+#include "registry/ledger.hpp"
+
+#include <algorithm>
+
+#include "registry/ranges.hpp"
+
+namespace shardwire::registry {
+namespace {
+
+/// A process that lives for months restores its newest durable records only.
+constexpr std::size_t kKeptRecords = 1024;
+
+}  // namespace
+
+void Ledger::note_changes(const Transaction& transaction, std::uint64_t revision) {
+  for (const Range& range : transaction.erases) {
+    for (auto* records : {&own_, &kept_}) {
+      const auto [first, last] = entries_in(*records, range);
+      records->erase(first, last);
+    }
+  }
+  for (const Record& record : transaction.writes) {
+    own_.erase(record.key);
+    kept_.erase(record.key);
+    if (!record.durable) {
+      own_.emplace(record.key, record).first->second.revision = revision;
+    } else if (record.keeper != Keeper::Nobody) {
+      keep(record, revision);
+    }
+  }
+}
+
+void Ledger::note_reads(const Result& result) {
+  for (const RangeResult& range : result.ranges) {
+    for (const Record& record : range.records) {
+      if (!record.durable || record.keeper != Keeper::WriterAndReaders) continue;
+      const auto kept = kept_.find(record.key);
+      if (kept == kept_.end() || kept->second.revision < record.revision) {
+        keep(record, record.revision);
+      }
+    }
+  }
+}
+
+void Ledger::keep(const Record& record, std::uint64_t revision) {
+  kept_.insert_or_assign(record.key, record).first->second.revision = revision;
+  if (kept_.size() <= 2 * kKeptRecords) return;
+  const auto worth = [](const Record& kept) { return std::pair(kept.keeper, kept.revision); };
+  std::vector<const Record*> ranked;
+  ranked.reserve(kept_.size());
+  for (const auto& [key, kept] : kept_) ranked.push_back(&kept);
+  std::ranges::sort(ranked, {}, [&](const Record* kept) { return worth(*kept); });
+  ranked.resize(ranked.size() - kKeptRecords);
+  for (const Record* kept : ranked) {
+    doubted_.erase(kept->key);
+    kept_.erase(kept_.find(kept->key));
+  }
+}
+
+void Ledger::note_failure(const Transaction& transaction) {
+  for (const Record& record : transaction.writes) {
+    if (!record.durable) doubted_.insert(record.key);
+  }
+}
+
+void Ledger::note_doubt(const Transaction& transaction, std::uint64_t revision) {
+  note_failure(transaction);
+  if (!transaction.conditions.empty()) return;
+  for (const Record& record : transaction.writes) {
+    if (record.keeper != Keeper::Nobody) doubted_.insert(record.key);
+  }
+  for (const Range& range : transaction.erases) {
+    const auto [first, last] = entries_in(own_, range);
+    for (auto entry = first; entry != last; ++entry) doubted_.insert(entry->first);
+  }
+  note_changes(transaction, revision);
+}
+
+void Ledger::doubt_own() {
+  for (const auto& [key, record] : own_) doubted_.insert(key);
+}
+
+void Ledger::doubt_kept() {
+  for (const auto& [key, record] : kept_) doubted_.insert(key);
+}
+
+Transaction Ledger::announcement() const {
+  Transaction announcement{.urgent = true};
+  for (const std::string& key : doubted_) {
+    if (const auto own = own_.find(key); own != own_.end()) {
+      announcement.writes.push_back({key, own->second.value});
+    } else if (const auto kept = kept_.find(key); kept != kept_.end()) {
+      announcement.writes.push_back(kept->second);
+    } else {
+      announcement.erases.push_back({key, false});
+    }
+  }
+  return announcement;
+}
+
+std::vector<std::string> Ledger::bury(std::span<const Record> tombstones) {
+  std::vector<std::string> buried;
+  for (const Record& tombstone : tombstones) {
+    auto [entry, last] = entries_in(own_, {tombstone.key.substr(kTombstones.size())});
+    while (entry != last) {
+      if (entry->second.revision >= tombstone.revision) {
+        ++entry;
+        continue;
+      }
+      buried.push_back(entry->first);
+      doubted_.insert(entry->first);
+      entry = own_.erase(entry);
+    }
+  }
+  return buried;
+}
+
+}  // namespace shardwire::registry

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "registry/directory.hpp"
+
+namespace shardwire::registry {
+
+/// A tombstone's key is this, and then the prefix under which older records must not return.
+inline constexpr std::string_view kTombstones = "~/";
+
+/// The records that one process answers for, and which of them the registry may lack.
+class Ledger {
+ public:
+  /// For a transaction that was committed at `revision`.
+  void note_changes(const Transaction& transaction, std::uint64_t revision);
+  void note_reads(const Result& result);
+  /// For a transaction that may or may not have arrived, and will not be sent again.
+  void note_doubt(const Transaction& transaction, std::uint64_t revision);
+  /// For one whose caller takes it as failed, so that whatever it wrote is erased again.
+  void note_failure(const Transaction& transaction);
+  void doubt_own();
+  void doubt_kept();
+
+  /// What would settle all doubts.
+  [[nodiscard]] Transaction announcement() const;
+  void announced() { doubted_.clear(); }
+  [[nodiscard]] bool has_own() const { return !own_.empty(); }
+  /// Drops its own records that are older than a tombstone, and returns their keys.
+  std::vector<std::string> bury(std::span<const Record> tombstones);
+
+ private:
+  void keep(const Record& record, std::uint64_t revision);
+
+  std::map<std::string, Record> own_;   ///< These end with the session.
+  std::map<std::string, Record> kept_;  ///< Durable.
+  std::set<std::string> doubted_;
+};
+
+}  // namespace shardwire::registry

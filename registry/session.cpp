@@ -1,0 +1,341 @@
+// The Directory on any back end: it connects again, announces again, and sends again.
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/random.hpp"
+#include "net/connection.hpp"
+#include "registry/backend.hpp"
+#include "registry/etcd/settings.hpp"
+#include "registry/ledger.hpp"
+
+namespace shardwire::registry {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Seconds kOpenLimit{30};
+constexpr Clock::duration kFirstPause = 10ms;
+/// A restarted registry holds reads back for longer than this, so that everybody is there again.
+constexpr Clock::duration kLongestPause = 250ms;
+/// A connection that lasts this long was no failed attempt.
+constexpr Clock::duration kSteadyConnection = 1s;
+constexpr Clock::duration kFollowingWait = 60s;
+
+Clock::duration silence_limit() {
+  const char* setting = std::getenv("SHARDWIRE_SILENCE_LIMIT");
+  const std::string_view text = setting != nullptr && *setting != '\0' ? setting : "10";
+  int seconds = 0;
+  const auto parsed = std::from_chars(text.data(), text.data() + text.size(), seconds);
+  if (parsed.ptr != text.data() + text.size() || seconds < 2 || seconds > 86'400) {
+    invalid("SHARDWIRE_SILENCE_LIMIT must be whole seconds from 2 to 86400, not '{}'", text);
+  }
+  return std::chrono::seconds(seconds);
+}
+
+class SessionDirectory final : public Directory, Backend::Observer {
+ public:
+  SessionDirectory(const std::string& address, const std::string& token)
+      : address_(address),
+        backend_((etcd::is_address(address) ? make_etcd_backend : make_server_backend)(
+            {address, token, silence_limit()}, *this)) {}
+  ~SessionDirectory() override { close(); }
+
+  void open() {
+    const Deadline deadline(kOpenLimit);
+    std::unique_lock lock(mutex_);
+    backend_->connect({});
+    deadline.wait(
+        first_attempt_ended_, lock, [this] { return epoch_ != 0 || trouble_; },
+        "waiting for the registry at " + address_);
+    if (epoch_ == 0) throw Error(trouble_->code(), trouble_->what());
+  }
+
+  void submit(Transaction transaction, Handler handler) override {
+    ++requests_;
+    Deferred deferred;
+    const std::lock_guard lock(mutex_);
+    if (stage_ == Stage::Closed) {
+      deferred.fail(std::move(handler), closed_error());
+      return;
+    }
+    enqueue(std::move(transaction), std::move(handler));
+    if (stage_ == Stage::Away && failures_ > 1) give_up(false, deferred);
+  }
+
+  std::string local_host() override {
+    const std::lock_guard lock(mutex_);
+    return local_host_;
+  }
+
+  [[nodiscard]] std::string address() const override { return address_; }
+  [[nodiscard]] std::uint64_t requests() const override { return requests_; }
+
+  [[nodiscard]] std::optional<Error> trouble() const override {
+    const std::lock_guard lock(mutex_);
+    if (!trouble_) return {};
+    return Error(trouble_->code(), trouble_->what());
+  }
+
+  void follow(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    const auto [entry, added] = followed_.try_emplace(key);
+    entry->second.push_back(added ? std::make_shared<int>() : entry->second.front());
+    if (added && stage_ == Stage::Present) await_news(key, {});
+  }
+
+  void unfollow(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    const auto entry = followed_.find(key);
+    if (entry == followed_.end()) return;
+    entry->second.pop_back();
+    if (entry->second.empty()) followed_.erase(entry);
+  }
+
+  void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) override {
+    const std::lock_guard lock(mutex_);
+    when_forbidden_ = std::move(handler);
+  }
+
+  void close() override {
+    Deferred deferred;
+    std::unique_lock lock(mutex_);
+    if (stage_ == Stage::Closed) return;
+    const bool awaited = std::exchange(stage_, Stage::Closed) != Stage::Away && ledger_.has_own();
+    for (auto& [id, request] : std::exchange(pending_, {})) {
+      deferred.fail(std::move(request.handler), closed_error());
+    }
+    errands_.clear();
+    lock.unlock();
+    backend_->close(awaited);
+  }
+
+ private:
+  enum class Stage : std::uint8_t { Away, Returning, Present, Closed };
+  struct Request {
+    std::shared_ptr<const Transaction> transaction;
+    Handler handler;  ///< None once it has been told of a failure.
+  };
+
+  /// Calls out when it is destroyed, which is after the mutex has been released.
+  class Deferred : shardwire::Immovable {
+   public:
+    ~Deferred() {
+      for (const auto& call : calls_) call();
+    }
+    void add(std::function<void()> call) { calls_.push_back(std::move(call)); }
+    void log(LogLevel level, std::string message) {
+      add([level, message = std::move(message)] { shardwire::log(level, message); });
+    }
+    void fail(Handler handler, const Error& error) {
+      if (!handler) return;
+      // Copies of an exception share their text, and other threads get a text of their own.
+      add([handler = std::move(handler), code = error.code(), text = std::string(error.what())] {
+        handler(Error(code, text), {});
+      });
+    }
+
+   private:
+    std::vector<std::function<void()>> calls_;
+  };
+  /// What follows a request of the directory's own. It runs with the mutex held.
+  using Errand = std::function<void(const Result&, Deferred&)>;
+
+  static Error closed_error() { return {ErrorCode::Cancelled, "the connection was closed"}; }
+
+  void enqueue(Transaction transaction, Handler handler) {
+    const auto shared = std::make_shared<const Transaction>(std::move(transaction));
+    pending_.emplace(++last_request_, Request{shared, std::move(handler)});
+    if (stage_ == Stage::Present) backend_->send(last_request_, shared);
+  }
+
+  void run_errand(Transaction transaction, Errand then) {
+    errands_.emplace(++last_request_, std::move(then));
+    backend_->send(last_request_, std::make_shared<const Transaction>(std::move(transaction)));
+  }
+
+  void opened(const Backend::Welcome& welcome) override {
+    Deferred deferred;
+    const std::lock_guard lock(mutex_);
+    if (stage_ == Stage::Closed) return;
+    if (trouble_) deferred.log(LogLevel::Info, "back at the registry at " + address_);
+    trouble_.reset();
+    opened_at_ = Clock::now();
+    local_host_ = welcome.local_host;
+    if (!welcome.resumed) ledger_.doubt_own();
+    if (std::exchange(epoch_, welcome.epoch) != welcome.epoch) ledger_.doubt_kept();
+    first_attempt_ended_.notify_all();
+    may_have_missed_deletes_ = may_have_missed_deletes_ || (!welcome.resumed && ledger_.has_own());
+    if (!may_have_missed_deletes_) {
+      announce();
+      return;
+    }
+    stage_ = Stage::Returning;
+    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true},
+               [this](const Result& result, Deferred& later) {
+                 bury(result, later);
+                 announce();
+               });
+  }
+
+  void announce() {
+    stage_ = Stage::Present;
+    if (Transaction all = ledger_.announcement(); !all.writes.empty() || !all.erases.empty()) {
+      run_errand(std::move(all), [this](const Result&, Deferred&) { ledger_.announced(); });
+    }
+    if (may_have_missed_deletes_) {
+      // Until the announcement arrives, a delete can still overlook this process.
+      run_errand({.reads = {{std::string(kTombstones)}}},
+                 [this](const Result& result, Deferred& later) {
+                   may_have_missed_deletes_ = false;
+                   Transaction burial;
+                   for (std::string& key : bury(result, later))
+                     burial.erases.push_back({std::move(key), false});
+                   if (!burial.erases.empty()) enqueue(std::move(burial), {});
+                 });
+    }
+    for (const auto& [id, request] : pending_) backend_->send(id, request.transaction);
+    for (const auto& [key, followers] : followed_) await_news(key, {});
+  }
+
+  std::vector<std::string> bury(const Result& tombstones, Deferred& deferred) {
+    std::vector<std::string> keys = ledger_.bury(tombstones.ranges.at(0).records);
+    if (!keys.empty() && when_forbidden_) {
+      deferred.add([handler = when_forbidden_, keys] { handler(keys); });
+    }
+    return keys;
+  }
+
+  void await_news(const std::string& key, const Result& seen) {
+    const std::weak_ptr<const void> followers = followed_.at(key).front();
+    const std::uint64_t count = seen.ranges.empty() ? 0 : seen.ranges.front().count;
+    run_errand({.reads = {{key, false, seen.revision, count}},
+                .epoch = epoch_,
+                .wait = kFollowingWait,
+                .caller = followers},
+               [this, key, followers](const Result& result, Deferred&) {
+                 if (!followers.expired()) await_news(key, result);
+               });
+  }
+
+  void answered(std::uint64_t request, std::optional<Error> error, Result result) override {
+    Deferred deferred;
+    std::unique_lock lock(mutex_);
+    if (!error) {
+      revision_ = result.revision;
+      ledger_.note_reads(result);
+    }
+    if (const auto errand = errands_.extract(request)) {
+      if (error) {
+        retreat(*error, deferred);
+      } else {
+        errand.mapped()(result, deferred);
+      }
+    } else if (const auto entry = pending_.extract(request)) {
+      const auto& [transaction, handler] = entry.mapped();
+      if (error) {
+        ledger_.note_failure(*transaction);
+      } else if (result.committed) {
+        ledger_.note_changes(*transaction, result.revision);
+      }
+      lock.unlock();
+      if (handler) handler(std::move(error), std::move(result));
+    }
+  }
+
+  void lost(const Error& error) override {
+    Deferred deferred;
+    const std::lock_guard lock(mutex_);
+    retreat(error, deferred);
+  }
+
+  void retreat(const Error& error, Deferred& deferred) {
+    if (stage_ == Stage::Closed) return;
+    trouble_.emplace(error.code(), error.what());
+    first_attempt_ended_.notify_all();
+    if (epoch_ == 0) return;
+    if (stage_ != Stage::Away && Clock::now() - opened_at_ > kSteadyConnection) failures_ = 0;
+    stage_ = Stage::Away;
+    errands_.clear();
+    // The first attempt comes at once, and even impatient requests wait for it.
+    const bool refused = error.code() != ErrorCode::PeerLost;
+    if (++failures_ > 1 || refused) give_up(refused, deferred);
+    if (failures_ == 2) deferred.log(LogLevel::Warning, fmt::format("{}; trying on", error.what()));
+    const auto pause =
+        std::min(kFirstPause * ((1 << std::min(failures_ - 1, 10)) - 1), kLongestPause);
+    failures_ = std::min(failures_, 1000);
+    const auto jitter = pause * static_cast<int>(random_id() % 50) / 100;
+    backend_->connect(refused ? kSteadyConnection : pause - jitter);
+  }
+
+  /// Fails the requests that nobody waits for. Their changes move to the ledger, in their order.
+  void give_up(bool on_all, Deferred& deferred) {
+    bool behind_a_change = false;
+    for (auto entry = pending_.begin(); entry != pending_.end();) {
+      auto& [transaction, handler] = entry->second;
+      const bool changes = !transaction->writes.empty() || !transaction->erases.empty();
+      const bool awaited = !on_all && transaction->caller && !is_abandoned(*transaction);
+      if (!awaited) deferred.fail(std::exchange(handler, nullptr), *trouble_);
+      if (awaited || (changes && behind_a_change)) {
+        behind_a_change = behind_a_change || changes;
+        ++entry;
+      } else {
+        ledger_.note_doubt(*transaction, revision_ + 1);
+        entry = pending_.erase(entry);
+      }
+    }
+  }
+
+  std::string address_;
+  std::atomic<std::uint64_t> requests_ = 0;
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any first_attempt_ended_;
+  Stage stage_ = Stage::Away;
+  std::optional<Error> trouble_;
+  int failures_ = 0;
+  Clock::time_point opened_at_;
+  std::string local_host_;
+  std::uint64_t epoch_ = 0;  ///< 0 until a registry has answered.
+  std::uint64_t revision_ = 0;
+  bool may_have_missed_deletes_ = false;
+  Ledger ledger_;
+  std::uint64_t last_request_ = 0;
+  std::map<std::uint64_t, Request> pending_;
+  std::map<std::uint64_t, Errand> errands_;
+  /// Each follower of a key holds the same token, so it expires with the last of them.
+  std::map<std::string, std::vector<std::shared_ptr<const void>>> followed_;
+  std::function<void(const std::vector<std::string>&)> when_forbidden_;
+
+  std::unique_ptr<Backend> backend_;
+};
+
+}  // namespace
+
+void check_address(std::string_view address) {
+  if (etcd::is_address(address)) {
+    etcd::parse_address(address);
+  } else if (address.find("://") != std::string_view::npos) {
+    fail(
+        ErrorCode::Unsupported,
+        "a registry's address cannot start with '{}://'; give HOST:PORT or etcd://HOST:PORT/PREFIX",
+        address.substr(0, address.find("://")));
+  } else {
+    net::HostPort::parse(address);
+  }
+}
+
+std::shared_ptr<Directory> open_directory(const std::string& address, const net::Network& network) {
+  check_address(address);
+  auto directory = std::make_shared<SessionDirectory>(address, network.token);
+  directory->open();
+  return directory;
+}
+
+}  // namespace shardwire::registry
