@@ -26,3 +26,7 @@ find_sources() {
   (cd "$root" && find . \( -path ./build -o -path ./dist -o -name '.?*' ! -name .ci \) -prune \
     -o -type f \( "$@" \) -printf '%P\0')
 }
+
+find_native_sources() {
+  find_sources -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.c' -o -name '*.h'
+}

@@ -1,0 +1,84 @@
+"""tidy.py BUILD FILE...: runs clang-tidy on the sources, and exits with 1 if it finds anything.
+
+Nearly all of clang-tidy's time goes into the headers that a source includes. So sources with the
+same flags are first checked joined into one file, and only those with findings then by themselves.
+"""
+
+import bisect
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TIDY = ["clang-tidy-19", "--quiet", f"--config-file={Path(__file__).parent.parent / '.clang-tidy'}"]
+MOST_JOINED = 16
+
+
+def flags_by_source(build: Path) -> dict[Path, tuple[str, ...]]:
+    flags = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        words = shlex.split(entry["command"])
+        flags[Path(entry["file"])] = tuple(words[1 : words.index("-o")])
+    return flags
+
+
+def suspects_among(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
+    first_lines = []
+    text = ""
+    for source in sources:
+        first_lines.append(text.count("\n") + 1)
+        text += source.read_text()
+    with tempfile.NamedTemporaryFile("w", suffix=sources[0].suffix) as joined:
+        joined.write(text)
+        joined.flush()
+        # clang-format removes an include that one source repeats.
+        command = [*TIDY, "--checks=-readability-duplicate-include", joined.name, "--", *flags]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        return []
+    places = re.findall(r"^(\S+):(\d+):\d+: error: ", result.stdout, re.MULTILINE)
+    in_headers = any(path != joined.name for path, _ in places)
+    # After a compiler error, such as two sources using one name, the checks are incomplete.
+    if not places or in_headers or "clang-diagnostic-error" in result.stdout:
+        return sources
+    return sorted({sources[bisect.bisect(first_lines, int(line)) - 1] for _, line in places})
+
+
+def passes(build: Path, source: Path) -> bool:
+    command = [*TIDY, "-p", str(build), str(source)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    build = Path(sys.argv[1])
+    flags = flags_by_source(build)
+    alone = []
+    alike = defaultdict(list)
+    for source in sorted(Path(name).resolve() for name in sys.argv[2:]):
+        (alike[flags[source]] if source in flags else alone).append(source)
+    batches = []
+    for same_flags, sources in alike.items():
+        for start in range(0, len(sources), MOST_JOINED):
+            batch = sources[start : start + MOST_JOINED]
+            if len(batch) == 1:
+                alone += batch
+            else:
+                batches.append((batch, same_flags))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for suspects in pool.map(lambda batch: suspects_among(*batch), batches):
+            alone += suspects
+        results = list(pool.map(lambda source: passes(build, source), alone))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
