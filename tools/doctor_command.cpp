@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "endpoint/transports.hpp"
+#include "gpu/devices.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
 #include "tools/pattern.hpp"
@@ -73,6 +74,37 @@ void show(const Finding& finding, bool json) {
   for (const std::string& port : finding.ports) print(fmt::format("{:<8} {}\n", "", port));
 }
 
+/// How verbs would reach each GPU, if there are any.
+void show_gpus(const std::vector<std::string>& devices, bool json) {
+  std::vector<gpu::DeviceFacts> gpus;
+  try {
+    gpus = gpu::devices();
+  } catch (const Error& error) {
+    if (!json) print(fmt::format("{:<8} none: {}\n", "gpu", printable(error.what())));
+  }
+  for (const gpu::DeviceFacts& facts : gpus) {
+    const std::string device = to_string(facts.device);
+    bool direct = false;
+    std::string path;
+    try {
+      path = verbs::describe_gpu_path(devices, facts.device);
+      direct = true;
+    } catch (const Error& error) {
+      path = fmt::format("staged through pinned host memory: {}", error.what());
+    }
+    if (json) {
+      Record()
+          .add("gpu", device)
+          .add("name", facts.name)
+          .add("gpu_direct", direct)
+          .add("path", path)
+          .print();
+    } else {
+      print(fmt::format("{:<8} {} to other hosts: {}\n", device, facts.name, printable(path)));
+    }
+  }
+}
+
 void show_memlock(bool json) {
   rlimit limit{};
   if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0) fail_system("read the locked-memory limit");
@@ -105,6 +137,7 @@ void execute(const DoctorCommand& command) {
     if (!finding.works) broken.push_back(transport);
   }
   show_memlock(command.json);
+  show_gpus(command.transport.devices, command.json);
   const bool devices_fail =
       !command.transport.devices.empty() && std::ranges::count(broken, "verbs") > 0;
   if (devices_fail || (named ? !broken.empty() : broken.size() == transports.size())) {

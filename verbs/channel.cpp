@@ -1,6 +1,7 @@
 #include "verbs/channel.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -8,6 +9,25 @@
 #include "verbs/wire.hpp"
 
 namespace shardwire::verbs {
+namespace {
+
+constexpr int kJobsForEachLane = 2;
+
+// A GPU's link is no faster than one NIC, so further NICs would only load the links between them.
+// Host memory can feed them all: a far one takes a job once the near ones have twice its backlog.
+auto lane_cost(const Lane& lane, const transport::Segment& segment) {
+  unsigned from_gpus = 0;
+  unsigned from_hosts = 0;
+  const auto add = [&](const RegionKeys& memory, std::uint32_t device) {
+    (memory.on_gpu ? from_gpus : from_hosts) += static_cast<unsigned>(memory.distance(device));
+  };
+  add(static_cast<const PeerMemory*>(segment.source)->keys(), lane.rules().remote_device);
+  add(static_cast<const PinnedMemory*>(segment.destination)->remote_keys(),
+      lane.rules().local_device);
+  return std::tuple(!lane.healthy(), from_gpus, (lane.backlog() + 1) << from_hosts, from_hosts);
+}
+
+}  // namespace
 
 StripedChannel::StripedChannel(std::string peer, std::uint64_t owner,
                                std::vector<PortAddress> owner_ports,
@@ -17,6 +37,7 @@ StripedChannel::StripedChannel(std::string peer, std::uint64_t owner,
       owner_ports_(std::move(owner_ports)),
       lanes_(std::move(lanes)) {
   model_.scatter_entries = std::ranges::min(lanes_, {}, &Lane::scatter_entries)->scatter_entries();
+  model_.window = std::max(model_.window, kJobsForEachLane * static_cast<int>(lanes_.size()));
   // Reconnecting makes the owner drop all its queue pairs, so the good lanes would go unanswered.
   for (const auto& lane : lanes_) lane->tie_to(lanes_);
 }
@@ -39,7 +60,7 @@ std::vector<std::shared_ptr<transport::RemoteMemory>> StripedChannel::import(
 
 transport::JobId StripedChannel::read(transport::Job job) {
   const std::uint64_t turn = ++jobs_;
-  const std::size_t index = least_busy_lane(turn);
+  const std::size_t index = best_lane(job, turn);
   const transport::JobId id = (turn * lanes_.size()) + index;
   // Once the job has ended, another thread may destroy this channel.
   const std::shared_ptr<Lane> lane = lanes_[index];
@@ -56,14 +77,16 @@ bool StripedChannel::healthy() const {
   return std::ranges::all_of(lanes_, &Lane::healthy);
 }
 
-std::size_t StripedChannel::least_busy_lane(std::uint64_t turn) const {
-  const auto load = [&](std::size_t index) {
-    return std::pair(!lanes_[index]->healthy(), lanes_[index]->backlog());
-  };
+std::size_t StripedChannel::best_lane(const transport::Job& job, std::uint64_t turn) const {
   std::size_t best = turn % lanes_.size();
+  if (job.segments.empty()) return best;
+  auto lowest = lane_cost(*lanes_[best], job.segments.front());
   for (std::size_t step = 1; step < lanes_.size(); ++step) {
     const std::size_t index = (turn + step) % lanes_.size();
-    if (load(index) < load(best)) best = index;
+    if (const auto cost = lane_cost(*lanes_[index], job.segments.front()); cost < lowest) {
+      best = index;
+      lowest = cost;
+    }
   }
   return best;
 }

@@ -12,7 +12,7 @@
 
 namespace shardwire::verbs {
 
-/// Spreads jobs over one lane for each rail that reaches the peer. A broken lane breaks them all,
+/// Spreads jobs over the lanes of every rail that reaches the peer. A broken lane breaks them all,
 /// and the next channel is made of the rails that still work.
 class StripedChannel final : public transport::Channel {
  public:
@@ -27,7 +27,7 @@ class StripedChannel final : public transport::Channel {
   [[nodiscard]] bool healthy() const override;
 
  private:
-  [[nodiscard]] std::size_t least_busy_lane(std::uint64_t turn) const;
+  [[nodiscard]] std::size_t best_lane(const transport::Job& job, std::uint64_t turn) const;
 
   std::string peer_;
   std::uint64_t owner_;

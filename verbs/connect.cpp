@@ -74,6 +74,7 @@ class Connector : Immovable {
   struct Candidate {
     PortPair pair;
     std::shared_ptr<Lane> lane;
+    std::size_t place = 0;  ///< Among the lanes of its pair.
   };
   using Candidates = std::vector<Candidate>;
 
@@ -114,19 +115,25 @@ class Connector : Immovable {
         continue;
       }
       try {
-        candidates.push_back({pair, Lane::create(*poller_, hardware_->ports[pair.local], peer_)});
+        const Port& port = hardware_->ports[pair.local];
+        const auto count =
+            std::min<std::size_t>(port.settings.queue_pairs, kMaxPairs / pairs.size());
+        for (std::size_t place = 0; place < count; ++place) {
+          candidates.push_back({pair, Lane::create(*poller_, port, peer_), place});
+        }
       } catch (const Error& error) {
         failures_[pair] = error.what();
         if (error.code() == ErrorCode::LimitExceeded) over_limit = error;
       }
     }
+    drop_failed(candidates);
     if (candidates.empty() && over_limit) throw Error(*over_limit);
     return candidates;
   }
 
   void exchange(Candidates& candidates) {
     Offer offer;
-    for (const auto& [pair, lane] : candidates) {
+    for (const auto& [pair, lane, place] : candidates) {
       offer.queues.push_back({.reader_port = local_[pair.local],
                               .owner_port = static_cast<std::uint32_t>(pair.remote),
                               .reader = lane->end()});
@@ -187,12 +194,18 @@ class Connector : Immovable {
     }
   }
 
-  [[nodiscard]] std::shared_ptr<transport::Channel> make_channel(const Candidates& working) const {
+  [[nodiscard]] std::shared_ptr<transport::Channel> make_channel(Candidates& working) const {
     std::vector<PortPair> pairs;
     for (const Candidate& candidate : working) pairs.push_back(candidate.pair);
+    const std::vector<PortPair> rails = disjoint_pairs(pairs);
+    // Jobs take the lanes in turn, so neighbours should be on different rails.
+    std::ranges::sort(working, {},
+                      [](const Candidate& one) { return std::pair(one.place, one.pair); });
     std::vector<std::shared_ptr<Lane>> lanes;
-    for (const PortPair& pair : disjoint_pairs(pairs)) {
-      lanes.push_back(std::ranges::find(working, pair, &Candidate::pair)->lane);
+    for (const Candidate& candidate : working) {
+      if (std::ranges::count(rails, candidate.pair) > 0) lanes.push_back(candidate.lane);
+    }
+    for (const PortPair& pair : rails) {
       log(LogLevel::Debug, fmt::format("reading {} over {}", peer_, name(pair)));
     }
     if (!failures_.empty()) {

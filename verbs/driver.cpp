@@ -54,6 +54,7 @@ Driver load() {
   bind(library, "ibv_alloc_pd", calls.alloc_pd);
   bind(library, "ibv_dealloc_pd", calls.dealloc_pd);
   bind(library, "ibv_reg_mr_iova2", calls.reg_mr_iova);
+  calls.reg_dmabuf_mr = find<decltype(calls.reg_dmabuf_mr)>(library, "ibv_reg_dmabuf_mr");
   bind(library, "ibv_dereg_mr", calls.dereg_mr);
   bind(library, "ibv_create_comp_channel", calls.create_comp_channel);
   bind(library, "ibv_destroy_comp_channel", calls.destroy_comp_channel);

@@ -21,6 +21,7 @@ struct Driver {
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
   decltype(&ibv_reg_mr_iova2) reg_mr_iova;
+  decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;  ///< Null before rdma-core 34.
   decltype(&ibv_dereg_mr) dereg_mr;
   decltype(&ibv_create_comp_channel) create_comp_channel;
   decltype(&ibv_destroy_comp_channel) destroy_comp_channel;

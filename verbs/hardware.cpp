@@ -153,6 +153,7 @@ Hardware open_hardware(const std::vector<std::string>& entries) {
   }
   Hardware hardware = survey.take();
   hardware.lacks_requested = lacks_requested;
+  if (hardware.devices.size() > 1) hardware.topology = Topology::discover();
   return hardware;
 }
 

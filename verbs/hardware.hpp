@@ -9,6 +9,7 @@
 #include "verbs/device.hpp"
 #include "verbs/port_choice.hpp"
 #include "verbs/port_request.hpp"
+#include "verbs/topology.hpp"
 
 namespace shardwire::verbs {
 
@@ -30,6 +31,7 @@ struct Hardware {
   std::vector<Port> ports;
   std::vector<std::string> report;  ///< A line for each port looked at, in use or not.
   bool lacks_requested = false;     ///< Whether an entry that names a device got no port.
+  Topology topology;                ///< Empty unless there are devices to choose from.
 
   [[nodiscard]] std::vector<PortAddress> addresses() const;
 };

@@ -123,7 +123,11 @@ void Lane::on_alarm() {
 void Lane::on_fatal_event(ibv_event_type event) {
   update([&] {
     take_completions();
-    break_down(fmt::format("the device reports: {}", driver().event_type_str(event)), false);
+    const std::string reason =
+        fmt::format("the device reports: {}", driver().event_type_str(event));
+    break_down(reason, false);
+    // Another lane of the device may have heard first, and taken this one for a bystander.
+    if (event == IBV_EVENT_DEVICE_FATAL) breakdown_ = {.error = error(ErrorCode::PeerLost, reason)};
     if (event == IBV_EVENT_CQ_ERR) force_drain();
   });
 }

@@ -26,6 +26,8 @@ class Lane final : public Poller::Watcher {
 
   [[nodiscard]] const QueueEnd& end() const { return queue_.pair().end(); }
   [[nodiscard]] std::uint32_t scatter_entries() const { return queue_.scatter_entries(); }
+  /// Fixed once it is connected.
+  [[nodiscard]] const RequestRules& rules() const { return rules_; }
   [[nodiscard]] bool healthy() const { return healthy_; }
   /// The jobs that have not ended.
   [[nodiscard]] std::size_t backlog() const { return backlog_; }

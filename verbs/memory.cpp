@@ -11,6 +11,7 @@
 #include "core/limits.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
+#include "gpu/devices.hpp"
 #include "verbs/locked_memory.hpp"
 
 namespace shardwire::verbs {
@@ -74,30 +75,58 @@ std::int64_t whole_pages(const transport::Memory& memory) {
   fail_pinning(action, number, checked_multiply(whole_pages(memory), device_count));
 }
 
+[[noreturn]] void fail_on_gpu(const Device& device, bool dmabuf, int number) {
+  const char* remedy = dmabuf ? "it takes Linux 5.12 or later, and a NIC that supports it"
+                              : "load it with `modprobe nvidia-peermem`";
+  if (number == ENOMEM)
+    remedy = "the GPU's BAR1 may be full (see `nvidia-smi -q`), or `ulimit -l` too low";
+  fail(ErrorCode::Unsupported, "{} refuses the memory ({}); {}", device.name(), errno_text(number),
+       remedy);
+}
+
+Distance distance_between(const Topology& topology, const Device& device,
+                          const transport::Memory& memory) {
+  return memory.device.is_gpu()
+             ? topology.to_gpu(device.name(), gpu::facts_of(memory.device).bus_id)
+             : topology.to_host_memory(device.name(), memory.data);
+}
+
 }  // namespace
 
 PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
-                           const transport::Memory& memory, transport::Access access)
+                           const transport::Memory& memory, Access access,
+                           const gpu::Dmabuf* dmabuf)
     : Registration(memory),
       access_(access),
-      remote_keys_{.owner = owner, .writable = access == Access::Writable} {
+      remote_keys_{.owner = owner,
+                   .writable = access == Access::Writable,
+                   .on_gpu = memory.device.is_gpu()} {
   for (const auto& device : hardware.devices) {
-    if (const int number = pin(*device); number != 0) {
+    if (const int number = pin(*device, dmabuf); number != 0) {
       regions_.clear();
+      if (memory.device.is_gpu()) fail_on_gpu(*device, dmabuf != nullptr, number);
       fail_to_register(memory, *device, std::ssize(hardware.devices), number);
     }
+    remote_keys_.distances.push_back(distance_between(hardware.topology, *device, memory));
   }
 }
 
-int PinnedMemory::pin(const Device& device) {
+int PinnedMemory::pin(const Device& device, const gpu::Dmabuf* dmabuf) {
+  // Nothing promises that nvidia-peermem takes any address but the true one.
+  const bool peermem = memory().device.is_gpu() && dmabuf == nullptr;
+  const unsigned rights = rights_for(access_);
   Chunks& local = local_keys_.emplace_back();
   Chunks& remote = remote_keys_.devices.emplace_back();
   for (std::int64_t offset = 0; offset < memory().size; offset = local.back().end()) {
     const auto size = std::min<std::uint64_t>(memory().size - offset, device.limits().max_mr_size);
     std::byte* start = memory().data + offset;
-    const std::uint64_t address = address_for(access_, start);
+    const std::uint64_t address =
+        peermem ? reinterpret_cast<std::uintptr_t>(start) : address_for(access_, start);
     Handle<ibv_mr> region(
-        driver().reg_mr_iova(device.domain(), start, size, address, rights_for(access_)));
+        dmabuf != nullptr
+            ? driver().reg_dmabuf_mr(device.domain(), dmabuf->offset + offset, size, address,
+                                     dmabuf->file.get(), static_cast<int>(rights))
+            : driver().reg_mr_iova(device.domain(), start, size, address, rights));
     if (!region) return errno != 0 ? errno : EIO;
     local.push_back({offset, static_cast<std::int64_t>(size), address, region->lkey});
     remote.push_back({offset, static_cast<std::int64_t>(size), address, region->rkey});

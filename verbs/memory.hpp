@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "gpu/memory.hpp"
 #include "transport/transport.hpp"
 #include "verbs/chunks.hpp"
 #include "verbs/hardware.hpp"
@@ -13,9 +14,10 @@ namespace shardwire::verbs {
 /// Local memory, registered with every open device.
 class PinnedMemory final : public transport::Registration {
  public:
-  /// `owner` identifies the transport to its peers.
+  /// `owner` identifies the transport to its peers. GPU memory without a `dmabuf` is pinned by its
+  /// pointer, which takes nvidia-peermem.
   PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
-               transport::Access access);
+               transport::Access access, const gpu::Dmabuf* dmabuf = nullptr);
 
   [[nodiscard]] const Chunks& local_keys(std::uint32_t device) const { return local_keys_[device]; }
   [[nodiscard]] const RegionKeys& remote_keys() const { return remote_keys_; }
@@ -23,7 +25,7 @@ class PinnedMemory final : public transport::Registration {
 
  private:
   /// Returns an errno, or 0.
-  int pin(const Device& device);
+  int pin(const Device& device, const gpu::Dmabuf* dmabuf);
 
   transport::Access access_;
   std::vector<Chunks> local_keys_;

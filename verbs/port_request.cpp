@@ -11,6 +11,7 @@ namespace shardwire::verbs {
 namespace {
 
 constexpr std::uint8_t kMaxServiceLevel = 15;
+constexpr std::uint8_t kMaxQueuePairs = 16;
 
 std::vector<std::string_view> split_fields(std::string_view entry) {
   std::vector<std::string_view> fields;
@@ -42,6 +43,9 @@ void apply_setting(std::string_view field, PortRequest& request) {
     request.service_level = parse_number<std::uint8_t>(value, "service level", 0, kMaxServiceLevel);
   } else if (field.starts_with("pkey=")) {
     request.pkey_index = parse_number<std::uint16_t>(value, "partition key index");
+  } else if (field.starts_with("qps=")) {
+    request.queue_pairs =
+        parse_number<std::uint8_t>(value, "number of queue pairs", 1, kMaxQueuePairs);
   } else {
     invalid("'{}' is not a setting", field);
   }
@@ -66,8 +70,9 @@ PortRequest parse_port_request(std::string_view entry) {
   try {
     return parse_fields(split_fields(entry));
   } catch (const Error& error) {
-    invalid("RDMA device '{}': {}; write NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX]", entry,
-            error.what());
+    invalid(
+        "RDMA device '{}': {}; write NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX][:qps=N]",
+        entry, error.what());
   }
 }
 

@@ -15,11 +15,13 @@ struct PortRequest {
   std::uint8_t traffic_class = 0;
   std::uint8_t service_level = 0;
   std::uint16_t pkey_index = 0;
+  /// For each peer. One alone cannot keep enough READs in flight for the fastest links.
+  std::uint8_t queue_pairs = 2;
 
   bool operator==(const PortRequest&) const = default;
 };
 
-/// Reads NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX]. Throws InvalidArgument.
+/// Reads NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX][:qps=N]. Throws InvalidArgument.
 PortRequest parse_port_request(std::string_view entry);
 
 }  // namespace shardwire::verbs

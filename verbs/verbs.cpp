@@ -1,5 +1,6 @@
 #include "verbs/verbs.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -7,6 +8,7 @@
 #include "core/text.hpp"
 #include "verbs/accept.hpp"
 #include "verbs/connect.hpp"
+#include "verbs/gpu_direct.hpp"
 #include "verbs/hardware.hpp"
 #include "verbs/memory.hpp"
 #include "verbs/poller.hpp"
@@ -28,6 +30,25 @@ class VerbsTransport final : public transport::Transport {
     return std::make_unique<PinnedMemory>(hardware_, id_, memory, access);
   }
 
+  std::unique_ptr<transport::Registration> register_gpu_memory(transport::RegionId /*id*/,
+                                                               const transport::Memory& memory,
+                                                               transport::Access access) override {
+    return gpu_direct_.register_memory(memory, access).memory;
+  }
+
+  std::string describe_path(shardwire::Device gpu) {
+    const auto block = gpu::allocate(gpu, kKiB);
+    const auto [memory, way] = gpu_direct_.register_memory(
+        {.data = block.get(), .size = kKiB, .device = gpu}, transport::Access::Both);
+    const std::vector<Distance>& distances = memory->remote_keys().distances;
+    std::vector<std::string> nearest;
+    for (std::size_t i = 0; i < distances.size(); ++i) {
+      if (distances[i] == std::ranges::min(distances))
+        nearest.push_back(hardware_.devices[i]->name());
+    }
+    return fmt::format("{}, through {}", way, join(nearest, ", "));
+  }
+
   std::shared_ptr<transport::Channel> connect(const std::string& address,
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
@@ -43,11 +64,10 @@ class VerbsTransport final : public transport::Transport {
   Hardware hardware_;
   ProbeTarget probe_target_;
   Poller poller_;
+  GpuDirect gpu_direct_{hardware_, poller_, id_};
 };
 
-}  // namespace
-
-std::unique_ptr<transport::Transport> make_transport(const std::vector<std::string>& devices) {
+std::unique_ptr<VerbsTransport> open_transport(const std::vector<std::string>& devices) {
   Hardware hardware = open_hardware(devices);
   if (hardware.ports.empty() || hardware.lacks_requested) {
     fail(ErrorCode::Unsupported, "cannot use RDMA: {}", join(hardware.report, ". "));
@@ -57,6 +77,16 @@ std::unique_ptr<transport::Transport> make_transport(const std::vector<std::stri
   } catch (const Error& error) {
     fail(ErrorCode::Unsupported, "cannot use RDMA: {}", error.what());
   }
+}
+
+}  // namespace
+
+std::unique_ptr<transport::Transport> make_transport(const std::vector<std::string>& devices) {
+  return open_transport(devices);
+}
+
+std::string describe_gpu_path(const std::vector<std::string>& devices, shardwire::Device gpu) {
+  return open_transport(devices)->describe_path(gpu);
 }
 
 std::vector<std::string> describe_ports(const std::vector<std::string>& devices) {

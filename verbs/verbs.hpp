@@ -16,4 +16,8 @@ std::unique_ptr<transport::Transport> make_transport(const std::vector<std::stri
 /// `make_transport` does if there is no library or no device.
 std::vector<std::string> describe_ports(const std::vector<std::string>& devices);
 
+/// For `doctor`: how the devices would reach a GPU, such as "dmabuf, through mlx5_2". Throws
+/// Unsupported, with the reason and the remedy, if its memory would be staged.
+std::string describe_gpu_path(const std::vector<std::string>& devices, shardwire::Device gpu);
+
 }  // namespace shardwire::verbs

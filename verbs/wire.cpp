@@ -63,8 +63,11 @@ auto write_chunks(Builder& builder, const Chunks& chunks) {
 }
 
 auto write_region(Builder& builder, const RegionKeys& region) {
-  return schema::CreateRegion(builder, region.owner,
-                              write_list(builder, region.devices, write_chunks), region.writable);
+  const auto devices = write_list(builder, region.devices, write_chunks);
+  const auto distances = builder.CreateVectorScalarCast<std::uint8_t>(region.distances.data(),
+                                                                      region.distances.size());
+  return schema::CreateRegion(builder, region.owner, devices, region.writable, region.on_gpu,
+                              distances);
 }
 
 template <class Table>
@@ -142,9 +145,15 @@ Chunks read_chunks(const schema::DeviceChunks* device) {
 
 RegionKeys read_region(const schema::Region* region) {
   require(region != nullptr, "a region is missing");
-  return {.owner = region->owner(),
-          .devices = read_list(region->devices(), kMaxPorts, read_chunks),
-          .writable = region->writable()};
+  RegionKeys keys{.owner = region->owner(),
+                  .devices = read_list(region->devices(), kMaxPorts, read_chunks),
+                  .writable = region->writable(),
+                  .on_gpu = region->on_gpu()};
+  if (const auto* distances = region->distances()) {
+    keys.distances.reserve(distances->size());
+    for (const std::uint8_t distance : *distances) keys.distances.push_back(Distance{distance});
+  }
+  return keys;
 }
 
 template <class Table, class Read>

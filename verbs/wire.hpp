@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,6 +9,7 @@
 #include "core/bytes.hpp"
 #include "verbs/address.hpp"
 #include "verbs/chunks.hpp"
+#include "verbs/topology.hpp"
 
 // The messages of wire.fbs, which explains their fields.
 namespace shardwire::verbs {
@@ -37,6 +39,12 @@ struct RegionKeys {
   std::uint64_t owner = 0;
   std::vector<Chunks> devices;
   bool writable = false;
+  bool on_gpu = false;
+  std::vector<Distance> distances;
+
+  [[nodiscard]] Distance distance(std::uint32_t device) const {
+    return device < distances.size() ? std::min(distances[device], Distance::Far) : Distance::Far;
+  }
 };
 
 struct Answer {

@@ -8,7 +8,17 @@ target_link_libraries(verbs_read_cases PUBLIC verbs_rig GTest::gtest)
 target_compile_options(verbs_read_cases PRIVATE -O0)
 
 shardwire_test(verbs
-  SOURCES choice_test.cpp fabric_test.cpp faults_test.cpp limits_test.cpp
-  USES verbs_read_cases verbs_double
+  SOURCES choice_test.cpp fabric_test.cpp faults_test.cpp limits_test.cpp placement_test.cpp
+  USES verbs_read_cases verbs_double test_support
   LABELS threads)
-shardwire_test(verbs_softroce SOURCES softroce_test.cpp USES verbs_read_cases LABELS softroce)
+shardwire_test(verbs_softroce
+  SOURCES softroce_test.cpp
+  USES verbs_read_cases test_support
+  LABELS softroce)
+
+# It replaces operator new, as the sanitizers do.
+if(NOT SHARDWIRE_SANITIZE)
+  add_executable(posting_bench posting_bench.cpp)
+  target_link_libraries(posting_bench PRIVATE verbs_rig verbs_double)
+  add_test(NAME verbs_requests_do_not_allocate COMMAND posting_bench 100)
+endif()

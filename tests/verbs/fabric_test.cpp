@@ -146,7 +146,7 @@ TEST_F(VerbsFabric, WarnsOfALostRailOnlyBetweenPortsOfOneName) {
     set_log_handler([&](LogLevel level, std::string_view message) {
       if (level == LogLevel::Warning) warnings.emplace_back(message);
     });
-    nic::inject(nic::Call::CreateQueuePair, 1, EIO);
+    nic::inject(nic::Call::CreateQueuePair, 3, EIO);
     EXPECT_NO_THROW(rig.connect());
     set_log_handler({});
     return warnings;

@@ -9,7 +9,7 @@ namespace shardwire::test {
 
 std::optional<Cable> prepare_cable() {
   nic::install({nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)});
-  return Cable{.reader = {"mlx5_0"}, .owner = {"mlx5_1"}};
+  return Cable{.reader = {"mlx5_0:qps=1"}, .owner = {"mlx5_1"}};
 }
 
 void check_aftermath() {

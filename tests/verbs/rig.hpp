@@ -78,7 +78,7 @@ std::optional<ErrorCode> code_of(const transport::Outcome& outcome);
 std::int64_t count_entries(const std::string& folder);
 
 // Each program that links the shared cases defines these two.
-/// None if there is no device to test with.
+/// None if there is no device to test with. It has one queue pair, so jobs run in order.
 std::optional<Cable> prepare_cable();
 /// Called after each shared case, once everything is destroyed.
 void check_aftermath();

@@ -5,12 +5,15 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 
 #include <gtest/gtest.h>
 
 #include "core/limits.hpp"
+#include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/tensors.hpp"
 #include "tests/verbs/rig.hpp"
 #include "verbs/hardware.hpp"
 
@@ -39,7 +42,8 @@ std::vector<std::string> usable_ports() {
 
 /// The guest cables rxe0 to rxe1, and rxe2 to rxe3.
 bool in_guest() {
-  return usable_ports() == std::vector<std::string>{"rxe0:1", "rxe1:1", "rxe2:1", "rxe3:1"};
+  return usable_ports() == std::vector<std::string>{"rxe0:1", "rxe1:1", "rxe2:1", "rxe3:1"} &&
+         std::filesystem::exists("/sys/class/net/roce3");
 }
 
 class GuestCables : public ::testing::Test {
@@ -74,6 +78,58 @@ TEST_F(GuestCables, SaysWhyUncabledPortsCannotConnect) {
                          [&] { rig.connect(); }));
 }
 
+/// A volume and a client that both of the guest's cables join.
+class TwoRails : public GuestCables {
+ public:
+  void TearDown() override {
+    if (!repair.empty()) shell(repair);
+  }
+
+  static void shell(const std::string& line) {
+    // NOLINTNEXTLINE(cert-env33-c): the lines are fixed, and run in a throwaway guest.
+    EXPECT_EQ(std::system(line.c_str()), 0) << line;
+  }
+
+  static std::int64_t received(const std::string& link) {
+    std::int64_t bytes = 0;
+    std::ifstream("/sys/class/net/" + link + "/statistics/rx_bytes") >> bytes;
+    return bytes;
+  }
+
+  static Report read(std::int64_t mebibytes, const ReadOptions& options = {}) {
+    const Shape shape = {256 * mebibytes, 1024};
+    const Registry registry;
+    Volume volume(registry.address(), {.transport = {{"verbs"}, {"rxe0", "rxe2"}}});
+    volume.put_batch({source_part("w", shape)}, {.copy = false});
+    const Part out = poisoned_part("w", shape);
+    Report report = Client(registry.address(), {{{"verbs"}, {"rxe1", "rxe3"}}}).get(out, options);
+    EXPECT_TRUE(holds(out, 1));
+    return report;
+  }
+
+  std::string repair;
+};
+
+TEST_F(TwoRails, AReadDoesWithoutARailThatLosesEveryPacket) {
+  shell("tc qdisc add dev roce2 root netem loss 100%");
+  repair = "tc qdisc delete dev roce2 root";
+  const std::int64_t before = received("roce1");
+  EXPECT_EQ(read(8).wire_bytes, 8 * kMiB);
+  EXPECT_GT(received("roce1") - before, 8 * kMiB);
+}
+
+TEST_F(TwoRails, AReadFinishesOnTheOtherRailWhenOneGoesDown) {
+  const std::int64_t before = received("roce3");
+  // When the first job ends, some for both rails are still to be started.
+  const auto cut = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) {
+    if (!repair.empty()) return;
+    shell("ip link set roce2 down");
+    repair = "ip link set roce2 up && ip route replace default dev roce2 table 12";
+  };
+  EXPECT_GT(read(48, {.progress = cut}).wire_bytes, 48 * kMiB) << "some bytes came twice";
+  EXPECT_GT(received("roce3") - before, kMiB) << "the rail was in use until then";
+}
+
 [[noreturn]] void register_past_the_limit(const Cable& cable) noexcept {
   constexpr uid_t kNobody = 65534;
   const rlimit limit{.rlim_cur = 2 * kMiB, .rlim_max = 2 * kMiB};
@@ -105,8 +161,8 @@ TEST(LockedMemory, AnOrdinaryUserLearnsTheLimitTheNeedAndTheRemedy) {
 std::optional<Cable> prepare_cable() {
   const std::vector<std::string> ports = usable_ports();
   if (ports.empty()) return std::nullopt;
-  if (in_guest()) return Cable{.reader = {"rxe0"}, .owner = {"rxe1"}};
-  return Cable{.reader = {ports.front()}, .owner = {ports.front()}};
+  if (in_guest()) return Cable{.reader = {"rxe0:qps=1"}, .owner = {"rxe1"}};
+  return Cable{.reader = {ports.front() + ":qps=1"}, .owner = {ports.front()}};
 }
 
 void check_aftermath() {

@@ -6,4 +6,4 @@ set_target_properties(verbs_double PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(verbs_double PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(verbs_double SYSTEM PUBLIC ${IBVERBS_INCLUDE_DIR})
-target_link_libraries(verbs_double PRIVATE Threads::Threads)
+target_link_libraries(verbs_double PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

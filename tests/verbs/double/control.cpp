@@ -126,9 +126,13 @@ Census census() {
   Census result = nic->census;
   result.objects = count_objects(model());
   result.queue_pairs = static_cast<int>(nic->queue_pairs.size());
-  for (const auto& [number, pair] : nic->queue_pairs) result.unfinished += pair.requests.size();
+  for (const auto& [number, pair] : nic->queue_pairs) {
+    result.unfinished += pair.requests.size();
+    result.busy_queue_pairs += pair.requests.empty() ? 0 : 1;
+  }
   for (const auto& [handle, region] : nic->regions) {
-    result.registrations.push_back({region.addr, region.length, region.address, region.access});
+    result.registrations.push_back(
+        {region.addr, region.length, region.address, region.access, region.dmabuf});
   }
   return result;
 }

@@ -25,6 +25,31 @@ bool exceeds_memlock(const Model& nic, std::uint64_t bytes) {
          bytes > limit.rlim_cur;
 }
 
+/// `start` is the region's pointer, or its offset in a dmabuf. Returns an errno, or 0.
+int check_region(const Region& region, std::uint64_t start) {
+  Model& nic = model();
+  if (region.length == 0 || region.length > device_of(region.pd->context).spec.max_region) {
+    return nic.violate("a region is empty or above max_mr_size");
+  }
+  if ((region.address - start) % ::sysconf(_SC_PAGESIZE) != 0) {
+    return nic.violate("a region's iova and start differ in their page offset");
+  }
+  if ((region.access & IBV_ACCESS_REMOTE_WRITE) != 0 &&
+      (region.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    return nic.violate("remote write without local write");
+  }
+  if (const int number = nic.fault(Call::RegisterMemory)) return number;
+  return exceeds_memlock(nic, region.length) ? ENOMEM : 0;
+}
+
+ibv_mr* add_region(Region region) {
+  const std::uint32_t handle = model().next_number++;
+  region.context = region.pd->context;
+  region.handle = region.lkey = handle;
+  region.rkey = handle | kRemoteKeyBit;
+  return &(model().regions[handle] = std::move(region));
+}
+
 }  // namespace
 
 extern "C" {
@@ -137,29 +162,25 @@ int ibv_dealloc_pd(ibv_pd* pd) {
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, std::size_t length, std::uint64_t iova,
                          unsigned access) {
   const Locked nic;
-  if (length == 0 || length > device_of(pd->context).spec.max_region) {
-    return refuse(nic->violate("a region is empty or above max_mr_size"));
+  Region region{{.pd = pd, .addr = addr, .length = length}, iova, access};
+  if (const int number = check_region(region, reinterpret_cast<std::uintptr_t>(addr)))
+    return refuse(number);
+  if (cuda::Control* gpus = cuda::control(); gpus != nullptr && gpus->is_device_pointer(addr)) {
+    region.on_gpu = gpus->pin_with_peermem(addr, length);
+    if (!region.on_gpu) return nullptr;
   }
-  if ((iova - reinterpret_cast<std::uintptr_t>(addr)) % ::sysconf(_SC_PAGESIZE) != 0) {
-    return refuse(nic->violate("a region's iova and pointer differ in their page offset"));
-  }
-  if ((access & IBV_ACCESS_REMOTE_WRITE) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
-    return refuse(nic->violate("remote write without local write"));
-  }
-  if (const int number = nic->fault(Call::RegisterMemory)) return refuse(number);
-  if (exceeds_memlock(model(), length)) return refuse(ENOMEM);
-  const std::uint32_t handle = nic->next_number++;
-  Region& region = nic->regions[handle];
-  region = {{.context = pd->context,
-             .pd = pd,
-             .addr = addr,
-             .length = length,
-             .handle = handle,
-             .lkey = handle,
-             .rkey = handle | kRemoteKeyBit},
-            iova,
-            access};
-  return &region;
+  return add_region(std::move(region));
+}
+
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, std::uint64_t offset, std::size_t length, std::uint64_t iova,
+                          int fd, int access) {
+  const Locked nic;
+  cuda::Control* gpus = cuda::control();
+  if (gpus == nullptr || !device_of(pd->context).spec.takes_dmabuf) return refuse(EOPNOTSUPP);
+  Region region{{.pd = pd, .length = length}, iova, static_cast<unsigned>(access), true};
+  if (const int number = check_region(region, offset)) return refuse(number);
+  region.on_gpu = gpus->attach_dmabuf(fd, offset, length);
+  return region.on_gpu ? add_region(std::move(region)) : nullptr;
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {

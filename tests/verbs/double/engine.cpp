@@ -1,6 +1,10 @@
 // The NIC's own thread, which carries out requests and flushes queues.
 #include <algorithm>
 #include <cstring>
+#include <optional>
+#include <span>
+#include <tuple>
+#include <utility>
 
 #include "tests/verbs/double/model.hpp"
 
@@ -31,15 +35,39 @@ QueuePair* find_responder(const QueuePair& pair) {
   return answers ? &peer : nullptr;
 }
 
-std::byte* translate(const ibv_pd* domain, std::uint32_t handle, std::uint64_t address,
-                     std::uint64_t length, unsigned right) {
+/// Some bytes of a region.
+struct Window {
+  const Region* region = nullptr;
+  std::uint64_t offset = 0;
+
+  // These return false if the GPU has taken the pages away.
+  [[nodiscard]] bool load(std::span<std::byte> bytes) const {
+    if (region->on_gpu) {
+      return !device_of(region->context).spec.reads_gpus ||
+             region->on_gpu->read(offset, bytes.data(), bytes.size());
+    }
+    std::memcpy(bytes.data(), static_cast<std::byte*>(region->addr) + offset, bytes.size());
+    return true;
+  }
+  [[nodiscard]] bool store(std::span<const std::byte> bytes) const {
+    if (region->on_gpu) {
+      return !device_of(region->context).spec.writes_gpus ||
+             region->on_gpu->write(offset, bytes.data(), bytes.size());
+    }
+    std::memcpy(static_cast<std::byte*>(region->addr) + offset, bytes.data(), bytes.size());
+    return true;
+  }
+};
+
+std::optional<Window> translate(const ibv_pd* domain, std::uint32_t handle, std::uint64_t address,
+                                std::uint64_t length, unsigned right) {
   const auto found = model().regions.find(handle);
-  if (found == model().regions.end()) return nullptr;
+  if (found == model().regions.end()) return std::nullopt;
   const Region& region = found->second;
   const std::uint64_t offset = address - region.address;
   const bool allowed = region.pd == domain && (region.access & right) == right &&
                        offset <= region.length && length <= region.length - offset;
-  return allowed ? static_cast<std::byte*>(region.addr) + offset : nullptr;
+  return allowed ? std::optional(Window{&region, offset}) : std::nullopt;
 }
 
 ibv_wc_status reject(QueuePair& responder, ibv_event_type event, ibv_wc_status status) {
@@ -48,42 +76,39 @@ ibv_wc_status reject(QueuePair& responder, ibv_event_type event, ibv_wc_status s
   return status;
 }
 
-ibv_wc_status scatter(const QueuePair& pair, const std::byte* source, const Request& request) {
+/// Moves a request's bytes to or from its local entries.
+ibv_wc_status move_locally(const QueuePair& pair, const Request& request,
+                           std::span<std::byte> bytes) {
+  const unsigned right = request.write ? 0 : IBV_ACCESS_LOCAL_WRITE;
   for (const ibv_sge& entry : request.entries) {
-    std::byte* target =
-        translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
-    if (target == nullptr) return IBV_WC_LOC_PROT_ERR;
-    std::memmove(target, source, entry.length);
-    if (model().behaviour.corrupts_reads) *target = ~*target;
-    source += entry.length;
+    const auto local = translate(pair.pd, entry.lkey, entry.addr, entry.length, right);
+    const auto part = bytes.first(entry.length);
+    if (!local || !(request.write ? local->load(part) : local->store(part)))
+      return IBV_WC_LOC_PROT_ERR;
+    bytes = bytes.subspan(entry.length);
   }
   return IBV_WC_SUCCESS;
 }
 
-ibv_wc_status gather(const QueuePair& pair, QueuePair& responder, const Request& request) {
-  PostedWrite write{.handle = request.key ^ kRemoteKeyBit, .address = request.address};
-  for (const ibv_sge& entry : request.entries) {
-    const std::byte* source = translate(pair.pd, entry.lkey, entry.addr, entry.length, 0);
-    if (source == nullptr) return IBV_WC_LOC_PROT_ERR;
-    write.bytes.insert(write.bytes.end(), source, source + entry.length);
-  }
-  responder.posted_writes.push_back(std::move(write));
-  return IBV_WC_SUCCESS;
-}
-
-void land_writes(QueuePair& responder, std::uint32_t handle) {
+void land_writes(QueuePair& responder, const Region& region) {
+  const auto is_for_region = [&](const PostedWrite& write) {
+    return write.handle == region.handle;
+  };
   for (const PostedWrite& write : responder.posted_writes) {
-    if (write.handle != handle) continue;
-    std::ranges::copy(write.bytes,
-                      translate(responder.pd, handle, write.address, write.bytes.size(), 0));
+    if (is_for_region(write)) std::ignore = Window{&region, write.offset}.store(write.bytes);
   }
-  std::erase_if(responder.posted_writes, [&](const auto& write) { return write.handle == handle; });
+  std::erase_if(responder.posted_writes, is_for_region);
+}
+
+std::uint64_t length_of(const Request& request) {
+  std::uint64_t length = 0;
+  for (const ibv_sge& entry : request.entries) length += entry.length;
+  return length;
 }
 
 ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Request& request) {
   Model& nic = model();
-  std::uint64_t length = 0;
-  for (const ibv_sge& entry : request.entries) length += entry.length;
+  const std::uint64_t length = length_of(request);
   if (length > port_of(pair).max_message) {
     nic.violate("a request is above max_msg_sz");
     return IBV_WC_LOC_LEN_ERR;
@@ -96,25 +121,31 @@ ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Reque
   }
   if (length == 0) return IBV_WC_SUCCESS;
   const unsigned right = request.write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
-  const std::byte* remote =
+  const auto remote =
       translate(responder.pd, request.key ^ kRemoteKeyBit, request.address, length, right);
-  if (remote == nullptr || (responder.settings.qp_access_flags & right) == 0) {
+  if (!remote || (responder.settings.qp_access_flags & right) == 0) {
     return reject(responder, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
   }
+  std::vector<std::byte> bytes(length);
+  if (!request.write) {
+    land_writes(responder, *remote->region);
+    if (!remote->load(bytes))
+      return reject(responder, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
+    if (nic.behaviour.corrupts_reads) bytes.front() = ~bytes.front();
+  }
+  if (const auto status = move_locally(pair, request, bytes); status != IBV_WC_SUCCESS)
+    return status;
+  if (request.write)
+    responder.posted_writes.push_back({remote->region->handle, remote->offset, std::move(bytes)});
   auto& moved = request.write ? nic.census.bytes_written : nic.census.bytes_read;
   moved[device_of(pair.context).spec.name] += length;
-  if (request.write) return gather(pair, responder, request);
-  land_writes(responder, request.key ^ kRemoteKeyBit);
-  return scatter(pair, remote, request);
+  return IBV_WC_SUCCESS;
 }
 
 void flush(QueuePair& pair) {
   if (std::exchange(pair.lands_late, false) && !pair.requests.front().write) {
-    for (const ibv_sge& entry : pair.requests.front().entries) {
-      std::byte* target =
-          translate(pair.pd, entry.lkey, entry.addr, entry.length, IBV_ACCESS_LOCAL_WRITE);
-      if (target != nullptr) std::memset(target, 0xf1, entry.length);
-    }
+    std::vector late(length_of(pair.requests.front()), std::byte{0xf1});
+    move_locally(pair, pair.requests.front(), late);
   }
   for (const Request& request : pair.requests) complete(pair, request, IBV_WC_WR_FLUSH_ERR);
   pair.requests.clear();

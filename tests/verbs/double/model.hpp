@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <deque>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <thread>
 
 #include "core/file_descriptor.hpp"
 #include "core/immovable.hpp"
+#include "tests/gpu/double/control.hpp"
 #include "tests/verbs/double/nic.hpp"
 
 namespace shardwire::test::nic {
@@ -51,6 +53,8 @@ struct CompletionQueue : ibv_cq {
 struct Region : ibv_mr {
   std::uint64_t address = 0;
   unsigned access = 0;
+  bool dmabuf = false;
+  std::unique_ptr<cuda::NicPages> on_gpu;
 };
 
 struct Request {
@@ -66,7 +70,7 @@ struct Request {
 /// An acknowledged WRITE that is still on the responder's bus.
 struct PostedWrite {
   std::uint32_t handle = 0;
-  std::uint64_t address = 0;
+  std::uint64_t offset = 0;
   std::vector<std::byte> bytes;
 };
 

@@ -40,6 +40,10 @@ struct DeviceSpec {
   int scatter_entries = 30;
   int reads_issued = 16;
   int reads_served = 16;
+  // With the memory of the CUDA double:
+  bool takes_dmabuf = true;
+  bool reads_gpus = true;   ///< Otherwise it gets zeros, and reports no error.
+  bool writes_gpus = true;  ///< Otherwise the bytes are lost, and it reports no error.
   std::vector<PortSpec> ports;
 };
 
@@ -55,6 +59,7 @@ enum class Pace : std::uint8_t {
   Running,
   Stalled,  ///< No request is answered, but a queue pair in the error state is flushed.
   Frozen,   ///< Nothing completes at all.
+  Null,     ///< Requests succeed as they are posted, unchecked and without moving a byte.
 };
 
 struct Behaviour {
@@ -92,12 +97,14 @@ struct Registration {
   std::uint64_t size = 0;
   std::uint64_t address = 0;
   unsigned access = 0;
+  bool dmabuf = false;
 };
 
 struct Census {
   std::vector<std::string> violations;  ///< Calls that hardware would punish.
   int objects = 0;                      ///< Of every kind, not yet destroyed.
   int queue_pairs = 0;
+  int busy_queue_pairs = 0;  ///< With unfinished requests.
   std::vector<Registration> registrations;
   std::uint64_t posts = 0;  ///< Calls of ibv_post_send.
   std::uint64_t requests = 0;

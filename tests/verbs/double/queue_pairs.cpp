@@ -91,6 +91,13 @@ int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
   const Locked nic;
   auto& pair = *static_cast<QueuePair*>(qp);
   ++nic->census.posts;
+  if (nic->behaviour.pace == Pace::Null) {
+    for (const ibv_send_wr* request = chain; request != nullptr; request = request->next) {
+      const bool signalled = (request->send_flags & IBV_SEND_SIGNALED) != 0;
+      complete(pair, {request->wr_id, ++pair.posted, signalled}, IBV_WC_SUCCESS);
+    }
+    return 0;
+  }
   nic->changed.notify_all();
   if (pair.requests.empty()) pair.busy_since = Clock::now();
   for (ibv_send_wr* request = chain; request != nullptr; request = request->next) {

@@ -1,0 +1,261 @@
+// GPU memory and the choice among NICs, through the public API and on both doubles.
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <mutex>
+
+#include <gmock/gmock.h>
+
+#include "core/limits.hpp"
+#include "gpu/devices.hpp"
+#include "shardwire/shardwire.hpp"
+#include "tests/gpu/double/control.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/gpu.hpp"
+#include "tests/support/tensors.hpp"
+#include "tests/verbs/on_double.hpp"
+#include "verbs/verbs.hpp"
+
+namespace shardwire::test {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Key;
+
+/// Three NICs, placed by hwloc around the two GPUs of the CUDA double.
+class TwoSockets : Immovable {
+ public:
+  TwoSockets() {
+    nic::install({nic::roce_device("on_node_1", 1), nic::roce_device("on_node_0", 2),
+                  nic::roce_device("by_gpu_0", 3)});
+    ::setenv("HWLOC_XMLFILE", SHARDWIRE_SOURCE_DIR "/tests/verbs/data/two_sockets.xml", 1);
+  }
+  ~TwoSockets() { ::unsetenv("HWLOC_XMLFILE"); }
+};
+
+/// The devices that have read more than their probes.
+std::map<std::string, std::uint64_t> busy_devices() {
+  auto bytes = nic::census().bytes_read;
+  std::erase_if(bytes, [](const auto& device) { return device.second < 64 * kKiB; });
+  return bytes;
+}
+
+using VerbsPlacement = OnDouble;
+
+TEST_F(VerbsPlacement, HostMemoryUsesTheNearestNicFirstAndThenAll) {
+  const TwoSockets machine;
+  const Rig rig = connected_rig({{"on_node_1", "on_node_0"}, {"on_node_1", "on_node_0"}});
+  const Source source = rig.publish(64 * kKiB);
+  const Buffer target = rig.destination(64 * kKiB);
+  for (const Buffer* buffer : {static_cast<const Buffer*>(&source), &target}) {
+    int node = -1;
+    ::syscall(SYS_get_mempolicy, &node, nullptr, 0UL, buffer->mapping->data(),
+              MPOL_F_NODE | MPOL_F_ADDR);
+    if (node != 0) GTEST_SKIP() << "the kernel does not say that the memory is on NUMA node 0";
+  }
+  for (int job = 0; job < 8; ++job) rig.read_exactly(source, target, {{.run_length = 64 * kKiB}});
+  EXPECT_THAT(busy_devices(), ElementsAre(Key("on_node_0")));
+
+  nic::behave({.pace = nic::Pace::Stalled});
+  std::vector<Read> reads(10);
+  for (Read& read : reads) read = rig.start(source, target, {{.run_length = 64 * kKiB}});
+  nic::behave({});
+  for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
+  EXPECT_EQ(busy_devices()["on_node_1"] / (64 * kKiB), 2);
+}
+
+TEST_F(VerbsPlacement, EachRailHasSeveralQueuePairs) {
+  for (const auto& [device, count] : {std::pair("mlx5_0", 2), std::pair("mlx5_0:qps=16", 16)}) {
+    const Rig rig = connected_rig({{device}, cable_.owner});
+    const Source source = rig.publish(kKiB);
+    const Buffer target = rig.destination(kKiB);
+    nic::behave({.pace = nic::Pace::Stalled});
+    std::vector<Read> reads(source.remote->model().window);
+    for (Read& read : reads) read = rig.start(source, target, {{.run_length = kKiB}});
+    EXPECT_EQ(nic::census().busy_queue_pairs, count);
+    nic::behave({});
+    for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
+  }
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"queue pairs", "1 to 16"},
+                         [] { verbs::make_transport({"mlx5_0:qps=0"}); }));
+}
+
+/// The GPUs need their flush throughout, so a pull that forgets it gets wrong bytes.
+class GpuDirectRdma : public OnDouble {
+ public:
+  void SetUp() override {
+    OnDouble::SetUp();
+    if (!built_with_gpu() || gpu_is_promised()) GTEST_SKIP() << "this needs the CUDA double";
+    load_driver();
+    gpus = cuda::control();
+    behave({});
+    ASSERT_TRUE(gpu::facts_of(Device::cuda()).needs_flush);
+    set_log_handler([this](LogLevel level, std::string_view message) {
+      const std::lock_guard lock(mutex);
+      if (level == LogLevel::Warning) warnings.emplace_back(message);
+    });
+  }
+
+  void TearDown() override {
+    set_log_handler({});
+    OnDouble::TearDown();
+    if (gpus == nullptr) return;
+    EXPECT_THAT(gpus->take_violations(), IsEmpty());
+    EXPECT_EQ(gpus->census().bar_bytes, 0);
+  }
+
+  void behave(cuda::Behaviour behaviour) const {
+    behaviour.needs_flush = true;
+    gpus->behave(behaviour);
+  }
+
+  [[nodiscard]] std::uint64_t calls(const std::string& name) const {
+    return gpus->census().calls[name];
+  }
+
+  /// Publishes `source`, and pulls it into `out` twice.
+  static Report pull(const Part& source, const Part& out, bool require_gpu_direct = false) {
+    const TransportOptions options{.transports = {"verbs"},
+                                   .require_gpu_direct = require_gpu_direct};
+    const Registry registry;
+    Volume volume(registry.address(), {.transport = options});
+    Client client(registry.address(), {options});
+    Share share = volume.share("model", {source});
+    share.publish(1);
+    Report report;
+    for (int turn = 0; turn < 2; ++turn) {
+      poison(out);
+      report = client.get({"model/w", out.tensor, out.slice});
+      EXPECT_TRUE(holds(out, 1));
+    }
+    return report;
+  }
+
+  static Report pull(Storage from, Storage to, bool require_gpu_direct = false) {
+    const Shape shape = {640, 1024};
+    return pull(source_part("w", shape, {}, 1, from), poisoned_part("w", shape, {}, to),
+                require_gpu_direct);
+  }
+
+  /// The volume and the client each stage and say why once, unless that is forbidden.
+  void expect_staging(std::initializer_list<std::string_view> words) {
+    EXPECT_GT(pull(Storage::Gpu, Storage::Gpu).staging_bytes, 0);
+    const auto logged = std::exchange(warnings, {});
+    EXPECT_EQ(logged.size(), 2);
+    for (const std::string_view word : words) EXPECT_THAT(logged, ::testing::Each(HasSubstr(word)));
+    EXPECT_TRUE(
+        fails_with(ErrorCode::Unsupported, words, [] { pull(Storage::Gpu, Storage::Host, true); }));
+    EXPECT_TRUE(
+        fails_with(ErrorCode::Unsupported, words, [] { pull(Storage::Host, Storage::Gpu, true); }));
+  }
+
+  cuda::Control* gpus = nullptr;
+  std::mutex mutex;
+  std::vector<std::string> warnings;
+};
+
+TEST_F(GpuDirectRdma, EitherWayReadsBlocksAndChunksWithoutStaging) {
+  using enum Storage;
+  for (const bool dmabuf : {true, false}) {
+    behave({.dmabuf = dmabuf, .peermem = !dmabuf});
+    for (const auto& [from, to] :
+         {std::pair(Gpu, Gpu), {Chunks, Chunks}, {Gpu, Host}, {Host, Gpu}}) {
+      const Report report = pull(from, to, true);
+      EXPECT_EQ(report.method, "direct");
+      EXPECT_EQ(report.staging_bytes, 0);
+      EXPECT_EQ(gpus->census().unflushed_writes, 0);
+    }
+  }
+  EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(GpuDirectRdma, ReachesTensorsInsideAnAllocationAndSplitsLargeOnes) {
+  std::vector devices{nic::roce_device("mlx5_0", 1)};
+  devices[0].max_region = kMiB;
+  nic::install(devices);
+  const Shape shape = {500, 1001};
+  for (const Storage storage : {Storage::Gpu, Storage::Chunks}) {
+    const auto inside = [&](std::int64_t offset) {
+      Part part{"w", blank_tensor({2048, 1024}, storage)};
+      part.tensor.data = static_cast<std::int32_t*>(part.tensor.data) + offset;
+      part.tensor.shape = shape;
+      part.tensor.strides = {};
+      return part;
+    };
+    const Part source = inside(700001);
+    fill(source, 1);
+    EXPECT_EQ(pull(source, inside(300007), true).staging_bytes, 0);
+  }
+}
+
+TEST_F(GpuDirectRdma, DevicesShareOneExportAndAreProvedOnce) {
+  const auto transport = verbs::make_transport({});
+  const TensorView tensor = blank_tensor({1024}, Storage::Gpu);
+  const auto add = [&] {
+    const transport::Memory memory{
+        .data = static_cast<std::byte*>(tensor.data), .size = 4 * kKiB, .device = Device::cuda()};
+    return transport->register_gpu_memory(1, memory, transport::Access::Published);
+  };
+  const auto first = add();
+  EXPECT_EQ(nic::census().requests, 2 * 2) << "each device reads the GPU and writes it";
+  const auto exports = calls("cuMemGetHandleForAddressRange");
+  const auto descriptors = count_entries("/proc/self/fd");
+  const auto second = add();
+  EXPECT_EQ(nic::census().requests, 2 * 2);
+  EXPECT_EQ(calls("cuMemGetHandleForAddressRange"), exports + 1);
+  EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
+  EXPECT_EQ(std::ranges::count(nic::census().registrations, true, &nic::Registration::dmabuf), 4);
+}
+
+TEST_F(GpuDirectRdma, ANicWithoutDmabufUsesPeermem) {
+  EXPECT_EQ(verbs::describe_gpu_path({"mlx5_1"}, Device::cuda()), "dmabuf, through mlx5_1");
+  std::vector devices{nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)};
+  devices[1].takes_dmabuf = false;
+  nic::install(devices);
+  EXPECT_THAT(verbs::describe_gpu_path({}, Device::cuda()), HasSubstr("nvidia-peermem"));
+}
+
+TEST_F(GpuDirectRdma, WithNeitherWayOrNoRoomItStages) {
+  behave({.dmabuf = false, .peermem = false});
+  expect_staging({"dmabuf", "modprobe nvidia-peermem"});
+  behave({.bar_bytes = kMiB});
+  expect_staging({"BAR1"});
+}
+
+TEST_F(GpuDirectRdma, APairThatRegistersButCarriesNothingIsCaught) {
+  for (const bool reads : {false, true}) {
+    std::vector devices{nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)};
+    devices[1].reads_gpus = reads;
+    devices[1].writes_gpus = !reads;
+    nic::install(devices);
+    expect_staging({reads ? "mlx5_1 cannot write" : "mlx5_1 cannot read", "ACS"});
+    EXPECT_EQ(verbs::describe_gpu_path({"mlx5_0"}, Device::cuda()), "dmabuf, through mlx5_0");
+  }
+}
+
+TEST_F(GpuDirectRdma, MemoryThatIsNotFitForRdmaIsStagedAlone) {
+  const std::shared_ptr<void> unfit = allocate_chunks(kMiB, {.for_nic = false});
+  const Part source{"w", {.data = unfit.get(), .dtype = DType::Int32, .shape = {64, 64}}};
+  fill(source, 1);
+  EXPECT_EQ(pull(source, poisoned_part("w", {64, 64}, {}, Storage::Gpu)).method, "pack");
+  EXPECT_THAT(warnings, ElementsAre(AllOf(HasSubstr("not fit"), HasSubstr("expandable_segments"))));
+}
+
+TEST_F(GpuDirectRdma, AGpuUsesOnlyItsNearestNics) {
+  const TwoSockets machine;
+  EXPECT_EQ(verbs::describe_gpu_path({}, Device::cuda(0)), "dmabuf, through by_gpu_0");
+  EXPECT_EQ(verbs::describe_gpu_path({"on_node_1", "on_node_0"}, Device::cuda(0)),
+            "dmabuf, through on_node_0");
+  EXPECT_EQ(verbs::describe_gpu_path({}, Device::cuda(1)), "dmabuf, through on_node_1");
+  const Shape shape = {3 * 1024, 1024};
+  pull(source_part("w", shape, {}, 1, Storage::Gpu), poisoned_part("w", shape));
+  EXPECT_THAT(busy_devices(), ElementsAre(Key("by_gpu_0")));
+}
+
+}  // namespace
+}  // namespace shardwire::test
