@@ -169,6 +169,7 @@ Subscription Client::subscribe(const std::string& name, PartsProvider parts,
 
 Counters Client::counters() const {
   Counters counters = core_->endpoint.counters();
+  counters["failovers"] = core_->failovers;
   counters["plans_built"] = core_->plans_built;
   counters["registry_requests"] = core_->directory->requests();
   return counters;

@@ -5,10 +5,12 @@
 #include <mutex>
 #include <utility>
 
+#include "core/fail.hpp"
 #include "core/thread_pool.hpp"
 #include "endpoint/endpoint.hpp"
 #include "engine/call.hpp"
 #include "engine/catalog.hpp"
+#include "engine/suspects.hpp"
 #include "engine/task.hpp"
 #include "shardwire/client.hpp"
 
@@ -19,9 +21,12 @@ class ClientCore : Immovable {
  public:
   ClientCore(const std::string& registry, const ClientOptions& options)
       : method(options.method),
+        failover_after(checked_duration(options.failover_after, "failover_after")),
         endpoint(options.transport),
         directory(registry::open_directory(registry, endpoint.network())),
-        catalog(*directory) {}
+        catalog(*directory) {
+    if (failover_after == Seconds{0}) invalid("failover_after must be more than 0 seconds");
+  }
   ~ClientCore() { close(); }
 
   void close() {
@@ -52,10 +57,13 @@ class ClientCore : Immovable {
 
   Gate gate{"client"};
   Method method;
+  Seconds failover_after;
   endpoint::Endpoint endpoint;
   std::shared_ptr<registry::Directory> directory;
   Catalog catalog;
+  Suspects suspects;
   std::atomic<std::uint64_t> plans_built = 0;
+  std::atomic<std::uint64_t> failovers = 0;
 
   ThreadPool fetches{"shardwire-call", 64};
   /// A pull may wait for hours, so none queues behind another.

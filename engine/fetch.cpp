@@ -33,30 +33,50 @@ std::set<Device> gpus_filled_by(const std::vector<Request>& requests) {
 
 /// The requests of a fetch that are leased together: those of one share, or all that were put.
 struct Bundle {
-  explicit Bundle(endpoint::Endpoint& endpoint) : leases(endpoint) {}
+  explicit Bundle(ClientCore& client) : leases(client) {}
 
   std::vector<std::size_t> positions;
   std::vector<Request> requests;
   ShareViewPtr view;
   std::unique_ptr<ShareReader> share;
   std::optional<std::uint64_t> share_version;
+  std::vector<Located> located;
   std::unique_ptr<ReadPlan> puts;
   LeaseSet leases;
 
-  [[nodiscard]] ReadPlan& plan() const { return share ? share->plan() : *puts; }
+  [[nodiscard]] Errand errand() {
+    if (share) return share->errand(leases, share_version.value());
+    return {puts.get(), &leases, 0,
+            [this](std::size_t target, const Suppliers&) { return located[target].holders; }};
+  }
 };
 
+/// False if it is worth another try: with other puts, or with a replica for a volume that failed.
+bool try_lease_puts(Bundle& bundle, Seconds& answer_limit, const Deadline& deadline) {
+  try {
+    return bundle.leases.ask_for_puts(*bundle.puts, answer_limit, deadline);
+  } catch (const Error& error) {
+    const bool silent = error.code() == ErrorCode::Timeout && !deadline.expired();
+    if (!silent && (error.code() != ErrorCode::PeerLost || !bundle.puts->is_stale())) throw;
+    if (silent) answer_limit *= 2;
+    bundle.leases.release();
+    return false;
+  }
+}
+
 void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadline& deadline) {
+  Seconds answer_limit = client.failover_after;
   for (Seconds pause{}; true; pause = std::min(pause * 2 + kRetryPause, kLongestRetryPause)) {
-    std::vector<Located> located;
+    bundle.located.clear();
     for (const Request& request : bundle.requests) {
-      located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
+      bundle.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
     }
     bundle.puts.reset();
-    bundle.puts =
-        std::make_unique<ReadPlan>(client.endpoint, client.method, bundle.requests, located);
+    bundle.puts = std::make_unique<ReadPlan>(
+        client, std::make_shared<Destinations>(client.endpoint, bundle.requests, bundle.located),
+        bundle.located);
     ++client.plans_built;
-    if (bundle.leases.ask_for_puts(*bundle.puts, deadline)) return;
+    if (try_lease_puts(bundle, answer_limit, deadline)) return;
     deadline.sleep(pause);
     deadline.check("waiting for a version that its volumes still offer");
     lookup = client.catalog.find(keys_of(bundle.requests), deadline);
@@ -119,8 +139,7 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const ShareViewPtr view = lookup.share_of(requests[i].key);
     if (view && !view->run().complete()) lookup.locate(requests[i].key).require();
-    Bundle& bundle =
-        bundles.try_emplace(view ? view->run().name : "", client.endpoint).first->second;
+    Bundle& bundle = bundles.try_emplace(view ? view->run().name : "", client).first->second;
     bundle.view = view;
     bundle.positions.push_back(i);
     bundle.requests.push_back(requests[i]);
@@ -128,15 +147,17 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   check_no_ties_between(bundles);
 
   lease_all(client, bundles, lookup, deadline);
-  std::vector<LeasedPlan> plans;
-  plans.reserve(bundles.size());
-  for (auto& [name, bundle] : bundles) plans.push_back({&bundle.plan(), &bundle.leases});
+  std::vector<Errand> errands;
+  errands.reserve(bundles.size());
+  for (auto& [name, bundle] : bundles) errands.push_back(bundle.errand());
 
   Fetched fetched{std::vector<Value>(requests.size()),
-                  read_leased(client.endpoint, plans, start, deadline, options.progress)};
+                  Reading(client, errands, options, start, deadline).run()};
+  auto errand = errands.begin();
   for (const auto& [name, bundle] : bundles) {
+    const auto& targets = (errand++)->plan->destinations()->targets();
     for (std::size_t i = 0; i < bundle.positions.size(); ++i) {
-      Value& value = fetched.values[bundle.positions[i]] = bundle.plan().values()[i];
+      Value& value = fetched.values[bundle.positions[i]] = targets[i].value;
       value.version = bundle.share_version.value_or(value.version);
       fetched.report.version = std::max(fetched.report.version, value.version);
     }

@@ -4,201 +4,167 @@
 #include <cstring>
 #include <utility>
 
-#include "core/mailbox.hpp"
 #include "core/random.hpp"
 #include "endpoint/generation.hpp"
+#include "engine/replies.hpp"
 
 namespace shardwire::engine {
-namespace {
 
-using Replies = Mailbox<std::pair<std::size_t, net::Reply>>;
+Lease::Lease(endpoint::Endpoint& endpoint, const ReadPlan::Supplier& supplier)
+    : endpoint_(endpoint),
+      peer_(endpoint.peer(supplier.owner)),
+      id_(random_id()),
+      member_(supplier.member) {}
 
-net::Connection::ReplyHandler deliver_to(const std::shared_ptr<Replies>& replies,
-                                         std::size_t index) {
-  return [replies, index](net::Reply reply) { replies->push({index, std::move(reply)}); };
+Lease::~Lease() {
+  peer_->notify(wire::Verb::Release, net::encode(wire::ReleaseT{.leases = {id_}}));
 }
 
-std::vector<std::uint32_t> buffers_of(const LeaseSet& leases) {
-  std::vector<std::uint32_t> buffers;
-  for (const wire::LeaseStateT& state : leases.states()) buffers.push_back(state.buffer);
-  return buffers;
-}
-
-}  // namespace
-
-LeaseSet::~LeaseSet() {
-  release();
-}
-
-void LeaseSet::release() {
-  for (const Lease& lease : std::exchange(leases_, {})) {
-    if (lease.peer) {
-      lease.peer->notify(wire::Verb::Release, net::encode(wire::ReleaseT{.leases = {lease.id}}));
-    }
+bool Lease::covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const {
+  if (!state_.granted) return false;
+  if (member_ != 0) {
+    return state_.version == version && state_.manifest == supplier.manifests.front()->id;
   }
+  return std::ranges::all_of(
+      supplier.manifests, [&](const ManifestPtr& put) { return publications_.contains(put->id); });
 }
 
-/// Keeps the leases that the plan still needs, so that asking again replaces them with no gap.
-void LeaseSet::match(const ReadPlan& plan) {
-  std::map<std::pair<std::uint64_t, std::uint64_t>, Lease*> existing;
-  for (Lease& lease : leases_) {
-    if (!lease.peer->lost()) existing[{lease.peer->address().id, lease.member}] = &lease;
+void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
+                net::Connection::ReplyHandler handler) {
+  state_ = {};
+  const std::uint64_t volume = peer_->address().id;
+  if (member_ != 0) {
+    const wire::LeaseShareT request{
+        .lease = id_, .member = member_, .min_version = min_version, .volume = volume};
+    peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
+    return;
   }
-  std::vector<std::shared_ptr<endpoint::Peer>> peers;
-  for (const auto& supplier : plan.suppliers()) peers.push_back(endpoint_.peer(supplier.owner));
-
-  std::vector<Lease> matched;
-  for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
-    const auto kept = existing.find({supplier.owner.id, supplier.member});
-    matched.push_back(kept != existing.end()
-                          ? std::move(*kept->second)
-                          : Lease{peers[matched.size()], random_id(), supplier.member});
-  }
-  release();
-  leases_ = std::move(matched);
+  for (const ManifestPtr& put : supplier.manifests) publications_.insert(put->id);
+  const wire::LeaseKeysT request{
+      .lease = id_, .publications = {publications_.begin(), publications_.end()}, .volume = volume};
+  peer_->call(wire::Verb::LeaseKeys, net::encode(request), std::move(handler));
 }
 
-void LeaseSet::ask(const ReadPlan& plan, wire::Verb verb, const MakeRequest& request,
+void Lease::accept(const net::Reply& reply) {
+  const std::string& address = peer_->address().address;
+  // Another call has hung up on the same stranger.
+  if (reply.error && reply.error->code() == ErrorCode::Cancelled) {
+    fail(ErrorCode::PeerLost, "lost the volume at {}", address);
+  }
+  const auto state = net::decode<wire::LeaseStateT>(reply.body());
+  if (state.stranger) {
+    peer_->close();
+    fail(ErrorCode::PeerLost, "the volume at {} has gone, and another has its address", address);
+  }
+  state_ = state;
+  word_read_.reset();
+}
+
+endpoint::Batch& Lease::generation_read() {
+  if (!word_read_) {
+    word_ = endpoint_.scratch().allocate(endpoint::kGenerationBytes);
+    const endpoint::ReadItem item{state_.word_region,
+                                  word_.region,
+                                  {state_.word_offset, word_.offset, endpoint::kGenerationBytes}};
+    word_read_ = std::make_unique<endpoint::Batch>(endpoint_, peer_->address(), std::vector{item},
+                                                   Method::Direct);
+  }
+  return *word_read_;
+}
+
+void Lease::check_generation() const {
+  if (std::memcmp(word_.data(), &state_.generation, endpoint::kGenerationBytes) == 0) return;
+  fail(ErrorCode::VersionRevoked,
+       "the volume at {} took this version back before the read had finished; read again, or "
+       "give the volume more patience",
+       peer_->address().address);
+}
+
+Lease& LeaseSet::at(const ReadPlan::Supplier& supplier) {
+  return leases_.try_emplace(supplier.id(), client_.endpoint, supplier).first->second;
+}
+
+void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
                    const Deadline& deadline) {
-  match(plan);
-  const auto replies = std::make_shared<Replies>();
-  for (std::size_t i = 0; i < leases_.size(); ++i) {
-    leases_[i].peer->call(verb, request(leases_[i], plan.suppliers()[i]), deliver_to(replies, i));
+  // The leases that the plan still needs are kept, so that asking again leaves no gap.
+  std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
+  const Replies<Lease*> replies;
+  std::set<Lease*> awaited;
+  for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
+    auto kept = earlier.extract(supplier.id());
+    if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
+    Lease& lease = at(supplier);
+    lease.publications_.clear();
+    lease.ask(supplier, min_version, replies.handler(&lease));
+    awaited.insert(&lease);
   }
-  std::vector<bool> answered(leases_.size());
-  for (std::size_t count = 0; count < leases_.size(); ++count) {
-    const auto reply = replies->try_pop(deadline);
-    if (!reply) {
-      const Lease& silent =
-          leases_[std::find(answered.begin(), answered.end(), false) - answered.begin()];
-      deadline.fail_timeout("waiting for the volume at " + silent.peer->address().address);
+  earlier.clear();
+
+  std::optional<Error> failure;
+  const Deadline limit = deadline.within(answer_limit);
+  while (!awaited.empty()) {
+    const auto reply = replies.try_pop(limit);
+    if (!reply) break;
+    Lease& lease = *awaited.extract(reply->first).value();
+    try {
+      lease.accept(reply->second);
+    } catch (const Error& error) {
+      if (lease.peer_->lost()) client_.suspects.add(lease.peer_->address().id);
+      if (!failure) failure = error;
     }
-    leases_[reply->first].state = net::decode<wire::LeaseStateT>(reply->second.body());
-    answered[reply->first] = true;
   }
+  if (!deadline.expired()) {
+    for (const Lease* silent : awaited) client_.suspects.add(silent->peer_->address().id);
+  }
+  if (failure) throw Error(*failure);
+  if (awaited.empty()) return;
+  limit.fail_timeout("waiting for the volume at " + (*awaited.begin())->peer_->address().address);
 }
 
-bool LeaseSet::ask_for_puts(const ReadPlan& plan, const Deadline& deadline) {
-  const auto request = [](const Lease& lease, const ReadPlan::Supplier& supplier) {
-    wire::LeaseKeysT keys{.lease = lease.id};
-    for (const ManifestPtr& manifest : supplier.manifests)
-      keys.publications.push_back(manifest->id);
-    return net::encode(keys);
-  };
-  ask(plan, wire::Verb::LeaseKeys, request, deadline);
+bool LeaseSet::ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline) {
+  ask(plan, 0, answer_limit, deadline);
   if (granted()) return true;
   // Asking for nothing turns a lease into a reservation, so the next attempt cannot miss there.
-  for (const Lease& lease : leases_) {
-    if (!lease.state.granted) continue;
-    lease.peer->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id}));
+  for (const auto& [supplier, lease] : leases_) {
+    if (!lease.state_.granted) continue;
+    lease.peer_->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id_}));
   }
   return false;
 }
 
 std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
-                                        const Deadline& deadline) {
-  const auto request = [&](const Lease& lease, const ReadPlan::Supplier& /*supplier*/) {
-    return net::encode(
-        wire::LeaseShareT{.lease = lease.id, .member = lease.member, .min_version = min_version});
-  };
-  ask(plan, wire::Verb::LeaseShare, request, deadline);
+                                        Seconds answer_limit, const Deadline& deadline) {
+  ask(plan, min_version, answer_limit, deadline);
   std::uint64_t highest = min_version;
-  for (const Lease& lease : leases_) highest = std::max(highest, lease.state.version);
+  for (const auto& [supplier, lease] : leases_) highest = std::max(highest, lease.state_.version);
   return highest;
 }
 
 void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
-  const auto replies = std::make_shared<Replies>();
+  const Replies<std::size_t> replies;
   std::size_t waiting = 0;
-  for (const Lease& lease : leases_) {
-    if (lease.state.granted) continue;
+  for (const auto& [supplier, lease] : leases_) {
+    if (lease.state_.granted) continue;
     const wire::LeaseShareT request{
-        .lease = lease.id, .member = lease.member, .min_version = version, .wait = true};
-    lease.peer->call(wire::Verb::LeaseShare, net::encode(request), deliver_to(replies, waiting++));
+        .lease = lease.id_, .member = lease.member_, .min_version = version, .wait = true};
+    lease.peer_->call(wire::Verb::LeaseShare, net::encode(request), replies.handler(waiting++));
   }
   for (; waiting > 0; --waiting) {
-    const auto reply = replies->try_pop(deadline);
+    const auto reply = replies.try_pop(deadline);
     if (!reply || reply->second.error) return;
     const auto state = net::decode<wire::LeaseStateT>(reply->second.body());
     if (!state.granted || state.version != version) return;
   }
 }
 
+bool LeaseSet::holds(SupplierId supplier) const {
+  const auto lease = leases_.find(supplier);
+  return lease != leases_.end() && lease->second.state_.granted;
+}
+
 bool LeaseSet::granted() const {
-  return std::ranges::all_of(leases_, [](const Lease& lease) { return lease.state.granted; });
-}
-
-std::vector<wire::LeaseStateT> LeaseSet::states() const {
-  std::vector<wire::LeaseStateT> states;
-  states.reserve(leases_.size());
-  for (const Lease& lease : leases_) states.push_back(lease.state);
-  return states;
-}
-
-std::vector<endpoint::Batch*> LeaseSet::generation_reads() {
-  std::vector<endpoint::Batch*> reads;
-  for (Lease& lease : leases_) {
-    lease.word = endpoint_.scratch().allocate(endpoint::kGenerationBytes);
-    const endpoint::ReadItem item{
-        lease.state.word_region,
-        lease.word.region,
-        {lease.state.word_offset, lease.word.offset, endpoint::kGenerationBytes}};
-    lease.word_read = std::make_unique<endpoint::Batch>(endpoint_, lease.peer->address(),
-                                                        std::vector{item}, Method::Direct);
-    reads.push_back(lease.word_read.get());
-  }
-  return reads;
-}
-
-void LeaseSet::check_generations() const {
-  for (const Lease& lease : leases_) {
-    if (std::memcmp(lease.word.data(), &lease.state.generation, endpoint::kGenerationBytes) == 0)
-      continue;
-    const std::string& address = lease.peer->address().address;
-    if (lease.peer->lost()) fail(ErrorCode::PeerLost, "lost the volume at {} mid-read", address);
-    fail(ErrorCode::VersionRevoked,
-         "the volume at {} took this version back before the read had finished; read again, or "
-         "give the volume more patience",
-         address);
-  }
-}
-
-Report read_leased(endpoint::Endpoint& endpoint, std::span<const LeasedPlan> plans,
-                   Clock::time_point planning_since, const Deadline& deadline,
-                   const endpoint::Progress& progress) {
-  std::vector<endpoint::Batch*> reads;
-  std::vector<endpoint::Batch*> generations;
-  for (const auto& [plan, leases] : plans) {
-    std::ranges::copy(plan->batches(buffers_of(*leases)), std::back_inserter(reads));
-    std::ranges::copy(leases->generation_reads(), std::back_inserter(generations));
-  }
-  // However this ends, the plan keeps no memory of the owners, who may be waiting to free it.
-  const std::shared_ptr<void> rest(
-      nullptr, [&](void*) { std::ranges::for_each(reads, &endpoint::Batch::rest); });
-  for (endpoint::Batch* batch : generations) batch->bind(deadline);
-  for (endpoint::Batch* batch : reads) batch->bind(deadline);
-  const auto check_leases = [&] {
-    endpoint::transfer(endpoint, generations, deadline);
-    for (const LeasedPlan& leased : plans) leased.leases->check_generations();
-  };
-  try {
-    for (const auto& [plan, leases] : plans) plan->check_ties(buffers_of(*leases), deadline);
-  } catch (const Error& error) {
-    // Keys that were overwritten between their two reads differ too, for another reason.
-    if (error.code() == ErrorCode::InvalidArgument) check_leases();
-    throw;
-  }
-
-  const auto start = Clock::now();
-  Report report = endpoint::transfer(endpoint, reads, deadline, progress);
-  try {
-    check_leases();
-  } catch (const Error& error) {
-    throw Error(error.code(), error.what(), report.useful_bytes > 0);
-  }
-  report.plan_time = start - planning_since;
-  report.transfer_time = Clock::now() - start;
-  return report;
+  return std::ranges::all_of(leases_,
+                             [](const auto& entry) { return entry.second.state_.granted; });
 }
 
 }  // namespace shardwire::engine

@@ -2,66 +2,81 @@
 
 #include <map>
 #include <memory>
-#include <vector>
+#include <optional>
+#include <set>
 
-#include "endpoint/transfer.hpp"
 #include "engine/read_plan.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::engine {
 
-/// A reader's leases and reservations for one plan. They end when this is destroyed.
-class LeaseSet : Immovable {
+/// A lease or a reservation at one supplier. It ends when this is destroyed.
+class Lease : Immovable {
  public:
-  explicit LeaseSet(endpoint::Endpoint& endpoint) : endpoint_(endpoint) {}
-  ~LeaseSet();
+  Lease(endpoint::Endpoint& endpoint, const ReadPlan::Supplier& supplier);
+  ~Lease();
 
-  /// Asks each of the plan's suppliers for the puts that the plan reads. True if all agree.
-  bool ask_for_puts(const ReadPlan& plan, const Deadline& deadline);
-  /// Asks each for `min_version` or later. Returns the highest that any has granted or reserved.
-  std::uint64_t ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
-                                const Deadline& deadline);
-  /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
-  void await_version(std::uint64_t version, const Deadline& deadline);
-  void release();
+  [[nodiscard]] std::uint64_t id() const { return id_; }
+  [[nodiscard]] endpoint::Peer& peer() const { return *peer_; }
+  /// From the last reply.
+  [[nodiscard]] const wire::LeaseStateT& state() const { return state_; }
+  /// Whether all that a plan reads from the supplier is held, at `version` if it is of a share.
+  [[nodiscard]] bool covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const;
 
-  [[nodiscard]] bool granted() const;
-  /// What the last request got from each of the plan's suppliers, in their order.
-  [[nodiscard]] std::vector<wire::LeaseStateT> states() const;
+  /// Asks for the supplier's puts on top of those it holds, or for `min_version` or later.
+  void ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
+           net::Connection::ReplyHandler handler);
+  /// Takes the reply to that, or throws its error.
+  void accept(const net::Reply& reply);
 
-  /// The reads that fetch the generation words. Binding them needs the owners; reading does not.
-  std::vector<endpoint::Batch*> generation_reads();
-  /// After those have run: throws unless every lease lasted.
-  void check_generations() const;
+  /// The read of its generation word. Binding it needs the owner; running it does not.
+  endpoint::Batch& generation_read();
+  /// After that has run: throws unless the lease has lasted.
+  void check_generation() const;
 
  private:
-  struct Lease {
-    std::shared_ptr<endpoint::Peer> peer;
-    std::uint64_t id = 0;
-    std::uint64_t member = 0;
-    wire::LeaseStateT state;
-    endpoint::Block word;
-    std::unique_ptr<endpoint::Batch> word_read;
-  };
-  using MakeRequest = std::function<Bytes(const Lease&, const ReadPlan::Supplier&)>;
-
-  void match(const ReadPlan& plan);
-  void ask(const ReadPlan& plan, wire::Verb verb, const MakeRequest& request,
-           const Deadline& deadline);
+  friend class LeaseSet;
 
   endpoint::Endpoint& endpoint_;
-  std::vector<Lease> leases_;
+  std::shared_ptr<endpoint::Peer> peer_;
+  std::uint64_t id_;
+  std::uint64_t member_;
+  std::set<std::uint64_t> publications_;
+  wire::LeaseStateT state_;
+  endpoint::Block word_;
+  std::unique_ptr<endpoint::Batch> word_read_;
 };
 
-/// A plan whose leases are all granted.
-struct LeasedPlan {
-  ReadPlan* plan;
-  LeaseSet* leases;
-};
+/// A reader's leases and reservations on one version.
+class LeaseSet : Immovable {
+ public:
+  explicit LeaseSet(ClientCore& client) : client_(client) {}
 
-/// Moves the bytes, then proves that no owner took them back meanwhile.
-Report read_leased(endpoint::Endpoint& endpoint, std::span<const LeasedPlan> plans,
-                   Clock::time_point planning_since, const Deadline& deadline,
-                   const endpoint::Progress& progress);
+  // These keep only the plan's leases. A volume that is lost, or silent for `answer_limit`, becomes
+  // a suspect, and they throw PeerLost or Timeout.
+
+  /// Asks each of the plan's suppliers for the puts that the plan reads. True if all agree.
+  bool ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline);
+  /// Asks each for `min_version` or later. Returns the highest that any has granted or reserved.
+  std::uint64_t ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
+                                Seconds answer_limit, const Deadline& deadline);
+
+  /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
+  void await_version(std::uint64_t version, const Deadline& deadline);
+  void release() { leases_.clear(); }
+
+  /// A new one has yet to be asked for.
+  Lease& at(const ReadPlan::Supplier& supplier);
+  [[nodiscard]] const std::map<SupplierId, Lease>& all() const { return leases_; }
+  [[nodiscard]] bool holds(SupplierId supplier) const;
+  [[nodiscard]] bool granted() const;
+
+ private:
+  void ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
+           const Deadline& deadline);
+
+  ClientCore& client_;
+  std::map<SupplierId, Lease> leases_;
+};
 
 }  // namespace shardwire::engine

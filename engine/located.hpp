@@ -13,10 +13,19 @@ namespace shardwire::engine {
 
 using ManifestPtr = std::shared_ptr<const Manifest>;
 
+/// A volume's id, and the member of a share there; 0 for its puts.
+using SupplierId = std::pair<std::uint64_t, std::uint64_t>;
+
+/// Of replicas, the first in this order is read, and then the nearest.
+enum class Standing : std::uint8_t { Leased, Listed, Suspect };
+
 struct Holder {
   ManifestPtr manifest;
   const Entry* entry = nullptr;
   std::uint64_t member = 0;  ///< 0 for a put.
+  Standing standing = Standing::Listed;
+
+  [[nodiscard]] SupplierId supplier() const { return {manifest->owner.id, member}; }
 };
 
 /// The shards of one version of one key.

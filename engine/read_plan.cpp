@@ -1,50 +1,14 @@
 #include "engine/read_plan.hpp"
 
 #include <algorithm>
-#include <set>
+#include <tuple>
 #include <utility>
 
 #include "core/checked.hpp"
 #include "core/tensor.hpp"
-#include "core/text.hpp"
-#include "endpoint/transfer.hpp"
 
 namespace shardwire::engine {
 namespace {
-
-template <class Step>
-auto reading(const std::string& key, const Step& step) {
-  try {
-    return step();
-  } catch (const Error& error) {
-    throw in_context(fmt::format("cannot read '{}'", key), error);
-  }
-}
-
-/// The tensor that a request fills, checked against the source or made to fit it.
-TensorView destination_for(const Request& request, const Entry& source,
-                           const layout::Selection& selection) {
-  const TensorType& type = source.type;
-  const Shape shape = layout::local_shape(selection);
-  if (!request.out) {
-    TensorView tensor = allocate_tensor(shape, type.dtype, request.device);
-    tensor.properties = source.properties;
-    const bool ordered = source.dim_order.size() == shape.size();
-    tensor.strides =
-        dense_strides(shape, 1, ordered ? source.dim_order : std::vector<std::size_t>{});
-    return tensor;
-  }
-  if (request.out->dtype != type.dtype) {
-    invalid("the source is {}, but the destination is {}; nothing is cast on reading",
-            to_string(type.dtype), to_string(request.out->dtype));
-  }
-  if (request.out->shape != shape) {
-    invalid("the slice {} of {} has shape {}, but the destination has shape {}",
-            layout::to_string(selection), format_shape(type.shape), format_shape(shape),
-            format_shape(request.out->shape));
-  }
-  return *request.out;
-}
 
 /// Whether two keys are one tensor at every volume.
 bool same_memory(const Located& left, const Located& right) {
@@ -56,71 +20,96 @@ bool same_memory(const Located& left, const Located& right) {
   });
 }
 
-}  // namespace
-
-void check_destinations(std::span<const Request> requests) {
-  std::vector<layout::Footprint> views;
-  std::vector<const Request*> owners;
-  for (const Request& request : requests) {
-    if (!request.out) continue;
-    reading(request.key, [&] {
-      if (layout::overlaps_itself(views.emplace_back(footprint_of(*request.out)))) {
-        invalid("the destination's elements overlap (shape {}, strides {})",
-                format_shape(request.out->shape), format_shape(request.out->strides));
-      }
-    });
-    owners.push_back(&request);
-  }
-  const std::vector<std::size_t> twins = find_twins(views);
-  for (std::size_t i = 0; i < views.size(); ++i) {
-    if (twins[i] != i) views[i] = no_view();
-  }
-  if (const auto pair = layout::find_overlap(views)) {
-    invalid("the destinations of '{}' and '{}' overlap", owners[pair->first]->key,
-            owners[pair->second]->key);
-  }
+layout::Selection selection_of(layout::Box box) {
+  layout::Selection selection;
+  selection.runs.reserve(box.size());
+  for (const layout::Run& run : box) selection.runs.push_back({run});
+  return selection;
 }
 
-ReadPlan::ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const Request> requests,
-                   std::span<const Located> located)
-    : endpoint_(endpoint),
-      method_(method),
-      planner_(endpoint.address().id),
-      values_(requests.size()) {
-  std::vector<layout::Shard> shards(requests.size());
-  std::vector<layout::Footprint> views(requests.size(), no_view());
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    if (located[i].holders.empty()) continue;
-    const Request& request = requests[i];
-    const Entry& source = located[i].first();
-    reading(request.key, [&] {
-      if (request.global_shape && *request.global_shape != source.type.shape) {
-        invalid("its global shape is {}, not {}", format_shape(source.type.shape),
-                format_shape(*request.global_shape));
-      }
-      shards[i].selection = layout::select(request.slice, source.type.shape);
-      values_[i] = {destination_for(request, source, shards[i].selection), source.type.kind,
-                    located[i].version};
-      views[i] = footprint_of(values_[i].tensor);
-    });
+/// Disjoint boxes as one selection if they form a grid, and otherwise as one each.
+std::vector<layout::Selection> selections_of(std::span<const layout::Box> boxes) {
+  layout::Selection grid;
+  std::int64_t elements = 0;
+  for (const layout::Box box : boxes) {
+    elements += count_elements(layout::local_shape(selection_of(box)));
   }
-  const auto registered = register_views(endpoint, views, endpoint::Access::Destination);
-  const std::vector<std::size_t> twins = find_twins(views);
-  std::set<std::size_t> digested;
-  for (std::size_t i = 0; i < requests.size(); ++i) {
-    if (!registered[i].region) continue;
-    if (registered[i].region->device().is_gpu()) gpu_regions_.insert(registered[i].region);
-    shards[i].offset = registered[i].offset;
-    shards[i].strides = views[i].strides;
-    const std::size_t twin = twins[i];
-    if (twin == i) {
-      add_copies(i, located[i], shards[i], registered[i].region);
-    } else if (shards[twin] != shards[i] || !same_memory(located[twin], located[i])) {
-      ties_.push_back({twin, i, fmt::format("'{}' and '{}'", requests[twin].key, requests[i].key)});
-      add_copies(i, located[i], shards[i], nullptr);
-      if (digested.insert(twin).second) add_copies(twin, located[twin], shards[twin], nullptr);
+  for (std::size_t dim = 0; dim < boxes.front().size(); ++dim) {
+    std::set<layout::Run> runs;
+    for (const layout::Box box : boxes) runs.insert(box[dim]);
+    auto& joined = grid.runs.emplace_back();
+    for (const layout::Run& run : runs) {
+      if (joined.empty() || joined.back().stop < run.start) joined.push_back(run);
+      joined.back().stop = std::max(joined.back().stop, run.stop);
     }
   }
+  if (count_elements(layout::local_shape(grid)) == elements) return {grid};
+  std::vector<layout::Selection> each(boxes.size());
+  std::ranges::transform(boxes, each.begin(), selection_of);
+  return each;
+}
+
+}  // namespace
+
+std::vector<Need> needs_between(const Destinations& destinations, std::size_t first,
+                                std::size_t last) {
+  std::vector<Need> needs;
+  for (std::size_t target = first; target < last; ++target) {
+    if (destinations.bytes_of(target) > 0) needs.push_back({target});
+  }
+  return needs;
+}
+
+ReadPlan::ReadPlan(ClientCore& client, std::shared_ptr<const Destinations> destinations,
+                   Purpose purpose, std::span<const Need> needs, const FindHolders& holders)
+    : client_(client),
+      destinations_(std::move(destinations)),
+      purpose_(purpose),
+      suspects_(client.suspects.current()),
+      planner_(client.endpoint.address().id) {
+  for (const Need& need : needs) {
+    try {
+      add_copies(need, holders(need.target));
+    } catch (const Error& error) {
+      const std::string& key = destinations_->targets()[need.target].key;
+      throw in_context(fmt::format("cannot read '{}'", key), error);
+    }
+  }
+  list_manifests_once();
+}
+
+ReadPlan::ReadPlan(ClientCore& client, const std::shared_ptr<const Destinations>& destinations,
+                   std::span<const Located> located)
+    : ReadPlan(client, destinations, Purpose::Fill, needs_between(*destinations, 0, located.size()),
+               [&](std::size_t target) { return located[target].holders; }) {
+  const auto& targets = destinations->targets();
+  std::set<std::size_t> summed;
+  for (std::size_t i = 0; i < targets.size(); ++i) {
+    const std::size_t twin = targets[i].twin;
+    if (twin == i ||
+        (targets[twin].shard == targets[i].shard && same_memory(located[twin], located[i]))) {
+      continue;
+    }
+    ties_.emplace_back(twin, i);
+    summed.insert({twin, i});
+  }
+  if (summed.empty()) return;
+  std::vector<Need> needs;
+  needs.reserve(summed.size());
+  for (const std::size_t target : summed) needs.push_back({target});
+  tie_sums_ =
+      std::make_unique<ReadPlan>(client, destinations, Purpose::Sum, needs,
+                                 [&](std::size_t target) { return located[target].holders; });
+  // They are leased together.
+  for (const Supplier& supplier : tie_sums_->suppliers_) {
+    for (const ManifestPtr& manifest : supplier.manifests) {
+      supplier_of({.manifest = manifest, .member = supplier.member});
+    }
+  }
+  list_manifests_once();
+}
+
+void ReadPlan::list_manifests_once() {
   for (Supplier& supplier : suppliers_) {
     auto& manifests = supplier.manifests;
     std::ranges::sort(manifests);
@@ -129,16 +118,14 @@ ReadPlan::ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const 
 }
 
 bool ReadPlan::is_stale() const {
-  return std::ranges::any_of(gpu_regions_, &endpoint::Region::is_stale);
+  return destinations_->is_stale() || suspects_ != client_.suspects.current();
 }
 
 ReadPlan::Supplier& ReadPlan::supplier_of(const Holder& holder) {
-  const endpoint::PeerAddress& owner = holder.manifest->owner;
-  const auto [entry, added] =
-      supplier_numbers_.try_emplace({owner.id, holder.member}, suppliers_.size());
+  const auto [entry, added] = supplier_numbers_.try_emplace(holder.supplier(), suppliers_.size());
   if (added) {
     suppliers_.emplace_back();
-    suppliers_.back().owner = owner;
+    suppliers_.back().owner = holder.manifest->owner;
     suppliers_.back().member = holder.member;
   }
   Supplier& supplier = suppliers_[entry->second];
@@ -148,74 +135,71 @@ ReadPlan::Supplier& ReadPlan::supplier_of(const Holder& holder) {
   return supplier;
 }
 
-void ReadPlan::add_copies(std::size_t value, const Located& located,
-                          const layout::Shard& destination,
-                          const std::shared_ptr<endpoint::Region>& region) {
+void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) {
+  const Destinations::Target& target = destinations_->targets()[need.target];
+  const TensorType& type = target.type.value();
   std::vector<layout::Source> sources;
-  sources.reserve(located.holders.size());
-  for (const Holder& holder : located.holders) {
+  sources.reserve(holders.size());
+  for (const Holder& holder : holders) {
     const endpoint::PeerAddress& owner = holder.manifest->owner;
+    if (holder.entry->type != type) {
+      invalid("it is {} at {}, but {} elsewhere", to_string(holder.entry->type), owner.address,
+              to_string(type));
+    }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
-    sources.push_back(
-        {&holder.entry->shard, number, owner.host == endpoint_.address().host ? 0 : 1});
+    const Standing standing = suspects_.contains(owner.id) ? Standing::Suspect : holder.standing;
+    const int far = owner.host == client_.endpoint.address().host ? 0 : 1;
+    sources.push_back({&holder.entry->shard, number, (2 * static_cast<int>(standing)) + far});
   }
-  const TensorType& type = located.first().type;
-  const auto unit = static_cast<std::int64_t>(element_size(type.dtype));
-  for (layout::PlannedCopy& planned : planner_.plan(type.shape, unit, destination, sources)) {
-    const Holder& holder = located.holders[planned.source];
+  const auto note = [&](layout::Box box, std::size_t source) {
+    const Holder& holder = holders[source];
     Supplier& supplier = supplier_of(holder);
-    (region ? supplier.reads_ : supplier.digests_)
-        .push_back(
-            {holder.manifest.get(), holder.entry->place, region, std::move(planned.copy), value});
-  }
-}
-
-ReadPlan::Supplier::Batches& ReadPlan::batches_of(Supplier& supplier, std::uint32_t buffer) {
-  Supplier::Batches& batches = supplier.by_buffer_[buffer];
-  if (batches.reads) return batches;
-  const auto make = [&](const std::vector<Supplier::Item>& planned) {
-    std::vector<endpoint::ReadItem> items;
-    items.reserve(planned.size());
-    for (const Supplier::Item& item : planned) {
-      if (buffer >= item.manifest->buffers.size()) invalid("a lease names an unknown buffer");
-      const Place& place = item.manifest->buffers[buffer][item.place];
-      items.push_back({place.region, item.destination, item.copy});
-      items.back().copy.source_offset = checked_add(item.copy.source_offset, place.offset);
-    }
-    return std::make_unique<endpoint::Batch>(endpoint_, supplier.owner, std::move(items), method_);
+    supplier.boxes_.push_back(
+        {need.target, holder.manifest.get(), holder.entry, supplier.box_runs_.size()});
+    supplier.box_runs_.insert(supplier.box_runs_.end(), box.begin(), box.end());
   };
-  batches = {make(supplier.reads_), make(supplier.digests_)};
-  return batches;
+  const auto unit = static_cast<std::int64_t>(element_size(type.dtype));
+  const layout::Selection& wanted = need.part ? *need.part : target.shard.selection;
+  for (layout::PlannedCopy& planned :
+       planner_.plan(type.shape, unit, target.shard, sources, wanted, std::cref(note))) {
+    const Holder& holder = holders[planned.source];
+    supplier_of(holder).items_.push_back(
+        {holder.manifest.get(), holder.entry->place, std::move(planned.copy), need.target});
+  }
 }
 
-std::vector<endpoint::Batch*> ReadPlan::batches(std::span<const std::uint32_t> buffers) {
-  std::vector<endpoint::Batch*> batches;
-  batches.reserve(suppliers_.size());
-  for (std::size_t i = 0; i < suppliers_.size(); ++i) {
-    batches.push_back(batches_of(suppliers_[i], buffers[i]).reads.get());
+std::vector<Piece> ReadPlan::Supplier::pieces() const {
+  std::map<std::tuple<std::size_t, const Manifest*, const Entry*>, std::vector<layout::Box>> groups;
+  for (const Chosen& box : boxes_) {
+    groups[{box.target, box.manifest, box.entry}].push_back(
+        std::span(box_runs_).subspan(box.first_run, box.entry->type.shape.size()));
   }
-  return batches;
-}
-
-void ReadPlan::check_ties(std::span<const std::uint32_t> buffers, const Deadline& deadline) {
-  if (ties_.empty()) return;
-  std::vector<endpoint::Batch*> batches;
-  batches.reserve(suppliers_.size());
-  for (std::size_t i = 0; i < suppliers_.size(); ++i) {
-    batches.push_back(batches_of(suppliers_[i], buffers[i]).digests.get());
-  }
-  endpoint::transfer(endpoint_, batches, deadline);
-  std::map<std::size_t, std::uint64_t> digests;
-  for (std::size_t i = 0; i < suppliers_.size(); ++i) {
-    const auto& items = suppliers_[i].digests_;
-    for (std::size_t k = 0; k < items.size(); ++k)
-      digests[items[k].value] += batches[i]->digests()[k];
-  }
-  for (const Tie& tie : ties_) {
-    if (digests[tie.first] != digests[tie.second]) {
-      invalid("{} have one destination, but differ at the source", tie.keys);
+  std::vector<Piece> pieces;
+  for (const auto& [origin, boxes] : groups) {
+    const auto& [target, manifest, entry] = origin;
+    for (layout::Selection& part : selections_of(boxes)) {
+      pieces.push_back({target, manifest, entry, std::move(part)});
     }
   }
+  return pieces;
+}
+
+endpoint::Batch& ReadPlan::batch(std::size_t supplier, std::uint32_t buffer) {
+  Supplier& from = suppliers_[supplier];
+  std::unique_ptr<endpoint::Batch>& batch = from.batches_[buffer];
+  if (batch) return *batch;
+  std::vector<endpoint::ReadItem> items;
+  items.reserve(from.items_.size());
+  for (const Supplier::Item& item : from.items_) {
+    if (buffer >= item.manifest->buffers.size()) invalid("a lease names an unknown buffer");
+    const Place& place = item.manifest->buffers[buffer][item.place];
+    const auto& region = destinations_->targets()[item.target].region;
+    items.push_back({place.region, purpose_ == Purpose::Fill ? region : nullptr, item.copy});
+    items.back().copy.source_offset = checked_add(item.copy.source_offset, place.offset);
+  }
+  batch = std::make_unique<endpoint::Batch>(client_.endpoint, from.owner, std::move(items),
+                                            client_.method);
+  return *batch;
 }
 
 }  // namespace shardwire::engine

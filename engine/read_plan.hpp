@@ -1,21 +1,39 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
 
 #include "endpoint/batch.hpp"
-#include "engine/located.hpp"
-#include "engine/views.hpp"
+#include "engine/client_core.hpp"
+#include "engine/destinations.hpp"
 
 namespace shardwire::engine {
 
-/// Refuses destinations that overlap, themselves or each other, unless they are the same view.
-void check_destinations(std::span<const Request> requests);
+/// One of the destinations' targets, or a part of it.
+struct Need {
+  std::size_t target = 0;
+  std::optional<layout::Selection> part;
+};
 
-/// The copies that fill some destinations, grouped by the lease that each is read under.
+/// All there is to fill of the targets [first, last).
+std::vector<Need> needs_between(const Destinations& destinations, std::size_t first,
+                                std::size_t last);
+
+/// The part of a target that comes from one shard.
+struct Piece {
+  std::size_t target = 0;
+  const Manifest* manifest = nullptr;
+  const Entry* entry = nullptr;
+  layout::Selection part;
+};
+
+/// The copies that meet some needs, grouped by the lease that each is read under. Making one moves
+/// no byte and contacts no peer.
 class ReadPlan : Immovable {
  public:
   /// One rank of a share, or the puts of one volume.
@@ -25,63 +43,74 @@ class ReadPlan : Immovable {
     std::uint64_t member = 0;  ///< 0 for puts.
     std::vector<ManifestPtr> manifests;
 
+    [[nodiscard]] SupplierId id() const { return {owner.id, member}; }
+    /// What is read from it.
+    [[nodiscard]] std::vector<Piece> pieces() const;
+    /// The target of an item of its batch.
+    [[nodiscard]] std::size_t target_of(std::size_t item) const { return items_[item].target; }
+
    private:
     friend class ReadPlan;
     struct Item {
       const Manifest* manifest;
       std::uint32_t place;
-      std::shared_ptr<endpoint::Region> destination;
       StridedCopy copy;
-      std::size_t value;
+      std::size_t target;
     };
-    struct Batches {
-      std::unique_ptr<endpoint::Batch> reads;
-      std::unique_ptr<endpoint::Batch> digests;
+    struct Chosen {
+      std::size_t target;
+      const Manifest* manifest;
+      const Entry* entry;
+      std::size_t first_run;
     };
-    std::vector<Item> reads_;
-    std::vector<Item> digests_;
-    std::map<std::uint32_t, Batches> by_buffer_;
+    std::vector<Item> items_;
+    std::vector<Chosen> boxes_;
+    std::vector<layout::Run> box_runs_;
+    std::map<std::uint32_t, std::unique_ptr<endpoint::Batch>> batches_;  ///< By buffer.
   };
 
-  /// `located[i]` is where `requests[i]` lies; one with no holders is left out. Refuses a request
-  /// that does not fit its source. No byte moves and no peer is contacted.
-  ReadPlan(endpoint::Endpoint& endpoint, Method method, std::span<const Request> requests,
+  /// `Sum` only adds the bytes up, and writes to no destination.
+  enum class Purpose : std::uint8_t { Fill, Sum };
+  using FindHolders = std::function<std::vector<Holder>(std::size_t target)>;
+
+  /// Throws Incomplete if the holders leave a gap in what is needed.
+  ReadPlan(ClientCore& client, std::shared_ptr<const Destinations> destinations, Purpose purpose,
+           std::span<const Need> needs, const FindHolders& holders);
+  /// Fills all the destinations, and knows their ties.
+  ReadPlan(ClientCore& client, const std::shared_ptr<const Destinations>& destinations,
            std::span<const Located> located);
 
   [[nodiscard]] const std::vector<Supplier>& suppliers() const { return suppliers_; }
-  /// The destinations, new ones included, in the order of the requests.
-  [[nodiscard]] const std::vector<Value>& values() const { return values_; }
-
-  /// Whether a destination on a GPU has been freed since.
+  [[nodiscard]] const std::shared_ptr<const Destinations>& destinations() const {
+    return destinations_;
+  }
+  [[nodiscard]] Purpose purpose() const { return purpose_; }
+  /// Whether a destination has been freed, or other volumes are to be avoided, since it was made.
   [[nodiscard]] bool is_stale() const;
 
-  /// The reads, given the buffer that each supplier's lease names.
-  std::vector<endpoint::Batch*> batches(std::span<const std::uint32_t> buffers);
-  /// Where one view is to receive keys that are not one tensor at the source, reads both and
-  /// refuses them if they differ. Writes to no destination.
-  void check_ties(std::span<const std::uint32_t> buffers, const Deadline& deadline);
+  /// The reads from one supplier, given the buffer that its lease names.
+  endpoint::Batch& batch(std::size_t supplier, std::uint32_t buffer);
+
+  /// Pairs of targets that are one view, though their keys are not one tensor at the source.
+  [[nodiscard]] const auto& ties() const { return ties_; }
+  /// The plan that sums both ends of each, if there are any.
+  [[nodiscard]] ReadPlan* tie_sums() const { return tie_sums_.get(); }
 
  private:
-  struct Tie {
-    std::size_t first;
-    std::size_t second;
-    std::string keys;
-  };
-
   Supplier& supplier_of(const Holder& holder);
-  void add_copies(std::size_t value, const Located& located, const layout::Shard& destination,
-                  const std::shared_ptr<endpoint::Region>& region);
-  Supplier::Batches& batches_of(Supplier& supplier, std::uint32_t buffer);
+  void add_copies(const Need& need, const std::vector<Holder>& holders);
+  void list_manifests_once();
 
-  endpoint::Endpoint& endpoint_;
-  Method method_;
+  ClientCore& client_;
+  std::shared_ptr<const Destinations> destinations_;
+  Purpose purpose_;
+  std::set<std::uint64_t> suspects_;
   layout::Planner planner_;
-  std::vector<Value> values_;
   std::map<std::uint64_t, std::size_t> owner_numbers_;
-  std::map<std::pair<std::uint64_t, std::uint64_t>, std::size_t> supplier_numbers_;
+  std::map<SupplierId, std::size_t> supplier_numbers_;
   std::vector<Supplier> suppliers_;
-  std::vector<Tie> ties_;
-  std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
+  std::vector<std::pair<std::size_t, std::size_t>> ties_;
+  std::unique_ptr<ReadPlan> tie_sums_;
 };
 
 }  // namespace shardwire::engine

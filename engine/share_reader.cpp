@@ -15,6 +15,7 @@ constexpr Seconds kFirstSlice{0.05};
 constexpr Seconds kLongestSlice{1};
 /// How long the registry gets to confirm that a volume which does not answer has gone.
 constexpr Seconds kDepartureLimit{1};
+constexpr int kMaxTries = 8;
 constexpr std::size_t kKeysListed = 20;
 
 std::vector<std::uint64_t> manifest_ids(const Run& run) {
@@ -77,15 +78,19 @@ class ShareReader::Negotiation {
 
  private:
   void try_round() {
-    try {
-      round();
-    } catch (const Error& error) {
-      if (error.code() == ErrorCode::Timeout && view_) {
-        // Which request the deadline fell on is chance, so the reason for the wait is given too.
-        fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
+    for (int tries = 1;; ++tries) {
+      try {
+        round();
+        return;
+      } catch (const Error& error) {
+        if (error.code() == ErrorCode::Timeout && view_) {
+          // Which request the deadline fell on is chance, so the reason for the wait is given too.
+          fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
+        }
+        if (error.code() != ErrorCode::PeerLost || !view_ || tries == kMaxTries) throw;
+        // A new plan avoids the volume that was lost, if it has a replica.
+        if (!(reader_.plan_ && reader_.plan_->is_stale()) && !run_changes_soon()) throw;
       }
-      if (error.code() != ErrorCode::PeerLost || !view_ || !run_changes_soon()) throw;
-      round();
     }
   }
 
@@ -108,10 +113,11 @@ class ShareReader::Negotiation {
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
                         : reader_.client_.catalog.find_share(reader_.name_, deadline_);
     const Run& run = view_->run();
-    if (!run.complete()) {
+    if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
       if (!wanted_.waits_for_ranks) {
-        fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, run.missing);
+        fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
       }
+      unreadable_ = *why;
       leases_.release();
       reader_.plan_.reset();
       vote_ = {};
@@ -121,7 +127,6 @@ class ShareReader::Negotiation {
       vote_ = {run.id,
                wanted_.exact ? wanted_.min_version : std::max(wanted_.min_version, run.version())};
     }
-    reader_.plan_for(run);
     while (true) {
       const std::optional<std::uint64_t> answer = ask();
       if (!answer) return;
@@ -140,8 +145,7 @@ class ShareReader::Negotiation {
   /// None if a volume is silent for long: a restarted job may have replaced it by now.
   std::optional<std::uint64_t> ask() {
     try {
-      return leases_.ask_for_version(*reader_.plan_, vote_.version,
-                                     deadline_.within(answer_limit_));
+      return leases_.ask_for_version(*reader_.plan_, vote_.version, answer_limit_, deadline_);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
       silent_ = true;
@@ -153,18 +157,18 @@ class ShareReader::Negotiation {
 
   /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
   [[nodiscard]] bool leases_fit(const Run& run) const {
-    const auto& suppliers = reader_.plan_->suppliers();
-    const std::vector<wire::LeaseStateT> states = leases_.states();
-    std::set<std::uint64_t> leased;
-    for (std::size_t i = 0; i < suppliers.size(); ++i) {
-      if (states[i].manifest != suppliers[i].manifests.front()->id) return false;
-      leased.insert(suppliers[i].member);
+    for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
+      if (!leases_.at(supplier).covers(supplier, vote_.version)) return false;
     }
+    std::set<std::int64_t> ranks;
     std::set<std::int64_t> arrived;
     for (const auto& [state, manifest] : run.members) {
-      if (state->latest >= vote_.version || leased.contains(state->id)) arrived.insert(state->rank);
+      ranks.insert(state->rank);
+      if (state->latest >= vote_.version || leases_.holds({manifest->owner.id, state->id})) {
+        arrived.insert(state->rank);
+      }
     }
-    return std::ssize(arrived) >= run.members.front().state->world_size;
+    return arrived == ranks;
   }
 
   void wait() {
@@ -187,14 +191,14 @@ class ShareReader::Negotiation {
   [[nodiscard]] bool holds_replaced_manifest() const {
     const auto current =
         manifest_ids(reader_.client_.catalog.find_share(reader_.name_, deadline_)->run());
-    return std::ranges::any_of(leases_.states(), [&](const wire::LeaseStateT& state) {
-      return std::ranges::find(current, state.manifest) == current.end();
+    return std::ranges::any_of(leases_.all(), [&](const auto& entry) {
+      return std::ranges::find(current, entry.second.state().manifest) == current.end();
     });
   }
 
   [[nodiscard]] std::string activity() const {
     const Run& run = view_->run();
-    if (vote_.run == 0) return "waiting for the trainers: " + run.missing;
+    if (vote_.run == 0) return "waiting for the trainers: " + unreadable_;
     if (silent_) return "waiting for a volume that does not answer";
     return fmt::format("waiting for version {}{}; all ranks have reached {}", vote_.version,
                        wanted_.exact ? "" : " or later", run.reached);
@@ -208,7 +212,8 @@ class ShareReader::Negotiation {
   ShareViewPtr view_;
   Vote vote_;
   Seconds slice_ = kFirstSlice;
-  Seconds answer_limit_ = kLongestSlice;
+  Seconds answer_limit_ = std::min(kLongestSlice, reader_.client_.failover_after);
+  std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.
   bool silent_ = false;
 };
 
@@ -221,20 +226,34 @@ std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted
   return Negotiation(*this, leases, wanted, std::move(view), deadline).run();
 }
 
-void ShareReader::plan_for(const Run& run) {
-  run_ = run.id;
-  std::vector<std::uint64_t> manifests = manifest_ids(run);
-  if (plan_ && manifests == planned_manifests_ && !plan_->is_stale()) return;
+std::string_view ShareReader::key_of(std::size_t request) const {
+  return std::string_view(requests_[request].key).substr(name_.size() + 1);
+}
 
+Errand ShareReader::errand(LeaseSet& leases, std::uint64_t version) const {
+  return {plan_.get(), &leases, version,
+          [this](std::size_t target, const Suppliers&) { return run_.holders(key_of(target)); }};
+}
+
+std::optional<std::string> ShareReader::plan_for(const Run& run) {
+  if (plan_ && manifest_ids(run) == manifest_ids(run_) && !plan_->is_stale()) {
+    run_ = run;
+    return {};
+  }
   std::vector<Located> located;
   std::vector<std::string> missing;
-  for (const Request& request : requests_) {
-    const std::string key = request.key.substr(name_.size() + 1);
-    if (located.emplace_back(run.locate(key)).holders.empty()) {
-      missing.push_back(key);
-    } else {
-      located.back().require();
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    const Located& found = located.emplace_back(run.locate(std::string(key_of(i))));
+    if (found.holders.empty()) {
+      missing.emplace_back(key_of(i));
+    } else if (found.problem &&
+               !(run.diminished && found.problem->code() == ErrorCode::Incomplete)) {
+      found.require();
     }
+  }
+  // A key may have gone with a rank, unless it was missing before too.
+  if (run.diminished && !missing.empty() && (run.id != run_.id || missing != missing_keys_)) {
+    return fmt::format("{}, and {}", run.missing, describe_missing(run, requests_, missing));
   }
   if (!missing.empty() && (strict_ || missing.size() == requests_.size())) {
     const std::string message = describe_missing(run, requests_, missing);
@@ -242,10 +261,20 @@ void ShareReader::plan_for(const Run& run) {
     log(LogLevel::Warning, "nothing is pulled: " + message);
   }
   plan_.reset();
-  plan_ = std::make_unique<ReadPlan>(client_.endpoint, client_.method, requests_, located);
-  planned_manifests_ = std::move(manifests);
+  if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
+    destinations_.reset();
+    destinations_ = std::make_shared<Destinations>(client_.endpoint, requests_, located);
+  }
+  try {
+    plan_ = std::make_unique<ReadPlan>(client_, destinations_, located);
+  } catch (const Error& error) {
+    if (!run.diminished || error.code() != ErrorCode::Incomplete) throw;
+    return fmt::format("{} ({})", run.missing, error.what());
+  }
+  run_ = run;
   missing_keys_ = std::move(missing);
   ++client_.plans_built;
+  return {};
 }
 
 }  // namespace shardwire::engine

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "engine/client_core.hpp"
-#include "engine/lease_set.hpp"
+#include "engine/reading.hpp"
 
 namespace shardwire::engine {
 
@@ -29,23 +29,24 @@ class ShareReader : Immovable {
                                        const Deadline& deadline);
 
   // After `acquire`:
-  [[nodiscard]] ReadPlan& plan() const { return *plan_; }
-  [[nodiscard]] std::uint64_t run() const { return run_; }
+  [[nodiscard]] Errand errand(LeaseSet& leases, std::uint64_t version) const;
+  [[nodiscard]] const Run& run() const { return run_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
 
  private:
   class Negotiation;
-  void plan_for(const Run& run);
+  /// Returns why not, if the run is diminished and no longer holds all that is asked for.
+  std::optional<std::string> plan_for(const Run& run);
+  [[nodiscard]] std::string_view key_of(std::size_t request) const;
 
   ClientCore& client_;
   std::string name_;
   std::vector<Request> requests_;
   bool strict_;
 
-  std::uint64_t run_ = 0;
-
-  std::vector<std::uint64_t> planned_manifests_;
+  Run run_;
   std::vector<std::string> missing_keys_;
+  std::shared_ptr<const Destinations> destinations_;
   std::unique_ptr<ReadPlan> plan_;
 };
 

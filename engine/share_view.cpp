@@ -55,14 +55,22 @@ std::uint64_t last_joined(const Run& run) {
 
 }  // namespace
 
-Located Run::locate(const std::string& key) const {
+std::vector<Holder> Run::holders(std::string_view key) const {
   std::vector<Holder> holders;
   for (const Member& member : members) {
     for (const Entry& entry : member.manifest->find(key)) {
       holders.push_back({member.manifest, &entry, member.state->id});
     }
   }
-  Located located = engine::locate(name + '/' + key, std::move(holders), version());
+  return holders;
+}
+
+Located Run::locate(const std::string& key) const {
+  Located located = engine::locate(name + '/' + key, holders(key), version());
+  if (diminished && located.problem && located.problem->code() != ErrorCode::InvalidArgument) {
+    located.problem = make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read: {} ({})", name,
+                                 key, missing, located.problem->what());
+  }
   if (!complete()) {
     located.problem =
         make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
@@ -123,6 +131,14 @@ void ShareView::choose_run() {
   if (runs.empty()) return;
   for (auto& [id, run] : runs) {
     summarise(run);
+    const auto saw_completion = [&](const Member& member) {
+      return member.state->since <= completed_.revision;
+    };
+    if (!run.complete() && id == completed_.run &&
+        std::ranges::any_of(run.members, saw_completion)) {
+      run.completed_at = completed_.revision;
+      run.diminished = true;
+    }
     // A run that has been superseded stays so, even when its successor has gone.
     if (run.complete() && id != completed_.run && run.completed_at < completed_.revision) {
       run.completed_at = 0;

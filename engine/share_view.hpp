@@ -25,6 +25,8 @@ struct Run {
   /// The revision by which every rank had published; 0 while `missing` says who has not.
   std::uint64_t completed_at = 0;
   std::string missing;
+  /// It was complete, and has lost ranks since. It serves what those that are left hold.
+  bool diminished = false;
   std::uint64_t reached = 0;             ///< Every rank has published this version or a later one.
   std::optional<std::uint64_t> offered;  ///< The newest that every rank still offers.
 
@@ -32,6 +34,8 @@ struct Run {
   [[nodiscard]] std::uint64_t version() const { return offered.value_or(reached); }
   /// `key` comes without the share's name.
   [[nodiscard]] Located locate(const std::string& key) const;
+  /// The same shards, with nothing proved about them.
+  [[nodiscard]] std::vector<Holder> holders(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> keys() const;
 };
 

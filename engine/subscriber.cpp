@@ -85,7 +85,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
                    gpu::await_streams(gpus_, options.read.streams, deadline);
                  }));
 
-  LeaseSet leases(client_->endpoint);
+  LeaseSet leases(*client_);
   const ShareReader::Wanted wanted{
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
@@ -96,8 +96,8 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   const std::exception_ptr failure = attempt([&] {
     const auto previous = replace_version({});
     try {
-      const LeasedPlan plan{&reader_->plan(), &leases};
-      report = read_leased(client_->endpoint, {&plan, 1}, start, deadline, options.read.progress);
+      const Errand errand = reader_->errand(leases, version);
+      report = Reading(*client_, {&errand, 1}, options.read, start, deadline).run();
     } catch (const Error& error) {
       if (!error.partial()) replace_version(previous);
       throw;
@@ -119,7 +119,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
 
 /// The record is durable: a reader that pulls and exits has still pulled.
 void Subscriber::record_pulled(std::uint64_t version) {
-  const registry::Record record{names::pulled(name_, reader_->run(), id_),
+  const registry::Record record{names::pulled(name_, reader_->run().id, id_),
                                 net::encode(record::PulledT{.version = version}), true};
   // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
   const InterruptScope uninterruptible([] { return false; });

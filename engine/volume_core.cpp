@@ -6,17 +6,22 @@ namespace {
 /// Answers one peer's requests about publications.
 class ReaderSession final : public net::Session {
  public:
-  explicit ReaderSession(VolumeCore& volume) : leases_(volume.leases), keys_(volume.keys) {}
+  explicit ReaderSession(VolumeCore& volume)
+      : id_(volume.endpoint.address().id), leases_(volume.leases), keys_(volume.keys) {}
   ~ReaderSession() override { leases_->forget(this); }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     switch (verb) {
-      case wire::Verb::LeaseKeys:
-        leases_->lease_keys(this, net::decode<wire::LeaseKeysT>(body), responder);
+      case wire::Verb::LeaseKeys: {
+        const auto request = net::decode<wire::LeaseKeysT>(body);
+        if (is_meant(request.volume, responder)) leases_->lease_keys(this, request, responder);
         break;
-      case wire::Verb::LeaseShare:
-        leases_->lease_share(this, net::decode<wire::LeaseShareT>(body), responder);
+      }
+      case wire::Verb::LeaseShare: {
+        const auto request = net::decode<wire::LeaseShareT>(body);
+        if (is_meant(request.volume, responder)) leases_->lease_share(this, request, responder);
         break;
+      }
       case wire::Verb::Release:
         leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
         break;
@@ -32,6 +37,14 @@ class ReaderSession final : public net::Session {
   }
 
  private:
+  /// Turns away a reader that is looking for a volume which had this address before.
+  [[nodiscard]] bool is_meant(std::uint64_t volume, const net::Responder& responder) const {
+    if (volume == 0 || volume == id_) return true;
+    responder.send({net::encode(wire::LeaseStateT{.stranger = true})});
+    return false;
+  }
+
+  std::uint64_t id_;
   std::shared_ptr<LeaseTable> leases_;
   KeyStore& keys_;
 };

@@ -25,6 +25,9 @@ class Subscriber;
 struct ClientOptions {
   TransportOptions transport;
   Method method = Method::Auto;
+  /// How long a source may be silent before a replica takes over. One with no replica is waited
+  /// for.
+  Seconds failover_after{5};
 };
 
 struct ReadOptions {

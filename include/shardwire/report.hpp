@@ -30,6 +30,7 @@ struct Report : Traffic {
   Seconds transfer_time{};    ///< From the first read to the version check.
   std::vector<SourceTraffic> sources;
   std::vector<std::string> missing_keys;  ///< Left untouched by a subscription that is not strict.
+  std::uint64_t failovers = 0;            ///< How often a replica took over from a source mid-read.
 };
 
 /// A table with a row for each entry of `report.sources`, and the totals.

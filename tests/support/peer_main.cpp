@@ -141,10 +141,11 @@ class Peer {
     const auto memory = next<std::string>();
     part_ = placed(form, memory);
     const auto& slice = std::get<MeshSlice>(part_.slice);
-    ShareOptions options{.rank = slice.coordinate.at(0),
-                         .world_size = slice.mesh.at(0),
-                         .copy = memory == "copy",
-                         .patience = Seconds(next<double>())};
+    ShareOptions options{.copy = memory == "copy", .patience = Seconds(next<double>())};
+    for (std::size_t dim = 0; dim < slice.mesh.size(); ++dim) {
+      options.rank = (options.rank * slice.mesh[dim]) + slice.coordinate[dim];
+      options.world_size *= slice.mesh[dim];
+    }
     if (const auto run = next<std::string>(); run != "-") options.run = run;
     share_ = volume().share("model", {part_}, options);
   }

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/located.hpp"
+#include "engine/views.hpp"
+
+namespace shardwire::engine {
+
+/// Refuses destinations that overlap, themselves or each other, unless they are the same view.
+void check_destinations(std::span<const Request> requests);
+
+/// The registered memory that some requests fill. It does not depend on which volumes supply it, so
+/// it outlasts plans.
+class Destinations : Immovable {
+ public:
+  struct Target {
+    std::string key;
+    std::optional<TensorType> type;  ///< None for a key with no source.
+    Value value;
+    layout::Shard shard;                       ///< Its offset counts from the region.
+    std::shared_ptr<endpoint::Region> region;  ///< None if there is nothing to fill.
+    std::size_t twin = 0;                      ///< The first target that is the same view.
+  };
+
+  /// `located[i]` is where `requests[i]` lies; one with no holders is left out. Refuses a request
+  /// that does not fit its source.
+  Destinations(endpoint::Endpoint& endpoint, std::span<const Request> requests,
+               std::span<const Located> located);
+
+  /// In the order of the requests.
+  [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }
+  /// What filling one target moves: nothing, if its twin is filled in its place.
+  [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
+  [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
+
+  /// Whether the keys still have the types that these were made for.
+  [[nodiscard]] bool fit(std::span<const Located> located) const;
+  /// Whether one on a GPU has been freed since.
+  [[nodiscard]] bool is_stale() const;
+
+ private:
+  std::vector<Target> targets_;
+  std::int64_t total_bytes_ = 0;
+  std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
+};
+
+}  // namespace shardwire::engine

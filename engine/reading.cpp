@@ -1,0 +1,119 @@
+#include "engine/reading.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/round.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr int kMaxRounds = 32;
+constexpr Seconds kFirstBackoff{0.002};
+constexpr Seconds kLongestBackoff{0.1};
+
+}  // namespace
+
+Reading::Reading(ClientCore& client, std::span<const Errand> errands, const ReadOptions& options,
+                 Clock::time_point planning_since, const Deadline& deadline)
+    : client_(client),
+      errands_(errands),
+      options_(options),
+      deadline_(deadline),
+      planning_since_(planning_since) {
+  for (const Errand& errand : errands) total_bytes_ += errand.plan->destinations()->total_bytes();
+}
+
+Report Reading::run() {
+  std::vector<Job> jobs;
+  jobs.reserve(errands_.size());
+  for (const Errand& errand : errands_) {
+    check_ties(errand);
+    jobs.push_back({&errand, errand.plan});
+  }
+  finish(std::move(jobs));
+  return report();
+}
+
+void Reading::check_ties(const Errand& errand) {
+  if (errand.plan->ties().empty()) return;
+  sums_.clear();
+  finish({{&errand, errand.plan->tie_sums()}});
+  const auto& targets = errand.plan->destinations()->targets();
+  for (const auto& [first, second] : errand.plan->ties()) {
+    if (sums_[first] == sums_[second]) continue;
+    invalid("'{}' and '{}' have one destination, but differ at the source", targets[first].key,
+            targets[second].key);
+  }
+}
+
+void Reading::finish(std::vector<Job> jobs) {
+  Seconds backoff = kFirstBackoff;
+  try {
+    for (int rounds = 1; !jobs.empty(); ++rounds) {
+      const std::vector<Job> current = std::move(jobs);
+      Round round(*this, current);
+      jobs = round.run();
+      if (jobs.empty()) break;
+      if (!first_failure_) first_failure_ = round.failure();
+      if (rounds == kMaxRounds) throw in_context("replica after replica failed", round.failure());
+      deadline_.sleep(std::exchange(backoff, std::min(2 * backoff, kLongestBackoff)));
+    }
+  } catch (const Error& error) {
+    const std::string cause =
+        first_failure_ && std::string_view(error.what()) != first_failure_->what()
+            ? fmt::format(" (after: {})", first_failure_->what())
+            : "";
+    throw Error(error.code(), error.what() + cause, touched_ || error.partial());
+  }
+}
+
+Reading::Job Reading::plan(const Errand& errand, ReadPlan::Purpose purpose,
+                           std::span<const Need> needs, const Suppliers& also) {
+  Suppliers avoid = also;
+  avoid.insert(failed_.begin(), failed_.end());
+  avoid.insert(silent_.begin(), silent_.end());
+  const auto holders_of = [&](std::size_t target) {
+    std::vector<Holder> holders = errand.holders(target, avoid);
+    std::erase_if(holders, [&](const Holder& holder) {
+      return failed_.contains(holder.supplier()) || also.contains(holder.supplier());
+    });
+    for (Holder& holder : holders) {
+      if (holder.standing == Standing::Listed && errand.leases->holds(holder.supplier())) {
+        holder.standing = Standing::Leased;
+      }
+    }
+    return holders;
+  };
+  auto made =
+      std::make_shared<ReadPlan>(client_, errand.plan->destinations(), purpose, needs, holders_of);
+  return {&errand, made.get(), made};
+}
+
+void Reading::add_traffic(const Report& round) {
+  staging_bytes_ = std::max(staging_bytes_, round.staging_bytes);
+  for (const SourceTraffic& more : round.sources) {
+    const auto [entry, added] =
+        traffic_.try_emplace({more.source, more.transport, more.method}, more);
+    if (added) continue;
+    const std::uint64_t staging = std::max(entry->second.staging_bytes, more.staging_bytes);
+    endpoint::accumulate(entry->second, more);
+    entry->second.staging_bytes = staging;
+  }
+}
+
+Report Reading::report() {
+  Report total{{.transport = "none", .method = "none"}};
+  for (const auto& [way, traffic] : traffic_) {
+    endpoint::accumulate(total, traffic);
+    total.sources.push_back(traffic);
+  }
+  total.staging_bytes = staging_bytes_;
+  total.failovers = failovers_;
+  const auto now = Clock::now();
+  total.plan_time = filling_since_.value_or(now) - planning_since_;
+  total.transfer_time = now - filling_since_.value_or(now);
+  return total;
+}
+
+}  // namespace shardwire::engine

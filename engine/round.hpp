@@ -1,0 +1,72 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "endpoint/transfer.hpp"
+#include "engine/reading.hpp"
+#include "engine/replies.hpp"
+
+namespace shardwire::engine {
+
+/// One try at some plans: it leases, moves and proves, and goes on without a supplier that fails
+/// for as long as others hold the same.
+class Reading::Round : Immovable {
+ public:
+  Round(Reading& reading, std::span<const Job> jobs);
+  ~Round();
+
+  /// Returns the plans for what the suppliers that failed were to send.
+  std::vector<Job> run();
+  /// Why the first of them failed.
+  [[nodiscard]] const Error& failure() const { return failure_.value(); }
+
+ private:
+  /// One supplier of one plan.
+  struct Leg {
+    const Job* job = nullptr;
+    std::size_t number = 0;
+    Lease* lease = nullptr;
+    endpoint::Batch* batch = nullptr;
+    bool dropped = false;
+    std::size_t replies_awaited = 0;
+    Clock::time_point heard_at;
+
+    [[nodiscard]] const ReadPlan::Supplier& supplier() const {
+      return job->plan->suppliers()[number];
+    }
+    [[nodiscard]] std::vector<Need> needs() const;
+  };
+  /// Tagged with the leg, and a number of the request's choosing.
+  using Answers = Replies<std::pair<Leg*, std::size_t>>;
+  using TakeReply = std::function<void(Leg&, std::size_t, const net::Reply&)>;
+
+  void lease();
+  void bind();
+  void move();
+  void prove();
+  void count(Leg& leg);
+  std::vector<Job> replacements();
+
+  [[nodiscard]] std::vector<Leg*> standing();
+  net::Connection::ReplyHandler expect(const Answers& answers, Leg& leg, std::size_t number = 0);
+  void collect(const Answers& answers, const TakeReply& take);
+  void notice_silences();
+  void or_drop(Leg& leg, const std::function<void()>& step);
+  bool drops(Leg& leg, const Error& cause);
+
+  Reading& reading_;
+  const Deadline& deadline_;
+  bool fills_;
+  std::deque<Leg> legs_;
+  std::unordered_map<const endpoint::Batch*, Leg*> leg_of_;
+  endpoint::Triage triage_;
+  std::size_t replies_awaited_ = 0;
+  std::vector<Leg*> moved_;
+  Report moved_traffic_;
+  std::optional<Error> failure_;
+};
+
+}  // namespace shardwire::engine
