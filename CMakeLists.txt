@@ -37,6 +37,10 @@ if(SHARDWIRE_PYTHON)
   add_subdirectory(python)
 endif()
 
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(benchmarks)
+endif()
+
 if(SHARDWIRE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,2 @@
+add_executable(planning_benchmark EXCLUDE_FROM_ALL planning.cpp)
+target_link_libraries(planning_benchmark PRIVATE shardwire_tools)

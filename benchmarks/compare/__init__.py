@@ -1,0 +1,1 @@
+"""Measures shardwire against its speed targets. `./dev compare` runs it."""

@@ -1,0 +1,155 @@
+"""What is measured, and the targets that the figures are held to."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from compare import programs
+
+Figures = dict[str, Any]
+MEMORIES = ("volume memory", "caller's memory")
+RELATIONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "=": operator.eq}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    measured: float | None
+    """None if either side could not run."""
+    against: float | None
+    unit: str
+    relation: str | None = None
+    """None if the ratio has no target."""
+    target: float = 1
+
+    @property
+    def ratio(self) -> float | None:
+        return self.measured / self.against if self.measured is not None and self.against else None
+
+    @property
+    def verdict(self) -> str:
+        if self.ratio is None:
+            return "not run"
+        if self.relation is None:
+            return ""
+        return "met" if RELATIONS[self.relation](self.ratio, self.target) else "MISSED"
+
+
+def _against_ceiling(line: Figures, target: float | None) -> Row:
+    title = f"{line['case']} / {line['ceiling']}"
+    rates = line["gb_per_s"], line["ceiling_gb_per_s"]
+    return Row(title, *rates, "GB/s", ">=" if target else None, target or 1)
+
+
+def _moe_against_contiguous(figures: Figures, target: float) -> Row:
+    rates = figures["moe"]["gb_per_s"], figures["contiguous"]["gb_per_s"]
+    return Row("moe / our contiguous", *rates, "GB/s", ">=", target)
+
+
+def _local_rows(figures: Figures) -> Iterator[Row]:
+    yield _against_ceiling(figures["contiguous"], 0.9)
+    yield _against_ceiling(figures["moe"], 0.9)
+    yield _moe_against_contiguous(figures, 0.5)
+
+
+def _caller_rows(figures: Figures) -> Iterator[Row]:
+    yield _against_ceiling(figures["contiguous"], 0.9)
+    moe, way = figures["moe"], "process_vm_readv of rows"
+    yield Row(f"moe / {way}", moe["gb_per_s"], moe["ceilings"].get(way), "GB/s", ">=", 3)
+    if moe["ceiling"] != way:
+        yield _against_ceiling(moe, None)
+
+
+def _tcp_rows(figures: Figures) -> Iterator[Row]:
+    contiguous, moe, iperf3 = figures["contiguous"], figures["moe"], figures["iperf3"]
+    title = f"contiguous / iperf3 with {iperf3['streams']} streams"
+    yield Row(title, contiguous["gb_per_s"], iperf3["gb_per_s"], "GB/s", ">=", 0.9)
+    yield _against_ceiling(contiguous, None)
+    yield _moe_against_contiguous(figures, 0.7)
+    sizes = moe["wire_bytes"] / 2**20, moe["useful_bytes"] / 2**20
+    yield Row("moe wire bytes / useful bytes", *sizes, "MiB", "<=", 1.05)
+
+
+def _peer_rows(peers: tuple[str, ...], figures: Figures) -> Iterator[Row]:
+    for case, relation, target in (("contiguous", ">", 1), ("moe", ">=", 3)):
+        rates = {engine: one["gb_per_s"] for engine, one in figures["cases"][case].items()}
+        for peer in peers:
+            for memory in MEMORIES:
+                pair = rates.get(f"shardwire, {memory}"), rates.get(peer)
+                held_to = None if peer == "gloo" else relation
+                yield Row(f"{case}, {memory} / {peer}", *pair, "GB/s", held_to, target)
+
+
+def _sync_rows(figures: Figures) -> Iterator[Row]:
+    times = {engine: one["seconds"] * 1e3 for engine, one in figures["engines"].items()}
+    for memory in MEMORIES:
+        pair = times["gloo"], times[f"shardwire, {memory}"]
+        yield Row(f"gather and broadcast / ours, {memory}", *pair, "ms", ">=", 10)
+
+
+def _planning_rows(figures: Figures) -> Iterator[Row]:
+    whole, tenth, taller = figures["whole"], figures["tenth"], figures["taller"]
+    title = f"time for {whole['tensors']:,} tensors / for {tenth['tensors']:,}"
+    yield Row(title, whole["plan_seconds"] * 1e3, tenth["plan_seconds"] * 1e3, "ms", "<=", 12)
+    # The heap is counted in the allocator's chunks, whose sizes vary a little from run to run.
+    sizes = taller["plan_bytes"] / 2**20, tenth["plan_bytes"] / 2**20
+    yield Row("memory with 10x the rows / without", *sizes, "MiB", "<=", 1.01)
+
+
+def _replay_rows(figures: Figures) -> Iterator[Row]:
+    many, few = figures["many"], figures["few"]
+    title = f"messages for {many['tensors']:,} tensors / for {few['tensors']:,}"
+    yield Row(title, many["messages"], few["messages"], "", "=", 1)
+
+
+# These import torch and the peers only when they run.
+
+
+def _race_over_tcp() -> Figures:
+    from compare import race, with_gloo, with_mooncake, with_nixl, with_shardwire
+
+    peers = with_nixl.entries("tcp") + with_mooncake.entries() + with_gloo.entries()
+    return race.race(with_shardwire.entries("tcp") + peers)
+
+
+def _race_over_shared_memory() -> Figures:
+    from compare import race, with_nixl, with_shardwire
+
+    figures = race.race(with_shardwire.entries("local") + with_nixl.entries("shm"))
+    figures["not_run"]["Mooncake"] = "its wheel's default engine has no shared-memory transport"
+    figures["not_run"]["gloo"] = "it has no shared-memory transport for sends"
+    return figures
+
+
+def _sync_model() -> Figures:
+    from compare import model_sync
+
+    return model_sync.measure()
+
+
+def _run_planning_benchmark(part: str) -> Figures:
+    return programs.json_lines("planning_benchmark", part)[0]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    measure: Callable[[], Figures]
+    rows: Callable[[Figures], Iterator[Row]]
+
+
+MEASUREMENTS = {
+    "local": Measurement(partial(programs.bench, "--iterations=20"), _local_rows),
+    "caller": Measurement(partial(programs.bench, "--memory=caller"), _caller_rows),
+    "tcp": Measurement(programs.tcp, _tcp_rows),
+    "runs": Measurement(
+        partial(programs.bench, "--runs=64,128,256,1K,4K,16K,64K", "--iterations=5"),
+        lambda figures: (_against_ceiling(line, None) for line in figures.values()),
+    ),
+    "peers-tcp": Measurement(_race_over_tcp, partial(_peer_rows, ("NIXL", "Mooncake", "gloo"))),
+    "peers-shm": Measurement(_race_over_shared_memory, partial(_peer_rows, ("NIXL",))),
+    "sync": Measurement(_sync_model, _sync_rows),
+    "planning": Measurement(partial(_run_planning_benchmark, "planning"), _planning_rows),
+    "replay": Measurement(partial(_run_planning_benchmark, "replay"), _replay_rows),
+}

@@ -1,0 +1,75 @@
+"""Sends and receives over gloo. The sources take part, so they can slice before they send."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from compare.cases import SOURCES, Array, Case, Entry, Read, rows_of
+
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo"}
+READER = SOURCES
+
+
+def join_group(store: str, rank: int, size: int) -> None:
+    torch.set_num_threads(1)  # The ranks already outnumber the processors that they copy with.
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+
+
+def as_bf16(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array).view(torch.bfloat16)
+
+
+class _Source:
+    def __init__(self, shard: Array, earlier: Sequence[str]) -> None:
+        self._store = earlier[0] if earlier else f"{tempfile.mkdtemp()}/store"
+        threading.Thread(target=self._serve, args=(as_bf16(shard), len(earlier))).start()
+
+    def address(self) -> str:
+        return self._store
+
+    def _serve(self, shard: torch.Tensor, rank: int) -> None:
+        join_group(self._store, rank, SOURCES + 1)
+        request = torch.zeros(2, dtype=torch.int64)
+        while True:
+            try:
+                dist.recv(request, READER)
+            except RuntimeError:
+                return  # The reader has ended.
+            tensors, columns = request.tolist()
+            sends = [dist.isend(one[:, :columns].contiguous(), READER) for one in shard[:tensors]]
+            _wait(sends)
+
+
+def _wait(works: Sequence[Any]) -> None:
+    for work in works:
+        work.wait()
+
+
+class _Reader:
+    def __init__(self, memory: Array, addresses: Sequence[str]) -> None:
+        join_group(addresses[0], READER, SOURCES + 1)
+
+    def ways(self, case: Case) -> Sequence[str]:
+        return ["a message for each shard, sliced by its source"]
+
+    def prepare(self, way: str, destination: Array) -> Read:
+        request = torch.tensor([len(destination), destination.shape[2]])
+        pieces = [
+            (tensor[rows_of(source)], source)
+            for tensor in as_bf16(destination)
+            for source in range(SOURCES)
+        ]
+
+        def read() -> None:
+            receives = [dist.irecv(piece, source) for piece, source in pieces]
+            _wait([dist.isend(request, source) for source in range(SOURCES)] + receives)
+
+        return read
+
+
+def entries() -> list[Entry]:
+    return [Entry("gloo", "default", _Source, _Reader, ENVIRONMENT)]

@@ -1,0 +1,72 @@
+"""Mooncake's transfer engine over TCP, with its connection pool on."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from compare.cases import Array, Entry, Read
+from compare.flat import Addresses, FlatReader
+
+# It refuses a batch that is longer than its queues.
+BATCH = 1024
+
+
+class _Engine:
+    def __init__(self, memories: Sequence[Array]) -> None:
+        from mooncake.engine import TransferEngine
+
+        self.engine = TransferEngine()
+        _check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), "initialize")
+        for memory in memories:
+            _check(self.engine.register_memory(memory.ctypes.data, memory.nbytes), "register")
+
+
+def _check(status: int, action: str) -> None:
+    if status != 0:
+        raise RuntimeError(f"{action} returned {status}")
+
+
+class _Source(_Engine):
+    def __init__(self, shard: Array, earlier: Sequence[Any]) -> None:
+        super().__init__([shard])
+        self._shard = shard
+
+    def address(self) -> tuple[str, int]:
+        return f"127.0.0.1:{self.engine.get_rpc_port()}", self._shard.ctypes.data
+
+
+class _Link(_Engine):
+    def __init__(self, address: tuple[str, int], memories: Sequence[Array]) -> None:
+        super().__init__(memories)
+        self._peer, self._base = address
+
+    def prepare(self, local: Addresses, offsets: Addresses, length: int) -> Read:
+        batches = []
+        for first in range(0, len(local), BATCH):
+            to, remote = local[first : first + BATCH], self._base + offsets[first : first + BATCH]
+            batches.append((to.tolist(), remote.tolist(), [length] * len(to)))
+
+        def read() -> None:
+            # A read spins until it ends, and would take a processor from the threads that work.
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            for batch in batches:
+                _check(self.engine.batch_transfer_sync_read(self._peer, *batch), "a read")
+
+        return read
+
+
+def entries() -> list[Entry]:
+    base = {
+        "MC_FORCE_TCP": "1",
+        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+        "MC_LOG_LEVEL": "ERROR",
+    }
+    settings = {
+        "default slices": {},
+        "2 MiB slices": {"MC_TCP_SLICE_SIZE": str(2 << 20)},
+    }
+    return [
+        Entry("Mooncake", name, _Source, partial(FlatReader, _Link), base | more, polls=True)
+        for name, more in settings.items()
+    ]

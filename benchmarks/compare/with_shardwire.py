@@ -1,0 +1,62 @@
+"""shardwire through its Python package. A read is a whole pull, leases included."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+import shardwire as sw
+from compare.cases import COLUMNS, ROWS, SHARD_ROWS, SOURCES, Array, Case, Entry, Read
+
+ENGINES = {"volume": "shardwire, volume memory", "caller": "shardwire, caller's memory"}
+
+
+def placed(array: Array, volume: sw.Volume, memory: str) -> Array:
+    """The array, or a copy of it in volume memory."""
+    if memory == "caller":
+        return array
+    copy: Array = volume.empty(array.shape, np.uint16)
+    copy[...] = array
+    return copy
+
+
+def _parts(tensors: Array, box: sw.Slice) -> list[sw.Part]:
+    return [
+        sw.Part(str(index), tensor.view(bfloat16), box, (ROWS, COLUMNS))
+        for index, tensor in enumerate(tensors)
+    ]
+
+
+class _Source:
+    def __init__(self, transport: str, memory: str, shard: Array, earlier: Sequence[str]) -> None:
+        self._registry = None if earlier else sw.Registry()
+        self._address = self._registry.address if self._registry else earlier[0]
+        rank = len(earlier)
+        volume = sw.Volume(self._address, transports=[transport])
+        box = sw.Slice((rank * SHARD_ROWS, 0), shard.shape[1:])
+        parts = _parts(placed(shard, volume, memory), box)
+        self._share = volume.share("model", parts, rank=rank, world_size=SOURCES)
+        self._share.publish(1)
+
+    def address(self) -> str:
+        return self._address
+
+
+class _Reader:
+    def __init__(self, transport: str, memory: Array, addresses: Sequence[str]) -> None:
+        self._client = sw.Client(addresses[0], transports=[transport])
+
+    def ways(self, case: Case) -> Sequence[str]:
+        return ["pull"]
+
+    def prepare(self, way: str, destination: Array) -> Read:
+        box = sw.Slice((0, 0), destination.shape[1:])
+        return self._client.subscribe("model", _parts(destination, box)).pull
+
+
+def entries(transport: str) -> list[Entry]:
+    return [
+        Entry(engine, "default", partial(_Source, transport, memory), partial(_Reader, transport))
+        for memory, engine in ENGINES.items()
+    ]
