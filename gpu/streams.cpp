@@ -17,6 +17,15 @@ struct OwnStream {
   CUstream handle = nullptr;
 };
 
+/// Needs the device's context, which is what a default stream then answers with.
+bool is_on(const CudaStream& stream, Device device) {
+  if (stream.device.is_gpu()) return stream.device == device;
+  CUcontext context = nullptr;
+  check(driver().stream_context(static_cast<CUstream>(stream.handle), &context),
+        "find the GPU of the stream that was named");
+  return context == primary_context(device);
+}
+
 /// An event, unlike the stream itself, does not wait for work that is launched later.
 void await_stream(CUstream stream, const Deadline& deadline) {
   CUevent created = nullptr;
@@ -39,11 +48,11 @@ void await_stream(CUstream stream, const Deadline& deadline) {
 void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
                    const Deadline& deadline) {
   for (const Device device : gpus) {
+    const ContextScope scope(device);
     std::vector<CUstream> named;
     for (const CudaStream& stream : streams) {
-      if (stream.device == device) named.push_back(static_cast<CUstream>(stream.handle));
+      if (is_on(stream, device)) named.push_back(static_cast<CUstream>(stream.handle));
     }
-    const ContextScope scope(device);
     // The per-thread stream is another one here, if this call runs in the background.
     if (named.empty() || std::ranges::count(named, CU_STREAM_PER_THREAD) > 0) {
       check(driver().synchronize_context(), "wait for earlier work on the GPU");

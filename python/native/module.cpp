@@ -41,18 +41,24 @@ std::optional<DType> dtype_of(const DTypeName& name) {
   return name ? std::optional(parse_dtype(*name)) : std::nullopt;
 }
 
-std::vector<Request> requests_for(const Wanted& wanted) {
+std::vector<Request> requests_for(const Wanted& wanted, int gpu) {
   std::vector<Request> requests;
   requests.reserve(wanted.size());
-  for (const auto& [key, slice] : wanted) requests.push_back({key, slice});
+  for (const auto& [key, slice] : wanted)
+    requests.push_back({.key = key, .slice = slice, .device = {gpu}});
   return requests;
 }
 
+ReadOptions read_options(double timeout, const Streams& streams) {
+  return {.timeout = Seconds(timeout), .streams = streams_of(streams)};
+}
+
 PullOptions pull_options(Version min_version, Version version,
-                         const std::optional<nb::callable>& group, double timeout) {
+                         const std::optional<nb::callable>& group, double timeout,
+                         const Streams& streams) {
   using Numbers = std::vector<std::int64_t>;
   return {min_version, version, group ? callback<Numbers, Numbers>(*group) : nullptr,
-          ReadOptions{Seconds(timeout)}};
+          read_options(timeout, streams)};
 }
 
 template <class Result>
@@ -89,8 +95,10 @@ void bind_registry(nb::module_& module) {
 void bind_share(nb::module_& module) {
   using Self = Owned<Share>;
   nb::class_<Self>(module, "Share")
-      .def("publish", [](const Self& self,
-                         std::uint64_t version) { in_engine([&] { self->publish(version); }); })
+      .def("publish",
+           [](const Self& self, std::uint64_t version, const Streams& streams) {
+             in_engine([&] { self->publish(version, streams_of(streams)); });
+           })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
       .def("check_version",
            [](const Self& self, std::uint64_t version) { self->check_version(version); })
@@ -113,18 +121,21 @@ void bind_volume(nb::module_& module) {
            })
       .def("put_batch",
            [](const Self& self, const Parts& parts, const std::map<std::string, nb::bytes>& values,
-              Version version, bool copy, double timeout) {
+              Version version, bool copy, double timeout, const Streams& streams) {
              std::map<std::string, std::span<const std::byte>> spans;
              for (const auto& [key, value] : values) {
                spans[key] = {static_cast<const std::byte*>(value.data()), value.size()};
              }
-             in_engine([&] { self->put_batch(parts, {version, copy, Seconds(timeout)}, spans); });
+             in_engine([&] {
+               self->put_batch(parts, {version, copy, Seconds(timeout), streams_of(streams)},
+                               spans);
+             });
            })
-      .def(
-          "empty",
-          [](const Self& self, const Shape& shape, const std::string& dtype) {
-            return Memory(Value{in_engine([&] { return self->empty(shape, parse_dtype(dtype)); })});
-          })
+      .def("empty",
+           [](const Self& self, const Shape& shape, const std::string& dtype, int gpu) {
+             return Memory(
+                 Value{in_engine([&] { return self->empty(shape, parse_dtype(dtype), {gpu}); })});
+           })
       .def("share",
            [](const Self& self, const std::string& name, const nb::callable& parts,
               std::int64_t rank, std::int64_t world_size, const DTypeName& dtype,
@@ -162,25 +173,26 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
   using Self = Owned<Client>;
   client
       .def("fetch",
-           [](const Self& self, const Wanted& wanted, double timeout) {
-             return to_python(
-                 in_engine([&] { return self->fetch(requests_for(wanted), {Seconds(timeout)}); }));
+           [](const Self& self, const Wanted& wanted, int gpu, double timeout) {
+             return to_python(in_engine(
+                 [&] { return self->fetch(requests_for(wanted, gpu), {Seconds(timeout)}); }));
            })
       .def("fetch_async",
-           [](const Self& self, const Wanted& wanted, double timeout) {
+           [](const Self& self, const Wanted& wanted, int gpu, double timeout) {
              return in_engine([&] {
-               return Owned(self->fetch_async(requests_for(wanted), {Seconds(timeout)}));
+               return Owned(self->fetch_async(requests_for(wanted, gpu), {Seconds(timeout)}));
              });
            })
-      .def(
-          "get_batch",
-          [](const Self& self, const Parts& parts, double timeout) {
-            return to_python(in_engine([&] { return self->get_batch(parts, {Seconds(timeout)}); }));
-          })
+      .def("get_batch",
+           [](const Self& self, const Parts& parts, double timeout, const Streams& streams) {
+             return to_python(
+                 in_engine([&] { return self->get_batch(parts, read_options(timeout, streams)); }));
+           })
       .def("get_batch_async",
-           [](const Self& self, const Parts& parts, double timeout) {
-             return in_engine(
-                 [&] { return Owned(self->get_batch_async(parts, {Seconds(timeout)})); });
+           [](const Self& self, const Parts& parts, double timeout, const Streams& streams) {
+             return in_engine([&] {
+               return Owned(self->get_batch_async(parts, read_options(timeout, streams)));
+             });
            })
       .def("subscribe",
            [](const Self& self, const std::string& name, const nb::callable& parts, bool strict) {
@@ -238,12 +250,13 @@ void bind_options(nb::module_& module) {
   module.attr("DEFAULT_PATIENCE") = kDefaultPatience.count();
   module.attr("DEFAULT_STAGING_BYTES") = kDefaultStagingBytes;
   nb::class_<TransportOptions>(module, "TransportOptions")
-      .def(nb::init<Names, Names, std::string, std::int64_t>());
+      .def(nb::init<Names, Names, std::string, std::int64_t, bool>());
   nb::class_<PullOptions>(module, "PullOptions")
-      .def("__init__", [](PullOptions* self, Version min_version, Version version,
-                          const std::optional<nb::callable>& group, double timeout) {
-        new (self) PullOptions(pull_options(min_version, version, group, timeout));
-      });
+      .def("__init__",
+           [](PullOptions* self, Version min_version, Version version,
+              const std::optional<nb::callable>& group, double timeout, const Streams& streams) {
+             new (self) PullOptions(pull_options(min_version, version, group, timeout, streams));
+           });
   module.def("resolve_token", net::resolve_token);
   module.def("host_identity", net::host_identity);
 }

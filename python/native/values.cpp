@@ -1,5 +1,6 @@
 #include "python/native/values.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <utility>
@@ -9,6 +10,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+
+#include "gpu/devices.hpp"
 
 namespace shardwire::python {
 namespace {
@@ -57,8 +60,12 @@ nb::object export_array(const Memory& memory, const Shape& shape, const Shape& s
   // Consumers take a null pointer for an error, even with no elements behind it.
   alignas(64) static std::byte nothing{};
   void* data = memory->tensor.data != nullptr ? memory->tensor.data : &nothing;
-  return nb::cast(nb::ndarray<nb::array_api>(data, sizes.size(), sizes.data(), nb::find(memory),
-                                             strides.empty() ? nullptr : strides.data(), type));
+  const Device device = device_of(data);
+  return nb::cast(
+      nb::ndarray<nb::array_api>(data, sizes.size(), sizes.data(), nb::find(memory),
+                                 strides.empty() ? nullptr : strides.data(), type,
+                                 device.is_gpu() ? nb::device::cuda::value : nb::device::cpu::value,
+                                 std::max(device.cuda_index, 0)));
 }
 
 void bind_memory(nb::module_& module) {
@@ -117,6 +124,13 @@ void bind_parts(nb::module_& module) {
 }
 
 }  // namespace
+
+CudaStreams streams_of(const Streams& streams) {
+  CudaStreams named;
+  named.reserve(streams.size());
+  for (const auto& [gpu, handle] : streams) named.push_back({{gpu}, std::bit_cast<void*>(handle)});
+  return named;
+}
 
 nb::str text(std::string_view bytes) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is given.
@@ -177,6 +191,12 @@ void bind_values(nb::module_& module) {
   bind_parts(module);
   bind_memory(module);
   module.def("import_dlpack", import_dlpack);
+  module.def("parse_device",
+             [](const std::string& name) { return Device::parse(name).cuda_index; });
+  module.def("start_gpu_driver", [] { gpu::devices(); });
+  module.def("is_on_gpu", [](std::uintptr_t address) {
+    return device_of(std::bit_cast<const void*>(address)).is_gpu();
+  });
   module.def("dtype_name",
              [](const std::string& name) { return text(to_string(parse_dtype(name))); });
 }

@@ -1,7 +1,10 @@
 // Tensors, slices and results as they cross between the package and the engine.
 #pragma once
 
+#include <cstdint>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include <nanobind/nanobind.h>
 
@@ -12,6 +15,10 @@ namespace shardwire::python {
 
 /// A dense tensor that the engine allocated.
 using Memory = Owned<Value>;
+
+/// The GPU and the handle of each stream, as the package's `native_streams` gives them.
+using Streams = std::vector<std::pair<int, std::uintptr_t>>;
+CudaStreams streams_of(const Streams& streams);
 
 /// Bytes that are not UTF-8 become escapes.
 nb::str text(std::string_view bytes);

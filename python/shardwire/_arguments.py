@@ -91,11 +91,16 @@ def _names(names: Names, name: str) -> list[str]:
 
 
 def transport_options(
-    transports: Names, devices: Names, token: str | None, staging_bytes: int
+    transports: Names,
+    devices: Names,
+    token: str | None,
+    staging_bytes: int,
+    require_gpu_direct: bool = False,
 ) -> _native.TransportOptions:
     return _native.TransportOptions(
         _names(transports, "transports"),
         _names(devices, "devices"),
         optional_text(token, "token"),
         integer(staging_bytes, "staging_bytes"),
+        flag(require_gpu_direct, "require_gpu_direct"),
     )

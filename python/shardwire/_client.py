@@ -15,6 +15,7 @@ from shardwire._arguments import (
     transport_options,
     version_number,
 )
+from shardwire._cuda import device_index, native_streams
 from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
 from shardwire._handle import Handle
@@ -32,8 +33,14 @@ def _destinations(parts: Parts) -> list[_native.Part]:
     return native_parts(list_parts(parts), writable=True)
 
 
+def _destination(key: str, out: Any, slice: AnySlice | None, device: object) -> Part:
+    if device is not None:
+        raise InvalidArgument("device is for a new tensor; give it or out, not both")
+    return Part(key, out, slice)
+
+
 def _prepare_fetch(
-    keys: Keys, framework: Framework | None
+    keys: Keys, framework: Framework | None, gpu: int
 ) -> tuple[list[tuple[str, NativeSlice]], Callable[[Any], Fetched]]:
     """The native requests, and what turns their result into a Fetched."""
     if isinstance(keys, str):
@@ -41,7 +48,7 @@ def _prepare_fetch(
     if not isinstance(keys, Iterable):
         raise InvalidArgument(f"keys must be a list or a dict, not {type(keys).__name__}")
     slices = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(map(checked_key, keys))
-    wrap = wrapper_for(framework)
+    wrap = wrapper_for(framework, gpu)
 
     def convert(result: Any) -> Fetched:
         memories, report = result
@@ -56,8 +63,9 @@ def _prepare_fetch(
 class Client(Closeable):
     """Reads slices from volumes.
 
-    `transports` and `devices` are as for a Volume. `method` forces how strided copies cross the
-    wire. `staging_bytes` caps the memory that reads use besides their destinations.
+    `transports`, `devices` and `require_gpu_direct` are as for a Volume. `method` forces how
+    strided copies cross the wire. `staging_bytes` caps the memory that reads use besides their
+    destinations.
     """
 
     _engine: _native.Client
@@ -71,8 +79,9 @@ class Client(Closeable):
         method: Literal["auto", "direct", "span", "pack"] = "auto",
         token: str | None = None,
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
+        require_gpu_direct: bool = False,
     ) -> None:
-        options = transport_options(transports, devices, token, staging_bytes)
+        options = transport_options(transports, devices, token, staging_bytes, require_gpu_direct)
         self._engine = _native.Client(registry_address(registry), options, text(method, "method"))
         close_at_exit(self)
 
@@ -83,17 +92,23 @@ class Client(Closeable):
         slice: AnySlice | None = None,
         out: Any = None,
         framework: Framework | None = None,
+        device: object = None,
+        stream: object = None,
         timeout: float | None = None,
     ) -> Any:
         """Reads a slice, or with none the whole value. Fills and returns `out`, if given.
 
         A DTensor `out` takes no `slice`: its placements are one. A new tensor is of `framework`,
-        by default the first that is installed of "torch", "numpy" and "dlpack".
+        by default the first that is installed of "torch", "numpy" and "dlpack", and lies on
+        `device`, by default the CPU. A read into a GPU first waits for `stream`, by default torch's
+        current one.
         """
         if out is None:
             wanted = {checked_key(key): slice}
-            return self.fetch(wanted, framework=framework, timeout=timeout).values[key]
-        self.get_batch(Part(key, out, slice), timeout=timeout)
+            return self.fetch(wanted, framework=framework, device=device, timeout=timeout).values[
+                key
+            ]
+        self.get_batch(_destination(key, out, slice, device), stream=stream, timeout=timeout)
         return out
 
     def get_async(
@@ -103,39 +118,65 @@ class Client(Closeable):
         slice: AnySlice | None = None,
         out: Any = None,
         framework: Framework | None = None,
+        device: object = None,
+        stream: object = None,
         timeout: float | None = None,
     ) -> Handle[Any]:
         """`get` in the background."""
         if out is None:
-            requests, convert = _prepare_fetch({checked_key(key): slice}, framework)
-            fetching = self._engine.fetch_async(requests, seconds(timeout))
+            gpu = device_index(device)
+            requests, convert = _prepare_fetch({checked_key(key): slice}, framework, gpu)
+            fetching = self._engine.fetch_async(requests, gpu, seconds(timeout))
             return Handle(fetching, lambda result: convert(result).values[key], self)
-        destinations = _destinations(Part(key, out, slice))
-        filling = self._engine.get_batch_async(destinations, seconds(timeout))
+        destinations = _destinations(_destination(key, out, slice, device))
+        filling = self._engine.get_batch_async(
+            destinations, seconds(timeout), native_streams(stream)
+        )
         return Handle(filling, lambda _report: out, self)
 
-    def get_batch(self, parts: Parts, *, timeout: float | None = None) -> Report:
+    def get_batch(
+        self, parts: Parts, *, stream: object = None, timeout: float | None = None
+    ) -> Report:
         """Fills Parts, or a dict of tensors and DTensors, at the cost of one look-up."""
-        return report_from(self._engine.get_batch(_destinations(parts), seconds(timeout)))
+        destinations = _destinations(parts)
+        report = self._engine.get_batch(destinations, seconds(timeout), native_streams(stream))
+        return report_from(report)
 
-    def get_batch_async(self, parts: Parts, *, timeout: float | None = None) -> Handle[Report]:
+    def get_batch_async(
+        self, parts: Parts, *, stream: object = None, timeout: float | None = None
+    ) -> Handle[Report]:
         """`get_batch` in the background."""
-        filling = self._engine.get_batch_async(_destinations(parts), seconds(timeout))
+        destinations = _destinations(parts)
+        filling = self._engine.get_batch_async(
+            destinations, seconds(timeout), native_streams(stream)
+        )
         return Handle(filling, report_from, self)
 
     def fetch(
-        self, keys: Keys, *, framework: Framework | None = None, timeout: float | None = None
+        self,
+        keys: Keys,
+        *,
+        framework: Framework | None = None,
+        device: object = None,
+        timeout: float | None = None,
     ) -> Fetched:
         """Reads keys, or a dict from key to slice, into new tensors at the cost of one look-up."""
-        requests, convert = _prepare_fetch(keys, framework)
-        return convert(self._engine.fetch(requests, seconds(timeout)))
+        gpu = device_index(device)
+        requests, convert = _prepare_fetch(keys, framework, gpu)
+        return convert(self._engine.fetch(requests, gpu, seconds(timeout)))
 
     def fetch_async(
-        self, keys: Keys, *, framework: Framework | None = None, timeout: float | None = None
+        self,
+        keys: Keys,
+        *,
+        framework: Framework | None = None,
+        device: object = None,
+        timeout: float | None = None,
     ) -> Handle[Fetched]:
         """`fetch` in the background."""
-        requests, convert = _prepare_fetch(keys, framework)
-        return Handle(self._engine.fetch_async(requests, seconds(timeout)), convert, self)
+        gpu = device_index(device)
+        requests, convert = _prepare_fetch(keys, framework, gpu)
+        return Handle(self._engine.fetch_async(requests, gpu, seconds(timeout)), convert, self)
 
     def subscribe(self, name: str, parts: Model, *, strict: bool = True) -> Subscription:
         """Binds destinations to the share `name`. It may come before the trainers do.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardwire import _native
 from shardwire._arguments import integer, seconds, version_number
+from shardwire._cuda import native_streams
 from shardwire._lifetime import Closeable
 from shardwire._providers import Provider
 
@@ -56,21 +57,25 @@ class Share(Closeable):
         self._siblings = siblings
         self._provider: Provider | None = provider
 
-    def publish(self, version: int) -> None:
-        """Offers the parts as `version`, which must rise. Served in place, it retracts first."""
-        self._engine.publish(version_number(version))
+    def publish(self, version: int, *, stream: object = None) -> None:
+        """Offers the parts as `version`, which must rise. Served in place, it retracts first.
+
+        For tensors on a GPU it waits for `stream`, by default torch's current one.
+        """
+        self._engine.publish(version_number(version), native_streams(stream))
 
     def retract(self) -> None:
         """Returns once no reader can succeed on the live memory, which may then be changed."""
         self._engine.retract()
 
     @contextlib.contextmanager
-    def update(self, version: int) -> Iterator[None]:
+    def update(self, version: int, *, stream: object = None) -> Iterator[None]:
         """Retracts, and publishes `version` when the body ends. If that raises, stays retracted."""
         self._engine.check_version(version_number(version))
+        native_streams(stream)  # A wrong one is refused before the version is gone.
         self.retract()
         yield
-        self.publish(version)
+        self.publish(version, stream=stream)
 
     def wait_pulled(self, readers: int, *, timeout: float | None = None) -> None:
         """Waits until `readers` subscriptions have pulled the last version or a later one."""

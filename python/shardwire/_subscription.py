@@ -4,6 +4,7 @@ from typing import Any
 
 from shardwire import _native
 from shardwire._arguments import optional_version, seconds
+from shardwire._cuda import native_streams
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable
@@ -12,11 +13,15 @@ from shardwire._results import Report, report_from
 
 
 def _pull_options(
-    min_version: int | None, version: int | None, group: Any, timeout: float | None
+    min_version: int | None, version: int | None, group: Any, stream: object, timeout: float | None
 ) -> _native.PullOptions:
     all_gather = None if group is None else all_gather_over(group)
     return _native.PullOptions(
-        optional_version(min_version), optional_version(version), all_gather, seconds(timeout)
+        optional_version(min_version),
+        optional_version(version),
+        all_gather,
+        seconds(timeout),
+        native_streams(stream),
     )
 
 
@@ -36,14 +41,17 @@ class Subscription(Closeable):
         min_version: int | None = None,
         version: int | None = None,
         group: Any = None,
+        stream: object = None,
         timeout: float | None = None,
     ) -> Report:
         """Fills the destinations with one version: by default, the newest that is complete.
 
         With `group`, a torch.distributed process group, every rank of it must call. They take the
-        same version, and succeed or fail together.
+        same version, and succeed or fail together. A pull into a GPU first waits for `stream`, by
+        default torch's current one.
         """
-        return report_from(self._engine.pull(_pull_options(min_version, version, group, timeout)))
+        options = _pull_options(min_version, version, group, stream, timeout)
+        return report_from(self._engine.pull(options))
 
     def pull_async(
         self,
@@ -51,11 +59,12 @@ class Subscription(Closeable):
         min_version: int | None = None,
         version: int | None = None,
         group: Any = None,
+        stream: object = None,
         timeout: float | None = None,
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
-        native = self._engine.pull_async(_pull_options(min_version, version, group, timeout))
-        return Handle(native, report_from, self)
+        options = _pull_options(min_version, version, group, stream, timeout)
+        return Handle(self._engine.pull_async(options), report_from, self)
 
     @property
     def version(self) -> int | None:

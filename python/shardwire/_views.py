@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwire import _dtypes
+from shardwire._cuda import note_foreign_tensor
 from shardwire._errors import InvalidArgument, Unsupported
-from shardwire._native import MemoryFormat, View, import_dlpack
+from shardwire._native import MemoryFormat, View, import_dlpack, is_on_gpu, start_gpu_driver
 
 if TYPE_CHECKING:
     import torch
 
 _DLPACK_HOST_DEVICES = (1, 3, 11)  # Ordinary memory, and that pinned by CUDA or by ROCm.
 _DLPACK_CUDA_DEVICES = (2, 13)
-_NO_CUDA = "CUDA tensors are not supported yet; move the tensor to the CPU"
 
 
 def is_torch(value: object) -> bool:
@@ -53,6 +53,19 @@ def view_of(tensor: Any, *, writable: bool, requires_grad: bool = False) -> View
     raise InvalidArgument(f"a value of type {type(tensor).__name__} is not a tensor; {remedy}")
 
 
+def _require_cuda() -> None:
+    try:
+        start_gpu_driver()
+    except Unsupported as error:
+        raise Unsupported(f"a CUDA tensor cannot be used here: {error}") from None
+
+
+def _check_on_gpu(address: int, shape: Sequence[int]) -> None:
+    """The engine would take an address that the driver does not know for the host's."""
+    if 0 not in shape and not is_on_gpu(address):
+        raise Unsupported("the tensor claims to be on a GPU, but CUDA does not know its memory")
+
+
 def _check_torch(tensor: torch.Tensor) -> None:
     import torch
 
@@ -71,8 +84,8 @@ def _check_torch(tensor: torch.Tensor) -> None:
             "give the tensors that do"
         )
     if tensor.is_cuda:
-        raise Unsupported(_NO_CUDA)
-    if not tensor.is_cpu:
+        _require_cuda()
+    elif not tensor.is_cpu:
         raise Unsupported(f"tensors on {tensor.device} are not supported")
     if tensor.is_conj() or tensor.is_neg():
         remedy = "resolve_conj" if tensor.is_conj() else "resolve_neg"
@@ -103,6 +116,8 @@ def _torch_view(tensor: torch.Tensor, requires_grad: bool) -> View:
     end = (tensor.storage_offset() + _elements_spanned(shape, strides)) * tensor.element_size()
     if tensor.numel() > 0 and end > storage.nbytes():
         raise InvalidArgument("the tensor's storage has been freed or shrunk")
+    if tensor.is_cuda:
+        _check_on_gpu(tensor.data_ptr(), shape)
     return View(
         tensor.data_ptr(),
         dtype,
@@ -135,10 +150,10 @@ def _numpy_view(value: Any, writable: bool) -> View:
 
 def _dlpack_view(tensor: Any, writable: bool) -> View:
     # Asked first, since exporting a device's tensor may wait for the device.
-    device = tensor.__dlpack_device__()[0]
+    device, index = tensor.__dlpack_device__()
     if device in _DLPACK_CUDA_DEVICES:
-        raise Unsupported(_NO_CUDA)
-    if device not in _DLPACK_HOST_DEVICES:
+        _require_cuda()
+    elif device not in _DLPACK_HOST_DEVICES:
         raise Unsupported(f"tensors on DLPack device type {int(device)} are not supported")
     try:
         try:
@@ -148,6 +163,9 @@ def _dlpack_view(tensor: Any, writable: bool) -> View:
     except BufferError as error:
         raise Unsupported(f"the tensor cannot be exported without a copy: {error}") from error
     array = import_dlpack(capsule)
+    if device in _DLPACK_CUDA_DEVICES:
+        _check_on_gpu(array["address"], array["shape"])
+        note_foreign_tensor(index)
     if writable and not array["writable"]:
         raise InvalidArgument("the destination is read-only")
     return View(

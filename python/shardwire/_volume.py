@@ -18,6 +18,7 @@ from shardwire._arguments import (
     text,
     transport_options,
 )
+from shardwire._cuda import HOST, device_index, native_streams
 from shardwire._dtypes import dtype_name, is_numpy_dtype
 from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
@@ -46,7 +47,8 @@ class Volume(Closeable):
     `transports` are from "local", "verbs" and "tcp", in order of preference, and `devices` are RDMA
     devices; by default, all that work here. `listen` is HOST:PORT, by default a free port on the
     address by which the registry is reached. `patience` is how long replacing or deleting a key
-    that was put in place waits for its readers.
+    that was put in place waits for its readers. `require_gpu_direct` refuses a transport that would
+    stage GPU memory on the host.
     """
 
     _engine: _native.Volume
@@ -61,8 +63,9 @@ class Volume(Closeable):
         token: str | None = None,
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
         patience: float = _native.DEFAULT_PATIENCE,
+        require_gpu_direct: bool = False,
     ) -> None:
-        options = transport_options(transports, devices, token, staging_bytes)
+        options = transport_options(transports, devices, token, staging_bytes, require_gpu_direct)
         self._engine = _native.Volume(
             registry_address(registry),
             options,
@@ -85,16 +88,18 @@ class Volume(Closeable):
         global_shape: Sequence[int] | None = None,
         version: int | None = None,
         copy: bool = True,
+        stream: object = None,
         timeout: float | None = None,
     ) -> None:
         """Stores a tensor, a DTensor's shard, or bytes.
 
         Without `version`, a whole tensor replaces the newest and a shard is version 0. With
         `copy=False` the memory is served in place, and must not change until the key is deleted, or
-        every put of a newer version has returned.
+        every put of a newer version has returned. For a tensor on a GPU it first waits for
+        `stream`, by default torch's current one.
         """
         part = Part(key, value, slice, global_shape)
-        self.put_batch(part, version=version, copy=copy, timeout=timeout)
+        self.put_batch(part, version=version, copy=copy, stream=stream, timeout=timeout)
 
     def put_batch(
         self,
@@ -102,6 +107,7 @@ class Volume(Closeable):
         *,
         version: int | None = None,
         copy: bool = True,
+        stream: object = None,
         timeout: float | None = None,
     ) -> None:
         """Stores Parts, or a dict of values. Checks every one before it publishes any."""
@@ -117,16 +123,29 @@ class Volume(Closeable):
                 values[part.key] = bytes(part.tensor)
         sources = native_parts(tensors, writable=False)
         self._engine.put_batch(
-            sources, values, optional_version(version), flag(copy, "copy"), seconds(timeout)
+            sources,
+            values,
+            optional_version(version),
+            flag(copy, "copy"),
+            seconds(timeout),
+            native_streams(stream),
         )
 
     def empty(
-        self, shape: int | Iterable[int], dtype: object, *, framework: Framework | None = None
+        self,
+        shape: int | Iterable[int],
+        dtype: object,
+        *,
+        framework: Framework | None = None,
+        device: object = None,
     ) -> Any:
         """A tensor in volume memory, the fastest source for `share` and for `copy=False`."""
-        wrap = wrapper_for("numpy" if framework is None and is_numpy_dtype(dtype) else framework)
+        gpu = device_index(device)
+        if framework is None and gpu == HOST and is_numpy_dtype(dtype):
+            framework = "numpy"
+        wrap = wrapper_for(framework, gpu)
         sizes = integers([shape] if isinstance(shape, int) else shape, "shape")
-        return wrap(self._engine.empty(sizes, dtype_name(dtype)))
+        return wrap(self._engine.empty(sizes, dtype_name(dtype), gpu))
 
     def share(
         self,

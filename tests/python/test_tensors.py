@@ -63,11 +63,9 @@ def test_every_property_survives(volume, client, dtype):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning memory needs a CUDA device")
-def test_pinned_memory_is_served_and_cuda_memory_is_refused(volume, client):
+def test_pinned_memory_is_served(volume, client):
     volume.put("w", numbered(4).pin_memory(), copy=False)
     assert client.get("w").is_pinned()
-    with pytest.raises(sw.Unsupported, match="CUDA"):
-        client.get("w", out=torch.zeros(4, device="cuda"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

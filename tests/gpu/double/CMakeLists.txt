@@ -2,6 +2,7 @@ add_library(host_kernel STATIC kernel.cpp)
 target_include_directories(host_kernel PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 # It runs once for every thread of a GPU, and reads the same bytes as units of several types.
 target_compile_options(host_kernel PRIVATE -O2 -fno-strict-aliasing)
+add_custom_target(gpu_double)
 if(NOT TARGET shardwire_cuda)
   return()
 endif()
@@ -15,3 +16,4 @@ set_target_properties(cuda_double PROPERTIES
 target_include_directories(cuda_double SYSTEM PRIVATE
   $<TARGET_PROPERTY:shardwire_gpu,INTERFACE_SYSTEM_INCLUDE_DIRECTORIES>)
 target_link_libraries(cuda_double PRIVATE host_kernel Threads::Threads)
+add_dependencies(gpu_double cuda_double)

@@ -26,6 +26,7 @@ struct Behaviour {
   bool peer_access = true;
   bool needs_flush = false;  ///< What a NIC writes stays unseen until it is flushed.
   bool nic_reaches = true;   ///< Otherwise a NIC's writes are lost, and its reads get all ones.
+  bool capturing = false;    ///< As if another thread were capturing a graph in the global mode.
   std::uint64_t bar_bytes = std::uint64_t{1} << 36U;  ///< What NICs can pin at once, on each GPU.
 };
 

@@ -16,6 +16,11 @@ namespace {
 
 pid_t starter = 0;  ///< The process that called cuInit.
 
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+constexpr std::array<std::string_view, 6> kUnsafeInCapture = {
+    "cuEventQuery",      "cuMemAlloc",          "cuMemFree",
+    "cuMemHostRegister", "cuMemHostUnregister", "cuStreamSynchronize"};
+
 bool forked() {
   return starter != 0 && starter != ::getpid();
 }
@@ -67,6 +72,10 @@ void admit(const std::string& name, Needs needs) {
     const CUresult fault = current_context().fault;
     refuse_unless(fault == CUDA_SUCCESS, fault);
   }
+  require(!state.behaviour.capturing || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+              std::ranges::count(kUnsafeInCapture, name) == 0,
+          "it spoils the graph that another thread is capturing",
+          CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   const auto planned = state.injections.find(name);
   if (planned == state.injections.end() || planned->second.successes-- > 0) return;
   refuse_unless(planned->second.failures-- <= 0, planned->second.result);
@@ -191,7 +200,9 @@ const std::vector<Symbol>& symbols() {
       SYMBOL(cuPointerSetAttribute, 6000),
       SYMBOL(cuStreamCreateWithPriority, 5050),
       SYMBOL(cuStreamDestroy, 4000),
+      Symbol{"cuStreamGetCtx", reinterpret_cast<void*>(cuStreamGetCtx), 9020, 12050},
       SYMBOL(cuStreamSynchronize, 2000),
+      SYMBOL(cuThreadExchangeStreamCaptureMode, 10010),
   };
   return *all;
 }
@@ -243,6 +254,10 @@ CUresult cuInit(unsigned flags) {
     require(flags == 0, "flags must be 0");
     if (!model().initialised) start();
   });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return enter(__func__, Needs::Driver, [&](Lock&) { std::swap(*mode, capture_mode); });
 }
 
 CUresult cuGetErrorString(CUresult result, const char** text) {

@@ -179,6 +179,14 @@ CUresult cuStreamDestroy(CUstream handle) {
   });
 }
 
+CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
+  return enter(__func__, Needs::Driver, [&](Lock&) {
+    const auto found = model().streams.find(handle);
+    const auto stream = found != model().streams.end() ? found->second : stream_of(handle);
+    *context = reinterpret_cast<CUcontext>(&model().contexts.at(stream->gpu));
+  });
+}
+
 CUresult cuStreamSynchronize(CUstream handle) {
   return enter(__func__, Needs::Context, [&](Lock& lock) {
     finish(enqueue(handle, [] {}), lock);
