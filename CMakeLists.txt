@@ -21,17 +21,12 @@ set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 
 # A folder uses only those before it.
-set(SHARDWIRE_FOLDERS core layout gpu net transport verbs endpoint registry engine backend tools)
+set(SHARDWIRE_FOLDERS core layout gpu net transport verbs endpoint registry engine backend capi tools)
 foreach(folder IN LISTS SHARDWIRE_FOLDERS)
   add_subdirectory(${folder})
 endforeach()
 
-# What a program links. It sees the public headers alone.
-add_library(shardwire_library INTERFACE)
-add_library(shardwire::shardwire ALIAS shardwire_library)
-target_include_directories(shardwire_library INTERFACE ${PROJECT_SOURCE_DIR}/include)
-target_compile_features(shardwire_library INTERFACE cxx_std_20)
-target_link_libraries(shardwire_library INTERFACE $<LINK_ONLY:shardwire_backend>)
+include(cmake/library.cmake)
 
 if(SHARDWIRE_PYTHON)
   add_subdirectory(python)

@@ -7,9 +7,26 @@
 #include "gpu/streams.hpp"
 #include "layout/copies.hpp"
 #include "layout/merge.hpp"
+#include "layout/overlap.hpp"
 
 namespace shardwire::backend {
 namespace {
+
+void refuse_overlap(std::span<const StridedCopy> copies) {
+  std::vector<layout::Footprint> written;
+  written.reserve(copies.size());
+  for (const StridedCopy& copy : copies) {
+    layout::Footprint view{copy.destination_offset, copy.run_length};
+    for (const StridedCopy::Loop& loop : copy.loops) {
+      view.shape.push_back(loop.count);
+      view.strides.push_back(loop.destination_stride);
+    }
+    written.push_back(std::move(view));
+  }
+  if (std::ranges::any_of(written, layout::overlaps_itself) || layout::find_overlap(written)) {
+    invalid("the copies write some bytes of their destination twice");
+  }
+}
 
 /// Callers that think in address lists give thousands of ranges that are really a few strides.
 std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
@@ -22,6 +39,7 @@ std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
     layout::check_bounds(copy, layout::Side::Destination, destination_size);
     if (layout::total_bytes(copy) > 0) planned.push_back({0, layout::simplify(copy)});
   }
+  refuse_overlap(copies);
   layout::merge_copies(planned);
   std::vector<StridedCopy> merged;
   merged.reserve(planned.size());

@@ -121,6 +121,8 @@ Report Inbox::fetch(const messages::DeliverT& request, std::stop_source stop) {
     }
     const Window& window = windows.at(parcel.destination);
     layout::check_bounds(parcel.copy, layout::Side::Destination, window.size);
+    // Loops that go nowhere could keep a thread, and so the region, busy for ever.
+    if (layout::total_bytes(parcel.copy) > window.size) invalid("a write exceeds its region");
     StridedCopy copy = layout::simplify(std::move(parcel.copy));
     if (copy.run_length == 0) continue;
     copy.destination_offset += window.offset;

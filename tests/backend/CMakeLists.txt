@@ -1,1 +1,10 @@
-# Tests of the public Endpoint.
+shardwire_test(backend
+  SOURCES backend_test.cpp
+  USES shardwire_backend test_support
+  LABELS softroce threads)
+
+# The same cases once more, with the double in the place of libibverbs.
+add_dependencies(backend_test verbs_double)
+add_test(NAME backend_on_double COMMAND backend_test --gtest_brief=1 --gtest_filter=*/verbs)
+set_tests_properties(backend_on_double PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
+  "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_RDMA=1;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:verbs_double>")

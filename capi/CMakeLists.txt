@@ -1,0 +1,1 @@
+shardwire_module(capi SOURCES boundary.cpp endpoint.cpp keys.cpp USES shardwire_backend)

@@ -1,0 +1,371 @@
+#include <poll.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <thread>
+
+#include "backend/descriptor.hpp"
+#include "core/bytes.hpp"
+#include "core/limits.hpp"
+#include "core/random.hpp"
+#include "gpu/copy.hpp"
+#include "layout/host_copy.hpp"
+#include "shardwire/shardwire.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/gpu.hpp"
+#include "tests/support/peer_process.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace shardwire::test {
+namespace {
+
+constexpr auto kRefused = ErrorCode::InvalidArgument;
+constexpr auto kStale = ErrorCode::VersionRevoked;
+constexpr std::int64_t kSize = 2 * kMiB;
+constexpr Seconds kLong{60};
+
+Bytes noise(std::int64_t size = kSize) {
+  Bytes bytes(size);
+  fill_random(bytes);
+  return bytes;
+}
+
+Bytes after(const std::vector<StridedCopy>& copies, const Bytes& source, Bytes destination) {
+  for (const StridedCopy& copy : copies) {
+    layout::copy_on_host(copy, reinterpret_cast<const std::byte*>(source.data()),
+                         reinterpret_cast<std::byte*>(destination.data()));
+  }
+  return destination;
+}
+
+bool readable(int fd, int milliseconds) {
+  pollfd entry{.fd = fd, .events = POLLIN};
+  return ::poll(&entry, 1, milliseconds) == 1;
+}
+
+/// `theirs` is the owner's memory, and `ours` the user's.
+class TwoEndpoints : public ::testing::TestWithParam<std::string> {
+ public:
+  void SetUp() override {
+    const bool rdma = std::getenv("SHARDWIRE_TEST_RDMA") != nullptr;
+    if ((GetParam() == "verbs") != rdma) {
+      GTEST_SKIP() << "verbs runs alone, on Soft-RoCE and on the double";
+    }
+    owner = make_endpoint("rxe0");
+    user = make_endpoint("rxe1");
+    region = owner->register_memory(theirs.data(), kSize, {.writable = true});
+    local = user->register_memory(ours.data(), kSize);
+    remote = user->import_region(region->descriptor());
+  }
+
+  static Endpoint make_endpoint(const char* device_in_guest, EndpointOptions options = {}) {
+    options.transport.transports = {GetParam()};
+    if (std::filesystem::exists("/sys/class/net/roce1")) {
+      options.transport.devices = {device_in_guest};
+    }
+    return Endpoint(options);
+  }
+
+  /// What a peer with a bug could present.
+  RemoteRegion altered(const Region& of, void (*change)(backend::Descriptor&)) const {
+    backend::Descriptor descriptor = backend::parse_descriptor(of.descriptor());
+    change(descriptor);
+    return user->import_region(backend::encode_descriptor(descriptor));
+  }
+
+  void expect_intact_and_serving() {
+    EXPECT_TRUE(theirs == original);
+    EXPECT_TRUE(owner->notifications().empty());
+    user->prepare_read(*local, *remote, {whole}).run();
+    EXPECT_TRUE(ours == original);
+  }
+
+  const StridedCopy whole{.run_length = kSize};
+  const Bytes original = noise();
+  Bytes theirs = original;
+  Bytes ours = noise();
+  std::optional<Endpoint> owner;
+  std::optional<Endpoint> user;
+  std::optional<Region> region;
+  std::optional<Region> local;
+  std::optional<RemoteRegion> remote;
+};
+
+TEST_P(TwoEndpoints, RangesAndStridesMoveBothWaysByEveryMethod) {
+  const std::vector<StridedCopy> copies = {{7, 3, 300'001},
+                                           {400'000, 310'000, 24, {{300, 100, 40}}},
+                                           {600'000, 999'000, 8, {{20, 800, -900}, {9, -16, 8}}},
+                                           {kMiB, kMiB, 64 * kKiB, {{4, 128 * kKiB, 96 * kKiB}}},
+                                           {kSize, kSize, 0}};
+  for (const Method method : {Method::Auto, Method::Direct, Method::Span, Method::Pack}) {
+    Batch read = user->prepare_read(*local, *remote, copies, {method});
+    Batch write = user->prepare_write(*local, *remote, copies, {method});
+    for (Batch* batch : {&read, &write, &read, &write}) {
+      Bytes& source = batch == &read ? theirs : ours;
+      Bytes& destination = batch == &read ? ours : theirs;
+      fill_random(source);
+      const Bytes expected = after(copies, source, destination);
+      const Report report = batch->post().wait(kLong);
+      ASSERT_TRUE(destination == expected) << to_string(method);
+      EXPECT_EQ(report.transport, GetParam());
+      EXPECT_EQ(report.useful_bytes, 300'001 + (24 * 300) + (8 * 180) + (256 * kKiB));
+      EXPECT_TRUE(method == Method::Auto || report.method == to_string(method)) << report.method;
+    }
+  }
+}
+
+TEST_P(TwoEndpoints, OneBatchSpansManyRegionsAndStartsNoThreadForEachPost) {
+  std::vector<Region> regions;
+  std::vector<RegionCopies> copies;
+  for (std::int64_t i = 0; i < 64; ++i) {
+    regions.push_back(owner->register_memory(&theirs[(63 - i) * 100], 100, {.writable = true}));
+    copies.push_back({user->register_memory(static_cast<const void*>(&ours[i * 100]), 100),
+                      user->import_region(regions.back().descriptor()),
+                      {{.run_length = 100}}});
+  }
+  Batch batch = user->prepare_write(copies);
+  const std::int64_t threads = count_own("task");
+  for (int round = 0; round < 40; ++round) batch.post().wait(kLong);
+  EXPECT_LT(count_own("task"), threads + 20);
+  EXPECT_TRUE(theirs == after({{0, 6300, 100, {{64, 100, -100}}}}, ours, original));
+  EXPECT_TRUE(fails_with(kRefused, {"read-only"}, [&] { user->prepare_read(copies); }));
+}
+
+TEST_P(TwoEndpoints, ANotificationComesAfterItsDataAndFileDescriptorsTellOfBoth) {
+  Batch write = user->prepare_write(*local, *remote, {whole});
+  for (const std::string& message : {std::string("a\0b", 3), std::string()}) {
+    fill_random(ours);
+    EXPECT_FALSE(readable(owner->notification_fd(), 0));
+    Handle<Report> posted = write.post({.notify = message});
+    ASSERT_TRUE(readable(owner->notification_fd(), 60'000));
+    EXPECT_EQ(owner->notifications(), (std::vector<Notification>{{user->address(), message}}));
+    EXPECT_TRUE(theirs == ours);
+    ASSERT_TRUE(readable(posted.fd(), 60'000));
+    EXPECT_TRUE(posted.done());
+  }
+  // After a read, it tells the owner that the memory may be reused.
+  fill_random(theirs);
+  const Bytes sent = theirs;
+  Handle<Report> posted = user->prepare_read(*local, *remote, {whole}).post({.notify = "read"});
+  const std::string sender = owner->notifications(kLong).at(0).sender;
+  fill_random(theirs);
+  posted.wait(kLong);
+  EXPECT_TRUE(ours == sent);
+  owner->notify(sender, "thanks");
+  EXPECT_EQ(user->notifications().at(0).message, "thanks");
+}
+
+TEST_P(TwoEndpoints, AFullQueueRefusesNotificationsAndLosesNone) {
+  Endpoint small = make_endpoint("rxe0", {.notification_bytes = 300});
+  const Region target = small.register_memory(theirs.data(), 8, {.writable = true});
+  Batch write = user->prepare_write(*local, user->import_region(target.descriptor()), {{0, 0, 8}});
+  write.run({.notify = "1"});
+  write.run({.notify = "2"});
+  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"notifications()"},
+                         [&] { write.run({.notify = "3"}); }));
+  EXPECT_EQ(small.notifications({}, 1).at(0).message, "1");
+  EXPECT_TRUE(readable(small.notification_fd(), 0));
+  write.run({.notify = "4"});
+  EXPECT_EQ(small.notifications(),
+            (std::vector<Notification>{{user->address(), "2"}, {user->address(), "4"}}));
+}
+
+TEST_P(TwoEndpoints, AReadOnlyRegionIsNotWrittenWhateverItsDescriptorSays) {
+  const Region sealed = owner->register_memory(theirs.data(), kSize);
+  for (const RemoteRegion& target : {user->import_region(sealed.descriptor()),
+                                     altered(sealed, [](auto& d) { d.writable = true; })}) {
+    EXPECT_TRUE(fails_with(kRefused, {"read-only", owner->address()}, [&] {
+      user->prepare_write(*local, target, {whole}).run({.notify = "done"});
+    }));
+  }
+  expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, ARangeOutOfBoundsIsRefusedWhateverTheDescriptorSays) {
+  for (const StridedCopy& copy : std::vector<StridedCopy>{{1, 0, kSize},
+                                                          {0, 1, kSize},
+                                                          {-1, 0, 1},
+                                                          {0, 0, -1},
+                                                          {0, INT64_MAX, 2},
+                                                          {0, 0, 1, {{2, 1, kSize}}},
+                                                          {0, 0, 1, {{2, -1, 1}}},
+                                                          {0, 0, 1, {{3, 1, INT64_MAX}}},
+                                                          {0, 0, 8, {{INT32_MAX, 0, 0}}}}) {
+    EXPECT_TRUE(fails_with(kRefused, {}, [&] { user->prepare_write(*local, *remote, {copy}); }));
+    EXPECT_TRUE(fails_with(kRefused, {}, [&] { user->prepare_read(*local, *remote, {copy}); }));
+  }
+  EXPECT_TRUE(fails_with(kRefused, {"twice"},
+                         [&] { user->prepare_write(*local, *remote, {{0, 0, 10}, {50, 9, 20}}); }));
+  const Region half = owner->register_memory(theirs.data(), kSize / 2, {.writable = true});
+  const RemoteRegion grown = altered(half, [](auto& d) { d.size *= 2; });
+  for (const Method method : {Method::Auto, Method::Pack}) {
+    EXPECT_TRUE(fails_with(kRefused, {"outside"},
+                           [&] { user->prepare_write(*local, grown, {whole}, {method}).run(); }));
+    EXPECT_TRUE(fails_with(kRefused, {"outside"},
+                           [&] { user->prepare_read(*local, grown, {whole}, {method}).run(); }));
+  }
+  expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, AStaleDescriptorFailsEvenIfItsMemoryIsRegisteredAgain) {
+  Batch read = user->prepare_read(*local, *remote, {{0, 0, 64}});
+  Batch write = user->prepare_write(*local, *remote, {whole});
+  read.run();
+  const RemoteRegion stale = *remote;
+  region->close();
+  region = owner->register_memory(theirs.data(), kSize, {.writable = true});
+  remote = user->import_region(region->descriptor());
+  EXPECT_TRUE(fails_with(kStale, {}, [&] { read.post({.notify = "done"}).wait(); }));
+  EXPECT_TRUE(fails_with(kStale, {}, [&] { write.post({.notify = "done"}).wait(); }));
+  EXPECT_TRUE(fails_with(kStale, {"stale"}, [&] { user->prepare_read(*local, stale, {whole}); }));
+  EXPECT_TRUE(fails_with(kStale, {"stale"}, [&] { user->prepare_write(*local, stale, {whole}); }));
+  expect_intact_and_serving();
+
+  const std::string address = owner->address();
+  owner->close();
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"the endpoint at " + address},
+                         [&] { user->prepare_read(*local, *remote, {whole}); }));
+  owner = make_endpoint("rxe0", {.listen = address});
+  EXPECT_TRUE(fails_with(kStale, {}, [&] { user->prepare_write(*local, *remote, {whole}); }));
+}
+
+TEST_P(TwoEndpoints, ADamagedDescriptorIsRefused) {
+  const std::string good = region->descriptor();
+  for (std::size_t i = 0; i < good.size(); ++i) {
+    std::string flipped = good;
+    flipped[i] = static_cast<char>(flipped[i] ^ (1 << (i % 8)));
+    for (const std::string& bad : {flipped, good.substr(0, i), good + good.substr(i)}) {
+      ASSERT_TRUE(fails_with(kRefused, {"descriptor"},
+                             [&] { static_cast<void>(user->import_region(bad)); }));
+    }
+  }
+  Endpoint stranger = make_endpoint("rxe1", {.transport = {.token = "another token"}});
+  EXPECT_TRUE(fails_with(ErrorCode::AuthFailed, {}, [&] {
+    stranger.prepare_write(stranger.register_memory(ours.data(), kSize),
+                           stranger.import_region(good), {whole});
+  }));
+  expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, NothingWritesToARegionOnceItIsClosed) {
+  for (const Method method : {Method::Direct, Method::Pack}) {
+    region = owner->register_memory(theirs.data(), kSize, {.writable = true});
+    Batch write =
+        user->prepare_write(*local, user->import_region(region->descriptor()), {whole}, {method});
+    std::thread writer([&] {
+      EXPECT_TRUE(fails_with(kStale, {}, [&] {
+        for (write.run({.notify = "started"});;) write.run();
+      }));
+    });
+    EXPECT_EQ(owner->notifications(kLong).size(), 1);
+    region->close();
+    std::ranges::copy(original, theirs.begin());
+    writer.join();
+    EXPECT_TRUE(theirs == original);
+  }
+}
+
+TEST_P(TwoEndpoints, ACancelledWriteHasStoppedAndNotifiesOnlyIfItSucceeded) {
+  Batch write = user->prepare_write(*local, *remote, {whole}, {Method::Pack});
+  for (int round = 0; round < 12; ++round) {
+    Handle<Report> posted = write.post({.notify = "done"});
+    static_cast<void>(posted.done(Seconds(round * round * 2e-5)));
+    posted.cancel();
+    try {
+      posted.wait();
+      EXPECT_EQ(owner->notifications().size(), 1);
+      EXPECT_TRUE(theirs == ours);
+    } catch (const Error& error) {
+      EXPECT_EQ(error.code(), ErrorCode::Cancelled) << error.what();
+      EXPECT_TRUE(error.partial() || theirs == original);
+    }
+    std::ranges::copy(original, theirs.begin());
+  }
+  user->notify(owner->address(), "last");
+  EXPECT_EQ(owner->notifications().size(), 1);
+  expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, ClosingEndsWhatDependsOnItAndHandlesKeepTheRestAlive) {
+  auto kept = std::make_shared<Bytes>(kSize);
+  const std::weak_ptr<Bytes> watched = kept;
+  std::uint8_t* data = kept->data();
+  Region held = user->register_memory(data, kSize, {.owner = std::move(kept)});
+  Batch read = user->prepare_read(held, *remote, {whole});
+  std::array posted = {read.post(), read.post(), read.post()};
+  held.close();
+  EXPECT_TRUE(watched.expired());
+  for (const auto& handle : posted) EXPECT_TRUE(handle.done(kLong));
+  EXPECT_TRUE(fails_with(kRefused, {"closed"}, [&] { read.run(); }));
+  EXPECT_TRUE(fails_with(kRefused, {"closed"}, [&] { user->prepare_read(held, *remote, {}); }));
+  EXPECT_TRUE(fails_with(kRefused, {"another"}, [&] { user->prepare_read(*region, *remote, {}); }));
+
+  Handle<Report> last = user->prepare_read(*local, *remote, {whole}).post();
+  user.reset();
+  local.reset();
+  owner.reset();
+  last.wait(kLong);
+  EXPECT_TRUE(ours == original);
+}
+
+TEST_P(TwoEndpoints, BothSidesWriteToEachOtherAtOnce) {
+  const Region back = user->register_memory(ours.data(), kSize, {.writable = true});
+  const Bytes ours_before = ours;
+  std::vector<Handle<Report>> posted;
+  for (std::int64_t i = 0; i < 80; ++i) {
+    const StridedCopy copy{i * 1000, kMiB + (i * 1000), 1000};
+    posted.push_back(user->prepare_write(back, *remote, {copy}).post());
+    posted.push_back(
+        owner->prepare_write(*region, owner->import_region(back.descriptor()), {copy}).post());
+  }
+  for (auto& handle : posted) handle.wait(kLong);
+  EXPECT_TRUE(theirs == after({{0, kMiB, 80'000}}, ours_before, original));
+  EXPECT_TRUE(ours == after({{0, kMiB, 80'000}}, original, ours_before));
+}
+
+TEST_P(TwoEndpoints, AGpuRegionIsAPartOfItsAllocation) {
+  if (!built_with_gpu()) GTEST_SKIP() << "this build has no GPU support";
+  const TensorView near = blank_tensor({kSize / 4}, Storage::Gpu);
+  const TensorView far = blank_tensor({kSize / 4}, Storage::Gpu);
+  const Region near_region = user->register_memory(near.data, kSize);
+  Region middle = owner->register_memory(static_cast<std::byte*>(far.data) + 512, kMiB, {true});
+  const Region neighbour = owner->register_memory(far.data, 512);
+  const RemoteRegion target = user->import_region(middle.descriptor());
+  EXPECT_EQ(middle.device(), Device::cuda());
+  const auto download = [](const TensorView& tensor) {
+    Bytes bytes(kSize);
+    gpu::copy_bytes(Device::cuda(), bytes.data(), tensor.data, kSize);
+    return bytes;
+  };
+  gpu::copy_bytes(Device::cuda(), near.data, ours.data(), kSize);
+  const Bytes source = ours;
+  const StridedCopy copy{16, 32, 96, {{500, 200, 100}}};
+  const Bytes expected = after({{16, 544, 96, copy.loops}}, source, original);
+  for (const Region& from : {near_region, *local}) {
+    gpu::copy_bytes(Device::cuda(), far.data, original.data(), kSize);
+    user->prepare_write(from, target, {copy}).run();
+    EXPECT_TRUE(download(far) == expected);
+  }
+  user->prepare_write(near_region, *remote, {whole}).run();
+  EXPECT_TRUE(theirs == source);
+  Batch read = user->prepare_read(near_region, target, {{0, 0, kMiB}});
+  read.run();
+  EXPECT_TRUE(download(near) == after({{512, 0, kMiB}}, expected, source));
+
+  const RemoteRegion grown = altered(middle, [](auto& d) { d.size += 8; });
+  EXPECT_TRUE(fails_with(kRefused, {"outside"},
+                         [&] { user->prepare_write(*local, grown, {{0, kMiB, 8}}).run(); }));
+  Batch write = user->prepare_write(*local, target, {{0, 0, kMiB}});
+  middle.close();
+  EXPECT_TRUE(fails_with(kStale, {}, [&] { read.run(); }));
+  EXPECT_TRUE(fails_with(kStale, {}, [&] { write.run(); }));
+  EXPECT_TRUE(download(far) == expected);
+  user->close();
+  owner->close();
+}
+
+INSTANTIATE_TEST_SUITE_P(Over, TwoEndpoints, ::testing::Values("local", "tcp", "verbs"),
+                         [](const auto& info) { return info.param; });
+
+}  // namespace
+}  // namespace shardwire::test
