@@ -247,6 +247,18 @@ TEST_P(TwoEndpoints, ADamagedDescriptorIsRefused) {
   expect_intact_and_serving();
 }
 
+TEST_P(TwoEndpoints, AWriterThatItsOwnerCannotReachIsToldWhatToDo) {
+  if (GetParam() != "tcp") GTEST_SKIP() << "only tcp never writes one-sidedly between hosts";
+  // The wildcard leads to the owner's loopback port, but passes for another host's address.
+  const RemoteRegion far = altered(*region, [](backend::Descriptor& d) {
+    d.owner = {7, "0.0.0.0" + d.owner.address.substr(d.owner.address.find(':')), 7};
+  });
+  EXPECT_TRUE(
+      fails_with(kRefused, {"`listen`"}, [&] { user->prepare_write(*local, far, {whole}); }));
+  user->prepare_read(*local, far, {whole}).run();
+  EXPECT_TRUE(ours == original);
+}
+
 TEST_P(TwoEndpoints, NothingWritesToARegionOnceItIsClosed) {
   for (const Method method : {Method::Direct, Method::Pack}) {
     region = owner->register_memory(theirs.data(), kSize, {.writable = true});
