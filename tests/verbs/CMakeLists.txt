@@ -22,3 +22,12 @@ if(NOT SHARDWIRE_SANITIZE)
   target_link_libraries(posting_bench PRIVATE verbs_rig verbs_double)
   add_test(NAME verbs_requests_do_not_allocate COMMAND posting_bench 100)
 endif()
+
+# The command finds both doubles by their folders.
+if(TARGET shardwire_cuda AND NOT SHARDWIRE_SANITIZE)
+  set(doubles $<TARGET_FILE_DIR:verbs_double>:$<TARGET_FILE_DIR:cuda_double>)
+  add_test(NAME doctor_shows_gpu_paths COMMAND shardwire_command doctor --transport verbs)
+  set_tests_properties(doctor_shows_gpu_paths PROPERTIES
+    ENVIRONMENT "LD_LIBRARY_PATH=${doubles};CUDA_DOUBLE=no_dmabuf"
+    PASS_REGULAR_EXPRESSION "cuda:1 [^\n]*: nvidia-peermem, through mlx5_0")
+endif()

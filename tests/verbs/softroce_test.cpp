@@ -11,6 +11,7 @@
 #include <gtest/gtest.h>
 
 #include "core/limits.hpp"
+#include "core/random.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/tensors.hpp"
@@ -97,13 +98,16 @@ class TwoRails : public GuestCables {
   }
 
   static Report read(std::int64_t mebibytes, const ReadOptions& options = {}) {
-    const Shape shape = {256 * mebibytes, 1024};
+    Bytes source(mebibytes * kMiB);
+    Bytes out(source.size());
+    fill_random(source);
+    const Shape shape = {std::ssize(source)};
     const Registry registry;
     Volume volume(registry.address(), {.transport = {{"verbs"}, {"rxe0", "rxe2"}}});
-    volume.put_batch({source_part("w", shape)}, {.copy = false});
-    const Part out = poisoned_part("w", shape);
-    Report report = Client(registry.address(), {{{"verbs"}, {"rxe1", "rxe3"}}}).get(out, options);
-    EXPECT_TRUE(holds(out, 1));
+    volume.put_batch({{"w", view_of(source, DType::UInt8, shape)}}, {.copy = false});
+    Client client(registry.address(), {{{"verbs"}, {"rxe1", "rxe3"}}});
+    Report report = client.get({"w", view_of(out, DType::UInt8, shape)}, options);
+    EXPECT_TRUE(out == source);
     return report;
   }
 
