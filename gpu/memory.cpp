@@ -57,7 +57,8 @@ Allocation::Kind kind_of(const PointerFacts& facts, std::byte* data) {
 
 Allocation find_allocation(const std::byte* data, std::int64_t size) {
   const auto refuse = [&] {
-    invalid("the {} bytes at {} do not lie in one allocation of a GPU", size, fmt::ptr(data));
+    invalid("the {} bytes at {} do not lie in one allocation of a GPU", size,
+            static_cast<const void*>(data));
   };
   Allocation found{.device = inspect_pointer(driver(), data).device(), .reaches_nic = true};
   if (!found.device.is_gpu()) refuse();
