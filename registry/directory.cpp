@@ -66,7 +66,7 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
 void Directory::forbid_return(const std::string& prefix, const Deadline& deadline) {
   const std::string tombstones(kTombstones);
   Transaction burial{.writes = {{tombstones + prefix, {}, true}}};
-  if (random_id() % kTombstonesPerPruning == 0) burial.reads = {{tombstones}};
+  if (mix_bits(random_id()) % kTombstonesPerPruning == 0) burial.reads = {{tombstones}};
   Result result = transact(std::move(burial), deadline);
   if (result.ranges.empty() || result.ranges.front().records.size() <= kTombstonesKept) return;
 

@@ -36,7 +36,7 @@ class EtcdBackend final : public Backend {
                       ? kMostPatience
                       : std::clamp<Clock::duration>(settings.silence_limit / 3, kLeastPatience,
                                                     kMostPatience)),
-        member_(random_id() % address_.endpoints.size()),
+        member_(mix_bits(random_id()) % address_.endpoints.size()),
         keyspace_(address_.prefix, settings.token, settings.silence_limit),
         thread_(start_thread("shardwire-etcd", [this] { run(); })) {}
 
