@@ -65,7 +65,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
   lock.unlock();
 
   Lookup lookup;
-  for (bool stale = true; stale;) {
+  for (bool stale = true, first = true; stale; first = false) {
     stale = false;
     lookup = {};
     for (const ShareViewPtr& view : views) lookup.reads.push_back(view->changes(epoch));
@@ -74,6 +74,9 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
     for (std::size_t i = 0; i < views.size(); ++i) {
       auto view = views[i]->updated(lookup.seen, lookup.seen.ranges[i]);
       stale = stale || !view;
+      if (!view && first && lookup.seen.epoch == epoch) {
+        view = views[i]->without_departed(*directory_, deadline);
+      }
       views[i] = std::make_shared<ShareView>(view ? std::move(*view) : ShareView(share_names[i]));
       if (!views[i]->empty()) lookup.shares.emplace(share_names[i], views[i]);
     }

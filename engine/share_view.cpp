@@ -120,6 +120,32 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
   return view;
 }
 
+ShareView ShareView::without_departed(registry::Directory& directory,
+                                      const Deadline& deadline) const {
+  std::set<std::uint64_t> runs;
+  for (const auto& [member, state] : states_) runs.insert(state->run);
+  registry::Transaction roll_call;
+  for (const std::uint64_t run : runs) roll_call.reads.push_back({names::states(run_.name, run)});
+  const registry::Result result = directory.transact(std::move(roll_call), deadline);
+  std::set<std::string_view> present;
+  for (const registry::RangeResult& range : result.ranges) {
+    for (const registry::Record& record : range.records) present.insert(record.key);
+  }
+  ShareView view = *this;
+  for (const auto& [member, state] : states_) {
+    const std::string state_key = names::state(run_.name, state->run, member);
+    if (present.contains(state_key)) continue;
+    const std::string manifest_key = names::manifest(run_.name, state->run, member);
+    view.states_.erase(member);
+    view.manifests_.erase(manifest_key);
+    view.record_keys_.erase(state_key);
+    view.record_keys_.erase(manifest_key);
+  }
+  view.run_ = ShareView(run_.name).run_;
+  view.choose_run();
+  return view;
+}
+
 void ShareView::choose_run() {
   std::map<std::uint64_t, Run> runs;
   for (const auto& [member, state] : states_) {

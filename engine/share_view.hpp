@@ -50,6 +50,10 @@ class ShareView {
   [[nodiscard]] std::optional<ShareView> updated(const registry::Result& result,
                                                  const registry::RangeResult& range) const;
 
+  /// This view less the members that have left. It spares reading the others' manifests again.
+  [[nodiscard]] ShareView without_departed(registry::Directory& directory,
+                                           const Deadline& deadline) const;
+
   [[nodiscard]] bool empty() const { return states_.empty(); }
   /// The last run to complete; failing that the one that published last, which is incomplete.
   [[nodiscard]] const Run& run() const { return run_; }

@@ -193,6 +193,25 @@ TEST_P(Clusters, ARankJoinsItsRunWhicheverAnswerIsLost) {
   }
 }
 
+TEST(Scale, ADepartureDoesNotSendTheOtherManifestsAgain) {
+  const Registry registry;
+  const Relay relay(registry.address());
+  Client client(relay.address());
+  Volume volume(registry.address());
+  std::vector<Part> parts(200);
+  for (int i = 0; i < 200; ++i) parts[i] = source_part(fmt::format("{:0500}", i), {1});
+  Share staying = volume.share("model", parts, {.run = "run"});
+  Share leaving = volume.share("model", parts, {.run = "run"});
+  staying.publish(1);
+  leaving.publish(1);
+  const std::string key = "model/" + parts.front().key;
+  EXPECT_EQ(client.info(key).shards.size(), 2);
+  const std::uint64_t bytes = relay.bytes_from_server();
+  leaving.close();
+  EXPECT_EQ(client.info(key).shards.size(), 1);
+  EXPECT_LT(relay.bytes_from_server() - bytes, bytes / 100);
+}
+
 TEST(Restart, AReadInFlightFindsItsKeyAgain) {
   Registry registry;
   Volume volume(registry.address());
@@ -239,8 +258,8 @@ TEST(Limits, TooManyShardsOfOneKeyAreRefused) {
 }
 
 TEST(Scale, OneRegistryServesHundredsOfVolumesAndSubscribers) {
-#ifdef __SANITIZE_THREAD__
-  constexpr std::int64_t kRanks = 32;  // It keeps megabytes for each thread.
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+  constexpr std::int64_t kRanks = 32;  // Threads are costly under a sanitizer.
 #else
   constexpr std::int64_t kRanks = 256;
 #endif
