@@ -14,6 +14,7 @@
 
 #include "net/address.hpp"
 #include "net/token.hpp"
+#include "python/native/endpoint.hpp"
 #include "python/native/interpreter.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
@@ -74,6 +75,7 @@ void bind_handle(nb::module_& module, const char* name) {
            [](const Self& self, double timeout) {
              return in_engine([&] { return self->done(Seconds(timeout)); });
            })
+      .def("fd", [](const Self& self) { return self->fd(); })
       .def("on_done",
            [](const Self& self, const nb::callable& function) {
              self->on_done([function = keep(function)] { call_later(function); });
@@ -279,4 +281,5 @@ NB_MODULE(_native, module) {
   python::bind_volume(module);
   python::bind_subscription(module);
   python::bind_client(module);
+  python::bind_endpoint(module);
 }

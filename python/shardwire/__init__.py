@@ -3,6 +3,7 @@
 from shardwire import _native, layouts
 from shardwire._bootstrap import Job, bootstrap
 from shardwire._client import Client
+from shardwire._endpoint import Batch, Endpoint, Notification, Region, RemoteRegion, StridedCopy
 from shardwire._errors import (
     AuthFailed,
     Cancelled,
@@ -30,8 +31,10 @@ __version__: str = _native.VERSION
 __all__ = [
     "AnySlice",
     "AuthFailed",
+    "Batch",
     "Cancelled",
     "Client",
+    "Endpoint",
     "Error",
     "Fetched",
     "FlatSlice",
@@ -43,14 +46,18 @@ __all__ = [
     "KeyNotFound",
     "LimitExceeded",
     "MeshSlice",
+    "Notification",
     "Part",
     "PeerLost",
+    "Region",
     "Registry",
+    "RemoteRegion",
     "Report",
     "ShardInfo",
     "Share",
     "Slice",
     "SourceTraffic",
+    "StridedCopy",
     "Subscription",
     "Timeout",
     "Traffic",

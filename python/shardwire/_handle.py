@@ -41,6 +41,10 @@ class Handle(Closeable, Generic[Result]):
         """Whether the call ends within `timeout`. The call goes on either way."""
         return self._engine.done(duration(timeout, "timeout"))
 
+    def fileno(self) -> int:
+        """For `select` or an event loop: readable once the call has ended."""
+        return self._engine.fd()
+
     def cancel(self) -> None:
         """Ends the call. Once this returns, the destination no longer changes."""
         self.close()

@@ -58,7 +58,7 @@ _process = _Process()
 
 
 def close_at_exit(resource: Closeable) -> None:
-    """For registries, volumes and clients. Closing those ends every other object's calls."""
+    """For registries, volumes, clients and endpoints. Closing those ends all other calls."""
     _process.close_at_exit(resource)
 
 

@@ -1,0 +1,292 @@
+"""The data path alone, with no registry, keys or versions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from shardwire import _native
+from shardwire._arguments import (
+    Names,
+    duration,
+    flag,
+    integer,
+    integers,
+    optional_text,
+    seconds,
+    text,
+    transport_options,
+)
+from shardwire._cuda import native_streams
+from shardwire._errors import InvalidArgument
+from shardwire._handle import Handle
+from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._results import Report, report_from
+from shardwire._views import is_tensor, view_of
+
+_Triple = tuple[int, int, int]
+_Method = Literal["auto", "direct", "span", "pack"]
+
+
+@dataclass(frozen=True)
+class StridedCopy:
+    """Nested loops around one contiguous run. Every offset, length and stride is in bytes."""
+
+    source_offset: int = 0
+    destination_offset: int = 0
+    run_length: int = 0
+    loops: Sequence[_Triple] = ()
+    """(count, source stride, destination stride) for each, outermost first."""
+
+
+Copies = Iterable[StridedCopy | _Triple] | StridedCopy | None
+"""A byte range is (source offset, destination offset, length). None is the whole region."""
+
+
+class Notification(bytes):
+    """A peer's message."""
+
+    sender: str
+    """The peer's `Endpoint.address`."""
+
+
+class Region(Closeable):
+    """Registered memory. Once `close` returns, nothing writes to it and no read of it succeeds."""
+
+    _engine: _native.Region
+
+    def __init__(self, native: _native.Region, endpoint: Endpoint) -> None:
+        self._engine = native
+        self._endpoint = endpoint
+
+    def descriptor(self) -> bytes:
+        """What a peer's `import_region` takes. The region then stays open until it is closed."""
+        descriptor = self._engine.descriptor()
+        self._endpoint._exported.add(self._engine)
+        return descriptor
+
+    def close(self) -> None:
+        """Closes the batches that use it, and lets go of the memory. Closing twice is harmless."""
+        super().close()
+        self._endpoint._exported.discard(self._engine)
+
+    @property
+    def size(self) -> int:
+        return self._engine.size()
+
+    @property
+    def writable(self) -> bool:
+        return self._engine.writable()
+
+    @property
+    def device(self) -> str:
+        return self._engine.device()
+
+
+class RemoteRegion(Closeable):
+    """A peer's region, as its descriptor tells of it. `address` is that of its endpoint."""
+
+    def __init__(self, native: _native.RemoteRegion) -> None:
+        self._imported: _native.RemoteRegion | None = native
+        self.size = native.size()
+        self.writable = native.writable()
+        self.address = native.address()
+
+    def close(self) -> None:
+        """Batches that were prepared with it keep working."""
+        self._imported = None
+
+
+class Batch(Closeable):
+    """Transfers with one peer, checked and planned once. Its posts take turns."""
+
+    _engine: _native.Batch
+
+    def __init__(self, native: _native.Batch, endpoint: Endpoint) -> None:
+        self._engine = native
+        self._endpoint = endpoint
+
+    def post(
+        self, *, notify: bytes | None = None, stream: object = None, timeout: float | None = None
+    ) -> Handle[Report]:
+        """Starts the transfer. Keep the handle: dropping it cancels the transfer.
+
+        `notify` reaches the peer once all the data has landed. With local memory on a GPU, the
+        transfer first waits for `stream`, by default torch's current one.
+        """
+        return Handle(self._engine.post(_post_options(notify, stream, timeout)), report_from, self)
+
+    def run(
+        self, *, notify: bytes | None = None, stream: object = None, timeout: float | None = None
+    ) -> Report:
+        """Like `post().wait()`, but on this thread, which is quicker for a small transfer."""
+        return report_from(self._engine.run(_post_options(notify, stream, timeout)))
+
+
+RegionCopies = tuple[Region, RemoteRegion, Copies]
+
+
+def _bytes(value: bytes, name: str) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidArgument(f"{name} must be bytes, not {type(value).__name__}")
+    return bytes(value)
+
+
+def _post_options(
+    notify: bytes | None, stream: object, timeout: float | None
+) -> _native.PostOptions:
+    message = None if notify is None else _bytes(notify, "notify")
+    return _native.PostOptions(message, seconds(timeout), native_streams(stream))
+
+
+def _view_and_constancy(memory: Any) -> tuple[_native.View, bool]:
+    if is_tensor(memory):
+        with contextlib.suppress(InvalidArgument):
+            return view_of(memory, writable=True), False
+        return view_of(memory, writable=False), True
+    try:
+        buffer = memoryview(memory).cast("B")
+    except TypeError as error:
+        raise InvalidArgument(f"memory must be a tensor or a contiguous buffer: {error}") from None
+    held = _native.import_dlpack(buffer)
+    order = _native.MemoryFormat.CONTIGUOUS
+    view = _native.View(held["address"], "uint8", [len(buffer)], [1], order, False, False, buffer)
+    return view, buffer.readonly
+
+
+def _triple(values: Any, name: str) -> _Triple:
+    numbers = integers(values, name)
+    if len(numbers) != 3:
+        raise InvalidArgument(f"{name} has three numbers, not {len(numbers)}")
+    return numbers
+
+
+def _native_copy(copy: StridedCopy | _Triple) -> tuple[int, int, int, list[_Triple]]:
+    if not isinstance(copy, StridedCopy):
+        return *_triple(copy, "a byte range (source offset, destination offset, length)"), []
+    if not isinstance(copy.loops, Iterable):
+        raise InvalidArgument(f"loops must be a list, not {copy.loops!r}")
+    run = _triple((copy.source_offset, copy.destination_offset, copy.run_length), "a StridedCopy")
+    loop_name = "a loop (count, source stride, destination stride)"
+    return *run, [_triple(loop, loop_name) for loop in copy.loops]
+
+
+def _native_group(group: Any) -> tuple[_native.Region, _native.RemoteRegion, list[Any]]:
+    match group:
+        case (Region() as local, RemoteRegion() as remote, copies):
+            pass
+        case _:
+            raise InvalidArgument("give a Region, a RemoteRegion and copies, or a list of such")
+    if remote._imported is None:
+        raise InvalidArgument("the remote region is closed")
+    if copies is None:
+        if local.size != remote.size:
+            raise InvalidArgument(
+                f"the regions have {local.size} and {remote.size} bytes, so copies must be given"
+            )
+        copies = [(0, 0, local.size)]
+    listed = copies if isinstance(copies, Iterable) else [copies]
+    return local._engine, remote._imported, [_native_copy(copy) for copy in listed]
+
+
+class Endpoint(Closeable):
+    """Reads and writes the memory of peers whose descriptors reached it by other means.
+
+    `listen` is HOST:PORT, by default a free port on loopback. Peers on other hosts need a routable
+    one, both to use its regions and to take its writes. `notification_bytes` bounds the queue of
+    notifications. The other arguments are as for a Volume.
+    """
+
+    _engine: _native.Endpoint
+
+    def __init__(
+        self,
+        *,
+        transports: Names = None,
+        devices: Names = None,
+        listen: str | None = None,
+        token: str | None = None,
+        staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
+        notification_bytes: int = _native.DEFAULT_NOTIFICATION_BYTES,
+        require_gpu_direct: bool = False,
+    ) -> None:
+        self._engine = _native.Endpoint(
+            transport_options(transports, devices, token, staging_bytes, require_gpu_direct),
+            optional_text(listen, "listen") or "127.0.0.1:0",
+            integer(notification_bytes, "notification_bytes"),
+        )
+        # Their users hold only descriptors, so references cannot tell when they are done.
+        self._exported: set[_native.Region] = set()
+        close_at_exit(self)
+
+    @property
+    def address(self) -> str:
+        return self._engine.address()
+
+    def register_memory(self, memory: Any, *, writable: bool = False) -> Region:
+        """Registers and holds a contiguous tensor or buffer. `writable` admits peers' writes."""
+        view, constant = _view_and_constancy(memory)
+        native = self._engine.register_memory(view, flag(writable, "writable"), constant)
+        return Region(native, self)
+
+    def import_region(self, descriptor: bytes) -> RemoteRegion:
+        """Refuses a damaged descriptor. A stale one fails later, when the peer is contacted."""
+        return RemoteRegion(self._engine.import_region(_bytes(descriptor, "a descriptor")))
+
+    def prepare_read(
+        self,
+        region: Region | Iterable[RegionCopies],
+        remote: RemoteRegion | None = None,
+        copies: Copies = None,
+        *,
+        method: _Method = "auto",
+        timeout: float | None = None,
+    ) -> Batch:
+        """Checks copies from `remote` to `region`, and connects.
+
+        For several regions of one peer, give a list of (region, remote, copies) alone.
+        """
+        return self._prepare((region, remote, copies), False, method, timeout)
+
+    def prepare_write(
+        self,
+        region: Region | Iterable[RegionCopies],
+        remote: RemoteRegion | None = None,
+        copies: Copies = None,
+        *,
+        method: _Method = "auto",
+        timeout: float | None = None,
+    ) -> Batch:
+        """As `prepare_read`, but the source is `region`, and `remote` must be writable."""
+        return self._prepare((region, remote, copies), True, method, timeout)
+
+    def _prepare(
+        self, given: tuple[Any, Any, Any], write: bool, method: str, timeout: float | None
+    ) -> Batch:
+        first, remote, copies = given
+        is_list = isinstance(first, Iterable) and remote is None and copies is None
+        groups = [_native_group(group) for group in (first if is_list else [given])]
+        native = self._engine.prepare(groups, write, text(method, "method"), seconds(timeout))
+        return Batch(native, self)
+
+    def notify(self, address: str, message: bytes, *, timeout: float | None = None) -> None:
+        """A notification with no transfer. Returns once it is queued at the endpoint there."""
+        self._engine.notify(text(address, "address"), _bytes(message, "message"), seconds(timeout))
+
+    def notifications(self, timeout: float = 0) -> list[Notification]:
+        """Takes those that have arrived, oldest first. With none, it waits up to `timeout`."""
+        taken = []
+        for sender, message in self._engine.notifications(duration(timeout, "timeout")):
+            taken.append(Notification(message))
+            taken[-1].sender = sender
+        return taken
+
+    def fileno(self) -> int:
+        """For `select` or an event loop: readable while a notification waits."""
+        return self._engine.notification_fd()
+
+    def counters(self) -> dict[str, int]:
+        """Running totals and current levels, by name."""
+        return self._engine.counters()
