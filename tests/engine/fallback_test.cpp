@@ -57,6 +57,25 @@ TEST_F(Fallback, MemoryThatCannotBeRegisteredMovesTheReadToTcp) {
   }
 }
 
+TEST_F(Fallback, AWriteIsOneSidedUntilItsPortGoesDown) {
+  const EndpointOptions options{{.transports = {"verbs", "tcp"}}};
+  Endpoint owner(options);
+  Endpoint writer(options);
+  const Part source = source_part("w", {64, 64});
+  const Part out = poisoned_part("w", {64, 64});
+  const std::int64_t size = out.tensor.num_bytes();
+  const Region target = owner.register_memory(out.tensor.data, size, {.writable = true});
+  Batch write = writer.prepare_write(writer.register_memory(source.tensor.data, size),
+                                     writer.import_region(target.descriptor()), {{0, 0, size}});
+  EXPECT_EQ(write.run().transport, "verbs");
+  EXPECT_EQ(owner.counters().at("peers"), 0) << "the owner had to fetch the bytes";
+  nic::set_port_state("mlx5_0", IBV_PORT_DOWN);
+  poison(out);
+  EXPECT_EQ(write.run({.notify = "done"}).transport, "tcp");
+  EXPECT_TRUE(holds(out, 1));
+  EXPECT_EQ(owner.notifications().size(), 1);
+}
+
 TEST_F(Fallback, AFailedDestinationIsRegisteredOnce) {
   std::vector<Part> parts;
   std::vector<Part> outs;
