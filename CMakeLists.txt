@@ -21,7 +21,7 @@ set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 
 # A folder uses only those before it.
-set(SHARDWIRE_FOLDERS core layout gpu net transport verbs endpoint registry engine backend capi tools)
+set(SHARDWIRE_FOLDERS core layout gpu net transport verbs ucx endpoint registry engine backend capi tools)
 foreach(folder IN LISTS SHARDWIRE_FOLDERS)
   add_subdirectory(${folder})
 endforeach()

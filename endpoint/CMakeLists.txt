@@ -1,4 +1,4 @@
 shardwire_module(endpoint
   SOURCES arena.cpp batch.cpp cost_model.cpp endpoint.cpp gpu_regions.cpp owner_session.cpp
           packer.cpp peer.cpp region.cpp staging.cpp step.cpp transfer.cpp transports.cpp
-  USES shardwire_transport shardwire_verbs)
+  USES shardwire_transport shardwire_ucx shardwire_verbs)

@@ -6,6 +6,7 @@
 #include "core/text.hpp"
 #include "transport/local.hpp"
 #include "transport/tcp.hpp"
+#include "ucx/ucx.hpp"
 #include "verbs/verbs.hpp"
 
 namespace shardwire::endpoint {
@@ -15,14 +16,15 @@ Transports::Transports(const TransportOptions& options, const net::Network& netw
       automatic(options.transports.empty()),
       require_gpu_direct(options.require_gpu_direct),
       reactor(network.reactor) {
-  const std::vector<std::string> known(kTransportNames.begin(), kTransportNames.end());
   const auto make = [&](const std::string& name) {
     if (name == "local") return transport::make_local_transport(network, published);
     if (name == "verbs") return verbs::make_transport(options.devices);
     if (name == "tcp") return transport::make_tcp_transport(network);
-    invalid("it is unknown; use {}", join(known, ", "));
+    if (name == "ucx") return ucx::make_transport(options.devices);
+    invalid("it is unknown; use {}", join({kTransportNames.begin(), kTransportNames.end()}, ", "));
   };
-  const std::vector<std::string>& names = automatic ? known : options.transports;
+  std::vector<std::string> names = options.transports;
+  if (automatic) names.assign(kAutomaticTransports.begin(), kAutomaticTransports.end());
   for (const std::string& name : names) {
     if (std::ranges::count(names, name) > 1) invalid("the transport '{}' is named twice", name);
     try {

@@ -30,7 +30,7 @@ SourceMemory parse_memory(std::string_view text);
 std::string parse_transport(std::string_view text);
 std::vector<std::string> parse_transports(std::string_view text);
 
-/// "local, verbs, tcp".
+/// "local, verbs, tcp, ucx".
 std::string known_transports();
 
 }  // namespace shardwire::tools

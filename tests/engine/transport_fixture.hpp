@@ -39,6 +39,23 @@ inline bool rdma_is_promised() {
   return std::getenv("SHARDWIRE_TEST_RDMA") != nullptr;
 }
 
+/// The UCX_TLS to test ucx with. UCX reads it from the environment, so each takes a run of its own.
+inline std::string ucx_under_test() {
+  const char* tls = std::getenv("SHARDWIRE_TEST_UCX");
+  return tls != nullptr ? tls : "";
+}
+
+/// Only over shared memory does UCX treat volume memory and the caller's differently.
+inline std::vector<Way> ucx_ways() {
+  ::setenv("UCX_TLS", ucx_under_test().c_str(), 1);
+  std::vector<Way> ways = {{"ucx", "caller"}};
+  if (ucx_under_test() == "shm") ways.push_back({"ucx", "copy"});
+  if (ucx_under_test() == "tcp" && built_with_gpu()) {
+    ways.push_back({"ucx", "caller", Storage::Gpu, Storage::Gpu});
+  }
+  return ways;
+}
+
 inline std::vector<Way> gpu_ways() {
   return {{"local", "copy", Storage::Gpu, Storage::Gpu},
           {"local", "caller", Storage::Chunks, Storage::Chunks},
@@ -50,6 +67,7 @@ inline std::vector<Way> gpu_ways() {
 /// Where RDMA is promised only verbs runs, since the others ran before and emulation is slow. To
 /// verbs, volume memory and the caller's are alike.
 inline std::vector<Way> all_ways() {
+  if (!ucx_under_test().empty()) return ucx_ways();
   if (rdma_is_promised()) return {{"verbs", "caller"}};
   if (gpu_is_promised()) return gpu_ways();
   std::vector<Way> ways = {{"local", "copy"},
@@ -72,12 +90,13 @@ class OverTransport : public ::testing::TestWithParam<Way> {
   static const std::string& transport() { return GetParam().transport; }
   static const std::string& memory() { return GetParam().memory; }
   static bool verbs() { return transport() == "verbs"; }
+  static bool rdma() { return verbs() || (transport() == "ucx" && rdma_is_promised()); }
 
   static bool from_gpu() { return GetParam().source != Storage::Host; }
   static bool into_gpu() { return GetParam().destination != Storage::Host; }
   static bool gpu_to_gpu() { return from_gpu() && into_gpu() && transport() == "local"; }
   /// Emulated hardware gets less to do.
-  static bool slow() { return verbs() || from_gpu() || into_gpu(); }
+  static bool slow() { return rdma() || from_gpu() || into_gpu(); }
 
   /// Those of `methods` that can be asked for. Only its owner, or a kernel, reaches a GPU's memory.
   static std::vector<Method> usable(std::vector<Method> methods) {
@@ -95,7 +114,7 @@ class OverTransport : public ::testing::TestWithParam<Way> {
 
   /// In the guest, owners and readers are at the two ends of one cable.
   static std::string device(const char* in_guest) {
-    return verbs() && std::filesystem::exists("/sys/class/net/roce1") ? in_guest : "";
+    return rdma() && std::filesystem::exists("/sys/class/net/roce1") ? in_guest : "";
   }
 
   std::unique_ptr<PeerProcess> start_owner(std::int64_t staging_bytes = 64 << 20) const {

@@ -1,0 +1,243 @@
+#include "ucx/channel.hpp"
+
+#include <algorithm>
+#include <list>
+#include <utility>
+
+#include "core/mailbox.hpp"
+#include "core/thread.hpp"
+#include "ucx/packed.hpp"
+#include "ucx/route.hpp"
+
+namespace shardwire::ucx {
+namespace {
+
+using transport::JobId;
+
+/// How long a cancelled job's operations get to finish, before the channel is broken to end them.
+constexpr std::chrono::milliseconds kDrainLimit{200};
+constexpr int kBusyCheckMilliseconds = 50;
+constexpr Seconds kConnectLimit{20};
+
+/// Hands tasks to a channel's thread. Those that come after its end never run.
+class Inbox : Immovable {
+ public:
+  void post(std::function<void()> task) {
+    const std::lock_guard lock(mutex_);
+    tasks_.push_back(std::move(task));
+    if (!waiting_.exchange(true)) bell_.ring();
+  }
+
+  void run_tasks() {
+    if (!waiting_) return;
+    std::unique_lock lock(mutex_);
+    waiting_ = false;
+    const auto tasks = std::exchange(tasks_, {});
+    lock.unlock();
+    for (const auto& task : tasks) task();
+  }
+
+  [[nodiscard]] const Bell& bell() const { return bell_; }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;
+  std::atomic<bool> waiting_ = false;
+  Bell bell_;
+};
+
+class ImportedMemory final : public PeerMemory {
+ public:
+  ImportedMemory(const transport::RegionDescription& region, bool writable, const Key& key,
+                 std::function<void()> forget)
+      : PeerMemory(region, model_of(key.mapped != nullptr, writable), key),
+        for_gpus_(model_of(false, writable)),
+        forget_(std::move(forget)) {}
+  ~ImportedMemory() override { forget_(); }
+
+  const transport::LinkModel& model_into(Device device, const Deadline& /*deadline*/) override {
+    return device.is_gpu() ? for_gpus_ : model();
+  }
+
+ private:
+  static transport::LinkModel model_of(bool mapped, bool writable) {
+    transport::LinkModel model = mapped ? transport::kMappedLink : transport::kUcxLink;
+    model.writable = writable;
+    return model;
+  }
+
+  transport::LinkModel for_gpus_;
+  std::function<void()> forget_;
+};
+
+class UcxChannel final : public transport::Channel {
+ public:
+  explicit UcxChannel(std::string peer)
+      : peer_(std::move(peer)), thread_(start_thread("shardwire-ucx", [this] { run(); })) {}
+
+  ~UcxChannel() override {
+    inbox_->post([this] { stopping_ = true; });
+    thread_.join();
+  }
+
+  void connect(const std::shared_ptr<Context>& context, const Bytes& address,
+               const Deadline& deadline) {
+    on_thread([&] { route_ = std::make_unique<Route>(context, address); });
+    // A write of nothing is a flush, which ends once UCX has set the connection up.
+    const auto flushed = std::make_shared<Mailbox<transport::Outcome>>();
+    read({.write = true, .done = [flushed](auto outcome) { flushed->push(std::move(outcome)); }});
+    const auto outcome = flushed->try_pop(deadline.within(kConnectLimit));
+    if (!outcome) deadline.check("connecting to " + peer_);
+    if (!outcome || outcome->error) {
+      fail(ErrorCode::Unsupported, "{}", outcome ? outcome->error->what() : "there is no answer");
+    }
+  }
+
+  std::vector<std::shared_ptr<transport::RemoteMemory>> import(
+      std::span<const transport::RegionDescription> regions,
+      const Deadline& /*deadline*/) override {
+    std::vector<std::shared_ptr<transport::RemoteMemory>> imported;
+    imported.reserve(regions.size());
+    on_thread([&] {
+      for (const transport::RegionDescription& region : regions) {
+        const auto details = net::decode<wire::RegionT>(region.details);
+        const Bytes packed = unseal(details.key.get());
+        // On a broken channel the first job fails, which makes the caller connect anew.
+        const bool usable = route_ && route_->status() == UCS_OK;
+        const Key key = usable ? route_->unpack(packed, details.address) : Key{};
+        imported.push_back(
+            std::make_shared<ImportedMemory>(region, details.writable, key, forgetting(key)));
+      }
+    });
+    return imported;
+  }
+
+  JobId read(transport::Job job) override {
+    const JobId id = ++last_job_;
+    // Once the job has ended, another thread may destroy this channel.
+    const std::shared_ptr<Inbox> inbox = inbox_;
+    inbox->post([this, id, job = std::move(job)]() mutable { admit(id, std::move(job)); });
+    return id;
+  }
+
+  void cancel(JobId job) override {
+    const std::shared_ptr<Inbox> inbox = inbox_;
+    inbox->post([this, job] {
+      const auto work = std::ranges::find(works_, job, &Work::id);
+      if (work == works_.end()) return;
+      work->error = Error(ErrorCode::Cancelled, "the transfer was cancelled");
+      work->drain_by = std::min(work->drain_by, Clock::now() + kDrainLimit);
+    });
+  }
+
+  [[nodiscard]] bool healthy() const override { return healthy_; }
+
+  void when_broken(const std::function<void()>& hang_up) override {
+    inbox_->post([this, hang_up] { hang_up_ = hang_up; });
+  }
+
+  void owner_lost() override {
+    inbox_->post([this] { break_off("its connection has ended", false); });
+  }
+
+ private:
+  /// `task` must not wait for the peer.
+  void on_thread(const std::function<void()>& task) {
+    const auto result = std::make_shared<Mailbox<std::optional<Error>>>();
+    inbox_->post([&task, result] {
+      try {
+        task();
+        result->push({});
+      } catch (...) {
+        result->push(current_error());
+      }
+    });
+    if (const auto failure = result->pop_uninterruptibly()) throw Error(*failure);
+  }
+
+  std::function<void()> forgetting(const Key& key) {
+    return [this, inbox = inbox_, key] {
+      inbox->post([this, key] {
+        if (route_) route_->forget(key);
+      });
+    };
+  }
+
+  void run() {
+    for (inbox_->run_tasks(); !stopping_; inbox_->run_tasks()) {
+      if (route_) advance_jobs();
+      if (route_) {
+        route_->worker().turn(inbox_->bell(), works_.empty() ? -1 : kBusyCheckMilliseconds);
+      } else {
+        inbox_->bell().wait(-1, -1);
+      }
+    }
+    route_.reset();
+  }
+
+  void admit(JobId id, transport::Job job) {
+    const auto writable = [](const auto& segment) { return segment.source->model().writable; };
+    if (job.write && !std::ranges::all_of(job.segments, writable)) {
+      job.done({make_error(ErrorCode::InvalidArgument, "the region of {} is read-only", peer_)});
+    } else if (!route_) {
+      job.done(broken_);
+    } else {
+      works_.push_back({.id = id, .job = std::move(job)});
+    }
+  }
+
+  void advance_jobs() {
+    bool overdue = false;
+    for (auto work = works_.begin(); work != works_.end();) {
+      if (route_->advance(*work)) {
+        work->job.done({.error = std::move(work->error), .operations = work->operations});
+        work = works_.erase(work);
+      } else {
+        overdue = overdue || (work->error && Clock::now() >= work->drain_by);
+        ++work;
+      }
+    }
+    if (route_->status() != UCS_OK) {
+      break_off(explain(route_->status()), false);
+    } else if (overdue) {
+      break_off("the channel was closed to stop another transfer", true);
+    }
+  }
+
+  void break_off(std::string_view reason, bool bystander) {
+    if (!route_) return;
+    route_.reset();
+    if (hang_up_) hang_up_();
+    healthy_ = false;
+    broken_ = {make_error(ErrorCode::PeerLost, "lost {} over UCX: {}", peer_, reason), bystander};
+    for (const Work& work : std::exchange(works_, {})) {
+      work.job.done(work.error ? transport::Outcome{work.error} : broken_);
+    }
+  }
+
+  std::string peer_;
+  std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+  std::atomic<JobId> last_job_ = 0;
+  std::atomic<bool> healthy_ = true;
+
+  // Only the channel's thread touches these.
+  std::list<Work> works_;
+  std::unique_ptr<Route> route_;  ///< None once broken.
+  transport::Outcome broken_;
+  std::function<void()> hang_up_;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::shared_ptr<transport::Channel> open_channel(const std::shared_ptr<Context>& context,
+                                                 const Bytes& owner_address, std::string peer,
+                                                 const Deadline& deadline) {
+  auto channel = std::make_shared<UcxChannel>(std::move(peer));
+  channel->connect(context, owner_address, deadline);
+  return channel;
+}
+
+}  // namespace shardwire::ucx

@@ -1,0 +1,188 @@
+#include "ucx/library.hpp"
+
+#include <dlfcn.h>
+#include <ucs/debug/log_def.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdarg>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "core/immovable.hpp"
+#include "core/log.hpp"
+
+namespace shardwire::ucx {
+namespace {
+
+/// What libucs reads while it loads, and offers no other way to set.
+constexpr std::array<std::string_view, 6> kLoadSettings = {
+    "UCX_HANDLE_ERRORS=none",  // SIGSEGV and the like
+    "UCX_DEBUG_SIGNO=0",       // SIGHUP
+    "UCX_MEM_EVENTS=n",        // patches to mmap and to the CUDA allocator
+    "UCX_MEMTYPE_CACHE=n",     // would go stale without those
+    "UCX_VFS_ENABLE=n",        // a thread that waits for a monitoring daemon
+    "UCX_MODULES=^cma",        // would let any process of this user trace this one
+};
+
+std::string variable_of(std::string_view setting) {
+  return std::string(setting.substr(0, setting.find('=')));
+}
+
+/// Adds those of the settings that the user has not made, while it lives. It swaps in a copy of the
+/// environment, since setenv could free the array under another thread's getenv.
+class LoadEnvironment : Immovable {
+ public:
+  LoadEnvironment() : entries_(*new std::vector<char*>) {
+    // For the same reason, no copy is ever freed.
+    static auto* const copies = new std::vector<std::vector<char*>*>;
+    copies->push_back(&entries_);
+    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+      entries_.push_back(*entry);
+    }
+    inherited_ = entries_;
+    for (const std::string_view setting : kLoadSettings) {
+      if (std::getenv(variable_of(setting).c_str()) != nullptr) continue;
+      entries_.push_back(const_cast<char*>(setting.data()));
+      added_.push_back(setting);
+    }
+    entries_.push_back(nullptr);
+    original_ = std::exchange(environ, entries_.data());
+  }
+
+  ~LoadEnvironment() {
+    if (environ == entries_.data() &&
+        std::equal(inherited_.begin(), inherited_.end(), entries_.begin())) {
+      environ = original_;
+      return;
+    }
+    // Another thread has changed the environment meanwhile, and its change must stay.
+    for (const std::string_view setting : added_) ::unsetenv(variable_of(setting).c_str());
+  }
+
+ private:
+  std::vector<char*>& entries_;
+  std::vector<char*> inherited_;
+  std::vector<std::string_view> added_;
+  char** original_ = nullptr;
+};
+
+using LogLine = std::array<char, 1024>;
+
+LogLine& last_logged_error() {
+  thread_local LogLine line{};
+  return line;
+}
+
+/// UCX would print to stdout.
+ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                              ucs_log_level_t level, const ucs_log_component_config_t* /*config*/,
+                              const char* format, va_list arguments) {
+  if (level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
+  LogLine line{};
+  static_cast<void>(std::vsnprintf(line.data(), line.size(), format, arguments));
+  if (level == UCS_LOG_LEVEL_ERROR) last_logged_error() = line;
+  log(LogLevel::Debug, fmt::format("UCX: {}", line.data()));
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
+template <class Function>
+void bind(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(::dlsym(library, name));
+  if (function == nullptr) {
+    fail(ErrorCode::Unsupported, "libucp lacks {}; install UCX 1.13 or later", name);
+  }
+}
+
+void* open_library() {
+  const char* chosen = std::getenv("SHARDWIRE_UCX_LIBRARY");
+  const char* name = chosen != nullptr && *chosen != '\0' ? chosen : "libucp.so.0";
+  // A host that uses UCX itself has made its own choices.
+  if (void* loaded = ::dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return loaded;
+  const LoadEnvironment settings;
+  void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    fail(ErrorCode::Unsupported,
+         "cannot load libucp ({}); install UCX (on Debian: libucx0), or set "
+         "SHARDWIRE_UCX_LIBRARY to its path",
+         ::dlerror());
+  }
+  if (std::getenv("UCX_LOG_LEVEL") == nullptr && std::getenv("UCX_LOG_FILE") == nullptr) {
+    decltype(&ucs_log_push_handler) push_handler = nullptr;
+    bind(library, "ucs_log_push_handler", push_handler);
+    push_handler(forward_log);
+  }
+  return library;
+}
+
+Library load() {
+  void* library = open_library();
+  Library calls{};
+  decltype(&ucp_get_version) get_version = nullptr;
+  bind(library, "ucp_get_version", get_version);
+  get_version(&calls.major, &calls.minor, &calls.release);
+  if (Dl_info place{}; ::dladdr(reinterpret_cast<void*>(get_version), &place) != 0) {
+    calls.path = place.dli_fname;
+  }
+  if (std::pair(calls.major, calls.minor) < std::pair(1U, 13U)) {
+    fail(ErrorCode::Unsupported, "{} is UCX {}.{}; install 1.13 or later", calls.path, calls.major,
+         calls.minor);
+  }
+  bind(library, "ucs_status_string", calls.status_string);
+  bind(library, "ucp_config_read", calls.config_read);
+  bind(library, "ucp_config_modify", calls.config_modify);
+  bind(library, "ucp_config_release", calls.config_release);
+  bind(library, "ucp_init_version", calls.init_version);
+  bind(library, "ucp_context_query", calls.context_query);
+  bind(library, "ucp_cleanup", calls.cleanup);
+  bind(library, "ucp_mem_map", calls.mem_map);
+  bind(library, "ucp_mem_query", calls.mem_query);
+  bind(library, "ucp_mem_unmap", calls.mem_unmap);
+  bind(library, "ucp_rkey_pack", calls.rkey_pack);
+  bind(library, "ucp_rkey_buffer_release", calls.rkey_buffer_release);
+  bind(library, "ucp_ep_rkey_unpack", calls.ep_rkey_unpack);
+  bind(library, "ucp_rkey_ptr", calls.rkey_ptr);
+  bind(library, "ucp_rkey_destroy", calls.rkey_destroy);
+  bind(library, "ucp_worker_create", calls.worker_create);
+  bind(library, "ucp_worker_query", calls.worker_query);
+  bind(library, "ucp_worker_release_address", calls.worker_release_address);
+  bind(library, "ucp_worker_get_efd", calls.worker_get_efd);
+  bind(library, "ucp_worker_progress", calls.worker_progress);
+  bind(library, "ucp_worker_arm", calls.worker_arm);
+  bind(library, "ucp_worker_destroy", calls.worker_destroy);
+  bind(library, "ucp_ep_create", calls.ep_create);
+  bind(library, "ucp_ep_flush_nbx", calls.ep_flush_nbx);
+  bind(library, "ucp_ep_close_nbx", calls.ep_close_nbx);
+  bind(library, "ucp_get_nbx", calls.get_nbx);
+  bind(library, "ucp_put_nbx", calls.put_nbx);
+  bind(library, "ucp_request_check_status", calls.request_check_status);
+  bind(library, "ucp_request_free", calls.request_free);
+  return calls;
+}
+
+}  // namespace
+
+const Library& ucp() {
+  // Never destroyed: objects with static lifetime may close their endpoints during exit.
+  static const auto* const calls = new Library(load());
+  return *calls;
+}
+
+std::string explain(ucs_status_t status) {
+  const LogLine logged = std::exchange(last_logged_error(), {});
+  const std::string text = ucp().status_string(status);
+  return logged[0] == '\0' ? text : fmt::format("{} ({})", text, logged.data());
+}
+
+void check(ucs_status_t status, std::string_view action) {
+  if (status == UCS_OK) return;
+  const bool exhausted = status == UCS_ERR_NO_MEMORY || status == UCS_ERR_EXCEEDS_LIMIT;
+  fail(exhausted ? ErrorCode::LimitExceeded : ErrorCode::Unsupported, "UCX cannot {}: {}", action,
+       explain(status));
+}
+
+}  // namespace shardwire::ucx

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/random.hpp"
+#include "net/message.hpp"
+#include "ucx/wire_generated.h"
+
+namespace shardwire::ucx {
+
+inline std::uint64_t checksum(const Bytes& bytes) {
+  std::uint64_t sum = bytes.size();
+  for (const std::uint8_t byte : bytes) sum = mix_bits(sum + byte);
+  return sum;
+}
+
+inline wire::PackedT seal(const Bytes& bytes) {
+  return {.bytes = bytes, .checksum = checksum(bytes)};
+}
+
+/// Refuses damaged bytes, on which UCX might abort.
+inline Bytes unseal(const wire::PackedT* packed) {
+  if (packed == nullptr || packed->bytes.empty() || packed->checksum != checksum(packed->bytes)) {
+    invalid("a UCX address or key from the owner is damaged");
+  }
+  return packed->bytes;
+}
+
+}  // namespace shardwire::ucx

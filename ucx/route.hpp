@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <unordered_set>
+
+#include "layout/run_cursor.hpp"
+#include "ucx/worker.hpp"
+
+namespace shardwire::ucx {
+
+/// An owner's region, as one route has unpacked it.
+struct Key {
+  ucp_rkey_h handle = nullptr;
+  std::uint64_t address = 0;
+  std::byte* mapped = nullptr;  ///< Set if UCX has mapped the region into this process.
+};
+
+class PeerMemory : public transport::RemoteMemory {
+ public:
+  PeerMemory(const transport::RegionDescription& region, const transport::LinkModel& model,
+             const Key& key)
+      : RemoteMemory(region.id, region.size, model), key_(key) {}
+
+  [[nodiscard]] const Key& key() const { return key_; }
+
+ private:
+  Key key_;
+};
+
+/// A job, and how far it has come.
+struct Work {
+  transport::JobId id = 0;
+  transport::Job job;
+  std::size_t segment = 0;
+  std::optional<layout::RunCursor> cursor;  ///< Into that segment, once it is begun.
+  ucp_mem_h local = nullptr;
+  int outstanding = 0;
+  bool flushed = false;
+  std::uint64_t operations = 0;
+  std::optional<Error> error;  ///< Once it is set, nothing more is posted.
+  Clock::time_point drain_by = Clock::time_point::max();
+  class Route* route = nullptr;
+};
+
+/// A worker with an endpoint to one owner, used by one thread. Once it is destroyed, UCX touches no
+/// memory for its jobs.
+class Route : Immovable {
+ public:
+  Route(std::shared_ptr<Context> context, const Bytes& owner_address);
+  ~Route();
+
+  Worker& worker() { return worker_; }
+  /// UCS_OK until the endpoint or an operation has failed.
+  [[nodiscard]] ucs_status_t status() const { return status_; }
+
+  Key unpack(const Bytes& packed_key, std::uint64_t address);
+  void forget(const Key& key);
+
+  /// Posts as much of `work` as there is room for. Returns true once it has ended. Until then, or
+  /// until this route is destroyed, `work` must stay where it is.
+  bool advance(Work& work);
+
+ private:
+  void post_next(Work& work);
+  [[nodiscard]] static ucp_request_param_t tracked(Work& work);
+  void account(Work& work, ucs_status_ptr_t request);
+
+  std::shared_ptr<Context> context_;
+  Worker worker_;
+  ucp_ep_h endpoint_ = nullptr;
+  ucs_status_t status_ = UCS_OK;
+  int outstanding_ = 0;
+  std::unordered_set<ucp_rkey_h> keys_;
+};
+
+}  // namespace shardwire::ucx

@@ -1,0 +1,143 @@
+#include "ucx/settings.hpp"
+
+#include <ifaddrs.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <memory>
+
+#include "core/fail.hpp"
+#include "core/file_descriptor.hpp"
+#include "core/text.hpp"
+#include "net/address.hpp"
+
+namespace shardwire::ucx {
+namespace {
+
+std::vector<std::string> split_at(char separator, std::string_view text) {
+  std::vector<std::string> items;
+  while (!text.empty()) {
+    const std::string_view item = text.substr(0, text.find(separator));
+    text.remove_prefix(std::min(text.size(), item.size() + 1));
+    if (!trim(item).empty()) items.emplace_back(trim(item));
+  }
+  return items;
+}
+
+/// UCX's notation: "all", "a,b", or "^a,b" for all others.
+struct AllowList {
+  explicit AllowList(std::string_view text)
+      : negated(text.starts_with('^')), names(split_at(',', text.substr(negated ? 1 : 0))) {
+    if (names.empty() || names == std::vector<std::string>{"all"}) {
+      negated = true;
+      names.clear();
+    }
+  }
+
+  bool negated;
+  std::vector<std::string> names;
+};
+
+/// Whether NAME[:PORT[:...]] stands for `port`.
+bool names_port(const std::string& entry, const std::string& port) {
+  const std::vector<std::string> fields = split_at(':', entry);
+  if (fields.empty()) return false;
+  if (fields.size() > 1 && fields[1].find('=') == std::string::npos) {
+    return port == fields[0] + ':' + fields[1];
+  }
+  return port.starts_with(fields[0] + ':');
+}
+
+}  // namespace
+
+std::string interface_with(const std::string& host) {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) fail_system("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  const bool loopback = net::HostPort{host}.is_loopback();
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) continue;
+    net::SocketAddress address;
+    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memcpy(&address.storage, entry->ifa_addr, address.length);
+    const net::HostPort own = address.numeric();
+    // An IPv4 alias is listed as NAME:LABEL.
+    if (loopback ? own.is_loopback() : own.host == host) return split_at(':', entry->ifa_name)[0];
+  }
+  fail(ErrorCode::Unsupported, "no network interface of this host has the address {}", host);
+}
+
+std::string interface_towards(const std::string& address) {
+  for (const net::SocketAddress& peer : net::resolve(net::HostPort::parse(address))) {
+    const FileDescriptor probe(::socket(peer.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (probe && ::connect(probe.get(), peer.get(), peer.length) == 0) {
+      return interface_with(net::SocketAddress::of_socket(probe.get()).numeric().host);
+    }
+  }
+  fail(ErrorCode::PeerLost, "this host has no route to {}", address);
+}
+
+std::vector<std::string> rdma_ports() {
+  using std::filesystem::directory_iterator;
+  std::vector<std::string> ports;
+  std::error_code absent;
+  for (const auto& device : directory_iterator("/sys/class/infiniband", absent)) {
+    for (const auto& port : directory_iterator(device.path() / "ports", absent)) {
+      ports.push_back(device.path().filename().string() + ':' + port.path().filename().string());
+    }
+  }
+  std::ranges::sort(ports);
+  return ports;
+}
+
+std::vector<std::string> choose_ports(std::vector<std::string> ports,
+                                      const std::vector<std::string>& devices,
+                                      std::string_view net_devices) {
+  for (const std::string& entry : devices) {
+    if (std::ranges::none_of(ports, [&](const auto& port) { return names_port(entry, port); })) {
+      fail(ErrorCode::Unsupported, "there is no RDMA device '{}'; this host has {}", entry,
+           ports.empty() ? "none" : join(ports, ", "));
+    }
+  }
+  AllowList allowed(net_devices);
+  if (!devices.empty()) {
+    allowed.negated = false;
+    allowed.names = devices;
+  }
+  std::erase_if(ports, [&](const std::string& port) {
+    const auto listed = [&](const std::string& entry) { return names_port(entry, port); };
+    return std::ranges::any_of(allowed.names, listed) == allowed.negated;
+  });
+  return ports;
+}
+
+std::string revocable_transports(std::string_view tls) {
+  const std::vector<std::string> irrevocable = {"cma", "knem", "xpmem", "cuda_ipc", "rocm_ipc"};
+  AllowList list(tls);
+  if (list.negated) {
+    list.names.insert(list.names.end(), irrevocable.begin(), irrevocable.end());
+    return '^' + join(list.names, ",");
+  }
+  std::vector<std::string> kept;
+  for (const std::string& name : list.names) {
+    if (name == "sm" || name == "shm" || name == "mm") {
+      kept.emplace_back("posix,sysv");
+    } else if (name == "cuda" || name == "rocm") {
+      kept.push_back(name + "_copy");
+    } else if (std::ranges::count(irrevocable, name) == 0) {
+      kept.push_back(name);
+    }
+  }
+  if (kept.empty()) {
+    fail(ErrorCode::Unsupported,
+         "UCX_TLS={} names only transports from which an owner cannot shut a reader out; add shm "
+         "or tcp",
+         tls);
+  }
+  return join(kept, ",");
+}
+
+}  // namespace shardwire::ucx
