@@ -80,9 +80,15 @@ class UcxChannel final : public transport::Channel {
     thread_.join();
   }
 
-  void connect(const std::shared_ptr<Context>& context, const Bytes& address,
+  void connect(const std::shared_ptr<Context>& context, const transport::Handshake& handshake,
                const Deadline& deadline) {
-    on_thread([&] { route_ = std::make_unique<Route>(context, address); });
+    Bytes own_address;
+    on_thread([&] {
+      route_ = std::make_unique<Route>(context);
+      own_address = route_->worker().address();
+    });
+    const auto answer = net::decode<wire::PackedT>(handshake(net::encode(seal(own_address))));
+    on_thread([&] { route_->connect(unseal(&answer)); });
     // A write of nothing is a flush, which ends once UCX has set the connection up.
     const auto flushed = std::make_shared<Mailbox<transport::Outcome>>();
     read({.write = true, .done = [flushed](auto outcome) { flushed->push(std::move(outcome)); }});
@@ -104,7 +110,8 @@ class UcxChannel final : public transport::Channel {
         const Bytes packed = unseal(details.key.get());
         // On a broken channel the first job fails, which makes the caller connect anew.
         const bool usable = route_ && route_->status() == UCS_OK;
-        const Key key = usable ? route_->unpack(packed, details.address) : Key{};
+        Key key{.address = details.address, .on_gpu = details.on_gpu};
+        if (usable) key = route_->unpack(packed, key);
         imported.push_back(
             std::make_shared<ImportedMemory>(region, details.writable, key, forgetting(key)));
       }
@@ -233,10 +240,10 @@ class UcxChannel final : public transport::Channel {
 }  // namespace
 
 std::shared_ptr<transport::Channel> open_channel(const std::shared_ptr<Context>& context,
-                                                 const Bytes& owner_address, std::string peer,
-                                                 const Deadline& deadline) {
+                                                 const transport::Handshake& handshake,
+                                                 std::string peer, const Deadline& deadline) {
   auto channel = std::make_shared<UcxChannel>(std::move(peer));
-  channel->connect(context, owner_address, deadline);
+  channel->connect(context, handshake, deadline);
   return channel;
 }
 

@@ -7,9 +7,10 @@
 
 namespace shardwire::ucx {
 
-/// Connects to the worker with `owner_address`, or throws Unsupported. `peer` names it in errors.
+/// Trades worker addresses with the owner and connects, or throws Unsupported. `peer` names it in
+/// errors.
 std::shared_ptr<transport::Channel> open_channel(const std::shared_ptr<Context>& context,
-                                                 const Bytes& owner_address, std::string peer,
-                                                 const Deadline& deadline);
+                                                 const transport::Handshake& handshake,
+                                                 std::string peer, const Deadline& deadline);
 
 }  // namespace shardwire::ucx

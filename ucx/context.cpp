@@ -36,7 +36,7 @@ Context::Context(const std::string& interface, std::vector<std::string> rdma_por
 
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-  parameters.features = UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+  parameters.features = UCP_FEATURE_RMA | UCP_FEATURE_STREAM | UCP_FEATURE_WAKEUP;
   parameters.mt_workers_shared = 1;
   // UCX's own thread takes its signal mask from the one that starts it.
   std::string failure;

@@ -159,6 +159,9 @@ Library load() {
   bind(library, "ucp_ep_close_nbx", calls.ep_close_nbx);
   bind(library, "ucp_get_nbx", calls.get_nbx);
   bind(library, "ucp_put_nbx", calls.put_nbx);
+  bind(library, "ucp_ep_print_info", calls.ep_print_info);
+  bind(library, "ucp_stream_send_nbx", calls.stream_send_nbx);
+  bind(library, "ucp_stream_recv_nbx", calls.stream_recv_nbx);
   bind(library, "ucp_request_check_status", calls.request_check_status);
   bind(library, "ucp_request_free", calls.request_free);
   return calls;

@@ -41,6 +41,9 @@ struct Library {
   decltype(&ucp_ep_close_nbx) ep_close_nbx;
   decltype(&ucp_get_nbx) get_nbx;
   decltype(&ucp_put_nbx) put_nbx;
+  decltype(&ucp_ep_print_info) ep_print_info;
+  decltype(&ucp_stream_send_nbx) stream_send_nbx;
+  decltype(&ucp_stream_recv_nbx) stream_recv_nbx;
   decltype(&ucp_request_check_status) request_check_status;
   decltype(&ucp_request_free) request_free;
 };

@@ -21,7 +21,7 @@ inline wire::PackedT seal(const Bytes& bytes) {
 /// Refuses damaged bytes, on which UCX might abort.
 inline Bytes unseal(const wire::PackedT* packed) {
   if (packed == nullptr || packed->bytes.empty() || packed->checksum != checksum(packed->bytes)) {
-    invalid("a UCX address or key from the owner is damaged");
+    invalid("a UCX address or key from the peer is damaged");
   }
   return packed->bytes;
 }

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <unordered_set>
 
 #include "layout/run_cursor.hpp"
-#include "ucx/worker.hpp"
+#include "ucx/relay.hpp"
 
 namespace shardwire::ucx {
 
@@ -14,6 +15,7 @@ namespace shardwire::ucx {
 struct Key {
   ucp_rkey_h handle = nullptr;
   std::uint64_t address = 0;
+  bool on_gpu = false;
   std::byte* mapped = nullptr;  ///< Set if UCX has mapped the region into this process.
 };
 
@@ -38,6 +40,8 @@ struct Work {
   ucp_mem_h local = nullptr;
   int outstanding = 0;
   bool flushed = false;
+  std::deque<RelayRequest> relayed;
+  std::byte flush_answer{};
   std::uint64_t operations = 0;
   std::optional<Error> error;  ///< Once it is set, nothing more is posted.
   Clock::time_point drain_by = Clock::time_point::max();
@@ -48,14 +52,15 @@ struct Work {
 /// memory for its jobs.
 class Route : Immovable {
  public:
-  Route(std::shared_ptr<Context> context, const Bytes& owner_address);
+  explicit Route(std::shared_ptr<Context> context);
   ~Route();
 
   Worker& worker() { return worker_; }
-  /// UCS_OK until the endpoint or an operation has failed.
-  [[nodiscard]] ucs_status_t status() const { return status_; }
+  [[nodiscard]] ucs_status_t status() const { return worker_.status(); }
+  void connect(const Bytes& owner_address);
 
-  Key unpack(const Bytes& packed_key, std::uint64_t address);
+  /// Adds the handle and the mapping to `key`.
+  Key unpack(const Bytes& packed_key, Key key);
   void forget(const Key& key);
 
   /// Posts as much of `work` as there is room for. Returns true once it has ended. Until then, or
@@ -64,13 +69,14 @@ class Route : Immovable {
 
  private:
   void post_next(Work& work);
-  [[nodiscard]] static ucp_request_param_t tracked(Work& work);
+  void relay(Work& work, const RelayRequest& request, std::byte* here, Device device);
+  [[nodiscard]] static ucp_request_param_t tracked(Work& work, Device device = {});
+  static void on_done(void* request, ucs_status_t status, void* work);
   void account(Work& work, ucs_status_ptr_t request);
 
   std::shared_ptr<Context> context_;
   Worker worker_;
-  ucp_ep_h endpoint_ = nullptr;
-  ucs_status_t status_ = UCS_OK;
+  bool relays_ = false;
   int outstanding_ = 0;
   std::unordered_set<ucp_rkey_h> keys_;
 };

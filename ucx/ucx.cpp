@@ -8,8 +8,8 @@
 
 #include "ucx/channel.hpp"
 #include "ucx/packed.hpp"
+#include "ucx/relay.hpp"
 #include "ucx/settings.hpp"
-#include "ucx/worker.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -55,6 +55,7 @@ class UcxTransport final : public transport::Transport {
       region.key = std::make_unique<wire::PackedT>(seal(mapped->packed_key()));
       region.address = std::bit_cast<std::uintptr_t>(memory.data);
       region.writable = access == Access::Writable;
+      region.on_gpu = memory.device.is_gpu();
       description = net::encode(region);
     }
     return std::make_unique<LocalMemory>(memory, context.get(), mapped, std::move(description));
@@ -72,9 +73,8 @@ class UcxTransport final : public transport::Transport {
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
     const auto context = context_on(interface_towards(address));
-    const auto answer = net::decode<wire::PackedT>(handshake(net::encode(wire::OfferT{})));
     try {
-      return open_channel(context, unseal(&answer), "the volume at " + address, deadline);
+      return open_channel(context, handshake, "the volume at " + address, deadline);
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
       // Ends the owner's worker. If the owner has died, that is what this throws.
@@ -86,8 +86,8 @@ class UcxTransport final : public transport::Transport {
 
   transport::Accepted accept(ByteSpan offer) override {
     if (offer.empty()) return {};
-    net::verified<wire::Offer>(offer);
-    const auto server = std::make_shared<Server>(context_for(Access::Published));
+    const auto reader = net::decode<wire::PackedT>(offer);
+    const auto server = std::make_shared<Server>(context_for(Access::Published), unseal(&reader));
     return {net::encode(seal(server->address())), server};
   }
 

@@ -4,12 +4,13 @@
 #include <sys/eventfd.h>
 
 #include <array>
-#include <optional>
+#include <cstdio>
+#include <cstdlib>
+#include <sstream>
+#include <thread>
 #include <utility>
 
 #include "core/fail.hpp"
-#include "core/mailbox.hpp"
-#include "core/thread.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -20,6 +21,7 @@ constexpr std::chrono::microseconds kSpin{50};
 /// taken to be stalled, and the worker naps between tries.
 constexpr std::chrono::milliseconds kStalledAfter{20};
 constexpr int kNapMilliseconds = 2;
+constexpr std::chrono::seconds kCloseLimit{1};
 
 }  // namespace
 
@@ -59,16 +61,80 @@ Bytes Worker::address() const {
   return packed;
 }
 
+void Worker::connect(const Bytes& peer_address) {
+  ucp_ep_params_t parameters{};
+  parameters.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                          UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  parameters.address = reinterpret_cast<const ucp_address_t*>(peer_address.data());
+  parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  parameters.err_handler.arg = this;
+  parameters.err_handler.cb = [](void* worker, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+    static_cast<Worker*>(worker)->note(status);
+  };
+  check(ucp().ep_create(get(), &parameters, &endpoint_), "create an endpoint");
+}
+
+void Worker::disconnect(const std::function<bool()>& busy) {
+  if (endpoint_ == nullptr) return;
+  ucp_request_param_t parameters{};
+  parameters.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
+  parameters.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  ucs_status_ptr_t closing = ucp().ep_close_nbx(std::exchange(endpoint_, nullptr), &parameters);
+  const bool pending = is_pending(closing);
+  const auto closed = [&] {
+    return !pending || ucp().request_check_status(closing) != UCS_INPROGRESS;
+  };
+  // This lets UCX free its requests. What stops their writes for certain is the worker's end.
+  const auto limit = Clock::now() + kCloseLimit;
+  while ((busy() || !closed()) && Clock::now() < limit) {
+    if (ucp().worker_progress(get()) == 0) std::this_thread::yield();
+  }
+  if (pending) ucp().request_free(closing);
+}
+
+bool Worker::talks_over_tcp() const {
+  char* text = nullptr;
+  std::size_t size = 0;
+  FILE* stream = ::open_memstream(&text, &size);
+  if (stream == nullptr) fail_system("ask UCX for its choice of transports");
+  // UCX 1.13 tells in no other way. A line reads "lane[0]: 2:tcp/lo.0 md[1] -> ... am am_bw#0".
+  ucp().ep_print_info(endpoint_, stream);
+  static_cast<void>(std::fclose(stream));
+  const std::unique_ptr<char, void (*)(void*)> owned(text, std::free);
+  std::istringstream lines(std::string(text, size));
+  for (std::string line; std::getline(lines, line);) {
+    const auto has = [padded = line + ' '](const char* word) {
+      return padded.find(word) != std::string::npos;
+    };
+    if (has("lane[") && has(" am ")) return has(":tcp/");
+  }
+  return true;
+}
+
+bool Worker::is_pending(ucs_status_ptr_t request) {
+  last_active_ = Clock::now();
+  if (UCS_PTR_IS_ERR(request)) note(UCS_PTR_STATUS(request));
+  return UCS_PTR_IS_PTR(request);
+}
+
+ucs_status_ptr_t Worker::receive(void* data, std::size_t length,
+                                 ucp_request_param_t parameters) const {
+  parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+  parameters.flags = UCP_STREAM_RECV_FLAG_WAITALL;
+  std::size_t received = 0;
+  return ucp().stream_recv_nbx(endpoint_, data, length, &received, &parameters);
+}
+
 void Worker::turn(const Bell& bell, int milliseconds) {
   if (ucp().worker_progress(get()) != 0) {
-    stay_awake();
+    last_active_ = Clock::now();
     return;
   }
   const Clock::duration idle = Clock::now() - last_active_;
   if (idle < kSpin) return;
   if (ucp().worker_arm(get()) == UCS_OK) {
     bell.wait(events_, milliseconds);
-    stay_awake();
+    last_active_ = Clock::now();
   } else if (idle < kStalledAfter) {
     std::this_thread::yield();
   } else {
@@ -76,29 +142,11 @@ void Worker::turn(const Bell& bell, int milliseconds) {
   }
 }
 
-Server::Server(const std::shared_ptr<Context>& context) {
-  const auto started = std::make_shared<Mailbox<std::optional<Error>>>();
-  thread_ = start_thread("shardwire-ucx", [this, context, started] {
-    std::optional<Worker> worker;
-    try {
-      address_ = worker.emplace(context).address();
-    } catch (...) {
-      started->push(current_error());
-      return;
-    }
-    started->push({});
-    while (!stopping_) worker->turn(bell_, -1);
-  });
-  if (const std::optional<Error> failure = started->pop_uninterruptibly()) {
-    thread_.join();
-    throw Error(*failure);
-  }
-}
-
-Server::~Server() {
-  stopping_ = true;
-  bell_.ring();
-  thread_.join();
+ucp_request_param_t parameters_for(Device device) {
+  ucp_request_param_t parameters{};
+  parameters.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+  parameters.memory_type = memory_type(device);
+  return parameters;
 }
 
 }  // namespace shardwire::ucx

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <atomic>
+#include <functional>
 #include <memory>
-#include <thread>
 
 #include "core/file_descriptor.hpp"
 #include "ucx/context.hpp"
@@ -31,32 +30,35 @@ class Worker : Immovable {
   [[nodiscard]] ucp_worker_h get() const { return handle_.get(); }
   [[nodiscard]] Bytes address() const;
 
+  /// Makes its one endpoint. The peer's worker does the same, and UCX pairs the two.
+  void connect(const Bytes& peer_address);
+  /// Closes the endpoint by force, and gives UCX a moment to end the requests that keep it `busy`.
+  void disconnect(const std::function<bool()>& busy);
+  [[nodiscard]] ucp_ep_h endpoint() const { return endpoint_; }
+  /// Whether UCX has chosen TCP for the endpoint's messages, or does not say.
+  [[nodiscard]] bool talks_over_tcp() const;
+
+  /// UCS_OK until the endpoint or an operation has failed.
+  [[nodiscard]] ucs_status_t status() const { return status_; }
+  void note(ucs_status_t status) { status_ = status_ == UCS_OK ? status : status_; }
+  /// Whether an operation that has just been started is still in progress. Notes a failure.
+  bool is_pending(ucs_status_ptr_t request);
+  /// Starts to receive exactly `length` bytes of the endpoint's stream.
+  ucs_status_ptr_t receive(void* data, std::size_t length, ucp_request_param_t parameters) const;
+
   /// Does what UCX has to do. If that has been nothing for a while, sleeps as `Bell::wait` does.
   void turn(const Bell& bell, int milliseconds);
-  /// Puts off sleeping, since an answer is about to come.
-  void stay_awake() { last_active_ = Clock::now(); }
 
  private:
   std::shared_ptr<Context> context_;
+  ucs_status_t status_ = UCS_OK;
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> handle_;
+  ucp_ep_h endpoint_ = nullptr;
   int events_ = -1;
   Clock::time_point last_active_;
 };
 
-/// The owner's end of a channel, which serves the requests that UCX emulates. Once it is destroyed,
-/// that reader's requests touch no memory here.
-class Server : Immovable {
- public:
-  explicit Server(const std::shared_ptr<Context>& context);
-  ~Server();
-
-  [[nodiscard]] const Bytes& address() const { return address_; }
-
- private:
-  Bytes address_;
-  Bell bell_;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
-};
+/// For an operation on memory of that device.
+ucp_request_param_t parameters_for(Device device);
 
 }  // namespace shardwire::ucx

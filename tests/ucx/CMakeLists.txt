@@ -1,0 +1,22 @@
+# CI builds with UCX, so this keeps the other variant compiling.
+add_library(ucx_absent OBJECT ${PROJECT_SOURCE_DIR}/ucx/absent.cpp)
+target_link_libraries(ucx_absent PRIVATE shardwire_core)
+if(NOT TARGET shardwire_ucx_schemas)
+  return()
+endif()
+
+shardwire_test(ucx SOURCES ucx_test.cpp USES test_support shardwire_backend)
+add_dependencies(ucx_test test_peer)
+add_dependencies(softroce_tests ucx_test)
+set_property(TEST ucx APPEND PROPERTY ENVIRONMENT SHARDWIRE_TEST_UCX=shm)
+
+add_test(NAME ucx_tcp COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch $<TARGET_FILE:ucx_test>
+         --gtest_brief=1)
+add_test(NAME ucx_conformance_shm COMMAND conformance_test --gtest_brief=1 --gtest_filter=All/*)
+add_test(NAME ucx_conformance_tcp COMMAND conformance_test --gtest_brief=1 --gtest_filter=All/*)
+foreach(name IN ITEMS ucx_tcp ucx_conformance_shm ucx_conformance_tcp)
+  string(REGEX REPLACE ".*_" "" tls ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600
+                       ENVIRONMENT "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_UCX=${tls}")
+endforeach()
+set_tests_properties(ucx ucx_tcp ucx_conformance_shm ucx_conformance_tcp PROPERTIES LABELS ucx)
