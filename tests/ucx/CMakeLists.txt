@@ -7,7 +7,6 @@ endif()
 
 shardwire_test(ucx SOURCES ucx_test.cpp USES test_support shardwire_backend)
 add_dependencies(ucx_test test_peer)
-add_dependencies(softroce_tests ucx_test)
 set_property(TEST ucx APPEND PROPERTY ENVIRONMENT SHARDWIRE_TEST_UCX=shm)
 
 add_test(NAME ucx_tcp COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/launch $<TARGET_FILE:ucx_test>
