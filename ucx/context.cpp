@@ -31,8 +31,19 @@ Context::Context(const std::string& interface, std::vector<std::string> rdma_por
   set("ALLOC_PRIO", "md:sysv,md:posix,mmap");
   // Otherwise shared memory is passed over, since every endpoint asks to hear of failures.
   set("MM_ERROR_HANDLING", "y");
-  // A blocking connect would outlast deadlines. Older releases know it only without its prefix.
-  if (ucp().config_modify(config, "CONN_NB", "y") != UCS_OK) set("TCP_CONN_NB", "y");
+  // Older releases know these only without their prefix, and later ones only with it.
+  const bool prefixed = ucp().config_modify(config, "CONN_NB", "y") != UCS_OK;
+  const auto set_tcp = [&](const std::string& name, const char* value) {
+    set((prefixed ? "TCP_" + name : name).c_str(), value);
+  };
+  // A blocking connect would outlast deadlines.
+  set_tcp("CONN_NB", "y");
+  // UCX can abort when a connection is reset during a send without a copy. This turns those off.
+  set_tcp("MAX_IOV", "0");
+  if (std::getenv("UCX_TCP_TX_SEG_SIZE") == nullptr &&
+      std::getenv("UCX_TCP_RX_SEG_SIZE") == nullptr) {
+    set_tcp("TX_SEG_SIZE", "64K");
+  }
 
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
