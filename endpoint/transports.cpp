@@ -21,10 +21,10 @@ Transports::Transports(const TransportOptions& options, const net::Network& netw
     if (name == "verbs") return verbs::make_transport(options.devices);
     if (name == "tcp") return transport::make_tcp_transport(network);
     if (name == "ucx") return ucx::make_transport(options.devices);
-    invalid("it is unknown; use {}", join({kTransportNames.begin(), kTransportNames.end()}, ", "));
+    invalid("it is unknown; use {}", join({kAllTransports.begin(), kAllTransports.end()}, ", "));
   };
   std::vector<std::string> names = options.transports;
-  if (automatic) names.assign(kAutomaticTransports.begin(), kAutomaticTransports.end());
+  if (automatic) names.assign(kTransportNames.begin(), kTransportNames.end());
   for (const std::string& name : names) {
     if (std::ranges::count(names, name) > 1) invalid("the transport '{}' is named twice", name);
     try {

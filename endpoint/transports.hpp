@@ -21,9 +21,10 @@ class RegionTable;
 
 namespace shardwire::endpoint {
 
-inline constexpr std::array<std::string_view, 4> kTransportNames = {"local", "verbs", "tcp", "ucx"};
-/// In order. ucx is used only when named, since its emulated reads check no bounds.
-inline constexpr std::array<std::string_view, 3> kAutomaticTransports = {"local", "verbs", "tcp"};
+/// In the automatic order.
+inline constexpr std::array<std::string_view, 3> kTransportNames = {"local", "verbs", "tcp"};
+/// Those, and ucx, which is used only when named, since its emulated reads check no bounds.
+inline constexpr std::array<std::string_view, 4> kAllTransports = {"local", "verbs", "tcp", "ucx"};
 
 /// An endpoint's transports. Regions and links share it, since they may outlive the endpoint.
 struct Transports {

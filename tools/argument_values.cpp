@@ -87,7 +87,7 @@ SourceMemory parse_memory(std::string_view text) {
 
 std::string parse_transport(std::string_view text) {
   std::string name = lowercase(trim(text));
-  if (std::ranges::count(endpoint::kTransportNames, name) == 0) {
+  if (std::ranges::count(endpoint::kAllTransports, name) == 0) {
     invalid("unknown transport '{}'; use one of {}", text, known_transports());
   }
   return name;
@@ -100,7 +100,7 @@ std::vector<std::string> parse_transports(std::string_view text) {
 }
 
 std::string known_transports() {
-  return join({endpoint::kTransportNames.begin(), endpoint::kTransportNames.end()}, ", ");
+  return join({endpoint::kAllTransports.begin(), endpoint::kAllTransports.end()}, ", ");
 }
 
 }  // namespace shardwire::tools
