@@ -8,3 +8,8 @@ shardwire_test(tools
   SOURCES checkpoint_test.cpp parsers_test.cpp serve_and_get_test.cpp standalone_test.cpp
   USES shardwire_tools command_testing)
 shardwire_test(tools_rdma SOURCES rdma_test.cpp USES command_testing LABELS softroce)
+if(TARGET cuda_double)
+  add_dependencies(tools_test cuda_double)
+  set_source_files_properties(standalone_test.cpp PROPERTIES
+    COMPILE_DEFINITIONS SHARDWIRE_CUDA_DOUBLE="$<TARGET_FILE_DIR:cuda_double>")
+endif()

@@ -1,5 +1,6 @@
 // The subcommands that need no registry, and wrong usage.
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 
 #include <fmt/core.h>
@@ -185,6 +186,28 @@ TEST(Bench, ShowsTheFastestPlainWayAsTheCeiling) {
   EXPECT_EQ(run_command(odd + Arguments{"--no-ceiling"}).record().at("ceiling_ratio"), "null");
 }
 
+TEST(Bench, ComparesGpuMemoryWithTheDriversCopies) {
+#if defined(SHARDWIRE_CUDA_DOUBLE)
+  const auto on_double = [](const Arguments& more) {
+    const Arguments flags = {"--memory", "cuda", "--iterations", "1", "--json"};
+    const char* before = std::getenv("LD_LIBRARY_PATH");
+    const std::string path = before != nullptr ? before : "";
+    ::setenv("LD_LIBRARY_PATH", (SHARDWIRE_CUDA_DOUBLE ":" + path).c_str(), 1);
+    const CommandResult result = run_command(columns("bench", flags + more));
+    ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
+    return result.record();
+  };
+  const Fields local = on_double({});
+  EXPECT_EQ(local.at("transport"), "local");
+  EXPECT_EQ(local.at("useful_bytes"), kUsefulBytes);
+  EXPECT_THAT(local.at("ceilings"), HasSubstr("\"cuMemcpy\""));
+  EXPECT_THAT(local.at("ceilings"), HasSubstr("cuMemcpy2DAsync"));
+  EXPECT_THAT(on_double({"--transport", "tcp"}).at("ceiling"), HasSubstr("plain socket"));
+#else
+  GTEST_SKIP() << "this build has no GPU support";
+#endif
+}
+
 TEST(Bench, RunsNamedCasesAndSweepsInEveryFormat) {
   const Arguments sweep = {"bench",  "--case", "moe,small", "--sizes", "1000,512K:1M",
                            "--runs", "4K",     "--tensors", "1",       "--iterations",
@@ -217,7 +240,8 @@ TEST(Bench, SizesItsCasesPastTheCaches) {
 TEST(Bench, ListensForAnotherHost) {
   Command listener({"bench", "--listen", "127.0.0.1:0"});
   const std::string address = listener.ready_address();
-  const Arguments connect = {"--connect", address, "--transport", "tcp", "--json"};
+  const Arguments connect = {"--connect",    address, "--transport", "tcp",
+                             "--iterations", "2",     "--json"};
 
   EXPECT_THAT([&] { tools::bench::PlainSocket::dial(address, "other", Deadline(kDefaultTimeout)); },
               ::testing::ThrowsMessage<Error>(HasSubstr("tokens differ")));
