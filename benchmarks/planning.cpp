@@ -47,7 +47,7 @@ class Workload {
     const auto start = Clock::now();
     Subscription subscription = client.subscribe("model", wanted_);
     const Report report = subscription.pull();
-    plan_times_.push_back(Clock::now() - start - report.transfer_time);
+    plan_times_.emplace_back(Clock::now() - start - report.transfer_time);
     plan_bytes_ = std::min(plan_bytes_, heap_bytes() - heap_before);
     verify_pattern(wanted_);
   }

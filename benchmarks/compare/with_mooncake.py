@@ -37,8 +37,9 @@ class _Source(_Engine):
 
 
 class _Link(_Engine):
-    def __init__(self, address: tuple[str, int], memories: Sequence[Array]) -> None:
+    def __init__(self, policy: int, address: tuple[str, int], memories: Sequence[Array]) -> None:
         super().__init__(memories)
+        self._policy = policy
         self._peer, self._base = address
 
     def prepare(self, local: Addresses, offsets: Addresses, length: int) -> Read:
@@ -48,8 +49,7 @@ class _Link(_Engine):
             batches.append((to.tolist(), remote.tolist(), [length] * len(to)))
 
         def read() -> None:
-            # A read spins until it ends, and would take a processor from the threads that work.
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+            os.sched_setscheduler(0, self._policy, os.sched_param(0))
             for batch in batches:
                 _check(self.engine.batch_transfer_sync_read(self._peer, *batch), "a read")
 
@@ -62,11 +62,21 @@ def entries() -> list[Entry]:
         "MC_TCP_ENABLE_CONNECTION_POOL": "1",
         "MC_LOG_LEVEL": "ERROR",
     }
+    larger = base | {"MC_TCP_SLICE_SIZE": str(2 << 20)}
+    # A read spins until it ends. At idle priority, that takes nothing from the threads that work.
     settings = {
-        "default slices": {},
-        "2 MiB slices": {"MC_TCP_SLICE_SIZE": str(2 << 20)},
+        "default slices, idle waiting": (base, os.SCHED_IDLE),
+        "2 MiB slices, idle waiting": (larger, os.SCHED_IDLE),
+        "2 MiB slices": (larger, os.SCHED_OTHER),
     }
     return [
-        Entry("Mooncake", name, _Source, partial(FlatReader, _Link), base | more, polls=True)
-        for name, more in settings.items()
+        Entry(
+            "Mooncake",
+            name,
+            _Source,
+            partial(FlatReader, partial(_Link, policy)),
+            variables,
+            polls=True,
+        )
+        for name, (variables, policy) in settings.items()
     ]
