@@ -88,10 +88,7 @@ class ReadPlan final : public Plan {
         from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
     open_.run(deadline);
     batch_.bind(deadline);
-    instant_ = is_small() && std::ranges::all_of(batch_.bound(), [](const Bound& bound) {
-                 return bound.link->transport->name() == "local" &&
-                        bound.route.method == Method::Direct && !bound.device.is_gpu();
-               });
+    note_if_instant();
     batch_.rest();
   }
 
@@ -120,8 +117,13 @@ class ReadPlan final : public Plan {
     return items;
   }
 
-  [[nodiscard]] bool is_small() const {
-    return batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies;
+  void note_if_instant() {
+    const auto in_memory = [](const Bound& bound) {
+      return bound.link->transport->name() == "local" && bound.route.method == Method::Direct &&
+             !bound.device.is_gpu();
+    };
+    instant_ = batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies &&
+               std::ranges::all_of(batch_.bound(), in_memory);
   }
 
   endpoint::Endpoint& endpoint_;

@@ -26,8 +26,10 @@ foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS})
 endforeach()
 
 # Here they meet this project's warnings and sanitizers. scripts/check-install builds them outside.
-foreach(example IN ITEMS slice_read key_value_store)
-  add_executable(${example}_example ${PROJECT_SOURCE_DIR}/examples/${example}/main.cpp)
+enable_language(C)
+foreach(source IN ITEMS slice_read/main.cpp key_value_store/main.cpp c_program/main.c)
+  cmake_path(GET source PARENT_PATH example)
+  add_executable(${example}_example ${PROJECT_SOURCE_DIR}/examples/${source})
   target_link_libraries(${example}_example PRIVATE shardwire::shardwire)
   add_test(NAME ${example}_example COMMAND ${example}_example)
   set_tests_properties(${example}_example PROPERTIES ENVIRONMENT SHARDWIRE_TOKEN=test-token)

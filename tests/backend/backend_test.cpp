@@ -350,19 +350,19 @@ TEST_P(TwoEndpoints, AGpuRegionIsAPartOfItsAllocation) {
     return bytes;
   };
   gpu::copy_bytes(Device::cuda(), near.data, ours.data(), kSize);
-  const Bytes source = ours;
+  const Bytes sent = ours;
   const StridedCopy copy{16, 32, 96, {{500, 200, 100}}};
-  const Bytes expected = after({{16, 544, 96, copy.loops}}, source, original);
+  const Bytes expected = after({{16, 544, 96, copy.loops}}, sent, original);
   for (const Region& from : {near_region, *local}) {
     gpu::copy_bytes(Device::cuda(), far.data, original.data(), kSize);
     user->prepare_write(from, target, {copy}).run();
     EXPECT_TRUE(download(far) == expected);
   }
   user->prepare_write(near_region, *remote, {whole}).run();
-  EXPECT_TRUE(theirs == source);
+  EXPECT_TRUE(theirs == sent);
   Batch read = user->prepare_read(near_region, target, {{0, 0, kMiB}});
   read.run();
-  EXPECT_TRUE(download(near) == after({{512, 0, kMiB}}, expected, source));
+  EXPECT_TRUE(download(near) == after({{512, 0, kMiB}}, expected, sent));
 
   const RemoteRegion grown = altered(middle, [](auto& d) { d.size += 8; });
   EXPECT_TRUE(fails_with(kRefused, {"outside"},
