@@ -45,9 +45,9 @@ std::string from_base64(std::string_view text) {
 // The gateway leaves out what is zero or empty, and writes 64-bit numbers as text.
 
 const json::value& field(const json::value& object, std::string_view name) {
-  static const json::value kAbsent;
+  static const json::value absent;
   const json::value* found = object.is_object() ? object.get_object().if_contains(name) : nullptr;
-  return found != nullptr ? *found : kAbsent;
+  return found != nullptr ? *found : absent;
 }
 
 std::string_view text_in(const json::value& object, std::string_view name) {
@@ -64,9 +64,9 @@ std::int64_t number_in(const json::value& object, std::string_view name) {
 }
 
 const json::array& list_in(const json::value& object, std::string_view name) {
-  static const json::array kEmpty;
+  static const json::array empty;
   const json::array* list = field(object, name).if_array();
-  return list != nullptr ? *list : kEmpty;
+  return list != nullptr ? *list : empty;
 }
 
 json::object describe(const Span& span) {
