@@ -82,7 +82,7 @@ def _runs(runs: Figures) -> Figure:
     axes.set_xticks(lengths, [name.removeprefix("runs ") for name in runs])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False)
     return figure
 
 
