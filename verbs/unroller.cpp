@@ -24,16 +24,22 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
   const std::int64_t limit = source.offset + std::min(source.size, rules_.max_message);
   std::int64_t reached = source.offset;
   std::size_t count = 0;
+  Chunk target;
+  std::uint64_t entry_end = 0;
   while (!cursor_.done() && cursor_.source_offset() == reached && reached < limit) {
-    const Chunk target = rest_of_chunk(local_, cursor_.destination_offset());
-    const bool continues = count > 0 && entries[count - 1].lkey == target.key &&
-                           entries[count - 1].addr + entries[count - 1].length == target.address;
-    if (!continues) {
-      if (count == entries.size()) break;
-      entries[count++] = {.addr = target.address, .length = 0, .lkey = target.key};
+    const std::int64_t offset = cursor_.destination_offset();
+    if (offset < target.offset || offset >= target.end()) target = rest_of_chunk(local_, offset);
+    const std::uint64_t address = target.address + (offset - target.offset);
+    const std::int64_t length =
+        std::min({cursor_.length(), target.end() - offset, limit - reached});
+    if (count > 0 && address == entry_end && entries[count - 1].lkey == target.key) {
+      entries[count - 1].length += length;
+    } else if (count < entries.size()) {
+      entries[count++] = {address, static_cast<std::uint32_t>(length), target.key};
+    } else {
+      break;
     }
-    const std::int64_t length = std::min({cursor_.length(), target.size, limit - reached});
-    entries[count - 1].length += length;
+    entry_end = address + length;
     reached += length;
     cursor_.advance(length);
   }
