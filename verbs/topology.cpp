@@ -26,6 +26,7 @@ struct Hwloc {
   }
 
   void* library = ::dlopen("libhwloc.so.15", RTLD_NOW | RTLD_LOCAL);
+  // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a member.
 #define SHARDWIRE_HWLOC(name) \
   decltype(&hwloc_##name) name = entry<decltype(&hwloc_##name)>("hwloc_" #name)
   SHARDWIRE_HWLOC(topology_init);
@@ -37,6 +38,7 @@ struct Hwloc {
   SHARDWIRE_HWLOC(get_obj_by_depth);
   SHARDWIRE_HWLOC(bitmap_next);
 #undef SHARDWIRE_HWLOC
+  // NOLINTEND(bugprone-macro-parentheses)
 };
 
 using Places = std::map<std::string, Topology::Place>;

@@ -14,6 +14,7 @@
 #include "core/random.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/rig.hpp"
 #include "verbs/hardware.hpp"
@@ -83,7 +84,9 @@ TEST_F(GuestCables, SaysWhyUncabledPortsCannotConnect) {
 class TwoRails : public GuestCables {
  public:
   void TearDown() override {
-    if (!repair.empty()) shell(repair);
+    if (repair.empty()) return;
+    shell(repair);
+    EXPECT_TRUE(eventually(in_guest));
   }
 
   static void shell(const std::string& line) {
