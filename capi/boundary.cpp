@@ -7,7 +7,7 @@
 namespace shardwire::capi {
 namespace {
 
-static_assert(SHARDWIRE_SYSTEM == static_cast<int>(ErrorCode::System));
+static_assert(SHARDWIRE_VERIFY_FAILED == static_cast<int>(ErrorCode::VerifyFailed));
 
 struct LastFailure {
   std::string message;
@@ -113,7 +113,7 @@ bool shardwire_error_partial() {
 
 const char* shardwire_status_name(int status) {
   if (status == SHARDWIRE_OK) return "OK";
-  if (status < 0 || status > SHARDWIRE_SYSTEM) return "Unknown";
+  if (status < 0 || status > SHARDWIRE_VERIFY_FAILED) return "Unknown";
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
   return to_string(static_cast<shardwire::ErrorCode>(status)).data();
 }

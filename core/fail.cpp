@@ -27,6 +27,8 @@ std::string_view to_string(ErrorCode code) {
       return "LimitExceeded";
     case ErrorCode::Cancelled:
       return "Cancelled";
+    case ErrorCode::VerifyFailed:
+      return "VerifyFailed";
     case ErrorCode::System:
       break;
   }

@@ -199,6 +199,10 @@ std::optional<std::uint64_t> Subscription::version() const {
   return subscriber_->version();
 }
 
+void Subscription::retract() {
+  subscriber_->retract();
+}
+
 std::string Subscription::explain() const {
   return subscriber_->explain();
 }

@@ -12,6 +12,7 @@
 #include "engine/catalog.hpp"
 #include "engine/suspects.hpp"
 #include "engine/task.hpp"
+#include "engine/volume_core.hpp"
 #include "shardwire/client.hpp"
 
 namespace shardwire::engine {
@@ -24,7 +25,9 @@ class ClientCore : Immovable {
         failover_after(checked_duration(options.failover_after, "failover_after")),
         endpoint(options.transport),
         directory(registry::open_directory(registry, endpoint.network())),
-        catalog(*directory) {
+        catalog(*directory),
+        registry_(registry),
+        relay_options_{options.transport, options.listen} {
     if (failover_after == Seconds{0}) invalid("failover_after must be more than 0 seconds");
   }
   ~ClientCore() { close(); }
@@ -35,9 +38,17 @@ class ClientCore : Immovable {
     fetches.close();
     pulls.close();
     std::call_once(closed_, [this] {
+      if (relay_volume_) relay_volume_->close();
       directory->close();
       endpoint.close();
     });
+  }
+
+  /// Serves the subscriptions that reshare. It starts on first use, which must be within a call.
+  std::shared_ptr<VolumeCore> relay_volume() {
+    const std::lock_guard lock(mutex_);
+    if (!relay_volume_) relay_volume_ = std::make_shared<VolumeCore>(registry_, relay_options_);
+    return relay_volume_;
   }
 
   /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
@@ -70,6 +81,10 @@ class ClientCore : Immovable {
   ThreadPool pulls{"shardwire-call", SIZE_MAX};
 
  private:
+  std::string registry_;
+  VolumeOptions relay_options_;
+  std::mutex mutex_;
+  std::shared_ptr<VolumeCore> relay_volume_;
   std::once_flag closed_;
 };
 

@@ -103,6 +103,11 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     return serves_on;
   });
   store(puts, options.copy);
+  for (Put& put : puts) {
+    put.seals = std::make_shared<Seals>(std::make_shared<Manifest>(put.manifest), 0,
+                                        *endpoint_.transports());
+    if (options.digest) put.seals->seal_all();
+  }
   const Existing announced = announce(puts, overwritten(puts, existing), deadline);
   const ReleaseSignal released;
   withdraw(moved, true, released.hold());
@@ -242,7 +247,7 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
     transaction.writes.push_back({put.stored->record_key, encode(put.manifest)});
     existing.try_emplace(put.part->key);
     ids.push_back(put.manifest.id);
-    leases_.offer(put.manifest.id, put.stored);
+    leases_.offer(put.manifest.id, put.stored, std::move(put.seals));
     const std::lock_guard lock(mutex_);
     stored_.emplace(put.manifest.id, std::move(put.stored));
   }

@@ -44,6 +44,7 @@ class KeyStore : Immovable {
     Source source;
     Manifest manifest;
     std::shared_ptr<Stored> stored;
+    std::shared_ptr<Seals> seals;
   };
   using Existing = std::map<std::string, std::vector<ManifestPtr>>;
 

@@ -31,11 +31,14 @@ bool Lease::covers(const ReadPlan::Supplier& supplier, std::uint64_t version) co
 
 void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
                 net::Connection::ReplyHandler handler) {
-  state_ = {};
+  const bool arriving = std::exchange(state_, {}).arriving;
   const std::uint64_t volume = peer_->address().id;
   if (member_ != 0) {
-    const wire::LeaseShareT request{
-        .lease = id_, .member = member_, .min_version = min_version, .volume = volume};
+    const wire::LeaseShareT request{.lease = id_,
+                                    .member = member_,
+                                    .min_version = min_version,
+                                    .volume = volume,
+                                    .entries = arriving ? supplier.entries_needed : 0};
     peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
     return;
   }

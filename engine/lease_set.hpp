@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "engine/read_plan.hpp"
 #include "net/message.hpp"
@@ -23,7 +24,13 @@ class Lease : Immovable {
   /// Whether all that a plan reads from the supplier is held, at `version` if it is of a share.
   [[nodiscard]] bool covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const;
 
-  /// Asks for the supplier's puts on top of those it holds, or for `min_version` or later.
+  /// False while the supplier is a worker that has yet to receive some of that.
+  [[nodiscard]] bool has_arrived(const ReadPlan::Supplier& supplier) const {
+    return !state_.arriving || state_.entries >= supplier.entries_needed;
+  }
+
+  /// Asks for the supplier's puts on top of those it holds, or for `min_version` or later. A
+  /// worker that it holds already replies once all has arrived, or with a sign of life.
   void ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
            net::Connection::ReplyHandler handler);
   /// Takes the reply to that, or throws its error.
@@ -64,6 +71,7 @@ class LeaseSet : Immovable {
   /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
   void await_version(std::uint64_t version, const Deadline& deadline);
   void release() { leases_.clear(); }
+  void replace_with(LeaseSet& other) { leases_ = std::exchange(other.leases_, {}); }
 
   /// A new one has yet to be asked for.
   Lease& at(const ReadPlan::Supplier& supplier);

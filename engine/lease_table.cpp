@@ -38,9 +38,10 @@ std::shared_ptr<LeaseTable::Publication> LeaseTable::make_publication(
           }};
 }
 
-void LeaseTable::offer(std::uint64_t publication, Hold memory) {
+void LeaseTable::offer(std::uint64_t publication, Hold memory, std::shared_ptr<Seals> seals) {
   const std::lock_guard lock(mutex_);
-  offered_[publication] = make_publication({.id = publication, .memory = std::move(memory)});
+  offered_[publication] =
+      make_publication({.id = publication, .memory = std::move(memory), .seals = std::move(seals)});
 }
 
 void LeaseTable::open_member(std::uint64_t member) {
@@ -48,9 +49,12 @@ void LeaseTable::open_member(std::uint64_t member) {
   members_.try_emplace(member);
 }
 
-void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, Hold memory) {
-  const auto offer =
-      make_publication({.id = publication, .memory = std::move(memory), .share = version});
+void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, Hold memory,
+                       std::shared_ptr<Seals> seals) {
+  const auto offer = make_publication({.id = publication,
+                                       .memory = std::move(memory),
+                                       .seals = std::move(seals),
+                                       .share = version});
   const std::lock_guard lock(mutex_);
   offered_[publication] = offer;
   MemberState& member = members_.at(version.member);
@@ -61,6 +65,17 @@ void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, H
       continue;
     grant(lease, {offer});
     if (lease.waiting) reply(lease, *std::exchange(lease.waiting, {}));
+  }
+}
+
+void LeaseTable::advance(std::uint64_t publication, std::size_t entries_arrived) {
+  const std::lock_guard lock(mutex_);
+  const auto offer = offered_.find(publication);
+  if (offer == offered_.end()) return;
+  offer->second->share.entries_arrived = entries_arrived;
+  for (auto& [key, lease] : leases_) {
+    if (!lease.waiting || !lease.word || lease.held.front() != offer->second) continue;
+    reply(lease, *std::exchange(lease.waiting, {}));
   }
 }
 
@@ -163,11 +178,23 @@ void LeaseTable::reply(const Lease& lease, const net::Responder& responder) cons
     state.version = share.version;
     state.manifest = share.manifest;
     state.buffer = share.buffer;
+    state.arriving = share.entries_arrived.has_value();
+    state.entries = share.entries_arrived.value_or(0);
     state.word_region = words_.region->id();
     state.word_offset = words_.offset + *lease.word;
     state.generation = lease.generation;
   }
   responder.send({net::encode(state)});
+}
+
+void LeaseTable::reply_on_arrival(Lease& lease, std::size_t entries,
+                                  const net::Responder& responder) const {
+  if (lease.waiting) reply(lease, *std::exchange(lease.waiting, {}));
+  if (lease.word && lease.held.front()->share.entries_arrived.value_or(entries) < entries) {
+    lease.waiting = responder;
+  } else {
+    reply(lease, responder);
+  }
 }
 
 void LeaseTable::lease_keys(Reader reader, const wire::LeaseKeysT& request,
@@ -200,7 +227,17 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
   Publications dropped;
   const std::lock_guard lock(mutex_);
   const auto member = members_.find(request.member);
-  if (member == members_.end()) fail(ErrorCode::PeerLost, "it has closed the share");
+  if (member == members_.end()) {
+    // A worker that has retracted its version waits for those who were reading it.
+    const auto held = leases_.find({reader, request.lease});
+    if (held == leases_.end() || !held->second.word ||
+        held->second.held.front()->share.entries_arrived.value_or(0) <
+            std::max<std::size_t>(request.entries, 1)) {
+      fail(ErrorCode::PeerLost, "it has closed the share");
+    }
+    reply(held->second, responder);
+    return;
+  }
   Lease& lease = lease_for(reader, request.lease);
   const bool suffices = lease.word && lease.member == request.member &&
                         lease.held.front()->share.version >= request.min_version;
@@ -215,8 +252,30 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
   if (request.wait && !lease.word && lease.min_version == request.min_version) {
     lease.waiting = responder;
   } else {
-    reply(lease, responder);
+    reply_on_arrival(lease, request.entries, responder);
   }
+}
+
+void LeaseTable::digest(Reader reader, wire::DigestRequestT request,
+                        const net::Responder& responder) {
+  std::unique_lock lock(mutex_);
+  const auto lease = leases_.find({reader, request.lease});
+  if (lease == leases_.end() || !lease->second.word) {
+    fail(ErrorCode::VersionRevoked, "it took this version back before it could be verified");
+  }
+  Publications held = lease->second.held;
+  lock.unlock();
+  // The publications keep the owner from changing the memory, even past its patience.
+  reactor_->post_blocking([held = std::move(held), responder,
+                           asked = std::make_shared<wire::DigestRequestT>(std::move(request))] {
+    std::vector<Seals*> seals(held.size());
+    std::ranges::transform(held, seals.begin(), [](const auto& each) { return each->seals.get(); });
+    try {
+      responder.send({net::encode(answer(*asked, seals))});
+    } catch (...) {
+      responder.fail(current_error());
+    }
+  });
 }
 
 void LeaseTable::release(Reader reader, std::span<const std::uint64_t> leases) {

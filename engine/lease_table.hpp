@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "endpoint/endpoint.hpp"
+#include "engine/seals.hpp"
 #include "net/connection.hpp"
 #include "net/message.hpp"
 
@@ -20,6 +21,8 @@ struct ShareVersion {
   std::uint64_t version = 0;
   std::uint64_t manifest = 0;
   std::uint32_t buffer = 0;
+  /// For a worker that serves while it receives: only so many of the manifest's may be read yet.
+  std::optional<std::size_t> entries_arrived;
 };
 
 /// Which publications a volume offers, and which readers hold them.
@@ -39,10 +42,13 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   // For the owner.
 
   /// Offers a put. `memory` is held until the publication is withdrawn and has no readers.
-  void offer(std::uint64_t publication, Hold memory);
+  void offer(std::uint64_t publication, Hold memory, std::shared_ptr<Seals> seals);
   void open_member(std::uint64_t member);
   /// Offers a version of a share, and turns the reservations that it meets into leases.
-  void offer(std::uint64_t publication, const ShareVersion& version, Hold memory);
+  void offer(std::uint64_t publication, const ShareVersion& version, Hold memory,
+             std::shared_ptr<Seals> seals);
+  /// Raises `entries_arrived`, and answers all who wait for entries: it is a sign of life too.
+  void advance(std::uint64_t publication, std::size_t entries_arrived);
   void close_member(std::uint64_t member);
 
   struct Withdrawal {
@@ -60,6 +66,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void lease_keys(Reader reader, const wire::LeaseKeysT& request, const net::Responder& responder);
   void lease_share(Reader reader, const wire::LeaseShareT& request,
                    const net::Responder& responder);
+  void digest(Reader reader, wire::DigestRequestT request, const net::Responder& responder);
   void release(Reader reader, std::span<const std::uint64_t> leases);
   void forget(Reader reader);
 
@@ -71,6 +78,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     std::shared_ptr<Retirement> retirement;  ///< First, so that it is destroyed last.
     std::uint64_t id = 0;
     Hold memory;
+    std::shared_ptr<Seals> seals;
     ShareVersion share;
   };
   /// Dropping the last reference may block or call out, so it is done without the mutex.
@@ -97,6 +105,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void grant(Lease& lease, Publications publications);
   void end(Lease& lease, Publications& dropped);
   void reply(const Lease& lease, const net::Responder& responder) const;
+  void reply_on_arrival(Lease& lease, std::size_t entries, const net::Responder& responder) const;
   void revoke(const Retirement* retirement);
 
   std::shared_ptr<endpoint::Transports> transports_;

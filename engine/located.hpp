@@ -17,7 +17,7 @@ using ManifestPtr = std::shared_ptr<const Manifest>;
 using SupplierId = std::pair<std::uint64_t, std::uint64_t>;
 
 /// Of replicas, the first in this order is read, and then the nearest.
-enum class Standing : std::uint8_t { Leased, Listed, Suspect };
+enum class Standing : std::uint8_t { Relay, Leased, Listed, Suspect };
 
 struct Holder {
   ManifestPtr manifest;

@@ -13,31 +13,6 @@ namespace {
 
 using flatbuffers::FlatBufferBuilder;
 
-Shape flatten(const layout::Selection& selection) {
-  if (selection.flat) return {selection.flat->start, selection.flat->stop};
-  Shape numbers;
-  for (const auto& runs : selection.runs) {
-    numbers.push_back(std::ssize(runs));
-    for (const layout::Run& run : runs) numbers.insert(numbers.end(), {run.start, run.stop});
-  }
-  return numbers;
-}
-
-layout::Selection unflatten(const Shape& numbers, bool flat) {
-  std::size_t position = 0;
-  const auto next = [&] {
-    if (position == numbers.size()) invalid("a manifest's slice is cut short");
-    return numbers[position++];
-  };
-  if (flat) return {.flat = layout::Run{next(), next()}};
-  layout::Selection selection;
-  while (position < numbers.size()) {
-    auto& runs = selection.runs.emplace_back();
-    for (std::int64_t count = next(); count > 0; --count) runs.push_back({next(), next()});
-  }
-  return selection;
-}
-
 auto write_entry(FlatBufferBuilder& builder, const Entry& entry) {
   const auto key = builder.CreateString(entry.key);
   const auto shape = builder.CreateVector(entry.type.shape);
@@ -109,6 +84,31 @@ void check_entry(const Entry& entry, const Manifest& manifest) {
 }
 
 }  // namespace
+
+Shape flatten(const layout::Selection& selection) {
+  if (selection.flat) return {selection.flat->start, selection.flat->stop};
+  Shape numbers;
+  for (const auto& runs : selection.runs) {
+    numbers.push_back(std::ssize(runs));
+    for (const layout::Run& run : runs) numbers.insert(numbers.end(), {run.start, run.stop});
+  }
+  return numbers;
+}
+
+layout::Selection unflatten(const Shape& numbers, bool flat) {
+  std::size_t position = 0;
+  const auto next = [&] {
+    if (position == numbers.size()) invalid("a manifest's slice is cut short");
+    return numbers[position++];
+  };
+  if (flat) return {.flat = layout::Run{next(), next()}};
+  layout::Selection selection;
+  while (position < numbers.size()) {
+    auto& runs = selection.runs.emplace_back();
+    for (std::int64_t count = next(); count > 0; --count) runs.push_back({next(), next()});
+  }
+  return selection;
+}
 
 std::string to_string(const TensorType& type) {
   if (type.kind == ValueKind::Bytes) return fmt::format("{} bytes", count_elements(type.shape));

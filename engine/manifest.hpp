@@ -68,6 +68,10 @@ struct Manifest {
   [[nodiscard]] std::span<const Entry> find(std::string_view key) const;
 };
 
+/// A selection as the numbers that messages hold, and back. The result is yet to be validated.
+Shape flatten(const layout::Selection& selection);
+layout::Selection unflatten(const Shape& numbers, bool flat);
+
 Bytes encode(const Manifest& manifest);
 /// Refuses a manifest that is not consistent in itself.
 Manifest decode_manifest(ByteSpan bytes);

@@ -116,6 +116,18 @@ std::string claim(std::string_view name, std::int64_t rank) {
   return claims(name) + hex(rank);
 }
 
+std::string relays(std::string_view name) {
+  return closed("f", name) + "s/";
+}
+
+std::string relay(std::string_view name, std::uint64_t reader) {
+  return relays(name) + hex(reader);
+}
+
+std::string relay_manifest(std::string_view name, std::uint64_t manifest) {
+  return closed("f", name) + "m/" + hex(manifest);
+}
+
 std::string pulls(std::string_view name) {
   return closed("p", name);
 }

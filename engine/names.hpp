@@ -15,6 +15,8 @@
 ///   r/NAME\0c/RANK         that run has had this rank
 ///   r/NAME\0n/RUN          RunSize of a named run
 ///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
+///   f/NAME\0s/READER       Relay: what a subscription that reshares offers
+///   f/NAME\0m/MANIFEST     its Manifest
 ///   ~/k/KEY\0              the directory's note that the key was deleted
 namespace shardwire::engine::names {
 
@@ -50,6 +52,10 @@ std::string newest_run(std::string_view name);
 std::string run_size(std::string_view name, std::uint64_t run);
 std::string claims(std::string_view name);
 std::string claim(std::string_view name, std::int64_t rank);
+
+std::string relays(std::string_view name);
+std::string relay(std::string_view name, std::uint64_t reader);
+std::string relay_manifest(std::string_view name, std::uint64_t manifest);
 
 std::string pulls(std::string_view name);
 std::string pulls(std::string_view name, std::uint64_t run);

@@ -133,6 +133,9 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   vacate(buffer, call.deadline());
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
   binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
+  auto seals = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), index,
+                                       *volume_->endpoint.transports());
+  if (options_.digest) seals->seal_all();
   buffer.version = version;
   buffer.publication = random_id();
   std::unique_lock lock(mutex_);
@@ -142,7 +145,7 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   const record::MemberT now = state_;
   lock.unlock();
   volume_->leases->offer(buffer.publication, {now.id, version, binding_->manifest().id, index},
-                         binding_);
+                         binding_, std::move(seals));
   announce_state(now, first, call.deadline().within(kAnnounceLimit));
 }
 

@@ -154,6 +154,8 @@ void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) 
   const auto note = [&](layout::Box box, std::size_t source) {
     const Holder& holder = holders[source];
     Supplier& supplier = supplier_of(holder);
+    supplier.entries_needed = std::max<std::size_t>(
+        supplier.entries_needed, holder.entry - holder.manifest->entries.data() + 1);
     supplier.boxes_.push_back(
         {need.target, holder.manifest.get(), holder.entry, supplier.box_runs_.size()});
     supplier.box_runs_.insert(supplier.box_runs_.end(), box.begin(), box.end());

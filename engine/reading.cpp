@@ -24,27 +24,48 @@ Reading::Reading(ClientCore& client, std::span<const Errand> errands, const Read
   for (const Errand& errand : errands) total_bytes_ += errand.plan->destinations()->total_bytes();
 }
 
+void Reading::check_ties() {
+  for (const Errand& errand : errands_) {
+    if (errand.plan->ties().empty()) continue;
+    finish({{&errand, errand.plan->tie_sums()}});
+    Sums sums = std::exchange(sums_, {});
+    const auto& targets = errand.plan->destinations()->targets();
+    for (const auto& [first, second] : errand.plan->ties()) {
+      if (sums[first] == sums[second]) continue;
+      invalid("'{}' and '{}' have one destination, but differ at the source", targets[first].key,
+              targets[second].key);
+    }
+  }
+}
+
 Report Reading::run() {
+  check_ties();
   std::vector<Job> jobs;
   jobs.reserve(errands_.size());
-  for (const Errand& errand : errands_) {
-    check_ties(errand);
-    jobs.push_back({&errand, errand.plan});
-  }
+  for (const Errand& errand : errands_) jobs.push_back({&errand, errand.plan});
   finish(std::move(jobs));
   return report();
 }
 
-void Reading::check_ties(const Errand& errand) {
-  if (errand.plan->ties().empty()) return;
-  sums_.clear();
-  finish({{&errand, errand.plan->tie_sums()}});
-  const auto& targets = errand.plan->destinations()->targets();
-  for (const auto& [first, second] : errand.plan->ties()) {
-    if (sums_[first] == sums_[second]) continue;
-    invalid("'{}' and '{}' have one destination, but differ at the source", targets[first].key,
-            targets[second].key);
+Report Reading::run(const Waves& waves) {
+  const Errand& errand = errands_.front();
+  pulse_ = waves.pulse;
+  std::size_t first = 0;
+  try {
+    for (const std::size_t end : waves.ends) {
+      const auto needs =
+          needs_between(*errand.plan->destinations(), std::exchange(first, end), end);
+      finish({plan(errand, ReadPlan::Purpose::Fill, needs)});
+      waves.proven(end, std::exchange(sums_, {}));
+    }
+  } catch (const Error& error) {
+    // What was covered at the start can be missing only because a source has failed since.
+    if (error.code() != ErrorCode::Incomplete || !first_failure_) {
+      throw Error(error.code(), error.what(), touched_ || error.partial());
+    }
+    throw Error(first_failure_->code(), first_failure_->what(), touched_);
   }
+  return report();
 }
 
 void Reading::finish(std::vector<Job> jobs) {

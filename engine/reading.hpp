@@ -34,8 +34,24 @@ class Reading : Immovable {
   Reading(ClientCore& client, std::span<const Errand> errands, const ReadOptions& options,
           Clock::time_point planning_since, const Deadline& deadline);
 
-  /// Checks the ties, and then fills all destinations.
+  /// Digests by target.
+  using Sums = std::map<std::size_t, std::uint64_t>;
+  /// Consecutive targets that are planned, moved and proven together.
+  struct Waves {
+    std::vector<std::size_t> ends;
+    /// Called after each, with its end, and its digests if it was verified.
+    std::function<void(std::size_t, const Sums&)> proven;
+    /// Called often while the read gets on, or waits for a source that it can do without.
+    std::function<void()> pulse;
+  };
+
+  /// Where one view is to receive keys that are not one tensor at the source, reads both and
+  /// refuses them if they differ. Writes to no destination.
+  void check_ties();
+  /// Does that, and then fills all destinations.
   Report run();
+  /// Fills those of the only errand, from whichever of its holders are best at the time.
+  Report run(const Waves& waves);
 
  private:
   class Round;
@@ -45,7 +61,6 @@ class Reading : Immovable {
     std::shared_ptr<ReadPlan> made;  ///< The same, if it is not the errand's.
   };
 
-  void check_ties(const Errand& errand);
   void finish(std::vector<Job> jobs);
   /// A plan that does without the suppliers that have failed, and without those `also` named.
   Job plan(const Errand& errand, ReadPlan::Purpose purpose, std::span<const Need> needs,
@@ -66,7 +81,8 @@ class Reading : Immovable {
   bool touched_ = false;
   std::uint64_t total_bytes_ = 0;
   std::uint64_t proven_bytes_ = 0;
-  std::map<std::size_t, std::uint64_t> sums_;  ///< By target.
+  Sums sums_;
+  std::function<void()> pulse_;
   std::map<std::tuple<std::string, std::string, std::string>, SourceTraffic> traffic_;
   std::uint64_t staging_bytes_ = 0;
   std::uint64_t failovers_ = 0;

@@ -55,7 +55,11 @@ Reading::Round::~Round() {
 std::vector<Reading::Job> Reading::Round::run() {
   lease();
   bind();
+  const bool verifies = fills_ && reading_.options_.verify;
+  const Answers digests;
+  if (verifies) ask_for_digests(digests);
   move();
+  if (verifies) gather_digests(digests);
   prove();
   for (Leg* leg : moved_) count(*leg);
   if (fills_) reading_.add_traffic(moved_traffic_);
@@ -66,20 +70,28 @@ void Reading::Round::lease() {
   const Answers answers;
   for (Leg& leg : legs_) {
     const std::uint64_t version = leg.job->errand->version;
-    if (!leg.lease->covers(leg.supplier(), version)) {
+    if (!leg.lease->covers(leg.supplier(), version) || !leg.lease->has_arrived(leg.supplier())) {
       leg.lease->ask(leg.supplier(), version, expect(answers, leg));
     }
   }
-  collect(answers, [&](Leg& leg, std::size_t, const net::Reply& reply) {
+  // A worker that is held up by its own source gives up on that first.
+  const Seconds limit = triage_.silence_limit * (reading_.pulse_ ? 2 : 1);
+  collect(answers, limit, [&](Leg& leg, std::size_t, const net::Reply& reply) {
+    const std::uint64_t version = leg.job->errand->version;
     leg.lease->accept(reply);
-    if (leg.lease->covers(leg.supplier(), leg.job->errand->version)) return;
-    fail(ErrorCode::VersionRevoked, "the replica at {} no longer offers this version; read again",
-         leg.supplier().owner.address);
+    if (!leg.lease->covers(leg.supplier(), version)) {
+      fail(ErrorCode::VersionRevoked, "the replica at {} no longer offers this version; read again",
+           leg.supplier().owner.address);
+    }
+    if (!leg.lease->has_arrived(leg.supplier())) {
+      leg.lease->ask(leg.supplier(), version, expect(answers, leg));
+    }
   });
 }
 
 void Reading::Round::bind() {
   for (Leg* leg : standing()) {
+    pulse();
     leg->batch = &leg->job->plan->batch(leg->number, leg->lease->state().buffer);
     for (endpoint::Batch* batch : {&leg->lease->generation_read(), leg->batch}) {
       leg_of_[batch] = leg;
@@ -89,12 +101,37 @@ void Reading::Round::bind() {
   }
 }
 
+/// First, so that the owners work on them while the bytes move.
+void Reading::Round::ask_for_digests(const Answers& answers) {
+  for (Leg* leg : standing()) {
+    leg->verification.emplace(leg->supplier(), *leg->job->plan->destinations());
+    for (auto& [first_piece, request] : leg->verification->requests(leg->lease->id())) {
+      leg->lease->peer().call(wire::Verb::Digest, std::move(request),
+                              expect(answers, *leg, first_piece));
+    }
+  }
+}
+
+void Reading::Round::gather_digests(const Answers& answers) {
+  for (Leg* leg : standing()) {
+    leg->verification->measure([this] {
+      deadline_.check("verifying");
+      pulse();
+    });
+  }
+  collect(answers, triage_.silence_limit, [](Leg& leg, std::size_t first, const net::Reply& reply) {
+    leg.verification->accept(first, reply);
+  });
+}
+
 void Reading::Round::move() {
   std::vector<endpoint::Batch*> batches;
   for (const Leg* leg : standing()) batches.push_back(leg->batch);
   endpoint::Progress progress;
-  if (fills_ && reading_.options_.progress) {
+  if (fills_ && (reading_.options_.progress || reading_.pulse_)) {
     progress = [this](std::uint64_t done, std::uint64_t) {
+      pulse();
+      if (!reading_.options_.progress) return;
       reading_.options_.progress(reading_.proven_bytes_ + done, reading_.total_bytes_);
     };
   }
@@ -128,6 +165,7 @@ void Reading::Round::count(Leg& leg) {
       bytes -= wasted;
     }
   } else if (fills_) {
+    if (leg.verification) leg.verification->conclude(reading_.sums_);
     reading_.proven_bytes_ += bytes;
   } else {
     const std::vector<std::uint64_t>& sums = leg.batch->digests();
@@ -166,12 +204,13 @@ net::Connection::ReplyHandler Reading::Round::expect(const Answers& answers, Leg
                                                      std::size_t number) {
   ++leg.replies_awaited;
   ++replies_awaited_;
-  leg.heard_at = Clock::now();
   return answers.handler({&leg, number});
 }
 
-void Reading::Round::collect(const Answers& answers, const TakeReply& take) {
-  while (replies_awaited_ > 0) {
+void Reading::Round::collect(const Answers& answers, Seconds silence_limit, const TakeReply& take) {
+  for (Leg& leg : legs_) leg.heard_at = Clock::now();
+  for (bool stuck = false; replies_awaited_ > 0;) {
+    if (!stuck) pulse();
     const Deadline period = deadline_.within(kSilenceCheckPeriod);
     while (replies_awaited_ > 0) {
       // Even past the period, what has come is taken first: this thread may have been the slow one.
@@ -182,21 +221,29 @@ void Reading::Round::collect(const Answers& answers, const TakeReply& take) {
       --leg.replies_awaited;
       --replies_awaited_;
       leg.heard_at = Clock::now();
+      stuck = false;
       or_drop(leg, [&] { take(leg, answer->first.second, answer->second); });
     }
-    notice_silences();
+    if (!notice_silences(silence_limit)) stuck = true;
   }
 }
 
-void Reading::Round::notice_silences() {
+bool Reading::Round::notice_silences(Seconds limit) {
+  bool replaced = true;
   for (Leg& leg : legs_) {
     if (leg.replies_awaited == 0) continue;
     const endpoint::PeerAddress& owner = leg.supplier().owner;
     deadline_.check("waiting for the volume at " + owner.address);
-    if (Clock::now() - leg.heard_at < triage_.silence_limit) continue;
+    if (Clock::now() - leg.heard_at < limit) continue;
     leg.heard_at = Clock::now();
-    drops(leg, triage_.silence_of(owner));
+    const auto silence = endpoint::Triage{limit}.silence_of(owner);
+    replaced = drops(leg, silence) && replaced;
   }
+  return replaced;
+}
+
+void Reading::Round::pulse() const {
+  if (reading_.pulse_) reading_.pulse_();
 }
 
 void Reading::Round::or_drop(Leg& leg, const std::function<void()>& step) {

@@ -8,6 +8,7 @@
 #include "endpoint/transfer.hpp"
 #include "engine/reading.hpp"
 #include "engine/replies.hpp"
+#include "engine/verification.hpp"
 
 namespace shardwire::engine {
 
@@ -30,6 +31,7 @@ class Reading::Round : Immovable {
     std::size_t number = 0;
     Lease* lease = nullptr;
     endpoint::Batch* batch = nullptr;
+    std::optional<Verification> verification;
     bool dropped = false;
     std::size_t replies_awaited = 0;
     Clock::time_point heard_at;
@@ -45,15 +47,19 @@ class Reading::Round : Immovable {
 
   void lease();
   void bind();
+  void ask_for_digests(const Answers& answers);
   void move();
+  void gather_digests(const Answers& answers);
   void prove();
   void count(Leg& leg);
   std::vector<Job> replacements();
 
   [[nodiscard]] std::vector<Leg*> standing();
   net::Connection::ReplyHandler expect(const Answers& answers, Leg& leg, std::size_t number = 0);
-  void collect(const Answers& answers, const TakeReply& take);
-  void notice_silences();
+  void collect(const Answers& answers, Seconds silence_limit, const TakeReply& take);
+  /// False if it has to sit one out.
+  bool notice_silences(Seconds limit);
+  void pulse() const;
   void or_drop(Leg& leg, const std::function<void()>& step);
   bool drops(Leg& leg, const Error& cause);
 

@@ -65,12 +65,16 @@ class ShareReader::Negotiation {
       const auto agrees = [&](const Vote& other) {
         return other.ready && other.run == vote_.run && other.version == vote_.version;
       };
-      if (std::ranges::all_of(votes, agrees)) return vote_.version;
+      if (std::ranges::all_of(votes, agrees)) {
+        reader_.edition_ = {completed_at_, vote_.run, vote_.version};
+        return vote_.version;
+      }
       if (!wanted_.waits_for_version) return {};
       waits = !vote_.ready;
       for (const Vote& other : votes) {
         if (other.run != vote_.run || other.version <= vote_.version) continue;
         vote_.version = other.version;
+        raised_ = vote_;
         waits = false;
       }
     }
@@ -112,7 +116,69 @@ class ShareReader::Negotiation {
     silent_ = false;
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
                         : reader_.client_.catalog.find_share(reader_.name_, deadline_);
+    try {
+      ask_trainers();
+    } catch (const Error& error) {
+      const ErrorCode code = error.code();
+      if ((code != ErrorCode::VersionRevoked && code != ErrorCode::PeerLost) || !ask_neighbours()) {
+        throw;
+      }
+    }
+    if (!vote_.ready) ask_neighbours();
+  }
+
+  bool ask_neighbours() {
+    if (wanted_.neighbours == nullptr) return false;
     const Run& run = view_->run();
+    std::uint64_t lowest = wanted_.min_version;
+    if (run.complete()) {
+      if (!wanted_.exact && !run.diminished) lowest = std::max(lowest, run.version());
+      if (lowest > run.reached) return false;
+    }
+    auto editions = wanted_.neighbours->look(*view_, wanted_.own_member, deadline_);
+    if (wanted_.held && wanted_.held->completed_at >= view_->last_completion()) {
+      const Edition held = *wanted_.held;
+      editions.insert(std::ranges::lower_bound(editions, held, std::greater{}), held);
+    }
+    for (const Edition& edition : editions) {
+      if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) continue;
+      if (edition.run == raised_.run && edition.version < raised_.version) continue;
+      if (edition != wanted_.held && !lease_neighbours(edition)) continue;
+      vote_ = {edition.run, edition.version, true};
+      completed_at_ = edition.completed_at;
+      return true;
+    }
+    return false;
+  }
+
+  bool lease_neighbours(const Edition& edition) {
+    // The reservations at the trainers last until this succeeds.
+    LeaseSet leases(reader_.client_);
+    Suppliers avoid;
+    for (int tries = 0; tries < kMaxTries; ++tries) {
+      const Run& run = wanted_.neighbours->choose(edition, avoid, deadline_);
+      if (run.members.empty() || reader_.plan_for(run)) return false;
+      try {
+        leases.ask_for_version(*reader_.plan_, edition.version, reader_.client_.failover_after,
+                               deadline_);
+      } catch (const Error& error) {
+        const bool silent = error.code() == ErrorCode::Timeout && !deadline_.expired();
+        if (!silent && error.code() != ErrorCode::PeerLost) throw;
+      }
+      const std::size_t avoided = avoid.size();
+      for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
+        if (!leases.at(supplier).covers(supplier, edition.version)) avoid.insert(supplier.id());
+      }
+      if (avoid.size() > avoided) continue;
+      leases_.replace_with(leases);
+      return true;
+    }
+    return false;
+  }
+
+  void ask_trainers() {
+    const Run& run = view_->run();
+    completed_at_ = run.completed_at;
     if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
@@ -211,6 +277,8 @@ class ShareReader::Negotiation {
   ShareViewPtr given_view_;
   ShareViewPtr view_;
   Vote vote_;
+  Vote raised_;  ///< By another rank of the group.
+  std::uint64_t completed_at_ = 0;
   Seconds slice_ = kFirstSlice;
   Seconds answer_limit_ = std::min(kLongestSlice, reader_.client_.failover_after);
   std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.
@@ -236,7 +304,10 @@ Errand ShareReader::errand(LeaseSet& leases, std::uint64_t version) const {
 }
 
 std::optional<std::string> ShareReader::plan_for(const Run& run) {
-  if (plan_ && manifest_ids(run) == manifest_ids(run_) && !plan_->is_stale()) {
+  const auto same = [](const Member& left, const Member& right) {
+    return left.state->id == right.state->id && left.manifest->id == right.manifest->id;
+  };
+  if (plan_ && std::ranges::equal(run.members, run_.members, same) && !plan_->is_stale()) {
     run_ = run;
     return {};
   }

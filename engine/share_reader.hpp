@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/client_core.hpp"
+#include "engine/neighbours.hpp"
 #include "engine/reading.hpp"
 
 namespace shardwire::engine {
@@ -22,6 +23,10 @@ class ShareReader : Immovable {
     bool waits_for_ranks = true;  ///< Otherwise a run that is not complete is an error.
     bool waits_for_version = true;
     const AllGather* group = nullptr;
+    // For a subscription that reshares:
+    Neighbours* neighbours = nullptr;  ///< They stand in where the trainers do not offer a version.
+    std::uint64_t own_member = 0;
+    std::optional<Edition> held;  ///< It needs no leases for this one.
   };
   /// Returns the version that `leases` then hold; none only if it may not wait for one. `view`, if
   /// given, saves the first look-up.
@@ -30,7 +35,7 @@ class ShareReader : Immovable {
 
   // After `acquire`:
   [[nodiscard]] Errand errand(LeaseSet& leases, std::uint64_t version) const;
-  [[nodiscard]] const Run& run() const { return run_; }
+  [[nodiscard]] const Edition& edition() const { return edition_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
 
  private:
@@ -44,7 +49,8 @@ class ShareReader : Immovable {
   std::vector<Request> requests_;
   bool strict_;
 
-  Run run_;
+  Run run_;  ///< The one that was planned for.
+  Edition edition_;
   std::vector<std::string> missing_keys_;
   std::shared_ptr<const Destinations> destinations_;
   std::unique_ptr<ReadPlan> plan_;

@@ -57,6 +57,10 @@ class ShareView {
   [[nodiscard]] bool empty() const { return states_.empty(); }
   /// The last run to complete; failing that the one that published last, which is incomplete.
   [[nodiscard]] const Run& run() const { return run_; }
+  /// The revision by which the last run to complete did so, even if it has gone.
+  [[nodiscard]] std::uint64_t last_completion() const {
+    return run_.complete() ? run_.completed_at : completed_.revision;
+  }
   /// Returns once the records may have changed, or at the deadline.
   void await_change(registry::Directory& directory, const Deadline& deadline) const;
 

@@ -36,6 +36,7 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
   const Call call(client_->gate, kDefaultTimeout);
   names::check(name_, "share name");
   bind(std::move(parts));
+  if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, options_.patience);
 }
 
 std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
@@ -49,6 +50,7 @@ std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
 }
 
 void Subscriber::bind(std::vector<Part> parts) {
+  if (options_.reshare) std::ranges::stable_sort(parts, {}, &Part::key);
   if (reader_ && same_destinations(parts, parts_)) return;
   std::vector<Request> requests;
   for (const Part& part : parts) {
@@ -74,6 +76,10 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   const auto start = Clock::now();
   const AllGather* group = group_of(options);
   std::optional<Turnstile::Turn> turn;
+  ShareReader::Wanted wanted{
+      .min_version = options.version.value_or(options.min_version.value_or(0)),
+      .exact = options.version.has_value(),
+      .group = group};
   // This also keeps a rank from holding leases while another has not even called.
   exchange_votes(group, {}, attempt([&] {
                    if (options.version && options.min_version) {
@@ -83,19 +89,26 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
                    turn.emplace(turnstile_, deadline);
                    if (provider_) bind(provider_());
                    gpu::await_streams(gpus_, options.read.streams, deadline);
+                   if (!relay_) return;
+                   wanted.neighbours = &relay_->neighbours();
+                   wanted.neighbours->reset(options.read.verify);
+                   wanted.own_member = relay_->member();
+                   wanted.held = relay_->held(options.read.verify);
                  }));
 
   LeaseSet leases(*client_);
-  const ShareReader::Wanted wanted{
-      .min_version = options.version.value_or(options.min_version.value_or(0)),
-      .exact = options.version.has_value(),
-      .group = group};
   const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline).value();
 
-  Report report;
+  Report report{{.transport = "none", .method = "none"}};
   const std::exception_ptr failure = attempt([&] {
+    // Others may be reading it, and it cannot have changed.
+    if (wanted.held == reader_->edition()) return;
     const auto previous = replace_version({});
     try {
+      if (relay_) {
+        report = relay_->pull(*reader_, leases, parts_, options.read, start, deadline);
+        return;
+      }
       const Errand errand = reader_->errand(leases, version);
       report = Reading(*client_, {&errand, 1}, options.read, start, deadline).run();
     } catch (const Error& error) {
@@ -119,7 +132,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
 
 /// The record is durable: a reader that pulls and exits has still pulled.
 void Subscriber::record_pulled(std::uint64_t version) {
-  const registry::Record record{names::pulled(name_, reader_->run().id, id_),
+  const registry::Record record{names::pulled(name_, reader_->edition().run, id_),
                                 net::encode(record::PulledT{.version = version}), true};
   // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
   const InterruptScope uninterruptible([] { return false; });
@@ -147,8 +160,15 @@ std::string Subscriber::explain() const {
                      shardwire::explain(*last_report_));
 }
 
+void Subscriber::retract() {
+  const Call call(client_->gate, gate_, options_.patience + kDefaultTimeout);
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  if (relay_) relay_->retract(call.deadline());
+}
+
 void Subscriber::close() {
   if (!gate_.close()) return;
+  relay_.reset();
   reader_.reset();
   parts_.clear();
   provider_ = nullptr;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/relay.hpp"
 #include "engine/share_reader.hpp"
 
 namespace shardwire::engine {
@@ -22,6 +23,7 @@ class Subscriber : Immovable {
 
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   [[nodiscard]] std::string explain() const;
+  void retract();
   void close();
 
  private:
@@ -41,6 +43,7 @@ class Subscriber : Immovable {
   std::vector<Part> parts_;
   std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
+  std::unique_ptr<Relay> relay_;  ///< If it reshares.
 
   mutable std::mutex mutex_;
   std::optional<std::uint64_t> version_;

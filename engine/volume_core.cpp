@@ -22,6 +22,9 @@ class ReaderSession final : public net::Session {
         if (is_meant(request.volume, responder)) leases_->lease_share(this, request, responder);
         break;
       }
+      case wire::Verb::Digest:
+        leases_->digest(this, net::decode<wire::DigestRequestT>(body), responder);
+        break;
       case wire::Verb::Release:
         leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
         break;

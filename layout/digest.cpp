@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -5,8 +7,10 @@
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
 
-// The digest is the sum of the destination's aligned 32-bit words, each times a hash of its index.
-// A word is the sum of its shifted bytes, so a cut may fall anywhere.
+// The digest is the sum of the destination's aligned 32-bit words, each times a weight for its
+// index. A word is the sum of its shifted bytes, so a cut may fall anywhere. A weight is the
+// product of one for the block and one for the place in it, which lets the inner loop vectorise.
+// Both are odd, so that no change to a single word can cancel out.
 
 namespace shardwire::layout {
 namespace {
@@ -14,28 +18,52 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr std::uint64_t kWordBytes = sizeof(std::uint32_t);
+constexpr std::uint64_t kBlockWords = 1024;
+constexpr std::uint64_t kBlockBytes = kBlockWords * kWordBytes;
 
-/// Odd, so that no change to a single word can cancel out.
-std::uint64_t weight(std::uint64_t offset) {
-  return mix_bits((offset / kWordBytes) + 1) | 1U;
-}
+constexpr auto kWordWeights = [] {
+  std::array<std::uint32_t, kBlockWords> weights{};
+  for (std::uint64_t i = 0; i < kBlockWords; ++i) {
+    weights[i] = static_cast<std::uint32_t>(mix_bits(~i)) | 1U;
+  }
+  return weights;
+}();
 
 std::uint64_t digest_byte(std::byte value, std::uint64_t offset) {
-  return (std::to_integer<std::uint64_t>(value) << (8 * (offset % kWordBytes))) * weight(offset);
+  return (std::to_integer<std::uint64_t>(value) << (8 * (offset % kWordBytes))) *
+         kWordWeights[offset / kWordBytes];
 }
 
-std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
+/// `offset` counts from the start of a block, which the bytes do not leave.
+std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
   std::uint64_t sum = 0;
   std::uint64_t done = 0;
   for (; done < length && (offset + done) % kWordBytes != 0; ++done) {
     sum += digest_byte(bytes[done], offset + done);
   }
-  for (; done + kWordBytes <= length; done += kWordBytes) {
+  const std::uint64_t words = (length - done) / kWordBytes;
+  const std::uint32_t* weights = kWordWeights.data() + ((offset + done) / kWordBytes);
+  for (std::uint64_t i = 0; i < words; ++i) {
     std::uint32_t word = 0;
-    std::memcpy(&word, bytes + done, kWordBytes);
-    sum += word * weight(offset + done);
+    std::memcpy(&word, bytes + done + (i * kWordBytes), kWordBytes);
+    sum += std::uint64_t{word} * weights[i];
   }
-  for (; done < length; ++done) sum += digest_byte(bytes[done], offset + done);
+  for (done += words * kWordBytes; done < length; ++done) {
+    sum += digest_byte(bytes[done], offset + done);
+  }
+  return sum;
+}
+
+std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
+  std::uint64_t sum = 0;
+  while (length > 0) {
+    const std::uint64_t part = std::min(length, kBlockBytes - (offset % kBlockBytes));
+    sum += digest_in_block(bytes, part, offset % kBlockBytes) *
+           (mix_bits((offset / kBlockBytes) + 1) | 1U);
+    bytes += part;
+    offset += part;
+    length -= part;
+  }
   return sum;
 }
 

@@ -28,6 +28,8 @@ struct ClientOptions {
   /// How long a source may be silent before a replica takes over. One with no replica is waited
   /// for.
   Seconds failover_after{5};
+  /// Where subscriptions that reshare are served, as in `VolumeOptions`.
+  std::string listen;
 };
 
 struct ReadOptions {
@@ -35,6 +37,8 @@ struct ReadOptions {
   /// Called on the reading thread with the useful bytes so far, and their total.
   std::function<void(std::uint64_t, std::uint64_t)> progress;
   CudaStreams streams;  ///< Those that still use the destinations.
+  /// Compares what has landed with digests from its owners, and throws VerifyFailed if they differ.
+  bool verify = false;
 };
 
 /// One entry of a `fetch`.
@@ -88,6 +92,11 @@ struct PullOptions {
 struct SubscribeOptions {
   /// False leaves a destination with no source untouched, and lists it in the report.
   bool strict = true;
+  /// Reads from other subscriptions that reshare, and serves them in turn. The destinations must
+  /// then not change from a pull until the next, `retract` or `close`.
+  bool reshare = false;
+  /// How long those wait for readers of the version that they end.
+  Seconds patience = kDefaultPatience;
 };
 
 /// Destinations bound to a shared model: planned once, pulled many times.
@@ -97,6 +106,8 @@ class SHARDWIRE_API Subscription {
   [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
   /// The version in the destinations. None from a pull's first write until its success.
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  /// Stops resharing until the next pull. Once it returns, the destinations may be changed.
+  void retract();
   /// The last pull as a table.
   [[nodiscard]] std::string explain() const;
   void close();

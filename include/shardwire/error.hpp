@@ -21,7 +21,8 @@ enum class ErrorCode : std::uint8_t {
   Unsupported = 8,
   LimitExceeded = 9,
   Cancelled = 10,
-  System = 11,  ///< The operating system or a device refused something.
+  System = 11,        ///< The operating system or a device refused something.
+  VerifyFailed = 12,  ///< The bytes are not those that were published.
 };
 
 SHARDWIRE_API std::string_view to_string(ErrorCode code);

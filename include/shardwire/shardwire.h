@@ -31,7 +31,8 @@ typedef enum shardwire_status {
   SHARDWIRE_UNSUPPORTED = 8,
   SHARDWIRE_LIMIT_EXCEEDED = 9,
   SHARDWIRE_CANCELLED = 10,
-  SHARDWIRE_SYSTEM = 11
+  SHARDWIRE_SYSTEM = 11,
+  SHARDWIRE_VERIFY_FAILED = 12
 } shardwire_status;
 
 /* The message of this thread's last failure, valid until its next. */

@@ -37,6 +37,9 @@ struct PutOptions {
   bool copy = true;
   Seconds timeout = kDefaultTimeout;
   CudaStreams streams;  ///< Those that produce the tensors.
+  /// Takes digests now, so that a reader that verifies notices any later change. Otherwise they are
+  /// taken when the first such reader comes.
+  bool digest = false;
 };
 
 struct ShareOptions {
@@ -53,6 +56,7 @@ struct ShareOptions {
   std::string run;
   /// How long an update waits for readers before it revokes their version.
   Seconds patience = kDefaultPatience;
+  bool digest = false;  ///< As in `PutOptions`, at each publish.
 };
 
 /// Called at each publish or pull, so that storage which has moved is bound anew.

@@ -1,0 +1,211 @@
+#include "engine/relay.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/log.hpp"
+#include "core/random.hpp"
+#include "engine/names.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// More waves let the next worker start sooner, and each costs a few round trips.
+constexpr std::int64_t kMostWaves = 64;
+constexpr std::int64_t kSmallestWaveBytes = 256 * kKiB;
+constexpr std::chrono::milliseconds kPulsePeriod{50};
+/// After this many have failed in one pull, the trainers are the better bet.
+constexpr std::size_t kMostFailures = 8;
+
+std::vector<std::size_t> wave_ends(const Destinations& destinations) {
+  const std::int64_t size = std::max(destinations.total_bytes() / kMostWaves, kSmallestWaveBytes);
+  const std::size_t count = destinations.targets().size();
+  std::vector<std::size_t> ends;
+  std::int64_t bytes = 0;
+  for (std::size_t end = 1; end <= count; ++end) {
+    bytes += destinations.bytes_of(end - 1);
+    if (bytes < size && end < count) continue;
+    ends.push_back(end);
+    bytes = 0;
+  }
+  return ends;
+}
+
+std::uint64_t layout_of(const Manifest& manifest) {
+  std::uint64_t hash = 0;
+  for (const Entry& entry : manifest.entries) {
+    for (const char letter : entry.key) hash = mix_bits(hash + static_cast<unsigned char>(letter));
+    hash = mix_bits(hash + (entry.shard.selection.flat ? 2 : 1));
+    for (const std::int64_t number : flatten(entry.shard.selection)) hash = mix_bits(hash + number);
+  }
+  return hash;
+}
+
+}  // namespace
+
+Relay::Relay(ClientCore& client, std::string name, Seconds patience)
+    : client_(client),
+      volume_(client.relay_volume()),
+      name_(std::move(name)),
+      patience_(checked_duration(patience, "patience")),
+      id_(random_id()),
+      neighbours_(client, name_) {}
+
+Relay::~Relay() {
+  withdraw(patience_);
+  if (announced_manifest_ != 0) {
+    volume_->directory->submit({.erases = {{names::relay_manifest(name_, announced_manifest_)}}},
+                               [](const auto&, const auto&) {});
+  }
+  await_readers();
+}
+
+std::optional<Edition> Relay::held(bool verified) {
+  if (state_.member == 0 || bound_.expired() || binding_->is_stale()) return {};
+  if (verified && !(state_.verified && seals_->intact())) return {};
+  return Edition{state_.completed_at, state_.run, state_.version};
+}
+
+Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
+                   const ReadOptions& options, Clock::time_point planning_since,
+                   const Deadline& deadline) {
+  const Edition edition = reader.edition();
+  Errand errand = reader.errand(leases, edition.version);
+  errand.holders = [&, leased = errand.holders](std::size_t target, const Suppliers& avoid) {
+    std::vector<Holder> holders = leased(target, avoid);
+    for (Holder& holder : neighbours_.choose(edition, avoid, deadline).holders(parts[target].key)) {
+      if (avoid.size() < kMostFailures) holder.standing = Standing::Relay;
+      holders.push_back(std::move(holder));
+    }
+    return holders;
+  };
+  Reading reading(client_, {&errand, 1}, options, planning_since, deadline);
+  reading.check_ties();
+
+  // Not before the next version is leased, and not after others have begun to wait for this one.
+  retract(deadline);
+  bind(errand.plan->destinations(), parts);
+  const Reading::Waves waves{wave_ends(*errand.plan->destinations()),
+                             [this](std::size_t end, const auto& sums) { serve(end, sums); },
+                             [this] { pulse(); }};
+  try {
+    offer(edition, options.verify);
+    join(waves.ends.size(), deadline);
+    return reading.run(waves);
+  } catch (...) {
+    withdraw({});
+    await_readers();
+    throw;
+  }
+}
+
+void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
+                 const std::vector<Part>& parts) {
+  if (bound_.lock() == destinations && !binding_->is_stale()) return;
+  const auto& targets = destinations->targets();
+  std::vector<Part> served;
+  std::vector<std::size_t> served_targets;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    bool repeats = false;
+    for (std::size_t k = i; k > 0 && parts[k - 1].key == parts[i].key; --k) {
+      repeats = repeats || targets[k - 1].shard.selection == targets[i].shard.selection;
+    }
+    if (!targets[i].type || repeats) continue;
+    served.push_back({parts[i].key, parts[i].tensor, parts[i].slice, targets[i].type->shape});
+    served.back().tensor.properties = {};
+    served_targets.push_back(i);
+  }
+  binding_ = std::make_shared<Binding>(volume_->endpoint, served, ShareOptions{});
+  bound_ = destinations;
+  entry_targets_ = std::move(served_targets);
+  state_.manifest = binding_->manifest().id;
+  state_.layout = layout_of(binding_->manifest());
+}
+
+void Relay::offer(const Edition& edition, bool verified) {
+  state_.member = random_id();
+  state_.volume = volume_->endpoint.address().id;
+  state_.run = edition.run;
+  state_.completed_at = edition.completed_at;
+  state_.version = edition.version;
+  state_.verified = verified;
+  entries_served_ = 0;
+  seals_ = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
+                                   *volume_->endpoint.transports());
+  volume_->leases->open_member(state_.member);
+  volume_->leases->offer(state_.member,
+                         {.member = state_.member,
+                          .version = state_.version,
+                          .manifest = state_.manifest,
+                          .entries_arrived = 0},
+                         binding_, seals_);
+}
+
+void Relay::join(std::size_t waves, const Deadline& deadline) {
+  registry::Directory& directory = *volume_->directory;
+  if (announced_manifest_ != state_.manifest) {
+    directory.submit(
+        {.erases = {{names::relay_manifest(name_, announced_manifest_)}},
+         .writes = {{names::relay_manifest(name_, state_.manifest), encode(binding_->manifest())}}},
+        [](const auto&, const auto&) {});
+    announced_manifest_ = state_.manifest;
+  }
+  std::vector<registry::Record> records;
+  try {
+    // One step and one try, so that of any two workers only one sees the other.
+    records = directory
+                  .transact({.writes = {{names::relay(name_, id_), net::encode(state_)}},
+                             .reads = {{names::relays(name_)}},
+                             .patient = false},
+                            deadline.within(client_.failover_after))
+                  .ranges.front()
+                  .records;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    log(LogLevel::Warning,
+        fmt::format("reading '{}' without other workers: {}", name_, error.what()));
+  }
+  neighbours_.joined(std::move(records), state_.member, waves);
+}
+
+void Relay::serve(std::size_t targets, const Reading::Sums& sums) {
+  for (; entries_served_ < entry_targets_.size(); ++entries_served_) {
+    const std::size_t target = entry_targets_[entries_served_];
+    if (target >= targets) break;
+    // So the digests that readers get from here go back to the trainers'.
+    if (const auto sum = sums.find(target); sum != sums.end()) {
+      seals_->seal(entries_served_, sum->second);
+    }
+  }
+  volume_->leases->advance(state_.member, entries_served_);
+}
+
+void Relay::pulse() {
+  const auto now = Clock::now();
+  if (state_.member == 0 || now < pulsed_at_ + kPulsePeriod) return;
+  pulsed_at_ = now;
+  volume_->leases->advance(state_.member, entries_served_);
+}
+
+void Relay::withdraw(Clock::duration patience) {
+  const std::uint64_t member = std::exchange(state_.member, 0);
+  if (member == 0) return;
+  volume_->directory->submit({.erases = {{names::relay(name_, id_)}}},
+                             [](const auto&, const auto&) {});
+  volume_->leases->close_member(member);
+  volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
+  seals_.reset();
+}
+
+void Relay::retract(const Deadline& deadline) {
+  withdraw(patience_);
+  released_.wait(deadline, "waiting for the workers that read the last version from this one");
+}
+
+/// The caller may free its memory next, so not even an interrupt ends this wait.
+void Relay::await_readers() const {
+  const InterruptScope uninterruptible([] { return false; });
+  released_.wait(Deadline(Seconds::max()), "waiting for readers");
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "endpoint/transports.hpp"
+#include "engine/located.hpp"
+#include "net/message.hpp"
+
+namespace shardwire::engine {
+
+/// The digest of `part` of a shard whose offsets count from `base`, on the host or a GPU. Each byte
+/// is weighted by its place in the whole tensor, so layouts do not matter and parts add up.
+std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, const std::byte* base,
+                        const layout::Selection& part);
+
+/// The digests of one publication. An entry's seal is the first digest taken of all of it, and the
+/// digest of a part is given out only if the whole still matches that.
+class Seals : Immovable {
+ public:
+  Seals(ManifestPtr manifest, std::uint32_t buffer, const endpoint::Transports& transports)
+      : manifest_(std::move(manifest)), buffer_(buffer), regions_(transports.published) {}
+
+  [[nodiscard]] const Manifest& manifest() const { return *manifest_; }
+
+  void seal_all();
+  void seal(std::size_t entry, std::uint64_t digest);
+  /// Whether no sealed entry has changed.
+  bool intact();
+
+  /// One for each of `parts`. Throws VerifyFailed if it finds that the entry has changed.
+  std::vector<std::uint64_t> digests(std::size_t entry, std::span<const layout::Selection> parts);
+
+ private:
+  struct Known {
+    std::uint64_t seal = 0;
+    std::map<std::vector<std::vector<layout::Run>>, std::uint64_t> parts;
+  };
+
+  /// Of all of the entry, if no part is given.
+  [[nodiscard]] std::uint64_t measure(std::size_t entry, const layout::Selection* part) const;
+
+  ManifestPtr manifest_;
+  std::uint32_t buffer_;
+  std::shared_ptr<transport::RegionTable> regions_;
+  std::mutex mutex_;  ///< Held while measuring, so that readers who ask the same share one pass.
+  std::map<std::size_t, Known> known_;
+};
+
+/// Answers a reader from the publications that its lease holds.
+wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held);
+
+}  // namespace shardwire::engine

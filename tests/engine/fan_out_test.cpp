@@ -1,0 +1,266 @@
+// Verified reads, and workers that serve each other.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <future>
+
+#include <fmt/core.h>
+
+#include "tests/engine/cluster.hpp"
+#include "tests/support/gpu.hpp"
+
+namespace shardwire::test {
+namespace {
+
+ReadOptions verified() {
+  return {.timeout = Seconds(60), .verify = true};
+}
+
+class Verify : public Cluster {
+ public:
+  const Shape shape = {37, 70};
+};
+
+TEST_F(Verify, HoldsAcrossLayoutsAndDevices) {
+  for (const Storage storage : {Storage::Host, Storage::Gpu}) {
+    if (storage == Storage::Gpu && !built_with_gpu()) continue;
+    const std::string key = storage == Storage::Host ? "host" : "gpu";
+    volume.put(source_part(key, shape, FlatSlice{0, 1001}, 1, storage), {.digest = true});
+    second.put(source_part(key, shape, FlatSlice{900, 2590}, 1, storage), {.copy = false});
+    for (const AnySlice& slice :
+         std::vector<AnySlice>{Whole{}, FlatSlice{3, 2000}, Slice{{5, 5}, {0, 1}},
+                               rank_slice("2x2:SS(1,5),S(0)", 2, shape)}) {
+      const Part out = poisoned_part(key, shape, slice, storage);
+      client.get(out, verified());
+      EXPECT_TRUE(holds(out, 1));
+    }
+  }
+  Part transposed = poisoned_part("host", shape);
+  transposed.tensor.strides = {1, shape[0]};
+  client.get(transposed, verified());
+  EXPECT_TRUE(holds(transposed, 1));
+}
+
+TEST_F(Verify, CatchesDamageOnTheWay) {
+  volume.put(source_part("w", shape));
+  const Part out = poisoned_part("w", shape, rank_slice("2:S(1)", 1, shape));
+  ReadOptions options = verified();
+  options.progress = [&](auto, auto) { static_cast<std::int32_t*>(out.tensor.data)[100] ^= 4; };
+  EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'w'", "35:70", volume.address()},
+                         [&] { client.get(out, options); }));
+  client.get(out, verified());
+}
+
+TEST_F(Verify, CatchesASourceThatChangedOutsideAnUpdate) {
+  for (const bool digest : {true, false}) {
+    const Part source = source_part("w", shape);
+    Share share = volume.share("model", {source}, {.digest = digest});
+    share.publish(1);
+    Subscription whole = client.subscribe("model", {poisoned_part("w", shape)});
+    Subscription part = client.subscribe("model", {poisoned_part("w", shape, rows(0, 3, 70))});
+    if (!digest) whole.pull({.read = verified()});
+    fill(source, 2);
+    EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'model/w'"},
+                           [&] { whole.pull({.read = verified()}); }));
+    EXPECT_FALSE(whole.version());
+    EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'w' has changed"},
+                           [&] { part.pull({.read = verified()}); }));
+    share.publish(2);
+    EXPECT_EQ(part.pull({.read = verified()}).version, 2);
+  }
+}
+
+constexpr int kKeys = 4;
+
+/// One rank's slices of a model whose keys take a wave or half a wave each.
+std::vector<Part> model_parts(const std::string& layout, int rank) {
+  const Shape shape = {256, 256};
+  std::vector<Part> parts;
+  parts.reserve(kKeys);
+  for (int key = kKeys; key > 0; --key) {
+    parts.push_back(poisoned_part(fmt::format("k{}", key), shape, rank_slice(layout, rank, shape)));
+  }
+  return parts;
+}
+
+std::uint64_t seed_of(const Part& part, std::uint64_t version) {
+  return (version * 1000) + part.key.back();
+}
+
+struct Worker {
+  explicit Worker(const std::string& registry, const std::string& layout = "1:R", int rank = 0,
+                  Seconds failover_after = Seconds(60))
+      : parts(model_parts(layout, rank)),
+        client(registry, {.transport = {{"tcp"}}, .failover_after = failover_after}),
+        subscription(client.subscribe("model", parts, {.reshare = true})) {}
+
+  [[nodiscard]] bool has(std::uint64_t version) const {
+    return std::ranges::all_of(
+        parts, [&](const Part& part) { return holds(part, seed_of(part, version)); });
+  }
+
+  std::vector<Part> parts;
+  Client client;
+  Subscription subscription;
+};
+
+class FanOut : public Cluster {
+ public:
+  static constexpr std::uint64_t kModelBytes = kKeys * 256UL * 256 * 4;
+
+  FanOut() { start_trainers(); }
+
+  void start_trainers() {
+    shares.clear();
+    shares.push_back(volume.share("model", sources[0], {.rank = 0, .world_size = 2, .run = "job"}));
+    shares.push_back(second.share("model", sources[1], {.rank = 1, .world_size = 2, .run = "job"}));
+  }
+
+  void step(std::uint64_t version, std::uint64_t salt = 0) {
+    for (int rank = 0; rank < 2; ++rank) {
+      shares[rank].update(version, [&] {
+        for (const Part& part : sources.at(rank)) fill(part, seed_of(part, version + salt));
+      });
+    }
+  }
+
+  [[nodiscard]] std::uint64_t from_trainers(const Report& report) const {
+    std::uint64_t bytes = 0;
+    for (const SourceTraffic& traffic : report.sources) {
+      const bool trainer = traffic.source == volume.address() || traffic.source == second.address();
+      if (trainer) bytes += traffic.wire_bytes;
+    }
+    return bytes;
+  }
+
+  /// Starts a pull that stops in its second wave until `resume` is set.
+  Handle<Report> stall(Worker& worker) {
+    stalled = false;
+    auto pull = worker.subscription.pull_async({.read = {.progress = [this](auto done, auto) {
+                                                  if (done <= kModelBytes / kKeys) return;
+                                                  stalled = true;
+                                                  eventually([&] { return resume.load(); });
+                                                  if (dies) throw std::range_error("crashed");
+                                                }}});
+    EXPECT_TRUE(eventually([&] { return stalled.load(); }));
+    return pull;
+  }
+
+  std::array<std::vector<Part>, 2> sources = {model_parts("2:S(0)", 0), model_parts("2:S(0)", 1)};
+  std::vector<Share> shares;
+  std::atomic<bool> stalled = false;
+  std::atomic<bool> resume = false;
+  std::atomic<bool> dies = false;
+};
+
+TEST_F(FanOut, TrainersSendTheModelOnceToSixteenWorkers) {
+  const std::vector<std::pair<std::string, int>> mixed = {
+      {"4:S(1)", 4}, {"3:S(0)", 3}, {"2x2:SS(1,2),S(0)", 4}, {"1:R", 1}, {"2:S(1)", 2}};
+  std::uint64_t version = 0;
+  for (const auto& layouts : {decltype(mixed){{"1:R", 1}}, mixed}) {
+    std::vector<Worker> workers;
+    workers.reserve(16);
+    for (int i = 0; i < 16; ++i) {
+      const auto& [layout, ranks] = layouts[i % layouts.size()];
+      workers.emplace_back(registry.address(), layout, i % ranks);
+    }
+    for (const bool verify : {false, true}) {
+      std::vector<Handle<Report>> pulls;
+      pulls.reserve(workers.size());
+      ++version;
+      for (Worker& worker : workers) {
+        pulls.push_back(
+            worker.subscription.pull_async({.min_version = version, .read = {.verify = verify}}));
+      }
+      step(version);
+      std::uint64_t sent = 0;
+      for (auto& pull : pulls) sent += from_trainers(pull.wait());
+      EXPECT_GE(sent, kModelBytes);
+      EXPECT_LE(sent, 2 * kModelBytes);
+      for (const Worker& worker : workers) EXPECT_TRUE(worker.has(version));
+      shares[0].wait_pulled(16, Seconds(60));
+    }
+  }
+}
+
+TEST_F(FanOut, AWorkerThatStallsOrFailsHoldsUpNobody) {
+  for (const bool fails : {false, true}) {
+    const std::uint64_t version = fails ? 2 : 1;
+    step(version);
+    resume = false;
+    dies = fails;
+    Worker first(registry.address());
+    auto stuck = stall(first);
+    Worker next(registry.address(), "1:R", 0, Seconds(fails ? 60 : 0.5));
+    const Report report =
+        next.subscription.pull({.read = {Seconds(60), [&](auto done, auto) {
+                                           if (fails && done > kModelBytes / kKeys / 2)
+                                             resume = true;
+                                         }}});
+    resume = true;
+    EXPECT_TRUE(next.has(version));
+    EXPECT_GE(report.failovers, 1);
+    EXPECT_EQ(report.useful_bytes, kModelBytes);
+    // The wave that was unproven there comes from the trainers.
+    EXPECT_GE(from_trainers(report), kModelBytes * 3 / 4);
+    EXPECT_TRUE(stuck.done(Seconds(60)));
+  }
+}
+
+TEST_F(FanOut, ALateWorkerJoinsAfterTheTrainersHaveMovedOnOrGone) {
+  step(1);
+  Worker left(registry.address(), "2:S(1)", 0);
+  Worker right(registry.address(), "2:S(1)", 1);
+  for (Worker* worker : {&left, &right}) worker->subscription.pull();
+  step(2);
+  // Waiting for a version that does not come retracts nothing.
+  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {}, [&] {
+    left.subscription.pull({.min_version = 3, .read = {Seconds(0.1)}});
+  }));
+  Worker late(registry.address(), "2:S(0)", 1);
+  EXPECT_EQ(from_trainers(late.subscription.pull({.version = 1})), 0);
+  EXPECT_TRUE(late.has(1));
+
+  shares.clear();
+  Worker later(registry.address());
+  EXPECT_EQ(later.subscription.pull({.read = {Seconds(60)}}).version, 1);
+  EXPECT_TRUE(later.has(1));
+  EXPECT_EQ(later.subscription.pull({.read = {Seconds(60)}}).wire_bytes, 0);
+
+  // The run starts over under its name, so its version 1 is another.
+  start_trainers();
+  step(1, 50);
+  EXPECT_EQ(from_trainers(later.subscription.pull()), kModelBytes);
+  EXPECT_TRUE(later.has(51));
+}
+
+TEST_F(FanOut, AWorkerKeepsItsVersionForThoseWhoReadIt) {
+  step(1);
+  Worker first(registry.address());
+  first.subscription.pull();
+  Worker slow(registry.address());
+  auto reading = stall(slow);
+  auto retracting = std::async(std::launch::async, [&] { first.subscription.retract(); });
+  EXPECT_EQ(retracting.wait_for(Seconds(0.2)), std::future_status::timeout);
+  resume = true;
+  EXPECT_EQ(from_trainers(reading.wait()), 0);
+  EXPECT_TRUE(slow.has(1));
+  retracting.get();
+}
+
+TEST_F(FanOut, VerifyingTrustsOnlyWorkersThatVerified) {
+  step(1);
+  Worker careless(registry.address());
+  careless.subscription.pull();
+  Worker careful(registry.address());
+  EXPECT_EQ(from_trainers(careful.subscription.pull({.read = verified()})), kModelBytes);
+  poison(careful.parts[1]);
+  Worker last(registry.address());
+  EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'model/k3'"},
+                         [&] { last.subscription.pull({.read = verified()}); }));
+  careful.subscription.pull({.read = verified()});
+  EXPECT_TRUE(careful.has(1));
+}
+
+}  // namespace
+}  // namespace shardwire::test
