@@ -44,6 +44,14 @@ class Peer::Notices final : public net::Session {
         }
       }
     }
+    // Unmapping a GPU's memory may wait for all of the application's work there.
+    const auto on_gpu = [](const Link::Entry& entry) {
+      return entry.memory && entry.memory->model().gpu_kernel;
+    };
+    const auto threads = peer->transports_->reactor.lock();
+    if (threads && std::ranges::any_of(dropped, on_gpu)) {
+      threads->post_blocking([entries = std::move(dropped)] {});
+    }
   }
 
  private:

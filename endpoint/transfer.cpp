@@ -97,6 +97,11 @@ class Transfer : Immovable {
   ~Transfer() {
     abandon(nullptr);
     while (!flights_.empty()) flights_.erase(events_->pop_uninterruptibly().flight);
+    try {
+      if (touched_ && !flushed_) flush_gpus();
+    } catch (const Error& error) {
+      log(LogLevel::Warning, error.what());
+    }
     for (const Lane& lane : lanes_) lane.batch->rest();
   }
 
@@ -117,6 +122,7 @@ class Transfer : Immovable {
       if (done_bytes_ < total_bytes_) check_deadline();
     }
     flush_gpus();
+    flushed_ = true;
     return report();
   }
 
@@ -431,6 +437,7 @@ class Transfer : Immovable {
   std::unordered_map<std::uint64_t, Flight> flights_;
   std::uint64_t last_flight_ = 0;
   bool touched_ = false;
+  bool flushed_ = false;
   std::int64_t total_bytes_ = 0;
   std::int64_t done_bytes_ = 0;
   std::int64_t reported_bytes_ = 0;

@@ -17,6 +17,7 @@
 #include "engine/names.hpp"
 #include "engine/views.hpp"
 #include "gpu/copy.hpp"
+#include "gpu/memory.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
@@ -135,9 +136,12 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
     const StridedCopy copy =
         layout::copy_between(view.shape, view.element_size, view.strides, strides);
     if (const Device device = device_of(view); device.is_gpu()) {
-      on_gpus[device].push_back({std::bit_cast<const std::byte*>(view.address),
-                                 snapshot.destination, copy, snapshot.from,
-                                 snapshot.entry->type.dtype});
+      const auto* first = std::bit_cast<const std::byte*>(view.address);
+      // A kernel that strays would end all use of the GPU in this process.
+      const layout::Extent read = layout::extent(copy, layout::Side::Source);
+      gpu::find_allocation(first + read.begin, read.size());
+      on_gpus[device].push_back(
+          {first, snapshot.destination, copy, snapshot.from, snapshot.entry->type.dtype});
       continue;
     }
     bytes += layout::total_bytes(copy);

@@ -80,7 +80,9 @@ FileDescriptor export_chunk(Device device, std::byte* data) {
   const CUresult result =
       driver().export_chunk(&fd, chunk, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   driver().release_chunk(chunk);
-  check(result, "export a chunk of GPU memory, which its allocator must make shareable as a file");
+  check(result,
+        "export GPU memory as a file, which its allocator must allow (in PyTorch, with "
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1)");
   return FileDescriptor(fd);
 }
 

@@ -2,7 +2,8 @@
 
 namespace shardwire::gpu {
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads)
+// Four blocks keep a multiprocessor's memory busy, and leave each thread the registers it needs.
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
     shardwire_move(const Move* __restrict__ moves, std::uint32_t count) {
   __shared__ Tile tile;
   const Move& move = find_move(moves, count, blockIdx.x);

@@ -107,8 +107,6 @@ void* reach_from_host(std::uint64_t address, std::size_t size, bool write);
 template <class Unit>
 SHARDWIRE_KERNEL_CODE Unit& unit_at(std::uint64_t address) {
 #if defined(__CUDACC__)
-  // Otherwise each access would first ask which kind of memory the address is in.
-  __builtin_assume(__isGlobal(reinterpret_cast<const void*>(address)));
   return *reinterpret_cast<Unit*>(address);
 #else
   return *static_cast<Unit*>(reach_from_host(address, sizeof(Unit), !std::is_const_v<Unit>));

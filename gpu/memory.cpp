@@ -20,7 +20,6 @@ struct PointerFacts {
   // The driver writes one byte or four for these.
   unsigned managed = 0;
   unsigned legacy_ipc = 0;
-  unsigned reaches_nic = 0;
 
   [[nodiscard]] Device device() const {
     return memory_type == CU_MEMORYTYPE_DEVICE || managed != 0 ? Device::cuda(ordinal) : Device{};
@@ -30,18 +29,22 @@ struct PointerFacts {
 /// All defaults for an address that the driver does not know, or if it has not been started.
 PointerFacts inspect_pointer(const Driver& calls, const void* data) {
   PointerFacts facts;
-  std::array asked = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                      CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                      CU_POINTER_ATTRIBUTE_BUFFER_ID,
-                      CU_POINTER_ATTRIBUTE_IS_MANAGED,
-                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                      CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE};
-  std::array<void*, asked.size()> answers = {&facts.memory_type, &facts.ordinal,
-                                             &facts.buffer_id,   &facts.managed,
-                                             &facts.legacy_ipc,  &facts.reaches_nic};
-  // Whatever the driver filled in before an attribute that it does not know still holds.
+  std::array asked = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                      CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                      CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE};
+  std::array<void*, asked.size()> answers = {&facts.memory_type, &facts.ordinal, &facts.buffer_id,
+                                             &facts.managed, &facts.legacy_ipc};
   calls.pointer_attributes(asked.size(), asked.data(), answers.data(), address_of(data));
   return facts;
+}
+
+/// cuda.h does not list this attribute for the call. If a driver refuses it, registering will tell.
+bool may_reach_nic(const void* data) {
+  auto asked = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
+  unsigned capable = 0;
+  void* answer = &capable;
+  return driver().pointer_attributes(1, &asked, &answer, address_of(data)) != CUDA_SUCCESS ||
+         capable != 0;
 }
 
 Allocation::Kind kind_of(const PointerFacts& facts, std::byte* data) {
@@ -78,7 +81,7 @@ Allocation find_allocation(const std::byte* data, std::int64_t size) {
     }
     found.chunks.push_back({static_cast<std::int64_t>(length), facts.buffer_id});
     found.size += found.chunks.back().size;
-    found.reaches_nic = found.reaches_nic && facts.reaches_nic != 0 && facts.managed == 0;
+    found.reaches_nic = found.reaches_nic && facts.managed == 0 && may_reach_nic(next);
   }
   return found;
 }

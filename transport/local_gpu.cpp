@@ -85,8 +85,8 @@ class GpuMemory final : public RemoteMemory {
       return open(device, deadline);
     } catch (const Error& error) {
       if (!is_transport_failure(error)) throw;
-      static OnceLog once;
-      once.log(to_string(device), LogLevel::Warning,
+      static OnceLog once;  // For each reason, however many owners and regions have it.
+      once.log(to_string(device) + error.what(), LogLevel::Warning,
                fmt::format("GPU memory of {} reaches {} only through pinned host memory: {}; "
                            "tensors from cudaMalloc or Volume.empty, on a GPU with peer access, "
                            "need no staging",
