@@ -25,21 +25,21 @@ struct Finding {
 };
 
 /// Reads half of a tensor's columns over the one transport in `options`, and checks them.
-Report trial_read(TransportOptions options) {
+Report trial_read(TransportOptions options, Device device = {}) {
   constexpr Seconds kTimeout{30};
   options.token = make_private_token();
   const Registry registry({.token = options.token});
   Volume volume(registry.address(), {.transport = options});
-  Client client(registry.address(), {.transport = options, .method = Method::Direct});
+  Client client(registry.address(), {options, device.is_gpu() ? Method::Auto : Method::Direct});
 
   const Model model = uniform_model({16, 1024}, DType::Float32, 1);
   std::vector<Part> held = shard_model(model, layout::MeshLayout::parse("1:R"), 0);
-  allocate_parts(held, std::bind_front(&Volume::empty, volume));
+  allocate_parts(held, std::bind_front(&Volume::empty, volume), device);
   fill_with_pattern(held);
   volume.put_batch(held, {.copy = false, .timeout = kTimeout});
 
   std::vector<Part> wanted = shard_model(model, layout::MeshLayout::parse("2:S(1)"), 1);
-  allocate_parts(wanted);
+  allocate_parts(wanted, {}, device);
   Report report = client.get_batch(wanted, {.timeout = kTimeout});
   verify_pattern(wanted);
   return report;
@@ -74,7 +74,19 @@ void show(const Finding& finding, bool json) {
   for (const std::string& port : finding.ports) print(fmt::format("{:<8} {}\n", "", port));
 }
 
-/// How verbs would reach each GPU, if there are any.
+/// The path of a verified read from a GPU's memory to the same GPU.
+std::string try_gpu(const std::string& transport, Device device) {
+  try {
+    return trial_read({.transports = {transport}}, device).staging_bytes == 0
+               ? "CUDA IPC and the copy kernel"
+               : "staged through pinned host memory";
+  } catch (const Error& error) {
+    throw_if_stop_requested();
+    return fmt::format("does not work: {}", error.what());
+  }
+}
+
+/// How each transport would reach each GPU, if there are any.
 void show_gpus(const std::vector<std::string>& devices, bool json) {
   std::vector<gpu::DeviceFacts> gpus;
   try {
@@ -92,15 +104,20 @@ void show_gpus(const std::vector<std::string>& devices, bool json) {
     } catch (const Error& error) {
       path = fmt::format("staged through pinned host memory: {}", error.what());
     }
+    const std::string local = try_gpu("local", facts.device);
+    const std::string tcp = try_gpu("tcp", facts.device);
     if (json) {
       Record()
           .add("gpu", device)
           .add("name", facts.name)
           .add("gpu_direct", direct)
           .add("path", path)
+          .add("local_path", local)
+          .add("tcp_path", tcp)
           .print();
     } else {
-      print(fmt::format("{:<8} {} to other hosts: {}\n", device, facts.name, printable(path)));
+      print(fmt::format("{1:<8} {2}\n{0:<8} local: {3}\n{0:<8} verbs: {4}\n{0:<8} tcp: {5}\n", "",
+                        device, facts.name, printable(local), printable(path), printable(tcp)));
     }
   }
 }
