@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -15,8 +16,11 @@
 namespace shardwire::ucx {
 namespace {
 
-/// Longer than the gaps within a stream of fragments, and about the cost of a sleep.
+/// About the cost of a sleep.
 constexpr std::chrono::microseconds kSpin{50};
+/// In a long transfer a worker polls across longer gaps, since two ends that wake each other tend
+/// to be put on one processor.
+constexpr std::chrono::milliseconds kLongestSpin{2};
 /// A worker whose shared-memory peer has a full queue cannot be armed. After this long the peer is
 /// taken to be stalled, and the worker naps between tries.
 constexpr std::chrono::milliseconds kStalledAfter{20};
@@ -130,11 +134,14 @@ void Worker::turn(const Bell& bell, int milliseconds) {
     last_active_ = Clock::now();
     return;
   }
-  const Clock::duration idle = Clock::now() - last_active_;
+  const Clock::time_point now = Clock::now();
+  const Clock::duration idle = now - last_active_;
   if (idle < kSpin) return;
-  if (ucp().worker_arm(get()) == UCS_OK) {
+  const auto spin = std::min<Clock::duration>((last_active_ - busy_since_) / 2, kLongestSpin);
+  if (idle >= spin && ucp().worker_arm(get()) == UCS_OK) {
     bell.wait(events_, milliseconds);
     last_active_ = Clock::now();
+    if (last_active_ - now > kLongestSpin) busy_since_ = last_active_;
   } else if (idle < kStalledAfter) {
     std::this_thread::yield();
   } else {

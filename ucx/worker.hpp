@@ -55,7 +55,8 @@ class Worker : Immovable {
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> handle_;
   ucp_ep_h endpoint_ = nullptr;
   int events_ = -1;
-  Clock::time_point last_active_;
+  Clock::time_point last_active_ = Clock::now();
+  Clock::time_point busy_since_ = last_active_;  ///< The end of its last long sleep.
 };
 
 /// For an operation on memory of that device.
