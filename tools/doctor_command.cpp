@@ -12,6 +12,7 @@
 #include "tools/record.hpp"
 #include "tools/signals.hpp"
 #include "tools/synthetic_cluster.hpp"
+#include "ucx/ucx.hpp"
 #include "verbs/verbs.hpp"
 
 namespace shardwire::tools {
@@ -49,6 +50,7 @@ Finding examine(const std::string& transport, const std::vector<std::string>& de
   Finding finding{.transport = transport};
   try {
     if (transport == "verbs") finding.ports = verbs::describe_ports(devices);
+    if (transport == "ucx") finding.ports = ucx::describe_library(devices);
     const Report report = trial_read({.transports = {transport}, .devices = devices});
     finding.works = true;
     finding.detail = fmt::format("read and verified {}", format_bytes(report.useful_bytes));
@@ -152,6 +154,9 @@ void execute(const DoctorCommand& command) {
     const Finding finding = examine(transport, command.transport.devices);
     show(finding, command.json);
     if (!finding.works) broken.push_back(transport);
+  }
+  if (!named && !command.json) {
+    print("ucx      not tried: it is loaded only when named, as in `doctor --transport ucx`\n");
   }
   show_memlock(command.json);
   show_gpus(command.transport.devices, command.json);
