@@ -9,8 +9,8 @@ namespace {
 
 class Conformance : public OverTransport {
  protected:
-  /// Several jobs' worth, so that a read can be stopped part of the way.
-  static Shape large() { return {slow() ? 2560 : 12288, 1024}; }
+  /// More jobs than a link has in flight, so that a read can be stopped part of the way.
+  static Shape large() { return {rdma() ? 2560 : slow() ? 5120 : 12288, 1024}; }
 
   /// Poisons the destination, gives late writes their chance, and looks again.
   static bool poison_stays(const Part& part, Client& client) {
