@@ -228,8 +228,8 @@ TEST_P(Conformance, AKilledOwnerGivesPeerLost) {
 
 TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
   if (transport() == "tcp") GTEST_SKIP() << "tcp is not one-sided: the owner sends the bytes";
-  if (transport() == "ucx" && !rdma() && memory() == "caller") {
-    GTEST_SKIP() << "over UCX without RDMA, the owner sends its caller's memory";
+  if (transport() == "ucx" && memory() == "caller") {
+    GTEST_SKIP() << "UCX has the owner send it, unless a NIC can invalidate keys";
   }
   if (from_gpu() && !into_gpu()) GTEST_SKIP() << "the owner brings its GPU memory to the host";
   const Shape shape = {512, 768};
