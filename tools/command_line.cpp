@@ -114,6 +114,8 @@ void describe(CLI::App& app, GetCommand& command) {
   add_method(app, command.method);
   add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
       "Wait for NAME to become readable, and finish within this time");
+  app.add_flag_callback(
+      "--verify", [&command] { command.verify = true; }, "Compare with the owners' digests");
   add(app, "-o,--output", "FILE", command.output, parse_text, "The safetensors file to write")
       ->required();
 }

@@ -50,6 +50,7 @@ struct GetCommand {
   Method method = Method::Auto;
   std::optional<Seconds> timeout;
   std::filesystem::path output;
+  bool verify = false;
   bool json = false;
 };
 

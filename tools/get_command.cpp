@@ -84,10 +84,10 @@ Download choose_slices(const GetCommand& command, Matches matches) {
   return download;
 }
 
-Report read(Client& client, const std::vector<Part>& parts, const Deadline& deadline) {
+Report read(Client& client, const std::vector<Part>& parts, bool verify, const Deadline& deadline) {
   ProgressBar progress("reading");
-  return client.get_batch(parts,
-                          {.timeout = deadline.remaining(), .progress = progress.callback()});
+  return client.get_batch(
+      parts, {.timeout = deadline.remaining(), .progress = progress.callback(), .verify = verify});
 }
 
 void write(OutputFile& file, const std::string& header, const std::vector<Part>& parts) {
@@ -137,7 +137,7 @@ void execute(const GetCommand& command) {
   const std::string header = safetensors::make_header(download.file_tensors);
 
   allocate_parts(download.parts);
-  const Report report = read(*client, download.parts, deadline);
+  const Report report = read(*client, download.parts, command.verify, deadline);
   write(file, header, download.parts);
   summarise(command, download, report);
 }

@@ -50,16 +50,16 @@ std::vector<Request> requests_for(const Wanted& wanted, int gpu) {
   return requests;
 }
 
-ReadOptions read_options(double timeout, const Streams& streams) {
-  return {.timeout = Seconds(timeout), .streams = streams_of(streams)};
+ReadOptions read_options(double timeout, const Streams& streams, bool verify) {
+  return {.timeout = Seconds(timeout), .streams = streams_of(streams), .verify = verify};
 }
 
 PullOptions pull_options(Version min_version, Version version,
                          const std::optional<nb::callable>& group, double timeout,
-                         const Streams& streams) {
+                         const Streams& streams, bool verify) {
   using Numbers = std::vector<std::int64_t>;
   return {min_version, version, group ? callback<Numbers, Numbers>(*group) : nullptr,
-          read_options(timeout, streams)};
+          read_options(timeout, streams, verify)};
 }
 
 template <class Result>
@@ -123,14 +123,14 @@ void bind_volume(nb::module_& module) {
            })
       .def("put_batch",
            [](const Self& self, const Parts& parts, const std::map<std::string, nb::bytes>& values,
-              Version version, bool copy, double timeout, const Streams& streams) {
+              Version version, bool copy, double timeout, const Streams& streams, bool digest) {
              std::map<std::string, std::span<const std::byte>> spans;
              for (const auto& [key, value] : values) {
                spans[key] = {static_cast<const std::byte*>(value.data()), value.size()};
              }
              in_engine([&] {
-               self->put_batch(parts, {version, copy, Seconds(timeout), streams_of(streams)},
-                               spans);
+               self->put_batch(
+                   parts, {version, copy, Seconds(timeout), streams_of(streams), digest}, spans);
              });
            })
       .def("empty",
@@ -142,9 +142,9 @@ void bind_volume(nb::module_& module) {
            [](const Self& self, const std::string& name, const nb::callable& parts,
               std::int64_t rank, std::int64_t world_size, const DTypeName& dtype,
               const std::map<std::string, DTypeName>& overrides, bool copy, const std::string& run,
-              double patience) {
-             ShareOptions options{rank, world_size, dtype_of(dtype),  {},
-                                  copy, run,        Seconds(patience)};
+              double patience, bool digest) {
+             ShareOptions options{rank, world_size, dtype_of(dtype),   {},
+                                  copy, run,        Seconds(patience), digest};
              for (const auto& [key, type] : overrides)
                options.dtype_overrides[key] = dtype_of(type);
              const PartsProvider provider = callback<Parts>(parts);
@@ -167,6 +167,7 @@ void bind_subscription(nb::module_& module) {
              return in_engine([&] { return Owned(self->pull_async(options)); });
            })
       .def("version", [](const Self& self) { return self->version(); })
+      .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
       .def("explain", [](const Self& self) { return self->explain(); })
       .def("close", [](const Self& self) { self.close(&Subscription::close); });
 }
@@ -175,32 +176,38 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
   using Self = Owned<Client>;
   client
       .def("fetch",
-           [](const Self& self, const Wanted& wanted, int gpu, double timeout) {
-             return to_python(in_engine(
-                 [&] { return self->fetch(requests_for(wanted, gpu), {Seconds(timeout)}); }));
+           [](const Self& self, const Wanted& wanted, int gpu, double timeout, bool verify) {
+             return to_python(in_engine([&] {
+               return self->fetch(requests_for(wanted, gpu), read_options(timeout, {}, verify));
+             }));
            })
       .def("fetch_async",
-           [](const Self& self, const Wanted& wanted, int gpu, double timeout) {
+           [](const Self& self, const Wanted& wanted, int gpu, double timeout, bool verify) {
              return in_engine([&] {
-               return Owned(self->fetch_async(requests_for(wanted, gpu), {Seconds(timeout)}));
+               return Owned(
+                   self->fetch_async(requests_for(wanted, gpu), read_options(timeout, {}, verify)));
              });
            })
       .def("get_batch",
-           [](const Self& self, const Parts& parts, double timeout, const Streams& streams) {
-             return to_python(
-                 in_engine([&] { return self->get_batch(parts, read_options(timeout, streams)); }));
+           [](const Self& self, const Parts& parts, double timeout, const Streams& streams,
+              bool verify) {
+             return to_python(in_engine(
+                 [&] { return self->get_batch(parts, read_options(timeout, streams, verify)); }));
            })
       .def("get_batch_async",
-           [](const Self& self, const Parts& parts, double timeout, const Streams& streams) {
+           [](const Self& self, const Parts& parts, double timeout, const Streams& streams,
+              bool verify) {
              return in_engine([&] {
-               return Owned(self->get_batch_async(parts, read_options(timeout, streams)));
+               return Owned(self->get_batch_async(parts, read_options(timeout, streams, verify)));
              });
            })
-      .def("subscribe",
-           [](const Self& self, const std::string& name, const nb::callable& parts, bool strict) {
-             const PartsProvider provider = callback<Parts>(parts);
-             return in_engine([&] { return Owned(self->subscribe(name, provider, {strict})); });
-           });
+      .def("subscribe", [](const Self& self, const std::string& name, const nb::callable& parts,
+                           bool strict, bool reshare, double patience) {
+        const PartsProvider provider = callback<Parts>(parts);
+        return in_engine([&] {
+          return Owned(self->subscribe(name, provider, {strict, reshare, Seconds(patience)}));
+        });
+      });
 }
 
 void bind_client(nb::module_& module) {
@@ -209,8 +216,9 @@ void bind_client(nb::module_& module) {
   client
       .def("__init__",
            [](Self* self, const std::string& registry, const TransportOptions& transport,
-              const std::string& method) {
-             const ClientOptions options{transport, parse_method(method)};
+              const std::string& method, double failover_after, const std::string& listen) {
+             const ClientOptions options{transport, parse_method(method), Seconds(failover_after),
+                                         listen};
              new (self) Self(in_engine([&] { return Self(Client(registry, options)); }));
            })
       .def("info",
@@ -250,15 +258,16 @@ void bind_options(nb::module_& module) {
   module.attr("VERSION") = SHARDWIRE_VERSION;
   module.attr("DEFAULT_TIMEOUT") = kDefaultTimeout.count();
   module.attr("DEFAULT_PATIENCE") = kDefaultPatience.count();
+  module.attr("DEFAULT_FAILOVER_AFTER") = ClientOptions{}.failover_after.count();
   module.attr("DEFAULT_STAGING_BYTES") = kDefaultStagingBytes;
   nb::class_<TransportOptions>(module, "TransportOptions")
       .def(nb::init<Names, Names, std::string, std::int64_t, bool>());
   nb::class_<PullOptions>(module, "PullOptions")
-      .def("__init__",
-           [](PullOptions* self, Version min_version, Version version,
-              const std::optional<nb::callable>& group, double timeout, const Streams& streams) {
-             new (self) PullOptions(pull_options(min_version, version, group, timeout, streams));
-           });
+      .def("__init__", [](PullOptions* self, Version min_version, Version version,
+                          const std::optional<nb::callable>& group, double timeout,
+                          const Streams& streams, bool verify) {
+        new (self) PullOptions(pull_options(min_version, version, group, timeout, streams, verify));
+      });
   module.def("resolve_token", net::resolve_token);
   module.def("host_identity", net::host_identity);
 }

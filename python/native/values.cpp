@@ -152,6 +152,7 @@ nb::dict to_python(const Report& report) {
   fields["transfer_time"] = report.transfer_time.count();
   fields["sources"] = sources;
   fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
+  fields["failovers"] = report.failovers;
   fields["_table"] = explain(report);
   return fields;
 }

@@ -15,6 +15,7 @@ from shardwire._errors import (
     PeerLost,
     Timeout,
     Unsupported,
+    VerifyFailed,
     VersionRevoked,
 )
 from shardwire._handle import Handle
@@ -62,6 +63,7 @@ __all__ = [
     "Timeout",
     "Traffic",
     "Unsupported",
+    "VerifyFailed",
     "VersionRevoked",
     "Volume",
     "bootstrap",

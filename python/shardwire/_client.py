@@ -8,7 +8,9 @@ from shardwire import _native
 from shardwire._arguments import (
     Names,
     checked_key,
+    duration,
     flag,
+    optional_text,
     registry_address,
     seconds,
     text,
@@ -65,7 +67,8 @@ class Client(Closeable):
 
     `transports`, `devices` and `require_gpu_direct` are as for a Volume. `method` forces how
     strided copies cross the wire. `staging_bytes` caps the memory that reads use besides their
-    destinations.
+    destinations. A replica takes over from a source that is silent for `failover_after` seconds.
+    `listen` is where subscriptions that reshare are served, as for a Volume.
     """
 
     _engine: _native.Client
@@ -80,9 +83,17 @@ class Client(Closeable):
         token: str | None = None,
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
         require_gpu_direct: bool = False,
+        failover_after: float = _native.DEFAULT_FAILOVER_AFTER,
+        listen: str | None = None,
     ) -> None:
         options = transport_options(transports, devices, token, staging_bytes, require_gpu_direct)
-        self._engine = _native.Client(registry_address(registry), options, text(method, "method"))
+        self._engine = _native.Client(
+            registry_address(registry),
+            options,
+            text(method, "method"),
+            duration(failover_after, "failover_after"),
+            optional_text(listen, "listen"),
+        )
         close_at_exit(self)
 
     def get(
@@ -94,6 +105,7 @@ class Client(Closeable):
         framework: Framework | None = None,
         device: object = None,
         stream: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Any:
         """Reads a slice, or with none the whole value. Fills and returns `out`, if given.
@@ -101,14 +113,17 @@ class Client(Closeable):
         A DTensor `out` takes no `slice`: its placements are one. A new tensor is of `framework`,
         by default the first that is installed of "torch", "numpy" and "dlpack", and lies on
         `device`, by default the CPU. A read into a GPU first waits for `stream`, by default torch's
-        current one.
+        current one. `verify` compares what has landed with digests from its owners.
         """
         if out is None:
             wanted = {checked_key(key): slice}
-            return self.fetch(wanted, framework=framework, device=device, timeout=timeout).values[
-                key
-            ]
-        self.get_batch(_destination(key, out, slice, device), stream=stream, timeout=timeout)
+            fetched = self.fetch(
+                wanted, framework=framework, device=device, verify=verify, timeout=timeout
+            )
+            return fetched.values[key]
+        self.get_batch(
+            _destination(key, out, slice, device), stream=stream, verify=verify, timeout=timeout
+        )
         return out
 
     def get_async(
@@ -120,35 +135,50 @@ class Client(Closeable):
         framework: Framework | None = None,
         device: object = None,
         stream: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Handle[Any]:
         """`get` in the background."""
         if out is None:
             gpu = device_index(device)
             requests, convert = _prepare_fetch({checked_key(key): slice}, framework, gpu)
-            fetching = self._engine.fetch_async(requests, gpu, seconds(timeout))
+            fetching = self._engine.fetch_async(
+                requests, gpu, seconds(timeout), flag(verify, "verify")
+            )
             return Handle(fetching, lambda result: convert(result).values[key], self)
         destinations = _destinations(_destination(key, out, slice, device))
         filling = self._engine.get_batch_async(
-            destinations, seconds(timeout), native_streams(stream)
+            destinations, seconds(timeout), native_streams(stream), flag(verify, "verify")
         )
         return Handle(filling, lambda _report: out, self)
 
     def get_batch(
-        self, parts: Parts, *, stream: object = None, timeout: float | None = None
+        self,
+        parts: Parts,
+        *,
+        stream: object = None,
+        verify: bool = False,
+        timeout: float | None = None,
     ) -> Report:
         """Fills Parts, or a dict of tensors and DTensors, at the cost of one look-up."""
         destinations = _destinations(parts)
-        report = self._engine.get_batch(destinations, seconds(timeout), native_streams(stream))
+        report = self._engine.get_batch(
+            destinations, seconds(timeout), native_streams(stream), flag(verify, "verify")
+        )
         return report_from(report)
 
     def get_batch_async(
-        self, parts: Parts, *, stream: object = None, timeout: float | None = None
+        self,
+        parts: Parts,
+        *,
+        stream: object = None,
+        verify: bool = False,
+        timeout: float | None = None,
     ) -> Handle[Report]:
         """`get_batch` in the background."""
         destinations = _destinations(parts)
         filling = self._engine.get_batch_async(
-            destinations, seconds(timeout), native_streams(stream)
+            destinations, seconds(timeout), native_streams(stream), flag(verify, "verify")
         )
         return Handle(filling, report_from, self)
 
@@ -158,12 +188,13 @@ class Client(Closeable):
         *,
         framework: Framework | None = None,
         device: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Fetched:
         """Reads keys, or a dict from key to slice, into new tensors at the cost of one look-up."""
         gpu = device_index(device)
         requests, convert = _prepare_fetch(keys, framework, gpu)
-        return convert(self._engine.fetch(requests, gpu, seconds(timeout)))
+        return convert(self._engine.fetch(requests, gpu, seconds(timeout), flag(verify, "verify")))
 
     def fetch_async(
         self,
@@ -171,22 +202,42 @@ class Client(Closeable):
         *,
         framework: Framework | None = None,
         device: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Handle[Fetched]:
         """`fetch` in the background."""
         gpu = device_index(device)
         requests, convert = _prepare_fetch(keys, framework, gpu)
-        return Handle(self._engine.fetch_async(requests, gpu, seconds(timeout)), convert, self)
+        return Handle(
+            self._engine.fetch_async(requests, gpu, seconds(timeout), flag(verify, "verify")),
+            convert,
+            self,
+        )
 
-    def subscribe(self, name: str, parts: Model, *, strict: bool = True) -> Subscription:
+    def subscribe(
+        self,
+        name: str,
+        parts: Model,
+        *,
+        strict: bool = True,
+        reshare: bool = False,
+        patience: float = _native.DEFAULT_PATIENCE,
+    ) -> Subscription:
         """Binds destinations to the share `name`. It may come before the trainers do.
 
         A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
         on each pull. With `strict=False`, a destination that has no source is left untouched.
+
+        With `reshare=True` it reads from other subscriptions that reshare, and serves them in turn.
+        The destinations must then not change from a pull until the next, `retract` or `close`,
+        which wait at most `patience` seconds for readers.
         """
         name, strict = text(name, "name"), flag(strict, "strict")
         provider = provider_for(parts, writable=True)
-        return Subscription(self._engine.subscribe(name, weakly(provider), strict), self, provider)
+        native = self._engine.subscribe(
+            name, weakly(provider), strict, flag(reshare, "reshare"), duration(patience, "patience")
+        )
+        return Subscription(native, self, provider)
 
     def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:
         """Raises KeyNotFound or Incomplete unless the key can be read."""

@@ -40,6 +40,10 @@ class VersionRevoked(Error):
     """The owner took the version back before the read had finished."""
 
 
+class VerifyFailed(Error):
+    """The bytes are not those that were published."""
+
+
 class AuthFailed(Error):
     """The peer has another token."""
 

@@ -40,6 +40,8 @@ class Report(Traffic):
     sources: tuple[SourceTraffic, ...]
     missing_keys: tuple[str, ...]
     """Left untouched by a subscription that is not strict."""
+    failovers: int
+    """How often a replica took over from a source mid-read."""
     _table: str = field(repr=False)
 
     def explain(self) -> str:

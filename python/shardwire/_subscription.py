@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwire import _native
-from shardwire._arguments import optional_version, seconds
+from shardwire._arguments import flag, optional_version, seconds
 from shardwire._cuda import native_streams
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
@@ -13,7 +13,12 @@ from shardwire._results import Report, report_from
 
 
 def _pull_options(
-    min_version: int | None, version: int | None, group: Any, stream: object, timeout: float | None
+    min_version: int | None,
+    version: int | None,
+    group: Any,
+    stream: object,
+    verify: bool,
+    timeout: float | None,
 ) -> _native.PullOptions:
     all_gather = None if group is None else all_gather_over(group)
     return _native.PullOptions(
@@ -22,6 +27,7 @@ def _pull_options(
         all_gather,
         seconds(timeout),
         native_streams(stream),
+        flag(verify, "verify"),
     )
 
 
@@ -42,15 +48,16 @@ class Subscription(Closeable):
         version: int | None = None,
         group: Any = None,
         stream: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Report:
         """Fills the destinations with one version: by default, the newest that is complete.
 
         With `group`, a torch.distributed process group, every rank of it must call. They take the
         same version, and succeed or fail together. A pull into a GPU first waits for `stream`, by
-        default torch's current one.
+        default torch's current one. `verify` compares what has landed with its owners' digests.
         """
-        options = _pull_options(min_version, version, group, stream, timeout)
+        options = _pull_options(min_version, version, group, stream, verify, timeout)
         return report_from(self._engine.pull(options))
 
     def pull_async(
@@ -60,16 +67,21 @@ class Subscription(Closeable):
         version: int | None = None,
         group: Any = None,
         stream: object = None,
+        verify: bool = False,
         timeout: float | None = None,
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
-        options = _pull_options(min_version, version, group, stream, timeout)
+        options = _pull_options(min_version, version, group, stream, verify, timeout)
         return Handle(self._engine.pull_async(options), report_from, self)
 
     @property
     def version(self) -> int | None:
         """The version in the destinations. None from a pull's first write until its success."""
         return self._engine.version()
+
+    def retract(self) -> None:
+        """Stops resharing until the next pull. The destinations may then be changed."""
+        self._engine.retract()
 
     def explain(self) -> str:
         """The last pull as a table: per source, the transport, method, bytes and operations."""

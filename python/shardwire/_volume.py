@@ -88,6 +88,7 @@ class Volume(Closeable):
         global_shape: Sequence[int] | None = None,
         version: int | None = None,
         copy: bool = True,
+        digest: bool = False,
         stream: object = None,
         timeout: float | None = None,
     ) -> None:
@@ -96,10 +97,13 @@ class Volume(Closeable):
         Without `version`, a whole tensor replaces the newest and a shard is version 0. With
         `copy=False` the memory is served in place, and must not change until the key is deleted, or
         every put of a newer version has returned. For a tensor on a GPU it first waits for
-        `stream`, by default torch's current one.
+        `stream`, by default torch's current one. `digest=True` takes digests now, so that a reader
+        that verifies notices any later change.
         """
         part = Part(key, value, slice, global_shape)
-        self.put_batch(part, version=version, copy=copy, stream=stream, timeout=timeout)
+        self.put_batch(
+            part, version=version, copy=copy, digest=digest, stream=stream, timeout=timeout
+        )
 
     def put_batch(
         self,
@@ -107,6 +111,7 @@ class Volume(Closeable):
         *,
         version: int | None = None,
         copy: bool = True,
+        digest: bool = False,
         stream: object = None,
         timeout: float | None = None,
     ) -> None:
@@ -129,6 +134,7 @@ class Volume(Closeable):
             flag(copy, "copy"),
             seconds(timeout),
             native_streams(stream),
+            flag(digest, "digest"),
         )
 
     def empty(
@@ -159,6 +165,7 @@ class Volume(Closeable):
         copy: bool = False,
         run: str | None = None,
         patience: float = _native.DEFAULT_PATIENCE,
+        digest: bool = False,
     ) -> Share:
         """Registers this rank's part of a model, to be published many times as "name/key".
 
@@ -166,7 +173,7 @@ class Volume(Closeable):
         on each publish. `dtype` casts floating tensors; `dtype_overrides` maps keys or shell
         patterns to another type, or to None for no cast. `copy=True` snapshots each version into
         one of two buffers. Ranks with the same `run` form one. `patience` is how long an update
-        waits for readers before it revokes their version.
+        waits for readers before it revokes their version. `digest` is as for `put`.
         """
         claim = Claim(
             text(name, "name"),
@@ -185,6 +192,7 @@ class Volume(Closeable):
             flag(copy, "copy"),
             claim.run,
             duration(patience, "patience"),
+            flag(digest, "digest"),
         )
         self._shares.add(native, claim, provider)
         return Share(native, self, self._shares, provider)

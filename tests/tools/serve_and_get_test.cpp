@@ -80,7 +80,8 @@ TEST_F(ServeAndGet, ReadsAModelAKeyOrASlice) {
   EXPECT_EQ(run_command(get("org/model/d.step")).record().at("useful_bytes"), "8");
   EXPECT_TRUE(read_safetensors(result) == (FileTensors{{"d.step", model["d.step"]}}));
 
-  EXPECT_EQ(run_command(get("org/model/b.weight", {"--slice", "-1, 20:-20"})).status, 0);
+  EXPECT_EQ(run_command(get("org/model/b.weight", {"--slice", "-1, 20:-20", "--verify"})).status,
+            0);
   FileTensor row = narrow(narrow(model["b.weight"], 0, 36, 37), 1, 20, 30);
   row.shape = {10};
   EXPECT_TRUE(read_safetensors(result) == (FileTensors{{"b.weight", row}}));
