@@ -1,8 +1,11 @@
 #include "backend/batch_core.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <map>
 #include <utility>
 
+#include "core/checked.hpp"
 #include "engine/task.hpp"
 #include "gpu/streams.hpp"
 #include "layout/copies.hpp"
@@ -12,19 +15,27 @@
 namespace shardwire::backend {
 namespace {
 
-void refuse_overlap(std::span<const StridedCopy> copies) {
-  std::vector<layout::Footprint> written;
-  written.reserve(copies.size());
-  for (const StridedCopy& copy : copies) {
-    layout::Footprint view{copy.destination_offset, copy.run_length};
-    for (const StridedCopy::Loop& loop : copy.loops) {
-      view.shape.push_back(loop.count);
-      view.strides.push_back(loop.destination_stride);
+/// Entries may name one region twice, and two local regions may cover the same memory.
+void refuse_overlap(const std::vector<Pairing>& pairings, bool write) {
+  std::map<std::uint64_t, std::vector<layout::Footprint>> by_address_space;
+  for (const Pairing& pairing : pairings) {
+    if (pairing.copies.empty()) continue;
+    const std::int64_t base =
+        write ? pairing.remote->offset
+              : std::bit_cast<std::int64_t>(pairing.local.memory->data() + pairing.local.offset);
+    auto& written = by_address_space[write ? pairing.remote->region : 0];
+    for (const StridedCopy& copy : pairing.copies) {
+      written.push_back({checked_add(base, copy.destination_offset), copy.run_length});
+      for (const StridedCopy::Loop& loop : copy.loops) {
+        written.back().shape.push_back(loop.count);
+        written.back().strides.push_back(loop.destination_stride);
+      }
     }
-    written.push_back(std::move(view));
   }
-  if (std::ranges::any_of(written, layout::overlaps_itself) || layout::find_overlap(written)) {
-    invalid("the copies write some bytes of their destination twice");
+  for (const auto& [space, written] : by_address_space) {
+    if (std::ranges::any_of(written, layout::overlaps_itself) || layout::find_overlap(written)) {
+      invalid("the copies write some bytes of their destination twice");
+    }
   }
 }
 
@@ -39,7 +50,7 @@ std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
     layout::check_bounds(copy, layout::Side::Destination, destination_size);
     if (layout::total_bytes(copy) > 0) planned.push_back({0, layout::simplify(copy)});
   }
-  refuse_overlap(copies);
+
   layout::merge_copies(planned);
   std::vector<StridedCopy> merged;
   merged.reserve(planned.size());
@@ -74,6 +85,7 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
   const engine::Call call(endpoint_->gate, options.timeout);
   const endpoint::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
   const std::vector<Pairing> pairings = pair_up(entries, write);
+  refuse_overlap(pairings, write);
   {
     // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
     std::deque<OnClose> abandon;
@@ -103,9 +115,10 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
     }
     if (!write && local->constant()) invalid("cannot read into memory that is read-only");
     const Window window = local->window();
-    if (regions_.insert(local).second && local->device().is_gpu()) {
-      gpus_.insert(local->device());
-      gpu_memories_.push_back(window.memory);
+    if (regions_.insert(local).second && window.memory) {
+      if (const Device user = gpu::user_of(window.memory->data()); user.is_gpu())
+        gpus_.insert(user);
+      if (local->device().is_gpu()) gpu_memories_.push_back(window.memory);
     }
     pairings.push_back({window, local->constant(), remote,
                         write ? checked_and_merged(copies, window.size, remote->size)

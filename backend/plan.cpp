@@ -165,12 +165,16 @@ class WritePlan final : public Plan {
   Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
     Report report{{.transport = "none", .method = "none"}};
     if (one_sided_) report = write_one_sidedly(deadline);
-    if (rest_.sources.empty() && !notification) return report;
     after(report, [&] {
-      const Report delivered = deliver(endpoint_, peer_, rest_, notification, deadline);
-      endpoint::accumulate(report, delivered);
-      report.sources.insert(report.sources.end(), delivered.sources.begin(),
-                            delivered.sources.end());
+      if (!rest_.sources.empty()) {
+        const Report delivered = deliver(endpoint_, peer_, rest_, {}, deadline);
+        endpoint::accumulate(report, delivered);
+        report.sources.insert(report.sources.end(), delivered.sources.begin(),
+                              delivered.sources.end());
+      }
+      // Sent with the data, it could follow bytes that were fetched after this call had given up.
+      messages::DeliverT bare;
+      if (notification) deliver(endpoint_, peer_, bare, notification, deadline);
     });
     return report;
   }

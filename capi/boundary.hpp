@@ -83,11 +83,16 @@ class Output {
   std::size_t size_;
 };
 
+template <class Handle>
+void close_object(Handle* handle) noexcept {
+  if (handle != nullptr) guarded([&] { handle->object.close(); });
+}
+
 /// Closes what the handle stands for, even if other handles would keep it open.
 template <class Handle>
 void destroy(Handle* handle) noexcept {
   const std::unique_ptr<Handle> owned(handle);
-  if (owned) guarded([&] { owned->object.close(); });
+  close_object(handle);
 }
 
 TransportOptions transport_options(const shardwire_options& options);

@@ -95,6 +95,10 @@ const char* shardwire_endpoint_address(const shardwire_endpoint* endpoint) {
   return endpoint != nullptr ? endpoint->address.c_str() : "";
 }
 
+void shardwire_endpoint_close(shardwire_endpoint* endpoint) {
+  close_object(endpoint);
+}
+
 void shardwire_endpoint_destroy(shardwire_endpoint* endpoint) {
   destroy(endpoint);
 }

@@ -129,6 +129,10 @@ shardwire_status shardwire_put_bytes(shardwire_volume* volume, const char* key, 
   });
 }
 
+void shardwire_volume_close(shardwire_volume* volume) {
+  close_object(volume);
+}
+
 void shardwire_volume_destroy(shardwire_volume* volume) {
   destroy(volume);
 }
@@ -193,6 +197,10 @@ shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
         reader.delete_key(required_text(key, "key"), timeout_of(read_struct(options)));
     if (existed != nullptr) *existed = deleted;
   });
+}
+
+void shardwire_client_close(shardwire_client* client) {
+  close_object(client);
 }
 
 void shardwire_client_destroy(shardwire_client* client) {

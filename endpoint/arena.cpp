@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/checked.hpp"
+#include "gpu/devices.hpp"
 
 namespace shardwire::endpoint {
 namespace {

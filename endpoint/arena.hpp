@@ -8,8 +8,6 @@
 
 namespace shardwire::endpoint {
 
-inline constexpr std::int64_t kGpuPageBytes = 2 * kMiB;
-
 /// A place in a region. What `region` points to keeps the place from being reused.
 struct Block {
   std::shared_ptr<Region> region;

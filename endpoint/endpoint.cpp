@@ -6,6 +6,7 @@
 #include "core/random.hpp"
 #include "core/thread.hpp"
 #include "endpoint/owner_session.hpp"
+#include "gpu/devices.hpp"
 #include "net/token.hpp"
 
 namespace shardwire::endpoint {

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/mapping.hpp"
 #include "core/random.hpp"
+#include "gpu/copy.hpp"
 #include "transport/region_table.hpp"
 
 namespace shardwire::endpoint {
@@ -16,7 +17,10 @@ Region::Region(std::shared_ptr<Transports> transports, const transport::Memory& 
       id_(random_id()),
       memory_(memory),
       access_(access) {
-  if (memory.device.is_gpu()) allocation_ = gpu::find_allocation(memory.data, memory.size);
+  if (memory.device.is_gpu()) {
+    allocation_ = gpu::find_allocation(memory.data, memory.size);
+    gpu::prepare_kernel(memory.device);
+  }
   if (is_published(access)) publish();
   ++transports_->regions_registered;
 }

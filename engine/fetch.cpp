@@ -25,7 +25,7 @@ std::vector<std::string> keys_of(const std::vector<Request>& requests) {
 std::set<Device> gpus_filled_by(const std::vector<Request>& requests) {
   std::set<Device> devices;
   for (const Request& request : requests) {
-    if (request.out) devices.insert(shardwire::device_of(request.out->data));
+    if (request.out) devices.insert(gpu::user_of(request.out->data));
   }
   devices.erase(Device{});
   return devices;

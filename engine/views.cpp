@@ -7,6 +7,7 @@
 #include "core/checked.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
+#include "gpu/streams.hpp"
 #include "layout/copies.hpp"
 
 namespace shardwire::engine {
@@ -99,7 +100,7 @@ Device device_of(const layout::Footprint& view) {
 
 std::set<Device> gpus_of(std::span<const Part> parts) {
   std::set<Device> devices;
-  for (const Part& part : parts) devices.insert(shardwire::device_of(part.tensor.data));
+  for (const Part& part : parts) devices.insert(gpu::user_of(part.tensor.data));
   devices.erase(Device{});
   return devices;
 }

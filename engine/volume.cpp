@@ -5,8 +5,25 @@
 #include "core/tensor.hpp"
 #include "engine/publisher.hpp"
 #include "engine/volume_core.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire {
+namespace {
+
+/// Like cudaFree, letting go of the block waits for the kernels that may still be using it.
+std::shared_ptr<void> until_gpu_is_idle(const endpoint::Block& block) {
+  return {block.data(), [region = block.region, home = HomeProcess()](void*) {
+            if (!home.is_current()) return;
+            const InterruptScope uninterruptible([] { return false; });
+            try {
+              gpu::await_streams({region->device()}, {}, Deadline(Seconds::max()));
+            } catch (const Error& error) {
+              log(LogLevel::Debug, error.what());
+            }
+          }};
+}
+
+}  // namespace
 
 Volume::Volume(const std::string& registry, const VolumeOptions& options)
     : core_(make_process_bound<engine::VolumeCore>(registry, options)) {}
@@ -39,7 +56,10 @@ TensorView Volume::empty(const Shape& shape, DType dtype, Device device) {
   const engine::Call call(core_->gate, kDefaultTimeout);
   const endpoint::Block block =
       core_->endpoint.volume_memory(device).allocate(count_bytes(shape, dtype));
-  return {.data = block.data(), .dtype = dtype, .shape = shape, .owner = block.region};
+  return {.data = block.data(),
+          .dtype = dtype,
+          .shape = shape,
+          .owner = device.is_gpu() ? until_gpu_is_idle(block) : block.region};
 }
 
 Share Volume::share(const std::string& name, std::vector<Part> parts, const ShareOptions& options) {

@@ -70,10 +70,16 @@ Imported open_own(Device, const Allocation&) {
   fail_absent();
 }
 
+Device user_of(const void*) {
+  return {};
+}
 void await_streams(const std::set<Device>& gpus, const CudaStreams&, const Deadline&) {
   if (!gpus.empty()) fail_absent();
 }
 void run_on_own_stream(Device, const std::function<void(void*)>&) {
+  fail_absent();
+}
+void prepare_kernel(Device) {
   fail_absent();
 }
 void run_copies(Device, std::span<const Copy>) {

@@ -59,6 +59,11 @@ void queue_copy(void* destination, const void* source, std::size_t size, void* s
 
 }  // namespace
 
+void prepare_kernel(Device device) {
+  const ContextScope scope(device);
+  load_kernel(device);
+}
+
 void run_copies(Device device, std::span<const Copy> copies) {
   const std::vector<Move> moves = plan_moves(copies);
   if (moves.empty()) return;

@@ -20,6 +20,10 @@ struct Copy {
   DType to = DType::UInt8;
 };
 
+/// Loading the kernel may wait for the application's own. So it is done on the application's
+/// thread, and not when a peer first asks, which may be what those kernels are waiting for.
+void prepare_kernel(Device device);
+
 /// Carries out the copies with one kernel launch. They have finished when it returns or throws.
 void run_copies(Device device, std::span<const Copy> copies);
 

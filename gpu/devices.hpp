@@ -7,6 +7,13 @@
 
 #include "shardwire/device.hpp"
 
+namespace shardwire {
+
+/// Smaller allocations share a page, and drivers may refuse to export them.
+inline constexpr std::int64_t kGpuPageBytes = std::int64_t{2} << 20;
+
+}  // namespace shardwire
+
 namespace shardwire::gpu {
 
 /// Names a GPU across processes, which may each number them differently.

@@ -58,6 +58,13 @@ Allocation::Kind kind_of(const PointerFacts& facts, std::byte* data) {
 
 }  // namespace
 
+Device user_of(const void* data) {
+  const Driver* calls = driver_in_use();
+  if (calls == nullptr || data == nullptr) return {};
+  const PointerFacts facts = inspect_pointer(*calls, data);
+  return facts.memory_type != 0 ? Device::cuda(facts.ordinal) : Device{};
+}
+
 Allocation find_allocation(const std::byte* data, std::int64_t size) {
   const auto refuse = [&] {
     invalid("the {} bytes at {} do not lie in one allocation of a GPU", size,

@@ -4,6 +4,9 @@
 #include <memory>
 #include <vector>
 
+#include "core/fail.hpp"
+#include "core/mailbox.hpp"
+#include "core/thread_pool.hpp"
 #include "gpu/driver.hpp"
 #include "gpu/pool.hpp"
 
@@ -43,6 +46,24 @@ void await_stream(CUstream stream, const Deadline& deadline) {
   }
 }
 
+/// The driver's wait cannot be cut short, so another thread makes it.
+void await_all_work(Device device, const Deadline& deadline) {
+  // Never destroyed: one of its threads may be stuck behind a kernel at exit.
+  static auto* const waiters = new ThreadPool("shardwire-gpu", 64);
+  const auto results = std::make_shared<Mailbox<std::optional<Error>>>();
+  waiters->submit([device, results] {
+    try {
+      const ContextScope scope(device);
+      check(driver().synchronize_context(), "wait for earlier work on the GPU");
+      results->push({});
+    } catch (...) {
+      results->push(current_error());
+    }
+  });
+  if (const auto failure = results->pop(deadline, "waiting for earlier work on the GPU"))
+    throw Error(*failure);
+}
+
 }  // namespace
 
 void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
@@ -55,7 +76,7 @@ void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
     }
     // The per-thread stream is another one here, if this call runs in the background.
     if (named.empty() || std::ranges::count(named, CU_STREAM_PER_THREAD) > 0) {
-      check(driver().synchronize_context(), "wait for earlier work on the GPU");
+      await_all_work(device, deadline);
       continue;
     }
     for (CUstream stream : named) await_stream(stream, deadline);

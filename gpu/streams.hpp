@@ -8,8 +8,11 @@
 
 namespace shardwire::gpu {
 
+/// The GPU whose streams may be using this memory: the one that holds it or has pinned it, if any.
+Device user_of(const void* data);
+
 /// Returns once the work that was launched so far on those GPUs has finished: that of their
-/// `streams`, or all of it where none is named. The driver gives the latter wait no deadline.
+/// `streams`, or all of it where none is named.
 void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
                    const Deadline& deadline);
 

@@ -77,7 +77,7 @@ void PublishedRegion::withdraw() {
 
 void RegionTable::publish(std::shared_ptr<PublishedRegion> region) {
   const std::lock_guard lock(mutex_);
-  if (region->may_be_lent()) lends_ = true;
+  if (region->may_be_lent() || region->memory().device.is_gpu()) lends_ = true;
   const RegionId id = region->id();
   regions_.emplace(id, std::move(region));
 }

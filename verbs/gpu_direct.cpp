@@ -46,6 +46,8 @@ class Loopback : Immovable {
     const auto results = std::make_shared<Mailbox<transport::Outcome>>();
     lane_->read(0, {.segments = {{&source, &to, {.run_length = kTrialBytes}}},
                     .done = [results](transport::Outcome end) { results->push(std::move(end)); }});
+    // The READ points into this frame, so nothing may unwind it.
+    const InterruptScope uninterruptible([] { return false; });
     if (const auto outcome = results->try_pop(Deadline(kTrialPatience))) return !outcome->error;
     lane_->abandon("the trial was given up");
     results->pop_uninterruptibly();
@@ -135,7 +137,7 @@ void GpuDirect::prove(shardwire::Device gpu, Way way) {
 
 std::optional<std::string> GpuDirect::try_all_devices(shardwire::Device gpu, Way way) {
   std::shared_ptr<std::byte>& block = trial_blocks_[gpu];
-  if (!block) block = gpu::allocate(gpu, kTrialBytes);
+  if (!block) block = gpu::allocate(gpu, kGpuPageBytes);
   const auto on_gpu =
       pin(gpu::find_allocation(block.get(), kTrialBytes), way, transport::Access::Both);
   const auto page = Mapping::anonymous(kTrialBytes);

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
+#include "gpu/devices.hpp"
 #include "verbs/accept.hpp"
 #include "verbs/connect.hpp"
 #include "verbs/gpu_direct.hpp"
@@ -37,9 +38,9 @@ class VerbsTransport final : public transport::Transport {
   }
 
   std::string describe_path(shardwire::Device gpu) {
-    const auto block = gpu::allocate(gpu, kKiB);
+    const auto block = gpu::allocate(gpu, kGpuPageBytes);
     const auto [memory, way] = gpu_direct_.register_memory(
-        {.data = block.get(), .size = kKiB, .device = gpu}, transport::Access::Both);
+        {.data = block.get(), .size = kGpuPageBytes, .device = gpu}, transport::Access::Both);
     const std::vector<Distance>& distances = memory->remote_keys().distances;
     std::vector<std::string> nearest;
     for (std::size_t i = 0; i < distances.size(); ++i) {

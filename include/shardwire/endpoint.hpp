@@ -47,7 +47,8 @@ struct PrepareOptions {
 };
 
 struct PostOptions {
-  /// Given to the peer once all the data has landed, and never if the transfer fails.
+  /// Given to the peer once all the data has landed, and never otherwise. If only its confirmation
+  /// is lost or late, the transfer fails although the peer may have it.
   std::optional<std::string> notify;
   Seconds timeout = kDefaultTimeout;
   CudaStreams streams;  ///< Those that still use the local memory.

@@ -4,6 +4,7 @@
  * - A struct that starts with `struct_size` may grow in later releases. Set that field to its
  *   sizeof and zero the rest: zero is each option's default. NULL options are all defaults.
  * - Every handle is destroyed once, in any order, when no call is using it. NULL is ignored.
+ *   To end the calls of other threads first, use `_close`, after which all calls fail.
  * - Memory may be the host's or a GPU's. */
 #pragma once
 
@@ -55,6 +56,7 @@ typedef struct shardwire_options {
   int64_t staging_bytes;
   int64_t notification_bytes;
   bool require_gpu_direct;
+  char reserved[7]; /* Zero, so that later fields can go here. */
 } shardwire_options;
 
 typedef struct shardwire_stream {
@@ -65,7 +67,7 @@ typedef struct shardwire_stream {
 /* For each call that moves bytes, which ignores the fields that do not concern it. */
 typedef struct shardwire_call_options {
   size_t struct_size;
-  double timeout; /* In seconds. The default is 300. */
+  double timeout; /* In seconds. As 0 means the default of 300, pass 1e-9 for no time at all. */
   /* Those that still use the memory. On a GPU with none named, the call waits for all work. */
   const shardwire_stream* streams;
   size_t stream_count;
@@ -74,6 +76,7 @@ typedef struct shardwire_call_options {
   size_t notification_size;
   const uint64_t* version; /* Put: by default a whole tensor replaces the newest version. */
   bool in_place;           /* Put: serve the memory itself, which must then not change. */
+  char reserved[7];
 } shardwire_call_options;
 
 /* An output: the caller sets `struct_size`, or passes NULL. */
@@ -121,6 +124,7 @@ typedef struct shardwire_key_info {
   int64_t shape[64];
   uint64_t version;
   bool is_bytes;
+  char reserved[7];
 } shardwire_key_info;
 
 SHARDWIRE_API shardwire_status shardwire_registry_create(const shardwire_options* options,
@@ -136,6 +140,7 @@ SHARDWIRE_API shardwire_status shardwire_put(shardwire_volume* volume, const sha
 SHARDWIRE_API shardwire_status shardwire_put_bytes(shardwire_volume* volume, const char* key,
                                                    const void* data, size_t size,
                                                    const shardwire_call_options* options);
+SHARDWIRE_API void shardwire_volume_close(shardwire_volume* volume);
 /* Its keys go with it. */
 SHARDWIRE_API void shardwire_volume_destroy(shardwire_volume* volume);
 
@@ -162,6 +167,7 @@ SHARDWIRE_API shardwire_status shardwire_wait_key(shardwire_client* client, cons
 SHARDWIRE_API shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
                                                     const shardwire_call_options* options,
                                                     bool* existed);
+SHARDWIRE_API void shardwire_client_close(shardwire_client* client);
 SHARDWIRE_API void shardwire_client_destroy(shardwire_client* client);
 
 /* The endpoint. The comments in endpoint.hpp hold here too. */
@@ -198,6 +204,7 @@ typedef struct shardwire_copy {
 SHARDWIRE_API shardwire_status shardwire_endpoint_create(const shardwire_options* options,
                                                          shardwire_endpoint** endpoint);
 SHARDWIRE_API const char* shardwire_endpoint_address(const shardwire_endpoint* endpoint);
+SHARDWIRE_API void shardwire_endpoint_close(shardwire_endpoint* endpoint);
 /* Closes its regions and batches, whose handles still have to be destroyed. */
 SHARDWIRE_API void shardwire_endpoint_destroy(shardwire_endpoint* endpoint);
 

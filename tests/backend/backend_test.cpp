@@ -196,6 +196,10 @@ TEST_P(TwoEndpoints, ARangeOutOfBoundsIsRefusedWhateverTheDescriptorSays) {
   }
   EXPECT_TRUE(fails_with(kRefused, {"twice"},
                          [&] { user->prepare_write(*local, *remote, {{0, 0, 10}, {50, 9, 20}}); }));
+  const std::vector<RegionCopies> two_entries = {{*local, *remote, {{0, 0, 10}}},
+                                                 {*local, *remote, {{50, 9, 20}}}};
+  EXPECT_TRUE(fails_with(kRefused, {"twice"}, [&] { user->prepare_write(two_entries); }));
+  EXPECT_TRUE(fails_with(kRefused, {"twice"}, [&] { user->prepare_read(two_entries); }));
   const Region half = owner->register_memory(theirs.data(), kSize / 2, {.writable = true});
   const RemoteRegion grown = altered(half, [](auto& d) { d.size *= 2; });
   for (const Method method : {Method::Auto, Method::Pack}) {

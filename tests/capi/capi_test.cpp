@@ -105,6 +105,15 @@ TEST_F(KeysFromC, BoxesAndBytesArePutLookedUpReadAndDeleted) {
   std::thread([] { EXPECT_STREQ(shardwire_error_message(), ""); }).join();
 }
 
+TEST_F(KeysFromC, ClosingEndsAnotherThreadsWait) {
+  std::thread waiter(
+      [&] { EXPECT_NE(shardwire_wait_key(client, "never", 0, {}, {}), SHARDWIRE_OK); });
+  shardwire_client_close(client);
+  waiter.join();
+  shardwire_volume_close(volume);
+  EXPECT_NE(shardwire_put_bytes(volume, "b", "b", 1, nullptr), SHARDWIRE_OK);
+}
+
 TEST_F(KeysFromC, TensorsMayLieOnAGpu) {
   if (!built_with_gpu()) GTEST_SKIP() << "this build has no GPU support";
   reshard(Storage::Gpu);

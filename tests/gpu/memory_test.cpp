@@ -1,9 +1,14 @@
 // GPU memory as a source and a destination, on any driver.
+#include "gpu/memory.hpp"
+
 #include <future>
 #include <thread>
 
+#include <fmt/core.h>
+
 #include "core/convert.hpp"
 #include "core/limits.hpp"
+#include "core/mapping.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/streams.hpp"
 #include "tests/gpu/fixture.hpp"
@@ -120,6 +125,28 @@ TEST_F(GpuMemory, CallsWaitForTheStreamsThatUseTheirTensors) {
   }
 }
 
+TEST_F(GpuMemory, APinnedTensorWaitsForItsGpu) {
+  const auto pages = Mapping::anonymous(kMiB);
+  const gpu::PinnedPages pinned(kGpu, pages->data(), pages->size());
+  const Part staged{"w", {pages->data(), DType::Int32, {64, 64}}};
+  const gpu::ContextScope scope(kGpu);
+  const SideStream side;
+  poison_slowly({"w", {pinned.on(kGpu), DType::Int32, {64, 64}}}, side.handle);
+  volume.put(staged, {.streams = {{kGpu, side.handle}}});
+  EXPECT_TRUE(is_poisoned({"w", client.get("w")}));
+}
+
+TEST_F(GpuMemory, VolumeMemoryIsNotReusedUnderARunningKernel) {
+  const gpu::ContextScope scope(kGpu);
+  const SideStream busy;
+  const SideStream idle;
+  const Part source = gpu_source("w", {64, 64});
+  poison_slowly({"dropped", volume.empty({64, 64}, DType::Int32, kGpu)}, busy.handle);
+  volume.put(source, {.streams = {{kGpu, idle.handle}}});
+  CUDA_CALL(cuStreamSynchronize, busy.handle);
+  EXPECT_TRUE(holds({"w", client.get("w")}, 1));
+}
+
 TEST_F(GpuMemory, AStuckStreamHoldsUpOnlyTheCallsThatNameIt) {
   const Part out = gpu_destination("w", {64, 64});
   volume.put(gpu_source("w", {64, 64}));
@@ -137,6 +164,8 @@ TEST_F(GpuMemory, AStuckStreamHoldsUpOnlyTheCallsThatNameIt) {
   EXPECT_TRUE(fails_with(ErrorCode::Timeout, {"'w'", "earlier work on the GPU"}, [&] {
     client.get(out, {.timeout = Seconds(0.1), .streams = {{kGpu, stuck.handle}}});
   }));
+  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {"earlier work on the GPU"},
+                         [&] { client.get(out, {.timeout = Seconds(0.1)}); }));
   EXPECT_TRUE(is_poisoned(out));
   client.get(out, {.timeout = Seconds(30), .streams = {{kGpu, idle.handle}}});
   EXPECT_TRUE(holds(out, 1));

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
 #include "gpu/copy.hpp"
