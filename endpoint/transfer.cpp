@@ -255,7 +255,7 @@ class Transfer : Immovable {
         });
   }
 
-  void import_borrowed(Flight& flight, const Deadline& deadline) {
+  static void import_borrowed(Flight& flight, const Deadline& deadline) {
     const RegionId region = flight.borrowed->slot().region;
     const Import import =
         flight.lane->batch->peer()->import(*flight.step.way().link, {&region, 1}, deadline).front();

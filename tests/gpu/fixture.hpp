@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include <fmt/core.h>
+
 #include "gpu/devices.hpp"
 #include "tests/engine/cluster.hpp"
 #include "tests/gpu/double/control.hpp"

@@ -37,7 +37,7 @@ std::vector<Stretch> stretches_of(CUdeviceptr address, std::uint64_t size) {
     const CUdeviceptr stop = aligned_up(mapping->address + mapping->size, kHostPage);
     const bool whole_block =
         mapping->kind == Mapping::Kind::Block && stretches.empty() && end <= stop;
-    if (address >= stop || !(whole_block || mapping->kind == Mapping::Kind::Chunk) ||
+    if (address >= stop || (!whole_block && mapping->kind != Mapping::Kind::Chunk) ||
         !mapping->pages->label->for_nic ||
         (!stretches.empty() && stretches.back().pages->label->gpu != mapping->gpu)) {
       return {};
