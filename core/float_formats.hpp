@@ -76,7 +76,7 @@ struct Narrow {
       narrowed = std::bit_cast<std::uint32_t>(sum) - kSubnormalBase;
     } else if (magnitude <= kFloatInfinity) {
       narrowed = shift_to_nearest_even(magnitude - kRebias, kDropped);
-      if (narrowed > kOverflow) narrowed = kOverflow;
+      narrowed = narrowed > kOverflow ? kOverflow : narrowed;
     }
     return narrowed | ((bits & kFloatSign) >> (32 - kWidth));
   }
