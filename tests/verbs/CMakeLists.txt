@@ -29,5 +29,5 @@ if(TARGET shardwire_cuda AND NOT SHARDWIRE_SANITIZE)
   add_test(NAME doctor_shows_gpu_paths COMMAND shardwire_command doctor --transport verbs)
   set_tests_properties(doctor_shows_gpu_paths PROPERTIES
     ENVIRONMENT "LD_LIBRARY_PATH=${doubles};CUDA_DOUBLE=no_dmabuf"
-    PASS_REGULAR_EXPRESSION "cuda:1 [^\n]*: nvidia-peermem, through mlx5_0")
+    PASS_REGULAR_EXPRESSION "cuda:1 [^\n]*\n[^\n]*\n *verbs: nvidia-peermem, through mlx5_0")
 endif()
