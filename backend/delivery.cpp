@@ -40,10 +40,14 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
 
 /// Stops a delivery because of `reason`. It may turn out to have succeeded.
 Report stop_delivery(endpoint::Peer& peer, std::uint64_t number, Mailbox<net::Reply>& replies,
-                     const Error& reason) {
+                     const Error& reason, bool has_data) {
   peer.notify(wire::Verb::CancelDelivery, net::encode(messages::CancelDeliveryT{.number = number}));
   const InterruptScope uninterruptible([] { return false; });
   const auto reply = replies.try_pop(Deadline(kStopPatience));
+  if (!reply && !has_data) {
+    fail(ErrorCode::PeerLost, "{}, and it does not answer; it may yet get the notification",
+         reason.what());
+  }
   if (!reply) {
     throw Error(ErrorCode::PeerLost,
                 fmt::format("{}, and the endpoint at {} does not confirm that the write has "
@@ -52,7 +56,7 @@ Report stop_delivery(endpoint::Peer& peer, std::uint64_t number, Mailbox<net::Re
                 true);
   }
   try {
-    return decode_outcome(*reply, peer.address().address, true);
+    return decode_outcome(*reply, peer.address().address, has_data);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::Cancelled) throw;
     throw Error(reason.code(), reason.what(), error.partial());
@@ -134,8 +138,7 @@ Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
   try {
     reply = replies->pop(deadline, activity);
   } catch (const Error& reason) {
-    if (!has_data) throw;
-    return stop_delivery(*peer, request.number, *replies, reason);
+    return stop_delivery(*peer, request.number, *replies, reason, has_data);
   }
   return decode_outcome(reply, owner.address, has_data);
 }
