@@ -3,3 +3,8 @@ shardwire_module(backend
           plan.cpp region_core.cpp
   SCHEMAS messages.fbs
   USES shardwire_engine)
+
+# Under the sanitizers, GCC 12 takes a new std::stop_source for uninitialised. Other builds check.
+if(SHARDWIRE_SANITIZE)
+  target_compile_options(shardwire_backend PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()
