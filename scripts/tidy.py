@@ -50,8 +50,14 @@ def suspects_among(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
     return sorted({sources[bisect.bisect(first_lines, int(line)) - 1] for _, line in places})
 
 
-def passes(build: Path, source: Path) -> bool:
-    command = [*TIDY, "-p", str(build), str(source)]
+def flags_for(source: Path, known: dict[Path, tuple[str, ...]]) -> tuple[str, ...]:
+    """A source that this build leaves out gets the flags of its nearest neighbour."""
+    nearest = max(known, key=lambda other: len(os.path.commonpath([source, other])))
+    return known[nearest]
+
+
+def passes(source: Path, flags: tuple[str, ...]) -> bool:
+    command = [*TIDY, str(source), "--", *flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout + result.stderr, flush=True)
@@ -59,16 +65,17 @@ def passes(build: Path, source: Path) -> bool:
 
 
 def main() -> int:
-    build = Path(sys.argv[1])
-    flags = flags_by_source(build)
+    known = flags_by_source(Path(sys.argv[1]))
+    sources = sorted(Path(name).resolve() for name in sys.argv[2:])
+    flags = {source: known.get(source) or flags_for(source, known) for source in sources}
     alone = []
     alike = defaultdict(list)
-    for source in sorted(Path(name).resolve() for name in sys.argv[2:]):
-        (alike[flags[source]] if source in flags else alone).append(source)
+    for source in sources:
+        (alike[flags[source]] if source in known else alone).append(source)
     batches = []
-    for same_flags, sources in alike.items():
-        for start in range(0, len(sources), MOST_JOINED):
-            batch = sources[start : start + MOST_JOINED]
+    for same_flags, group in alike.items():
+        for start in range(0, len(group), MOST_JOINED):
+            batch = group[start : start + MOST_JOINED]
             if len(batch) == 1:
                 alone += batch
             else:
@@ -76,7 +83,7 @@ def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for suspects in pool.map(lambda batch: suspects_among(*batch), batches):
             alone += suspects
-        results = list(pool.map(lambda source: passes(build, source), alone))
+        results = list(pool.map(lambda source: passes(source, flags[source]), alone))
     return 0 if all(results) else 1
 
 

@@ -227,6 +227,8 @@ TEST_P(TwoEndpoints, AStaleDescriptorFailsEvenIfItsMemoryIsRegisteredAgain) {
 
   const std::string address = owner->address();
   owner->close();
+  // Until it has seen the connection end, a reader finds only that the region is closed.
+  ASSERT_TRUE(eventually([&] { return user->counters().at("peers") == 0; }));
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"the endpoint at " + address},
                          [&] { user->prepare_read(*local, *remote, {whole}); }));
   owner = make_endpoint("rxe0", {.listen = address});

@@ -24,6 +24,7 @@ std::atomic<std::uint64_t> allocations = 0;
 
 }  // namespace
 
+// NOLINTBEGIN(cppcoreguidelines-no-malloc): these are the allocator.
 // Inlined, these would look mismatched to GCC.
 [[gnu::noinline]] void* operator new(std::size_t size) {
   allocations.fetch_add(1, std::memory_order_relaxed);
@@ -36,6 +37,7 @@ std::atomic<std::uint64_t> allocations = 0;
 [[gnu::noinline]] void operator delete(void* block, std::size_t /*size*/) noexcept {
   std::free(block);
 }
+// NOLINTEND(cppcoreguidelines-no-malloc)
 
 namespace shardwire::test {
 namespace {
