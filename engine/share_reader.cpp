@@ -318,7 +318,7 @@ std::optional<std::string> ShareReader::plan_for(const Run& run) {
     if (found.holders.empty()) {
       missing.emplace_back(key_of(i));
     } else if (found.problem &&
-               !(run.diminished && found.problem->code() == ErrorCode::Incomplete)) {
+               (!run.diminished || found.problem->code() != ErrorCode::Incomplete)) {
       found.require();
     }
   }

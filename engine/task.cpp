@@ -129,7 +129,10 @@ void HandleBase::finish(std::optional<Seconds> timeout) {
   try {
     task.rethrow();
   } catch (const Error& error) {
-    if (in_time || error.code() != ErrorCode::Cancelled) throw;
+    if (in_time || error.code() != ErrorCode::Cancelled) {
+      // A copy with its own text: the task's thread may be the one that frees the original.
+      throw Error(error.code(), error.what(), error.partial());
+    }
     throw Error(ErrorCode::Timeout,
                 fmt::format("timed out after {:g} s waiting for a call, which is now cancelled",
                             timeout.value_or(Seconds{}).count()),

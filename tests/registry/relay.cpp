@@ -43,7 +43,8 @@ void Relay::run() {
     for (std::size_t i = 0; i < sockets.size(); ++i) {
       if (polled[i].revents == 0 || !sockets[i]) continue;
       const bool is_answer = i % 2 == 1;
-      if (is_answer && answers_until_loss_ > 0 && --answers_until_loss_ == 0) {
+      const bool counts = is_answer && answers_until_loss_ > 0;
+      if (counts && --answers_until_loss_ == 0) {
         forsaken.push_back(std::move(sockets[i]));
       } else if (forward(sockets[i].get(), sockets[i ^ 1U].get(), is_answer)) {
         continue;
