@@ -192,7 +192,8 @@ class Http::Stream {
   std::unique_ptr<SSL, void (*)(SSL*)> tls_{nullptr, SSL_free};
 };
 
-Http::Http(Route route) : stream_(std::make_unique<Stream>(route)), host_(route.endpoint.text()) {}
+Http::Http(const Route& route)
+    : stream_(std::make_unique<Stream>(route)), host_(route.endpoint.text()) {}
 
 Http::~Http() = default;
 

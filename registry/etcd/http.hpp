@@ -52,7 +52,7 @@ class Http : Immovable {
     std::string body;
   };
 
-  explicit Http(Route route);
+  explicit Http(const Route& route);
   ~Http();
 
   /// `headers` are whole lines. With `streamed`, this returns after the body's first line.
