@@ -140,15 +140,15 @@ class ShareReader::Negotiation {
       const Edition held = *wanted_.held;
       editions.insert(std::ranges::lower_bound(editions, held, std::greater{}), held);
     }
-    for (const Edition& edition : editions) {
-      if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) continue;
-      if (edition.run == raised_.run && edition.version < raised_.version) continue;
-      if (edition != wanted_.held && !lease_neighbours(edition)) continue;
-      vote_ = {edition.run, edition.version, true};
-      completed_at_ = edition.completed_at;
-      return true;
-    }
-    return false;
+    const auto chosen = std::ranges::find_if(editions, [&](const Edition& edition) {
+      if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) return false;
+      if (edition.run == raised_.run && edition.version < raised_.version) return false;
+      return edition == wanted_.held || lease_neighbours(edition);
+    });
+    if (chosen == editions.end()) return false;
+    vote_ = {chosen->run, chosen->version, true};
+    completed_at_ = chosen->completed_at;
+    return true;
   }
 
   bool lease_neighbours(const Edition& edition) {
