@@ -25,6 +25,12 @@ std::string checksum_of(std::string_view bytes) {
 
 }  // namespace
 
+std::string wrap_descriptor(ByteSpan body) {
+  std::string bytes(kMagic);
+  bytes.append(body.begin(), body.end());
+  return bytes + checksum_of(bytes);
+}
+
 std::string encode_descriptor(const Descriptor& descriptor) {
   const Bytes body = net::encode(messages::DescriptorT{.owner = descriptor.owner.id,
                                                        .address = descriptor.owner.address,
@@ -37,9 +43,7 @@ std::string encode_descriptor(const Descriptor& descriptor) {
                                                        .word_offset = descriptor.word_offset,
                                                        .writable = descriptor.writable,
                                                        .on_gpu = descriptor.on_gpu});
-  std::string bytes(kMagic);
-  bytes.append(body.begin(), body.end());
-  return bytes + checksum_of(bytes);
+  return wrap_descriptor(body);
 }
 
 Descriptor parse_descriptor(std::string_view bytes) {

@@ -24,6 +24,8 @@ struct Descriptor {
   bool on_gpu = false;
 };
 
+/// An encoded messages::Descriptor, between the magic and the checksum.
+std::string wrap_descriptor(ByteSpan body);
 std::string encode_descriptor(const Descriptor& descriptor);
 /// Takes any bytes. Throws InvalidArgument unless they are a whole, undamaged descriptor.
 Descriptor parse_descriptor(std::string_view bytes);

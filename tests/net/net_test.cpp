@@ -62,15 +62,6 @@ TEST(Authenticator, AProofIsGoodForOneExchangeOnly) {
   EXPECT_EQ(later.refusal()->code(), ErrorCode::AuthFailed);
 }
 
-TEST(Authenticator, RefusesAnUnknownProtocolVersion) {
-  Bytes greeting = Authenticator(Role::Acceptor, "secret").greeting();
-  greeting[4] = greeting[6] = 9;
-  Authenticator dialer(Role::Dialer, "secret");
-  EXPECT_TRUE(dialer.receive(greeting).empty());
-  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"versions 9 to 9"},
-                         [&] { throw Error(*dialer.refusal()); }));
-}
-
 /// Echoes Transact, and never answers Pack.
 class Echo final : public Session {
  public:
@@ -186,6 +177,40 @@ class RawPeer {
  private:
   FileDescriptor socket_;
 };
+
+Bytes greeting_of_versions(std::uint8_t lowest, std::uint8_t highest) {
+  Bytes greeting = Authenticator(Role::Dialer, "secret").greeting();
+  greeting[4] = lowest;
+  greeting[6] = highest;
+  return greeting;
+}
+
+TEST(ProtocolVersions, AClientSaysWhichAnUnknownPeerSpeaks) {
+  const FileDescriptor listening(::socket(AF_INET, SOCK_STREAM, 0));
+  const SocketAddress any_port = resolve({"127.0.0.1"}).front();
+  ASSERT_EQ(::bind(listening.get(), any_port.get(), any_port.length), 0);
+  ASSERT_EQ(::listen(listening.get(), 1), 0);
+  const std::string address = SocketAddress::of_socket(listening.get()).numeric().text();
+  const auto later_release = std::async(std::launch::async, [&] {
+    FileDescriptor socket(::accept(listening.get(), nullptr, nullptr));
+    const Bytes greeting = greeting_of_versions(8, 9);
+    ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
+    return socket;
+  });
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported,
+                         {address, "versions 8 to 9", "this release 1 to 1", "upgrade"},
+                         [&] { Client(address, {{.token = "secret"}}); }));
+}
+
+TEST_F(Connections, AnUnknownVersionLearnsOursAndIsDropped) {
+  const RawPeer later_release(listener->address());
+  later_release.send(greeting_of_versions(8, 9));
+  const Bytes answer = later_release.receive(41);
+  ASSERT_EQ(answer.size(), 40);
+  EXPECT_EQ(Bytes(answer.begin(), answer.begin() + 8), (Bytes{'S', 'H', 'W', 'R', 1, 0, 1, 0}));
+  EXPECT_TRUE(later_release.is_dropped());
+  EXPECT_EQ(sessions, 0);
+}
 
 std::size_t heap_in_use() {
   const struct mallinfo2 heap = ::mallinfo2();
