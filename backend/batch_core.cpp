@@ -80,7 +80,7 @@ const endpoint::PeerAddress& only_peer(const std::vector<BatchCore::Entry>& entr
 
 BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries,
                      bool write, const PrepareOptions& options)
-    : endpoint_(std::move(endpoint)) {
+    : endpoint_(std::move(endpoint)), meter_(write ? endpoint_->writes : endpoint_->reads) {
   const auto start = Clock::now();
   const engine::Call call(endpoint_->gate, options.timeout);
   const endpoint::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
@@ -144,7 +144,7 @@ Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptio
         } catch (const Error& error) {
           throw Error(ErrorCode::Cancelled, error.what());
         }
-        *report = batch->take_turn(options, deadline);
+        *report = batch->carry_out(options, deadline);
       },
       stop);
   if (instant || !self->endpoint_->posts.submit([task] { task->run(); })) task->run();
@@ -153,7 +153,13 @@ Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptio
 
 Report BatchCore::run(const PostOptions& options) {
   const engine::Call call(gate_, options.timeout);
-  return take_turn(options, call.deadline());
+  return carry_out(options, call.deadline());
+}
+
+Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline) {
+  Report report = meter_.calls.measure([&] { return take_turn(options, deadline); });
+  meter_.add(report);
+  return report;
 }
 
 Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline) {

@@ -31,9 +31,11 @@ class BatchCore : Immovable {
 
  private:
   std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
+  Report carry_out(const PostOptions& options, const Deadline& deadline);
   Report take_turn(const PostOptions& options, const Deadline& deadline);
 
   std::shared_ptr<EndpointCore> endpoint_;
+  endpoint::TrafficMeter& meter_;
   std::set<std::shared_ptr<RegionCore>> regions_;
   engine::Gate gate_{"batch"};
   engine::Turnstile turnstile_;

@@ -6,6 +6,19 @@
 #include "backend/delivery.hpp"
 
 namespace shardwire {
+namespace {
+
+MetricList read_out_endpoint(const backend::EndpointCore& core) {
+  MetricList list;
+  core.endpoint.read_out(list);
+  list.calls("prepare", core.prepares);
+  list.calls("notify", core.notifies);
+  core.reads.read_out("read", list);
+  core.writes.read_out("write", list);
+  return list;
+}
+
+}  // namespace
 
 void backend::in_own_words(const std::function<void()>& call) {
   try {
@@ -98,7 +111,8 @@ Batch Endpoint::prepare(const std::vector<RegionCopies>& copies, bool write,
   for (const RegionCopies& entry : copies) {
     entries.push_back({entry.local.core_, entry.remote.descriptor_, entry.copies});
   }
-  return Batch(make_process_bound<backend::BatchCore>(core_, entries, write, options));
+  return Batch(core_->prepares.measure(
+      [&] { return make_process_bound<backend::BatchCore>(core_, entries, write, options); }));
 }
 
 Batch Endpoint::prepare_read(const std::vector<RegionCopies>& copies,
@@ -128,7 +142,9 @@ void Endpoint::notify(const std::string& address, std::string_view message, Seco
                                    core_->endpoint.address().host};
   backend::messages::DeliverT request;
   backend::in_own_words([&] {
-    backend::deliver(core_->endpoint, peer, request, std::string(message), call.deadline());
+    core_->notifies.measure([&] {
+      backend::deliver(core_->endpoint, peer, request, std::string(message), call.deadline());
+    });
   });
 }
 
@@ -146,7 +162,11 @@ std::string Endpoint::address() const {
 }
 
 Counters Endpoint::counters() const {
-  return core_->endpoint.counters();
+  return read_out_endpoint(*core_).counters();
+}
+
+Metrics Endpoint::metrics(const Labels& labels) const {
+  return read_out_endpoint(*core_).labelled("endpoint", core_->endpoint.address().id, labels);
 }
 
 void Endpoint::close() {

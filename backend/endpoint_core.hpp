@@ -5,6 +5,7 @@
 #include <stop_token>
 
 #include "backend/inbox.hpp"
+#include "endpoint/traffic_meter.hpp"
 #include "engine/call.hpp"
 
 namespace shardwire::backend {
@@ -39,6 +40,10 @@ class EndpointCore : Immovable {
   std::stop_source closing;  ///< Regions and batches follow it.
   endpoint::Endpoint endpoint;
   Inbox inbox;
+  CallMeter prepares;
+  CallMeter notifies;
+  endpoint::TrafficMeter reads;
+  endpoint::TrafficMeter writes;
   ThreadPool posts{"shardwire-post", 64};
 
  private:

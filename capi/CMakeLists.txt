@@ -1,1 +1,1 @@
-shardwire_module(capi SOURCES boundary.cpp endpoint.cpp keys.cpp USES shardwire_backend)
+shardwire_module(capi SOURCES boundary.cpp endpoint.cpp keys.cpp monitoring.cpp USES shardwire_backend)

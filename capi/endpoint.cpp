@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "capi/boundary.hpp"
+#include "capi/monitoring.hpp"
 
 struct shardwire_endpoint {
   shardwire::Endpoint object;
@@ -93,6 +94,13 @@ shardwire_status shardwire_endpoint_create(const shardwire_options* options,
 
 const char* shardwire_endpoint_address(const shardwire_endpoint* endpoint) {
   return endpoint != nullptr ? endpoint->address.c_str() : "";
+}
+
+shardwire_status shardwire_endpoint_metrics(const shardwire_endpoint* endpoint,
+                                            const char* const* labels, shardwire_metrics* metrics) {
+  return add_metrics(metrics, labels, [&](const Labels& given) {
+    return required(endpoint, "endpoint").object.metrics(given);
+  });
 }
 
 void shardwire_endpoint_close(shardwire_endpoint* endpoint) {

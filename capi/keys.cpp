@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "capi/boundary.hpp"
+#include "capi/monitoring.hpp"
 #include "core/limits.hpp"
 #include "shardwire/client.hpp"
 #include "shardwire/registry.hpp"
@@ -97,6 +98,13 @@ const char* shardwire_registry_address(const shardwire_registry* registry) {
   return registry != nullptr ? registry->address.c_str() : "";
 }
 
+shardwire_status shardwire_registry_metrics(const shardwire_registry* registry,
+                                            const char* const* labels, shardwire_metrics* metrics) {
+  return add_metrics(metrics, labels, [&](const Labels& given) {
+    return required(registry, "registry").object.metrics(given);
+  });
+}
+
 void shardwire_registry_destroy(shardwire_registry* registry) {
   destroy(registry);
 }
@@ -126,6 +134,13 @@ shardwire_status shardwire_put_bytes(shardwire_volume* volume, const char* key, 
     const auto value = array_of(static_cast<const std::byte*>(data), size, "data");
     required(volume, "volume")
         .object.put_bytes(required_text(key, "key"), value, put_options(options));
+  });
+}
+
+shardwire_status shardwire_volume_metrics(const shardwire_volume* volume, const char* const* labels,
+                                          shardwire_metrics* metrics) {
+  return add_metrics(metrics, labels, [&](const Labels& given) {
+    return required(volume, "volume").object.metrics(given);
   });
 }
 
@@ -196,6 +211,13 @@ shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
     const bool deleted =
         reader.delete_key(required_text(key, "key"), timeout_of(read_struct(options)));
     if (existed != nullptr) *existed = deleted;
+  });
+}
+
+shardwire_status shardwire_client_metrics(const shardwire_client* client, const char* const* labels,
+                                          shardwire_metrics* metrics) {
+  return add_metrics(metrics, labels, [&](const Labels& given) {
+    return required(client, "client").object.metrics(given);
   });
 }
 

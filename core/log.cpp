@@ -1,5 +1,7 @@
 #include "core/log.hpp"
 
+#include <pthread.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -13,13 +15,16 @@ namespace shardwire {
 namespace {
 
 struct Sink {
-  std::mutex mutex;
-  std::shared_ptr<LogHandler> handler;
+  std::mutex mutex;  ///< Held while the handler runs.
+  std::unique_ptr<LogHandler> handler;
 };
 
 Sink& sink() {
   // Never destroyed: threads of objects with static lifetime may log during exit.
   static auto* const instance = new Sink;
+  // A forked child may have copied the mutex from a thread that it does not have.
+  [[maybe_unused]] static const int fork_handler =
+      ::pthread_atfork(nullptr, nullptr, [] { std::construct_at(&instance->mutex); });
   return *instance;
 }
 
@@ -33,17 +38,19 @@ bool asked_for_on_stderr(LogLevel level) {
 }  // namespace
 
 void set_log_handler(LogHandler handler) {
-  auto replacement = handler ? std::make_shared<LogHandler>(std::move(handler)) : nullptr;
+  auto replacement = handler ? std::make_unique<LogHandler>(std::move(handler)) : nullptr;
   const std::lock_guard lock(sink().mutex);
   sink().handler.swap(replacement);
 }
 
 void log(LogLevel level, std::string_view message) {
-  std::unique_lock lock(sink().mutex);
-  const auto handler = sink().handler;
-  lock.unlock();
-  if (handler) {
-    (*handler)(level, message);
+  const std::lock_guard lock(sink().mutex);
+  if (sink().handler) {
+    try {
+      (*sink().handler)(level, message);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // Destructors log too, and there is nowhere else to tell of this.
+    }
   } else if (asked_for_on_stderr(level)) {
     static_cast<void>(std::fputs(fmt::format("shardwire: {}\n", message).c_str(), stderr));
   }

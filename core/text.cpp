@@ -21,6 +21,10 @@ std::string format_bytes(std::uint64_t bytes) {
   return fmt::format("{:.2f} {}", value, kUnits.at(unit));
 }
 
+std::string format_id(std::uint64_t id) {
+  return fmt::format("{:016x}", id);
+}
+
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t most) {
   std::string text;

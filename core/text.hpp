@@ -13,6 +13,8 @@ namespace shardwire {
 std::string format_shape(const Shape& shape);
 /// "512 B", "1.50 MiB".
 std::string format_bytes(std::uint64_t bytes);
+/// 16 hex digits.
+std::string format_id(std::uint64_t id);
 /// Joins the first `most` items, and says how many more there are.
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t most = SIZE_MAX);

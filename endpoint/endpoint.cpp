@@ -76,19 +76,24 @@ Arena& Endpoint::volume_memory(Device device) {
       .first->second;
 }
 
-Counters Endpoint::counters() const {
+void Endpoint::read_out(MetricList& list) const {
   const std::lock_guard lock(mutex_);
   std::int64_t volume_bytes = 0;
   for (const auto& [device, arena] : volume_memory_) volume_bytes += arena.reserved_bytes();
-  return {
-      {"connections_accepted", listener_ ? listener_->accepted() : 0},
-      {"control_messages", transports_->control_messages},
-      {"peers", std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); })},
-      {"regions_published", transports_->published->size()},
-      {"regions_registered", transports_->regions_registered},
-      {"staging_bytes", staging_.reserved_bytes() + packer_->reserved_bytes()},
-      {"volume_memory_bytes", volume_bytes},
-  };
+  list.counter("connections_accepted", "Connections that peers have made.",
+               listener_ ? listener_->accepted() : 0);
+  list.counter("control_messages", "Control messages sent to peers.",
+               transports_->control_messages);
+  list.gauge("peers", "Peers that it has dialled and not lost.",
+             std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); }));
+  list.gauge("regions_published", "Memory regions that peers may read.",
+             transports_->published->size());
+  list.counter("regions_registered", "Memory regions that were registered.",
+               transports_->regions_registered);
+  list.gauge("staging_bytes", "Memory reserved for staging.",
+             staging_.reserved_bytes() + packer_->reserved_bytes());
+  list.gauge("volume_memory_bytes", "Memory reserved for copies and `empty` tensors.",
+             volume_bytes);
 }
 
 void Endpoint::close() {

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/meters.hpp"
 #include "endpoint/arena.hpp"
 #include "endpoint/gpu_regions.hpp"
 #include "endpoint/peer.hpp"
@@ -44,7 +45,7 @@ class Endpoint : Immovable {
   Arena& scratch() { return scratch_; }
   StagingPool& staging() { return staging_; }
 
-  [[nodiscard]] Counters counters() const;
+  void read_out(MetricList& list) const;
   /// Ends all connections and threads. No Transfer may be running.
   void close();
 

@@ -1,26 +1,11 @@
 #include "engine/catalog.hpp"
 
-#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "engine/names.hpp"
 
 namespace shardwire::engine {
-namespace {
-
-/// Records by the key or share name that they belong to.
-using Groups = std::map<std::string, registry::RangeResult>;
-
-void add_to_groups(Groups& groups, registry::RangeResult& range) {
-  for (registry::Record& record : range.records) {
-    registry::RangeResult& group = groups[names::name_in(record.key)];
-    group.records.push_back(std::move(record));
-    ++group.count;
-  }
-}
-
-}  // namespace
 
 ShareViewPtr Lookup::share_of(const std::string& key) const {
   if (shares.empty()) return nullptr;
@@ -91,34 +76,6 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
   for (const std::string& name : share_names) known_shares_.erase(name);
   known_shares_.insert(lookup.shares.begin(), lookup.shares.end());
   return lookup;
-}
-
-std::vector<KeyInfo> Catalog::list(const std::string& prefix, const Deadline& deadline) {
-  if (!prefix.empty()) names::check(prefix, "prefix");
-  std::vector<registry::Range> reads = {{names::puts_starting(prefix)},
-                                        {names::shares_starting(prefix)}};
-  for (const std::string& name : names::ancestors(prefix)) reads.push_back({names::share(name)});
-  registry::Result result = directory_->transact({.reads = std::move(reads)}, deadline);
-  Groups puts;
-  Groups shares;
-  for (std::size_t i = 0; i < result.ranges.size(); ++i) {
-    add_to_groups(i == 0 ? puts : shares, result.ranges[i]);
-  }
-
-  std::vector<KeyInfo> listed;
-  for (const auto& [key, group] : puts) {
-    listed.push_back(describe(key, locate_put(key, read_puts(group.records))));
-  }
-  for (const auto& [name, group] : shares) {
-    const ShareView view = ShareView(name).updated(result, group).value();
-    for (const std::string& key : view.run().keys()) {
-      const std::string full_key = (name + '/').append(key);
-      if (full_key.starts_with(prefix))
-        listed.push_back(describe(full_key, view.run().locate(key)));
-    }
-  }
-  std::ranges::sort(listed, {}, &KeyInfo::key);
-  return listed;
 }
 
 }  // namespace shardwire::engine

@@ -35,7 +35,6 @@ class Catalog {
 
   Lookup find(std::span<const std::string> keys, const Deadline& deadline);
   ShareViewPtr find_share(const std::string& name, const Deadline& deadline);
-  std::vector<KeyInfo> list(const std::string& prefix, const Deadline& deadline);
 
  private:
   Lookup read(const std::vector<std::string>& keys, const std::vector<std::string>& share_names,

@@ -1,12 +1,16 @@
 #include "shardwire/client.hpp"
 
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <utility>
 
 #include "core/mailbox.hpp"
 #include "engine/fetch.hpp"
+#include "engine/listing.hpp"
 #include "engine/names.hpp"
 #include "engine/subscriber.hpp"
+#include "engine/survey.hpp"
 
 namespace shardwire {
 namespace {
@@ -33,6 +37,19 @@ auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Re
        pick](const Deadline& deadline) {
         return pick(engine::fetch(*client, requests, options, deadline));
       });
+}
+
+MetricList read_out_client(const engine::ClientCore& client) {
+  MetricList list;
+  client.endpoint.read_out(list);
+  client.directory->read_out(list);
+  list.counter("failovers", "Sources that a replica took over from mid-read.", client.failovers);
+  list.counter("plans_built", "Read plans that were built.", client.plans_built);
+  client.get_meter.read_out("get", list);
+  client.pull_meter.read_out("pull", list);
+  list.histogram("lease_wait_seconds", "How long a read waited for volumes to grant its leases.",
+                 client.lease_wait);
+  return list;
 }
 
 }  // namespace
@@ -125,7 +142,12 @@ std::size_t Client::num_keys(Seconds timeout) {
 
 std::vector<KeyInfo> Client::list(const std::string& prefix, Seconds timeout) {
   const Call call(core_->gate, timeout);
-  return core_->catalog.list(prefix, call.deadline());
+  return engine::Listing(*core_->directory, prefix, {}, call.deadline()).keys();
+}
+
+Survey Client::survey(const std::string& prefix, const SurveyOptions& options) {
+  const Call call(core_->gate, options.timeout);
+  return engine::survey(*core_->directory, prefix, options.keys, call.deadline());
 }
 
 bool Client::delete_key(const std::string& key, Seconds timeout) {
@@ -168,11 +190,17 @@ Subscription Client::subscribe(const std::string& name, PartsProvider parts,
 }
 
 Counters Client::counters() const {
-  Counters counters = core_->endpoint.counters();
-  counters["failovers"] = core_->failovers;
-  counters["plans_built"] = core_->plans_built;
-  counters["registry_requests"] = core_->directory->requests();
-  return counters;
+  return read_out_client(*core_).counters();
+}
+
+Metrics Client::metrics(const Labels& labels) const {
+  const std::uint64_t id = core_->endpoint.address().id;
+  Metrics metrics = read_out_client(*core_).labelled("client", id, labels);
+  if (const auto relay = core_->started_relay_volume()) {
+    std::ranges::move(relay->read_out().labelled("reshare", id, labels),
+                      std::back_inserter(metrics));
+  }
+  return metrics;
 }
 
 void Client::close() {

@@ -10,6 +10,7 @@
 #include "endpoint/endpoint.hpp"
 #include "engine/call.hpp"
 #include "engine/catalog.hpp"
+#include "engine/read_meter.hpp"
 #include "engine/suspects.hpp"
 #include "engine/task.hpp"
 #include "engine/volume_core.hpp"
@@ -51,6 +52,12 @@ class ClientCore : Immovable {
     return relay_volume_;
   }
 
+  /// The same, or none if it has not started.
+  std::shared_ptr<const VolumeCore> started_relay_volume() {
+    const std::lock_guard lock(mutex_);
+    return relay_volume_;
+  }
+
   /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
   template <class Body>
   static auto start(ThreadPool& pool, std::shared_ptr<void> owner,
@@ -75,6 +82,9 @@ class ClientCore : Immovable {
   Suspects suspects;
   std::atomic<std::uint64_t> plans_built = 0;
   std::atomic<std::uint64_t> failovers = 0;
+  ReadMeter get_meter;
+  ReadMeter pull_meter;
+  Histogram lease_wait;
 
   ThreadPool fetches{"shardwire-call", 64};
   /// A pull may wait for hours, so none queues behind another.

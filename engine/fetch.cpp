@@ -170,7 +170,10 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
 Fetched fetch(ClientCore& client, const std::vector<Request>& requests, const ReadOptions& options,
               const Deadline& deadline) {
   try {
-    return fetch_unnamed(client, requests, options, deadline);
+    Fetched fetched = client.get_meter.traffic.calls.measure(
+        [&] { return fetch_unnamed(client, requests, options, deadline); });
+    client.get_meter.add(fetched.report);
+    return fetched;
   } catch (const Error& error) {
     // Errors about a key name it already; those about a peer do not.
     const ErrorCode code = error.code();

@@ -9,6 +9,20 @@
 #include "engine/replies.hpp"
 
 namespace shardwire::engine {
+namespace {
+
+/// Adds its lifetime to a total.
+class Stopwatch : Immovable {
+ public:
+  explicit Stopwatch(Clock::duration& total) : total_(total) {}
+  ~Stopwatch() { total_ += Clock::now() - start_; }
+
+ private:
+  Clock::duration& total_;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace
 
 Lease::Lease(endpoint::Endpoint& endpoint, const ReadPlan::Supplier& supplier)
     : endpoint_(endpoint),
@@ -83,12 +97,17 @@ void Lease::check_generation() const {
        peer_->address().address);
 }
 
+LeaseSet::~LeaseSet() {
+  if (waited_ > Clock::duration::zero()) client_.lease_wait.observe(waited_);
+}
+
 Lease& LeaseSet::at(const ReadPlan::Supplier& supplier) {
   return leases_.try_emplace(supplier.id(), client_.endpoint, supplier).first->second;
 }
 
 void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
                    const Deadline& deadline) {
+  const Stopwatch stopwatch(waited_);
   // The leases that the plan still needs are kept, so that asking again leaves no gap.
   std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
   const Replies<Lease*> replies;
@@ -144,6 +163,7 @@ std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_
 }
 
 void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
+  const Stopwatch stopwatch(waited_);
   const Replies<std::size_t> replies;
   std::size_t waiting = 0;
   for (const auto& [supplier, lease] : leases_) {

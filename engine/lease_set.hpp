@@ -58,6 +58,7 @@ class Lease : Immovable {
 class LeaseSet : Immovable {
  public:
   explicit LeaseSet(ClientCore& client) : client_(client) {}
+  ~LeaseSet();
 
   // These keep only the plan's leases. A volume that is lost, or silent for `answer_limit`, becomes
   // a suspect, and they throw PeerLost or Timeout.
@@ -85,6 +86,7 @@ class LeaseSet : Immovable {
 
   ClientCore& client_;
   std::map<SupplierId, Lease> leases_;
+  Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
 };
 
 }  // namespace shardwire::engine

@@ -295,12 +295,13 @@ void LeaseTable::forget(Reader reader) {
   }
 }
 
-Counters LeaseTable::counters() const {
+void LeaseTable::read_out(MetricList& list) const {
   const std::lock_guard lock(mutex_);
-  return {{"leases", leases_.size()},
-          {"leases_granted", last_generation_},
-          {"leases_revoked", revoked_},
-          {"publications", offered_.size()}};
+  list.gauge("leases", "Leases and reservations that readers hold.", leases_.size());
+  list.counter("leases_granted", "Leases that were granted.", last_generation_);
+  list.counter("leases_revoked", "Leases that outlasted the patience.", revoked_);
+  list.gauge("publications", "Shards that were put, and versions of shares, on offer.",
+             offered_.size());
 }
 
 }  // namespace shardwire::engine

@@ -70,7 +70,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void release(Reader reader, std::span<const std::uint64_t> leases);
   void forget(Reader reader);
 
-  [[nodiscard]] Counters counters() const;
+  void read_out(MetricList& list) const;
 
  private:
   struct Retirement;

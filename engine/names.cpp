@@ -1,20 +1,25 @@
 #include "engine/names.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "core/limits.hpp"
+#include "core/text.hpp"
 
 namespace shardwire::engine::names {
 namespace {
 
-std::string closed(std::string_view table, std::string_view name) {
-  return fmt::format("{}/{}{}", table, name, '\0');
-}
-
-std::string hex(std::uint64_t number) {
-  return fmt::format("{:016x}", number);
-}
+constexpr std::size_t kIdLetters = 16;
 
 }  // namespace
+
+std::string starting(Table table, std::string_view prefix) {
+  return fmt::format("{}/{}", static_cast<char>(table), prefix);
+}
+
+std::string of(Table table, std::string_view name) {
+  return starting(table, name) + '\0';
+}
 
 void check(std::string_view name, std::string_view what) {
   if (name.empty()) invalid("a {} cannot be empty", what);
@@ -39,15 +44,15 @@ std::string name_in(std::string_view record_key) {
 }
 
 std::string puts_starting(std::string_view prefix) {
-  return fmt::format("k/{}", prefix);
+  return starting(Table::Puts, prefix);
 }
 
 std::string puts_of(std::string_view key) {
-  return closed("k", key);
+  return of(Table::Puts, key);
 }
 
 std::string put(std::string_view key, std::uint64_t publication) {
-  return puts_of(key) + hex(publication);
+  return puts_of(key) + format_id(publication);
 }
 
 std::uint64_t publication_in(const std::string& record_key) {
@@ -55,11 +60,11 @@ std::uint64_t publication_in(const std::string& record_key) {
 }
 
 std::string shares_starting(std::string_view prefix) {
-  return fmt::format("s/{}", prefix);
+  return starting(Table::Shares, prefix);
 }
 
 std::string share(std::string_view name) {
-  return closed("s", name);
+  return of(Table::Shares, name);
 }
 
 std::string completed(std::string_view name) {
@@ -71,7 +76,7 @@ std::string members(std::string_view name) {
 }
 
 std::string run(std::string_view name, std::uint64_t run) {
-  return members(name) + hex(run) + '/';
+  return members(name) + format_id(run) + '/';
 }
 
 std::string manifests(std::string_view name, std::uint64_t run) {
@@ -79,7 +84,7 @@ std::string manifests(std::string_view name, std::uint64_t run) {
 }
 
 std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member) {
-  return manifests(name, run) + hex(member);
+  return manifests(name, run) + format_id(member);
 }
 
 std::string states(std::string_view name, std::uint64_t run) {
@@ -87,7 +92,7 @@ std::string states(std::string_view name, std::uint64_t run) {
 }
 
 std::string state(std::string_view name, std::uint64_t run, std::uint64_t member) {
-  return states(name, run) + hex(member);
+  return states(name, run) + format_id(member);
 }
 
 ShareRecord kind_of(std::string_view record_key) {
@@ -101,11 +106,11 @@ ShareRecord kind_of(std::string_view record_key) {
 }
 
 std::string newest_run(std::string_view name) {
-  return closed("r", name);
+  return of(Table::Rosters, name);
 }
 
 std::string run_size(std::string_view name, std::uint64_t run) {
-  return newest_run(name) + "n/" + hex(run);
+  return newest_run(name) + "n/" + format_id(run);
 }
 
 std::string claims(std::string_view name) {
@@ -113,31 +118,48 @@ std::string claims(std::string_view name) {
 }
 
 std::string claim(std::string_view name, std::int64_t rank) {
-  return claims(name) + hex(rank);
+  return claims(name) + format_id(rank);
 }
 
 std::string relays(std::string_view name) {
-  return closed("f", name) + "s/";
+  return of(Table::Relays, name) + "s/";
 }
 
 std::string relay(std::string_view name, std::uint64_t reader) {
-  return relays(name) + hex(reader);
+  return relays(name) + format_id(reader);
 }
 
 std::string relay_manifest(std::string_view name, std::uint64_t manifest) {
-  return closed("f", name) + "m/" + hex(manifest);
+  return of(Table::Relays, name) + "m/" + format_id(manifest);
 }
 
 std::string pulls(std::string_view name) {
-  return closed("p", name);
+  return of(Table::Pulls, name);
 }
 
 std::string pulls(std::string_view name, std::uint64_t run) {
-  return pulls(name) + hex(run) + '/';
+  return pulls(name) + format_id(run) + '/';
 }
 
 std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader) {
-  return pulls(name, run) + hex(reader);
+  return pulls(name, run) + format_id(reader);
+}
+
+std::string reader(std::string_view name, std::uint64_t reader) {
+  return of(Table::Readers, name) + format_id(reader);
+}
+
+std::string volume(std::uint64_t volume) {
+  return starting(Table::Volumes, format_id(volume));
+}
+
+std::string run_in_pull(std::string_view record_key) {
+  return std::string(record_key.substr(record_key.find('\0') + 1, kIdLetters));
+}
+
+std::string reader_in(std::string_view record_key) {
+  return std::string(
+      record_key.substr(record_key.size() - std::min(record_key.size(), kIdLetters)));
 }
 
 }  // namespace shardwire::engine::names

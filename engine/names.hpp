@@ -17,8 +17,24 @@
 ///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
 ///   f/NAME\0s/READER       Relay: what a subscription that reshares offers
 ///   f/NAME\0m/MANIFEST     its Manifest
+///   w/NAME\0READER         Process of a subscription that is open
+///   v/VOLUME               Process of a volume
 ///   ~/k/KEY\0              the directory's note that the key was deleted
 namespace shardwire::engine::names {
+
+enum class Table : char {
+  Puts = 'k',
+  Shares = 's',
+  Rosters = 'r',
+  Pulls = 'p',
+  Relays = 'f',
+  Readers = 'w',
+  Volumes = 'v',
+};
+
+/// A table's records of all names that start with `prefix`, and those of one name.
+std::string starting(Table table, std::string_view prefix);
+std::string of(Table table, std::string_view name);
 
 /// Refuses a key or share name that is empty, too long, or holds a NUL.
 void check(std::string_view name, std::string_view what);
@@ -60,5 +76,11 @@ std::string relay_manifest(std::string_view name, std::uint64_t manifest);
 std::string pulls(std::string_view name);
 std::string pulls(std::string_view name, std::uint64_t run);
 std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader);
+
+std::string reader(std::string_view name, std::uint64_t reader);
+std::string volume(std::uint64_t volume);
+/// Ids in the key of a `pulled` record, as text. The reader's also ends a `relay` and a `reader`.
+std::string run_in_pull(std::string_view record_key);
+std::string reader_in(std::string_view record_key);
 
 }  // namespace shardwire::engine::names

@@ -83,6 +83,8 @@ void Publisher::withdraw(Buffer& buffer) {
 }
 
 void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
+  std::optional<Timing> timing;
+  if (buffer.version) timing.emplace(volume_->reader_wait);
   withdraw(buffer);
   buffer.released.wait(deadline, "waiting for readers");
 }

@@ -21,6 +21,7 @@ class Publisher : Immovable {
             PartsProvider provider, ShareOptions options);
   ~Publisher();
 
+  [[nodiscard]] VolumeCore& volume() const { return *volume_; }
   void publish(std::uint64_t version, const CudaStreams& streams);
   void retract();
   void check_version(std::uint64_t version) const;

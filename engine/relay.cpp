@@ -43,12 +43,12 @@ std::uint64_t layout_of(const Manifest& manifest) {
 
 }  // namespace
 
-Relay::Relay(ClientCore& client, std::string name, Seconds patience)
+Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience)
     : client_(client),
       volume_(client.relay_volume()),
       name_(std::move(name)),
       patience_(checked_duration(patience, "patience")),
-      id_(random_id()),
+      id_(reader),
       neighbours_(client, name_) {}
 
 Relay::~Relay() {
@@ -198,6 +198,8 @@ void Relay::withdraw(Clock::duration patience) {
 }
 
 void Relay::retract(const Deadline& deadline) {
+  std::optional<Timing> timing;
+  if (state_.member != 0) timing.emplace(volume_->reader_wait);
   withdraw(patience_);
   released_.wait(deadline, "waiting for the workers that read the last version from this one");
 }

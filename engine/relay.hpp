@@ -15,7 +15,7 @@ namespace shardwire::engine {
 /// their keys, and serves each wave to other subscriptions once it is proven.
 class Relay : Immovable {
  public:
-  Relay(ClientCore& client, std::string name, Seconds patience);
+  Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience);
   ~Relay();
 
   [[nodiscard]] Neighbours& neighbours() { return neighbours_; }

@@ -48,11 +48,11 @@ void check_name_is_free(registry::Directory& directory, const std::string& name,
   }
 }
 
-void join_named_run(registry::Directory& directory, const std::string& name,
+void join_named_run(registry::Directory& directory, const std::string& name, const std::string& run,
                     const record::MemberT& state, const Deadline& deadline) {
   // The first member sets the size of the run.
   const std::string size_key = names::run_size(name, state.run);
-  const record::RunSizeT mine{.run = state.run, .world_size = state.world_size};
+  const record::RunSizeT mine{.run = state.run, .world_size = state.world_size, .name = run};
   registry::Result result = directory.transact(
       {.conditions = {{size_key, false}},
        .writes = {{size_key, net::encode(mine), true}, state_record(name, state)},
@@ -126,7 +126,7 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
     while (!try_claim(directory, name, state, deadline)) deadline.check("claiming a rank");
   } else {
     state.run = run_named(options.run);
-    join_named_run(directory, name, state, deadline);
+    join_named_run(directory, name, options.run, state, deadline);
   }
   // Should this run be superseded, its own members will tell a registry that has forgotten.
   directory.follow(names::completed(name));

@@ -146,6 +146,15 @@ ShareView ShareView::without_departed(registry::Directory& directory,
   return view;
 }
 
+std::vector<Member> ShareView::members() const {
+  std::vector<Member> members;
+  for (const auto& [member, state] : states_) {
+    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
+    members.push_back({state, manifest != manifests_.end() ? manifest->second : nullptr});
+  }
+  return members;
+}
+
 void ShareView::choose_run() {
   std::map<std::uint64_t, Run> runs;
   for (const auto& [member, state] : states_) {

@@ -55,6 +55,8 @@ class ShareView {
                                            const Deadline& deadline) const;
 
   [[nodiscard]] bool empty() const { return states_.empty(); }
+  /// Those of all runs. One that has yet to publish may have no manifest.
+  [[nodiscard]] std::vector<Member> members() const;
   /// The last run to complete; failing that the one that published last, which is incomplete.
   [[nodiscard]] const Run& run() const { return run_; }
   /// The revision by which the last run to complete did so, even if it has gone.

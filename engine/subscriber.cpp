@@ -36,7 +36,9 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
   const Call call(client_->gate, kDefaultTimeout);
   names::check(name_, "share name");
   bind(std::move(parts));
-  if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, options_.patience);
+  if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
+  presence_.emplace(client_->directory, name_, id_, client_->endpoint.address().id,
+                    relay_ ? client_->relay_volume()->endpoint.address().address : "");
 }
 
 std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
@@ -66,7 +68,10 @@ void Subscriber::bind(std::vector<Part> parts) {
 
 Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
   try {
-    return pull_unnamed(options, deadline);
+    ReadMeter& meter = client_->pull_meter;
+    Report report = meter.traffic.calls.measure([&] { return pull_unnamed(options, deadline); });
+    meter.add(report);
+    return report;
   } catch (const Error& error) {
     throw in_context(fmt::format("cannot pull '{}'", name_), error);
   }
@@ -168,6 +173,7 @@ void Subscriber::retract() {
 
 void Subscriber::close() {
   if (!gate_.close()) return;
+  presence_.reset();
   relay_.reset();
   reader_.reset();
   parts_.clear();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/presence.hpp"
 #include "engine/relay.hpp"
 #include "engine/share_reader.hpp"
 
@@ -44,6 +45,7 @@ class Subscriber : Immovable {
   std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
   std::unique_ptr<Relay> relay_;  ///< If it reshares.
+  std::optional<ReaderPresence> presence_;
 
   mutable std::mutex mutex_;
   std::optional<std::uint64_t> version_;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/tensor.hpp"
+#include "engine/presence.hpp"
 #include "engine/publisher.hpp"
 #include "engine/volume_core.hpp"
 #include "gpu/streams.hpp"
@@ -23,10 +24,21 @@ std::shared_ptr<void> until_gpu_is_idle(const endpoint::Block& block) {
           }};
 }
 
+MetricList read_out_volume(const engine::VolumeCore& volume) {
+  MetricList list = volume.read_out();
+  list.calls("put", volume.puts);
+  list.calls("publish", volume.publishes);
+  list.calls("retract", volume.retracts);
+  list.calls("wait_pulled", volume.waits_for_pulls);
+  return list;
+}
+
 }  // namespace
 
 Volume::Volume(const std::string& registry, const VolumeOptions& options)
-    : core_(make_process_bound<engine::VolumeCore>(registry, options)) {}
+    : core_(make_process_bound<engine::VolumeCore>(registry, options)) {
+  engine::announce_volume(*core_->directory, core_->endpoint.address());
+}
 
 void Volume::put(const std::string& key, const TensorView& tensor, const PutOptions& options) {
   put(Part{key, tensor}, options);
@@ -44,7 +56,7 @@ void Volume::put_batch(const std::vector<Part>& parts, const PutOptions& options
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a source is only read.
     all.push_back({key, {const_cast<std::byte*>(value.data()), DType::UInt8, {std::ssize(value)}}});
   }
-  core_->keys.put(all, values.size(), options, call.deadline());
+  core_->puts.measure([&] { core_->keys.put(all, values.size(), options, call.deadline()); });
 }
 
 void Volume::put_bytes(const std::string& key, std::span<const std::byte> value,
@@ -79,10 +91,11 @@ std::string Volume::address() const {
 }
 
 Counters Volume::counters() const {
-  Counters counters = core_->endpoint.counters();
-  counters.merge(core_->leases->counters());
-  counters["registry_requests"] = core_->directory->requests();
-  return counters;
+  return read_out_volume(*core_).counters();
+}
+
+Metrics Volume::metrics(const Labels& labels) const {
+  return read_out_volume(*core_).labelled("volume", core_->endpoint.address().id, labels);
 }
 
 void Volume::close() {
@@ -92,11 +105,11 @@ void Volume::close() {
 Share::Share(std::shared_ptr<engine::Publisher> publisher) : publisher_(std::move(publisher)) {}
 
 void Share::publish(std::uint64_t version, const CudaStreams& streams) {
-  publisher_->publish(version, streams);
+  publisher_->volume().publishes.measure([&] { publisher_->publish(version, streams); });
 }
 
 void Share::retract() {
-  publisher_->retract();
+  publisher_->volume().retracts.measure([&] { publisher_->retract(); });
 }
 
 void Share::update(std::uint64_t version, const std::function<void()>& body,
@@ -112,7 +125,7 @@ void Share::check_version(std::uint64_t version) const {
 }
 
 void Share::wait_pulled(std::int64_t readers, Seconds timeout) {
-  publisher_->wait_pulled(readers, timeout);
+  publisher_->volume().waits_for_pulls.measure([&] { publisher_->wait_pulled(readers, timeout); });
 }
 
 std::optional<std::uint64_t> Share::version() const {

@@ -70,6 +70,16 @@ VolumeCore::~VolumeCore() {
   close();
 }
 
+MetricList VolumeCore::read_out() const {
+  MetricList list;
+  endpoint.read_out(list);
+  leases->read_out(list);
+  directory->read_out(list);
+  list.histogram("reader_wait_seconds", "How long a version's readers held up its overwriting.",
+                 reader_wait);
+  return list;
+}
+
 void VolumeCore::close() {
   if (gate.in_forked_child()) return;
   gate.close();

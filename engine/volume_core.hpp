@@ -17,6 +17,7 @@ class VolumeCore : Immovable {
  public:
   VolumeCore(const std::string& registry, const VolumeOptions& options);
   ~VolumeCore();
+  [[nodiscard]] MetricList read_out() const;
   void close();
 
   Gate gate{"volume"};
@@ -25,6 +26,11 @@ class VolumeCore : Immovable {
   net::HostPort listen_address;
   std::shared_ptr<LeaseTable> leases;
   KeyStore keys;
+  CallMeter puts;
+  CallMeter publishes;
+  CallMeter retracts;
+  CallMeter waits_for_pulls;
+  Histogram reader_wait;
 
  private:
   std::once_flag closed_;

@@ -37,13 +37,21 @@ std::shared_ptr<Replies> start(Directory& directory, Transaction transaction) {
 }  // namespace
 
 Result Directory::transact(Transaction transaction, const Deadline& deadline) {
-  auto reply = start(*this, std::move(transaction))->try_pop(deadline);
-  if (!reply) {
-    if (const auto error = trouble()) throw in_context("no registry until the deadline", *error);
-    deadline.fail_timeout("waiting for the registry at " + address());
-  }
-  if (reply->first) throw Error(*reply->first);
-  return std::move(reply->second);
+  return transactions_.measure([&] {
+    auto reply = start(*this, std::move(transaction))->try_pop(deadline);
+    if (!reply) {
+      if (const auto error = trouble()) throw in_context("no registry until the deadline", *error);
+      deadline.fail_timeout("waiting for the registry at " + address());
+    }
+    if (reply->first) throw Error(*reply->first);
+    return std::move(reply->second);
+  });
+}
+
+void Directory::read_out(MetricList& list) const {
+  list.counter("registry_requests", "Requests to the registry, waits included.", requests());
+  list.gauge("registry_away", "1 while the registry cannot be reached.", trouble() ? 1 : 0);
+  list.calls("registry", transactions_);
 }
 
 void Directory::await_change(std::vector<Range> reads, const Result& seen,

@@ -10,6 +10,7 @@
 
 #include "core/bytes.hpp"
 #include "core/deadline.hpp"
+#include "core/meters.hpp"
 #include "shardwire/error.hpp"
 
 namespace shardwire::net {
@@ -102,6 +103,10 @@ class Directory : Immovable {
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
   /// Writers that are away will not bring back the records that they now have under `prefix`.
   void forbid_return(const std::string& prefix, const Deadline& deadline);
+  void read_out(MetricList& list) const;
+
+ private:
+  CallMeter transactions_;
 };
 
 /// Refuses an address that is neither HOST:PORT nor etcd[s]://HOST:PORT[,HOST:PORT][/PREFIX].

@@ -31,7 +31,7 @@ class Server::ClientSession final : public net::Session {
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     if (verb != wire::Verb::Transact) refuse(verb);
-    server_.serve(*this, body, responder);
+    server_.served_.measure([&] { server_.serve(*this, body, responder); });
   }
 
   std::weak_ptr<net::Connection> connection;
@@ -67,6 +67,20 @@ void Server::close() {
     held_.clear();
   }
   listener_->close();
+}
+
+MetricList Server::read_out() {
+  MetricList list;
+  const std::lock_guard lock(mutex_);
+  list.counter("connections_accepted", "Connections that peers have made.", listener_->accepted());
+  list.gauge("records", "Records in the registry.", store_.size());
+  list.counter("reply_bytes", "Bytes in the registry's replies.", reply_bytes_);
+  list.gauge("sessions", "Volumes and clients that are connected.", writers_.size());
+  list.counter("silent_sessions", "Sessions ended for their silence.", silent_dropped_);
+  list.gauge("waiting_requests", "Requests that wait for a change, or for the start to settle.",
+             waiters_.size() + held_.size());
+  list.calls("serve", served_);
+  return list;
 }
 
 void Server::serve(ClientSession& session, const Bytes& body, const net::Responder& responder) {
@@ -153,6 +167,7 @@ void Server::drop_the_silent() {
   roll_call_ = writers_.empty() ? nullptr
                                 : std::make_unique<net::Timer>(*network_.reactor, kRollCallPeriod,
                                                                [this] { drop_the_silent(); });
+  silent_dropped_ += silent.size();
   lock.unlock();
   for (const auto& connection : silent) connection->close();
 }
@@ -217,7 +232,9 @@ void Server::answer(const Request& request, bool committed) {
   Result result = store_.read(request.transaction);
   result.committed = committed;
   try {
-    request.responder.send({encode(result)});
+    Bytes reply = encode(result);
+    reply_bytes_ += reply.size();
+    request.responder.send({std::move(reply)});
   } catch (const Error& too_large) {
     request.responder.fail(too_large);
   }
@@ -230,6 +247,14 @@ Registry::Registry(const RegistryOptions& options)
 
 std::string Registry::address() const {
   return server_->address();
+}
+
+Counters Registry::counters() const {
+  return server_->read_out().counters();
+}
+
+Metrics Registry::metrics(const Labels& labels) const {
+  return server_->read_out().labelled("registry", server_->id(), labels);
 }
 
 void Registry::close() {

@@ -21,6 +21,8 @@ class Server : Immovable {
   ~Server();
 
   [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] std::uint64_t id() const { return store_.epoch(); }
+  [[nodiscard]] MetricList read_out();
   void close();
 
  private:
@@ -70,6 +72,10 @@ class Server : Immovable {
   std::map<std::uint64_t, Request> waiters_;
   /// By a range's key and whether it is a prefix. Thousands of waiters share a few ranges.
   std::map<std::pair<std::string, bool>, std::set<std::uint64_t>> waiters_by_range_;
+
+  CallMeter served_;
+  std::uint64_t reply_bytes_ = 0;
+  std::uint64_t silent_dropped_ = 0;
 
   std::shared_ptr<net::Listener> listener_;
   std::string address_;

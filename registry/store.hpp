@@ -23,6 +23,8 @@ class Store {
   Keys forget(Writer writer);
 
   [[nodiscard]] Result read(const Transaction& transaction) const;
+  [[nodiscard]] std::size_t size() const { return entries_.size(); }
+  [[nodiscard]] std::uint64_t epoch() const { return epoch_; }
   [[nodiscard]] bool has_news(const Transaction& transaction) const;
 
  private:

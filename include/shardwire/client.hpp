@@ -10,8 +10,10 @@
 
 #include "shardwire/export.h"
 #include "shardwire/handle.hpp"
+#include "shardwire/metrics.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/report.hpp"
+#include "shardwire/survey.hpp"
 #include "shardwire/tensor.hpp"
 #include "shardwire/volume.hpp"
 
@@ -59,23 +61,6 @@ struct Value {
 struct Fetched {
   std::vector<Value> values;  ///< In the order of the requests.
   Report report;
-};
-
-struct ShardInfo {
-  std::string volume;  ///< Its address.
-  std::string slice;   ///< For people to read, such as "[0:4, 0:8]".
-  Shape local_shape;
-};
-
-struct KeyInfo {
-  std::string key;
-  ValueKind kind = ValueKind::Tensor;
-  DType dtype = DType::UInt8;
-  Shape shape;
-  TensorProperties properties;
-  std::uint64_t version = 0;
-  std::vector<ShardInfo> shards;
-  std::string missing;  ///< Why the key cannot be read yet. Empty if it can.
 };
 
 /// A blocking collective: takes this rank's numbers and returns those of all ranks, joined.
@@ -153,6 +138,8 @@ class SHARDWIRE_API Client {
   std::size_t num_keys(Seconds timeout = kDefaultTimeout);
   /// Every key that starts with `prefix`, incomplete ones too, in order.
   std::vector<KeyInfo> list(const std::string& prefix = "", Seconds timeout = kDefaultTimeout);
+  /// The models, volumes, readers and keys that `prefix` concerns, from one look-up.
+  Survey survey(const std::string& prefix = "", const SurveyOptions& options = {});
   /// Returns once every owner has dropped the key; false if there was none.
   bool delete_key(const std::string& key, Seconds timeout = kDefaultTimeout);
 
@@ -163,6 +150,7 @@ class SHARDWIRE_API Client {
                          const SubscribeOptions& options = {});
 
   [[nodiscard]] Counters counters() const;
+  [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
   /// Cancels the calls in progress and waits for them.
   void close();
 

@@ -11,6 +11,7 @@
 #include "shardwire/device.hpp"
 #include "shardwire/export.h"
 #include "shardwire/handle.hpp"
+#include "shardwire/metrics.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/report.hpp"
 #include "shardwire/strided_copy.hpp"
@@ -157,6 +158,7 @@ class SHARDWIRE_API Endpoint {
 
   [[nodiscard]] std::string address() const;
   [[nodiscard]] Counters counters() const;
+  [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
   /// Closes its regions and batches too.
   void close();
 

@@ -10,9 +10,11 @@ namespace shardwire {
 
 enum class LogLevel : std::uint8_t { Debug, Info, Warning };
 
-/// Called from any thread. It must not call back into shardwire.
+/// Called from any thread, for one message at a time. It must not call back into shardwire, nor
+/// wait for a thread that does. A std::exception that it throws is ignored.
 using LogHandler = std::function<void(LogLevel, std::string_view)>;
 
+/// Once this returns, the handler before it is not running and is not called again.
 /// With no handler nothing is printed, unless SHARDWIRE_LOG is "debug", "info" or "warning".
 SHARDWIRE_API void set_log_handler(LogHandler handler);
 

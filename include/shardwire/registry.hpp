@@ -4,6 +4,8 @@
 #include <string>
 
 #include "shardwire/export.h"
+#include "shardwire/metrics.hpp"
+#include "shardwire/options.hpp"
 
 namespace shardwire {
 
@@ -23,6 +25,8 @@ class SHARDWIRE_API Registry {
 
   /// What volumes and clients dial. A wildcard listener gives an address of this machine.
   [[nodiscard]] std::string address() const;
+  [[nodiscard]] Counters counters() const;
+  [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
   void close();
 
  private:

@@ -271,6 +271,44 @@ SHARDWIRE_API shardwire_status shardwire_take_notification(shardwire_endpoint* e
 /* Readable while a notification waits. Neither read nor close it. */
 SHARDWIRE_API int shardwire_notification_fd(const shardwire_endpoint* endpoint);
 
+/* Metrics and logs. The comments in metrics.hpp and log.hpp hold here too. */
+
+/* The metrics of any number of objects, for one scrape. */
+typedef struct shardwire_metrics shardwire_metrics;
+
+SHARDWIRE_API shardwire_status shardwire_metrics_create(shardwire_metrics** metrics);
+/* These add an object's metrics as they are now. `labels` is NULL, or names and values in turn and
+ * then NULL. */
+SHARDWIRE_API shardwire_status shardwire_registry_metrics(const shardwire_registry* registry,
+                                                          const char* const* labels,
+                                                          shardwire_metrics* metrics);
+SHARDWIRE_API shardwire_status shardwire_volume_metrics(const shardwire_volume* volume,
+                                                        const char* const* labels,
+                                                        shardwire_metrics* metrics);
+SHARDWIRE_API shardwire_status shardwire_client_metrics(const shardwire_client* client,
+                                                        const char* const* labels,
+                                                        shardwire_metrics* metrics);
+SHARDWIRE_API shardwire_status shardwire_endpoint_metrics(const shardwire_endpoint* endpoint,
+                                                          const char* const* labels,
+                                                          shardwire_metrics* metrics);
+/* In Prometheus's text format. */
+SHARDWIRE_API shardwire_status shardwire_metrics_text(const shardwire_metrics* metrics,
+                                                      shardwire_bytes** text);
+SHARDWIRE_API void shardwire_metrics_destroy(shardwire_metrics* metrics);
+
+typedef enum shardwire_log_level {
+  SHARDWIRE_LOG_DEBUG = 0,
+  SHARDWIRE_LOG_INFO = 1,
+  SHARDWIRE_LOG_WARNING = 2
+} shardwire_log_level;
+
+/* The message is valid until the handler returns. */
+typedef void (*shardwire_log_handler)(void* context, shardwire_log_level level,
+                                      const char* message);
+/* NULL removes the handler. Once this returns, the context before it may be freed. */
+SHARDWIRE_API shardwire_status shardwire_set_log_handler(shardwire_log_handler handler,
+                                                         void* context);
+
 #ifdef __cplusplus
 }
 #endif

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "shardwire/export.h"
+#include "shardwire/metrics.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/tensor.hpp"
 
@@ -110,6 +111,7 @@ class SHARDWIRE_API Volume {
 
   [[nodiscard]] std::string address() const;
   [[nodiscard]] Counters counters() const;
+  [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
   /// Withdraws everything. Reads that have not finished fail.
   void close();
 

@@ -1,0 +1,41 @@
+#include "engine/presence.hpp"
+
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "engine/names.hpp"
+#include "engine/records_generated.h"
+#include "net/message.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+void announce_process(registry::Directory& directory, const std::string& key, std::uint64_t id,
+                      const std::string& address) {
+  utsname system{};
+  ::uname(&system);
+  const record::ProcessT process{
+      .id = id, .host = system.nodename, .pid = ::getpid(), .address = address};
+  directory.submit({.writes = {{key, net::encode(process)}}}, [](const auto&, const auto&) {});
+}
+
+}  // namespace
+
+void announce_volume(registry::Directory& directory, const endpoint::PeerAddress& volume) {
+  announce_process(directory, names::volume(volume.id), volume.id, volume.address);
+}
+
+ReaderPresence::ReaderPresence(std::shared_ptr<registry::Directory> directory,
+                               const std::string& name, std::uint64_t reader, std::uint64_t client,
+                               const std::string& reshares_at)
+    : directory_(std::move(directory)), key_(names::reader(name, reader)) {
+  announce_process(*directory_, key_, client, reshares_at);
+}
+
+ReaderPresence::~ReaderPresence() {
+  directory_->submit({.erases = {{key_, false}}}, [](const auto&, const auto&) {});
+}
+
+}  // namespace shardwire::engine
