@@ -81,17 +81,17 @@ std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<Source>& sour
     Bound& bound = bound_[i];
     if (!bound.copied) continue;
     const std::int64_t size = sources[i].store_as(published_dtype(bound.part, options));
-    Entry& entry = sources[i].entry;
-    const Entry& twin = sources[bound.twin].entry;
+    Source& source = sources[i];
+    const Source& twin = sources[bound.twin];
     // Tied weights are copied once.
-    if (bound_[bound.twin].takes_copy && twin.type.dtype == entry.type.dtype &&
+    if (bound_[bound.twin].takes_copy && twin.form.type.dtype == source.form.type.dtype &&
         bound_[bound.twin].part.tensor.dtype == bound.part.tensor.dtype &&
-        twin.shard.strides == entry.shard.strides) {
-      entry.shard.offset = twin.shard.offset;
+        twin.form.shard.strides == source.form.shard.strides) {
+      source.offset = twin.offset;
     } else if (size > 0) {
       std::int64_t& end = ends[bound.device];
       bound.takes_copy = true;
-      entry.shard.offset = end;
+      source.offset = end;
       end = round_up(checked_add(end, size), kCacheLineBytes);
     }
   }
@@ -107,7 +107,7 @@ void Binding::fill_manifest(std::vector<Source> sources,
   for (std::size_t i = 0; i < sources.size(); ++i) {
     if (const auto block = blocks.find(bound_[i].device);
         bound_[i].copied && block != blocks.end()) {
-      sources[i].entry.place = std::distance(blocks.begin(), block);
+      sources[i].place = std::distance(blocks.begin(), block);
     }
     const auto& region = registered[i].region;
     if (!region) continue;
@@ -116,8 +116,8 @@ void Binding::fill_manifest(std::vector<Source> sources,
       places.push_back({region->id()});
       regions_.push_back(region);
     }
-    sources[i].entry.place = place->second;
-    sources[i].entry.shard.offset = registered[i].offset;
+    sources[i].place = place->second;
+    sources[i].offset = registered[i].offset;
   }
   for (const auto& buffer : buffers_) {
     auto place = places.begin();
@@ -130,16 +130,17 @@ void Binding::fill_manifest(std::vector<Source> sources,
   std::ranges::stable_sort(order, {},
                            [&](std::size_t i) -> const std::string& { return bound_[i].part.key; });
   for (const std::size_t i : order) {
-    Entry& entry = sources[i].entry;
+    Entry entry = sources[i].entry(bound_[i].part.key);
     for (const Entry& earlier : manifest_.find(entry.key)) {
-      if (earlier.type != entry.type) {
-        invalid("the parts have '{}' as {} and as {}", entry.key, to_string(earlier.type),
-                to_string(entry.type));
+      if (earlier.type() != entry.type()) {
+        invalid("the parts have '{}' as {} and as {}", entry.key, to_string(earlier.type()),
+                to_string(entry.type()));
       }
-      if (earlier.shard.selection == entry.shard.selection && earlier != entry &&
+      const bool same = *earlier.form == *entry.form && earlier.offset == entry.offset &&
+                        earlier.place == entry.place;
+      if (earlier.selection() == entry.selection() && !same &&
           bound_[i].part.tensor.num_elements() > 0) {
-        invalid("the parts have {} of '{}' twice", layout::to_string(entry.shard.selection),
-                entry.key);
+        invalid("the parts have {} of '{}' twice", layout::to_string(entry.selection()), entry.key);
       }
     }
     bound_[i].entry = manifest_.entries.size();
@@ -174,8 +175,8 @@ void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
     if (!bound_[i].takes_copy) continue;
     const Entry& entry = manifest_.entries[bound_[i].entry];
     snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
-                         &entry,
-                         buffers_[buffer].at(bound_[i].device).data() + entry.shard.offset});
+                         entry.form.get(),
+                         buffers_[buffer].at(bound_[i].device).data() + entry.offset});
   }
   take_snapshots(snapshots, reactor);
 }

@@ -19,7 +19,7 @@ auto reading(const std::string& key, const Step& step) {
 }
 
 /// The tensor that a request fills, checked against the source or made to fit it.
-TensorView destination_for(const Request& request, const Entry& source,
+TensorView destination_for(const Request& request, const Form& source,
                            const layout::Selection& selection) {
   const TensorType& type = source.type;
   const Shape shape = layout::local_shape(selection);
@@ -78,7 +78,7 @@ Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request
     Target& target = targets_[i];
     target.key = request.key;
     if (located[i].holders.empty()) continue;
-    const Entry& source = located[i].first();
+    const Form& source = *located[i].first().form;
     reading(request.key, [&] {
       if (request.global_shape && *request.global_shape != source.type.shape) {
         invalid("its global shape is {}, not {}", format_shape(source.type.shape),
@@ -112,7 +112,7 @@ std::int64_t Destinations::bytes_of(std::size_t target) const {
 
 bool Destinations::fit(std::span<const Located> located) const {
   return std::ranges::equal(targets_, located, [](const Target& target, const Located& source) {
-    return source.holders.empty() ? !target.type : target.type == source.first().type;
+    return source.holders.empty() ? !target.type : target.type == source.first().type();
   });
 }
 

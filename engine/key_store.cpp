@@ -38,16 +38,16 @@ void check_shard_count(const std::string& key, std::size_t shards) {
 }
 
 /// Refuses two parts of a batch that could not both be right.
-void check_together(const Part& earlier, const Entry& earlier_entry, const Part& part,
-                    const Entry& entry) {
-  if (earlier_entry.type != entry.type) {
-    invalid("the batch has '{}' as {} and as {}", part.key, to_string(earlier_entry.type),
-            to_string(entry.type));
+void check_together(const Part& earlier, const Form& earlier_form, const Part& part,
+                    const Form& form) {
+  if (earlier_form.type != form.type) {
+    invalid("the batch has '{}' as {} and as {}", part.key, to_string(earlier_form.type),
+            to_string(form.type));
   }
   const bool same_slice =
-      earlier_entry.shard.selection == entry.shard.selection && part.tensor.num_elements() > 0;
+      earlier_form.shard.selection == form.shard.selection && part.tensor.num_elements() > 0;
   if (is_plain(earlier) || is_plain(part) || same_slice) {
-    invalid("the batch has {} of '{}' twice", layout::to_string(entry.shard.selection), part.key);
+    invalid("the batch has {} of '{}' twice", layout::to_string(form.shard.selection), part.key);
   }
 }
 
@@ -74,7 +74,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     const bool bytes = puts.size() >= parts.size() - byte_values;
     Source source = check_source(part, bytes ? ValueKind::Bytes : ValueKind::Tensor);
     for (const std::size_t i : by_key[part.key]) {
-      check_together(*puts[i].part, puts[i].source.entry, part, source.entry);
+      check_together(*puts[i].part, puts[i].source.form, part, source.form);
     }
     by_key[part.key].push_back(puts.size());
     puts.push_back({&part, std::move(source), {.id = random_id(), .owner = endpoint_.address()}});
@@ -87,8 +87,8 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   for (Put& put : puts) {
     check_shard_count(put.part->key, existing.at(put.part->key).size() + shards.at(put.part->key));
     put.manifest.version =
-        choose_put_version(put.source.entry, is_plain(*put.part), options.version,
-                           existing.at(put.part->key), revision);
+        choose_put_version(put.part->key, put.source.form.type, is_plain(*put.part),
+                           options.version, existing.at(put.part->key), revision);
   }
   std::vector<std::uint64_t> moved;
   std::erase_if(puts, [&](const Put& put) {
@@ -150,10 +150,10 @@ std::shared_ptr<KeyStore::Stored> KeyStore::find(std::uint64_t publication) {
 ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& existing,
                                bool versioned) {
   if (put.manifest.version.serial != 0) return nullptr;
-  const layout::Selection& selection = put.source.entry.shard.selection;
+  const layout::Selection& selection = put.source.form.shard.selection;
   for (const ManifestPtr& earlier : existing) {
     if (earlier->version != put.manifest.version ||
-        earlier->entries.front().shard.selection != selection) {
+        earlier->entries.front().selection() != selection) {
       continue;
     }
     const auto stored = find(earlier->id);
@@ -178,7 +178,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
   const std::vector<std::size_t> twins = find_twins(views);
   // Nothing keeps a byte value's memory alive, so it is always copied.
   const auto in_place = [&](const Put& put) {
-    return !copy && put.source.entry.type.kind == ValueKind::Tensor;
+    return !copy && put.source.form.type.kind == ValueKind::Tensor;
   };
   for (std::size_t i = 0; i < puts.size(); ++i) {
     if (!in_place(puts[i])) views[i] = no_view();
@@ -188,32 +188,32 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
   std::vector<Snapshot> snapshots;
   for (std::size_t i = 0; i < puts.size(); ++i) {
     Put& put = puts[i];
-    Entry& entry = put.source.entry;
+    const Form& form = put.source.form;
     put.stored =
-        std::make_shared<Stored>(Stored{.record_key = names::put(entry.key, put.manifest.id),
+        std::make_shared<Stored>(Stored{.record_key = names::put(put.part->key, put.manifest.id),
                                         .view = put.source.view,
                                         .in_place = in_place(put)});
     if (put.stored->in_place) {
       put.stored->keep_alive = put.part->tensor.owner;
-    } else if (const std::int64_t size = put.source.store_as(entry.type.dtype); size > 0) {
+    } else if (const std::int64_t size = put.source.store_as(form.type.dtype); size > 0) {
       // Tied weights are stored once.
       if (twins[i] != i && !puts[twins[i]].stored->in_place &&
-          puts[twins[i]].source.entry.shard.strides == entry.shard.strides) {
+          puts[twins[i]].source.form.shard.strides == form.shard.strides) {
         places[i] = places[twins[i]];
       } else {
         const endpoint::Block block =
             endpoint_.volume_memory(device_of(put.source.view)).allocate(size);
         places[i] = {block.region, block.offset};
-        snapshots.push_back({&put.source.view, entry.type.dtype, &entry, block.data()});
+        snapshots.push_back({&put.source.view, form.type.dtype, &form, block.data()});
       }
       put.stored->view.address =
           std::bit_cast<std::int64_t>(places[i].region->data() + places[i].offset);
-      put.stored->view.strides = entry.shard.strides;
+      put.stored->view.strides = form.shard.strides;
     }
     put.stored->region = places[i].region;
-    entry.shard.offset = places[i].offset;
+    put.source.offset = places[i].offset;
     put.manifest.in_place = put.stored->in_place;
-    put.manifest.entries = {entry};
+    put.manifest.entries = {put.source.entry(put.part->key)};
     put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
   }
   take_snapshots(snapshots, *endpoint_.network().reactor);

@@ -18,17 +18,17 @@ Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_
     located.problem = make_error(ErrorCode::KeyNotFound, "there is no key '{}'", key);
     return located;
   }
-  const TensorType& type = located.first().type;
+  const TensorType& type = located.first().type();
   std::vector<const layout::Selection*> shards;
   for (const Holder& holder : located.holders) {
-    if (holder.entry->type != type) {
+    if (holder.entry->type() != type) {
       located.problem = make_error(ErrorCode::InvalidArgument,
                                    "the shards of '{}' disagree: {} at {}, but {} at {}", key,
                                    to_string(type), located.holders.front().manifest->owner.address,
-                                   to_string(holder.entry->type), holder.manifest->owner.address);
+                                   to_string(holder.entry->type()), holder.manifest->owner.address);
       return located;
     }
-    shards.push_back(&holder.entry->shard.selection);
+    shards.push_back(&holder.entry->selection());
   }
   if (const auto gaps = layout::find_gaps(type.shape, shards); !gaps.empty()) {
     located.problem =
@@ -64,7 +64,7 @@ Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts)
 }
 
 KeyInfo describe(const std::string& key, const Located& located) {
-  const Entry& first = located.first();
+  const Form& first = *located.first().form;
   KeyInfo info{.key = key,
                .kind = first.type.kind,
                .dtype = first.type.dtype,
@@ -73,7 +73,7 @@ KeyInfo describe(const std::string& key, const Located& located) {
                .version = located.version,
                .missing = located.problem ? located.problem->what() : ""};
   for (const Holder& holder : located.holders) {
-    const layout::Selection& selection = holder.entry->shard.selection;
+    const layout::Selection& selection = holder.entry->selection();
     info.shards.push_back({holder.manifest->owner.address, layout::to_string(selection),
                            layout::local_shape(selection)});
   }

@@ -1,7 +1,12 @@
 #include "engine/manifest.hpp"
 
 #include <algorithm>
+#include <array>
+#include <map>
+#include <tuple>
+#include <utility>
 
+#include "core/checked.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "engine/records_generated.h"
@@ -13,32 +18,41 @@ namespace {
 
 using flatbuffers::FlatBufferBuilder;
 
-auto write_entry(FlatBufferBuilder& builder, const Entry& entry) {
-  const auto key = builder.CreateString(entry.key);
-  const auto shape = builder.CreateVector(entry.type.shape);
-  const auto order = builder.CreateVector(Bytes(entry.dim_order.begin(), entry.dim_order.end()));
-  const auto selection = builder.CreateVector(flatten(entry.shard.selection));
-  const auto strides = builder.CreateVector(entry.shard.strides);
-  return record::CreateEntry(builder, key, static_cast<std::uint8_t>(entry.type.kind),
-                             static_cast<std::uint8_t>(entry.type.dtype), shape,
-                             static_cast<std::uint8_t>(entry.properties.memory_format),
-                             entry.properties.requires_grad, entry.properties.pinned, order,
-                             entry.shard.selection.flat.has_value(), selection, entry.place,
-                             entry.shard.offset, strides);
-}
+/// Writes each distinct list of numbers once, for all entries to point at.
+class EntryWriter {
+ public:
+  auto operator()(FlatBufferBuilder& builder, const Entry& entry) {
+    const Form& form = *entry.form;
+    const auto key = builder.CreateString(entry.key);
+    const auto shape = once(builder, form.type.shape, shapes_);
+    const auto order = once(builder, Bytes(form.dim_order.begin(), form.dim_order.end()), orders_);
+    const auto selection = once(builder, flatten(form.shard.selection), shapes_);
+    const auto strides = once(builder, form.shard.strides, shapes_);
+    return record::CreateEntry(builder, key, static_cast<std::uint8_t>(form.type.kind),
+                               static_cast<std::uint8_t>(form.type.dtype), shape,
+                               static_cast<std::uint8_t>(form.properties.memory_format),
+                               form.properties.requires_grad, form.properties.pinned, order,
+                               form.shard.selection.flat.has_value(), selection, entry.place,
+                               entry.offset, strides);
+  }
 
-Entry read_entry(const record::Entry& entry) {
-  const Bytes order = net::read_numbers(entry.dim_order());
-  return {.key = net::read_text(entry.key()),
-          .type = {static_cast<ValueKind>(entry.kind()), static_cast<DType>(entry.dtype()),
-                   net::read_numbers(entry.global_shape())},
-          .properties = {static_cast<MemoryFormat>(entry.memory_format()), entry.requires_grad(),
-                         entry.pinned()},
-          .dim_order = {order.begin(), order.end()},
-          .shard = {unflatten(net::read_numbers(entry.selection()), entry.flat()), entry.offset(),
-                    net::read_numbers(entry.strides())},
-          .place = entry.place()};
-}
+ private:
+  template <class Number>
+  using List = flatbuffers::Offset<flatbuffers::Vector<Number>>;
+  template <class Number>
+  using Written = std::map<std::vector<Number>, List<Number>>;
+
+  template <class Number>
+  static List<Number> once(FlatBufferBuilder& builder, const std::vector<Number>& numbers,
+                           Written<Number>& written) {
+    const auto [list, added] = written.try_emplace(numbers);
+    if (added) list->second = builder.CreateVector(numbers);
+    return list->second;
+  }
+
+  Written<std::int64_t> shapes_;
+  Written<std::uint8_t> orders_;
+};
 
 auto write_buffer(FlatBufferBuilder& builder, const std::vector<Place>& places) {
   std::vector<std::uint64_t> regions;
@@ -60,28 +74,77 @@ std::vector<Place> read_buffer(const record::Buffer& buffer) {
   return places;
 }
 
-void check_entry(const Entry& entry, const Manifest& manifest) {
-  count_bytes(entry.type.shape, entry.type.dtype);
-  layout::validate(entry.shard.selection, entry.type.shape);
-  const Shape local = layout::local_shape(entry.shard.selection);
-  std::vector<std::size_t> dims = entry.dim_order;
-  std::ranges::sort(dims);
-  const bool is_order =
-      dims.empty() || (dims.size() == entry.type.shape.size() && dims.back() + 1 == dims.size() &&
-                       std::ranges::adjacent_find(dims) == dims.end());
-  const auto lacks_place = [&](const auto& places) { return entry.place >= places.size(); };
-  if (!is_order || entry.shard.strides.size() != local.size() || manifest.buffers.empty() ||
-      (count_elements(local) > 0 && std::ranges::any_of(manifest.buffers, lacks_place))) {
-    invalid("the manifest of '{}' contradicts itself", entry.key);
-  }
-  // With its whole extent in range, no offset that the planner derives from it can overflow.
-  StridedCopy view{.source_offset = entry.shard.offset,
-                   .run_length = static_cast<std::int64_t>(element_size(entry.type.dtype))};
-  for (std::size_t dim = 0; dim < local.size(); ++dim) {
-    view.loops.push_back({local[dim], entry.shard.strides[dim]});
-  }
-  layout::check_bounds(view, layout::Side::Source, INT64_MAX / 2);
+Form read_form(const record::Entry& entry) {
+  const Bytes order = net::read_numbers(entry.dim_order());
+  return {.type = {static_cast<ValueKind>(entry.kind()), static_cast<DType>(entry.dtype()),
+                   net::read_numbers(entry.global_shape())},
+          .properties = {static_cast<MemoryFormat>(entry.memory_format()), entry.requires_grad(),
+                         entry.pinned()},
+          .dim_order = {order.begin(), order.end()},
+          .shard = {unflatten(net::read_numbers(entry.selection()), entry.flat()), 0,
+                    net::read_numbers(entry.strides())}};
 }
+
+/// Reads and checks each form once, however many entries point at it.
+class EntryReader {
+ public:
+  explicit EntryReader(const std::vector<std::vector<Place>>& buffers) : buffers_(&buffers) {}
+
+  Entry operator()(const record::Entry& stored) {
+    Entry entry{net::read_text(stored.key()), nullptr, stored.offset(), stored.place()};
+    const Identity identity(stored.global_shape(), stored.selection(), stored.strides(),
+                            stored.dim_order(),
+                            {stored.kind(), stored.dtype(), stored.memory_format()},
+                            {stored.requires_grad(), stored.pinned(), stored.flat()});
+    Known& known = known_[identity];
+    if (!known.form) known = check(read_form(stored), entry.key);
+    entry.form = known.form;
+
+    const auto lacks_place = [&](const auto& places) { return entry.place >= places.size(); };
+    const bool empty = known.extent.size() == 0;
+    if (buffers_->empty() || (!empty && std::ranges::any_of(*buffers_, lacks_place))) {
+      contradicts_itself(entry.key);
+    }
+    // With its whole extent in range, no offset that the planner derives from it can overflow.
+    const StridedCopy extent{.source_offset = checked_add(entry.offset, known.extent.begin),
+                             .run_length = known.extent.size()};
+    layout::check_bounds(extent, layout::Side::Source, INT64_MAX / 2);
+    return entry;
+  }
+
+ private:
+  using Identity = std::tuple<const void*, const void*, const void*, const void*,
+                              std::array<std::uint8_t, 3>, std::array<bool, 3>>;
+  struct Known {
+    std::shared_ptr<const Form> form;
+    layout::Extent extent;
+  };
+
+  [[noreturn]] static void contradicts_itself(const std::string& key) {
+    invalid("the manifest of '{}' contradicts itself", key);
+  }
+
+  static Known check(Form form, const std::string& key) {
+    count_bytes(form.type.shape, form.type.dtype);
+    layout::validate(form.shard.selection, form.type.shape);
+    const Shape local = layout::local_shape(form.shard.selection);
+    std::vector<std::size_t> dims = form.dim_order;
+    std::ranges::sort(dims);
+    const bool is_order =
+        dims.empty() || (dims.size() == form.type.shape.size() && dims.back() + 1 == dims.size() &&
+                         std::ranges::adjacent_find(dims) == dims.end());
+    if (!is_order || form.shard.strides.size() != local.size()) contradicts_itself(key);
+    StridedCopy view{.run_length = static_cast<std::int64_t>(element_size(form.type.dtype))};
+    for (std::size_t dim = 0; dim < local.size(); ++dim) {
+      view.loops.push_back({local[dim], form.shard.strides[dim]});
+    }
+    return {std::make_shared<const Form>(std::move(form)),
+            layout::extent(view, layout::Side::Source)};
+  }
+
+  const std::vector<std::vector<Place>>* buffers_;
+  std::map<Identity, Known> known_;
+};
 
 }  // namespace
 
@@ -115,9 +178,11 @@ std::string to_string(const TensorType& type) {
   return fmt::format("{} {}", to_string(type.dtype), format_shape(type.shape));
 }
 
-std::span<const Entry> Manifest::find(std::string_view key) const {
-  const auto first =
-      std::ranges::partition_point(entries, [&](const Entry& entry) { return entry.key < key; });
+std::span<const Entry> Manifest::find(std::string_view key, std::size_t guess) const {
+  const bool guessed = guess < entries.size() && entries[guess].key == key &&
+                       (guess == 0 || entries[guess - 1].key != key);
+  const auto first = guessed ? entries.begin() + static_cast<std::ptrdiff_t>(guess)
+                             : std::ranges::lower_bound(entries, key, std::less{}, &Entry::key);
   return {first,
           std::find_if(first, entries.end(), [&](const Entry& entry) { return entry.key != key; })};
 }
@@ -125,7 +190,7 @@ std::span<const Entry> Manifest::find(std::string_view key) const {
 Bytes encode(const Manifest& manifest) {
   FlatBufferBuilder builder;
   const auto address = builder.CreateString(manifest.owner.address);
-  const auto entries = net::write_tables(builder, manifest.entries, write_entry);
+  const auto entries = net::write_tables(builder, manifest.entries, EntryWriter());
   const auto buffers = net::write_tables(builder, manifest.buffers, write_buffer);
   builder.Finish(record::CreateManifest(
       builder, manifest.id, manifest.owner.id, address, manifest.owner.host, entries, buffers,
@@ -138,14 +203,15 @@ Manifest decode_manifest(ByteSpan bytes) {
   Manifest manifest{
       .id = message.id(),
       .owner = {message.owner_id(), net::read_text(message.owner_address()), message.owner_host()},
-      .entries = net::read_tables(message.entries(), read_entry),
+
       .buffers = net::read_tables(message.buffers(), read_buffer),
       .version = {message.version(), message.serial(), message.serial() != 0 ? message.id() : 0},
       .in_place = message.in_place()};
+  manifest.entries = net::read_tables(message.entries(), EntryReader(manifest.buffers));
   if (!std::ranges::is_sorted(manifest.entries, {}, &Entry::key)) {
     invalid("a manifest's keys are out of order");
   }
-  for (const Entry& entry : manifest.entries) check_entry(entry, manifest);
+
   return manifest;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,16 +26,25 @@ struct TensorType {
 /// "bfloat16 [4, 8]".
 std::string to_string(const TensorType& type);
 
-/// One shard of one key.
-struct Entry {
-  std::string key;
+/// All about a shard but its key and where it lies. Most tensors of a model have one of a few.
+struct Form {
   TensorType type;
   TensorProperties properties;
   std::vector<std::size_t> dim_order;  ///< For a reader's new tensor. Empty for row-major.
-  layout::Shard shard;                 ///< Its offset counts from the place.
-  std::uint32_t place = 0;             ///< An index into a buffer. Unused for an empty shard.
+  layout::Shard shard;                 ///< At offset 0.
 
-  bool operator==(const Entry&) const = default;
+  bool operator==(const Form&) const = default;
+};
+
+/// One shard of one key.
+struct Entry {
+  std::string key;
+  std::shared_ptr<const Form> form;
+  std::int64_t offset = 0;  ///< Of its first element, from the place.
+  std::uint32_t place = 0;  ///< An index into a buffer. Unused for an empty shard.
+
+  [[nodiscard]] const TensorType& type() const { return form->type; }
+  [[nodiscard]] const layout::Selection& selection() const { return form->shard.selection; }
 };
 
 struct Place {
@@ -65,7 +75,8 @@ struct Manifest {
   PutVersion version;
   bool in_place = false;
 
-  [[nodiscard]] std::span<const Entry> find(std::string_view key) const;
+  /// `guess` is where the key may start, such as where it does in another rank's manifest.
+  [[nodiscard]] std::span<const Entry> find(std::string_view key, std::size_t guess = 0) const;
 };
 
 /// A selection as the numbers that messages hold, and back. The result is yet to be validated.

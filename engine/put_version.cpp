@@ -4,25 +4,26 @@
 
 namespace shardwire::engine {
 
-PutVersion choose_put_version(const Entry& entry, bool whole, std::optional<std::uint64_t> asked,
+PutVersion choose_put_version(const std::string& key, const TensorType& type, bool whole,
+                              std::optional<std::uint64_t> asked,
                               const std::vector<ManifestPtr>& existing, std::uint64_t revision) {
-  const Located newest = locate_put(entry.key, existing);
+  const Located newest = locate_put(key, existing);
   if (whole && !asked) return {.number = newest.version, .serial = revision};
 
   const PutVersion version{.number = asked.value_or(0)};
   if (!asked && !existing.empty() && existing.front()->version != version) {
-    invalid("'{}' was put before, so a shard of it needs a version above {}", entry.key,
+    invalid("'{}' was put before, so a shard of it needs a version above {}", key,
             existing.front()->version.number);
   }
   if (!newest.problem && version < newest.holders.front().manifest->version) {
     invalid("cannot put version {} of '{}': versions must rise, and {} is complete", version.number,
-            entry.key, newest.version);
+            key, newest.version);
   }
   for (const ManifestPtr& put : existing) {
-    const TensorType& type = put->entries.front().type;
-    if (put->version == version && type != entry.type) {
-      invalid("cannot put a shard of '{}' as {}: version {} is {} at {}", entry.key,
-              to_string(entry.type), version.number, to_string(type), put->owner.address);
+    const TensorType& held = put->entries.front().type();
+    if (put->version == version && held != type) {
+      invalid("cannot put a shard of '{}' as {}: version {} is {} at {}", key, to_string(type),
+              version.number, to_string(held), put->owner.address);
     }
   }
   return version;

@@ -13,8 +13,9 @@ namespace {
 /// Whether two keys are one tensor at every volume.
 bool same_memory(const Located& left, const Located& right) {
   return std::ranges::equal(left.holders, right.holders, [](const Holder& a, const Holder& b) {
-    const bool empty = count_elements(layout::local_shape(a.entry->shard.selection)) == 0;
-    return a.entry->type == b.entry->type && a.entry->shard == b.entry->shard &&
+    const bool empty = count_elements(layout::local_shape(a.entry->selection())) == 0;
+    return a.entry->type() == b.entry->type() && a.entry->form->shard == b.entry->form->shard &&
+           a.entry->offset == b.entry->offset &&
            (empty || a.manifest->buffers.front()[a.entry->place] ==
                          b.manifest->buffers.front()[b.entry->place]);
   });
@@ -142,14 +143,14 @@ void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) 
   sources.reserve(holders.size());
   for (const Holder& holder : holders) {
     const endpoint::PeerAddress& owner = holder.manifest->owner;
-    if (holder.entry->type != type) {
-      invalid("it is {} at {}, but {} elsewhere", to_string(holder.entry->type), owner.address,
+    if (holder.entry->type() != type) {
+      invalid("it is {} at {}, but {} elsewhere", to_string(holder.entry->type()), owner.address,
               to_string(type));
     }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
     const Standing standing = suspects_.contains(owner.id) ? Standing::Suspect : holder.standing;
     const int far = owner.host == client_.endpoint.address().host ? 0 : 1;
-    sources.push_back({&holder.entry->shard, number, (2 * static_cast<int>(standing)) + far});
+    sources.push_back({&holder.entry->form->shard, number, (2 * static_cast<int>(standing)) + far});
   }
   const auto note = [&](layout::Box box, std::size_t source) {
     const Holder& holder = holders[source];
@@ -165,6 +166,7 @@ void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) 
   for (layout::PlannedCopy& planned :
        planner_.plan(type.shape, unit, target.shard, sources, wanted, std::cref(note))) {
     const Holder& holder = holders[planned.source];
+    planned.copy.source_offset = checked_add(planned.copy.source_offset, holder.entry->offset);
     supplier_of(holder).items_.push_back(
         {holder.manifest.get(), holder.entry->place, std::move(planned.copy), need.target});
   }
@@ -174,7 +176,7 @@ std::vector<Piece> ReadPlan::Supplier::pieces() const {
   std::map<std::tuple<std::size_t, const Manifest*, const Entry*>, std::vector<layout::Box>> groups;
   for (const Chosen& box : boxes_) {
     groups[{box.target, box.manifest, box.entry}].push_back(
-        std::span(box_runs_).subspan(box.first_run, box.entry->type.shape.size()));
+        std::span(box_runs_).subspan(box.first_run, box.entry->type().shape.size()));
   }
   std::vector<Piece> pieces;
   for (const auto& [origin, boxes] : groups) {

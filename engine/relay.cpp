@@ -35,8 +35,8 @@ std::uint64_t layout_of(const Manifest& manifest) {
   std::uint64_t hash = 0;
   for (const Entry& entry : manifest.entries) {
     for (const char letter : entry.key) hash = mix_bits(hash + static_cast<unsigned char>(letter));
-    hash = mix_bits(hash + (entry.shard.selection.flat ? 2 : 1));
-    for (const std::int64_t number : flatten(entry.shard.selection)) hash = mix_bits(hash + number);
+    hash = mix_bits(hash + (entry.selection().flat ? 2 : 1));
+    for (const std::int64_t number : flatten(entry.selection())) hash = mix_bits(hash + number);
   }
   return hash;
 }

@@ -33,12 +33,13 @@ std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, cons
 
 std::uint64_t Seals::measure(std::size_t entry, const layout::Selection* part) const {
   const Entry& held = manifest_->entries[entry];
-  if (count_elements(layout::local_shape(held.shard.selection)) == 0) return 0;
+  if (count_elements(layout::local_shape(held.selection())) == 0) return 0;
   const Place& place = manifest_->buffers[buffer_][held.place];
   const auto region = regions_->find(place.region);
   const auto in_use = region->hold();
-  return digest_of(held.type, held.shard, region->memory().data + place.offset,
-                   part != nullptr ? *part : held.shard.selection);
+  return digest_of(held.type(), held.form->shard,
+                   region->memory().data + place.offset + held.offset,
+                   part != nullptr ? *part : held.selection());
 }
 
 void Seals::seal_all() {
@@ -71,8 +72,8 @@ std::vector<std::uint64_t> Seals::digests(std::size_t entry,
   std::vector<std::uint64_t> sums;
   decltype(known.parts) measured;
   for (const layout::Selection& part : parts) {
-    layout::validate(part, held.type.shape);
-    if (part == held.shard.selection) {
+    layout::validate(part, held.type().shape);
+    if (part == held.selection()) {
       sums.push_back(known.seal);
     } else if (const auto kept = known.parts.find(part.runs); kept != known.parts.end()) {
       sums.push_back(kept->second);

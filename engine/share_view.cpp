@@ -57,10 +57,13 @@ std::uint64_t last_joined(const Run& run) {
 
 std::vector<Holder> Run::holders(std::string_view key) const {
   std::vector<Holder> holders;
+  holders.reserve(members.size());
+  // Ranks mostly hold the same keys, so one search serves them all.
+  std::size_t position = 0;
   for (const Member& member : members) {
-    for (const Entry& entry : member.manifest->find(key)) {
-      holders.push_back({member.manifest, &entry, member.state->id});
-    }
+    const std::span<const Entry> found = member.manifest->find(key, position);
+    if (!found.empty()) position = found.data() - member.manifest->entries.data();
+    for (const Entry& entry : found) holders.push_back({member.manifest, &entry, member.state->id});
   }
   return holders;
 }

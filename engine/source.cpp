@@ -50,18 +50,17 @@ Source check_unnamed(const Part& part, ValueKind kind) {
   const bool whole = std::holds_alternative<Whole>(part.slice);
   if (!whole && !part.global_shape) invalid("a slice needs the tensor's global shape");
   Source source{.view = footprint_of(part.tensor)};
-  Entry& entry = source.entry;
-  entry.key = part.key;
-  entry.type = {kind, part.tensor.dtype, part.global_shape.value_or(part.tensor.shape)};
-  count_bytes(entry.type.shape, entry.type.dtype);
-  entry.properties = part.tensor.properties;
-  entry.shard = {layout::select(part.slice, entry.type.shape), 0, source.view.strides};
-  if (const Shape local = layout::local_shape(entry.shard.selection); local != part.tensor.shape) {
+  Form& form = source.form;
+  form.type = {kind, part.tensor.dtype, part.global_shape.value_or(part.tensor.shape)};
+  count_bytes(form.type.shape, form.type.dtype);
+  form.properties = part.tensor.properties;
+  form.shard = {layout::select(part.slice, form.type.shape), 0, source.view.strides};
+  if (const Shape local = layout::local_shape(form.shard.selection); local != part.tensor.shape) {
     invalid("the tensor has shape {}, but the slice {} of {} has shape {}",
-            format_shape(part.tensor.shape), layout::to_string(entry.shard.selection),
-            format_shape(entry.type.shape), format_shape(local));
+            format_shape(part.tensor.shape), layout::to_string(form.shard.selection),
+            format_shape(form.type.shape), format_shape(local));
   }
-  entry.dim_order = dim_order_for(part, entry.type.shape.size());
+  form.dim_order = dim_order_for(part, form.type.shape.size());
   return source;
 }
 
@@ -72,7 +71,7 @@ struct Piece {
 
   void take(layout::Reuse reuse) const {
     const auto* source = std::bit_cast<const std::byte*>(snapshot->view->address);
-    const DType to = snapshot->entry->type.dtype;
+    const DType to = snapshot->form->type.dtype;
     if (snapshot->from == to) {
       layout::copy_on_host(copy, source, snapshot->destination, reuse);
       return;
@@ -108,11 +107,15 @@ struct Work {
 }  // namespace
 
 std::int64_t Source::store_as(DType dtype) {
-  entry.type.dtype = dtype;
-  const bool ordered = entry.dim_order.size() == view.shape.size();
-  entry.shard.strides = dense_strides(view.shape, static_cast<std::int64_t>(element_size(dtype)),
-                                      ordered ? entry.dim_order : std::vector<std::size_t>{});
+  form.type.dtype = dtype;
+  const bool ordered = form.dim_order.size() == view.shape.size();
+  form.shard.strides = dense_strides(view.shape, static_cast<std::int64_t>(element_size(dtype)),
+                                     ordered ? form.dim_order : std::vector<std::size_t>{});
   return count_bytes(view.shape, dtype);
+}
+
+Entry Source::entry(std::string key) const {
+  return {std::move(key), std::make_shared<const Form>(form), offset, place};
 }
 
 Source check_source(const Part& part, ValueKind kind) {
@@ -130,8 +133,8 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
   std::int64_t bytes = 0;
   for (const Snapshot& snapshot : snapshots) {
     const layout::Footprint& view = *snapshot.view;
-    Shape strides = snapshot.entry->shard.strides;
-    const auto stored_size = static_cast<std::int64_t>(element_size(snapshot.entry->type.dtype));
+    Shape strides = snapshot.form->shard.strides;
+    const auto stored_size = static_cast<std::int64_t>(element_size(snapshot.form->type.dtype));
     for (std::int64_t& stride : strides) stride = stride / stored_size * view.element_size;
     const StridedCopy copy =
         layout::copy_between(view.shape, view.element_size, view.strides, strides);
@@ -141,7 +144,7 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
       const layout::Extent read = layout::extent(copy, layout::Side::Source);
       gpu::find_allocation(first + read.begin, read.size());
       on_gpus[device].push_back(
-          {first, snapshot.destination, copy, snapshot.from, snapshot.entry->type.dtype});
+          {first, snapshot.destination, copy, snapshot.from, snapshot.form->type.dtype});
       continue;
     }
     bytes += layout::total_bytes(copy);

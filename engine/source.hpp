@@ -11,23 +11,25 @@ namespace shardwire::engine {
 
 /// A part that is fit to publish.
 struct Source {
-  /// As it would be served in place, but for its place and offset.
-  Entry entry;
+  Form form;  ///< As it would be served in place.
   layout::Footprint view;
+  std::int64_t offset = 0;
+  std::uint32_t place = 0;
 
-  /// Makes the entry describe a copy without gaps, of type `dtype`. Returns that copy's size.
+  /// Makes the form describe a copy without gaps, of type `dtype`. Returns that copy's size.
   std::int64_t store_as(DType dtype);
+  [[nodiscard]] Entry entry(std::string key) const;
 };
 
 /// Refuses a part whose tensor does not fit its slice, naming its key.
 Source check_source(const Part& part, ValueKind kind = ValueKind::Tensor);
 
-/// A copy to make: from `view`, of type `from`, to `destination` in the form that `entry` gives.
+/// A copy to make: from `view`, of type `from`, to `destination` as `form` describes it.
 /// Both lie on one device.
 struct Snapshot {
   const layout::Footprint* view;
   DType from;
-  const Entry* entry;
+  const Form* form;
   std::byte* destination;
 };
 

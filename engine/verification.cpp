@@ -28,7 +28,7 @@ std::map<std::size_t, Bytes> Verification::requests(std::uint64_t lease) const {
       if (next == first || piece.entry != pieces_[next - 1].entry) {
         if (bytes >= kShardBytesPerRequest) break;
         bytes +=
-            count_bytes(layout::local_shape(piece.entry->shard.selection), piece.entry->type.dtype);
+            count_bytes(layout::local_shape(piece.entry->selection()), piece.entry->type().dtype);
       }
       request.parts.push_back(std::make_unique<wire::DigestPartT>(wire::DigestPartT{
           .manifest = piece.manifest->id,
@@ -53,7 +53,7 @@ void Verification::measure(const std::function<void()>& between) {
   for (const Piece& piece : pieces_) {
     const Destinations::Target& target = destinations_->targets()[piece.target];
     landed_.push_back(
-        digest_of(piece.entry->type, target.shard, target.region->data(), piece.part));
+        digest_of(piece.entry->type(), target.shard, target.region->data(), piece.part));
     between();
   }
 }
