@@ -4,6 +4,7 @@
 #include <immintrin.h>
 #endif
 
+#include <array>
 #include <bit>
 #include <cstring>
 #include <vector>
@@ -68,12 +69,19 @@ void prefetch(const std::byte* from, std::int64_t ahead) {
   __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(from) + ahead), 0, 2);
 }
 
+/// The runs that a run touches at the destination, where a line may hold a part of two.
+struct Seams {
+  bool follows_another = false;
+  const std::byte* next = nullptr;  ///< The source of the run that follows.
+};
+
 template <class Lines, bool Streaming, bool Prefetching>
-void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::int64_t ahead) {
+void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::int64_t ahead,
+              Seams seams) {
   std::int64_t done = Streaming ? -std::bit_cast<std::uintptr_t>(to) % kLine : 0;
   if (done != 0) {
     if (Prefetching) prefetch(from, ahead);
-    std::memcpy(to, from, done);
+    if (!seams.follows_another) std::memcpy(to, from, done);
   }
   for (; done + kLine <= length; done += kLine) {
     if (Prefetching) prefetch(from + done, ahead);
@@ -84,7 +92,16 @@ void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::in
     }
   }
   if (Prefetching) prefetch(from + length - 1, ahead);
-  if (done != length) std::memcpy(to + done, from + done, length - done);
+  if (done == length) return;
+  if (!Streaming || seams.next == nullptr) {
+    std::memcpy(to + done, from + done, length - done);
+    return;
+  }
+  // Writing a line in two parts would fetch it from memory, which stalls the stream.
+  alignas(kLine) std::array<std::byte, 2 * kLine> both;
+  Lines::copy(both.data(), from + length - kLine);
+  Lines::copy(both.data() + kLine, seams.next);
+  Lines::stream(to + done, both.data() + kLine - (length - done));
 }
 
 template <class Lines, bool Streaming>
@@ -97,16 +114,20 @@ void copy_lines(Plane plane, const std::byte* source, std::byte* destination) {
   const std::int64_t ahead = runs_ahead < columns.count / 2 || plane.rows.count == 1
                                  ? runs_ahead * columns.source_stride
                                  : divide_up(runs_ahead, columns.count) * plane.rows.source_stride;
+  const bool joined = Streaming && columns.destination_stride == length;
   for (std::int64_t row = 0; row < plane.rows.count; ++row) {
     for (std::int64_t column = 0; column < columns.count; ++column) {
       const std::byte* from =
           source + (row * plane.rows.source_stride) + (column * columns.source_stride);
       std::byte* to = destination + (row * plane.rows.destination_stride) +
                       (column * columns.destination_stride);
+      const Seams seams{joined && column > 0, joined && column + 1 < columns.count
+                                                  ? from + columns.source_stride
+                                                  : nullptr};
       if (prefetching) {
-        copy_run<Lines, Streaming, true>(to, from, length, ahead);
+        copy_run<Lines, Streaming, true>(to, from, length, ahead, seams);
       } else if constexpr (Streaming) {
-        copy_run<Lines, true, false>(to, from, length, 0);
+        copy_run<Lines, true, false>(to, from, length, 0, seams);
       } else {
         std::memcpy(to, from, length);
       }

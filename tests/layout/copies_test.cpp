@@ -236,7 +236,7 @@ TEST(HostCopy, EveryInstructionSetMovesTheSameBytes) {
     Dice dice(seed);
     const std::int64_t run = dice.one_in(20) ? dice.between(16000, 17000) : dice.between(64, 400);
     const StridedCopy::Loop columns{dice.between(1, 6), run + dice.between(0, 70),
-                                    run + dice.between(0, 70)};
+                                    dice.one_in(2) ? run : run + dice.between(0, 70)};
     const StridedCopy::Loop rows{dice.between(1, 3), 6 * columns.source_stride,
                                  6 * columns.destination_stride};
     const StridedCopy copy{dice.between(0, 63), dice.between(0, 63), run, {rows, columns}};
