@@ -257,6 +257,33 @@ TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
   }
 }
 
+TEST_P(Conformance, AReplayTouchesNoNewPage) {
+#if defined(__SANITIZE_ADDRESS__)
+  GTEST_SKIP() << "the sanitizer's allocator keeps taking new pages";
+#endif
+  if (slow() || transport() == "ucx") GTEST_SKIP() << "emulators and UCX take pages of their own";
+  const Shape shape = {4096, 1024};
+  const auto owner = start_owner();
+  owner->run(fmt::format("share {} {} 30 -", part_text("w", shape, "1:R", 0), memory()));
+  const auto faults = [&] { return std::stoll(owner->ask("page_faults")) + own_page_faults(); };
+  std::uint64_t version = 0;
+  for (const Method method : {Method::Direct, Method::Span, Method::Pack}) {
+    const Part part = poisoned_part("w", shape, rank_slice("2:S(1)", 1, shape));
+    Subscription subscription = make_client(method).subscribe("model", {part});
+    // Each thread's heap and the staging slots grow during the first pulls. Whatever a pull maps or
+    // allocates anew would fault in all of them.
+    std::int64_t fewest = INT64_MAX;
+    for (int pulls = 0; pulls < 40 && fewest > 0; ++pulls) {
+      owner->run(fmt::format("update {0} {0}", ++version));
+      const std::int64_t before = faults();
+      subscription.pull();
+      fewest = std::min<std::int64_t>(fewest, faults() - before);
+    }
+    EXPECT_EQ(fewest, 0) << to_string(method);
+    EXPECT_TRUE(holds(part, version));
+  }
+}
+
 TEST_P(Conformance, AReaderThatLostItsSlotNeverGetsAnothersBytes) {
   if (transport() == "tcp") GTEST_SKIP() << "tcp packs into the stream, and lends no slots";
   const Shape shape = {4096, 192};

@@ -15,6 +15,7 @@
 //   freeze_in_next_read              stops this process after the first bytes have landed
 //   forbid_process_reads
 //   counter NAME
+//   page_faults                      answers with how many this process has had
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -30,6 +31,7 @@
 
 #include "core/fail.hpp"
 #include "shardwire/shardwire.hpp"
+#include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 
 namespace shardwire::test {
@@ -60,6 +62,7 @@ class Peer {
     if (command == "pull") return std::to_string(pull(next<std::uint64_t>()));
     if (command == "pull_until") return pull_until(next<std::uint64_t>());
     if (command == "get") return get();
+    if (command == "page_faults") return std::to_string(own_page_faults());
     if (command == "counter") return std::to_string(volume().counters().at(next<std::string>()));
     if (command == "put") {
       put();

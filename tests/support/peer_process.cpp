@@ -1,6 +1,7 @@
 #include "tests/support/peer_process.hpp"
 
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -113,6 +114,12 @@ bool eventually(const std::function<bool()>& condition) {
 
 std::int64_t count_own(const std::string& folder) {
   return std::distance(std::filesystem::directory_iterator("/proc/self/" + folder), {});
+}
+
+std::int64_t own_page_faults() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
 }
 
 }  // namespace shardwire::test

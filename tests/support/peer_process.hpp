@@ -44,5 +44,6 @@ bool eventually(const std::function<bool()>& condition);
 
 /// The entries of a folder of this process under /proc, such as "fd" or "task".
 std::int64_t count_own(const std::string& folder);
+std::int64_t own_page_faults();
 
 }  // namespace shardwire::test
