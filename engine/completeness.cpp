@@ -21,14 +21,14 @@ std::optional<Gap> gap_among(const std::string& key, std::uint64_t version, cons
                              std::vector<Holder> holders) {
   const Located located = locate(key, std::move(holders), version);
   if (!located.problem) return {};
-  Gap gap{key, version, located.holders.empty() ? shape : located.first().type.shape};
+  Gap gap{key, version, located.holders.empty() ? shape : located.first().type().shape};
   if (located.problem->code() == ErrorCode::InvalidArgument) {
     gap.conflict = located.problem->what();
     return gap;
   }
   std::vector<const layout::Selection*> shards;
   shards.reserve(located.holders.size());
-  for (const Holder& holder : located.holders) shards.push_back(&holder.entry->shard.selection);
+  for (const Holder& holder : located.holders) shards.push_back(&holder.entry->selection());
   gap.regions = layout::find_gaps(gap.shape, shards);
   if (gap.regions.empty()) return {};
   return gap;
@@ -95,7 +95,7 @@ RunInfo describe_run(const ShareView& share, std::vector<Member> members) {
     rank.volume = member.manifest->owner.address;
     rank.versions = member.state->offered;
     versions.insert(rank.versions.begin(), rank.versions.end());
-    for (const Entry& entry : member.manifest->entries) types.try_emplace(entry.key, &entry.type);
+    for (const Entry& entry : member.manifest->entries) types.try_emplace(entry.key, &entry.type());
   }
   run.keys = types.size();
   for (const auto& [key, type] : types) run.bytes += count_bytes(type->shape, type->dtype);

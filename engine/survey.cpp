@@ -23,7 +23,7 @@ class Census {
     volume.address = manifest.owner.address;
     volume.shards += manifest.entries.size();
     for (const Entry& entry : manifest.entries) {
-      volume.bytes += count_bytes(layout::local_shape(entry.shard.selection), entry.type.dtype);
+      volume.bytes += count_bytes(layout::local_shape(entry.selection()), entry.type().dtype);
     }
   }
 
