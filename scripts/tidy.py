@@ -28,12 +28,20 @@ def flags_by_source(build: Path) -> dict[Path, tuple[str, ...]]:
     return flags
 
 
+def text_to_join(source: Path, number: int) -> str:
+    """Tests of different programs use the same names, so each gets a namespace of its own."""
+    text = source.read_text()
+    if not source.name.endswith("_test.cpp"):
+        return text
+    return re.sub(r"^(namespace shardwire[:\w]*) \{", rf"\1::joined_{number} {{", text, flags=re.M)
+
+
 def suspects_among(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
     first_lines = []
     text = ""
     for source in sources:
         first_lines.append(text.count("\n") + 1)
-        text += source.read_text()
+        text += text_to_join(source, len(first_lines))
     with tempfile.NamedTemporaryFile("w", suffix=sources[0].suffix) as joined:
         joined.write(text)
         joined.flush()
@@ -46,6 +54,8 @@ def suspects_among(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
     in_headers = any(path != joined.name for path, _ in places)
     # After a compiler error, such as two sources using one name, the checks are incomplete.
     if not places or in_headers or "clang-diagnostic-error" in result.stdout:
+        reason = "".join(re.findall(r"error: .*", result.stdout)[:1])
+        print(f"{len(sources)} sources from {sources[0]} are checked singly: {reason}", flush=True)
         return sources
     return sorted({sources[bisect.bisect(first_lines, int(line)) - 1] for _, line in places})
 
