@@ -80,6 +80,7 @@ void Batch::bind(const Deadline& deadline) {
   if (resume()) return;
   rest();
   bound_.clear();
+  bound_.reserve(items_.size());
   memories_.clear();
   links_.clear();
   peer_ = endpoint_->peer(owner_);

@@ -19,6 +19,17 @@ def bench(*flags: str) -> dict[str, dict[str, Any]]:
     return {line["case"]: line for line in json_lines("shardwire", "bench", "--json", *flags)}
 
 
+def methods() -> dict[str, Any]:
+    """Each method from the caller's memory, where the choice among all three is open."""
+    flags = ("--memory=caller", "--iterations=5", "--no-ceiling")
+    runs: dict[str, dict[str, Any]] = {}
+    for length in ("256", "1K", "2K", "4K", "16K"):
+        for method in ("auto", "direct", "span", "pack"):
+            for case, line in bench(*flags, f"--runs={length}", f"--method={method}").items():
+                runs.setdefault(case, {})[method] = line
+    return {"runs": runs, **bench(*flags, "--case=contiguous")}
+
+
 def _iperf3(streams: int) -> float:
     """GB/s. It sends one small buffer over and over, so neither end leaves the cache."""
     address = ("127.0.0.1", "--port", "5201")

@@ -82,6 +82,34 @@ def _peer_rows(peers: tuple[str, ...], figures: Figures) -> Iterator[Row]:
                 yield Row(f"{case}, {memory} / {peer}", *pair, "GB/s", held_to, target)
 
 
+def _shared_memory_rows(figures: Figures) -> Iterator[Row]:
+    yield from _peer_rows(("NIXL",), figures)
+    # No engine can be further ahead of NIXL than the plain ways of doing the same work are.
+    plain = {name: line["ceiling_gb_per_s"] for name, line in figures["limits"].items()}
+    twice = 1 / (1 / plain["moe"] + 1 / plain["contiguous"])
+    for case, way, rate in (
+        ("contiguous", "process_vm_readv", plain["process_vm_readv"]),
+        ("moe", "the best plain loop", plain["moe"]),
+        ("moe", "that loop and then a copy", twice),
+    ):
+        nixl = figures["cases"][case].get("NIXL", {}).get("gb_per_s")
+        yield Row(f"{case}, {way} / NIXL", rate, nixl, "GB/s")
+
+
+def _method_rows(figures: Figures) -> Iterator[Row]:
+    for case, lines in figures["runs"].items():
+        rates = {method: line["gb_per_s"] for method, line in lines.items()}
+        automatic = rates.pop("auto")
+        best = max(rates, key=lambda method: rates[method])
+        yield Row(
+            f"{case}, auto ({lines['auto']['method']}) / {best}", automatic, rates[best], "GB/s"
+        )
+    # The cost model's constants come from these: what a run costs, and what staging a byte does.
+    for case, method in (("runs 256", "direct"), ("runs 16K", "pack")):
+        pair = figures["contiguous"]["gb_per_s"], figures["runs"][case][method]["gb_per_s"]
+        yield Row(f"contiguous / {case}, {method}", *pair, "GB/s")
+
+
 def _sync_rows(figures: Figures) -> Iterator[Row]:
     times = {engine: one["seconds"] * 1e3 for engine, one in figures["engines"].items()}
     for memory in MEMORIES:
@@ -118,6 +146,8 @@ def _race_over_shared_memory() -> Figures:
     from compare import race, with_nixl, with_shardwire
 
     figures = race.race(with_shardwire.entries("local") + with_nixl.entries("shm"))
+    callers = programs.bench("--case=contiguous", "--memory=caller")["contiguous"]
+    figures["limits"] = programs.bench() | {"process_vm_readv": callers}
     figures["not_run"]["Mooncake"] = "its wheel's default engine has no shared-memory transport"
     figures["not_run"]["gloo"] = "it has no shared-memory transport for sends"
     return figures
@@ -147,8 +177,9 @@ MEASUREMENTS = {
         partial(programs.bench, "--runs=64,128,256,1K,4K,16K,64K", "--iterations=5"),
         lambda figures: (_against_ceiling(line, None) for line in figures.values()),
     ),
+    "methods": Measurement(programs.methods, _method_rows),
     "peers-tcp": Measurement(_race_over_tcp, partial(_peer_rows, ("NIXL", "Mooncake", "gloo"))),
-    "peers-shm": Measurement(_race_over_shared_memory, partial(_peer_rows, ("NIXL",))),
+    "peers-shm": Measurement(_race_over_shared_memory, _shared_memory_rows),
     "sync": Measurement(_sync_model, _sync_rows),
     "planning": Measurement(partial(_run_planning_benchmark, "planning"), _planning_rows),
     "replay": Measurement(partial(_run_planning_benchmark, "replay"), _replay_rows),
