@@ -6,7 +6,7 @@ shardwire_module(tools
           list_command.cpp model.cpp output_file.cpp pattern.cpp plan_command.cpp progress_bar.cpp
           record.cpp registry_command.cpp reshard.cpp run.cpp safetensors.cpp serve_command.cpp
           signals.cpp slice_expression.cpp synthetic_cluster.cpp synthetic_codec.cpp
-          synthetic_volume.cpp
+          synthetic_volume.cpp metrics_file.cpp survey_records.cpp survey_tables.cpp
           bench/cases.cpp bench/gpu_ceilings.cpp bench/link_ceilings.cpp bench/measure.cpp
           bench/memory_ceilings.cpp bench/output.cpp bench/plain_socket.cpp bench/plain_streams.cpp
           bench/remote.cpp bench/rows.cpp bench/team.cpp

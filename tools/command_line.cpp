@@ -56,6 +56,14 @@ void add_method(CLI::App& app, Method& method) {
   add(app, "--method", "M", method, parse_method, "auto (default), direct, span or pack");
 }
 
+void add_metrics(CLI::App& app, MetricsFileOptions& metrics) {
+  CLI::Option* file =
+      add(app, "--metrics", "FILE", metrics.path, parse_text, "Keep Prometheus text in this file");
+  add(app, "--metrics-period", "SECONDS", metrics.period, parse_seconds,
+      fmt::format("How often to replace it (default {:g})", metrics.period.count()))
+      ->needs(file);
+}
+
 /// All but --tensors. Returns --shape, which the layouts go with.
 CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
   CLI::Option* shape =
@@ -80,6 +88,7 @@ void describe(CLI::App& app, DemoCommand& command) {
 void describe(CLI::App& app, RegistryCommand& command) {
   add(app, "--listen", "HOST:PORT", command.options.listen, parse_address,
       "Default: a free port on 127.0.0.1");
+  add_metrics(app, command.metrics);
 }
 
 void describe(CLI::App& app, ServeCommand& command) {
@@ -99,6 +108,7 @@ void describe(CLI::App& app, ServeCommand& command) {
   add(app, "--version", "N", command.version, parse_version, "The version to publish (default 1)");
   add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
       "Wait this long for the registry to start");
+  add_metrics(app, command.metrics);
 }
 
 void describe(CLI::App& app, GetCommand& command) {
@@ -121,8 +131,10 @@ void describe(CLI::App& app, GetCommand& command) {
 }
 
 void describe(CLI::App& app, ListCommand& command) {
-  app.add_option("PREFIX", command.prefix, "Only keys that start with this");
+  app.add_option("PREFIX", command.prefix, "Only what concerns keys that start with this");
   add_registry(app, command.registry);
+  add(app, "--show", "SECTION,...", command.sections, parse_sections,
+      "These in full: models, missing, readers, volumes, keys or all");
 }
 
 void describe(CLI::App& app, PlanCommand& command) {
@@ -240,7 +252,7 @@ Action parse_command_line(int argc, const char* const* argv) {
   add_command<RegistryCommand>(app, "registry", "Run the directory of who holds what", chosen);
   add_command<ServeCommand>(app, "serve", "Hold one rank's shard of a checkpoint", chosen);
   add_command<GetCommand>(app, "get", "Read slices into a safetensors file", chosen);
-  add_command<ListCommand>(app, "ls", "List the keys that a registry knows", chosen);
+  add_command<ListCommand>(app, "ls", "List models, readers, volumes and keys", chosen);
   add_command<PlanCommand>(app, "plan", "Work out a reshard's traffic, with no peer", chosen);
   add_command<BenchCommand>(app, "bench", "Time reads against the machine's ceiling", chosen);
   add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);

@@ -9,8 +9,10 @@
 #include "layout/mesh.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/registry.hpp"
+#include "tools/metrics_file.hpp"
 #include "tools/reshard.hpp"
 #include "tools/slice_expression.hpp"
+#include "tools/survey_output.hpp"
 #include "tools/synthetic_volume.hpp"
 
 // One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
@@ -23,6 +25,7 @@ struct DemoCommand {
 
 struct RegistryCommand {
   RegistryOptions options;
+  MetricsFileOptions metrics;
   bool json = false;
 };
 
@@ -36,6 +39,7 @@ struct ServeCommand {
   std::string listen;
   std::string run;
   std::uint64_t version = 1;
+  MetricsFileOptions metrics;
   std::optional<Seconds> timeout;
   bool json = false;
 };
@@ -57,6 +61,7 @@ struct GetCommand {
 struct ListCommand {
   std::string registry;
   std::string prefix;
+  Sections sections;  ///< Empty unless they were chosen.
   bool json = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -40,6 +41,11 @@ class Record {
     } else {
       return std::to_string(number);
     }
+  }
+
+  template <class Value>
+  static std::string encode(const std::optional<Value>& value) {
+    return value ? encode(*value) : "null";
   }
 
   template <class Item>

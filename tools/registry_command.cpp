@@ -9,6 +9,8 @@ namespace shardwire::tools {
 
 void execute(const RegistryCommand& command) {
   Registry registry(command.options);
+  const MetricsFile metrics(command.metrics,
+                            [&] { return registry.metrics({{"address", registry.address()}}); });
   if (command.json) {
     Record().add("address", registry.address()).print();
   } else {

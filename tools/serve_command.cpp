@@ -52,6 +52,9 @@ void execute(const ServeCommand& command) {
   Volume volume = retry_until_present(command.timeout, [&] {
     return Volume(command.registry, {.transport = command.transport, .listen = command.listen});
   });
+  const MetricsFile metrics(command.metrics, [&] {
+    return volume.metrics({{"model", command.name}, {"rank", std::to_string(command.rank)}});
+  });
   allocate_parts(parts, std::bind_front(&Volume::empty, volume));
   load(*checkpoint, parts);
   // The files may now be deleted, and their space comes back.
