@@ -18,6 +18,7 @@
 #include "core/tensor.hpp"
 #include "layout/copies.hpp"
 #include "python/native/interpreter.hpp"
+#include "python/native/monitoring.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/endpoint.hpp"
 
@@ -109,7 +110,8 @@ void bind_endpoint(nb::module_& module) {
   bind_regions(module);
   bind_batch(module);
   using Self = Owned<Endpoint>;
-  nb::class_<Self>(module, "Endpoint")
+  nb::class_<Self> endpoint(module, "Endpoint");
+  endpoint
       .def("__init__",
            [](Self* self, const TransportOptions& transport, const std::string& listen,
               std::int64_t notification_bytes) {
@@ -153,8 +155,8 @@ void bind_endpoint(nb::module_& module) {
            })
       .def("notification_fd", [](const Self& self) { return self->notification_fd(); })
       .def("address", [](const Self& self) { return self->address(); })
-      .def("counters", [](const Self& self) { return in_engine([&] { return self->counters(); }); })
       .def("close", [](const Self& self) { self.close(&Endpoint::close); });
+  bind_meters(endpoint);
 }
 
 }  // namespace shardwire::python

@@ -15,7 +15,7 @@
 namespace shardwire::python {
 namespace {
 
-/// Messages beyond this many are lost while Python does not collect them.
+/// Messages beyond this many are only counted while Python does not collect them.
 constexpr std::size_t kMaxWaitingLogs = 4096;
 
 struct Events {
@@ -25,6 +25,7 @@ struct Events {
   std::vector<PyObject*> dropped;
   std::vector<Reference> calls;
   std::vector<std::pair<LogLevel, std::string>> logs;
+  std::size_t logs_lost = 0;
 
   void ring() {
     if (bell >= 0 && !std::exchange(rung, true)) ::eventfd_write(bell, 1);
@@ -39,7 +40,11 @@ Events*& events() {
 
 void queue_log(LogLevel level, std::string_view message) {
   const std::lock_guard lock(events()->mutex);
-  if (events()->logs.size() < kMaxWaitingLogs) events()->logs.emplace_back(level, message);
+  if (events()->logs.size() < kMaxWaitingLogs) {
+    events()->logs.emplace_back(level, message);
+  } else {
+    ++events()->logs_lost;
+  }
   events()->ring();
 }
 
@@ -55,7 +60,11 @@ nb::tuple take_events() {
   std::unique_lock lock(events()->mutex);
   events()->rung = false;
   const auto waiting_calls = std::exchange(events()->calls, {});
-  const auto waiting_logs = std::exchange(events()->logs, {});
+  auto waiting_logs = std::exchange(events()->logs, {});
+  if (const std::size_t lost = std::exchange(events()->logs_lost, 0); lost > 0) {
+    waiting_logs.emplace_back(LogLevel::Warning,
+                              fmt::format("{} more messages were lost: logging fell behind", lost));
+  }
   lock.unlock();
 
   release_dropped();

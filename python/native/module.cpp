@@ -16,6 +16,7 @@
 #include "net/token.hpp"
 #include "python/native/endpoint.hpp"
 #include "python/native/interpreter.hpp"
+#include "python/native/monitoring.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
 
@@ -85,13 +86,15 @@ void bind_handle(nb::module_& module, const char* name) {
 
 void bind_registry(nb::module_& module) {
   using Self = Owned<Registry>;
-  nb::class_<Self>(module, "Registry")
+  nb::class_<Self> registry(module, "Registry");
+  registry
       .def("__init__",
            [](Self* self, const std::string& listen, const std::string& token) {
              new (self) Self(in_engine([&] { return Self(Registry({listen, token})); }));
            })
       .def("address", [](const Self& self) { return self->address(); })
       .def("close", [](const Self& self) { self.close(&Registry::close); });
+  bind_meters(registry);
 }
 
 void bind_share(nb::module_& module) {
@@ -114,7 +117,8 @@ void bind_share(nb::module_& module) {
 
 void bind_volume(nb::module_& module) {
   using Self = Owned<Volume>;
-  nb::class_<Self>(module, "Volume")
+  nb::class_<Self> volume(module, "Volume");
+  volume
       .def("__init__",
            [](Self* self, const std::string& registry, const TransportOptions& transport,
               const std::string& listen, double patience) {
@@ -151,8 +155,8 @@ void bind_volume(nb::module_& module) {
              return in_engine([&] { return Owned(self->share(name, provider, options)); });
            })
       .def("address", [](const Self& self) { return self->address(); })
-      .def("counters", [](const Self& self) { return in_engine([&] { return self->counters(); }); })
       .def("close", [](const Self& self) { self.close(&Volume::close); });
+  bind_meters(volume);
 }
 
 void bind_subscription(nb::module_& module) {
@@ -245,12 +249,17 @@ void bind_client(nb::module_& module) {
            [](const Self& self, const std::string& prefix, double timeout) {
              return in_engine([&] { return self->keys(prefix, Seconds(timeout)); });
            })
+      .def("survey",
+           [](const Self& self, const std::string& prefix, bool keys, double timeout) {
+             return to_python(
+                 in_engine([&] { return self->survey(prefix, {keys, Seconds(timeout)}); }));
+           })
       .def("delete_key",
            [](const Self& self, const std::string& key, double timeout) {
              return in_engine([&] { return self->delete_key(key, Seconds(timeout)); });
            })
-      .def("counters", [](const Self& self) { return in_engine([&] { return self->counters(); }); })
       .def("close", [](const Self& self) { self.close(&Client::close); });
+  bind_meters(client);
   bind_reads(client);
 }
 
@@ -283,6 +292,7 @@ NB_MODULE(_native, module) {
   python::bind_events(module);
   python::bind_values(module);
   python::bind_options(module);
+  python::bind_monitoring(module);
   python::bind_handle<shardwire::Report>(module, "ReportHandle");
   python::bind_handle<shardwire::Fetched>(module, "FetchHandle");
   python::bind_registry(module);

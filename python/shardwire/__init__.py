@@ -19,12 +19,23 @@ from shardwire._errors import (
     VersionRevoked,
 )
 from shardwire._handle import Handle
+from shardwire._metrics import Metric, prometheus_text
 from shardwire._parts import Part
 from shardwire._registry import Registry
 from shardwire._results import Fetched, KeyInfo, Report, ShardInfo, SourceTraffic, Traffic
 from shardwire._share import Share
 from shardwire._slices import AnySlice, FlatSlice, MeshSlice, Slice, local_shape
 from shardwire._subscription import Subscription
+from shardwire._survey import (
+    Gap,
+    ModelInfo,
+    RankInfo,
+    ReaderInfo,
+    RunInfo,
+    Survey,
+    VersionInfo,
+    VolumeInfo,
+)
 from shardwire._volume import Volume
 
 __version__: str = _native.VERSION
@@ -39,6 +50,7 @@ __all__ = [
     "Error",
     "Fetched",
     "FlatSlice",
+    "Gap",
     "Handle",
     "Incomplete",
     "InvalidArgument",
@@ -47,26 +59,35 @@ __all__ = [
     "KeyNotFound",
     "LimitExceeded",
     "MeshSlice",
+    "Metric",
+    "ModelInfo",
     "Notification",
     "Part",
     "PeerLost",
+    "RankInfo",
+    "ReaderInfo",
     "Region",
     "Registry",
     "RemoteRegion",
     "Report",
+    "RunInfo",
     "ShardInfo",
     "Share",
     "Slice",
     "SourceTraffic",
     "StridedCopy",
     "Subscription",
+    "Survey",
     "Timeout",
     "Traffic",
     "Unsupported",
     "VerifyFailed",
+    "VersionInfo",
     "VersionRevoked",
     "Volume",
+    "VolumeInfo",
     "bootstrap",
     "layouts",
     "local_shape",
+    "prometheus_text",
 ]

@@ -22,11 +22,13 @@ from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weakly
 from shardwire._results import Fetched, KeyInfo, Report, key_info_from, report_from
 from shardwire._slices import AnySlice, NativeSlice, native_slice
 from shardwire._subscription import Subscription
+from shardwire._survey import Survey, survey_from
 
 Keys = Iterable[str] | Mapping[str, AnySlice | None]
 
@@ -62,7 +64,7 @@ def _prepare_fetch(
     return [(checked_key(key), native_slice(slice)) for key, slice in slices.items()], convert
 
 
-class Client(Closeable):
+class Client(Closeable, Metered):
     """Reads slices from volumes.
 
     `transports`, `devices` and `require_gpu_direct` are as for a Volume. `method` forces how
@@ -265,10 +267,16 @@ class Client(Closeable):
         found = self._engine.list_keys(checked_key(prefix), seconds(timeout))
         return [key_info_from(fields) for fields in found]
 
+    def survey(
+        self, prefix: str = "", *, keys: bool = True, timeout: float | None = None
+    ) -> Survey:
+        """The models, volumes, readers and keys that `prefix` concerns, from one look-up.
+
+        `keys=False` leaves the keys out, which is faster for a large job.
+        """
+        found = self._engine.survey(checked_key(prefix), flag(keys, "keys"), seconds(timeout))
+        return survey_from(found)
+
     def delete_key(self, key: str, *, timeout: float | None = None) -> bool:
         """Returns once every owner has dropped the key; False if there was none."""
         return self._engine.delete_key(checked_key(key), seconds(timeout))
-
-    def counters(self) -> dict[str, int]:
-        """Running totals and current levels, by name."""
-        return self._engine.counters()

@@ -23,6 +23,7 @@ from shardwire._cuda import native_streams
 from shardwire._errors import InvalidArgument
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._metrics import Metered
 from shardwire._results import Report, report_from
 from shardwire._views import is_tensor, view_of
 
@@ -191,7 +192,7 @@ def _native_group(group: Any) -> tuple[_native.Region, _native.RemoteRegion, lis
     return local._engine, remote._imported, [_native_copy(copy) for copy in listed]
 
 
-class Endpoint(Closeable):
+class Endpoint(Closeable, Metered):
     """Reads and writes the memory of peers whose descriptors reached it by other means.
 
     `listen` is HOST:PORT, by default a free port on loopback. Peers on other hosts need a routable
@@ -286,7 +287,3 @@ class Endpoint(Closeable):
     def fileno(self) -> int:
         """For `select` or an event loop: readable while a notification waits."""
         return self._engine.notification_fd()
-
-    def counters(self) -> dict[str, int]:
-        """Running totals and current levels, by name."""
-        return self._engine.counters()

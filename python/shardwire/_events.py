@@ -3,6 +3,7 @@
 It logs their messages, runs their callbacks and frees the tensors that they let go of.
 """
 
+import contextlib
 import logging
 import os
 import threading
@@ -18,12 +19,18 @@ if not os.environ.get("SHARDWIRE_LOG"):
     _native.capture_logs()
 
 
-def _deliver() -> None:
+def deliver_events() -> None:
+    """One that fails does not take the others with it."""
     calls, logs = _native.take_events()
     for call in calls:
-        call()
+        try:
+            call()
+        except Exception:
+            logger.exception("delivering an event failed")
     for level, message in logs:
-        logger.log(_LEVELS[level], "%s", message)
+        # A filter or handler has raised, so logging is no place to say so.
+        with contextlib.suppress(Exception):
+            logger.log(_LEVELS[level], "%s", message)
 
 
 class EventThread:
@@ -36,10 +43,7 @@ class EventThread:
     def _run(self) -> None:
         while not self._stopping:
             os.eventfd_read(self._bell)
-            try:
-                _deliver()
-            except Exception:
-                logger.exception("delivering an event failed")
+            deliver_events()
 
     def stop(self) -> None:
         self._stopping = True

@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Protocol, TypeVar
 
-from shardwire._events import EventThread
+from shardwire._events import EventThread, deliver_events
 
 _Self = TypeVar("_Self")
 
@@ -52,6 +52,8 @@ class _Process:
             resource.close()
         if self._events is not None:
             self._events.stop()
+        # The last messages, and all of them if no object could be made.
+        deliver_events()
 
 
 _process = _Process()

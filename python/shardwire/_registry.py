@@ -3,13 +3,14 @@
 from shardwire import _native
 from shardwire._arguments import optional_text
 from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._metrics import Metered
 
 # Its users hold only an address, and may be in other processes, so references cannot tell when a
 # registry is no longer needed.
 _serving: set["Registry"] = set()
 
 
-class Registry(Closeable):
+class Registry(Closeable, Metered):
     """Says who holds what, and holds no tensor data. It serves until `close` or exit.
 
     `listen` is HOST:PORT, by default a free port on loopback. Without `token`, it is

@@ -23,6 +23,7 @@ from shardwire._dtypes import dtype_name, is_numpy_dtype
 from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
 from shardwire._lifetime import Closeable, close_at_exit
+from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weakly
 from shardwire._share import Claim, OpenShares, Share
@@ -41,7 +42,7 @@ def _cast_names(overrides: Mapping[str, object | None] | None) -> dict[str, str 
     return {checked_key(key): _cast_name(dtype) for key, dtype in overrides.items()}
 
 
-class Volume(Closeable):
+class Volume(Closeable, Metered):
     """Owns memory and serves it to clients, until closed or dropped.
 
     `transports` are from "local", "verbs" and "tcp", in order of preference, and `devices` are RDMA
@@ -196,10 +197,6 @@ class Volume(Closeable):
         )
         self._shares.add(native, claim, provider)
         return Share(native, self, self._shares, provider)
-
-    def counters(self) -> dict[str, int]:
-        """Running totals and current levels, by name."""
-        return self._engine.counters()
 
     def close(self) -> None:
         """Withdraws every key and share, and lets go of their memory. Closing twice is harmless."""

@@ -1,0 +1,69 @@
+"""Counters, levels and latency histograms."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from shardwire import _native
+from shardwire._arguments import text
+from shardwire._errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One series at one moment."""
+
+    name: str
+    """Without the "shardwire_" and "_total" that Prometheus text adds."""
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: dict[str, str]
+    value: int
+    """Of a histogram, how many times it has observed."""
+    sum: float = 0
+    """Those times added up, in seconds."""
+    buckets: tuple[tuple[float, int], ...] = ()
+    """Seconds, and how many of the times were no longer. The last bound is infinite."""
+
+
+class _NativeMeters(Protocol):
+    def counters(self) -> dict[str, int]: ...
+    def metrics(self, labels: Mapping[str, str], /) -> list[Any]: ...
+
+
+class Metered:
+    _engine: Any
+
+    def counters(self) -> dict[str, int]:
+        """The counters and gauges of `metrics` by name, each summed over its labels."""
+        meters: _NativeMeters = self._engine
+        return meters.counters()
+
+    def metrics(self, labels: Mapping[str, str | int] | None = None) -> list[Metric]:
+        """Counters, gauges and latency histograms, for `prometheus_text` or your own exporter.
+
+        Each has `labels`, and this object's `role` and random `id`. Only `id` may be replaced,
+        and an empty value leaves a label out.
+        """
+        if not isinstance(labels, Mapping | None):
+            raise InvalidArgument(f"labels must be a dict, not {type(labels).__name__}")
+        checked = {
+            text(name, "a label's name"): text(
+                str(value) if isinstance(value, int) else value, f"the label {name!r}"
+            )
+            for name, value in (labels or {}).items()
+        }
+        meters: _NativeMeters = self._engine
+        return [Metric(*fields) for fields in meters.metrics(checked)]
+
+
+def prometheus_text(*sources: Metered | Iterable[Metric]) -> str:
+    """One scrape of registries, volumes, clients and endpoints, or of their `metrics()`."""
+    fields = []
+    for source in sources:
+        metrics = source.metrics() if isinstance(source, Metered) else source
+        for m in metrics if isinstance(metrics, Iterable) else [metrics]:
+            if not isinstance(m, Metric):
+                raise InvalidArgument(f"a {type(m).__name__} has no metrics and is not one")
+            fields.append((m.name, m.kind, m.help, m.labels, m.value, m.sum, m.buckets))
+    return _native.prometheus_text(fields)
