@@ -13,6 +13,7 @@
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/gpu.hpp"
+#include "tests/support/metrics.hpp"
 #include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 
@@ -112,6 +113,27 @@ TEST_P(TwoEndpoints, RangesAndStridesMoveBothWaysByEveryMethod) {
       EXPECT_TRUE(method == Method::Auto || report.method == to_string(method)) << report.method;
     }
   }
+}
+
+TEST_P(TwoEndpoints, MetricsTellReadsFromWritesAndCountFailures) {
+  Batch read = user->prepare_read(*local, *remote, {whole});
+  read.run();
+  read.post().wait(kLong);
+  user->prepare_write(*local, *remote, {{.run_length = 100}}).run();
+  user->notify(owner->address(), "done");
+  EXPECT_TRUE(
+      fails_with(kRefused, {}, [&] { user->prepare_read(*local, *remote, {{1, 0, kSize}}); }));
+
+  const Metrics metrics = user->metrics();
+  const auto bytes = [&](const std::string& call) {
+    return series(metrics, "useful_bytes", {{"call", call}, {"transport", GetParam()}}).value;
+  };
+  EXPECT_EQ(bytes("read"), 2 * kSize);
+  EXPECT_EQ(bytes("write"), 100);
+  EXPECT_EQ(series(metrics, "transfer_seconds", {{"call", "read"}}).value, 2);
+  EXPECT_EQ(series(metrics, "call_seconds", {{"call", "notify"}}).value, 1);
+  EXPECT_EQ(series(metrics, "failures", {{"call", "prepare"}, {"code", "InvalidArgument"}}).value,
+            1);
 }
 
 TEST_P(TwoEndpoints, OneBatchSpansManyRegionsAndStartsNoThreadForEachPost) {

@@ -1,0 +1,68 @@
+#include <array>
+#include <memory>
+#include <string>
+
+#include <gmock/gmock.h>
+
+#include "core/log.hpp"
+#include "shardwire/shardwire.h"
+
+namespace shardwire::test {
+namespace {
+
+using ::testing::HasSubstr;
+
+TEST(MetricsFromC, SeveralObjectsMakeOneText) {
+  shardwire_registry* registry = nullptr;
+  shardwire_volume* volume = nullptr;
+  shardwire_client* client = nullptr;
+  shardwire_endpoint* endpoint = nullptr;
+  shardwire_metrics* metrics = nullptr;
+  ASSERT_EQ(shardwire_registry_create(nullptr, &registry), SHARDWIRE_OK);
+  const char* address = shardwire_registry_address(registry);
+  ASSERT_EQ(shardwire_volume_create(address, nullptr, &volume), SHARDWIRE_OK);
+  ASSERT_EQ(shardwire_client_create(address, nullptr, &client), SHARDWIRE_OK);
+  ASSERT_EQ(shardwire_endpoint_create(nullptr, &endpoint), SHARDWIRE_OK);
+  ASSERT_EQ(shardwire_metrics_create(&metrics), SHARDWIRE_OK);
+  EXPECT_EQ(shardwire_put_bytes(volume, "k", "v", 1, nullptr), SHARDWIRE_OK);
+
+  const std::array<const char*, 5> labels = {"id", "", "rank", "3"};
+  EXPECT_EQ(shardwire_registry_metrics(registry, labels.data(), metrics), SHARDWIRE_OK);
+  EXPECT_EQ(shardwire_volume_metrics(volume, labels.data(), metrics), SHARDWIRE_OK);
+  EXPECT_EQ(shardwire_client_metrics(client, nullptr, metrics), SHARDWIRE_OK);
+  EXPECT_EQ(shardwire_endpoint_metrics(endpoint, nullptr, metrics), SHARDWIRE_OK);
+  EXPECT_EQ(shardwire_client_metrics(client, &labels[3], metrics), SHARDWIRE_INVALID_ARGUMENT);
+  EXPECT_EQ(shardwire_client_metrics(nullptr, nullptr, metrics), SHARDWIRE_INVALID_ARGUMENT);
+  shardwire_bytes* bytes = nullptr;
+  ASSERT_EQ(shardwire_metrics_text(metrics, &bytes), SHARDWIRE_OK);
+  const std::string text = shardwire_bytes_data(bytes);
+  EXPECT_THAT(text, HasSubstr(R"(shardwire_sessions{rank="3",role="registry"} 2)"));
+  EXPECT_THAT(text, HasSubstr(R"(_seconds_count{call="put",rank="3",role="volume"} 1)"));
+  EXPECT_THAT(text, HasSubstr(R"(role="client")"));
+  EXPECT_THAT(text, HasSubstr(R"(role="endpoint")"));
+
+  shardwire_bytes_destroy(bytes);
+  shardwire_metrics_destroy(metrics);
+  shardwire_endpoint_destroy(endpoint);
+  shardwire_client_destroy(client);
+  shardwire_volume_destroy(volume);
+  shardwire_registry_destroy(registry);
+}
+
+TEST(LogsFromC, ReachTheHandlerUntilItIsRemoved) {
+  std::string heard;
+  const auto handler = [](void* context, shardwire_log_level level, const char* message) {
+    static_cast<std::string*>(context)
+        ->append(level == SHARDWIRE_LOG_WARNING ? "!" : "")
+        .append(message);
+  };
+  ASSERT_EQ(shardwire_set_log_handler(handler, &heard), SHARDWIRE_OK);
+  log(LogLevel::Debug, std::string_view("one and no more").substr(0, 3));
+  log(LogLevel::Warning, "two");
+  ASSERT_EQ(shardwire_set_log_handler(nullptr, nullptr), SHARDWIRE_OK);
+  log(LogLevel::Warning, "three");
+  EXPECT_EQ(heard, "one!two");
+}
+
+}  // namespace
+}  // namespace shardwire::test
