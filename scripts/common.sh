@@ -21,6 +21,22 @@ as_root() {
   fi
 }
 
+# build_with_python TOOLS TARGET...: builds in build/release, for the Python in the folder TOOLS.
+build_with_python() {
+  local build=$root/build/release
+  [[ -e $build/build.ninja ]] || cmake -S "$root" --preset release --log-level=WARNING >/dev/null
+  cmake "$build" -DSHARDWIRE_PYTHON=ON -DPython_EXECUTABLE="$1/bin/python" \
+    --log-level=WARNING >/dev/null
+  cmake --build "$build" --target "${@:2}" --parallel "$(nproc)" >&2
+}
+
+# link_python_package SITE: the package as it is in the checkout, with the module that was built.
+link_python_package() {
+  mkdir -p "$1/shardwire"
+  find "$1/shardwire" -maxdepth 1 -xtype l -delete
+  ln -sf "$root"/python/shardwire/* "$root"/build/release/python/_native*.so "$1/shardwire"
+}
+
 # The project's files that match the given `find` tests, each ended by a NUL.
 find_sources() {
   (cd "$root" && find . \( -path ./build -o -path ./dist -o -name '.?*' ! -name .ci \) -prune \
