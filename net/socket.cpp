@@ -3,12 +3,17 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstring>
 
 namespace shardwire::net {
 namespace {
+
+/// Data that is sent into a silence starts the count again, so twice this must be within 30 s.
+constexpr std::chrono::milliseconds kToleratedSilence{13'000};
 
 struct alignas(cmsghdr) FileBuffer {
   std::array<char, CMSG_SPACE(kMaxFilesPerMessage * sizeof(int))> bytes;
@@ -28,11 +33,15 @@ FileDescriptor open_socket(const SocketAddress& address) {
 void tune_socket(int socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 4);
-  // Keepalive probes stop while data is unacknowledged, and resending would take 15 minutes.
-  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 7);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 2);
+  tolerate_silence(socket, kToleratedSilence);
+}
+
+// This limits both the keepalive probes and the resending of data, which would take 15 minutes.
+void tolerate_silence(int socket, std::chrono::milliseconds silence) {
+  const auto limit = std::clamp(silence, kToleratedSilence, std::chrono::milliseconds(INT_MAX));
+  set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit.count()));
 }
 
 ssize_t send_some(int socket, std::span<iovec> pieces, std::span<const FileDescriptor> files) {

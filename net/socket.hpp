@@ -3,6 +3,7 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#include <chrono>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -19,6 +20,8 @@ inline constexpr std::size_t kMaxFilesPerMessage = 253;
 FileDescriptor open_socket(const SocketAddress& address);
 /// No delay for small messages, and a bound on how long a vanished host goes unnoticed.
 void tune_socket(int socket);
+/// Raises that bound to `silence`, for a connection whose ends keep their own watch.
+void tolerate_silence(int socket, std::chrono::milliseconds silence);
 
 // Like the system calls, these return -1 and set errno. Neither raises SIGPIPE.
 ssize_t send_some(int socket, std::span<iovec> pieces, std::span<const FileDescriptor> files = {});

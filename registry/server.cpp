@@ -5,6 +5,7 @@
 
 #include "core/random.hpp"
 #include "net/message.hpp"
+#include "net/socket.hpp"
 #include "net/token.hpp"
 #include "registry/codec.hpp"
 #include "registry/ranges.hpp"
@@ -121,6 +122,10 @@ bool Server::admit(ClientSession& session, const wire::Presence& presence) {
   const std::uint64_t first = added ? presence.attempt() : entry->second.first_attempt;
   entry->second = {&session, session.connection, first, presence.attempt(),
                    presence.silence_limit_ms()};
+  if (const auto connection = session.connection.lock()) {
+    net::tolerate_silence(connection->socket(),
+                          std::chrono::milliseconds(presence.silence_limit_ms()));
+  }
   if (!added) drop_requests(session.writer);
   if (presence.welcomed() != 0 && settling_) settle(kSettlingAfterAReturn);
   if (!roll_call_) {

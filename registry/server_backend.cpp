@@ -6,6 +6,7 @@
 #include "core/random.hpp"
 #include "net/connection.hpp"
 #include "net/message.hpp"
+#include "net/socket.hpp"
 #include "registry/backend.hpp"
 #include "registry/codec.hpp"
 
@@ -166,6 +167,8 @@ class ServerBackend final : public Backend {
                  net::SocketAddress::of_socket(dialling_->socket()).numeric().host};
       // The old connection was kept until now: had it closed, the session would have ended.
       current_ = std::move(dialling_);
+      net::tolerate_silence(current_->socket(),
+                            std::chrono::ceil<std::chrono::milliseconds>(silence_limit_));
       welcomed_ = attempt;
       silent_beats_ = 0;
       after(silence_limit_ / kHeartbeatsPerSilenceLimit, attempt, &ServerBackend::beat);

@@ -1,4 +1,6 @@
 #include <malloc.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -9,6 +11,7 @@
 #include "core/random.hpp"
 #include "net/listener.hpp"
 #include "net/message.hpp"
+#include "net/socket.hpp"
 #include "net/token.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
@@ -128,6 +131,27 @@ TEST_F(Connections, PendingCallsFailWhenThePeerGoes) {
   listener->close();
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"lost the echo"},
                          [&] { static_cast<void>(reply.get_future().get().body()); }));
+}
+
+// `./dev chaos --vanish` times the real thing.
+TEST_F(Connections, EndWithinHalfAMinuteOfSilenceEvenIfDataIsSentLate) {
+  const auto connection = dial();
+  connection->call(wire::Verb::Transact, {}, deadline);
+  const auto option = [&](int name) {
+    int value = 0;
+    socklen_t length = sizeof value;
+    EXPECT_EQ(::getsockopt(connection->socket(), IPPROTO_TCP, name, &value, &length), 0);
+    return value;
+  };
+  const int resending = option(TCP_USER_TIMEOUT) / 1000;
+  const int probing = std::max(resending, option(TCP_KEEPIDLE)) + option(TCP_KEEPINTVL);
+  EXPECT_GT(resending, 0);
+  EXPECT_LT(probing + resending, 30);
+
+  tolerate_silence(connection->socket(), std::chrono::seconds(2));
+  EXPECT_EQ(option(TCP_USER_TIMEOUT), resending * 1000);
+  tolerate_silence(connection->socket(), std::chrono::minutes(1));
+  EXPECT_EQ(option(TCP_USER_TIMEOUT), 60'000);
 }
 
 TEST_F(Connections, TheNextAddressIsTriedWhenOneRefuses) {
