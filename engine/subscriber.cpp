@@ -131,18 +131,18 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
     version_ = version;
     last_report_ = report;
   }
-  record_pulled(version);
+  record_pulled(version, deadline);
   return report;
 }
 
 /// The record is durable: a reader that pulls and exits has still pulled.
-void Subscriber::record_pulled(std::uint64_t version) {
+void Subscriber::record_pulled(std::uint64_t version, const Deadline& deadline) {
   const registry::Record record{names::pulled(name_, reader_->edition().run, id_),
                                 net::encode(record::PulledT{.version = version}), true};
   // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
   const InterruptScope uninterruptible([] { return false; });
   try {
-    client_->directory->transact({.writes = {record}}, Deadline(kRecordLimit));
+    client_->directory->transact({.writes = {record}}, deadline.within(kRecordLimit));
   } catch (const Error& error) {
     log(LogLevel::Warning, fmt::format("wait_pulled may miss this pull: {}", error.what()));
   }

@@ -30,7 +30,7 @@ class Subscriber : Immovable {
  private:
   void bind(std::vector<Part> parts);
   Report pull_unnamed(const PullOptions& options, const Deadline& deadline);
-  void record_pulled(std::uint64_t version);
+  void record_pulled(std::uint64_t version, const Deadline& deadline);
   std::optional<std::uint64_t> replace_version(std::optional<std::uint64_t> version);
 
   std::shared_ptr<ClientCore> client_;

@@ -193,6 +193,21 @@ TEST_P(Clusters, ARankJoinsItsRunWhicheverAnswerIsLost) {
   }
 }
 
+TEST_P(Clusters, APullKeepsItsDeadlineIfTheRegistryFallsSilentAndCountsLater) {
+  Job job(address(), 1);
+  Relay relay(endpoint);
+  Subscription relayed = Client(address_at(relay.address())).subscribe("model", {out});
+  relayed.pull();
+  job.publish(2);
+  // The wait for the registry to note a pull has a limit of its own, which is 2 s.
+  const auto too_late = Clock::now() + Seconds(2);
+  relayed.pull({.read = {.timeout = Seconds(1), .progress = [&](auto, auto) { relay.cut(true); }}});
+  EXPECT_LT(Clock::now(), too_late);
+  EXPECT_TRUE(holds(out, 2));
+  relay.cut(false);
+  job.first.share.wait_pulled(1, kAmple);
+}
+
 TEST(Scale, ADepartureDoesNotSendTheOtherManifestsAgain) {
   const Registry registry;
   const Relay relay(registry.address());
