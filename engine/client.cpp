@@ -52,6 +52,27 @@ MetricList read_out_client(const engine::ClientCore& client) {
   return list;
 }
 
+/// Returns once every owner has answered, with the first failure among them.
+std::optional<Error> withdraw_from_owners(endpoint::Endpoint& endpoint, const std::string& key,
+                                          const std::vector<engine::ManifestPtr>& puts,
+                                          const Deadline& deadline) {
+  std::map<std::shared_ptr<endpoint::Peer>, wire::WithdrawT> by_owner;
+  for (const engine::ManifestPtr& put : puts) {
+    by_owner[endpoint.peer(put->owner)].publications.push_back(put->id);
+  }
+  const auto replies = std::make_shared<Mailbox<net::Reply>>();
+  for (const auto& [owner, request] : by_owner) {
+    owner->call(wire::Verb::Withdraw, net::encode(request),
+                [replies](net::Reply reply) { replies->push(std::move(reply)); });
+  }
+  std::optional<Error> failure;
+  for (std::size_t i = 0; i < by_owner.size(); ++i) {
+    const auto reply = replies->pop(deadline, fmt::format("deleting '{}'", key));
+    if (!failure) failure = reply.error;
+  }
+  return failure;
+}
+
 }  // namespace
 
 Client::Client(const std::string& registry, const ClientOptions& options)
@@ -159,20 +180,14 @@ bool Client::delete_key(const std::string& key, Seconds timeout) {
   if (const auto share = lookup.share_of(key)) {
     invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);
   }
-  std::map<std::shared_ptr<endpoint::Peer>, wire::WithdrawT> by_owner;
-  for (const engine::ManifestPtr& put : lookup.puts.at(key)) {
-    by_owner[core_->endpoint.peer(put->owner)].publications.push_back(put->id);
+  const std::vector<engine::ManifestPtr>& puts = lookup.puts.at(key);
+  auto failure = withdraw_from_owners(core_->endpoint, key, puts, call.deadline());
+  // A connection may have died unnoticed in a fault that is over. A new one will tell.
+  if (failure && failure->code() == ErrorCode::PeerLost) {
+    failure = withdraw_from_owners(core_->endpoint, key, puts, call.deadline());
   }
-  const auto replies = std::make_shared<Mailbox<net::Reply>>();
-  for (const auto& [owner, request] : by_owner) {
-    owner->call(wire::Verb::Withdraw, net::encode(request),
-                [replies](net::Reply reply) { replies->push(std::move(reply)); });
-  }
-  for (std::size_t i = 0; i < by_owner.size(); ++i) {
-    const auto reply = replies->pop(call.deadline(), fmt::format("deleting '{}'", key));
-    if (reply.error) throw in_context(fmt::format("cannot delete '{}'", key), *reply.error);
-  }
-  return !by_owner.empty();
+  if (failure) throw in_context(fmt::format("cannot delete '{}'", key), *failure);
+  return !puts.empty();
 }
 
 Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,

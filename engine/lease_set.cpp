@@ -112,6 +112,7 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
   std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
   const Replies<Lease*> replies;
   std::set<Lease*> awaited;
+  std::map<Lease*, const ReadPlan::Supplier*> first_tries;
   for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
     auto kept = earlier.extract(supplier.id());
     if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
@@ -119,6 +120,7 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
     lease.publications_.clear();
     lease.ask(supplier, min_version, replies.handler(&lease));
     awaited.insert(&lease);
+    first_tries.emplace(&lease, &supplier);
   }
   earlier.clear();
 
@@ -127,7 +129,15 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
   while (!awaited.empty()) {
     const auto reply = replies.try_pop(limit);
     if (!reply) break;
-    Lease& lease = *awaited.extract(reply->first).value();
+    Lease& lease = *reply->first;
+    // The connection may have died unnoticed in a fault that is over. A new one will tell.
+    const auto first_try = first_tries.extract(&lease);
+    if (first_try && reply->second.error && lease.peer_->lost()) {
+      lease.peer_ = client_.endpoint.peer(first_try.mapped()->owner);
+      lease.ask(*first_try.mapped(), min_version, replies.handler(&lease));
+      continue;
+    }
+    awaited.erase(&lease);
     try {
       lease.accept(reply->second);
     } catch (const Error& error) {

@@ -7,6 +7,10 @@
 #include <fmt/core.h>
 
 #include "core/limits.hpp"
+#include "engine/manifest.hpp"
+#include "net/connection.hpp"
+#include "net/token.hpp"
+#include "registry/directory.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/registry/site.hpp"
 #include "tests/support/errors.hpp"
@@ -237,6 +241,41 @@ TEST(Restart, AReadInFlightFindsItsKeyAgain) {
   EXPECT_FALSE(read.done(Seconds(0.6)));
   const Registry restarted({.listen = registry.address()});
   EXPECT_TRUE(holds({"", read.wait()}, 1));
+}
+
+// As after a partition that one end has given up on, which the other learns only when it next asks.
+TEST(Restart, AConnectionThatDiedUnnoticedIsMadeAgain) {
+  const Registry registry;
+  Volume volume(registry.address());
+  volume.put(source_part("key", {4}));
+  Share share = volume.share("model", {source_part("w", {4})});
+  share.publish(1);
+  Relay relay(volume.address());
+  const auto directory =
+      registry::open_directory(registry.address(), {.token = net::resolve_token({})});
+  const Deadline deadline(kAmple);
+  const auto all = directory->transact({.reads = {{"k/"}, {"s/"}}}, deadline);
+  for (const registry::RangeResult& range : all.ranges) {
+    for (const registry::Record& record : range.records) {
+      if (record.key.starts_with("s/") && record.key.find("/m/") == std::string::npos) continue;
+      engine::Manifest manifest = engine::decode_manifest(record.value);
+      manifest.owner.address = relay.address();
+      directory->transact({.writes = {{record.key, encode(manifest)}}}, deadline);
+    }
+  }
+
+  Client client(registry.address(), {{.transports = {"tcp"}}});
+  const Part out = poisoned_part("w", {4});
+  Subscription subscription = client.subscribe("model", {out});
+  subscription.pull();
+  for (int turn = 0; turn < 2; ++turn) {
+    relay.lose_answer(1);
+    EXPECT_EQ(subscription.pull().version, 1);
+    relay.lose_answer(1);
+    EXPECT_EQ(client.get("key").num_elements(), 4);
+  }
+  relay.lose_answer(1);
+  EXPECT_TRUE(client.delete_key("key"));
 }
 
 TEST(EtcdOfThree, LosesAnyOneMember) {
