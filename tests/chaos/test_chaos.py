@@ -46,15 +46,15 @@ def test_a_fault_of_each_kind(registry):
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "complaints"),
+    ("sabotage", "faults", "complaints"),
     [
-        ("data", ["wrong weights"]),
-        ("afterwards", ["a late write", "is back after it was deleted"]),
-        ("crash", ["reader2 crashed"]),
+        ("data", 0, ["wrong weights"]),
+        ("afterwards", 2, ["a late write", "is back after it was deleted"]),
+        ("crash", 0, ["reader2 crashed"]),
     ],
 )
-def test_a_run_notices_sabotage(sabotage, complaints):
-    violations = "\n".join(chaos(f"--sabotage={sabotage}", "--faults=2")["violations"])
+def test_a_run_notices_sabotage(sabotage, faults, complaints):
+    violations = "\n".join(chaos(f"--sabotage={sabotage}", f"--faults={faults}")["violations"])
     assert [complaint for complaint in complaints if complaint not in violations] == []
 
 
