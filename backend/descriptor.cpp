@@ -63,6 +63,7 @@ Descriptor parse_descriptor(std::string_view bytes) {
     invalid("a descriptor is damaged: it has a negative size or offset");
   }
   checked_add(message.offset, message.size);
+  checked_add(message.word_offset, sizeof message.id);
   net::HostPort::parse(message.address);
   return {.owner = {message.owner, message.address, message.host},
           .id = message.id,

@@ -125,6 +125,11 @@ class EntryReader {
   }
 
   static Known check(Form form, const std::string& key) {
+    if (form.type.kind > ValueKind::Bytes ||
+        form.properties.memory_format > MemoryFormat::Preserve) {
+      fail(ErrorCode::Unsupported, "the kind or memory format of '{}' is unknown to this release",
+           key);
+    }
     count_bytes(form.type.shape, form.type.dtype);
     layout::validate(form.shard.selection, form.type.shape);
     const Shape local = layout::local_shape(form.shard.selection);

@@ -28,8 +28,11 @@ void summarise(Run& run) {
     rank.latest = std::max(rank.latest, member.state->latest);
     rank.offered.insert(member.state->offered.begin(), member.state->offered.end());
   }
+  // Only the first few are named, and a run may have a million.
+  const std::int64_t size = std::clamp<std::int64_t>(world_size, 0, kMaxWorldSize);
+  const std::int64_t lacking = size - std::distance(ranks.lower_bound(0), ranks.lower_bound(size));
   std::vector<std::string> absent;
-  for (std::int64_t rank = 0; rank < std::min(world_size, kMaxWorldSize); ++rank) {
+  for (std::int64_t rank = 0; rank < size && absent.size() < kRanksListed; ++rank) {
     if (!ranks.contains(rank)) absent.push_back(std::to_string(rank));
   }
   run.reached = UINT64_MAX;
@@ -44,7 +47,9 @@ void summarise(Run& run) {
   if (absent.empty()) return;
   run.completed_at = 0;
   run.missing = fmt::format("of its {} ranks, nothing is published by rank {}", world_size,
-                            join(absent, ", ", kRanksListed));
+                            join(absent, ", "));
+  if (const auto more = lacking - std::ssize(absent))
+    run.missing += fmt::format(" and {} more", more);
 }
 
 std::uint64_t last_joined(const Run& run) {

@@ -7,6 +7,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <climits>
@@ -67,6 +68,13 @@ HostPort HostPort::parse(std::string_view text) {
     invalid("the IPv6 address in '{}' needs brackets, as in [::1]:7000", text);
   }
   if (host.empty()) invalid("the address '{}' has no host; give HOST:PORT", text);
+  // The resolver would stop at a NUL, and so reach another host.
+  const auto is_stray = [](unsigned char letter) {
+    return letter <= ' ' || letter == '[' || letter == ']';
+  };
+  if (std::ranges::any_of(host, is_stray)) {
+    invalid("a host cannot hold a space, a bracket or a control character, as in '{}'", text);
+  }
 
   HostPort address{.host = std::string(host)};
   const char* end = text.data() + text.size();

@@ -11,6 +11,8 @@ using flatbuffers::FlatBufferBuilder;
 using std::chrono::milliseconds;
 
 constexpr std::uint64_t kLongestWaitMs = 3'600'000;
+/// A restored record lifts the registry's revision to its own, which must leave room to rise.
+constexpr std::uint64_t kHighestRevision = UINT64_MAX / 2;
 
 auto write_record(FlatBufferBuilder& builder, const Record& record) {
   const auto key = builder.CreateString(record.key);
@@ -21,6 +23,13 @@ auto write_record(FlatBufferBuilder& builder, const Record& record) {
 Record read_record(const wire::Record& record) {
   return {net::read_text(record.key()), net::read_numbers(record.value()), record.durable(),
           static_cast<Keeper>(record.keeper()), record.revision()};
+}
+
+Record read_write(const wire::Record& record) {
+  if (record.revision() > kHighestRevision) {
+    invalid("no registry has reached the revision {}", record.revision());
+  }
+  return read_record(record);
 }
 
 auto write_range(FlatBufferBuilder& builder, const Range& range) {
@@ -73,7 +82,7 @@ Bytes encode(const Result& result, bool resumed) {
 Transaction decode(const wire::Transaction& message) {
   return {.conditions = net::read_tables(message.conditions(), read_range),
           .erases = net::read_tables(message.erases(), read_range),
-          .writes = net::read_tables(message.writes(), read_record),
+          .writes = net::read_tables(message.writes(), read_write),
           .reads = net::read_tables(message.reads(), read_range),
           .epoch = message.epoch(),
           .wait = milliseconds(std::min(message.wait_ms(), kLongestWaitMs)),

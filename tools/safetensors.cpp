@@ -199,6 +199,9 @@ std::map<std::string, std::string> parse_index(std::string_view json) {
     const std::string_view name = member.key();
     const json::string* file = member.value().if_string();
     if (file == nullptr || file->empty()) invalid("the index gives no file name for '{}'", name);
+    if (file->find('\0') != json::string::npos) {
+      invalid("the index gives a file name that holds a NUL for '{}'", name);
+    }
     files.emplace(name, std::string_view(*file));
   }
   return files;

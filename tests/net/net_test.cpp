@@ -27,8 +27,8 @@ TEST(Address, ParsesNamesAndBothFamilies) {
     EXPECT_EQ(HostPort::parse(text).text(), text);
   }
   EXPECT_EQ(HostPort::parse(" [::1]:80\n").host, "::1");
-  for (const char* text :
-       {"", "host", "host:", ":7", "h:65536", "h:-1", "h:7x", "::1:7", "[::1]"}) {
+  for (const char* text : {"", "host", "host:", ":7", "h:65536", "h:-1", "h:7x", "::1:7", "[::1]",
+                           "a b:7", "[[a]]:7", "[a:7"}) {
     EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {text}, [&] { HostPort::parse(text); }));
   }
 }

@@ -89,6 +89,7 @@ TEST(Checkpoint, RefusesALyingIndex) {
       {R"({"weight_map": {"z": "one.safetensors"}})", "'z' in one.safetensors, which does not"},
       {R"({"weight_map": {"z": "x/../../one.safetensors"}})", "outside its folder"},
       {R"({"weight_map": {"z": 1}})", "no file name for 'z'"},
+      {R"({"weight_map": {"z": "one.safetensors\u0000x"}})", "holds a NUL for 'z'"},
       {R"({"weight_map": {}})", "has no tensors"},
       {R"({"weight_map": []})", "weight_map"},
       {"{\n\"weight_map\": {,}}", "line 2"},
