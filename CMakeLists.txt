@@ -3,6 +3,7 @@ project(shardwire VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Zero-copy RDMA transfer engine for sharded tensors")
 
 option(SHARDWIRE_TESTS "Build the tests" OFF)
+option(SHARDWIRE_FUZZ "Build the libFuzzer targets, which need Clang" OFF)
 option(SHARDWIRE_PYTHON "Build the native module of the Python package" OFF)
 option(SHARDWIRE_WERROR "Treat warnings as errors" OFF)
 set(SHARDWIRE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -39,4 +40,8 @@ endif()
 if(SHARDWIRE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+
+if(SHARDWIRE_FUZZ)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -37,6 +37,15 @@ link_python_package() {
   ln -sf "$root"/python/shardwire/* "$root"/build/release/python/_native*.so "$1/shardwire"
 }
 
+# Sanitizers can crash at start under the wider address randomisation of newer kernels.
+with_fixed_addresses() {
+  if setarch --addr-no-randomize true 2>/dev/null; then
+    setarch --addr-no-randomize "$@"
+  else
+    "$@"
+  fi
+}
+
 # The project's files that match the given `find` tests, each ended by a NUL.
 find_sources() {
   (cd "$root" && find . \( -path ./build -o -path ./dist -o -name '.?*' ! -name .ci \) -prune \

@@ -1,0 +1,51 @@
+# To keep this build short, it has only the sources that the targets reach, joined into a few units.
+function(add_unit name)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE sources)
+  target_sources(parsers PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+
+add_compile_options(-fsanitize=fuzzer-no-link)
+# Clang reports a call inside libstdc++ 12's stable_sort.
+add_compile_options(-Wno-deprecated-declarations)
+
+add_library(parsers STATIC)
+set_target_properties(parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+target_include_directories(parsers PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(parsers SYSTEM PUBLIC ${SHARDWIRE_GENERATED})
+target_link_libraries(parsers PUBLIC fmt::fmt Threads::Threads OpenSSL::Crypto Boost::json)
+add_dependencies(parsers shardwire_schemas)
+
+add_unit(layout
+  layout/copies.cpp layout/coverage.cpp layout/host_copy.cpp layout/line_copy.cpp layout/merge.cpp
+  layout/mesh.cpp layout/notation.cpp layout/planner.cpp layout/run_cursor.cpp layout/selection.cpp
+  layout/tiling.cpp core/dtype.cpp core/tensor.cpp core/text.cpp)
+add_unit(messages
+  backend/descriptor.cpp backend/parcels.cpp engine/located.cpp engine/manifest.cpp engine/names.cpp
+  engine/share_view.cpp net/authenticator.cpp net/connection.cpp net/frame.cpp registry/codec.cpp
+  registry/store.cpp transport/copy_list.cpp verbs/address.cpp verbs/pairing.cpp verbs/wire.cpp)
+add_unit(text
+  net/address.cpp registry/etcd/settings.cpp tools/argument_values.cpp tools/record.cpp
+  tools/safetensors.cpp tools/slice_expression.cpp verbs/port_request.cpp)
+
+# What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
+set(plumbing
+  core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/random.cpp core/thread.cpp
+  core/thread_pool.cpp net/reactor.cpp net/socket.cpp registry/directory.cpp tools/console.cpp
+  transport/region_table.cpp)
+list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
+add_library(plumbing OBJECT ${plumbing})
+set_target_properties(plumbing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(plumbing PRIVATE -O0 -fno-sanitize=fuzzer-no-link,undefined)
+target_link_libraries(plumbing PRIVATE parsers)
+
+add_custom_target(fuzzers)
+foreach(name IN ITEMS message descriptor safetensors layout)
+  add_executable(${name}_fuzzer ${name}_fuzzer.cpp)
+  target_compile_options(${name}_fuzzer PRIVATE -O0)
+  target_link_libraries(${name}_fuzzer PRIVATE parsers plumbing)
+  target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name}_fuzzer)
+endforeach()
+target_sources(message_fuzzer PRIVATE connection_cases.cpp registry_cases.cpp transport_cases.cpp)
+set_target_properties(message_fuzzer PROPERTIES UNITY_BUILD ON)

@@ -1,0 +1,168 @@
+#include <algorithm>
+
+#include "core/tensor.hpp"
+#include "engine/names.hpp"
+#include "engine/share_view.hpp"
+#include "layout/copies.hpp"
+#include "registry/codec.hpp"
+#include "registry/store.hpp"
+#include "registry/stored_generated.h"
+#include "tests/fuzz/message_cases.hpp"
+
+namespace shardwire::fuzz {
+namespace {
+
+/// Beyond this many, an input would only be slow.
+constexpr std::int64_t kMostBoxesToPlan = 64;
+
+constexpr auto kEncodeForRegistry = [](const auto& message) { return registry::encode(message); };
+
+void try_transaction(std::string_view input) {
+  auto transaction = round_tripped(input, registry::decode_transaction, kEncodeForRegistry);
+  if (!transaction) return;
+  registry::Store store;
+  registry::Store::Keys changed;
+  registry::Transaction earlier{.writes = {{"a/0", {1}}, {"b", {2}, true}}};
+  store.apply(earlier, 1, changed);
+  const std::uint64_t before = store.read(earlier).revision;
+
+  const bool changes = !transaction->writes.empty() || !transaction->erases.empty();
+  const bool committed = store.apply(*transaction, 2, changed);
+  const registry::Result result = store.read(*transaction);
+  require(committed && changes ? result.revision > before : result.revision == before,
+          "the revision rises with each change");
+  require(registry::decode_result(encode(result)).ranges.size() == transaction->reads.size(),
+          "each read is answered");
+  store.forget(1);
+  store.forget(2);
+  const registry::Result left = store.read({.reads = {{}}});
+  require(left.revision >= result.revision, "the revision never falls");
+  require(std::ranges::all_of(left.ranges[0].records, &registry::Record::durable),
+          "only durable records outlive their writers");
+}
+
+void try_result(std::string_view input) {
+  round_tripped(input, registry::decode_result, kEncodeForRegistry);
+}
+
+bool is_quick_to_plan(const layout::Selection& selection) {
+  std::int64_t boxes = 1;
+  for (const auto& runs : selection.runs) boxes *= std::ssize(runs);
+  return boxes <= kMostBoxesToPlan;
+}
+
+/// Plans `wanted` from the entry, into a dense tensor.
+void check_plan(const engine::Entry& entry, const layout::Selection& wanted) {
+  const auto unit = static_cast<std::int64_t>(element_size(entry.type.dtype));
+  const Shape shape = layout::local_shape(wanted);
+  const layout::Source source{&entry.shard};
+  const auto plan = accepted([&] {
+    return layout::Planner().plan(entry.type.shape, unit, {wanted, 0, dense_strides(shape, unit)},
+                                  {&source, 1});
+  });
+  if (!plan) return;
+  const std::int64_t size = count_bytes(shape, entry.type.dtype);
+  std::int64_t planned = 0;
+  for (const layout::PlannedCopy& piece : *plan) {
+    layout::check_bounds(piece.copy, layout::Side::Source, INT64_MAX / 2);
+    layout::check_bounds(piece.copy, layout::Side::Destination, size);
+    planned += layout::total_bytes(piece.copy);
+  }
+  require(planned == size, "a plan fills its destination");
+}
+
+engine::Manifest rows_of_weight(std::int64_t first) {
+  const Shape shape = {8, 8};
+  return {.entries = {{.key = "weight",
+                       .type = {ValueKind::Tensor, DType::BFloat16, shape},
+                       .shard = {layout::select(Slice{{first, 0}, {4, 8}}, shape), 0, {16, 2}}}},
+          .buffers = {{{1, 0}}}};
+}
+
+/// Lists a share in which rank 0 is sound, and rank 1 and the completed run are as given.
+void check_share(const record::MemberT& member, const Bytes& manifest,
+                 const record::CompletedT& completed) {
+  namespace names = engine::names;
+  const record::MemberT sound{
+      .id = 1, .run = member.run, .world_size = 2, .since = 5, .latest = 17, .offered = {17}};
+  const registry::RangeResult range{
+      .records = {{names::completed("m"), net::encode(completed)},
+                  {names::manifest("m", member.run, 1), encode(rows_of_weight(0))},
+                  {names::state("m", member.run, 1), net::encode(sound)},
+                  {names::manifest("m", member.run, member.id), manifest},
+                  {names::state("m", member.run, member.id), net::encode(member)}},
+      .count = 5};
+  const auto view = engine::ShareView("m").updated({}, range);
+  if (!view) return;
+  for (const std::string& key : view->run().keys()) {
+    const engine::Located located = view->run().locate(key);
+    require(describe(key, located).missing.empty() == !located.problem, "a key says what it lacks");
+  }
+}
+
+record::MemberT second_rank() {
+  return {.id = 2, .run = 3, .rank = 1, .world_size = 2, .since = 6, .latest = 17, .offered = {17}};
+}
+
+void try_manifest(std::string_view input) {
+  const auto manifest = round_tripped(input, engine::decode_manifest,
+                                      [](const auto& message) { return engine::encode(message); });
+  if (!manifest) return;
+  for (const engine::Entry& entry : manifest->entries) {
+    require(entry.type.kind <= ValueKind::Bytes &&
+                entry.properties.memory_format <= MemoryFormat::Preserve,
+            "an entry's kind and format have names");
+    if (!is_quick_to_plan(entry.shard.selection)) return;
+    check_plan(entry, entry.shard.selection);
+  }
+  check_share(second_rank(), body_of(input), {});
+}
+
+void try_member(std::string_view input) {
+  const auto member = unpacked<record::MemberT>(input);
+  if (member) check_share(*member, encode(rows_of_weight(4)), {.run = member->run, .revision = 5});
+}
+
+void try_completed(std::string_view input) {
+  const auto completed = unpacked<record::CompletedT>(input);
+  if (completed) check_share(second_rank(), encode(rows_of_weight(4)), *completed);
+}
+
+/// As an owner goes about it, up to reading its memory.
+void try_digest_request(std::string_view input) {
+  const auto request = unpacked<wire::DigestRequestT>(input);
+  if (!request) return;
+  const engine::Entry entry = rows_of_weight(0).entries.front();
+  for (const auto& part : request->parts) {
+    const auto wanted = accepted([&] {
+      layout::Selection selection = engine::unflatten(part->selection, false);
+      layout::validate(selection, entry.type.shape);
+      return selection;
+    });
+    if (wanted) check_plan(entry, *wanted);
+  }
+}
+
+}  // namespace
+
+Cases registry_cases() {
+  return {{"wire.Transaction", try_transaction},
+          {"wire.TransactionResult", try_result},
+          {"wire.DigestRequest", try_digest_request},
+          {"wire.Digests", try_unpacking<wire::DigestsT>},
+          {"wire.LeaseKeys", try_unpacking<wire::LeaseKeysT>},
+          {"wire.LeaseShare", try_unpacking<wire::LeaseShareT>},
+          {"wire.LeaseState", try_unpacking<wire::LeaseStateT>},
+          {"wire.Release", try_unpacking<wire::ReleaseT>},
+          {"wire.Withdraw", try_unpacking<wire::WithdrawT>},
+          {"record.Manifest", try_manifest},
+          {"record.Member", try_member},
+          {"record.Completed", try_completed},
+          {"record.Pulled", try_unpacking<record::PulledT>},
+          {"record.Relay", try_unpacking<record::RelayT>},
+          {"record.RunSize", try_unpacking<record::RunSizeT>},
+          {"stored.Epoch", try_unpacking<stored::EpochT>},
+          {"stored.Record", try_unpacking<stored::RecordT>}};
+}
+
+}  // namespace shardwire::fuzz
