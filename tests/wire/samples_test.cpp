@@ -186,8 +186,8 @@ TEST(Wire, ListsOfNumbersKeepTheirMeaning) {
   EXPECT_EQ(parcels.at(0).copy, (StridedCopy{64, 128, 16, {{4, 32, 48}}}));
 
   const engine::Manifest manifest = engine::decode_manifest(Sample("record.Manifest").bytes);
-  EXPECT_EQ(to_string(manifest.entries.at(0).shard.selection), "flat[0:40]");
-  EXPECT_EQ(to_string(manifest.entries.at(1).shard.selection), "[0:2+4:6, 0:6]");
+  EXPECT_EQ(to_string(manifest.entries.at(0).selection()), "flat[0:40]");
+  EXPECT_EQ(to_string(manifest.entries.at(1).selection()), "[0:2+4:6, 0:6]");
 }
 
 /// Whether the enumerators have the numbers from `first` up, in this order.
@@ -237,6 +237,8 @@ TEST(Wire, RecordsKeepTheirKeys) {
   EXPECT_EQ(shown(names::pulled("m", 1, 4)), "p/m|0000000000000001/0000000000000004");
   EXPECT_EQ(shown(names::relay("m", 4)), "f/m|s/0000000000000004");
   EXPECT_EQ(shown(names::relay_manifest("m", 5)), "f/m|m/0000000000000005");
+  EXPECT_EQ(shown(names::reader("m", 4)), "w/m|0000000000000004");
+  EXPECT_EQ(shown(names::volume(6)), "v/0000000000000006");
   EXPECT_EQ(registry::kTombstones, "~/");
 }
 
