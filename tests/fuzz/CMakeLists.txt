@@ -30,9 +30,9 @@ add_unit(text
 
 # What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
 set(plumbing
-  core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/random.cpp core/thread.cpp
-  core/thread_pool.cpp net/reactor.cpp net/socket.cpp registry/directory.cpp tools/console.cpp
-  transport/region_table.cpp)
+  core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/meters.cpp core/random.cpp
+  core/thread.cpp core/thread_pool.cpp net/reactor.cpp net/socket.cpp registry/directory.cpp
+  tools/console.cpp transport/region_table.cpp)
 list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(plumbing OBJECT ${plumbing})
 set_target_properties(plumbing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -53,17 +53,18 @@ bool is_quick_to_plan(const layout::Selection& selection) {
 
 /// Plans `wanted` from the entry, into a dense tensor.
 void check_plan(const engine::Entry& entry, const layout::Selection& wanted) {
-  const auto unit = static_cast<std::int64_t>(element_size(entry.type.dtype));
+  const auto unit = static_cast<std::int64_t>(element_size(entry.type().dtype));
   const Shape shape = layout::local_shape(wanted);
-  const layout::Source source{&entry.shard};
-  const auto plan = accepted([&] {
-    return layout::Planner().plan(entry.type.shape, unit, {wanted, 0, dense_strides(shape, unit)},
+  const layout::Source source{&entry.form->shard};
+  auto plan = accepted([&] {
+    return layout::Planner().plan(entry.type().shape, unit, {wanted, 0, dense_strides(shape, unit)},
                                   {&source, 1});
   });
   if (!plan) return;
-  const std::int64_t size = count_bytes(shape, entry.type.dtype);
+  const std::int64_t size = count_bytes(shape, entry.type().dtype);
   std::int64_t planned = 0;
-  for (const layout::PlannedCopy& piece : *plan) {
+  for (layout::PlannedCopy& piece : *plan) {
+    piece.copy.source_offset += entry.offset;
     layout::check_bounds(piece.copy, layout::Side::Source, INT64_MAX / 2);
     layout::check_bounds(piece.copy, layout::Side::Destination, size);
     planned += layout::total_bytes(piece.copy);
@@ -73,10 +74,9 @@ void check_plan(const engine::Entry& entry, const layout::Selection& wanted) {
 
 engine::Manifest rows_of_weight(std::int64_t first) {
   const Shape shape = {8, 8};
-  return {.entries = {{.key = "weight",
-                       .type = {ValueKind::Tensor, DType::BFloat16, shape},
-                       .shard = {layout::select(Slice{{first, 0}, {4, 8}}, shape), 0, {16, 2}}}},
-          .buffers = {{{1, 0}}}};
+  const engine::Form form{.type = {ValueKind::Tensor, DType::BFloat16, shape},
+                          .shard = {layout::select(Slice{{first, 0}, {4, 8}}, shape), 0, {16, 2}}};
+  return {.entries = {{"weight", std::make_shared<engine::Form>(form)}}, .buffers = {{{1, 0}}}};
 }
 
 /// Lists a share in which rank 0 is sound, and rank 1 and the completed run are as given.
@@ -109,11 +109,11 @@ void try_manifest(std::string_view input) {
                                       [](const auto& message) { return engine::encode(message); });
   if (!manifest) return;
   for (const engine::Entry& entry : manifest->entries) {
-    require(entry.type.kind <= ValueKind::Bytes &&
-                entry.properties.memory_format <= MemoryFormat::Preserve,
+    require(entry.type().kind <= ValueKind::Bytes &&
+                entry.form->properties.memory_format <= MemoryFormat::Preserve,
             "an entry's kind and format have names");
-    if (!is_quick_to_plan(entry.shard.selection)) return;
-    check_plan(entry, entry.shard.selection);
+    if (!is_quick_to_plan(entry.selection())) return;
+    check_plan(entry, entry.selection());
   }
   check_share(second_rank(), body_of(input), {});
 }
@@ -136,7 +136,7 @@ void try_digest_request(std::string_view input) {
   for (const auto& part : request->parts) {
     const auto wanted = accepted([&] {
       layout::Selection selection = engine::unflatten(part->selection, false);
-      layout::validate(selection, entry.type.shape);
+      layout::validate(selection, entry.type().shape);
       return selection;
     });
     if (wanted) check_plan(entry, *wanted);
@@ -158,6 +158,7 @@ Cases registry_cases() {
           {"record.Manifest", try_manifest},
           {"record.Member", try_member},
           {"record.Completed", try_completed},
+          {"record.Process", try_unpacking<record::ProcessT>},
           {"record.Pulled", try_unpacking<record::PulledT>},
           {"record.Relay", try_unpacking<record::RelayT>},
           {"record.RunSize", try_unpacking<record::RunSizeT>},
