@@ -32,9 +32,7 @@ Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline
 }
 
 ShareViewPtr Catalog::find_share(const std::string& name, const Deadline& deadline) {
-  const Lookup lookup = read({}, {name}, deadline);
-  if (!lookup.shares.empty()) return lookup.shares.begin()->second;
-  return std::make_shared<ShareView>(ShareView(name).updated(lookup.seen, {}).value());
+  return read({}, {name}, deadline).views.front();
 }
 
 Lookup Catalog::read(const std::vector<std::string>& keys,
@@ -70,6 +68,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
     lookup.puts.emplace(keys[i], read_puts(lookup.seen.ranges[views.size() + i].records));
   }
   for (registry::RangeResult& range : lookup.seen.ranges) range.records = {};
+  lookup.views = std::move(views);
 
   lock.lock();
   epoch_ = lookup.seen.epoch;

@@ -18,6 +18,7 @@ using ShareViewPtr = std::shared_ptr<const ShareView>;
 struct Lookup {
   std::unordered_map<std::string, std::vector<ManifestPtr>> puts;
   std::map<std::string, ShareViewPtr> shares;  ///< Only names that are shared.
+  std::vector<ShareViewPtr> views;             ///< Of all the names that were looked up.
   // To wait for a change:
   std::vector<registry::Range> reads;
   registry::Result seen;

@@ -49,9 +49,13 @@ Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds
       name_(std::move(name)),
       patience_(checked_duration(patience, "patience")),
       id_(reader),
-      neighbours_(client, name_) {}
+      neighbours_(client, name_) {
+  // Should what it serves be superseded, it will tell a registry that has forgotten.
+  volume_->directory->follow(names::completed(name_));
+}
 
 Relay::~Relay() {
+  volume_->directory->unfollow(names::completed(name_));
   withdraw(patience_);
   if (announced_manifest_ != 0) {
     volume_->directory->submit({.erases = {{names::relay_manifest(name_, announced_manifest_)}}},

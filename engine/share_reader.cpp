@@ -249,7 +249,9 @@ class ShareReader::Negotiation {
       leases_.release();
       return;
     }
-    const bool needs_slices = wanted_.group != nullptr || vote_.run != 0;
+    // Other workers' records lie outside the range that is watched.
+    const bool needs_slices =
+        wanted_.group != nullptr || wanted_.neighbours != nullptr || vote_.run != 0;
     view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
   }
 
