@@ -7,7 +7,7 @@
 namespace shardwire::engine {
 namespace {
 
-constexpr std::size_t kNumbersPerRank = 4;
+constexpr std::size_t kNumbersPerRank = 5;
 
 std::int64_t code_of(const std::exception_ptr& failure) {
   if (!failure) return 0;
@@ -22,9 +22,10 @@ std::int64_t code_of(const std::exception_ptr& failure) {
 
 std::vector<Vote> exchange_votes(const AllGather* group, const Vote& vote,
                                  const std::exception_ptr& failure, bool partial) {
-  std::vector<std::int64_t> numbers = {code_of(failure), std::bit_cast<std::int64_t>(vote.run),
-                                       std::bit_cast<std::int64_t>(vote.version),
-                                       vote.ready ? 1 : 0};
+  std::vector<std::int64_t> numbers = {
+      code_of(failure), std::bit_cast<std::int64_t>(vote.completed_at),
+      std::bit_cast<std::int64_t>(vote.run), std::bit_cast<std::int64_t>(vote.version),
+      vote.ready ? 1 : 0};
   if (group != nullptr) numbers = (*group)(numbers);
   if (failure) std::rethrow_exception(failure);
   if (numbers.empty() || numbers.size() % kNumbersPerRank != 0) {
@@ -41,7 +42,8 @@ std::vector<Vote> exchange_votes(const AllGather* group, const Vote& vote,
                   partial);
     }
     votes.push_back({std::bit_cast<std::uint64_t>(numbers[at + 1]),
-                     std::bit_cast<std::uint64_t>(numbers[at + 2]), numbers[at + 3] != 0});
+                     std::bit_cast<std::uint64_t>(numbers[at + 2]),
+                     std::bit_cast<std::uint64_t>(numbers[at + 3]), numbers[at + 4] != 0});
   }
   return votes;
 }

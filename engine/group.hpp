@@ -10,9 +10,14 @@ namespace shardwire::engine {
 
 /// Where one rank of a group stands.
 struct Vote {
-  std::uint64_t run = 0;  ///< 0 while it has none.
+  std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
+  std::uint64_t run = 0;           ///< 0 while it has none.
   std::uint64_t version = 0;
   bool ready = false;
+
+  [[nodiscard]] bool same_start(const Vote& other) const {
+    return completed_at == other.completed_at && run == other.run;
+  }
 };
 
 /// Returns every rank's vote, or with no group this one's. If any rank brings a failure, all throw:

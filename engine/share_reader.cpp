@@ -63,16 +63,16 @@ class ShareReader::Negotiation {
       });
       const std::vector<Vote> votes = exchange_votes(wanted_.group, vote_, failure);
       const auto agrees = [&](const Vote& other) {
-        return other.ready && other.run == vote_.run && other.version == vote_.version;
+        return other.ready && other.same_start(vote_) && other.version == vote_.version;
       };
       if (std::ranges::all_of(votes, agrees)) {
-        reader_.edition_ = {completed_at_, vote_.run, vote_.version};
+        reader_.edition_ = {vote_.completed_at, vote_.run, vote_.version};
         return vote_.version;
       }
       if (!wanted_.waits_for_version) return {};
       waits = !vote_.ready;
       for (const Vote& other : votes) {
-        if (other.run != vote_.run || other.version <= vote_.version) continue;
+        if (!other.same_start(vote_) || other.version <= vote_.version) continue;
         vote_.version = other.version;
         raised_ = vote_;
         waits = false;
@@ -142,12 +142,13 @@ class ShareReader::Negotiation {
     }
     const auto chosen = std::ranges::find_if(editions, [&](const Edition& edition) {
       if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) return false;
-      if (edition.run == raised_.run && edition.version < raised_.version) return false;
+      if (raised_.same_start({edition.completed_at, edition.run}) &&
+          edition.version < raised_.version)
+        return false;
       return edition == wanted_.held || lease_neighbours(edition);
     });
     if (chosen == editions.end()) return false;
-    vote_ = {chosen->run, chosen->version, true};
-    completed_at_ = chosen->completed_at;
+    vote_ = {chosen->completed_at, chosen->run, chosen->version, true};
     return true;
   }
 
@@ -178,7 +179,6 @@ class ShareReader::Negotiation {
 
   void ask_trainers() {
     const Run& run = view_->run();
-    completed_at_ = run.completed_at;
     if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
@@ -189,8 +189,8 @@ class ShareReader::Negotiation {
       vote_ = {};
       return;
     }
-    if (run.id != vote_.run) {
-      vote_ = {run.id,
+    if (!vote_.same_start({run.completed_at, run.id})) {
+      vote_ = {run.completed_at, run.id,
                wanted_.exact ? wanted_.min_version : std::max(wanted_.min_version, run.version())};
     }
     while (true) {
@@ -280,7 +280,6 @@ class ShareReader::Negotiation {
   ShareViewPtr view_;
   Vote vote_;
   Vote raised_;  ///< By another rank of the group.
-  std::uint64_t completed_at_ = 0;
   Seconds slice_ = kFirstSlice;
   Seconds answer_limit_ = std::min(kLongestSlice, reader_.client_.failover_after);
   std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.

@@ -191,6 +191,10 @@ void ShareView::choose_run() {
   run_ = std::move(std::ranges::max_element(runs, {}, [](const auto& entry) {
                      return std::pair(entry.second.completed_at, last_joined(entry.second));
                    })->second);
+  if (!run_.complete()) return;
+  // A rank that has restarted may reuse a version, even while its dead self is still listed.
+  run_.completed_at =
+      std::max(last_joined(run_), run_.id == completed_.run ? completed_.revision : 0);
 }
 
 void ShareView::await_change(registry::Directory& directory, const Deadline& deadline) const {

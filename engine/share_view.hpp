@@ -22,7 +22,7 @@ struct Run {
   std::string name;
   std::uint64_t id = 0;
   std::vector<Member> members;
-  /// The revision by which every rank had published; 0 while `missing` says who has not.
+  /// The revision by which every member had published; 0 while `missing` says who has not.
   std::uint64_t completed_at = 0;
   std::string missing;
   /// It was complete, and has lost ranks since. It serves what those that are left hold.
