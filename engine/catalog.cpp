@@ -68,6 +68,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
     lookup.puts.emplace(keys[i], read_puts(lookup.seen.ranges[views.size() + i].records));
   }
   for (registry::RangeResult& range : lookup.seen.ranges) range.records = {};
+  for (const ShareViewPtr& view : views) view->record_completion(*directory_, deadline);
   lookup.views = std::move(views);
 
   lock.lock();

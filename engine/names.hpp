@@ -8,7 +8,7 @@
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
 ///
 ///   k/KEY\0PUBLICATION     Manifest of one shard that was put
-///   s/NAME\0c              Completed: the last run to have had all its ranks
+///   s/NAME\0c              Completed: the last run to have had all its ranks, and those before it
 ///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
 ///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
 ///   r/NAME\0               RunSize of the newest run that has no name

@@ -7,6 +7,7 @@
 
 #include "core/random.hpp"
 #include "engine/names.hpp"
+#include "engine/succession.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::engine {
@@ -138,32 +139,24 @@ bool record_completion(registry::Directory& directory, const std::string& name,
   const std::string key = names::completed(name);
   // Counting first spares all but the last few ranks from reading every other's state.
   const Range manifests{.key = names::manifests(name, state.run), .count_only = true};
-  registry::Result last = directory.transact({.reads = {{key, false}, manifests}}, deadline);
-  const auto last_completed = [&] {
-    const auto& records = last.ranges.front().records;
-    return records.empty() ? record::CompletedT{}
-                           : net::decode<record::CompletedT>(records.front().value);
-  };
-  if (last_completed().run == state.run && last_completed().revision >= state.since) return true;
+  const registry::Result last = directory.transact({.reads = {{key, false}, manifests}}, deadline);
+  const record::CompletedT known = completed_in(last.ranges.front());
+  if (is_superseded(known, state)) return true;
+  if (known.run == state.run && known.revision >= state.since) return true;
   if (std::cmp_less(last.ranges.back().count, state.world_size)) return false;
 
   const auto result = directory.transact({.reads = {{names::states(name, state.run)}}}, deadline);
   std::set<std::int64_t> published;
-  record::CompletedT completed{.run = state.run};
+  Completion completion{.run = state.run, .began_at = state.since};
   for (const registry::Record& record : result.ranges.front().records) {
     const auto member = net::decode<record::MemberT>(record.value);
-    if (member.since != 0) published.insert(member.rank);
-    completed.revision = std::max(completed.revision, member.since);
+    if (member.since == 0 || is_superseded(known, member)) continue;
+    published.insert(member.rank);
+    completion.began_at = std::min(completion.began_at, member.since);
+    completion.completed_at = std::max(completion.completed_at, member.since);
   }
   if (std::ssize(published) < state.world_size) return false;
-
-  while (last_completed().revision < completed.revision) {
-    last = directory.transact(
-        {.conditions = {{key, false, last.ranges.front().revision}},
-         .writes = {{key, net::encode(completed), true, registry::Keeper::WriterAndReaders}},
-         .reads = {{key, false}}},
-        deadline);
-  }
+  record_succession(directory, name, completion, last.ranges.front(), deadline);
   return true;
 }
 

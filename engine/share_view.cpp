@@ -6,6 +6,7 @@
 
 #include "core/text.hpp"
 #include "engine/names.hpp"
+#include "engine/succession.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::engine {
@@ -164,26 +165,30 @@ std::vector<Member> ShareView::members() const {
 }
 
 void ShareView::choose_run() {
-  std::map<std::uint64_t, Run> runs;
+  // By id, and by whether its members are superseded: new ranks do not revive those.
+  std::map<std::pair<std::uint64_t, bool>, Run> runs;
   for (const auto& [member, state] : states_) {
     const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
     if (state->since == 0 || manifest == manifests_.end()) continue;
-    Run& run = runs.try_emplace(state->run, Run{run_.name, state->run}).first->second;
+    const std::pair key(state->run, is_superseded(completed_, *state));
+    Run& run = runs.try_emplace(key, Run{run_.name, state->run}).first->second;
     run.members.push_back({state, manifest->second});
   }
   if (runs.empty()) return;
-  for (auto& [id, run] : runs) {
+  for (auto& [key, run] : runs) {
+    const auto [id, superseded] = key;
     summarise(run);
     const auto saw_completion = [&](const Member& member) {
       return member.state->since <= completed_.revision;
     };
-    if (!run.complete() && id == completed_.run &&
+    if (!superseded && !run.complete() && id == completed_.run &&
         std::ranges::any_of(run.members, saw_completion)) {
       run.completed_at = completed_.revision;
       run.diminished = true;
     }
     // A run that has been superseded stays so, even when its successor has gone.
-    if (run.complete() && id != completed_.run && run.completed_at < completed_.revision) {
+    if (superseded ||
+        (run.complete() && id != completed_.run && run.completed_at < completed_.revision)) {
       run.completed_at = 0;
       run.missing = "its newest run has gone, or has lost a rank";
     }
@@ -195,6 +200,15 @@ void ShareView::choose_run() {
   // A rank that has restarted may reuse a version, even while its dead self is still listed.
   run_.completed_at =
       std::max(last_joined(run_), run_.id == completed_.run ? completed_.revision : 0);
+}
+
+void ShareView::record_completion(registry::Directory& directory, const Deadline& deadline) const {
+  if (run_.diminished || run_.completed_at <= completed_.revision) return;
+  Completion completion{run_.id, run_.completed_at, run_.completed_at};
+  for (const Member& member : run_.members) {
+    completion.began_at = std::min(completion.began_at, member.state->since);
+  }
+  record_succession(directory, run_.name, completion, {}, deadline);
 }
 
 void ShareView::await_change(registry::Directory& directory, const Deadline& deadline) const {

@@ -20,6 +20,10 @@ void Ledger::note_changes(const Transaction& transaction, std::uint64_t revision
     }
   }
   for (const Record& record : transaction.writes) {
+    if (record.revision != 0) {
+      keep_if_newer(record);
+      continue;
+    }
     own_.erase(record.key);
     kept_.erase(record.key);
     if (!record.durable) {
@@ -33,13 +37,15 @@ void Ledger::note_changes(const Transaction& transaction, std::uint64_t revision
 void Ledger::note_reads(const Result& result) {
   for (const RangeResult& range : result.ranges) {
     for (const Record& record : range.records) {
-      if (!record.durable || record.keeper != Keeper::WriterAndReaders) continue;
-      const auto kept = kept_.find(record.key);
-      if (kept == kept_.end() || kept->second.revision < record.revision) {
-        keep(record, record.revision);
-      }
+      if (record.keeper == Keeper::WriterAndReaders) keep_if_newer(record);
     }
   }
+}
+
+void Ledger::keep_if_newer(const Record& record) {
+  if (!record.durable || record.keeper == Keeper::Nobody) return;
+  const auto kept = kept_.find(record.key);
+  if (kept == kept_.end() || kept->second.revision < record.revision) keep(record, record.revision);
 }
 
 void Ledger::keep(const Record& record, std::uint64_t revision) {

@@ -34,6 +34,7 @@ class Ledger {
   std::vector<std::string> bury(std::span<const Record> tombstones);
 
  private:
+  void keep_if_newer(const Record& record);
   void keep(const Record& record, std::uint64_t revision);
 
   std::map<std::string, Record> own_;   ///< These end with the session.

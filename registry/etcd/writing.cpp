@@ -66,6 +66,8 @@ Writer::Outcome Writer::apply(const Transaction& transaction) {
       records[record.key] = &record;
     }
   }
+  // First where it can be: a writer's own records may mislead without those that it restores.
+  if (transaction.conditions.empty()) restore(std::exchange(restored, {}));
   const Changes changes = prepare(transaction.erases, records);
   std::optional<std::int64_t> revision;
   while (!revision) {
