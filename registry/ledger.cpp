@@ -92,21 +92,28 @@ void Ledger::doubt_kept() {
 
 Transaction Ledger::announcement() const {
   Transaction announcement{.urgent = true};
+  bool restores_tombstones = false;
   for (const std::string& key : doubted_) {
     if (const auto own = own_.find(key); own != own_.end()) {
       announcement.writes.push_back({key, own->second.value});
     } else if (const auto kept = kept_.find(key); kept != kept_.end()) {
       announcement.writes.push_back(kept->second);
+      restores_tombstones = restores_tombstones || key.starts_with(kTombstones);
     } else {
       announcement.erases.push_back({key, false});
     }
   }
+  if (restores_tombstones) {
+    announcement.writes.push_back({std::string(kTombstonesRestored), {}, true, Keeper::Nobody});
+  }
   return announcement;
 }
 
-std::vector<std::string> Ledger::bury(std::span<const Record> tombstones) {
+std::vector<std::string> Ledger::bury(std::span<const Record> tombstones,
+                                      std::uint64_t written_by) {
   std::vector<std::string> buried;
   for (const Record& tombstone : tombstones) {
+    if (tombstone.revision > written_by) continue;
     auto [entry, last] = entries_in(own_, {tombstone.key.substr(kTombstones.size())});
     while (entry != last) {
       if (entry->second.revision >= tombstone.revision) {

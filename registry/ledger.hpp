@@ -12,6 +12,8 @@ namespace shardwire::registry {
 
 /// A tombstone's key is this, and then the prefix under which older records must not return.
 inline constexpr std::string_view kTombstones = "~/";
+/// Written with tombstones that are restored, so that nobody has to watch every delete for those.
+inline constexpr std::string_view kTombstonesRestored = "~restored";
 
 /// The records that one process answers for, and which of them the registry may lack.
 class Ledger {
@@ -30,8 +32,9 @@ class Ledger {
   [[nodiscard]] Transaction announcement() const;
   void announced() { doubted_.clear(); }
   [[nodiscard]] bool has_own() const { return !own_.empty(); }
-  /// Drops its own records that are older than a tombstone, and returns their keys.
-  std::vector<std::string> bury(std::span<const Record> tombstones);
+  /// Drops its own records that are older than a tombstone, and returns their keys. Tombstones
+  /// from after `written_by` do not count.
+  std::vector<std::string> bury(std::span<const Record> tombstones, std::uint64_t written_by);
 
  private:
   void keep_if_newer(const Record& record);

@@ -177,11 +177,14 @@ class SessionDirectory final : public Directory, Backend::Observer {
       return;
     }
     stage_ = Stage::Returning;
-    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true},
-               [this](const Result& result, Deferred& later) {
-                 bury(result, later);
-                 announce();
-               });
+    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true}, [this](const Result& result,
+                                                                               Deferred& later) {
+      returned_at_ = result.revision;
+      bury(result, later);
+      // A registry that has lost its contents may get its tombstones back much later.
+      followed_.try_emplace(std::string(kTombstonesRestored), 1, std::make_shared<int>());
+      announce();
+    });
   }
 
   void announce() {
@@ -194,10 +197,8 @@ class SessionDirectory final : public Directory, Backend::Observer {
       run_errand({.reads = {{std::string(kTombstones)}}},
                  [this](const Result& result, Deferred& later) {
                    may_have_missed_deletes_ = false;
-                   Transaction burial;
-                   for (std::string& key : bury(result, later))
-                     burial.erases.push_back({std::move(key), false});
-                   if (!burial.erases.empty()) enqueue(std::move(burial), {});
+                   returned_at_ = result.revision;
+                   bury_announced(result, later);
                  });
     }
     for (const auto& [id, request] : pending_) backend_->send(id, request.transaction);
@@ -205,11 +206,18 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
   std::vector<std::string> bury(const Result& tombstones, Deferred& deferred) {
-    std::vector<std::string> keys = ledger_.bury(tombstones.ranges.at(0).records);
+    std::vector<std::string> keys = ledger_.bury(tombstones.ranges.at(0).records, returned_at_);
     if (!keys.empty() && when_forbidden_) {
       deferred.add([handler = when_forbidden_, keys] { handler(keys); });
     }
     return keys;
+  }
+
+  void bury_announced(const Result& tombstones, Deferred& deferred) {
+    Transaction burial;
+    for (std::string& key : bury(tombstones, deferred))
+      burial.erases.push_back({std::move(key), false});
+    if (!burial.erases.empty()) enqueue(std::move(burial), {});
   }
 
   void await_news(const std::string& key, const Result& seen) {
@@ -220,6 +228,10 @@ class SessionDirectory final : public Directory, Backend::Observer {
                 .wait = kFollowingWait,
                 .caller = followers},
                [this, key, followers](const Result& result, Deferred&) {
+                 if (key == kTombstonesRestored && !result.ranges.at(0).records.empty()) {
+                   run_errand({.reads = {{std::string(kTombstones)}}},
+                              std::bind_front(&SessionDirectory::bury_announced, this));
+                 }
                  if (!followers.expired()) await_news(key, result);
                });
   }
@@ -305,6 +317,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   std::uint64_t epoch_ = 0;  ///< 0 until a registry has answered.
   std::uint64_t revision_ = 0;
   bool may_have_missed_deletes_ = false;
+  std::uint64_t returned_at_ = 0;  ///< A later delete finds this process's records by itself.
   Ledger ledger_;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> pending_;
