@@ -90,7 +90,10 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
   retract(deadline);
   bind(errand.plan->destinations(), parts);
   const Reading::Waves waves{wave_ends(*errand.plan->destinations()),
-                             [this](std::size_t end, const auto& sums) { serve(end, sums); },
+                             [&](std::size_t end, const auto& sums) {
+                               seal(*errand.plan->destinations(), sums);
+                               serve(end);
+                             },
                              [this] { pulse(); }};
   try {
     offer(edition, options.verify);
@@ -172,15 +175,22 @@ void Relay::join(std::size_t waves, const Deadline& deadline) {
   neighbours_.joined(std::move(records), state_.member, waves);
 }
 
-void Relay::serve(std::size_t targets, const Reading::Sums& sums) {
-  for (; entries_served_ < entry_targets_.size(); ++entries_served_) {
-    const std::size_t target = entry_targets_[entries_served_];
-    if (target >= targets) break;
-    // So the digests that readers get from here go back to the trainers'.
-    if (const auto sum = sums.find(target); sum != sums.end()) {
-      seals_->seal(entries_served_, sum->second);
-    }
+/// So the digests that readers get from here go back to the trainers'.
+void Relay::seal(const Destinations& destinations, const Reading::Sums& sums) {
+  if (sums.empty()) return;
+  for (std::size_t entry = entries_served_; entry < entry_targets_.size(); ++entry) {
+    const Destinations::Target& target = destinations.targets()[entry_targets_[entry]];
+    const auto sum = sums.find(target.twin);
+    if (sum == sums.end()) continue;
+    // Of tied keys one is read. Its digest holds for another only at the same place in the tensor.
+    const Destinations::Target& read = destinations.targets()[target.twin];
+    const bool alike = read.type == target.type && read.shard.selection == target.shard.selection;
+    seals_->seal(entry, alike ? std::optional(sum->second) : std::nullopt);
   }
+}
+
+void Relay::serve(std::size_t targets) {
+  entries_served_ = std::ranges::lower_bound(entry_targets_, targets) - entry_targets_.begin();
   volume_->leases->advance(state_.member, entries_served_);
 }
 

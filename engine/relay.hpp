@@ -35,7 +35,8 @@ class Relay : Immovable {
             const std::vector<Part>& parts);
   void offer(const Edition& edition, bool verified);
   void join(std::size_t waves, const Deadline& deadline);
-  void serve(std::size_t targets, const Reading::Sums& sums);
+  void seal(const Destinations& destinations, const Reading::Sums& sums);
+  void serve(std::size_t targets);
   void pulse();
   void withdraw(Clock::duration patience);
   void await_readers() const;

@@ -43,14 +43,12 @@ std::uint64_t Seals::measure(std::size_t entry, const layout::Selection* part) c
 }
 
 void Seals::seal_all() {
-  for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) {
-    seal(entry, measure(entry, nullptr));
-  }
+  for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) seal(entry);
 }
 
-void Seals::seal(std::size_t entry, std::uint64_t digest) {
+void Seals::seal(std::size_t entry, std::optional<std::uint64_t> digest) {
   const std::lock_guard lock(mutex_);
-  known_.try_emplace(entry, Known{digest});
+  known_.try_emplace(entry, Known{digest ? *digest : measure(entry, nullptr)});
 }
 
 bool Seals::intact() {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -27,7 +28,8 @@ class Seals : Immovable {
   [[nodiscard]] const Manifest& manifest() const { return *manifest_; }
 
   void seal_all();
-  void seal(std::size_t entry, std::uint64_t digest);
+  /// Without a digest, it takes one.
+  void seal(std::size_t entry, std::optional<std::uint64_t> digest = {});
   /// Whether no sealed entry has changed.
   bool intact();
 
