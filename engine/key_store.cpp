@@ -86,6 +86,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   const Existing existing = look_up(puts, revision, deadline);
   for (Put& put : puts) {
     check_shard_count(put.part->key, existing.at(put.part->key).size() + shards.at(put.part->key));
+    put.manifest.put_at = revision;
     put.manifest.version =
         choose_put_version(put.part->key, put.source.form.type, is_plain(*put.part),
                            options.version, existing.at(put.part->key), revision);

@@ -7,6 +7,24 @@
 #include "layout/coverage.hpp"
 
 namespace shardwire::engine {
+namespace {
+
+/// A whole tensor without a version takes the number of the newest before it. Its volume could not
+/// know of those whose volumes were away, so each reader makes up for that.
+void inherit_numbers(std::vector<ManifestPtr>& puts) {
+  for (ManifestPtr& put : puts) {
+    if (put->version.serial == 0 || put->version.number == puts.front()->version.number) continue;
+    std::vector<ManifestPtr> earlier = puts;
+    std::erase_if(earlier, [&](const ManifestPtr& other) { return other->put_at >= put->put_at; });
+    const Located replaced = locate_put(put->entries.front().key, earlier);
+    if (replaced.problem || replaced.version <= put->version.number) continue;
+    const auto renumbered = std::make_shared<Manifest>(*put);
+    renumbered->version.number = replaced.version;
+    put = renumbered;
+  }
+}
+
+}  // namespace
 
 void Located::require() const {
   if (problem) throw Error(*problem);
@@ -44,7 +62,10 @@ std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records) {
     puts.push_back(std::make_shared<Manifest>(decode_manifest(record.value)));
     if (puts.back()->entries.size() != 1) invalid("the record of a put must hold one shard");
   }
-  std::ranges::stable_sort(puts, std::greater{}, &Manifest::version);
+  const auto sort = [&] { std::ranges::stable_sort(puts, std::greater{}, &Manifest::version); };
+  sort();
+  inherit_numbers(puts);
+  sort();
   return puts;
 }
 

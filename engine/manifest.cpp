@@ -199,7 +199,7 @@ Bytes encode(const Manifest& manifest) {
   const auto buffers = net::write_tables(builder, manifest.buffers, write_buffer);
   builder.Finish(record::CreateManifest(
       builder, manifest.id, manifest.owner.id, address, manifest.owner.host, entries, buffers,
-      manifest.version.number, manifest.version.serial, manifest.in_place));
+      manifest.version.number, manifest.version.serial, manifest.in_place, manifest.put_at));
   return net::finished_bytes(builder);
 }
 
@@ -208,10 +208,10 @@ Manifest decode_manifest(ByteSpan bytes) {
   Manifest manifest{
       .id = message.id(),
       .owner = {message.owner_id(), net::read_text(message.owner_address()), message.owner_host()},
-
       .buffers = net::read_tables(message.buffers(), read_buffer),
       .version = {message.version(), message.serial(), message.serial() != 0 ? message.id() : 0},
-      .in_place = message.in_place()};
+      .in_place = message.in_place(),
+      .put_at = message.put_at()};
   manifest.entries = net::read_tables(message.entries(), EntryReader(manifest.buffers));
   if (!std::ranges::is_sorted(manifest.entries, {}, &Entry::key)) {
     invalid("a manifest's keys are out of order");

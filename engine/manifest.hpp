@@ -74,6 +74,7 @@ struct Manifest {
   // For a put:
   PutVersion version;
   bool in_place = false;
+  std::uint64_t put_at = 0;  ///< The directory's revision when it began.
 
   /// `guess` is where the key may start, such as where it does in another rank's manifest.
   [[nodiscard]] std::span<const Entry> find(std::string_view key, std::size_t guess = 0) const;
