@@ -126,23 +126,28 @@ std::string Keyspace::piece(ByteSpan digest, std::size_t index) const {
   return pieces(digest) + std::to_string(index);
 }
 
-Bytes Keyspace::digest(const std::string& key, ByteSpan value) const {
+Bytes Keyspace::sign(std::string_view purpose, const std::string& key, ByteSpan value) const {
   const std::uint64_t epoch = key.starts_with(records_) ? epoch_.id : 0;
-  const std::string context = fmt::format("shardwire etcd {} {} {}", epoch, key.size(), key);
+  const std::string context =
+      fmt::format("shardwire etcd {} {} {} {}", purpose, epoch, key.size(), key);
   Bytes message(context.begin(), context.end());
   message.insert(message.end(), value.begin(), value.end());
   return net::sign(token_, message);
 }
 
+Bytes Keyspace::digest(const std::string& key, ByteSpan value) const {
+  return sign("value", key, value);
+}
+
 std::string Keyspace::seal(const std::string& key, const Bytes& payload) const {
-  const Bytes seal = digest(key, payload);
+  const Bytes seal = sign("seal", key, payload);
   return std::string(seal.begin(), seal.end()).append(payload.begin(), payload.end());
 }
 
 std::optional<Bytes> Keyspace::unseal(const KeyValue& entry) const {
   if (entry.value.size() < kSealBytes) return {};
   Bytes payload(entry.value.begin() + kSealBytes, entry.value.end());
-  const Bytes wanted = digest(entry.key, payload);
+  const Bytes wanted = sign("seal", entry.key, payload);
   if (CRYPTO_memcmp(wanted.data(), entry.value.data(), kSealBytes) != 0) return {};
   return payload;
 }

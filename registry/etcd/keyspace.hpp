@@ -51,6 +51,7 @@ class Keyspace : Immovable {
   [[nodiscard]] std::optional<Bytes> unseal(const KeyValue& entry) const;
 
  private:
+  [[nodiscard]] Bytes sign(std::string_view purpose, const std::string& key, ByteSpan value) const;
   [[nodiscard]] std::optional<stored::EpochT> read_epoch(const TxnResult& result) const;
   void refuse_if_in_use();
 
