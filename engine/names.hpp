@@ -12,7 +12,7 @@
 ///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
 ///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
 ///   r/NAME\0               RunSize of the newest run that has no name
-///   r/NAME\0c/RANK         that run has had this rank
+///   r/NAME\0c/RANK         Member that has claimed this rank in that run
 ///   r/NAME\0n/RUN          RunSize of a named run
 ///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
 ///   f/NAME\0s/READER       Relay: what a subscription that reshares offers

@@ -100,15 +100,20 @@ bool try_claim(registry::Directory& directory, const std::string& name, record::
   }
   registry::Transaction claim{.conditions = {{newest_key, false, roster.ranges[0].revision},
                                              {claim_key, false, roster.ranges[1].revision}}};
-  const auto open = open_run(directory, name, state, roster, deadline);
+  // If the session was lost with that answer, only the claim is left.
+  const auto& claims = roster.ranges[1].records;
+  const bool mine =
+      !claims.empty() && net::decode<record::MemberT>(claims.front().value).id == state.id;
+  const auto open = mine ? state.run : open_run(directory, name, state, roster, deadline);
   state.run = open.value_or(random_id());
+  if (!open) claim.erases = {{names::claims(name)}};
   // Neither record is restored: without a dead rank's claim, a later job could join this run.
-  if (!open) {
+  // Writing the run again fails the claim of a rank that found it without members meanwhile.
+  if (!open || mine) {
     const record::RunSizeT newest{.run = state.run, .world_size = state.world_size};
-    claim.erases = {{names::claims(name)}};
     claim.writes = {{newest_key, net::encode(newest), true, registry::Keeper::Nobody}};
   }
-  claim.writes.push_back({claim_key, {}, true, registry::Keeper::Nobody});
+  claim.writes.push_back({claim_key, net::encode(state), true, registry::Keeper::Nobody});
   claim.writes.push_back(state_record(name, state));
   return directory.transact(std::move(claim), deadline).committed;
 }
