@@ -53,11 +53,13 @@ struct Bundle {
 
 /// False if it is worth another try: with other puts, or with a replica for a volume that failed.
 bool try_lease_puts(Bundle& bundle, Seconds& answer_limit, const Deadline& deadline) {
+  const std::size_t lost = bundle.leases.volumes_lost();
   try {
     return bundle.leases.ask_for_puts(*bundle.puts, answer_limit, deadline);
   } catch (const Error& error) {
     const bool silent = error.code() == ErrorCode::Timeout && !deadline.expired();
-    if (!silent && (error.code() != ErrorCode::PeerLost || !bundle.puts->is_stale())) throw;
+    if (!silent && (error.code() != ErrorCode::PeerLost || bundle.leases.volumes_lost() == lost))
+      throw;
     if (silent) answer_limit *= 2;
     bundle.leases.release();
     return false;

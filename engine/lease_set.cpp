@@ -141,7 +141,10 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
     try {
       lease.accept(reply->second);
     } catch (const Error& error) {
-      if (lease.peer_->lost()) client_.suspects.add(lease.peer_->address().id);
+      if (lease.peer_->lost()) {
+        client_.suspects.add(lease.peer_->address().id);
+        lost_.insert(lease.peer_->address().id);
+      }
       if (!failure) failure = error;
     }
   }

@@ -79,6 +79,8 @@ class LeaseSet : Immovable {
   [[nodiscard]] const std::map<SupplierId, Lease>& all() const { return leases_; }
   [[nodiscard]] bool holds(SupplierId supplier) const;
   [[nodiscard]] bool granted() const;
+  /// How many different volumes it has found lost. While that rises, a new plan may do better.
+  [[nodiscard]] std::size_t volumes_lost() const { return lost_.size(); }
 
  private:
   void ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
@@ -87,6 +89,7 @@ class LeaseSet : Immovable {
   ClientCore& client_;
   std::map<SupplierId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
+  std::set<std::uint64_t> lost_;
 };
 
 }  // namespace shardwire::engine

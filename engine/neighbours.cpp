@@ -65,15 +65,23 @@ void Neighbours::joined(std::vector<registry::Record> records, std::uint64_t sel
 }
 
 std::vector<record::RelayT> Neighbours::pick(const Edition& edition, const Suppliers& avoid) const {
-  const std::set<std::uint64_t> suspects = client_.suspects.current();
+  const Suspects::Ranks suspects = client_.suspects.current();
+  const auto suspicion = [&](const record::RelayT* relay) {
+    return Suspects::rank_of(suspects, relay->volume);
+  };
+  // The least suspected of each layout.
   std::map<std::uint64_t, std::vector<const record::RelayT*>> by_layout;
   for (const record::RelayT& relay : relays_) {
-    if (edition_of(relay) != edition || suspects.contains(relay.volume)) continue;
-    if (!avoid.contains({relay.volume, relay.member})) by_layout[relay.layout].push_back(&relay);
+    if (edition_of(relay) != edition || avoid.contains({relay.volume, relay.member})) continue;
+    auto& alike = by_layout[relay.layout];
+    if (!alike.empty() && suspicion(&relay) < suspicion(alike.front())) alike.clear();
+    if (alike.empty() || suspicion(&relay) == suspicion(alike.front())) alike.push_back(&relay);
   }
+  const auto own = by_layout.find(own_layout_);
+  const bool own_suffices = own != by_layout.end() && suspicion(own->second.front()) == 0;
   std::vector<record::RelayT> picks;
   for (const auto& [layout, alike] : by_layout) {
-    if (layout != own_layout_ && by_layout.contains(own_layout_)) continue;
+    if (layout != own_layout_ && own_suffices) continue;
     picks.push_back(*alike[parent_of(alike.size(), chain_length_)]);
   }
   return picks;

@@ -148,9 +148,11 @@ void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) 
               to_string(type));
     }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
-    const Standing standing = suspects_.contains(owner.id) ? Standing::Suspect : holder.standing;
+    const int suspicion = Suspects::rank_of(suspects_, owner.id);
+    const int standing =
+        static_cast<int>(suspicion != 0 ? Standing::Suspect : holder.standing) + suspicion;
     const int far = owner.host == client_.endpoint.address().host ? 0 : 1;
-    sources.push_back({&holder.entry->form->shard, number, (2 * static_cast<int>(standing)) + far});
+    sources.push_back({&holder.entry->form->shard, number, (2 * standing) + far});
   }
   const auto note = [&](layout::Box box, std::size_t source) {
     const Holder& holder = holders[source];

@@ -105,7 +105,7 @@ class ReadPlan : Immovable {
   ClientCore& client_;
   std::shared_ptr<const Destinations> destinations_;
   Purpose purpose_;
-  std::set<std::uint64_t> suspects_;
+  Suspects::Ranks suspects_;
   layout::Planner planner_;
   std::map<std::uint64_t, std::size_t> owner_numbers_;
   std::map<SupplierId, std::size_t> supplier_numbers_;

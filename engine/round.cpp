@@ -165,7 +165,7 @@ void Reading::Round::count(Leg& leg) {
       bytes -= wasted;
     }
   } else if (fills_) {
-    if (leg.verification) leg.verification->conclude(reading_.sums_);
+    if (leg.verification) or_drop(leg, [&] { leg.verification->conclude(reading_.sums_); });
     reading_.proven_bytes_ += bytes;
   } else {
     const std::vector<std::uint64_t>& sums = leg.batch->digests();
@@ -255,8 +255,10 @@ void Reading::Round::or_drop(Leg& leg, const std::function<void()>& step) {
 }
 
 bool Reading::Round::drops(Leg& leg, const Error& cause) {
-  if (!is_fault_of_source(cause)) return false;
   const ReadPlan::Supplier& supplier = leg.supplier();
+  // Damage is for the caller to hear of, but its next read turns to another source.
+  if (cause.code() == ErrorCode::VerifyFailed) reading_.client_.suspects.add(supplier.owner.id);
+  if (!is_fault_of_source(cause)) return false;
   const bool silent = cause.code() == ErrorCode::Timeout;
   const bool lost = leg.lease->peer().lost();
   if (silent || lost) reading_.client_.suspects.add(supplier.owner.id);

@@ -83,6 +83,7 @@ class ShareReader::Negotiation {
  private:
   void try_round() {
     for (int tries = 1;; ++tries) {
+      const std::size_t lost = leases_.volumes_lost();
       try {
         round();
         return;
@@ -93,7 +94,7 @@ class ShareReader::Negotiation {
         }
         if (error.code() != ErrorCode::PeerLost || !view_ || tries == kMaxTries) throw;
         // A new plan avoids the volume that was lost, if it has a replica.
-        if (!(reader_.plan_ && reader_.plan_->is_stale()) && !run_changes_soon()) throw;
+        if (leases_.volumes_lost() == lost && !run_changes_soon()) throw;
       }
     }
   }

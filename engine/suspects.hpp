@@ -3,35 +3,49 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <set>
+#include <vector>
 
 #include "core/deadline.hpp"
 
 namespace shardwire::engine {
 
-/// The volumes that were lost or silent a short while ago. The registry may still list them, so
-/// plans read from them only what no other has.
+/// The volumes that were lost, silent or damaged a short while ago. The registry may still list
+/// them, so plans read from them only what no other has, and last from the one that failed last.
 class Suspects {
  public:
-  /// False if it was one already.
-  bool add(std::uint64_t volume) {
-    const std::lock_guard lock(mutex_);
-    return until_.insert_or_assign(volume, Clock::now() + kSuspectedFor).second;
+  /// By volume, from 1 for the one that failed longest ago.
+  using Ranks = std::map<std::uint64_t, int>;
+
+  /// 0 for a volume that is no suspect.
+  static int rank_of(const Ranks& ranks, std::uint64_t volume) {
+    const auto found = ranks.find(volume);
+    return found != ranks.end() ? found->second : 0;
   }
 
-  std::set<std::uint64_t> current() {
+  void add(std::uint64_t volume) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(until_, [](const auto& entry) { return entry.second < Clock::now(); });
-    std::set<std::uint64_t> volumes;
-    for (const auto& [volume, until] : until_) volumes.insert(volume);
-    return volumes;
+    std::erase_if(suspects_, [&](const Suspect& suspect) { return suspect.volume == volume; });
+    suspects_.push_back({volume, Clock::now() + kSuspectedFor});
+  }
+
+  Ranks current() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(suspects_, [](const Suspect& suspect) { return suspect.until < Clock::now(); });
+    Ranks ranks;
+    for (int rank = 0; const Suspect& suspect : suspects_) ranks[suspect.volume] = ++rank;
+    return ranks;
   }
 
  private:
   static constexpr std::chrono::seconds kSuspectedFor{60};
 
+  struct Suspect {
+    std::uint64_t volume;
+    Clock::time_point until;
+  };
+
   std::mutex mutex_;
-  std::map<std::uint64_t, Clock::time_point> until_;
+  std::vector<Suspect> suspects_;
 };
 
 }  // namespace shardwire::engine
