@@ -12,6 +12,10 @@ namespace {
 /// How long a refused reader has to look its keys up again, during which no version escapes it.
 constexpr std::chrono::seconds kRetryWindow{1};
 
+[[noreturn]] void refuse_digest() {
+  fail(ErrorCode::VersionRevoked, "it took this version back before it could be verified");
+}
+
 template <class Items>
 void move_to(Items& to, Items& from) {
   std::ranges::move(from, std::back_inserter(to));
@@ -159,6 +163,7 @@ void LeaseTable::grant(Lease& lease, Publications publications) {
   free_words_.pop_back();
   lease.generation = ++last_generation_;
   lease.held = std::move(publications);
+  lease.lasting = std::make_shared<char>();
   endpoint::set_generation(words_.data() + *lease.word, lease.generation);
 }
 
@@ -167,6 +172,7 @@ void LeaseTable::end(Lease& lease, Publications& dropped) {
     endpoint::set_generation(words_.data() + *word, 0);
     free_words_.push_back(*word);
   }
+  lease.lasting.reset();
   move_to(dropped, lease.held);
   if (lease.waiting) std::exchange(lease.waiting, {})->send({net::encode(wire::LeaseStateT{})});
 }
@@ -260,18 +266,25 @@ void LeaseTable::digest(Reader reader, wire::DigestRequestT request,
                         const net::Responder& responder) {
   std::unique_lock lock(mutex_);
   const auto lease = leases_.find({reader, request.lease});
-  if (lease == leases_.end() || !lease->second.word) {
-    fail(ErrorCode::VersionRevoked, "it took this version back before it could be verified");
-  }
-  Publications held = lease->second.held;
+  if (lease == leases_.end() || !lease->second.word) refuse_digest();
+  std::vector<std::weak_ptr<Publication>> leased(lease->second.held.begin(),
+                                                 lease->second.held.end());
+  const std::weak_ptr<void> lasting = lease->second.lasting;
   lock.unlock();
-  // The publications keep the owner from changing the memory, even past its patience.
-  reactor_->post_blocking([held = std::move(held), responder,
+  reactor_->post_blocking([leased = std::move(leased), lasting, responder,
                            asked = std::make_shared<wire::DigestRequestT>(std::move(request))] {
-    std::vector<Seals*> seals(held.size());
-    std::ranges::transform(held, seals.begin(), [](const auto& each) { return each->seals.get(); });
+    const auto check_lease = [&] {
+      if (lasting.expired()) refuse_digest();
+    };
     try {
-      responder.send({net::encode(answer(*asked, seals))});
+      // These keep the owner from changing the memory, past its patience for one more pass.
+      Publications held(leased.size());
+      std::ranges::transform(leased, held.begin(), [](const auto& each) { return each.lock(); });
+      check_lease();
+      std::vector<Seals*> seals(held.size());
+      std::ranges::transform(held, seals.begin(),
+                             [](const auto& each) { return each->seals.get(); });
+      responder.send({net::encode(answer(*asked, seals, check_lease))});
     } catch (...) {
       responder.fail(current_error());
     }

@@ -59,12 +59,17 @@ bool Seals::intact() {
 }
 
 std::vector<std::uint64_t> Seals::digests(std::size_t entry,
-                                          std::span<const layout::Selection> parts) {
+                                          std::span<const layout::Selection> parts,
+                                          const std::function<void()>& before_pass) {
   if (entry >= manifest_->entries.size()) invalid("a manifest has no entry {}", entry);
   const Entry& held = manifest_->entries[entry];
+  const auto pass = [&](const layout::Selection* part) {
+    before_pass();
+    return measure(entry, part);
+  };
   const std::lock_guard lock(mutex_);
   const bool sealed_before = known_.contains(entry);
-  if (!sealed_before) known_.emplace(entry, Known{measure(entry, nullptr)});
+  if (!sealed_before) known_.emplace(entry, Known{pass(nullptr)});
   Known& known = known_.at(entry);
 
   std::vector<std::uint64_t> sums;
@@ -76,10 +81,10 @@ std::vector<std::uint64_t> Seals::digests(std::size_t entry,
     } else if (const auto kept = known.parts.find(part.runs); kept != known.parts.end()) {
       sums.push_back(kept->second);
     } else {
-      sums.push_back(measured[part.runs] = measure(entry, &part));
+      sums.push_back(measured[part.runs] = pass(&part));
     }
   }
-  if (sealed_before && !measured.empty() && measure(entry, nullptr) != known.seal) {
+  if (sealed_before && !measured.empty() && pass(nullptr) != known.seal) {
     fail(ErrorCode::VerifyFailed,
          "'{}' has changed since it was published; change it only within an update", held.key);
   }
@@ -87,7 +92,8 @@ std::vector<std::uint64_t> Seals::digests(std::size_t entry,
   return sums;
 }
 
-wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held) {
+wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held,
+                      const std::function<void()>& before_pass) {
   std::map<std::uint64_t, Seals*> by_manifest;
   for (Seals* seals : held) by_manifest.emplace(seals->manifest().id, seals);
   wire::DigestsT reply;
@@ -100,7 +106,8 @@ wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* cons
       if ((*next)->manifest != first.manifest || (*next)->entry != first.entry) break;
       parts.push_back(unflatten((*next)->selection, false));
     }
-    std::ranges::copy(seals->second->digests(first.entry, parts), std::back_inserter(reply.sums));
+    std::ranges::copy(seals->second->digests(first.entry, parts, before_pass),
+                      std::back_inserter(reply.sums));
   }
   return reply;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -34,7 +35,9 @@ class Seals : Immovable {
   bool intact();
 
   /// One for each of `parts`. Throws VerifyFailed if it finds that the entry has changed.
-  std::vector<std::uint64_t> digests(std::size_t entry, std::span<const layout::Selection> parts);
+  /// `before_pass` may throw, to end the work.
+  std::vector<std::uint64_t> digests(std::size_t entry, std::span<const layout::Selection> parts,
+                                     const std::function<void()>& before_pass);
 
  private:
   struct Known {
@@ -53,6 +56,7 @@ class Seals : Immovable {
 };
 
 /// Answers a reader from the publications that its lease holds.
-wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held);
+wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held,
+                      const std::function<void()>& before_pass);
 
 }  // namespace shardwire::engine
