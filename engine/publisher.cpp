@@ -30,6 +30,19 @@ void check_full_keys(const std::string& name, const std::vector<Part>& parts) {
   for (const Part& part : parts) names::check(name + '/' + part.key, "key with its share's name");
 }
 
+/// Training does not wait for a registry that is away: the directory announces again once it is
+/// back.
+template <class Step>
+void try_announcing(const std::string& name, std::string_view what, const Step& step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    log(LogLevel::Warning,
+        fmt::format("{} of '{}' is not announced yet: {}", what, name, error.what()));
+  }
+}
+
 }  // namespace
 
 Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::vector<Part> parts,
@@ -114,9 +127,16 @@ void Publisher::announce_manifest(const Deadline& deadline) {
   if (announced_manifest_ == manifest.id) return;
   const record::MemberT now = state();
   const std::string key = names::manifest(name_, now.run, now.id);
-  const auto result = volume_->directory->transact({.writes = {{key, encode(manifest)}}}, deadline);
+  const bool first = first_announced_.revision == 0;
+  registry::Transaction transaction{.writes = {{key, encode(manifest)}}, .patient = first};
+  if (first) {
+    first_announced_ = volume_->directory->transact(std::move(transaction), deadline);
+  } else {
+    try_announcing(name_, "the new storage", [&] {
+      volume_->directory->transact(std::move(transaction), deadline.within(kAnnounceLimit));
+    });
+  }
   announced_manifest_ = manifest.id;
-  if (first_announced_.revision == 0) first_announced_ = result;
 }
 
 void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
@@ -152,17 +172,11 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
 }
 
 void Publisher::announce_state(const record::MemberT& state, bool first, const Deadline& deadline) {
-  try {
-    // Training does not wait for a registry that is away.
+  try_announcing(name_, fmt::format("version {}", state.latest), [&] {
     volume_->directory->transact({.writes = {state_record(name_, state)}, .patient = first},
                                  deadline);
     run_recorded_ = run_recorded_ || record_completion(*volume_->directory, name_, state, deadline);
-  } catch (const Error& error) {
-    // The version is on offer, and the directory announces it again once the registry is back.
-    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
-    log(LogLevel::Warning, fmt::format("version {} of '{}' is not announced yet: {}", state.latest,
-                                       name_, error.what()));
-  }
+  });
 }
 
 void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
