@@ -22,6 +22,11 @@ constexpr std::chrono::milliseconds kSettlingAtStart{500};
 constexpr std::chrono::seconds kSettlingAfterAReturn{1};
 constexpr std::chrono::seconds kLongestSettling{5};
 
+// After a restart every worker asks for every manifest at once. Long replies are therefore made one
+// at a time, with other requests in between, and only while there is room for them.
+constexpr std::size_t kLongestShortReply = 64 << 10;
+constexpr std::size_t kMostUnsentBytes = 256 << 20;
+
 }  // namespace
 
 class Server::ClientSession final : public net::Session {
@@ -42,6 +47,25 @@ class Server::ClientSession final : public net::Session {
   Server& server_;
 };
 
+/// Rides behind a long reply, and so counts it until the connection has sent or dropped it.
+class Server::UnsentReply final : public net::Payload {
+ public:
+  UnsentReply(Server& server, std::size_t bytes) : server_(server), bytes_(bytes) {
+    server_.unsent_bytes_ += bytes_;
+  }
+  ~UnsentReply() override {
+    server_.unsent_bytes_ -= bytes_;
+    server_.post_turn();
+  }
+
+  [[nodiscard]] std::int64_t size() const override { return 0; }
+  ssize_t pump(int /*socket*/) override { return 0; }
+
+ private:
+  Server& server_;
+  std::size_t bytes_;
+};
+
 Server::Server(const RegistryOptions& options)
     : network_{std::make_shared<net::Reactor>(1), net::resolve_token(options.token)} {
   const auto listen = net::HostPort::parse(options.listen);
@@ -59,6 +83,7 @@ Server::~Server() {
 
 void Server::close() {
   if (!home_.is_current()) return;
+  closed_ = true;
   // With the thread stopped first, no client sees the others' records vanish one by one.
   network_.reactor->stop();
   {
@@ -66,6 +91,7 @@ void Server::close() {
     waiters_.clear();
     waiters_by_range_.clear();
     held_.clear();
+    backlog_.clear();
   }
   listener_->close();
 }
@@ -104,10 +130,12 @@ void Server::serve(ClientSession& session, const Bytes& body, const net::Respond
   }
   if (presence != nullptr && presence->leaving()) forget(session.writer);
   Request request{session.writer, std::move(transaction), responder};
-  if (settling_ && !request.transaction.urgent) {
+  if (request.transaction.urgent) {
+    transact(std::move(request));
+  } else if (settling_) {
     held_.push_back(std::move(request));
   } else {
-    transact(std::move(request));
+    transact_in_turn(std::move(request));
   }
 }
 
@@ -149,7 +177,9 @@ void Server::forget(Store::Writer writer) {
 }
 
 void Server::drop_requests(Store::Writer writer) {
-  std::erase_if(held_, [&](const Request& request) { return request.writer == writer; });
+  const auto is_its = [&](const Request& request) { return request.writer == writer; };
+  std::erase_if(held_, is_its);
+  std::erase_if(backlog_, is_its);
   for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
     const auto& [id, request] = *waiter++;
     if (request.writer == writer) stop_waiting(id);
@@ -184,8 +214,32 @@ void Server::settle(Clock::duration delay) {
     const std::lock_guard lock(mutex_);
     if (Clock::now() < settled_at_) return;
     settling_.reset();
-    for (Request& request : std::exchange(held_, {})) transact(std::move(request));
+    for (Request& request : std::exchange(held_, {})) transact_in_turn(std::move(request));
   });
+}
+
+void Server::transact_in_turn(Request request) {
+  if (std::ranges::find(backlog_, request.writer, &Request::writer) == backlog_.end() &&
+      store_.bytes_to_read(request.transaction) <= kLongestShortReply) {
+    transact(std::move(request));
+    return;
+  }
+  backlog_.push_back(std::move(request));
+  post_turn();
+}
+
+void Server::post_turn() {
+  if (!closed_ && !turn_posted_.exchange(true)) network_.reactor->post([this] { take_turn(); });
+}
+
+void Server::take_turn() {
+  turn_posted_ = false;
+  const std::lock_guard lock(mutex_);
+  if (backlog_.empty() || unsent_bytes_ >= kMostUnsentBytes) return;
+  Request request = std::move(backlog_.front());
+  backlog_.pop_front();
+  post_turn();
+  transact(std::move(request));
 }
 
 void Server::transact(Request request) {
@@ -237,9 +291,12 @@ void Server::answer(const Request& request, bool committed) {
   Result result = store_.read(request.transaction);
   result.committed = committed;
   try {
-    Bytes reply = encode(result);
-    reply_bytes_ += reply.size();
-    request.responder.send({std::move(reply)});
+    net::Message reply{encode(result)};
+    reply_bytes_ += reply.body.size();
+    if (reply.body.size() > kLongestShortReply) {
+      reply.payload = std::make_shared<UnsentReply>(*this, reply.body.size());
+    }
+    request.responder.send(std::move(reply));
   } catch (const Error& too_large) {
     request.responder.fail(too_large);
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -27,6 +29,7 @@ class Server : Immovable {
 
  private:
   class ClientSession;
+  class UnsentReply;
   struct Writer {
     const ClientSession* session = nullptr;
     std::weak_ptr<net::Connection> connection;
@@ -51,6 +54,9 @@ class Server : Immovable {
   void drop_the_silent();
   void settle(Clock::duration delay);
 
+  void transact_in_turn(Request request);
+  void post_turn();
+  void take_turn();
   void transact(Request request);
   Request stop_waiting(std::uint64_t waiter);
   void expire(std::uint64_t waiter);
@@ -60,6 +66,7 @@ class Server : Immovable {
   HomeProcess home_;
   net::Network network_;
   Clock::time_point started_ = Clock::now();
+  std::atomic<bool> closed_ = false;
 
   std::mutex mutex_;
   Store store_;
@@ -68,6 +75,11 @@ class Server : Immovable {
   std::unique_ptr<net::Timer> settling_;   ///< While it runs, requests are held.
   Clock::time_point settled_at_;
   std::vector<Request> held_;
+  /// Requests with long replies, and what their writers sent after them.
+  std::deque<Request> backlog_;
+  // These two change within a connection's lock, and so without the mutex.
+  std::atomic<std::size_t> unsent_bytes_ = 0;
+  std::atomic<bool> turn_posted_ = false;
   std::uint64_t last_waiter_ = 0;
   std::map<std::uint64_t, Request> waiters_;
   /// By a range's key and whether it is a prefix. Thousands of waiters share a few ranges.

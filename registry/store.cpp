@@ -74,13 +74,29 @@ RangeResult Store::read(const Range& range, std::uint64_t after) const {
   return result;
 }
 
+std::uint64_t Store::wanted_after(const Transaction& transaction, const Range& range) const {
+  if (range.count_only) return kNoRecords;
+  return transaction.epoch == epoch_ ? range.revision : 0;
+}
+
 Result Store::read(const Transaction& transaction) const {
   Result result{.revision = revision_, .epoch = epoch_};
   for (const Range& range : transaction.reads) {
-    const std::uint64_t after = transaction.epoch == epoch_ ? range.revision : 0;
-    result.ranges.push_back(read(range, range.count_only ? kNoRecords : after));
+    result.ranges.push_back(read(range, wanted_after(transaction, range)));
   }
   return result;
+}
+
+std::size_t Store::bytes_to_read(const Transaction& transaction) const {
+  std::size_t bytes = 0;
+  for (const Range& range : transaction.reads) {
+    const std::uint64_t after = wanted_after(transaction, range);
+    if (after == kNoRecords) continue;
+    for (auto [entry, last] = entries_in(entries_, range); entry != last; ++entry) {
+      if (entry->second.revision > after) bytes += entry->first.size() + entry->second.value.size();
+    }
+  }
+  return bytes;
 }
 
 bool Store::has_news(const Transaction& transaction) const {

@@ -25,6 +25,8 @@ class Store {
   [[nodiscard]] Result read(const Transaction& transaction) const;
   [[nodiscard]] std::size_t size() const { return entries_.size(); }
   [[nodiscard]] std::uint64_t epoch() const { return epoch_; }
+  /// Of the keys and values that `read` would return.
+  [[nodiscard]] std::size_t bytes_to_read(const Transaction& transaction) const;
   [[nodiscard]] bool has_news(const Transaction& transaction) const;
 
  private:
@@ -36,6 +38,9 @@ class Store {
     Keeper keeper = Keeper::Nobody;
   };
 
+  /// The revision after which the records of one of its reads are wanted.
+  [[nodiscard]] std::uint64_t wanted_after(const Transaction& transaction,
+                                           const Range& range) const;
   [[nodiscard]] RangeResult read(const Range& range, std::uint64_t after) const;
   void disown(const std::string& key, const Entry& entry);
 
