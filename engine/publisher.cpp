@@ -183,6 +183,9 @@ void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
   const Call call(volume_->gate, gate_, timeout);
   const record::MemberT now = state();
   if (readers < 0) invalid("readers cannot be {}", readers);
+  if (readers > kPullsKept) {
+    fail(ErrorCode::LimitExceeded, "at most {} readers are counted, not {}", kPullsKept, readers);
+  }
   if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
   // Each read brings only the records that are new. The first skips those from before this rank,
   // which a named run may have left when it restarted from an earlier version.

@@ -8,6 +8,9 @@
 
 namespace shardwire::engine {
 
+/// A share remembers the last pull of this many subscriptions, which may have closed since.
+inline constexpr std::int64_t kPullsKept = 32768;
+
 /// Enters a rank of share `name` in the run that it belongs to, and returns its first state.
 record::MemberT join_run(registry::Directory& directory, const std::string& name,
                          const ShareOptions& options, const Deadline& deadline);

@@ -6,12 +6,15 @@
 #include "core/random.hpp"
 #include "engine/group.hpp"
 #include "engine/names.hpp"
+#include "engine/roster.hpp"
 #include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
 
 constexpr Seconds kRecordLimit{2};
+constexpr Seconds kPruningLimit{10};
+constexpr std::uint64_t kRecordsPerPruning = 256;
 
 const AllGather* group_of(const PullOptions& options) {
   return options.group ? &options.group : nullptr;
@@ -141,8 +144,13 @@ void Subscriber::record_pulled(std::uint64_t version, const Deadline& deadline) 
                                 net::encode(record::PulledT{.version = version}), true};
   // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
   const InterruptScope uninterruptible([] { return false; });
+  const bool added = std::exchange(recorded_key_, record.key) != record.key;
   try {
     client_->directory->transact({.writes = {record}}, deadline.within(kRecordLimit));
+    if (added && mix_bits(random_id()) % kRecordsPerPruning == 0) {
+      client_->directory->keep_newest(names::pulls(name_), kPullsKept,
+                                      deadline.within(kPruningLimit));
+    }
   } catch (const Error& error) {
     log(LogLevel::Warning, fmt::format("wait_pulled may miss this pull: {}", error.what()));
   }

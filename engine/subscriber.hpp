@@ -46,6 +46,7 @@ class Subscriber : Immovable {
   std::unique_ptr<ShareReader> reader_;
   std::unique_ptr<Relay> relay_;  ///< If it reshares.
   std::optional<ReaderPresence> presence_;
+  std::string recorded_key_;  ///< Of the record of its last pull.
 
   mutable std::mutex mutex_;
   std::optional<std::uint64_t> version_;

@@ -73,14 +73,18 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
 
 void Directory::forbid_return(const std::string& prefix, const Deadline& deadline) {
   const std::string tombstones(kTombstones);
-  Transaction burial{.writes = {{tombstones + prefix, {}, true}}};
-  if (mix_bits(random_id()) % kTombstonesPerPruning == 0) burial.reads = {{tombstones}};
-  Result result = transact(std::move(burial), deadline);
-  if (result.ranges.empty() || result.ranges.front().records.size() <= kTombstonesKept) return;
+  transact({.writes = {{tombstones + prefix, {}, true}}}, deadline);
+  if (mix_bits(random_id()) % kTombstonesPerPruning == 0)
+    keep_newest(tombstones, kTombstonesKept, deadline);
+}
 
-  std::vector<Record>& oldest = result.ranges.front().records;
+void Directory::keep_newest(const std::string& prefix, std::size_t count,
+                            const Deadline& deadline) {
+  std::vector<Record> oldest =
+      std::move(transact({.reads = {{prefix}}}, deadline).ranges.front().records);
+  if (oldest.size() <= count) return;
   std::ranges::sort(oldest, {}, &Record::revision);
-  oldest.resize(oldest.size() - kTombstonesKept);
+  oldest.resize(oldest.size() - count);
   Transaction pruning;
   for (Record& record : oldest) pruning.erases.push_back({std::move(record.key), false});
   transact(std::move(pruning), deadline);

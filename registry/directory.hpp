@@ -103,6 +103,8 @@ class Directory : Immovable {
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
   /// Writers that are away will not bring back the records that they now have under `prefix`.
   void forbid_return(const std::string& prefix, const Deadline& deadline);
+  /// Erases all but the `count` records under `prefix` that were written last.
+  void keep_newest(const std::string& prefix, std::size_t count, const Deadline& deadline);
   void read_out(MetricList& list) const;
 
  private:
