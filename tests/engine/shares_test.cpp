@@ -1,10 +1,11 @@
 // share and subscribe.
-#include <barrier>
+#include <array>
 #include <fstream>
 #include <future>
 #include <thread>
 
 #include "tests/engine/cluster.hpp"
+#include "tests/engine/pair.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -389,25 +390,6 @@ TEST_F(Shares, SharedNamesAndPutKeysKeepApart) {
   second.put(source_part("model/x", {1}));
   EXPECT_EQ(client.keys("model"), std::vector<std::string>{"model/x"});
 }
-
-/// An all-gather between two threads.
-class Pair {
- public:
-  AllGather rank(int index) {
-    return [this, index](const std::vector<std::int64_t>& numbers) {
-      slots_.at(index) = numbers;
-      barrier_.arrive_and_wait();
-      std::vector<std::int64_t> all = slots_[0];
-      all.insert(all.end(), slots_[1].begin(), slots_[1].end());
-      barrier_.arrive_and_wait();
-      return all;
-    };
-  }
-
- private:
-  std::array<std::vector<std::int64_t>, 2> slots_;
-  std::barrier<> barrier_{2};
-};
 
 TEST_F(Shares, AGroupTakesOneVersionFromTrainersThatNeverPause) {
   std::array trainers = {Trainer(volume, 0), Trainer(second, 1)};

@@ -7,7 +7,9 @@
 
 #include "core/random.hpp"
 #include "net/connection.hpp"
+#include "net/message.hpp"
 #include "net/token.hpp"
+#include "registry/stored_generated.h"
 #include "tests/registry/site.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/peer_process.hpp"
@@ -274,6 +276,25 @@ TEST(Etcd, HoldsNoSecretAndIsNotTrusted) {
   // The next job may have another token.
   directory.reset();
   EXPECT_TRUE(keys_in(*open_at(cluster.address(), "another"), {""}).empty());
+}
+
+TEST(Etcd, ALongValuesDigestIsNoSeal) {
+  const test::EtcdCluster cluster;
+  const auto directory = open_at(cluster.address());
+  const Bytes value = net::encode(stored::RecordT{.value = noise(2000)});
+  directory->transact({.writes = {{"long", value}}}, Deadline(Seconds(120)));
+
+  const auto outsider = cluster.gateway();
+  const etcd::KeyValue entry =
+      outsider->commit({.gets = {{etcd::Span::of_prefix("/job/records/")}}})
+          .found.at(0)
+          .entries.at(0);
+  const Bytes head(entry.value.begin() + 32, entry.value.end());
+  const Bytes digest = net::decode<stored::RecordT>(head).digest;
+  outsider->commit(
+      {.puts = {{entry.key,
+                 std::string(digest.begin(), digest.end()).append(value.begin(), value.end())}}});
+  EXPECT_TRUE(keys_in(*directory, {""}).empty());
 }
 
 TEST(Etcd, TakesCertificatesAndALogin) {

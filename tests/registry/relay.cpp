@@ -45,7 +45,7 @@ void Relay::run() {
       const bool is_answer = i % 2 == 1;
       const bool counts = is_answer && answers_until_loss_ > 0;
       if (counts && --answers_until_loss_ == 0) {
-        forsaken.push_back(std::move(sockets[i]));
+        if (!tells_server_) forsaken.push_back(std::move(sockets[i]));
       } else if (forward(sockets[i].get(), sockets[i ^ 1U].get(), is_answer)) {
         continue;
       }

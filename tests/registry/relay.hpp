@@ -24,6 +24,8 @@ class Relay : Immovable {
   void cut(bool is_cut) { cut_ = is_cut; }
   /// Closes the client's end in place of the `count`th answer from now. The server is not told.
   void lose_answer(int count) { answers_until_loss_ = count; }
+  /// From now on the server's end is closed with it, as by a reset.
+  void tell_server_of_losses() { tells_server_ = true; }
 
  private:
   void run();
@@ -33,6 +35,7 @@ class Relay : Immovable {
   FileDescriptor listener_;
   std::atomic<bool> cut_ = false;
   std::atomic<bool> ended_ = false;
+  std::atomic<bool> tells_server_ = false;
   std::atomic<int> answers_until_loss_ = 0;
   std::atomic<std::uint64_t> to_server_ = 0;
   std::atomic<std::uint64_t> from_server_ = 0;

@@ -1,0 +1,55 @@
+// A volume under more leases and digest requests than real readers could make in a test.
+#include <future>
+
+#include "engine/names.hpp"
+#include "engine/volume_core.hpp"
+#include "tests/engine/cluster.hpp"
+
+namespace shardwire::test {
+namespace {
+
+class Leases : public Cluster {
+ public:
+  Leases() {
+    const Part part = source_part("w", {8, 4});
+    core.keys.put({&part, 1}, 0, {.copy = false}, deadline);
+    const auto puts = core.directory->transact({.reads = {{"k/"}}}, deadline);
+    publication = engine::names::publication_in(puts.ranges.at(0).records.at(0).key);
+  }
+
+  void lease(std::uint64_t id) {
+    core.leases->lease_keys(this, {.lease = id, .publications = {publication}}, {});
+  }
+
+  const Deadline deadline{Seconds(20)};
+  engine::VolumeCore core{registry.address(), {}};
+  std::uint64_t publication = 0;
+};
+
+TEST_F(Leases, OneTooManyIsRefused) {
+  for (std::uint64_t id = 0; id < 16384; ++id) lease(id);
+  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"16384"}, [&] { client.get("w"); }));
+  lease(0);
+  const std::uint64_t first = 0;
+  core.leases->release(this, {&first, 1});
+  EXPECT_TRUE(holds({"", client.get("w")}, 1));
+}
+
+TEST_F(Leases, AQueuedDigestDoesNotOutlastThePatience) {
+  std::promise<void> done;
+  const std::shared_future<void> finished = done.get_future();
+  for (int thread = 0; thread < 64; ++thread) {
+    core.endpoint.network().reactor->post_blocking([finished] { finished.wait(); });
+  }
+  lease(1);
+  wire::DigestRequestT request;
+  request.lease = 1;
+  core.leases->digest(this, std::move(request), {});
+  const ReleaseSignal released;
+  core.leases->withdraw({&publication, 1}, {.until_released = released.hold()});
+  EXPECT_TRUE(released.try_wait(deadline));
+  done.set_value();
+}
+
+}  // namespace
+}  // namespace shardwire::test
