@@ -105,7 +105,7 @@ MetricList Server::read_out() {
   list.gauge("sessions", "Volumes and clients that are connected.", writers_.size());
   list.counter("silent_sessions", "Sessions ended for their silence.", silent_dropped_);
   list.gauge("waiting_requests", "Requests that wait for a change, or for the start to settle.",
-             waiters_.size() + held_.size());
+             waiters_.size() + held_.size() + backlog_.size());
   list.calls("serve", served_);
   return list;
 }
