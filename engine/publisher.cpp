@@ -30,8 +30,7 @@ void check_full_keys(const std::string& name, const std::vector<Part>& parts) {
   for (const Part& part : parts) names::check(name + '/' + part.key, "key with its share's name");
 }
 
-/// Training does not wait for a registry that is away: the directory announces again once it is
-/// back.
+/// Training does not wait for a registry that is away. The directory makes up for it later.
 template <class Step>
 void try_announcing(const std::string& name, std::string_view what, const Step& step) {
   try {

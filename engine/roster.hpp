@@ -18,8 +18,7 @@ record::MemberT join_run(registry::Directory& directory, const std::string& name
 /// The record that holds a member's state.
 registry::Record state_record(const std::string& name, const record::MemberT& state);
 
-/// After a publish: if the run is complete, notes that earlier ones are over. False if it is not
-/// yet.
+/// After a publish: if the run is complete, notes that earlier ones are over. False until then.
 bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline);
 

@@ -64,8 +64,7 @@ class ShareView {
     return run_.complete() ? run_.completed_at : completed_.revision;
   }
   /// Records that the run is complete, if its ranks have not. Otherwise an older run could be
-  /// served
-  /// again after this one has been read.
+  /// served again after this one has been read.
   void record_completion(registry::Directory& directory, const Deadline& deadline) const;
   /// Returns once the records may have changed, or at the deadline.
   void await_change(registry::Directory& directory, const Deadline& deadline) const;

@@ -17,8 +17,7 @@ struct Completion {
 /// The record in a read of `names::completed`, or a blank one.
 record::CompletedT completed_in(const registry::RangeResult& read);
 
-/// Whether the member was in a run that another has superseded, though its name may be in use
-/// again.
+/// Whether the member's run was superseded while it was in it. The run's name may be in use again.
 bool is_superseded(const record::CompletedT& completed, const record::MemberT& member);
 
 /// Makes share `name` remember this. `last` is the latest read of `names::completed`, if any.

@@ -177,14 +177,14 @@ class SessionDirectory final : public Directory, Backend::Observer {
       return;
     }
     stage_ = Stage::Returning;
-    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true}, [this](const Result& result,
-                                                                               Deferred& later) {
-      returned_at_ = result.revision;
-      bury(result, later);
-      // A registry that has lost its contents may get its tombstones back much later.
-      followed_.try_emplace(std::string(kTombstonesRestored), 1, std::make_shared<int>());
-      announce();
-    });
+    // A registry that has lost its contents may get its tombstones back much later.
+    followed_.try_emplace(std::string(kTombstonesRestored), 1, std::make_shared<int>());
+    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true},
+               [this](const Result& result, Deferred& later) {
+                 returned_at_ = result.revision;
+                 bury(result, later);
+                 announce();
+               });
   }
 
   void announce() {
