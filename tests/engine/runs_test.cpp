@@ -184,12 +184,13 @@ TEST_F(Runs, OnlyTheNewestPullsAreKept) {
   outsider->transact(std::move(earlier), deadline);
   const registry::Range pulls{.key = engine::names::pulls("model"), .count_only = true};
   std::int64_t readers = 0;
-  std::uint64_t count = 0;
-  EXPECT_TRUE(eventually([&] {
+  std::uint64_t count = UINT64_MAX;
+  // One new subscription in 256 prunes.
+  while (count >= kKept + 64 && readers < 8192) {
     for (int i = 0; i < 64; ++i, ++readers) client.subscribe("model", {out}).pull();
-    count = outsider->transact({.reads = {pulls}}, deadline).ranges.at(0).count;
-    return count < kKept + 64;
-  }));
+    count = outsider->transact({.reads = {pulls}}, Deadline(Seconds(60))).ranges.at(0).count;
+  }
+  EXPECT_LT(count, kKept + 64);
   EXPECT_GE(count, kKept);
   job[0].wait_pulled(readers, Seconds(60));
   EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"32768"},

@@ -240,6 +240,7 @@ TEST(Wire, RecordsKeepTheirKeys) {
   EXPECT_EQ(shown(names::reader("m", 4)), "w/m|0000000000000004");
   EXPECT_EQ(shown(names::volume(6)), "v/0000000000000006");
   EXPECT_EQ(registry::kTombstones, "~/");
+  EXPECT_EQ(registry::kTombstonesRestored, "~restored");
 }
 
 TEST(Wire, TheOpeningExchangeIsUnchanged) {
