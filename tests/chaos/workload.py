@@ -62,7 +62,11 @@ class Workload:
         return None if outcome.error or outcome.complaint else outcome
 
     def _update(self, name):
-        self._updates[name] = asyncio.ensure_future(self._call(name, "update", None, self._step))
+        # The step is read when the call starts, by when a new job may have rolled it back.
+        async def update():
+            await self._call(name, "update", None, self._step)
+
+        self._updates[name] = asyncio.ensure_future(update())
         return self._updates[name]
 
     async def _train(self):
