@@ -187,7 +187,14 @@ bool Client::delete_key(const std::string& key, Seconds timeout) {
     failure = withdraw_from_owners(core_->endpoint, key, puts, call.deadline());
   }
   if (failure) throw in_context(fmt::format("cannot delete '{}'", key), *failure);
-  return !puts.empty();
+  if (puts.empty()) return false;
+  // An owner that is cut off from the registry has dropped the key, but is still listed with it.
+  registry::Transaction unlisting;
+  for (const engine::ManifestPtr& put : puts) {
+    unlisting.erases.push_back({engine::names::put(key, put->id), false});
+  }
+  core_->directory->transact(std::move(unlisting), call.deadline());
+  return true;
 }
 
 Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,

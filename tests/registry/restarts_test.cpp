@@ -123,6 +123,15 @@ TEST_P(Clusters, AFrozenVolumeLeavesAndReturnsWithoutWhatWasDeleted) {
   EXPECT_TRUE(eventually([&] { return client.keys().empty(); }));
 }
 
+TEST_P(Clusters, ADeletedKeyIsUnlistedThoughItsVolumeCannotReachTheRegistry) {
+  std::optional<Relay> relay(endpoint);
+  Volume volume(address_at(relay->address()));
+  volume.put(source_part("deleted", {1}));
+  relay.reset();
+  client.delete_key("deleted");
+  EXPECT_EQ(client.keys(), Names{});
+}
+
 TEST_P(Clusters, CallsOutlastARestartAndPullsAreRemembered) {
   Job job(address(), 1);
   job.first.volume.put(source_part("deleted", {1}));
