@@ -14,3 +14,11 @@ shardwire_test(cluster
   USES test_support
   LABELS threads)
 add_dependencies(cluster_test test_peer)
+
+# It reads glibc's count of the heap, which the sanitizers replace. That count is exact only with no
+# cache for each thread.
+if(NOT SHARDWIRE_SANITIZE)
+  shardwire_test(leaks SOURCES leaks_test.cpp USES test_support verbs_double)
+  set_property(TEST leaks APPEND PROPERTY ENVIRONMENT
+    GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1)
+endif()
