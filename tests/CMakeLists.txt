@@ -25,6 +25,11 @@ foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS} wire)
   add_subdirectory(${folder})
 endforeach()
 
+# Only SHARDWIRE_FUZZ builds these. With flags on record, clang-tidy checks them in one pass.
+add_library(fuzz_cases OBJECT EXCLUDE_FROM_ALL
+  fuzz/connection_cases.cpp fuzz/message_fuzzer.cpp fuzz/registry_cases.cpp fuzz/transport_cases.cpp)
+target_link_libraries(fuzz_cases PRIVATE test_support)
+
 # Here they meet this project's warnings and sanitizers. scripts/check-install builds them outside.
 enable_language(C)
 foreach(source IN ITEMS slice_read/main.cpp key_value_store/main.cpp c_program/main.c)
