@@ -22,7 +22,8 @@ add_unit(layout
   layout/tiling.cpp core/dtype.cpp core/tensor.cpp core/text.cpp)
 add_unit(messages
   backend/descriptor.cpp backend/parcels.cpp engine/located.cpp engine/manifest.cpp engine/names.cpp
-  engine/share_view.cpp net/authenticator.cpp net/connection.cpp net/frame.cpp registry/codec.cpp
+  engine/share_view.cpp engine/succession.cpp
+  net/authenticator.cpp net/connection.cpp net/frame.cpp registry/codec.cpp
   registry/store.cpp transport/copy_list.cpp verbs/address.cpp verbs/pairing.cpp verbs/wire.cpp)
 add_unit(text
   net/address.cpp registry/etcd/settings.cpp tools/argument_values.cpp tools/record.cpp
