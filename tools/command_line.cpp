@@ -189,6 +189,9 @@ void describe(CLI::App& app, BenchCommand& command) {
 
 void describe(CLI::App& app, DoctorCommand& command) {
   add_transport(app, command.transport);
+  app.add_flag_callback(
+      "--self-test", [&command] { command.self_test = true; },
+      "Also verify reads between processes over every device, GPU and method");
 }
 
 void check_rank(std::int64_t rank, const layout::MeshLayout& mesh) {

@@ -94,6 +94,7 @@ struct BenchCommand {
 
 struct DoctorCommand {
   TransportOptions transport;
+  bool self_test = false;
   bool json = false;
 };
 

@@ -1,4 +1,5 @@
 #include <sys/resource.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 
@@ -10,6 +11,7 @@
 #include "tools/console.hpp"
 #include "tools/pattern.hpp"
 #include "tools/record.hpp"
+#include "tools/self_test.hpp"
 #include "tools/signals.hpp"
 #include "tools/synthetic_cluster.hpp"
 #include "ucx/ucx.hpp"
@@ -142,24 +144,47 @@ void show_memlock(bool json) {
   }
 }
 
+void show_release(bool json) {
+  utsname system{};
+  if (::uname(&system) != 0) fail_system("name the system");
+  const std::string kernel =
+      fmt::format("{} {} {}", system.sysname, system.release, system.machine);
+  if (json) {
+    Record().add("release", SHARDWIRE_VERSION).add("system", kernel).print();
+  } else {
+    print(fmt::format("release  {} on {}\n", SHARDWIRE_VERSION, printable(kernel)));
+  }
+}
+
 }  // namespace
 
 void execute(const DoctorCommand& command) {
+  if (command.self_test) show_release(command.json);
   std::vector<std::string> transports = command.transport.transports;
   const bool named = !transports.empty();
   if (!named) transports.assign(endpoint::kTransportNames.begin(), endpoint::kTransportNames.end());
 
+  std::vector<std::string> testable;
   std::vector<std::string> broken;
   for (const std::string& transport : transports) {
     const Finding finding = examine(transport, command.transport.devices);
     show(finding, command.json);
     if (!finding.works) broken.push_back(transport);
+    // With ports to try, the self-test shows which of them is at fault.
+    if (finding.works || (transport == "verbs" && !finding.ports.empty()))
+      testable.push_back(transport);
   }
   if (!named && !command.json) {
     print("ucx      not tried: it is loaded only when named, as in `doctor --transport ucx`\n");
   }
   show_memlock(command.json);
   show_gpus(command.transport.devices, command.json);
+  if (command.self_test) {
+    if (const std::size_t failures =
+            run_self_test(testable, command.transport.devices, command.json)) {
+      fail(ErrorCode::System, "{} of the self-test failed", counted(failures, "read"));
+    }
+  }
   const bool devices_fail =
       !command.transport.devices.empty() && std::ranges::count(broken, "verbs") > 0;
   if (devices_fail || (named ? !broken.empty() : broken.size() == transports.size())) {

@@ -90,6 +90,13 @@ std::string describe_gpu_path(const std::vector<std::string>& devices, shardwire
   return open_transport(devices)->describe_path(gpu);
 }
 
+std::vector<std::string> usable_ports() {
+  const Hardware hardware = open_hardware({});
+  std::vector<std::string> names;
+  for (const PortAddress& port : hardware.addresses()) names.push_back(port.name);
+  return names;
+}
+
 std::vector<std::string> describe_ports(const std::vector<std::string>& devices) {
   return open_hardware(devices).report;
 }

@@ -16,6 +16,9 @@ std::unique_ptr<transport::Transport> make_transport(const std::vector<std::stri
 /// `make_transport` does if there is no library or no device.
 std::vector<std::string> describe_ports(const std::vector<std::string>& devices);
 
+/// For `doctor`: each port that can be used, as "mlx5_0:1". Throws as `describe_ports` does.
+std::vector<std::string> usable_ports();
+
 /// For `doctor`: how the devices would reach a GPU, such as "dmabuf, through mlx5_2". Throws
 /// Unsupported, with the reason and the remedy, if its memory would be staged.
 std::string describe_gpu_path(const std::vector<std::string>& devices, shardwire::Device gpu);

@@ -1,4 +1,5 @@
 // The command over real verbs devices.
+#include <algorithm>
 #include <cstdlib>
 #include <deque>
 #include <filesystem>
@@ -125,6 +126,15 @@ TEST_F(OverRdma, BenchPostsWhatPlanForetells) {
     EXPECT_EQ(measured.at(field), planned.at(field)) << field;
   }
   EXPECT_EQ(measured.at("verified"), "true");
+}
+
+TEST_F(OverRdma, TheSelfTestPassesWithEveryMethod) {
+  const auto lines =
+      run_command(Arguments{"doctor", "--self-test", "--json"} + verbs_on("rxe0")).records();
+  const auto passed = std::ranges::count_if(lines, [](const Fields& line) {
+    return line.contains("self_test") && line.at("self_test") == "passed";
+  });
+  EXPECT_GE(passed, 8);
 }
 
 }  // namespace

@@ -186,16 +186,22 @@ TEST(Bench, ShowsTheFastestPlainWayAsTheCeiling) {
   EXPECT_EQ(run_command(odd + Arguments{"--no-ceiling"}).record().at("ceiling_ratio"), "null");
 }
 
+#if defined(SHARDWIRE_CUDA_DOUBLE)
+CommandResult run_on_gpu_double(const Arguments& arguments) {
+  const char* before = std::getenv("LD_LIBRARY_PATH");
+  const std::string path = before != nullptr ? before : "";
+  ::setenv("LD_LIBRARY_PATH", (SHARDWIRE_CUDA_DOUBLE ":" + path).c_str(), 1);
+  CommandResult result = run_command(arguments);
+  ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
+  return result;
+}
+#endif
+
 TEST(Bench, ComparesGpuMemoryWithTheDriversCopies) {
 #if defined(SHARDWIRE_CUDA_DOUBLE)
   const auto on_double = [](const Arguments& more) {
     const Arguments flags = {"--memory", "cuda", "--iterations", "1", "--json"};
-    const char* before = std::getenv("LD_LIBRARY_PATH");
-    const std::string path = before != nullptr ? before : "";
-    ::setenv("LD_LIBRARY_PATH", (SHARDWIRE_CUDA_DOUBLE ":" + path).c_str(), 1);
-    const CommandResult result = run_command(columns("bench", flags + more));
-    ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
-    return result.record();
+    return run_on_gpu_double(columns("bench", flags + more)).record();
   };
   const Fields local = on_double({});
   EXPECT_EQ(local.at("transport"), "local");
@@ -325,6 +331,42 @@ TEST(Doctor, TriesEveryTransport) {
   for (std::size_t i = 0; i < 3; ++i) works[lines[i].at("transport")] = lines[i].at("works");
   EXPECT_THAT(works, ElementsAre(Pair("local", "true"), Pair("tcp", "true"), Key("verbs")));
   EXPECT_TRUE(lines[3].contains("memlock_bytes"));
+}
+
+/// By "transport memory method".
+std::map<std::string, std::string> self_test_results(const CommandResult& result) {
+  std::map<std::string, std::string> results;
+  for (const Fields& line : result.records()) {
+    if (!line.contains("self_test")) continue;
+    results[line.at("transport") + ' ' + line.at("memory") + ' ' + line.at("method")] =
+        line.at("self_test");
+  }
+  return results;
+}
+
+TEST(Doctor, TestsEachMemoryAndMethod) {
+  const CommandResult result =
+      run_command({"doctor", "--self-test", "--transport", "local,tcp", "--json"});
+  EXPECT_THAT(result.records().front().at("system"), HasSubstr("Linux"));
+  auto results = self_test_results(result);
+  for (const std::string way : {"local volume ", "tcp volume ", "tcp caller "}) {
+    for (const char* method : {"auto", "direct", "span", "pack"}) {
+      EXPECT_EQ(results[way + method], "passed") << way << method;
+    }
+  }
+  EXPECT_EQ(results["local caller pack"], "passed");
+}
+
+TEST(Doctor, TestsEachGpu) {
+#if defined(SHARDWIRE_CUDA_DOUBLE)
+  auto results = self_test_results(
+      run_on_gpu_double({"doctor", "--self-test", "--transport", "local", "--json"}));
+  EXPECT_EQ(results["local cuda:0 to cuda:0 direct"], "passed");
+  EXPECT_EQ(results["local cuda:1 to cuda:0 auto"], "passed");
+  EXPECT_EQ(results["local cuda:0 to cuda:0 span"], "skipped");
+#else
+  GTEST_SKIP() << "this build has no GPU support";
+#endif
 }
 
 TEST(Doctor, FailsIfANamedDeviceDoes) {
