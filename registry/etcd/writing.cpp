@@ -60,14 +60,15 @@ Writer::Outcome Writer::apply(const Transaction& transaction) {
   Records records;
   std::vector<const Record*> restored;
   for (const Record& record : transaction.writes) {
-    if (record.revision != 0) {
+    // One that has conditions must be written together with their check.
+    if (record.revision != 0 && transaction.conditions.empty()) {
       restored.push_back(&record);
     } else {
       records[record.key] = &record;
     }
   }
-  // First where it can be: a writer's own records may mislead without those that it restores.
-  if (transaction.conditions.empty()) restore(std::exchange(restored, {}));
+  // First, since a writer's own records may mislead without those that it restores.
+  restore(restored);
   const Changes changes = prepare(transaction.erases, records);
   std::optional<std::int64_t> revision;
   while (!revision) {
@@ -81,8 +82,7 @@ Writer::Outcome Writer::apply(const Transaction& transaction) {
   }
   for (const auto& [key, record] : records) long_values_.erase(key);
   long_values_.insert(changes.digests.begin(), changes.digests.end());
-  restore(restored);
-  return {.revision = restored.empty() ? *revision : 0};
+  return {.revision = *revision};
 }
 
 /// etcd cannot tell valid records from others. So conditions are evaluated here, and etcd checks

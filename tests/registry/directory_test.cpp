@@ -128,22 +128,25 @@ TEST_P(Directories, TakesLongValuesAndLargeBatches) {
 }
 
 TEST_P(Directories, ConditionsMakeACounterExact) {
-  const auto add_ten = [this] {
+  const auto add_ten = [this](const std::string& key) {
     const auto mine = open();
-    Result seen = mine->transact({.reads = {{"n", false}}}, deadline);
+    Result seen = mine->transact({.reads = {{key, false}}}, deadline);
     for (int added = 0; added < 10; added += seen.committed ? 1 : 0) {
       const RangeResult range = seen.ranges[0];
       const std::uint8_t next = range.records.empty() ? 1 : range.records[0].value[0] + 1;
-      seen = mine->transact({.conditions = {{"n", false, range.revision}},
-                             .writes = {{"n", {next}, true}},
-                             .reads = {{"n", false}}},
+      const Record written{key, {next}, true, Keeper::Writer, key == "dated" ? next : 0U};
+      seen = mine->transact({.conditions = {{key, false, range.revision}},
+                             .writes = {written},
+                             .reads = {{key, false}}},
                             deadline);
     }
   };
-  auto other = std::async(std::launch::async, add_ten);
-  add_ten();
-  other.get();
-  EXPECT_EQ(record("n").value, Bytes{20});
+  for (const char* key : {"plain", "dated"}) {
+    auto other = std::async(std::launch::async, add_ten, key);
+    add_ten(key);
+    other.get();
+    EXPECT_EQ(record(key).value, Bytes{20}) << key;
+  }
 }
 
 TEST_P(Directories, ARestartLosesNothingThatItsKeepersHave) {
