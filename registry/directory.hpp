@@ -95,7 +95,8 @@ class Directory : Immovable {
   /// Keeps reading `key` until `unfollow`, in order to be one of its keepers.
   virtual void follow(const std::string& key) = 0;
   virtual void unfollow(const std::string& key) = 0;
-  /// `handler` gets the keys of this process's records that `forbid_return` has ended.
+  /// `handler` gets the keys of this process's records that `forbid_return` has ended. Without a
+  /// handler none is ended, which spares most processes from reading the tombstones.
   virtual void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) = 0;
 
   Result transact(Transaction transaction, const Deadline& deadline);

@@ -171,7 +171,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     if (!welcome.resumed) ledger_.doubt_own();
     if (std::exchange(epoch_, welcome.epoch) != welcome.epoch) ledger_.doubt_kept();
     first_attempt_ended_.notify_all();
-    may_have_missed_deletes_ = may_have_missed_deletes_ || (!welcome.resumed && ledger_.has_own());
+    if (!welcome.resumed && ledger_.has_own() && when_forbidden_) may_have_missed_deletes_ = true;
     if (!may_have_missed_deletes_) {
       announce();
       return;
