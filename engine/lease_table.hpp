@@ -89,7 +89,8 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     std::optional<std::int64_t> word;  ///< Set while it is granted.
     std::uint64_t generation = 0;
     Hold lasting;  ///< Digests are worked on until this is let go.
-                   // A reservation:
+
+    // A reservation:
     std::uint64_t member = 0;
     std::uint64_t min_version = 0;
     std::optional<net::Responder> waiting;

@@ -55,9 +55,10 @@ class ShareReader::Negotiation {
         given_view_(std::move(view)) {}
 
   std::optional<std::uint64_t> run() {
-    for (bool waits = false;;) {
+    for (bool waits = false, at_odds = false;;) {
       const std::exception_ptr failure = attempt([&] {
         if (waits) wait();
+        if (at_odds) deadline_.sleep(kFirstSlice);
         if (view_) deadline_.check(activity());
         try_round();
       });
@@ -71,6 +72,10 @@ class ShareReader::Negotiation {
       }
       if (!wanted_.waits_for_version) return {};
       waits = !vote_.ready;
+      // Nobody has a reason to wait then, and only a change in the registry brings them together.
+      at_odds =
+          std::ranges::all_of(votes, &Vote::ready) &&
+          !std::ranges::all_of(votes, [&](const Vote& other) { return other.same_start(vote_); });
       for (const Vote& other : votes) {
         if (!other.same_start(vote_) || other.version <= vote_.version) continue;
         vote_.version = other.version;

@@ -203,7 +203,7 @@ void ShareView::choose_run() {
 }
 
 void ShareView::record_completion(registry::Directory& directory, const Deadline& deadline) const {
-  if (run_.diminished || run_.completed_at <= completed_.revision) return;
+  if (run_.completed_at <= completed_.revision) return;
   Completion completion{run_.id, run_.completed_at, run_.completed_at};
   for (const Member& member : run_.members) {
     completion.began_at = std::min(completion.began_at, member.state->since);

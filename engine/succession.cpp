@@ -29,7 +29,8 @@ bool merge_completion(record::CompletedT& completed, const Completion& news) {
     return true;
   }
   if (completed.revision != 0 && news.run != completed.run) {
-    supersede(completed, completed.run, news.completed_at);
+    // Ranks that came after its completion may be of a new start, which can still complete.
+    supersede(completed, completed.run, completed.revision);
     auto& list = completed.superseded;
     while (list.size() > kSupersededRunsListed && list.front().revision() < news.began_at) {
       completed.all_superseded_at = list.front().revision();

@@ -54,7 +54,7 @@ class Replicas : public ::testing::TestWithParam<std::string> {
 TEST_P(Replicas, AKilledSourceIsReplacedOrNamed) {
   for (int turn = 0; turn < 6; ++turn) {
     const bool shared = turn % 2 == 1;
-    const bool replicated = turn < 4 || shared;
+    const bool replicated = turn < 4;
     SCOPED_TRACE(turn);
     start(shared, replicated ? 4 : 2);
     Client client = make_client();

@@ -1,4 +1,5 @@
 // Which run is served, while runs start, restart and go.
+#include <array>
 #include <future>
 
 #include <fmt/core.h>
@@ -160,6 +161,41 @@ TEST_F(Runs, ARunThatBeganFirstMayCompleteLast) {
   EXPECT_TRUE(serves(2));
   const Share late = start_rank("a", 1, 1, 1);
   EXPECT_TRUE(serves(1));
+}
+
+TEST_F(Runs, ARestartThatBeganFirstMayCompleteLast) {
+  start("a", 1, 1);
+  const Share early = start_rank("a", 0, 1, 3);
+  const auto other = start("b", 1, 2);
+  EXPECT_TRUE(serves(2));
+  const Share late = start_rank("a", 1, 1, 3);
+  EXPECT_TRUE(serves(3));
+}
+
+TEST_F(Runs, AGroupAgreesAfterARankCameAndWentAgain) {
+  const auto row = [](int rank) { return rows(rank, 1, 4); };
+  const auto trainer = [&](int rank) {
+    Share share = volume.share("model", {source_part("w", {3, 4}, row(rank))},
+                               {.rank = rank, .world_size = 3, .run = "a"});
+    share.publish(1);
+    return share;
+  };
+  std::vector<Share> job = {trainer(0), trainer(1), trainer(2)};
+  const std::array parts = {poisoned_part("w", {3, 4}, row(0)), poisoned_part("w", {3, 4}, row(1))};
+  std::array workers = {resharing(parts[0]), resharing(parts[1])};
+  const auto pull_together = [&] {
+    Pair pair;
+    auto first = workers[0].pull_async({.group = pair.rank(0), .read = {Seconds(20)}});
+    workers[1].pull({.group = pair.rank(1), .read = {Seconds(20)}});
+    first.wait();
+    return holds(parts[0], 1) && holds(parts[1], 1);
+  };
+  job[1].close();
+  job[2].close();
+  job[1] = trainer(1);
+  EXPECT_TRUE(pull_together());
+  job[1].close();
+  EXPECT_TRUE(pull_together());
 }
 
 TEST_F(Runs, StorageMovesWhileTheRegistryIsAway) {
