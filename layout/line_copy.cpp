@@ -69,6 +69,34 @@ void prefetch(const std::byte* from, std::int64_t ahead) {
   __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(from) + ahead), 0, 2);
 }
 
+/// Copies as much of a long run as it can four pages at a time, and returns how much that is.
+/// Intel's prefetchers follow one stream in each page, so this keeps more loads in flight.
+template <class Lines>
+std::int64_t stream_pages_together(std::byte* to, const std::byte* from, std::int64_t length) {
+  constexpr std::int64_t kPage = 4 * kKiB;
+  constexpr std::int64_t kTogether = 4 * kPage;
+  std::int64_t done = 0;
+  for (; done + kTogether <= length; done += kTogether) {
+    for (std::int64_t first = done; first < done + kPage; first += 2 * kLine) {
+      for (std::int64_t at = first; at < done + kTogether; at += kPage) {
+        prefetch(from + at, kTogether);
+        prefetch(from + at + kLine, kTogether);
+        Lines::stream(to + at, from + at);
+        Lines::stream(to + at + kLine, from + at + kLine);
+      }
+    }
+  }
+  return done;
+}
+
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 /// The runs that a run touches at the destination, where a line may hold a part of two.
 struct Seams {
   bool follows_another = false;
@@ -82,6 +110,9 @@ void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::in
   if (done != 0) {
     if (Prefetching) prefetch(from, ahead);
     if (!seams.follows_another) std::memcpy(to, from, done);
+  }
+  if (Streaming && !Prefetching && is_intel()) {
+    done += stream_pages_together<Lines>(to + done, from + done, length - done);
   }
   for (; done + kLine <= length; done += kLine) {
     if (Prefetching) prefetch(from + done, ahead);

@@ -234,7 +234,7 @@ TEST(HostCopy, EveryInstructionSetMovesTheSameBytes) {
   ASSERT_EQ(line_kernels().back().name, "portable");
   for (int seed = 0; seed < 200; ++seed) {
     Dice dice(seed);
-    const std::int64_t run = dice.one_in(20) ? dice.between(16000, 17000) : dice.between(64, 400);
+    const std::int64_t run = dice.one_in(20) ? dice.between(16000, 40000) : dice.between(64, 400);
     const StridedCopy::Loop columns{dice.between(1, 6), run + dice.between(0, 70),
                                     dice.one_in(2) ? run : run + dice.between(0, 70)};
     const StridedCopy::Loop rows{dice.between(1, 3), 6 * columns.source_stride,
