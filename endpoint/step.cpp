@@ -1,5 +1,6 @@
 #include "endpoint/step.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "gpu/copy.hpp"
@@ -29,6 +30,12 @@ StridedCopy into_slot(const Step::Piece& piece) {
   }
   return {piece.copy.source_offset, piece.slot_offset,
           layout::extent(piece.copy, Side::Source).size()};
+}
+
+/// Each job costs a switch of threads, so small ones grow while there are enough for the window.
+std::int64_t job_bytes(const transport::LinkModel& link, std::int64_t bytes_left) {
+  constexpr std::int64_t kLargestGrown = 4 * kMiB;
+  return std::max(link.job_bytes, std::min(bytes_left / link.window, kLargestGrown));
 }
 
 }  // namespace
@@ -97,8 +104,9 @@ const Batch::Bound* StepCutter::upcoming() const {
 Step StepCutter::next() {
   const Batch::Bound& first = *upcoming();
   const bool spans = first.route.method == Method::Span;
-  const std::int64_t capacity =
-      first.route.staged || uses_owner_slot(first) ? kSlotBytes : first.model->job_bytes;
+  const std::int64_t capacity = first.route.staged || uses_owner_slot(first)
+                                    ? kSlotBytes
+                                    : job_bytes(*first.model, batch_->useful_bytes() - cut_bytes_);
   Step step;
   // Filling the last eighth would only cut runs into crumbs.
   while (step.pieces.size() < first.model->job_segments &&
@@ -119,6 +127,7 @@ Step StepCutter::next() {
       ++position_;
     }
   }
+  cut_bytes_ += step.useful_bytes;
   return step;
 }
 

@@ -47,6 +47,7 @@ class StepCutter {
  private:
   const Batch* batch_;
   std::size_t position_ = 0;
+  std::int64_t cut_bytes_ = 0;
   std::optional<layout::RunCursor> cursor_;
 };
 
