@@ -78,8 +78,8 @@ def main() -> int:
     known = flags_by_source(Path(sys.argv[1]))
     sources = sorted(Path(name).resolve() for name in sys.argv[2:])
     flags = {source: known.get(source) or flags_for(source, known) for source in sources}
-    alone = []
-    alike = defaultdict(list)
+    alone: list[Path] = []
+    alike: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for source in sources:
         (alike[flags[source]] if source in known else alone).append(source)
     batches = []
