@@ -65,7 +65,7 @@ Source check_unnamed(const Part& part, ValueKind kind) {
 }
 
 /// A piece of a snapshot. Its destination offsets count in elements of the source's size.
-struct Piece {
+struct SnapshotPiece {
   const Snapshot* snapshot;
   StridedCopy copy;
 
@@ -88,7 +88,7 @@ struct Piece {
 
 /// Pieces that any thread may help with. A helper that comes late finds none left.
 struct Work {
-  std::vector<Piece> pieces;
+  std::vector<SnapshotPiece> pieces;
   layout::Reuse reuse = layout::Reuse::Soon;
   std::atomic<std::size_t> next = 0;
   std::mutex mutex;

@@ -56,7 +56,8 @@ TEST_P(Replicas, AKilledSourceIsReplacedOrNamed) {
     const bool shared = turn % 2 == 1;
     const bool replicated = turn < 4;
     SCOPED_TRACE(turn);
-    start(shared, replicated ? 4 : 2);
+    start(shared, 4);
+    if (!replicated) owners.resize(2);
     Client client = make_client();
     Subscription subscription = client.subscribe("model", {out});
     const auto read = [&](const ReadOptions& options) {
