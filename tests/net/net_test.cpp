@@ -224,6 +224,7 @@ TEST(ProtocolVersions, AClientSaysWhichAnUnknownPeerSpeaks) {
   EXPECT_TRUE(fails_with(ErrorCode::Unsupported,
                          {address, "versions 8 to 9", "this release 1 to 1", "upgrade"},
                          [&] { Client(address, {{.token = "secret"}}); }));
+  later_release.wait();
 }
 
 TEST_F(Connections, AnUnknownVersionLearnsOursAndIsDropped) {

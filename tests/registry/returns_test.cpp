@@ -9,7 +9,7 @@ namespace {
 
 class Returns : public OnEitherBackend {
  public:
-  Volume volume_behind_relay() {
+  Volume volume_behind_relay() const {
     const Setting limit("SHARDWIRE_SILENCE_LIMIT", "2");
     return Volume(address_at(relay.address()));
   }
