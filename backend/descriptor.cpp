@@ -14,10 +14,8 @@ namespace {
 constexpr std::string_view kMagic = "SWRD";
 constexpr std::size_t kChecksumBytes = sizeof(std::uint64_t);
 
-/// Each step is a bijection, so a change to one byte always shows.
 std::string checksum_of(std::string_view bytes) {
-  std::uint64_t sum = bytes.size();
-  for (const char byte : bytes) sum = mix_bits(sum + static_cast<unsigned char>(byte));
+  const std::uint64_t sum = mix_bytes(bytes.size(), bytes);
   std::string text(kChecksumBytes, '\0');
   std::memcpy(text.data(), &sum, sizeof sum);
   return text;

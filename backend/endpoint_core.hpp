@@ -10,9 +10,6 @@
 
 namespace shardwire::backend {
 
-/// Closes an object along with another. Destroying it waits for a close that has begun.
-using OnClose = std::stop_callback<std::function<void()>>;
-
 /// Runs `call`. The layers below call every peer a volume, which this layer's users do not know.
 void in_own_words(const std::function<void()>& call);
 

@@ -112,7 +112,7 @@ Report Inbox::fetch(const messages::DeliverT& request, std::stop_source stop) {
   if (request.method > static_cast<int>(Method::Pack)) invalid("a write has an unknown method");
   const Deadline deadline(Seconds(request.timeout_seconds), stop.get_token());
   std::map<std::uint64_t, Window> windows;
-  std::deque<std::stop_callback<std::function<void()>>> on_close;
+  std::deque<OnClose> on_close;
   std::vector<endpoint::ReadItem> items;
   for (Parcel& parcel : parcels_of(request)) {
     if (!windows.contains(parcel.destination)) {

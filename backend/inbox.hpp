@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <stop_token>
@@ -14,6 +15,9 @@ namespace shardwire::backend {
 namespace messages {
 struct DeliverT;
 }
+
+/// Closes an object along with another. Destroying it waits for a close that has begun.
+using OnClose = std::stop_callback<std::function<void()>>;
 
 /// A region as transfers see it. Closing the region waits until every copy of this is gone.
 struct Window {

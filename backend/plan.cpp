@@ -28,12 +28,6 @@ ReadItem item_for(const Pairing& pairing, StridedCopy copy) {
   return {pairing.remote->region, pairing.local.memory, std::move(copy)};
 }
 
-StridedCopy reversed(StridedCopy copy) {
-  std::swap(copy.source_offset, copy.destination_offset);
-  for (auto& loop : copy.loops) std::swap(loop.source_stride, loop.destination_stride);
-  return layout::simplify(std::move(copy));
-}
-
 /// Runs `step`, which follows others that have moved `report`'s bytes.
 template <class Step>
 void after(const Report& report, const Step& step) {
@@ -151,7 +145,7 @@ class WritePlan final : public Plan {
         Parcel parcel{pairing.local.memory->id(), pairing.remote->id, copy};
         parcel.copy.source_offset += pairing.local.offset;
         if (candidate && !pairing.local.memory->device().is_gpu()) {
-          candidates.push_back(item_for(pairing, reversed(copy)));
+          candidates.push_back(item_for(pairing, layout::simplify(layout::reversed(copy))));
           parcels.push_back(std::move(parcel));
         } else {
           append_parcel(rest_, parcel);

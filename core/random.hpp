@@ -18,4 +18,11 @@ constexpr std::uint64_t mix_bits(std::uint64_t value) {
   return value ^ (value >> 31U);
 }
 
+/// Folds `bytes` into `sum`. Each step is a bijection, so a change to one byte always shows.
+template <class Range>
+constexpr std::uint64_t mix_bytes(std::uint64_t sum, const Range& bytes) {
+  for (const auto byte : bytes) sum = mix_bits(sum + static_cast<std::uint8_t>(byte));
+  return sum;
+}
+
 }  // namespace shardwire

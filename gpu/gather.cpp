@@ -1,7 +1,6 @@
 #include "gpu/gather.hpp"
 
 #include <optional>
-#include <utility>
 
 #include "core/mapping.hpp"
 #include "gpu/copy.hpp"
@@ -18,12 +17,6 @@ struct BounceBuffer {
   std::shared_ptr<Mapping> pages = Mapping::anonymous(4 * kMiB);
   std::optional<PinnedPages> pinned;
 };
-
-StridedCopy reversed(StridedCopy copy) {
-  std::swap(copy.source_offset, copy.destination_offset);
-  for (auto& loop : copy.loops) std::swap(loop.source_stride, loop.destination_stride);
-  return copy;
-}
 
 }  // namespace
 
@@ -50,7 +43,7 @@ bool equal_anywhere(const StridedCopy& copy, const std::byte* source,
                     const std::byte* destination) {
   bool equal = true;
   visit_on_host(copy, source, [&](const StridedCopy& outer, const std::byte* left) {
-    visit_on_host(reversed(outer), destination,
+    visit_on_host(layout::reversed(outer), destination,
                   [&](const StridedCopy& inner, const std::byte* right) {
                     equal = equal && layout::equal_on_host(inner, right, left);
                   });

@@ -38,7 +38,7 @@ void drop_single_turns(StridedCopy& copy) {
   std::erase_if(copy.loops, [](const Loop& loop) { return loop.count == 1; });
 }
 
-void reverse(StridedCopy& copy, Loop& loop) {
+void walk_backwards(StridedCopy& copy, Loop& loop) {
   copy.source_offset =
       checked_add(copy.source_offset, checked_multiply(loop.count - 1, loop.source_stride));
   copy.destination_offset = checked_add(copy.destination_offset,
@@ -133,13 +133,19 @@ StridedCopy simplify(StridedCopy copy) {
   drop_single_turns(copy);
   for (Loop& loop : copy.loops) {
     if (loop.source_stride < 0 || (loop.source_stride == 0 && loop.destination_stride < 0)) {
-      reverse(copy, loop);
+      walk_backwards(copy, loop);
     }
   }
   std::ranges::sort(copy.loops, std::greater{}, [](const Loop& loop) {
     return std::pair(loop.source_stride, loop.destination_stride);
   });
   merge_loops(copy, RunOrder::Free);
+  return copy;
+}
+
+StridedCopy reversed(StridedCopy copy) {
+  std::swap(copy.source_offset, copy.destination_offset);
+  for (Loop& loop : copy.loops) std::swap(loop.source_stride, loop.destination_stride);
   return copy;
 }
 

@@ -36,6 +36,9 @@ void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size);
 /// of which is negative. A copy of no bytes gets run length 0 and no loops.
 StridedCopy simplify(StridedCopy copy);
 
+/// The same runs in the same order, from the destination to the source.
+StridedCopy reversed(StridedCopy copy);
+
 /// The simplified copy between two views of one shape, with byte strides. Its offsets count from
 /// the first element of each view, so they are 0 unless a source stride is negative, or is 0
 /// against a negative destination stride.

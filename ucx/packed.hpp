@@ -9,9 +9,7 @@
 namespace shardwire::ucx {
 
 inline std::uint64_t checksum(const Bytes& bytes) {
-  std::uint64_t sum = bytes.size();
-  for (const std::uint8_t byte : bytes) sum = mix_bits(sum + byte);
-  return sum;
+  return mix_bytes(bytes.size(), bytes);
 }
 
 inline wire::PackedT seal(const Bytes& bytes) {

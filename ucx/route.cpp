@@ -17,6 +17,8 @@ Route::Route(std::shared_ptr<Context> context) : context_(std::move(context)), w
 
 Route::~Route() {
   worker_.disconnect([this] { return outstanding_ > 0; });
+  // UCX wants keys destroyed after their operations and before their endpoint. A forced close
+  // allows only the first.
   for (ucp_rkey_h key : keys_) ucp().rkey_destroy(key);
 }
 

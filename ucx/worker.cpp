@@ -1,7 +1,6 @@
 #include "ucx/worker.hpp"
 
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <array>
@@ -29,19 +28,10 @@ constexpr std::chrono::seconds kCloseLimit{1};
 
 }  // namespace
 
-Bell::Bell() : event_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!event_) fail_system("create an event");
-}
-
-void Bell::ring() const {
-  ::eventfd_write(event_.get(), 1);
-}
-
 void Bell::wait(int fd, int milliseconds) const {
-  std::array<pollfd, 2> watched{{{event_.get(), POLLIN}, {fd, POLLIN}}};
+  std::array<pollfd, 2> watched{{{rung_.fd(), POLLIN}, {fd, POLLIN}}};
   ::poll(watched.data(), watched.size(), milliseconds);
-  eventfd_t rings = 0;
-  if (watched[0].revents != 0) ::eventfd_read(event_.get(), &rings);
+  if (watched[0].revents != 0) rung_.clear();
 }
 
 Worker::Worker(std::shared_ptr<Context> context)

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "core/file_descriptor.hpp"
+#include "core/readable_flag.hpp"
 #include "ucx/context.hpp"
 
 namespace shardwire::ucx {
@@ -11,14 +11,12 @@ namespace shardwire::ucx {
 /// Wakes a thread that sleeps in `Worker::turn`.
 class Bell : Immovable {
  public:
-  Bell();
-
-  void ring() const;
+  void ring() const { rung_.set(); }
   /// Sleeps until the bell has been rung or `fd` is readable. A negative time has no end.
   void wait(int fd, int milliseconds) const;
 
  private:
-  FileDescriptor event_;
+  ReadableFlag rung_;
 };
 
 /// One end of one channel, used by one thread. UCX has no other way to shut a peer out than to

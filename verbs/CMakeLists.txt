@@ -8,5 +8,5 @@ shardwire_module(verbs
           port_request.cpp probe.cpp queue_pair.cpp routes.cpp send_queue.cpp topology.cpp
           unroller.cpp verbs.cpp wire.cpp
   SCHEMAS wire.fbs
-  USES shardwire_gpu ${CMAKE_DL_LIBS})
+  USES shardwire_gpu shardwire_net ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_verbs SYSTEM PUBLIC ${IBVERBS_INCLUDE_DIR} PRIVATE ${HWLOC_INCLUDE_DIR})

@@ -1,7 +1,6 @@
 #include "verbs/poller.hpp"
 
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include <cerrno>
 #include <chrono>
@@ -26,14 +25,11 @@ LogLevel severity(ibv_event_type event) {
 }  // namespace
 
 Poller::Poller(const Hardware& hardware)
-    : hardware_(&hardware), wakeup_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!wakeup_) fail_system("create an eventfd");
-  thread_ = start_thread("sw-verbs", [this] { run(); });
-}
+    : hardware_(&hardware), thread_(start_thread("shardwire-verbs", [this] { run(); })) {}
 
 Poller::~Poller() {
   stopping_ = true;
-  wake();
+  wakeup_.set();
   thread_.join();
 }
 
@@ -51,11 +47,7 @@ void Poller::forget(const Watcher* watcher) {
 void Poller::set_alarm(const Watcher* watcher, Clock::time_point time) {
   const std::lock_guard lock(mutex_);
   const auto alarm = alarms_.emplace(time, watcher);
-  if (alarm == alarms_.begin()) wake();
-}
-
-void Poller::wake() {
-  ::eventfd_write(wakeup_.get(), 1);
+  if (alarm == alarms_.begin()) wakeup_.set();
 }
 
 void Poller::run() {
@@ -65,7 +57,7 @@ void Poller::run() {
     sources.push_back({.fd = device->completion_events()->fd, .events = POLLIN});
     sources.push_back({.fd = device->context()->async_fd, .events = POLLIN});
   }
-  sources.push_back({.fd = wakeup_.get(), .events = POLLIN});
+  sources.push_back({.fd = wakeup_.fd(), .events = POLLIN});
 
   while (!stopping_) {
     if (::poll(sources.data(), sources.size(), ring_alarms()) <= 0) continue;
@@ -75,8 +67,7 @@ void Poller::run() {
       if (completions.revents != 0 && !take_completion_event(*devices[i])) completions.fd = -1;
       if (events.revents != 0 && !take_async_event(*devices[i])) events.fd = -1;
     }
-    eventfd_t wakeups = 0;
-    if (sources.back().revents != 0) ::eventfd_read(wakeup_.get(), &wakeups);
+    if (sources.back().revents != 0) wakeup_.clear();
   }
 }
 

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "core/deadline.hpp"
-#include "core/file_descriptor.hpp"
 #include "core/immovable.hpp"
+#include "core/readable_flag.hpp"
 #include "verbs/hardware.hpp"
 
 namespace shardwire::verbs {
@@ -40,7 +40,6 @@ class Poller : Immovable {
 
  private:
   void run();
-  void wake();
   /// Returns the milliseconds until the next alarm, or -1.
   int ring_alarms();
   // These return false once the descriptor is dead.
@@ -52,7 +51,7 @@ class Poller : Immovable {
   std::vector<std::shared_ptr<Watcher>> watchers_of(const Device& device);
 
   const Hardware* hardware_;
-  FileDescriptor wakeup_;
+  ReadableFlag wakeup_;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
   std::unordered_map<const void*, std::weak_ptr<Watcher>> watchers_;

@@ -32,7 +32,7 @@ void RouteChecks::start(const PortPair& pair, const Path& path) {
   }
   threads_.reserve(kMaxPairs);
   threads_.push_back(
-      start_thread("sw-route", [result, path] { result->set_value(resolve(path)); }));
+      start_thread("shardwire-route", [result, path] { result->set_value(resolve(path)); }));
 }
 
 bool RouteChecks::end_within(std::chrono::milliseconds limit) const {

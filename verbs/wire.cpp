@@ -5,6 +5,7 @@
 
 #include "core/checked.hpp"
 #include "core/fail.hpp"
+#include "net/message.hpp"
 #include "verbs/pairing.hpp"
 #include "verbs/wire_generated.h"
 
@@ -21,14 +22,6 @@ constexpr std::uint32_t kMaxSequenceNumber = 0xffffff;
 
 void require(bool holds, std::string_view problem) {
   if (!holds) invalid("a verbs message is malformed: {}", problem);
-}
-
-template <class Item, class Write>
-auto write_list(Builder& builder, const std::vector<Item>& items, Write write) {
-  std::vector<decltype(write(builder, items.front()))> offsets;
-  offsets.reserve(items.size());
-  for (const Item& item : items) offsets.push_back(write(builder, item));
-  return builder.CreateVector(offsets);
 }
 
 auto write_port(Builder& builder, const PortAddress& port) {
@@ -59,11 +52,11 @@ auto write_chunk(Builder& builder, const Chunk& chunk) {
 }
 
 auto write_chunks(Builder& builder, const Chunks& chunks) {
-  return schema::CreateDeviceChunks(builder, write_list(builder, chunks, write_chunk));
+  return schema::CreateDeviceChunks(builder, net::write_tables(builder, chunks, write_chunk));
 }
 
 auto write_region(Builder& builder, const RegionKeys& region) {
-  const auto devices = write_list(builder, region.devices, write_chunks);
+  const auto devices = net::write_tables(builder, region.devices, write_chunks);
   const auto distances = builder.CreateVectorScalarCast<std::uint8_t>(region.distances.data(),
                                                                       region.distances.size());
   return schema::CreateRegion(builder, region.owner, devices, region.writable, region.on_gpu,
@@ -73,8 +66,7 @@ auto write_region(Builder& builder, const RegionKeys& region) {
 template <class Table>
 Bytes finish(Builder& builder, flatbuffers::Offset<Table> root) {
   builder.Finish(root);
-  const auto encoded = builder.GetBufferSpan();
-  return {encoded.begin(), encoded.end()};
+  return net::finished_bytes(builder);
 }
 
 template <class Table, class Read>
@@ -170,14 +162,14 @@ auto decode(ByteSpan bytes, Read read) {
 
 Bytes encode(const Offer& offer) {
   Builder builder;
-  return finish(builder,
-                schema::CreateOffer(builder, write_list(builder, offer.queues, write_request)));
+  return finish(builder, schema::CreateOffer(
+                             builder, net::write_tables(builder, offer.queues, write_request)));
 }
 
 Bytes encode(const Answer& answer) {
   Builder builder;
-  const auto ports = write_list(builder, answer.ports, write_port);
-  const auto queues = write_list(builder, answer.queues, write_reply);
+  const auto ports = net::write_tables(builder, answer.ports, write_port);
+  const auto queues = net::write_tables(builder, answer.queues, write_reply);
   const auto probe = write_region(builder, answer.probe);
   return finish(builder, schema::CreateAnswer(builder, answer.owner, ports, queues, probe));
 }

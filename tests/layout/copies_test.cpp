@@ -75,6 +75,11 @@ TEST(Copies, ContiguousLengthFollowsOneSide) {
   EXPECT_EQ(contiguous_length(copy, Side::Destination), 96);
 }
 
+TEST(Copies, ReversingSwapsTheSidesAndKeepsTheOrder) {
+  const StridedCopy copy{1, 200, 8, {{2, 1000, -100}, {3, 16, 8}}};
+  EXPECT_EQ(reversed(copy), (StridedCopy{200, 1, 8, {{2, -100, 1000}, {3, 8, 16}}}));
+}
+
 TEST(Copies, BoundsAreExact) {
   const StridedCopy copy{20, 0, 4, {{3, -10, 4}}};
   EXPECT_NO_THROW(check_bounds(copy, Side::Source, 24));
