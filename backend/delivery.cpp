@@ -85,8 +85,7 @@ Bytes encode_outcome(const Report& report, const std::optional<Error>& error) {
 }
 
 Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
-               messages::DeliverT& request, const std::optional<std::string>& notification,
-               const Deadline& deadline) {
+               messages::DeliverT& request, const Deadline& deadline) {
   const bool has_data = !request.sources.empty();
   const std::string activity =
       (has_data ? "writing to the endpoint at " : "notifying the endpoint at ") + owner.address;
@@ -96,8 +95,6 @@ Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
   request.sender_address = endpoint.address().address;
   request.sender_host = endpoint.address().host;
   request.timeout_seconds = Seconds(deadline.remaining()).count();
-  request.notifies = notification.has_value();
-  request.notification = notification.value_or("");
 
   const auto peer = endpoint.peer(owner);
   const auto replies = std::make_shared<Mailbox<net::Reply>>();
@@ -110,6 +107,14 @@ Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
     return stop_delivery(*peer, request.number, *replies, reason, has_data);
   }
   return decode_outcome(reply, owner.address, has_data);
+}
+
+void deliver_notification(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
+                          std::string_view message, const Deadline& deadline) {
+  messages::DeliverT request;
+  request.notifies = true;
+  request.notification = message;
+  deliver(endpoint, owner, request, deadline);
 }
 
 }  // namespace shardwire::backend

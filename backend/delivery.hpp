@@ -1,7 +1,7 @@
 #pragma once
 
 #include <optional>
-#include <string>
+#include <string_view>
 
 #include "backend/parcels.hpp"
 #include "endpoint/endpoint.hpp"
@@ -14,10 +14,13 @@ namespace shardwire::backend {
 /// The reply for a delivery that ended with `report`, or with `error`.
 Bytes encode_outcome(const Report& report, const std::optional<Error>& error = {});
 
-/// Has `owner` take the parcels in `request`, of which there may be none, and then `notification`.
-/// Unless it throws PeerLost, nothing lands afterwards.
+/// Has `owner` fetch the parcels in `request`. Unless it throws PeerLost, nothing lands afterwards.
 Report deliver(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
-               messages::DeliverT& request, const std::optional<std::string>& notification,
-               const Deadline& deadline);
+               messages::DeliverT& request, const Deadline& deadline);
+
+/// A delivery of its own: sent with data, it could follow bytes that were fetched after the writer
+/// had given up.
+void deliver_notification(endpoint::Endpoint& endpoint, const endpoint::PeerAddress& owner,
+                          std::string_view message, const Deadline& deadline);
 
 }  // namespace shardwire::backend

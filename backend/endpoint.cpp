@@ -140,11 +140,9 @@ void Endpoint::notify(const std::string& address, std::string_view message, Seco
   // Connections are kept by id, and an address is all that is known of this peer.
   const endpoint::PeerAddress peer{std::hash<std::string>()(address), address,
                                    core_->endpoint.address().host};
-  backend::messages::DeliverT request;
   backend::in_own_words([&] {
-    core_->notifies.measure([&] {
-      backend::deliver(core_->endpoint, peer, request, std::string(message), call.deadline());
-    });
+    core_->notifies.measure(
+        [&] { backend::deliver_notification(core_->endpoint, peer, message, call.deadline()); });
   });
 }
 

@@ -92,9 +92,7 @@ class ReadPlan final : public Plan {
     after(report, [&] {
       // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
       if (from_gpu_ || report.transport.find("local") != std::string::npos) open_.run(deadline);
-      if (!notification) return;
-      messages::DeliverT request;
-      deliver(endpoint_, batch_.owner(), request, notification, deadline);
+      if (notification) deliver_notification(endpoint_, batch_.owner(), *notification, deadline);
     });
     instant_ = was_instant && report.transport == "local" && report.method == "direct";
     return report;
@@ -161,14 +159,12 @@ class WritePlan final : public Plan {
     if (one_sided_) report = write_one_sidedly(deadline);
     after(report, [&] {
       if (!rest_.sources.empty()) {
-        const Report delivered = deliver(endpoint_, peer_, rest_, {}, deadline);
+        const Report delivered = deliver(endpoint_, peer_, rest_, deadline);
         endpoint::accumulate(report, delivered);
         report.sources.insert(report.sources.end(), delivered.sources.begin(),
                               delivered.sources.end());
       }
-      // Sent with the data, it could follow bytes that were fetched after this call had given up.
-      messages::DeliverT bare;
-      if (notification) deliver(endpoint_, peer_, bare, notification, deadline);
+      if (notification) deliver_notification(endpoint_, peer_, *notification, deadline);
     });
     return report;
   }
@@ -201,7 +197,7 @@ class WritePlan final : public Plan {
     }
     try {
       check_reachable();
-      return deliver(endpoint_, peer_, fallback_, {}, deadline);
+      return deliver(endpoint_, peer_, fallback_, deadline);
     } catch (const Error& error) {
       throw Error(error.code(), error.what(), touched || error.partial());
     }
