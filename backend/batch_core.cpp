@@ -76,6 +76,21 @@ const endpoint::PeerAddress& only_peer(const std::vector<BatchCore::Entry>& entr
   return peer;
 }
 
+/// A post that waits for a thread. At its deadline it is run out of turn, and so times out.
+class QueuedPost {
+ public:
+  QueuedPost(std::shared_ptr<BatchCore> batch, EndpointCore& core,
+             const std::shared_ptr<engine::Task>& task, const Deadline& deadline)
+      : batch_(std::move(batch)),
+        timer_(*core.endpoint.network().reactor, deadline.remaining(),
+               [threads = core.overdue_posts, task] { threads->submit([task] { task->run(); }); }) {
+  }
+
+ private:
+  std::shared_ptr<BatchCore> batch_;
+  net::Timer timer_;
+};
+
 }  // namespace
 
 BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries,
@@ -147,8 +162,14 @@ Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptio
         *report = batch->carry_out(options, deadline);
       },
       stop);
-  if (instant || !self->endpoint_->posts.submit([task] { task->run(); })) task->run();
-  return {self, std::move(task), std::move(report)};
+  EndpointCore& core = *self->endpoint_;
+  std::shared_ptr<void> owner = self;
+  if (instant || !core.posts.submit([task] { task->run(); })) {
+    task->run();
+  } else if (core.posts.is_backed_up()) {
+    owner = make_process_bound<QueuedPost>(self, core, task, deadline);
+  }
+  return {std::move(owner), std::move(task), std::move(report)};
 }
 
 Report BatchCore::run(const PostOptions& options) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <stop_token>
 
@@ -31,6 +32,7 @@ class EndpointCore : Immovable {
       endpoint.close();
     });
     posts.close();
+    overdue_posts->close();
   }
 
   engine::Gate gate{"endpoint"};
@@ -42,6 +44,8 @@ class EndpointCore : Immovable {
   endpoint::TrafficMeter reads;
   endpoint::TrafficMeter writes;
   ThreadPool posts{"shardwire-post", 64};
+  /// Ends the posts whose time runs out in that queue. Their timers may outlive this endpoint.
+  std::shared_ptr<ThreadPool> overdue_posts = std::make_shared<ThreadPool>("shardwire-post", 1);
 
  private:
   std::once_flag closed_;

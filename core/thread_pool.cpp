@@ -52,6 +52,11 @@ bool ThreadPool::submit(std::function<void()>&& work) {
   return true;
 }
 
+bool ThreadPool::is_backed_up() const {
+  const std::lock_guard lock(queue_->mutex);
+  return queue_->threads.size() == max_threads_ && queue_->waiting.size() > queue_->idle;
+}
+
 void ThreadPool::close() {
   std::unique_lock lock(queue_->mutex);
   queue_->closed = true;

@@ -16,6 +16,8 @@ class ThreadPool : Immovable {
 
   /// `work` does not throw. A closed pool leaves it as it is, and returns false.
   bool submit(std::function<void()>&& work);
+  /// Whether some work has to wait until other work ends.
+  [[nodiscard]] bool is_backed_up() const;
   /// Ends the threads once they have run what is queued.
   void close();
 

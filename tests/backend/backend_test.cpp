@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <future>
 #include <thread>
 
 #include "backend/descriptor.hpp"
@@ -324,6 +325,33 @@ TEST_P(TwoEndpoints, ACancelledWriteHasStoppedAndNotifiesOnlyIfItSucceeded) {
   user->notify(owner->address(), "last");
   EXPECT_EQ(owner->notifications().size(), 1);
   expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, APostTimesOutWhileItWaitsForAThread) {
+  constexpr int kPostThreads = 64;
+  Batch write = user->prepare_write(*local, *remote, {{0, 0, 128 * kKiB}});
+  std::promise<void> release;
+  const std::shared_future<void> released = release.get_future().share();
+  for (int held = 0; held < kPostThreads; ++held) {
+    Handle<Report> posted = write.post();
+    // The callback holds the post's thread, unless the post has already ended.
+    posted.on_done([&held, released, here = std::this_thread::get_id()] {
+      if (std::this_thread::get_id() == here) {
+        --held;
+      } else {
+        released.wait();
+      }
+    });
+    posted.wait(kLong);
+  }
+
+  Handle<Report> late = write.post({.timeout = Seconds(0.05)});
+  Handle<Report> patient = write.post({.timeout = 2 * kLong});
+  ASSERT_TRUE(late.done(kLong));
+  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {"0.05 s"}, [&] { late.wait(); }));
+  EXPECT_FALSE(patient.done());
+  release.set_value();
+  EXPECT_EQ(patient.wait(kLong).useful_bytes, 128 * kKiB);
 }
 
 TEST_P(TwoEndpoints, ClosingEndsWhatDependsOnItAndHandlesKeepTheRestAlive) {
