@@ -5,10 +5,9 @@
 #include <map>
 #include <utility>
 
-#include "core/mailbox.hpp"
+#include "engine/deletion.hpp"
 #include "engine/fetch.hpp"
 #include "engine/listing.hpp"
-#include "engine/names.hpp"
 #include "engine/subscriber.hpp"
 #include "engine/survey.hpp"
 
@@ -50,27 +49,6 @@ MetricList read_out_client(const engine::ClientCore& client) {
   list.histogram("lease_wait_seconds", "How long a read waited for volumes to grant its leases.",
                  client.lease_wait);
   return list;
-}
-
-/// Returns once every owner has answered, with the first failure among them.
-std::optional<Error> withdraw_from_owners(endpoint::Endpoint& endpoint, const std::string& key,
-                                          const std::vector<engine::ManifestPtr>& puts,
-                                          const Deadline& deadline) {
-  std::map<std::shared_ptr<endpoint::Peer>, wire::WithdrawT> by_owner;
-  for (const engine::ManifestPtr& put : puts) {
-    by_owner[endpoint.peer(put->owner)].publications.push_back(put->id);
-  }
-  const auto replies = std::make_shared<Mailbox<net::Reply>>();
-  for (const auto& [owner, request] : by_owner) {
-    owner->call(wire::Verb::Withdraw, net::encode(request),
-                [replies](net::Reply reply) { replies->push(std::move(reply)); });
-  }
-  std::optional<Error> failure;
-  for (std::size_t i = 0; i < by_owner.size(); ++i) {
-    const auto reply = replies->pop(deadline, fmt::format("deleting '{}'", key));
-    if (!failure) failure = reply.error;
-  }
-  return failure;
 }
 
 }  // namespace
@@ -173,28 +151,7 @@ Survey Client::survey(const std::string& prefix, const SurveyOptions& options) {
 
 bool Client::delete_key(const std::string& key, Seconds timeout) {
   const Call call(core_->gate, timeout);
-  engine::names::check(key, "key");
-  // First, so that an owner which returns meanwhile is either looked up or sees this.
-  core_->directory->forbid_return(engine::names::puts_of(key), call.deadline());
-  const engine::Lookup lookup = core_->catalog.find({&key, 1}, call.deadline());
-  if (const auto share = lookup.share_of(key)) {
-    invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);
-  }
-  const std::vector<engine::ManifestPtr>& puts = lookup.puts.at(key);
-  auto failure = withdraw_from_owners(core_->endpoint, key, puts, call.deadline());
-  // A connection may have died unnoticed in a fault that is over. A new one will tell.
-  if (failure && failure->code() == ErrorCode::PeerLost) {
-    failure = withdraw_from_owners(core_->endpoint, key, puts, call.deadline());
-  }
-  if (failure) throw in_context(fmt::format("cannot delete '{}'", key), *failure);
-  if (puts.empty()) return false;
-  // An owner that is cut off from the registry has dropped the key, but is still listed with it.
-  registry::Transaction unlisting;
-  for (const engine::ManifestPtr& put : puts) {
-    unlisting.erases.push_back({engine::names::put(key, put->id), false});
-  }
-  core_->directory->transact(std::move(unlisting), call.deadline());
-  return true;
+  return engine::delete_key(*core_, key, call.deadline());
 }
 
 Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,

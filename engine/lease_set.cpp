@@ -6,7 +6,7 @@
 
 #include "core/random.hpp"
 #include "endpoint/generation.hpp"
-#include "engine/replies.hpp"
+#include "endpoint/inquiry.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -110,33 +110,28 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
   const Stopwatch stopwatch(waited_);
   // The leases that the plan still needs are kept, so that asking again leaves no gap.
   std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
-  const Replies<Lease*> replies;
+  endpoint::Inquiry<Lease*> inquiry(client_.endpoint);
   std::set<Lease*> awaited;
-  std::map<Lease*, const ReadPlan::Supplier*> first_tries;
   for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
     auto kept = earlier.extract(supplier.id());
     if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
     Lease& lease = at(supplier);
     lease.publications_.clear();
-    lease.ask(supplier, min_version, replies.handler(&lease));
+    inquiry.ask(&lease, lease.peer_,
+                [&lease, &supplier, min_version](const auto& peer, auto handler) {
+                  lease.peer_ = peer;
+                  lease.ask(supplier, min_version, std::move(handler));
+                });
     awaited.insert(&lease);
-    first_tries.emplace(&lease, &supplier);
   }
   earlier.clear();
 
   std::optional<Error> failure;
   const Deadline limit = deadline.within(answer_limit);
   while (!awaited.empty()) {
-    const auto reply = replies.try_pop(limit);
+    const auto reply = inquiry.try_pop(limit);
     if (!reply) break;
     Lease& lease = *reply->first;
-    // The connection may have died unnoticed in a fault that is over. A new one will tell.
-    const auto first_try = first_tries.extract(&lease);
-    if (first_try && reply->second.error && lease.peer_->lost()) {
-      lease.peer_ = client_.endpoint.peer(first_try.mapped()->owner);
-      lease.ask(*first_try.mapped(), min_version, replies.handler(&lease));
-      continue;
-    }
     awaited.erase(&lease);
     try {
       lease.accept(reply->second);
@@ -177,7 +172,7 @@ std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_
 
 void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
   const Stopwatch stopwatch(waited_);
-  const Replies<std::size_t> replies;
+  const endpoint::Replies<std::size_t> replies;
   std::size_t waiting = 0;
   for (const auto& [supplier, lease] : leases_) {
     if (lease.state_.granted) continue;

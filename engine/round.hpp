@@ -5,9 +5,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "endpoint/replies.hpp"
 #include "endpoint/transfer.hpp"
 #include "engine/reading.hpp"
-#include "engine/replies.hpp"
 #include "engine/verification.hpp"
 
 namespace shardwire::engine {
@@ -42,7 +42,7 @@ class Reading::Round : Immovable {
     [[nodiscard]] std::vector<Need> needs() const;
   };
   /// Tagged with the leg, and a number of the request's choosing.
-  using Answers = Replies<std::pair<Leg*, std::size_t>>;
+  using Answers = endpoint::Replies<std::pair<Leg*, std::size_t>>;
   using TakeReply = std::function<void(Leg&, std::size_t, const net::Reply&)>;
 
   void lease();

@@ -7,7 +7,7 @@
 #include "core/mailbox.hpp"
 #include "net/connection.hpp"
 
-namespace shardwire::engine {
+namespace shardwire::endpoint {
 
 /// The replies to requests that were sent side by side, each with the tag of its request. Those
 /// that come after this has gone are dropped.
@@ -28,4 +28,4 @@ class Replies {
   std::shared_ptr<Box> mailbox_ = std::make_shared<Box>();
 };
 
-}  // namespace shardwire::engine
+}  // namespace shardwire::endpoint
