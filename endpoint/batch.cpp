@@ -78,6 +78,17 @@ bool Batch::resume() {
 
 void Batch::bind(const Deadline& deadline) {
   if (resume()) return;
+  try {
+    bind_anew(deadline);
+  } catch (const Error& error) {
+    // Binding moves no data, so it gets the second try that an Inquiry does.
+    const bool died = peer_ && peer_->lost() && peer_->was_reached();
+    if (error.code() != ErrorCode::PeerLost || !died) throw;
+    bind_anew(deadline);
+  }
+}
+
+void Batch::bind_anew(const Deadline& deadline) {
   rest();
   bound_.clear();
   bound_.reserve(items_.size());

@@ -59,6 +59,7 @@ class Batch : Immovable {
 
  private:
   bool resume();
+  void bind_anew(const Deadline& deadline);
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
   std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
                                  const Deadline& deadline);

@@ -49,6 +49,8 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   [[nodiscard]] const PeerAddress& address() const { return address_; }
   /// Once true it stays so, and the owner has ended all that it held for this connection.
   [[nodiscard]] bool lost() const { return control_->closed(); }
+  /// Whether the owner has ever answered on this connection.
+  [[nodiscard]] bool was_reached() const { return control_->bytes_received() > 0; }
   void close() { control_->close(); }
 
   void call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler);

@@ -1,1 +1,1 @@
-shardwire_test(endpoint SOURCES endpoint_test.cpp USES shardwire_endpoint LABELS threads)
+shardwire_test(endpoint SOURCES endpoint_test.cpp USES test_support LABELS threads)

@@ -4,13 +4,16 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <random>
 
+#include "core/mailbox.hpp"
 #include "core/random.hpp"
 #include "endpoint/transfer.hpp"
 #include "net/message.hpp"
 #include "shardwire/slice.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/peer_process.hpp"
 
 namespace {
 
@@ -95,6 +98,45 @@ TEST_F(Endpoints, ARequestOutsideARegionIsRefusedAndTheOwnerKeepsServing) {
     EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {}, request(verb, 2, {0, 1, 0})));
   }
   read({.run_length = kSize}, published->id());
+  EXPECT_TRUE(target == source);
+}
+
+TEST_F(Endpoints, AReadOutlivesAConnectionThatDiedUnnoticed) {
+  Mailbox<std::weak_ptr<net::Connection>> accepted;
+  Endpoint server{{.transports = {"tcp"}, .token = "secret"}};
+  server.listen({"127.0.0.1"}, [&](const auto& connection) {
+    accepted.push(connection);
+    return std::shared_ptr<net::Session>();
+  });
+  Endpoint client{{.transports = {"tcp"}, .token = "secret"}};
+  const auto from = register_bytes(server, source, Access::Published);
+  const auto into = register_bytes(client, target, Access::Destination);
+  const auto peer = client.peer(server.address());
+  peer->call(wire::Verb::Describe, net::encode(wire::RegionListT{.transport = "tcp"}), deadline);
+
+  // With all its threads held, the client cannot notice that the connection has ended.
+  std::promise<void> resume;
+  const auto resumed = resume.get_future().share();
+  const auto held = std::make_shared<std::atomic<unsigned>>(0);
+  net::Reactor& reactor = *client.network().reactor;
+  const unsigned threads = reactor.threads();
+  for (unsigned i = 0; i < threads; ++i) {
+    reactor.post([held, resumed] {
+      ++*held;
+      resumed.wait();
+    });
+  }
+  EXPECT_TRUE(test::eventually([&] { return *held == threads; }));
+  accepted.pop(deadline, "waiting for the connection").lock()->close();
+
+  Batch batch(client, server.address(), {{from->id(), into, {.run_length = kSize}}},
+              Method::Direct);
+  auto reading =
+      std::async(std::launch::async, [&] { transfer(client, std::array{&batch}, deadline); });
+  EXPECT_TRUE(test::eventually([&] { return client.transports()->control_messages > 1; }));
+  resume.set_value();
+  reading.get();
+  EXPECT_TRUE(peer->lost());
   EXPECT_TRUE(target == source);
 }
 
