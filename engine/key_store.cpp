@@ -258,7 +258,7 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
     auto range = result.ranges.begin();
     for (auto& [key, manifests] : existing) manifests = read_puts((range++)->records);
   } catch (const Error&) {
-    directory_.submit({.erases = retire(ids, {})}, [](const auto&, const auto&) {});
+    directory_.post({.erases = retire(ids, {})});
     throw;
   }
   return existing;
@@ -297,7 +297,7 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
   }
   // An owner of copies that does not answer loses its records, so that it holds up one put only.
   if (!delivered.try_wait(deadline.within(kNoticeLimit))) {
-    directory_.submit({.erases = std::move(copies_of_others)}, [](const auto&, const auto&) {});
+    directory_.post({.erases = std::move(copies_of_others)});
   }
 }
 

@@ -109,7 +109,7 @@ void Neighbours::fetch_manifests(const std::vector<record::RelayT>& picks,
       manifests_.emplace(manifest->id, manifest);
     }
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    if (!registry::is_outage(error)) throw;
     log(LogLevel::Warning,
         fmt::format("reading '{}' without other workers: {}", name_, error.what()));
     std::erase_if(relays_, [&](const auto& relay) { return !manifests_.contains(relay.manifest); });

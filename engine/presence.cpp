@@ -18,7 +18,7 @@ void announce_process(registry::Directory& directory, const std::string& key, st
   ::uname(&system);
   const record::ProcessT process{
       .id = id, .host = system.nodename, .pid = ::getpid(), .address = address};
-  directory.submit({.writes = {{key, net::encode(process)}}}, [](const auto&, const auto&) {});
+  directory.post({.writes = {{key, net::encode(process)}}});
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ ReaderPresence::ReaderPresence(std::shared_ptr<registry::Directory> directory,
 }
 
 ReaderPresence::~ReaderPresence() {
-  directory_->submit({.erases = {{key_, false}}}, [](const auto&, const auto&) {});
+  directory_->post({.erases = {{key_, false}}});
 }
 
 }  // namespace shardwire::engine

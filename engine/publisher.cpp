@@ -36,7 +36,7 @@ void try_announcing(const std::string& name, std::string_view what, const Step& 
   try {
     step();
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    if (!registry::is_outage(error)) throw;
     log(LogLevel::Warning,
         fmt::format("{} of '{}' is not announced yet: {}", what, name, error.what()));
   }

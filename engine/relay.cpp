@@ -58,8 +58,7 @@ Relay::~Relay() {
   volume_->directory->unfollow(names::completed(name_));
   withdraw(patience_);
   if (announced_manifest_ != 0) {
-    volume_->directory->submit({.erases = {{names::relay_manifest(name_, announced_manifest_)}}},
-                               [](const auto&, const auto&) {});
+    volume_->directory->post({.erases = {{names::relay_manifest(name_, announced_manifest_)}}});
   }
   await_readers();
 }
@@ -151,10 +150,9 @@ void Relay::offer(const Edition& edition, bool verified) {
 void Relay::join(std::size_t waves, const Deadline& deadline) {
   registry::Directory& directory = *volume_->directory;
   if (announced_manifest_ != state_.manifest) {
-    directory.submit(
-        {.erases = {{names::relay_manifest(name_, announced_manifest_)}},
-         .writes = {{names::relay_manifest(name_, state_.manifest), encode(binding_->manifest())}}},
-        [](const auto&, const auto&) {});
+    directory.post({.erases = {{names::relay_manifest(name_, announced_manifest_)}},
+                    .writes = {{names::relay_manifest(name_, state_.manifest),
+                                encode(binding_->manifest())}}});
     announced_manifest_ = state_.manifest;
   }
   std::vector<registry::Record> records;
@@ -168,7 +166,7 @@ void Relay::join(std::size_t waves, const Deadline& deadline) {
                   .ranges.front()
                   .records;
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::PeerLost && error.code() != ErrorCode::Timeout) throw;
+    if (!registry::is_outage(error)) throw;
     log(LogLevel::Warning,
         fmt::format("reading '{}' without other workers: {}", name_, error.what()));
   }
@@ -204,8 +202,7 @@ void Relay::pulse() {
 void Relay::withdraw(Clock::duration patience) {
   const std::uint64_t member = std::exchange(state_.member, 0);
   if (member == 0) return;
-  volume_->directory->submit({.erases = {{names::relay(name_, id_)}}},
-                             [](const auto&, const auto&) {});
+  volume_->directory->post({.erases = {{names::relay(name_, id_)}}});
   volume_->leases->close_member(member);
   volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
   seals_.reset();

@@ -168,9 +168,8 @@ bool record_completion(registry::Directory& directory, const std::string& name,
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline) {
   directory.unfollow(names::completed(name));
-  directory.submit({.erases = {{names::state(name, state.run, state.id)},
-                               {names::manifest(name, state.run, state.id)}}},
-                   [](const auto&, const auto&) {});
+  directory.post({.erases = {{names::state(name, state.run, state.id)},
+                             {names::manifest(name, state.run, state.id)}}});
   registry::Transaction cleaning = clean_up(name);
   cleaning.patient = false;
   directory.transact(std::move(cleaning), deadline);

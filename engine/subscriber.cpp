@@ -147,9 +147,9 @@ void Subscriber::record_pulled(std::uint64_t version, const Deadline& deadline) 
   const bool added = std::exchange(recorded_key_, record.key) != record.key;
   try {
     client_->directory->transact({.writes = {record}}, deadline.within(kRecordLimit));
-    if (added && mix_bits(random_id()) % kRecordsPerPruning == 0) {
-      client_->directory->keep_newest(names::pulls(name_), kPullsKept,
-                                      deadline.within(kPruningLimit));
+    if (added) {
+      client_->directory->prune(names::pulls(name_), kPullsKept, kRecordsPerPruning,
+                                deadline.within(kPruningLimit));
     }
   } catch (const Error& error) {
     log(LogLevel::Warning, fmt::format("wait_pulled may miss this pull: {}", error.what()));

@@ -74,12 +74,12 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
 void Directory::forbid_return(const std::string& prefix, const Deadline& deadline) {
   const std::string tombstones(kTombstones);
   transact({.writes = {{tombstones + prefix, {}, true}}}, deadline);
-  if (mix_bits(random_id()) % kTombstonesPerPruning == 0)
-    keep_newest(tombstones, kTombstonesKept, deadline);
+  prune(tombstones, kTombstonesKept, kTombstonesPerPruning, deadline);
 }
 
-void Directory::keep_newest(const std::string& prefix, std::size_t count,
-                            const Deadline& deadline) {
+void Directory::prune(const std::string& prefix, std::size_t count, std::uint64_t period,
+                      const Deadline& deadline) {
+  if (mix_bits(random_id()) % period != 0) return;
   std::vector<Record> oldest =
       std::move(transact({.reads = {{prefix}}}, deadline).ranges.front().records);
   if (oldest.size() <= count) return;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/bytes.hpp"
@@ -81,7 +82,7 @@ class Directory : Immovable {
 
   virtual ~Directory() = default;
 
-  /// Transactions take effect in the order of these calls. `handler` must not call the directory.
+  /// Transactions take effect in the order of these calls. A `handler` must not call the directory.
   /// While the registry is away this fails, but unconditional writes and erases are made up for.
   virtual void submit(Transaction transaction, Handler handler) = 0;
   /// The local address by which the directory is reached.
@@ -100,17 +101,26 @@ class Directory : Immovable {
   virtual void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) = 0;
 
   Result transact(Transaction transaction, const Deadline& deadline);
+  /// Submits changes that nobody waits for.
+  void post(Transaction transaction) { submit(std::move(transaction), nullptr); }
   /// Returns when `reads` would no longer give `seen`, or a while has passed, or at the deadline.
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
   /// Writers that are away will not bring back the records that they now have under `prefix`.
   void forbid_return(const std::string& prefix, const Deadline& deadline);
-  /// Erases all but the `count` records under `prefix` that were written last.
-  void keep_newest(const std::string& prefix, std::size_t count, const Deadline& deadline);
+  /// One call in `period`, by chance, erases all but the `count` records under `prefix` that were
+  /// written last.
+  void prune(const std::string& prefix, std::size_t count, std::uint64_t period,
+             const Deadline& deadline);
   void read_out(MetricList& list) const;
 
  private:
   CallMeter transactions_;
 };
+
+/// Whether a transaction failed only because the registry is away or slow.
+inline bool is_outage(const Error& error) {
+  return error.code() == ErrorCode::PeerLost || error.code() == ErrorCode::Timeout;
+}
 
 /// Refuses an address that is neither HOST:PORT nor etcd[s]://HOST:PORT[,HOST:PORT][/PREFIX].
 void check_address(std::string_view address);

@@ -5,17 +5,12 @@
 
 #include "core/random.hpp"
 #include "registry/ranges.hpp"
+#include "registry/revision.hpp"
 
 namespace shardwire::registry {
 namespace {
 
 constexpr std::uint64_t kNoRecords = UINT64_MAX;
-
-// No registry makes a change every microsecond, so a restarted one starts above the last.
-std::uint64_t first_revision() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
-}
 
 }  // namespace
 

@@ -10,16 +10,12 @@
 #include "net/authenticator.hpp"
 #include "net/message.hpp"
 #include "registry/backend.hpp"
+#include "registry/revision.hpp"
 
 namespace shardwire::registry::etcd {
 namespace {
 
 constexpr std::size_t kSealBytes = 32;
-
-std::uint64_t microseconds_now() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::microseconds>(now).count();
-}
 
 }  // namespace
 
@@ -51,7 +47,7 @@ bool Keyspace::attach(std::unique_ptr<Gateway> gateway) {
     if (epoch) {
       epoch_ = *epoch;
     } else {
-      const std::uint64_t base = std::max(microseconds_now(), our_revision(newest_revision_));
+      const std::uint64_t base = std::max(first_revision(), our_revision(newest_revision_));
       epoch_ = {.id = random_id(), .base = base};
       entering.puts = {{epoch_key_, seal(epoch_key_, net::encode(epoch_))}};
       entering.deletes = {Span::of_prefix(records_), Span::of_prefix(prefix_ + "values/")};
