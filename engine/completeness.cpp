@@ -113,13 +113,9 @@ RunInfo describe_run(const ShareView& share, std::vector<Member> members) {
 
 std::vector<Gap> gaps_of_puts(const std::string& key, const std::vector<ManifestPtr>& puts) {
   std::vector<Gap> gaps;
-  for (auto put = puts.begin(); put != puts.end();) {
-    const PutVersion version = (*put)->version;
-    std::vector<Holder> holders;
-    for (; put != puts.end() && (*put)->version == version; ++put) {
-      holders.push_back({*put, &(*put)->entries.front()});
-    }
-    auto gap = gap_among(key, version.number, {}, std::move(holders));
+  for (std::span rest(puts); !rest.empty();) {
+    const std::uint64_t version = rest.front()->version.number;
+    auto gap = gap_among(key, version, {}, take_newest(rest));
     if (!gap) break;
     gaps.push_back(std::move(*gap));
   }

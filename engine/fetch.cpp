@@ -22,15 +22,6 @@ std::vector<std::string> keys_of(const std::vector<Request>& requests) {
   return keys;
 }
 
-std::set<Device> gpus_filled_by(const std::vector<Request>& requests) {
-  std::set<Device> devices;
-  for (const Request& request : requests) {
-    if (request.out) devices.insert(gpu::user_of(request.out->data));
-  }
-  devices.erase(Device{});
-  return devices;
-}
-
 /// The requests of a fetch that are leased together: those of one share, or all that were put.
 struct Bundle {
   explicit Bundle(ClientCore& client) : leases(client) {}
@@ -135,7 +126,7 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   const auto start = Clock::now();
   check_destinations(requests);
   deadline.check("before the read could start");
-  gpu::await_streams(gpus_filled_by(requests), options.streams, deadline);
+  gpu::await_streams(gpus_of(requests), options.streams, deadline);
   const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
   std::map<std::string, Bundle> bundles;
   for (std::size_t i = 0; i < requests.size(); ++i) {

@@ -69,15 +69,20 @@ std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records) {
   return puts;
 }
 
+std::vector<Holder> take_newest(std::span<const ManifestPtr>& puts) {
+  const PutVersion version = puts.front()->version;
+  std::vector<Holder> holders;
+  for (; !puts.empty() && puts.front()->version == version; puts = puts.subspan(1)) {
+    holders.push_back({puts.front(), &puts.front()->entries.front()});
+  }
+  return holders;
+}
+
 Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts) {
   Located newest = locate(key, {}, 0);
-  for (auto put = puts.begin(); put != puts.end();) {
-    const PutVersion version = (*put)->version;
-    std::vector<Holder> holders;
-    for (; put != puts.end() && (*put)->version == version; ++put) {
-      holders.push_back({*put, &(*put)->entries.front()});
-    }
-    Located located = locate(key, std::move(holders), version.number);
+  for (std::span rest(puts); !rest.empty();) {
+    const std::uint64_t version = rest.front()->version.number;
+    Located located = locate(key, take_newest(rest), version);
     if (!located.problem) return located;
     if (newest.holders.empty()) newest = std::move(located);
   }

@@ -45,7 +45,10 @@ Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_
 
 /// The manifests of a key's put records, newest version first.
 std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records);
-/// The newest complete version among those, or failing that the newest.
+/// Takes the shards of the newest version off the front of those. There must be one.
+std::vector<Holder> take_newest(std::span<const ManifestPtr>& puts);
+
+/// The newest complete version among them, or failing that the newest.
 Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts);
 
 KeyInfo describe(const std::string& key, const Located& located);

@@ -43,10 +43,6 @@ std::string name_in(std::string_view record_key) {
   return std::string(record_key.substr(2, record_key.find('\0') - 2));
 }
 
-std::string puts_starting(std::string_view prefix) {
-  return starting(Table::Puts, prefix);
-}
-
 std::string puts_of(std::string_view key) {
   return of(Table::Puts, key);
 }
@@ -57,10 +53,6 @@ std::string put(std::string_view key, std::uint64_t publication) {
 
 std::uint64_t publication_in(const std::string& record_key) {
   return std::stoull(record_key.substr(record_key.find('\0') + 1), nullptr, 16);
-}
-
-std::string shares_starting(std::string_view prefix) {
-  return starting(Table::Shares, prefix);
 }
 
 std::string share(std::string_view name) {

@@ -46,12 +46,10 @@ std::vector<std::string> ancestors(std::string_view key);
 /// The key or share name in a record's key.
 std::string name_in(std::string_view record_key);
 
-std::string puts_starting(std::string_view prefix);
 std::string puts_of(std::string_view key);
 std::string put(std::string_view key, std::uint64_t publication);
 std::uint64_t publication_in(const std::string& record_key);
 
-std::string shares_starting(std::string_view prefix);
 std::string share(std::string_view name);
 std::string completed(std::string_view name);
 /// The name is shared for as long as there is a record under this prefix.

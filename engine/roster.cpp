@@ -31,8 +31,8 @@ registry::Transaction clean_up(const std::string& name) {
 void check_name_is_free(registry::Directory& directory, const std::string& name,
                         const Deadline& deadline) {
   registry::Transaction transaction = clean_up(name);
-  transaction.reads = {{.key = names::puts_starting(name + '/'), .count_only = true},
-                       {names::shares_starting(name + '/')}};
+  transaction.reads = {{.key = names::starting(names::Table::Puts, name + '/'), .count_only = true},
+                       {names::starting(names::Table::Shares, name + '/')}};
   for (const std::string& outer : names::ancestors(name)) {
     transaction.reads.push_back({names::share(outer)});
   }

@@ -32,6 +32,14 @@ std::vector<std::size_t> indices_of_filled(std::span<const layout::Footprint> vi
   return indices;
 }
 
+template <class Item, class Data>
+std::set<Device> gpus_using(std::span<const Item> items, const Data& data_of) {
+  std::set<Device> devices;
+  for (const Item& item : items) devices.insert(gpu::user_of(data_of(item)));
+  devices.erase(Device{});
+  return devices;
+}
+
 /// The memory that a view needs registered.
 struct Claim {
   Device device;
@@ -99,10 +107,12 @@ Device device_of(const layout::Footprint& view) {
 }
 
 std::set<Device> gpus_of(std::span<const Part> parts) {
-  std::set<Device> devices;
-  for (const Part& part : parts) devices.insert(gpu::user_of(part.tensor.data));
-  devices.erase(Device{});
-  return devices;
+  return gpus_using(parts, [](const Part& part) { return part.tensor.data; });
+}
+
+std::set<Device> gpus_of(std::span<const Request> requests) {
+  return gpus_using(
+      requests, [](const Request& request) { return request.out ? request.out->data : nullptr; });
 }
 
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,

@@ -7,7 +7,7 @@
 
 #include "endpoint/endpoint.hpp"
 #include "layout/overlap.hpp"
-#include "shardwire/tensor.hpp"
+#include "shardwire/client.hpp"
 
 namespace shardwire::engine {
 
@@ -31,8 +31,9 @@ struct Registered {
 /// The host for an empty view.
 Device device_of(const layout::Footprint& view);
 
-/// The GPUs that hold any of the parts.
+/// The GPUs whose streams may be using the parts, or the destinations that the requests bring.
 std::set<Device> gpus_of(std::span<const Part> parts);
+std::set<Device> gpus_of(std::span<const Request> requests);
 
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
 /// destinations that only the rest of a page parts. On a GPU, a region is a whole allocation.
