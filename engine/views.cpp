@@ -49,18 +49,27 @@ struct Claim {
   [[nodiscard]] std::byte* data() const { return std::bit_cast<std::byte*>(extent.begin); }
 };
 
-/// The claims are in order of address, so most lie in the allocation of the one before.
-void widen_to_allocations(std::span<Claim> claims) {
-  layout::Extent known;
-  for (Claim& claim : claims) {
-    if (!claim.device.is_gpu()) continue;
-    if (claim.extent.begin < known.begin || claim.extent.end > known.end) {
-      const gpu::Allocation allocation = gpu::find_allocation(claim.data(), claim.extent.size());
-      known.begin = std::bit_cast<std::int64_t>(allocation.data);
-      known.end = known.begin + allocation.size;
-    }
-    claim.extent = known;
+/// In order of address. On a GPU a view claims its whole allocation, which is mostly that of the
+/// view before it, and then the driver need not be asked.
+std::vector<Claim> claims_of(std::span<const layout::Footprint> views) {
+  std::vector<Claim> claims;
+  for (const std::size_t i : indices_of_filled(views)) {
+    claims.push_back({.extent = extent_of(views[i]), .view = i});
   }
+  std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.extent.begin; });
+  Claim known;
+  for (Claim& claim : claims) {
+    if (claim.extent.begin < known.extent.begin || claim.extent.end > known.extent.end) {
+      if (!device_of(views[claim.view]).is_gpu()) continue;
+      const gpu::Allocation allocation = gpu::find_allocation(claim.data(), claim.extent.size());
+      known.device = allocation.device;
+      known.extent.begin = std::bit_cast<std::int64_t>(allocation.data);
+      known.extent.end = known.extent.begin + allocation.size;
+    }
+    claim.device = known.device;
+    claim.extent = known.extent;
+  }
+  return claims;
 }
 
 std::shared_ptr<endpoint::Region> region_for(endpoint::Endpoint& endpoint, const Claim& claim,
@@ -119,14 +128,7 @@ std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
                                        endpoint::Access access) {
   const bool published = access == endpoint::Access::Published;
-  std::vector<Claim> claims;
-  for (const std::size_t i : indices_of_filled(views)) {
-    claims.push_back({device_of(views[i]), extent_of(views[i]), i});
-  }
-  std::ranges::sort(claims, {},
-                    [](const Claim& claim) { return std::pair(claim.device, claim.extent.begin); });
-  widen_to_allocations(claims);
-
+  const std::vector<Claim> claims = claims_of(views);
   std::vector<Registered> registered(views.size());
   for (auto first = claims.begin(); first != claims.end();) {
     Claim joined = *first;
