@@ -1,5 +1,8 @@
 #include "tests/support/tensors.hpp"
 
+#include <functional>
+#include <span>
+
 #include "core/random.hpp"
 #include "core/tensor.hpp"
 #include "gpu/copy.hpp"
@@ -14,34 +17,40 @@ std::int32_t value_at(std::int64_t position, std::uint64_t seed) {
   return static_cast<std::int32_t>(mix_bits(position + (seed << 40U)));
 }
 
-/// For each dim of a view, what each index adds to the element's offset and to its global position.
-using Steps = std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>;
+/// Elements that follow each other in the whole tensor. The work is done a row at a time, since a
+/// sanitizer makes each call cost many times what an element does.
+struct Row {
+  std::byte* first;
+  std::int64_t stride;    ///< In bytes.
+  std::int64_t position;  ///< Of the first, in the whole tensor.
+  std::int64_t count;
+};
+using VisitRow = std::function<void(Row)>;
 
-template <class Visit>
-void walk(const Steps& steps, std::size_t dim, std::int64_t offset, std::int64_t position,
-          const Visit& visit) {
-  if (dim == steps.size()) return visit(offset, position);
-  for (const auto& [offset_step, position_step] : steps[dim]) {
-    walk(steps, dim + 1, offset + offset_step, position + position_step, visit);
+struct Dim {
+  std::vector<layout::Run> runs;
+  std::int64_t stride;
+  std::int64_t global_stride;
+};
+
+void walk(std::span<const Dim> dims, std::byte* first, std::int64_t position,
+          const VisitRow& visit) {
+  if (dims.empty()) {
+    visit({first, 0, position, 1});
+    return;
   }
-}
-
-template <class Visit>
-void for_each_offset(const TensorView& view, const AnySlice& slice, const Shape& global_shape,
-                     const Visit& visit) {
-  const layout::Selection selection = layout::select(slice, global_shape);
-  const auto runs = selection.flat ? decltype(selection.runs){{*selection.flat}} : selection.runs;
-  const Shape global_strides = selection.flat ? Shape{1} : dense_strides(global_shape);
-  const Shape strides = byte_strides(view);
-  Steps steps(runs.size());
-  for (std::size_t dim = 0; dim < runs.size(); ++dim) {
-    for (const layout::Run& run : runs[dim]) {
-      for (std::int64_t index = run.start; index < run.stop; ++index) {
-        steps[dim].emplace_back(std::ssize(steps[dim]) * strides[dim], index * global_strides[dim]);
-      }
+  const Dim& dim = dims.front();
+  std::int64_t offset = 0;
+  for (const layout::Run& run : dim.runs) {
+    if (dims.size() == 1) {
+      visit({first + offset, dim.stride, position + run.start, run.stop - run.start});
+      offset += (run.stop - run.start) * dim.stride;
+      continue;
+    }
+    for (std::int64_t index = run.start; index < run.stop; ++index, offset += dim.stride) {
+      walk(dims.subspan(1), first + offset, position + (index * dim.global_stride), visit);
     }
   }
-  walk(steps, 0, 0, 0, visit);
 }
 
 /// Gives `use` the view's first element in host memory. For a GPU that is in a copy.
@@ -63,15 +72,51 @@ void on_host(const TensorView& view, bool changes, const Use& use) {
   if (changes) gpu::copy_bytes(device, first + extent.begin, copy.data, extent.size());
 }
 
-template <class Visit>
-void for_each_element(const Part& part, const Visit& visit) {
-  constexpr bool kChanges = !std::is_invocable_v<Visit, std::int32_t, std::int64_t>;
-  on_host(part.tensor, kChanges, [&](std::byte* first) {
-    auto* data = reinterpret_cast<std::int32_t*>(first);
-    for_each_offset(
-        part.tensor, part.slice, part.global_shape.value_or(part.tensor.shape),
-        [&](std::int64_t offset, std::int64_t position) { visit(data[offset / 4], position); });
-  });
+void for_each_row(const Part& part, bool changes, const VisitRow& visit) {
+  const Shape global_shape = part.global_shape.value_or(part.tensor.shape);
+  const layout::Selection selection = layout::select(part.slice, global_shape);
+  const auto runs = selection.flat ? decltype(selection.runs){{*selection.flat}} : selection.runs;
+  const Shape global_strides = selection.flat ? Shape{1} : dense_strides(global_shape);
+  const Shape strides = byte_strides(part.tensor);
+  if (part.tensor.num_elements() == 0) return;
+  std::vector<Dim> dims;
+  dims.reserve(runs.size());
+  for (std::size_t dim = 0; dim < runs.size(); ++dim) {
+    dims.push_back({runs[dim], strides[dim], global_strides[dim]});
+  }
+  on_host(part.tensor, changes, [&](std::byte* first) { walk(dims, first, 0, visit); });
+}
+
+/// The values for a seed, or poison.
+struct Pattern {
+  std::uint64_t seed = 0;
+  bool poison = false;
+};
+
+void write_row(Row row, Pattern pattern) {
+  for (std::int64_t i = 0; i < row.count; ++i) {
+    *reinterpret_cast<std::int32_t*>(row.first + (i * row.stride)) =
+        pattern.poison ? kPoison : value_at(row.position + i, pattern.seed);
+  }
+}
+
+bool row_matches(Row row, Pattern pattern) {
+  for (std::int64_t i = 0; i < row.count; ++i) {
+    const std::int32_t wanted = pattern.poison ? kPoison : value_at(row.position + i, pattern.seed);
+    if (*reinterpret_cast<const std::int32_t*>(row.first + (i * row.stride)) != wanted)
+      return false;
+  }
+  return true;
+}
+
+void write_pattern(const Part& part, Pattern pattern) {
+  for_each_row(part, true, [&](Row row) { write_row(row, pattern); });
+}
+
+bool matches_pattern(const Part& part, Pattern pattern) {
+  bool same = true;
+  for_each_row(part, false, [&](Row row) { same = same && row_matches(row, pattern); });
+  return same;
 }
 
 Part blank_part(const std::string& key, const Shape& global_shape, const AnySlice& slice,
@@ -108,33 +153,28 @@ Part poisoned_part(const std::string& key, const Shape& global_shape, const AnyS
 }
 
 void fill(const Part& part, std::uint64_t seed) {
-  for_each_element(part, [&](std::int32_t& element, auto at) { element = value_at(at, seed); });
+  write_pattern(part, {.seed = seed});
 }
 
 bool holds(const Part& part, std::uint64_t seed) {
-  bool same = true;
-  for_each_element(
-      part, [&](std::int32_t element, auto at) { same = same && element == value_at(at, seed); });
-  return same;
+  return matches_pattern(part, {.seed = seed});
 }
 
 void poison(const Part& part) {
-  for_each_element(part, [](std::int32_t& element, auto) { element = kPoison; });
+  write_pattern(part, {.poison = true});
 }
 
 bool is_poisoned(const Part& part) {
-  bool same = true;
-  for_each_element(part, [&](std::int32_t element, auto) { same = same && element == kPoison; });
-  return same;
+  return matches_pattern(part, {.poison = true});
 }
 
 std::vector<std::byte> bytes_of(const TensorView& view) {
   std::vector<std::byte> bytes;
-  on_host(view, false, [&](const std::byte* first) {
-    for_each_offset(view, {}, view.shape, [&](std::int64_t offset, std::int64_t) {
-      const std::byte* element = first + offset;
+  for_each_row({"", view}, false, [&](Row row) {
+    for (std::int64_t i = 0; i < row.count; ++i) {
+      const std::byte* element = row.first + (i * row.stride);
       bytes.insert(bytes.end(), element, element + element_size(view.dtype));
-    });
+    }
   });
   return bytes;
 }
