@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/mailbox.hpp"
+#include "endpoint/reports.hpp"
 #include "net/message.hpp"
 
 namespace shardwire::backend {
@@ -28,12 +29,11 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
         net::from_wire({.code = outcome.error_code, .message = outcome.error_message});
     throw in_context("the endpoint at " + owner, {error.code(), error.what(), outcome.partial});
   }
-  Report report{{.transport = "none", .method = "none"}};
+  Report report = endpoint::empty_report();
   for (const auto& part : outcome.traffic) {
     const Traffic traffic{part->transport,  part->method,     part->useful_bytes,
                           part->wire_bytes, part->operations, part->staging_bytes};
-    endpoint::accumulate(report, traffic);
-    report.sources.push_back({traffic, owner});
+    endpoint::add_source(report, {traffic, owner});
   }
   return report;
 }

@@ -7,6 +7,7 @@
 
 #include "backend/delivery.hpp"
 #include "endpoint/generation.hpp"
+#include "endpoint/reports.hpp"
 #include "endpoint/transfer.hpp"
 #include "layout/copies.hpp"
 
@@ -155,7 +156,7 @@ class WritePlan final : public Plan {
   }
 
   Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
-    Report report{{.transport = "none", .method = "none"}};
+    Report report = endpoint::empty_report();
     if (one_sided_) report = write_one_sidedly(deadline);
     after(report, [&] {
       if (!rest_.sources.empty()) {

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/checked.hpp"
+#include "endpoint/reports.hpp"
 #include "layout/copies.hpp"
 
 namespace shardwire::endpoint {
@@ -116,27 +117,6 @@ Traffic estimate_traffic(std::span<const StridedCopy> copies, const LinkModel& l
   total.staging_bytes = std::min(slotted_bytes, link.window * kSlotBytes) * slot_ends;
   if (total.method.empty()) total.method = "none";
   return total;
-}
-
-void accumulate(Traffic& total, const Traffic& part) {
-  const auto add_names = [](std::string& names, std::string_view more) {
-    if (names == "none" && !more.empty()) names.clear();
-    while (!more.empty()) {
-      const std::string_view name = more.substr(0, more.find('+'));
-      more.remove_prefix(std::min(more.size(), name.size() + 1));
-      if (names.empty()) {
-        names = name;
-      } else if (name != "none" && names.find(name) == std::string::npos) {
-        names.append("+").append(name);
-      }
-    }
-  };
-  add_names(total.transport, part.transport);
-  add_names(total.method, part.method);
-  total.useful_bytes += part.useful_bytes;
-  total.wire_bytes += part.wire_bytes;
-  total.operations += part.operations;
-  total.staging_bytes += part.staging_bytes;
 }
 
 }  // namespace shardwire::endpoint

@@ -28,7 +28,4 @@ Route choose_route(const StridedCopy& copy, const transport::LinkModel& link, Me
 Traffic estimate_traffic(std::span<const StridedCopy> copies, const transport::LinkModel& link,
                          Method wanted);
 
-/// Adds `part` to `total`, joining the names that differ.
-void accumulate(Traffic& total, const Traffic& part);
-
 }  // namespace shardwire::endpoint

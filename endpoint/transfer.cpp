@@ -9,6 +9,7 @@
 
 #include "core/mailbox.hpp"
 #include "endpoint/generation.hpp"
+#include "endpoint/reports.hpp"
 #include "endpoint/step.hpp"
 #include "gpu/devices.hpp"
 #include "net/message.hpp"
@@ -416,12 +417,11 @@ class Transfer : Immovable {
   }
 
   Report report() {
-    Report total{{.transport = "none", .method = "none"}};
+    Report total = empty_report();
     for (Lane& lane : lanes_) {
       for (SourceTraffic& traffic : lane.traffic) {
         if (traffic.method != "direct") traffic.staging_bytes = lane.most_staging_bytes;
-        accumulate(total, traffic);
-        total.sources.push_back(traffic);
+        add_source(total, traffic);
       }
     }
     total.staging_bytes = most_staging_bytes_;

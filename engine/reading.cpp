@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "endpoint/reports.hpp"
 #include "engine/round.hpp"
 
 namespace shardwire::engine {
@@ -124,11 +125,8 @@ void Reading::add_traffic(const Report& round) {
 }
 
 Report Reading::report() {
-  Report total{{.transport = "none", .method = "none"}};
-  for (const auto& [way, traffic] : traffic_) {
-    endpoint::accumulate(total, traffic);
-    total.sources.push_back(traffic);
-  }
+  Report total = endpoint::empty_report();
+  for (const auto& [way, traffic] : traffic_) endpoint::add_source(total, traffic);
   total.staging_bytes = staging_bytes_;
   total.failovers = failovers_;
   const auto now = Clock::now();

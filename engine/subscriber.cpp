@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/random.hpp"
+#include "endpoint/reports.hpp"
 #include "engine/group.hpp"
 #include "engine/names.hpp"
 #include "engine/roster.hpp"
@@ -107,7 +108,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   LeaseSet leases(*client_);
   const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline).value();
 
-  Report report{{.transport = "none", .method = "none"}};
+  Report report = endpoint::empty_report();
   const std::exception_ptr failure = attempt([&] {
     // Others may be reading it, and it cannot have changed.
     if (wanted.held == reader_->edition()) return;

@@ -1,6 +1,7 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "endpoint/cost_model.hpp"
+#include "endpoint/reports.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
 #include "tools/record.hpp"

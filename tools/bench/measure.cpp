@@ -5,7 +5,7 @@
 
 #include "core/checked.hpp"
 #include "core/thread.hpp"
-#include "endpoint/cost_model.hpp"
+#include "endpoint/reports.hpp"
 #include "net/address.hpp"
 #include "tools/bench/ceilings.hpp"
 #include "tools/pattern.hpp"
