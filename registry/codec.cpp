@@ -48,12 +48,7 @@ auto write_range_result(FlatBufferBuilder& builder, const RangeResult& range) {
 }
 
 RangeResult read_range_result(const wire::RangeResult& range) {
-  RangeResult result{net::read_tables(range.records(), read_record), range.count(),
-                     range.revision()};
-  for (Record& record : result.records) {
-    if (record.revision == 0) record.revision = result.revision;  // From an older registry.
-  }
-  return result;
+  return {net::read_tables(range.records(), read_record), range.count(), range.revision()};
 }
 
 }  // namespace
