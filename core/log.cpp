@@ -9,6 +9,7 @@
 
 #include <fmt/core.h>
 
+#include "core/printable.hpp"
 #include "core/text.hpp"
 
 namespace shardwire {
@@ -52,7 +53,8 @@ void log(LogLevel level, std::string_view message) {
       // Destructors log too, and there is nowhere else to tell of this.
     }
   } else if (asked_for_on_stderr(level)) {
-    static_cast<void>(std::fputs(fmt::format("shardwire: {}\n", message).c_str(), stderr));
+    const std::string line = fmt::format("shardwire: {}\n", printable(message));
+    static_cast<void>(std::fputs(line.c_str(), stderr));
   }
 }
 

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <set>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 #include "core/text.hpp"
 #include "shardwire/metrics.hpp"
 
@@ -24,37 +24,12 @@ void check_prometheus_name(std::string_view name, std::string_view what) {
   }
 }
 
-/// The length of the UTF-8 character that `text` starts with, or 0 if it starts with none.
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  const auto length = static_cast<std::size_t>(std::countl_one(byte(0)));
-  if (length == 0) return 1;
-  if (length == 1 || length > 4 || length > text.size()) return 0;
-  std::uint32_t code = byte(0) & (0x7fU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if (std::countl_one(byte(i)) != 1) return 0;
-    code = (code << 6U) | (byte(i) & 0x3fU);
-  }
-  constexpr std::array<std::uint32_t, 5> kLowest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = code >= 0xd800 && code <= 0xdfff;
-  return code < kLowest[length] || code > 0x10ffff || surrogate ? 0 : length;
-}
-
 /// One byte that is not UTF-8 would fail the whole scrape, so it is spelled out.
 std::string escaped_for_prometheus(std::string_view text, bool quoted) {
   std::string escaped;
-  while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    const char first = text.front();
-    if (length == 0) {
-      escaped += fmt::format("\\\\x{:02x}", static_cast<unsigned char>(first));
-    } else if (first == '\n') {
-      escaped += "\\n";
-    } else {
-      if (first == '\\' || (quoted && first == '"')) escaped += '\\';
-      escaped += text.substr(0, length);
-    }
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+  for (const char letter : printable(text, "\n")) {
+    if (letter == '\n' || letter == '\\' || (quoted && letter == '"')) escaped += '\\';
+    escaped += letter == '\n' ? 'n' : letter;
   }
   return escaped;
 }

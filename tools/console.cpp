@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 
 namespace shardwire::tools {
 
@@ -15,19 +16,6 @@ void print(std::string_view text) {
 
 void complain(std::string_view message) {
   std::fputs(fmt::format("shardwire: {}\n", printable(message)).c_str(), stderr);
-}
-
-std::string printable(std::string_view text) {
-  std::string escaped;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (code < 0x20 || code == 0x7f) {
-      escaped += fmt::format("\\x{:02x}", code);
-    } else {
-      escaped += letter;
-    }
-  }
-  return escaped;
 }
 
 std::string counted(std::uint64_t count, std::string_view noun) {

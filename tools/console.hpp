@@ -13,8 +13,6 @@ void print(std::string_view text);
 /// Writes "shardwire: <message>" as a line of standard error.
 void complain(std::string_view message);
 
-/// Escapes control characters, so that a name from a file or a peer cannot drive the terminal.
-std::string printable(std::string_view text);
 /// "1 tensor", "2 tensors".
 std::string counted(std::uint64_t count, std::string_view noun);
 /// "850 us", "12.3 ms", "1.50 s".

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 #include "core/text.hpp"
 #include "endpoint/transports.hpp"
 #include "gpu/devices.hpp"

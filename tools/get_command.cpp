@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/printable.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "shardwire/client.hpp"

@@ -5,6 +5,7 @@
 #include <boost/json/serialize.hpp>
 #include <fmt/core.h>
 
+#include "core/printable.hpp"
 #include "core/text.hpp"
 #include "tools/console.hpp"
 
@@ -59,7 +60,8 @@ void Record::print() const {
 }
 
 std::string Record::encode(std::string_view text) {
-  return boost::json::serialize(boost::json::string_view(text));
+  const std::string valid = as_utf8(text);
+  return boost::json::serialize(boost::json::string_view(valid));
 }
 
 std::string Record::encode(double number) {

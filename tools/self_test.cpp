@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 #include "core/text.hpp"
 #include "gpu/devices.hpp"
 #include "tools/bench/measure.hpp"

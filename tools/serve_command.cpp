@@ -1,3 +1,4 @@
+#include "core/printable.hpp"
 #include "core/text.hpp"
 #include "shardwire/volume.hpp"
 #include "tools/checkpoint.hpp"

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "layout/selection.hpp"
@@ -81,7 +82,9 @@ class SurveyTables {
     if (rows.empty()) return {};
     const std::size_t hidden = rows.size() - std::min(rows.size(), most_rows_);
     rows.resize(rows.size() - hidden);
-    for (Cells& row : rows) std::ranges::transform(row, row.begin(), printable);
+    for (Cells& row : rows) {
+      for (std::string& cell : row) cell = printable(cell);
+    }
     rows.insert(rows.begin(), std::move(header));
     return format_table(rows, text_columns) + (hidden > 0 ? left_out(hidden, section) : "");
   }

@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "core/fail.hpp"
+#include "core/printable.hpp"
 #include "core/random.hpp"
 #include "shardwire/volume.hpp"
 #include "tools/bench/plain_streams.hpp"

@@ -52,6 +52,7 @@ TEST(Metrics, LabelValuesAreEscapedAndAlwaysUtf8) {
   const std::map<std::string, std::string> cases = {{"a\"b\\c\nd", R"(a\"b\\c\nd)"},
                                                     {"é€😀", "é€😀"},
                                                     {"\xff", R"(\\xff)"},
+                                                    {"\x1b[2J\r{a,b}", R"(\\x1b[2J\\x0d{a,b})"},
                                                     {"\xe2\x82", R"(\\xe2\\x82)"},
                                                     {"\xc0\xaf", R"(\\xc0\\xaf)"},
                                                     {"\xed\xa0\x80", R"(\\xed\\xa0\\x80)"}};

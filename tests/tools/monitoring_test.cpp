@@ -119,6 +119,30 @@ TEST(LargeListings, FitAScreenOrTwoUnlessAllIsAskedFor) {
   EXPECT_TRUE(exits_with(2, {"--show", "readers"}, run_command(ls + Arguments{"--show", "ranks"})));
 }
 
+TEST(OddKeys, AreListedAsPlainText) {
+  struct Spelling {
+    std::string key;
+    std::string in_table;
+    std::string from_json;
+  };
+  const std::vector<Spelling> spellings = {{"=a,\"{0}\"", "=a,\"{0}\"", "=a,\"{0}\""},
+                                           {"b\n\x1b[2J", R"(b\x0a\x1b[2J)", "b\n\x1b[2J"},
+                                           {"c\xc2\x9b", R"(c\xc2\x9b)", "c\xc2\x9b"},
+                                           {"d\xff", R"(d\xff)", R"(d\xff)"}};
+  const Registry registry;
+  Volume volume(registry.address());
+  for (const Spelling& each : spellings) volume.put_bytes(each.key, std::as_bytes(std::span("x")));
+
+  const Arguments ls = {"ls", "--registry", registry.address(), "--show", "keys"};
+  const std::string table = run_command(ls).out;
+  const std::vector<Fields> records = run_command(ls + Arguments{"--json"}).records();
+  ASSERT_THAT(records, SizeIs(spellings.size()));
+  for (std::size_t i = 0; i < spellings.size(); ++i) {
+    EXPECT_THAT(table, HasSubstr('\n' + spellings[i].in_table + ' '));
+    EXPECT_EQ(records[i].at("key"), spellings[i].from_json);
+  }
+}
+
 TEST(MetricsFiles, AreKeptFreshAndGoWithTheirCommand) {
   const ScratchFolder input;
   const ScratchFolder folder;

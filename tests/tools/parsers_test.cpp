@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
+#include "core/printable.hpp"
 #include "tests/support/errors.hpp"
 #include "tools/argument_values.hpp"
-#include "tools/console.hpp"
 #include "tools/model.hpp"
 #include "tools/pattern.hpp"
 #include "tools/record.hpp"
@@ -83,6 +83,10 @@ TEST(ArgumentValues, Lists) {
 
 TEST(Output, NamesStayPlainText) {
   EXPECT_EQ(printable("é\x1b[2J\n"), R"(é\x1b[2J\x0a)");
+  EXPECT_EQ(printable("\xc2\x9b|\x9b|\xe2\x80\xa8|\xe2\x81\xa9|\xe2\x82"),
+            R"(\xc2\x9b|\x9b|\xe2\x80\xa8|\xe2\x81\xa9|\xe2\x82)");
+  EXPECT_EQ(printable("={0}, \"中\" %s"), "={0}, \"中\" %s");
+  EXPECT_EQ(Record().add("key", "é\xff").text(), R"({"key":"é\\xff"})");
   EXPECT_EQ(Record().add("a\"", "x\n").add("b", Shape{1, -2}).add("c", true).add("d", 0.5).text(),
             R"({"a\"":"x\n","b":[1,-2],"c":true,"d":0.5})");
 }
