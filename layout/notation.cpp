@@ -1,13 +1,13 @@
 // Placements and layouts as text.
 
 #include <algorithm>
-#include <charconv>
 #include <initializer_list>
 #include <optional>
 
 #include <fmt/format.h>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "layout/mesh.hpp"
 
@@ -20,39 +20,32 @@ bool is_one_of(std::string_view word, Names names) {
   return std::ranges::find(names, word) != names.end();
 }
 
-/// Splits at each `separator` outside parentheses, and trims the pieces.
-std::vector<std::string_view> split(std::string_view text, char separator) {
+/// Splits at each comma outside parentheses.
+std::vector<std::string_view> split_placements(std::string_view text) {
   std::vector<std::string_view> pieces;
   std::size_t start = 0;
   std::int64_t depth = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '(') ++depth;
     if (text[i] == ')') --depth;
-    if (text[i] != separator || depth != 0) continue;
-    pieces.push_back(trim(text.substr(start, i - start)));
+    if (text[i] != ',' || depth != 0) continue;
+    pieces.push_back(text.substr(start, i - start));
     start = i + 1;
   }
-  pieces.push_back(trim(text.substr(start)));
+  pieces.push_back(text.substr(start));
   return pieces;
-}
-
-std::optional<std::int64_t> parse_integer(std::string_view text) {
-  std::int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc{} || end != text.end()) return std::nullopt;
-  return value;
 }
 
 /// Takes "2", or "NAME=2" for any of `names`.
 std::optional<std::int64_t> parse_argument(std::string_view text, Names names) {
-  const auto sides = split(text, '=');
+  const auto sides = split(text, "=");
   if (sides.size() > 2 || (sides.size() == 2 && !is_one_of(sides[0], names))) return std::nullopt;
-  return parse_integer(sides.back());
+  return to_number<std::int64_t>(sides.back());
 }
 
 std::optional<Placement> parse_call(std::string_view name, std::string_view argument_list) {
   if (is_one_of(name, {"r", "replicate"}) && argument_list.empty()) return Placement{};
-  const auto arguments = split(argument_list, ',');
+  const auto arguments = split(argument_list, ",");
   const auto dim = parse_argument(arguments[0], {"dim"});
   if (!dim) return std::nullopt;
   if (is_one_of(name, {"s", "shard"}) && arguments.size() == 1) {
@@ -103,21 +96,13 @@ std::string to_string(const Placement& placement) {
 namespace layout {
 
 MeshLayout MeshLayout::parse(std::string_view text) {
-  const auto refuse = [&] {
+  const auto halves = split(text, ":");
+  const std::optional<Shape> mesh = to_shape(halves.front());
+  if (halves.size() != 2 || !mesh) {
     invalid("cannot read the layout '{}'; write MESH:PLACEMENTS, as in 4:S(0) or 2x2:R,S(1)", text);
-  };
-  const auto halves = split(text, ':');
-  if (halves.size() != 2) refuse();
-  MeshLayout layout;
-  const std::string sizes = lowercase(halves[0]);
-  for (const std::string_view piece : split(sizes, 'x')) {
-    if (const auto size = parse_integer(piece)) {
-      layout.mesh.push_back(*size);
-    } else {
-      refuse();
-    }
   }
-  for (const std::string_view piece : split(halves[1], ',')) {
+  MeshLayout layout{.mesh = *mesh, .placements = {}};
+  for (const std::string_view piece : split_placements(unbracket(halves[1]))) {
     layout.placements.push_back(Placement::parse(piece));
   }
   static_cast<void>(layout.world_size());  // Refuses a mesh that does not fit the placements.

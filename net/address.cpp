@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <climits>
 #include <cstring>
 #include <fstream>
@@ -17,6 +16,7 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
+#include "core/parsing.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
 
@@ -76,13 +76,9 @@ HostPort HostPort::parse(std::string_view text) {
     invalid("a host cannot hold a space, a bracket or a control character, as in '{}'", text);
   }
 
-  HostPort address{.host = std::string(host)};
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data() + colon + 1, end, address.port);
-  if (parsed.ec != std::errc{} || parsed.ptr != end) {
-    invalid("the port in '{}' is not a number from 0 to 65535", text);
-  }
-  return address;
+  const auto port = to_number<std::uint16_t>(text.substr(colon + 1));
+  if (!port) invalid("the port in '{}' is not a number from 0 to 65535", text);
+  return {.host = std::string(host), .port = *port};
 }
 
 std::string HostPort::text() const {

@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 #include "core/tensor.hpp"
 #include "endpoint/transports.hpp"
 #include "net/address.hpp"
-#include "tools/tokens.hpp"
 #include "verbs/port_request.hpp"
 
 namespace shardwire::tools {
@@ -67,14 +67,10 @@ Seconds parse_seconds(std::string_view text) {
 }
 
 Shape parse_shape(std::string_view text) {
-  Shape shape;
-  for (const std::string_view piece : split(unbracket(text), "xX,")) {
-    const auto size = to_number<std::int64_t>(piece);
-    if (!size || *size < 0) invalid("expected sizes such as 2048x768, not '{}'", text);
-    shape.push_back(*size);
-  }
-  count_elements(shape);
-  return shape;
+  const std::optional<Shape> shape = to_shape(text);
+  if (!shape) invalid("expected sizes of plain digits, such as 2048x768, not '{}'", text);
+  count_elements(*shape);
+  return *shape;
 }
 
 SourceMemory parse_memory(std::string_view text) {

@@ -24,7 +24,7 @@ std::int64_t parse_index(std::string_view text);
 std::int64_t parse_count(std::string_view text);
 std::uint64_t parse_version(std::string_view text);
 Seconds parse_seconds(std::string_view text);
-/// "2048x768", or as Python prints a shape: "(2048, 768)".
+/// As `to_shape` reads it.
 Shape parse_shape(std::string_view text);
 SourceMemory parse_memory(std::string_view text);
 std::string parse_transport(std::string_view text);

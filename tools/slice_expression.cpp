@@ -1,7 +1,7 @@
 #include "tools/slice_expression.hpp"
 
 #include "core/fail.hpp"
-#include "tools/tokens.hpp"
+#include "core/parsing.hpp"
 
 namespace shardwire::tools {
 
@@ -16,8 +16,9 @@ SliceExpression::Term SliceExpression::parse_term(std::string_view text) {
   if (text.empty() || fields.size() > 3) {
     invalid("expected START:STOP, an index or '...' between commas, not '{}'", text);
   }
+  const Term term{.start = bound(0), .stop = bound(1), .is_index = fields.size() == 1};
   if (bound(2).value_or(1) != 1) invalid("'{}' has a step, and only a step of 1 is possible", text);
-  return {.start = bound(0), .stop = bound(1), .is_index = fields.size() == 1};
+  return term;
 }
 
 SliceExpression SliceExpression::parse(std::string_view text) {

@@ -31,7 +31,9 @@ TEST(DType, ReadsItsOwnNamesAndCommonOthers) {
     EXPECT_EQ(parse_dtype(to_string(dtype)), dtype);
     EXPECT_EQ(parse_dtype("torch." + std::string(to_string(dtype))), dtype);
   }
-  EXPECT_EQ(parse_dtype(" BF16 "), DType::BFloat16);
+  for (const char* text : {"bf16", " BF16 ", "torch.bfloat16"}) {
+    EXPECT_EQ(parse_dtype(text), DType::BFloat16) << text;
+  }
   EXPECT_EQ(parse_dtype("fp16"), DType::Float16);
   EXPECT_EQ(parse_dtype("F8_E4M3"), DType::Float8E4M3);
   EXPECT_EQ(parse_dtype("long"), DType::Int64);

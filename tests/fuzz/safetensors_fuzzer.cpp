@@ -2,10 +2,10 @@
 
 #include <set>
 
+#include "core/parsing.hpp"
 #include "core/tensor.hpp"
 #include "tests/fuzz/fuzzing.hpp"
 #include "tools/safetensors.hpp"
-#include "tools/tokens.hpp"
 
 namespace shardwire::fuzz {
 namespace {
@@ -49,7 +49,7 @@ void try_file(std::string_view file) {
 
 /// A line with the size of the data, so that it can be huge, and then the header.
 void try_header(std::string_view text) {
-  const auto data_bytes = tools::to_number<std::int64_t>(take_line(text));
+  const auto data_bytes = to_number<std::int64_t>(take_line(text));
   if (data_bytes && *data_bytes >= 0) check_header(text, *data_bytes);
 }
 

@@ -130,6 +130,10 @@ TEST(Notation, ReadsLayouts) {
   const MeshLayout layout = MeshLayout::parse(" 2 X 3 : _StridedShard(dim=0, sf=3), Shard(0) ");
   EXPECT_EQ(to_string(layout), "2x3:SS(0,3),S(0)");
   EXPECT_EQ(layout.world_size(), 6);
+  for (const char* text : {"(2, 3):(Replicate(), Shard(dim=1))", "2,3:[Replicate(), Shard(1)]"}) {
+    EXPECT_EQ(to_string(MeshLayout::parse(text)), "2x3:R,S(1)");
+  }
+  EXPECT_EQ(to_string(MeshLayout::parse("(4,):(Shard(dim=0),)")), "4:S(0)");
   const std::vector<std::pair<const char*, const char*>> mistakes = {
       {"S(0)", "MESH:PLACEMENTS"}, {"2x:R,R", "'2x:R,R'"},
       {"2:R:R", "'2:R:R'"},        {"2x2:S(0)", "2 dims, not 1"},

@@ -52,12 +52,13 @@ TEST(SliceExpression, RefusesBadSyntax) {
 }
 
 TEST(ArgumentValues, Shapes) {
-  for (const char* text : {"2048x768", "2048X768", "2048 x 768", "2048,768", "(2048, 768)"}) {
+  for (const char* text : {"2048x768", "2048X768", "2048 x 768", "2048,768", "(2048, 768)",
+                           "[2048, 768]", "torch.Size([2048, 768])"}) {
     EXPECT_EQ(parse_shape(text), (Shape{2048, 768})) << text;
   }
   EXPECT_EQ(parse_shape("0x10"), (Shape{0, 10}));
   EXPECT_EQ(parse_shape("(5,)"), Shape{5});
-  for (const char* text : {"", "4x", "x4", "4x-1", "4.0", "4*4"}) {
+  for (const char* text : {"", "4x", "x4", "4x-1", "4.0", "4*4", "2,048", "50,257x768"}) {
     EXPECT_TRUE(fails_with(kInvalid, {"2048x768"}, [&] { parse_shape(text); })) << text;
   }
   EXPECT_TRUE(fails_with(kInvalid, {"overflows"}, [] { parse_shape("4294967296x4294967296"); }));

@@ -8,11 +8,11 @@
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "tools/argument_values.hpp"
 #include "tools/model.hpp"
 #include "tools/synthetic_cluster.hpp"
-#include "tools/tokens.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

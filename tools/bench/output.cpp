@@ -6,9 +6,9 @@
 
 #include <fmt/core.h>
 
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "tools/console.hpp"
-#include "tools/tokens.hpp"
 
 namespace shardwire::tools::bench {
 namespace {
