@@ -1,7 +1,8 @@
 find_package(CLI11 CONFIG REQUIRED)
 
 shardwire_module(tools
-  SOURCES argument_values.cpp bench_command.cpp checkpoint.cpp child_process.cpp command_line.cpp
+  SOURCES argument_values.cpp bench_command.cpp checkpoint.cpp checkpoint_files.cpp
+          child_process.cpp command_line.cpp
           console.cpp demo_command.cpp doctor_command.cpp get_command.cpp input_file.cpp
           list_command.cpp metrics_file.cpp model.cpp output_file.cpp pattern.cpp plan_command.cpp
           progress_bar.cpp record.cpp registry_command.cpp reshard.cpp run.cpp safetensors.cpp

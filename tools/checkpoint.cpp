@@ -13,6 +13,7 @@
 #include "layout/host_copy.hpp"
 #include "layout/planner.hpp"
 #include "layout/run_cursor.hpp"
+#include "tools/checkpoint_files.hpp"
 #include "tools/safetensors.hpp"
 #include "tools/signals.hpp"
 
@@ -21,28 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Tensors = std::map<std::string, Checkpoint::Stored>;
-
-fs::path find_in_folder(const fs::path& folder) {
-  std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    std::string name = entry.path().filename();
-    if (!name.starts_with('.')) names.push_back(std::move(name));
-  }
-  std::ranges::sort(names);
-
-  for (const std::string suffix : {".safetensors.index.json", ".safetensors"}) {
-    if (std::ranges::binary_search(names, "model" + suffix)) return folder / ("model" + suffix);
-    std::vector<std::string> found = names;
-    std::erase_if(found, [&](const std::string& name) { return !name.ends_with(suffix); });
-    // One file of a numbered set would be served as if it were the whole model.
-    if (found.size() == 1 && found[0].find("-of-0") == std::string::npos) return folder / found[0];
-    if (!found.empty()) {
-      invalid("{} has {} but no model.safetensors.index.json; name the index or the file to serve",
-              folder.string(), join(found, ", ", 3));
-    }
-  }
-  invalid("{} has no safetensors file and no index", folder.string());
-}
 
 Tensors open_file(const fs::path& path) {
   const auto file = std::make_shared<const InputFile>(path);
@@ -127,10 +106,16 @@ void read_copy(const InputFile& file, const StridedCopy& copy, std::byte* destin
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& path) {
-  std::error_code reported_on_opening;
-  const fs::path file = fs::is_directory(path, reported_on_opening) ? find_in_folder(path) : path;
-  tensors_ = lowercase(file.extension().string()) == ".json" ? open_indexed(file) : open_file(file);
-  if (tensors_.empty()) invalid("{} has no tensors", file.string());
+  for (const fs::path& file : find_checkpoint_files(path)) {
+    const bool is_index = lowercase(file.extension().string()) == ".json";
+    Tensors added = is_index ? open_indexed(file) : open_file(file);
+    tensors_.merge(added);
+    if (!added.empty()) {
+      invalid("'{}' is in {} and in an earlier file, and no index says which to serve",
+              added.begin()->first, file.string());
+    }
+  }
+  if (tensors_.empty()) invalid("{} has no tensors", path.string());
 }
 
 Model Checkpoint::model() const {

@@ -20,7 +20,7 @@ class Checkpoint {
     std::int64_t offset = 0;  ///< From the start of the file.
   };
 
-  /// `path` is a safetensors file, an index of several, or a folder with either.
+  /// `path` is anything that `find_checkpoint_files` takes.
   explicit Checkpoint(const std::filesystem::path& path);
 
   /// In the order of their names.

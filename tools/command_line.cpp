@@ -93,7 +93,7 @@ void describe(CLI::App& app, RegistryCommand& command) {
 
 void describe(CLI::App& app, ServeCommand& command) {
   add(app, "CHECKPOINT", "PATH", command.checkpoint, parse_text,
-      "A safetensors file, an index, or a folder with either")
+      "A safetensors file, an index, or a model's folder")
       ->required();
   add(app, "--name", "NAME", command.name, parse_text, "Tensors become NAME/KEY")->required();
   add_registry(app, command.registry);

@@ -8,6 +8,7 @@
 #include <boost/json/value.hpp>
 
 #include "core/checked.hpp"
+#include "core/printable.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "tools/record.hpp"
@@ -44,9 +45,11 @@ json::object parse_object(std::string_view text, std::string_view what) {
   const std::size_t parsed = parser.write(text, error);
   if (!error) parser.finish(error);
   if (error) {
-    const std::string_view before = text.substr(0, parsed);
-    invalid("the {} is not valid JSON: {} near line {}, byte {}", what, error.message(),
-            std::ranges::count(before, '\n') + 1, parsed);
+    constexpr std::size_t kBytesShown = 16;
+    const std::string_view rest = text.substr(parsed, kBytesShown);
+    invalid("the {} is not valid JSON in UTF-8: {} in line {}, at {}", what, error.message(),
+            std::ranges::count(text.substr(0, parsed), '\n') + 1,
+            rest.empty() ? "its end" : fmt::format("byte {}, '{}'", parsed, printable(rest)));
   }
   json::value value = parser.release();
   if (!value.is_object()) invalid("the {} is not a JSON object", what);
@@ -133,6 +136,7 @@ std::int64_t header_length(std::string_view start, std::int64_t file_size) {
   }
   if (length > kMaxHeaderBytes) {
     if (start.starts_with("version ")) invalid("this is a Git LFS pointer; run `git lfs pull`");
+    if (start.starts_with("GGUF")) invalid("this is a GGUF file; convert it to safetensors");
     if (start.starts_with("PK\3\4")) {
       invalid("this is a zip archive, such as torch.save writes; convert it to safetensors");
     }

@@ -92,7 +92,8 @@ TEST(Checkpoint, RefusesALyingIndex) {
       {R"({"weight_map": {"z": "one.safetensors\u0000x"}})", "holds a NUL for 'z'"},
       {R"({"weight_map": {}})", "has no tensors"},
       {R"({"weight_map": []})", "weight_map"},
-      {"{\n\"weight_map\": {,}}", "line 2"},
+      {"{\n\"weight_map\": {,}}", "line 2, at byte 17, ',}}'"},
+      {"", "at its end"},
       {std::string("\xff\xfe{\0}\0", 6), "UTF-16"}};
   for (const auto& [index, words] : cases) {
     write_file(folder / "model.safetensors.index.json", index);
@@ -106,10 +107,46 @@ TEST(Checkpoint, DoesNotGuessWhichFileIsTheModel) {
   EXPECT_TRUE(refused(folder / "absent", "No such file", ErrorCode::System));
   ASSERT_EQ(::mkfifo((folder / "pipe").c_str(), 0600), 0);
   EXPECT_TRUE(refused(folder / "pipe", "not a regular file"));
-  for (const char* name : {"m-00001-of-00002.safetensors", "m-00002-of-00002.safetensors"}) {
+  write_file(folder / "unet/model.safetensors", encode_safetensors(awkward_model()));
+  EXPECT_TRUE(refused(folder.path(), "name a folder in it, of unet"));
+  write_file(folder / "pytorch_model.bin", "PK");
+  EXPECT_TRUE(refused(folder.path(), "convert pytorch_model.bin"));
+  for (const char* name : {"a.safetensors", "b.safetensors"}) {
     write_file(folder / name, encode_safetensors(awkward_model()));
-    EXPECT_TRUE(refused(folder.path(), "no model.safetensors.index.json"));
   }
+  EXPECT_TRUE(refused(folder.path(), "no model.safetensors.index.json"));
+}
+
+TEST(Checkpoint, TakesNumberedFilesWithNoIndexOnlyAsAWholeSet) {
+  const ScratchFolder folder;
+  const auto write = [&](const std::string& numbers, const std::string& key) {
+    write_file(folder / fmt::format("m-{}.safetensors", numbers),
+               encode_safetensors({{key, {"U8", {1}, key}}}));
+  };
+  write("00002-of-00002", "b");
+  EXPECT_TRUE(refused(folder.path(), "no m-00001-of-00002.safetensors"));
+  write("00001-of-00002", "b");
+  EXPECT_TRUE(refused(folder.path(), "'b' is in"));
+  write("00001-of-00002", "a");
+  EXPECT_EQ(load(tools::Checkpoint(folder.path())), (Contents{{"a", "a"}, {"b", "b"}}));
+  write("00003-of-00003", "c");
+  EXPECT_TRUE(refused(folder.path(), "no model.safetensors.index.json"));
+}
+
+TEST(Checkpoint, FindsTheSnapshotInAModelsCacheFolder) {
+  const ScratchFolder folder;
+  const auto download = [&](const std::string& revision) {
+    write_file(folder / ("blobs/" + revision), encode_safetensors({{"w", {"U8", {1}, revision}}}));
+    const fs::path snapshot = folder / ("snapshots/" + revision);
+    fs::create_directories(snapshot);
+    fs::create_symlink("../../blobs/" + revision, snapshot / "model.safetensors");
+  };
+  download("1");
+  EXPECT_EQ(load(tools::Checkpoint(folder.path())).at("w"), "1");
+  download("2");
+  EXPECT_TRUE(refused(folder.path(), "1, 2, and refs/main names none"));
+  write_file(folder / "refs/main", "2\n");
+  EXPECT_EQ(load(tools::Checkpoint(folder.path())).at("w"), "2");
 }
 
 TEST(Checkpoint, RefusesAFileCutAtAnyLength) {
@@ -158,6 +195,8 @@ TEST(Checkpoint, NamesWhatItCannotRead) {
   const ScratchFolder folder;
   const Contents cases = {{"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
                           {"PK\3\4 and more", "torch.save"},
+                          {"GGUF\3 and more", "GGUF"},
+                          {with_length("{\"a\xff\": 1}"), R"(\xff)"},
                           {std::string(16, '\xff'), "not a safetensors file"}};
   for (const auto& [contents, words] : cases) {
     write_file(folder / "file", contents);
