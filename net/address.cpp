@@ -119,8 +119,13 @@ std::vector<SocketAddress> resolve(const HostPort& address) {
   const int status =
       ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first);
   if (status != 0) {
-    fail(ErrorCode::PeerLost, "cannot resolve the host '{}': {}", address.host,
-         ::gai_strerror(status));
+    // Peers pass a link-local address on with the name of their own interface.
+    const bool scoped = address.host.find('%') != std::string::npos;
+    fail(ErrorCode::PeerLost, "cannot resolve the host '{}': {}{}", address.host,
+         ::gai_strerror(status),
+         scoped
+             ? "; a link-local address works only if every host has that interface, so use another"
+             : "");
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> list(first, ::freeaddrinfo);
   std::vector<SocketAddress> addresses;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "net/listening.hpp"
 #include "net/socket.hpp"
 
 namespace shardwire::net {
@@ -40,7 +41,7 @@ ListenerLimits within_descriptors(ListenerLimits limits) {
 std::shared_ptr<Listener> Listener::start(const Network& network, const HostPort& address,
                                           SessionFactory sessions) {
   try {
-    return start(network, resolve(address).front(), std::move(sessions));
+    return start(network, resolve_for_listening(address), std::move(sessions));
   } catch (const Error& error) {
     throw in_context(address.text(), error);
   }
@@ -48,13 +49,7 @@ std::shared_ptr<Listener> Listener::start(const Network& network, const HostPort
 
 std::shared_ptr<Listener> Listener::start(const Network& network, const SocketAddress& address,
                                           SessionFactory sessions, ListenerLimits limits) {
-  FileDescriptor socket = open_socket(address);
-  const int on = 1;
-  if (!socket || ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      ::bind(socket.get(), address.get(), address.length) != 0 ||
-      ::listen(socket.get(), SOMAXCONN) != 0) {
-    fail_system("listen");
-  }
+  FileDescriptor socket = open_listening_socket(address);
   auto listener =
       std::make_shared<Listener>(network, std::move(socket), std::move(sessions), limits);
   const std::lock_guard lock(listener->mutex_);

@@ -33,6 +33,11 @@ TEST(Address, ParsesNamesAndBothFamilies) {
   }
 }
 
+TEST(Address, ALinkLocalOneThatDoesNotResolveSaysWhy) {
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"fe80::1%absent0", "link-local"},
+                         [] { resolve(HostPort::parse("[fe80::1%absent0]:7")); }));
+}
+
 TEST(Token, ComesFromTheArgumentTheEnvironmentOrAPrivateFile) {
   const auto folder = std::filesystem::temp_directory_path() / fmt::format("token-{}", random_id());
   ::setenv("XDG_CONFIG_HOME", folder.c_str(), 1);

@@ -5,8 +5,8 @@ target_compile_definitions(command_testing PRIVATE
 add_dependencies(command_testing shardwire_command)
 
 shardwire_test(tools
-  SOURCES checkpoint_test.cpp parsers_test.cpp serve_and_get_test.cpp standalone_test.cpp
-          monitoring_test.cpp
+  SOURCES addresses_test.cpp checkpoint_test.cpp monitoring_test.cpp parsers_test.cpp
+          serve_and_get_test.cpp standalone_test.cpp
   USES shardwire_tools command_testing registry_rig)
 shardwire_test(tools_rdma SOURCES rdma_test.cpp USES command_testing LABELS softroce)
 if(TARGET cuda_double)

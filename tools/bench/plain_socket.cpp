@@ -8,6 +8,7 @@
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
+#include "net/listening.hpp"
 #include "net/socket.hpp"
 #include "tools/signals.hpp"
 
@@ -126,14 +127,10 @@ std::string PlainSocket::local_host() const {
 }
 
 PlainListener::PlainListener(const net::HostPort& address) {
-  const net::SocketAddress resolved = net::resolve(address).front();
-  socket_ = net::open_socket(resolved);
-  const int on = 1;
-  if (!socket_ || ::setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-      ::bind(socket_.get(), resolved.get(), resolved.length) != 0 ||
-      ::listen(socket_.get(), SOMAXCONN) != 0) {
-    const int number = errno;
-    fail_system("listen on " + address.text(), number);
+  try {
+    socket_ = net::open_listening_socket(net::resolve_for_listening(address));
+  } catch (const Error& error) {
+    throw in_context(address.text(), error);
   }
 }
 
