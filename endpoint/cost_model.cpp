@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/checked.hpp"
+#include "endpoint/job_size.hpp"
 #include "endpoint/reports.hpp"
 #include "layout/copies.hpp"
 
@@ -92,6 +93,10 @@ Route choose_route(const StridedCopy& copy, const LinkModel& link, Method wanted
 
 Traffic estimate_traffic(std::span<const StridedCopy> copies, const LinkModel& link,
                          Method wanted) {
+  std::int64_t batch_bytes = 0;
+  for (const StridedCopy& copy : copies)
+    batch_bytes = checked_add(batch_bytes, layout::total_bytes(copy));
+  PieceCounter unslotted(link, batch_bytes);
   Traffic total;
   std::int64_t slotted_bytes = 0;
   std::int64_t slot_ends = 0;
@@ -102,9 +107,11 @@ Traffic estimate_traffic(std::span<const StridedCopy> copies, const LinkModel& l
                 : owner_slot                 ? pack_load(copy, link, route.staged)
                                              : direct_load(copy, link);
     if (link.operation_cost == 0) load.operations = 1;
-    const std::int64_t job_bytes = owner_slot || route.staged ? kSlotBytes : link.job_bytes;
-    load.operations = std::max(load.operations, divide_up(load.bytes, job_bytes));
-    if (owner_slot || route.staged) slotted_bytes += load.bytes;
+    const bool slotted = owner_slot || route.staged;
+    const std::int64_t pieces =
+        slotted ? divide_up(load.bytes, kSlotBytes) : unslotted.cut(load.bytes);
+    load.operations = std::max(load.operations, pieces);
+    if (slotted) slotted_bytes += load.bytes;
     slot_ends = std::max<std::int64_t>(slot_ends, (owner_slot ? 1 : 0) + (route.staged ? 1 : 0));
     accumulate(total, {.method = std::string(to_string(route.method)),
                        .useful_bytes = static_cast<std::uint64_t>(layout::total_bytes(copy)),

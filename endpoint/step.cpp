@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "endpoint/job_size.hpp"
 #include "gpu/copy.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
@@ -30,12 +31,6 @@ StridedCopy into_slot(const Step::Piece& piece) {
   }
   return {piece.copy.source_offset, piece.slot_offset,
           layout::extent(piece.copy, Side::Source).size()};
-}
-
-/// Each job costs a switch of threads, so small ones grow while there are enough for the window.
-std::int64_t job_bytes(const transport::LinkModel& link, std::int64_t bytes_left) {
-  constexpr std::int64_t kLargestGrown = 4 * kMiB;
-  return std::max(link.job_bytes, std::min(bytes_left / link.window, kLargestGrown));
 }
 
 }  // namespace
@@ -104,13 +99,13 @@ const Batch::Bound* StepCutter::upcoming() const {
 Step StepCutter::next() {
   const Batch::Bound& first = *upcoming();
   const bool spans = first.route.method == Method::Span;
-  const std::int64_t capacity = first.route.staged || uses_owner_slot(first)
-                                    ? kSlotBytes
-                                    : job_bytes(*first.model, batch_->useful_bytes() - cut_bytes_);
+  const std::int64_t capacity =
+      first.route.staged || uses_owner_slot(first)
+          ? kSlotBytes
+          : job_capacity(*first.model, batch_->useful_bytes() - cut_bytes_);
   Step step;
-  // Filling the last eighth would only cut runs into crumbs.
   while (step.pieces.size() < first.model->job_segments &&
-         step.wire_bytes <= capacity - (capacity / 8)) {
+         !is_nearly_full(step.wire_bytes, capacity)) {
     const Batch::Bound* bound = upcoming();
     if (bound == nullptr || !same_way(*bound, first)) break;
     if (!cursor_) cursor_.emplace(batch_->items()[bound->item].copy);

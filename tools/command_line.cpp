@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "core/fail.hpp"
+#include "core/text.hpp"
 #include "registry/directory.hpp"
 #include "tools/argument_values.hpp"
 #include "tools/bench/cases.hpp"
@@ -201,11 +202,25 @@ void check_rank(std::int64_t rank, const layout::MeshLayout& mesh) {
   }
 }
 
+/// A model's tensors differ in their dims, but with one shape such a placement is a slip.
+void check_dims(std::string_view option, const layout::MeshLayout& mesh, const Shape& shape) {
+  if (mesh.slice(0, shape.size()).placements != mesh.placements) {
+    invalid("{}: the layout {} names a dim that the shape {} lacks", option, to_string(mesh),
+            format_shape(shape));
+  }
+}
+
+void check_reshard(const Reshard& reshard) {
+  check_dims("--from", reshard.from, reshard.shape);
+  check_dims("--to", reshard.to, reshard.shape);
+  check_rank(reshard.rank, reshard.to);
+}
+
 /// What no single option can check.
 template <class Command>
 void check(const Command& command) {
   if constexpr (requires { command.reshard; }) {
-    check_rank(command.reshard.rank, command.reshard.to);
+    check_reshard(command.reshard);
   } else if constexpr (requires { command.layout; }) {
     if (const std::optional<layout::MeshLayout> mesh = command.layout) {
       check_rank(command.rank, *mesh);
@@ -220,9 +235,7 @@ void check(const BenchCommand& command) {
   if (command.memory != SourceMemory::Cuda && (command.gpu != 0 || command.volume_gpu)) {
     invalid("--gpu and --volume-gpu need --memory cuda");
   }
-  for (const bench::Case& chosen : bench::choose_cases(command)) {
-    check_rank(chosen.reshard.rank, chosen.reshard.to);
-  }
+  for (const bench::Case& chosen : bench::choose_cases(command)) check_reshard(chosen.reshard);
 }
 
 template <class Command>

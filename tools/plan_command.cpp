@@ -13,6 +13,7 @@ const transport::LinkModel& link_model(const std::string& name) {
   if (name == "local") return transport::kMappedLink;
   if (name == "verbs") return transport::kVerbsLink;
   if (name == "tcp") return transport::kTcpLink;
+  if (name == "ucx") return transport::kUcxLink;
   fail(ErrorCode::Unsupported, "there is no cost model for the transport {}", name);
 }
 

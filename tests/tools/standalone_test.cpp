@@ -83,6 +83,7 @@ TEST(Usage, MistakesExitWithTwo) {
       {get + Arguments{"--timeout", "-1"}, "--timeout"},
       {plan + Arguments{"--to", "2x2:S(0)"}, "--to"},
       {plan + Arguments{"--to", "2:R", "--rank", "2"}, "ranks 0 to 1"},
+      {plan + Arguments{"--to", "2:S(2)"}, "--to: the layout 2:S(2) names a dim"},
       {plan + Arguments{"--to", "2:R", "--dtype", "f17"}, "--dtype"},
       {columns("bench", {"--iterations", "0"}), "--iterations"},
       {{"bench", "--shape", "4x4", "--from", "1:R"}, "--to"},
@@ -126,6 +127,9 @@ TEST(Plan, CountsTheTrafficOfEachMethod) {
   EXPECT_GT(std::stod(plan("span").at("wire_bytes")), 3 * std::stod(kUsefulBytes));
   EXPECT_EQ(plan("pack").at("wire_bytes"), kUsefulBytes);
   EXPECT_NE(plan("auto").at("method"), "direct");
+  const Fields ucx =
+      run_command(columns("plan", {"--transport", "ucx", "--method", "direct", "--json"})).record();
+  EXPECT_EQ(ucx.at("operations"), "768");
 }
 
 TEST(Plan, ListsOnlyTheSourcesThatItNeeds) {
@@ -154,6 +158,17 @@ TEST(Bench, MovesWhatPlanForetells) {
           std::stod(kUsefulBytes) / std::stod(measured.at("transfer_seconds")) / 1e9;
       EXPECT_NEAR(std::stod(measured.at("gb_per_s")), rate, rate / 1000);
     }
+  }
+}
+
+TEST(Plan, CountsJobsAsTheyGrowAndStraddleTensors) {
+  for (const Arguments& size :
+       {Arguments{"--shape", "5120x8192"}, Arguments{"--shape", "1024x768", "--tensors", "28"}}) {
+    const Arguments flags = size + Arguments{"--from", "1:R", "--to", "1:R", "--json"};
+    const Arguments bench = {"bench", "--iterations", "1", "--no-ceiling"};
+    EXPECT_EQ(run_command(Arguments{"plan"} + flags).record().at("operations"),
+              run_command(bench + flags).record().at("operations"))
+        << size[1];
   }
 }
 
