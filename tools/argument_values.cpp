@@ -17,6 +17,11 @@ std::string parse_text(std::string_view text) {
   return std::string(text);
 }
 
+std::string parse_output(std::string_view text) {
+  if (text == "-") invalid("standard output carries the report; give a file or a named pipe");
+  return parse_text(text);
+}
+
 std::vector<std::string> parse_list(std::string_view text) {
   std::vector<std::string> items;
   for (const std::string_view item : split(text, ",")) {

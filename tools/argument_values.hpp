@@ -12,6 +12,8 @@ namespace shardwire::tools {
 
 /// Any text but the empty one, which is what an unset shell variable gives.
 std::string parse_text(std::string_view text);
+/// A file to write.
+std::string parse_output(std::string_view text);
 /// "a,b".
 std::vector<std::string> parse_list(std::string_view text);
 /// HOST:PORT. The host is not looked up.

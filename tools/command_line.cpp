@@ -50,7 +50,7 @@ void add_transport(CLI::App& app, TransportOptions& options) {
   add(app, "--transport", "T,...", options.transports, parse_transports,
       fmt::format("Use only these: {}", known_transports()));
   add(app, "--devices", "D,...", options.devices, parse_devices,
-      "RDMA devices, as NAME[:PORT[:GID_INDEX]] (default: all)");
+      "RDMA devices, as NAME[:PORT[:GID_INDEX]] (default: every active port)");
 }
 
 void add_method(CLI::App& app, Method& method) {
@@ -127,7 +127,7 @@ void describe(CLI::App& app, GetCommand& command) {
       "Wait for NAME to become readable, and finish within this time");
   app.add_flag_callback(
       "--verify", [&command] { command.verify = true; }, "Compare with the owners' digests");
-  add(app, "-o,--output", "FILE", command.output, parse_text, "The safetensors file to write")
+  add(app, "-o,--output", "FILE", command.output, parse_output, "The safetensors file to write")
       ->required();
 }
 
@@ -258,7 +258,8 @@ Action parse_command_line(int argc, const char* const* argv) {
   CLI::App app("Moves slices of sharded tensors between processes.", "shardwire");
   app.footer(
       "A LAYOUT is MESH:PLACEMENTS, as in '4:S(0)' or '2x2:SS(0,2),S(0)'.\n"
-      "Peers share a token: SHARDWIRE_TOKEN, or else the user's token file.");
+      "A HOST is a name or an address, with IPv6 in brackets: '[::1]:7400'.\n"
+      "Peers share a token: SHARDWIRE_TOKEN, or else ~/.config/shardwire/token.");
   app.get_formatter()->column_width(32);
   app.set_version_flag("--version", "shardwire " SHARDWIRE_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);

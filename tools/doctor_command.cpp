@@ -66,7 +66,7 @@ Finding examine(const std::string& transport, const std::vector<std::string>& de
 
 void show(const Finding& finding, bool json) {
   if (json) {
-    Record()
+    Record::of_type("transport")
         .add("transport", finding.transport)
         .add("works", finding.works)
         .add("detail", finding.detail)
@@ -112,11 +112,11 @@ void show_gpus(const std::vector<std::string>& devices, bool json) {
     const std::string local = try_gpu("local", facts.device);
     const std::string tcp = try_gpu("tcp", facts.device);
     if (json) {
-      Record()
+      Record::of_type("gpu")
           .add("gpu", device)
           .add("name", facts.name)
           .add("gpu_direct", direct)
-          .add("path", path)
+          .add("verbs_path", path)
           .add("local_path", local)
           .add("tcp_path", tcp)
           .print();
@@ -132,8 +132,8 @@ void show_memlock(bool json) {
   if (::getrlimit(RLIMIT_MEMLOCK, &limit) != 0) fail_system("read the locked-memory limit");
   const bool unlimited = limit.rlim_cur == RLIM_INFINITY;
   if (json) {
-    const std::int64_t bytes = unlimited ? -1 : static_cast<std::int64_t>(limit.rlim_cur);
-    Record().add("memlock_bytes", bytes).print();
+    const auto bytes = unlimited ? std::nullopt : std::optional(limit.rlim_cur);
+    Record::of_type("memlock").add("memlock_bytes", bytes).print();
   } else if (unlimited) {
     print("memlock  unlimited\n");
   } else {
@@ -151,7 +151,7 @@ void show_release(bool json) {
   const std::string kernel =
       fmt::format("{} {} {}", system.sysname, system.release, system.machine);
   if (json) {
-    Record().add("release", SHARDWIRE_VERSION).add("system", kernel).print();
+    Record::of_type("release").add("release", SHARDWIRE_VERSION).add("system", kernel).print();
   } else {
     print(fmt::format("release  {} on {}\n", SHARDWIRE_VERSION, printable(kernel)));
   }

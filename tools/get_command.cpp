@@ -109,6 +109,7 @@ void summarise(const GetCommand& command, const Download& download, const Report
     Record()
         .add_traffic(report)
         .add("version", report.version)
+        .add("failovers", report.failovers)
         .add("tensors", download.parts.size())
         .add("whole_bytes", download.whole_bytes)
         .add("plan_seconds", report.plan_time.count())

@@ -14,6 +14,9 @@ namespace shardwire::tools {
 /// A JSON object being written, with its fields in the order they were added.
 class Record {
  public:
+  /// For a command whose lines are of several kinds.
+  static Record of_type(std::string_view type) { return Record().add("type", type); }
+
   template <class Value>
   Record& add(std::string_view name, const Value& value) {
     fields_.emplace_back(name, encode(value));

@@ -16,7 +16,8 @@ constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
 
 void show_warnings() {
-  if (std::getenv("SHARDWIRE_LOG") != nullptr) return;
+  const char* setting = std::getenv("SHARDWIRE_LOG");
+  if (setting != nullptr && *setting != '\0') return;
   set_log_handler([](LogLevel level, std::string_view message) {
     if (level == LogLevel::Warning) complain(fmt::format("warning: {}", message));
   });

@@ -70,8 +70,8 @@ void print_trial(const TestedPath& path, Method method, std::string_view result,
                  const std::string& detail, bool json) {
   const std::string& transport = path.transport.transports.front();
   if (json) {
-    Record()
-        .add("self_test", result)
+    Record::of_type("self_test")
+        .add("result", result)
         .add("transport", transport)
         .add("devices", path.transport.devices)
         .add("memory", path.memory_name())

@@ -6,19 +6,15 @@
 namespace shardwire::tools {
 namespace {
 
-Record record_of_type(std::string_view type) {
-  return Record().add("type", type);
-}
-
 void print_key(const KeyInfo& info) {
   std::vector<Record> shards;
   for (const ShardInfo& shard : info.shards) {
     shards.emplace_back()
         .add("volume", shard.volume)
         .add("slice", shard.slice)
-        .add("shape", shard.local_shape);
+        .add("local_shape", shard.local_shape);
   }
-  Record()
+  Record::of_type("key")
       .add("key", info.key)
       .add("kind", info.kind == ValueKind::Bytes ? "bytes" : "tensor")
       .add("dtype", to_string(info.dtype))
@@ -27,7 +23,6 @@ void print_key(const KeyInfo& info) {
       .add("readable", info.missing.empty())
       .add("missing", info.missing)
       .add("shards", shards)
-      .add("type", "key")
       .print();
 }
 
@@ -39,7 +34,7 @@ void print_run(const ModelInfo& model, const RunInfo& run) {
         .add("volume", rank.volume)
         .add("versions", rank.versions);
   }
-  record_of_type("run")
+  Record::of_type("run")
       .add("model", model.name)
       .add("id", run.id)
       .add("name", run.name)
@@ -51,7 +46,7 @@ void print_run(const ModelInfo& model, const RunInfo& run) {
       .add("ranks", ranks)
       .print();
   for (const VersionInfo& version : run.versions) {
-    record_of_type("version")
+    Record::of_type("version")
         .add("model", model.name)
         .add("run", run.id)
         .add("version", version.version)
@@ -69,7 +64,7 @@ void print_gaps(const std::vector<Gap>& gaps, std::string_view model, std::strin
     for (const Slice& region : gap.regions) {
       regions.emplace_back().add("offsets", region.offsets).add("shape", region.shape);
     }
-    record_of_type("gap")
+    Record::of_type("gap")
         .add("model", model)
         .add("run", run)
         .add("key", gap.key)
@@ -82,7 +77,7 @@ void print_gaps(const std::vector<Gap>& gaps, std::string_view model, std::strin
 }
 
 void print_reader(const ReaderInfo& reader) {
-  record_of_type("reader")
+  Record::of_type("reader")
       .add("model", reader.model)
       .add("id", reader.id)
       .add("connected", reader.connected)
@@ -97,7 +92,7 @@ void print_reader(const ReaderInfo& reader) {
 }
 
 void print_volume(const VolumeInfo& volume) {
-  record_of_type("volume")
+  Record::of_type("volume")
       .add("id", volume.id)
       .add("address", volume.address)
       .add("host", volume.host)

@@ -132,7 +132,7 @@ TEST_F(OverRdma, TheSelfTestPassesWithEveryMethod) {
   const auto lines =
       run_command(Arguments{"doctor", "--self-test", "--json"} + verbs_on("rxe0")).records();
   const auto passed = std::ranges::count_if(lines, [](const Fields& line) {
-    return line.contains("self_test") && line.at("self_test") == "passed";
+    return line.at("type") == "self_test" && line.at("result") == "passed";
   });
   EXPECT_GE(passed, 8);
 }

@@ -64,6 +64,7 @@ TEST_F(ServeAndGet, ReshardsRowsIntoColumns) {
       EXPECT_EQ(report.at("method"), "direct");
       EXPECT_EQ(report.at("wire_bytes"), report.at("useful_bytes"));
       EXPECT_EQ(report.at("version"), "7");
+      EXPECT_EQ(report.at("failovers"), "0");
     }
   }
   EXPECT_THAT(output.names(), ElementsAre("out.safetensors"));
@@ -156,6 +157,7 @@ TEST_F(ServeAndGet, AModelIsReadableOnceEveryRankIsUp) {
   EXPECT_EQ(listed.at("shape"), "[37,50]");
   EXPECT_EQ(listed.at("readable"), "true");
   EXPECT_THAT(listed.at("shards"), HasSubstr(last_volume));
+  EXPECT_THAT(listed.at("shards"), HasSubstr(R"("local_shape":[18,50])"));
 }
 
 TEST_F(ServeAndGet, AFailedGetLeavesTheOldFileAndNoOther) {

@@ -75,6 +75,7 @@ TEST(Usage, MistakesExitWithTwo) {
       {get + Arguments{"--devices", "mlx5_0,mlx5_1:first"}, "--devices"},
       {columns("bench", {"--volume-devices", "mlx5_0:sl=16"}), "--volume-devices"},
       {get + Arguments{"--slice", ":", "--layout", "2:R"}, "excludes"},
+      {{"get", "m", "--registry", "127.0.0.1:0", "-o", "-"}, "standard output"},
       {get + Arguments{"--rank", "1"}, "--layout"},
       {get + Arguments{"--layout", "2:R", "--rank", "2"}, "ranks 0 to 1"},
       {get + Arguments{"--slice", "::2"}, "step"},
@@ -352,9 +353,9 @@ TEST(Doctor, TriesEveryTransport) {
 std::map<std::string, std::string> self_test_results(const CommandResult& result) {
   std::map<std::string, std::string> results;
   for (const Fields& line : result.records()) {
-    if (!line.contains("self_test")) continue;
+    if (line.at("type") != "self_test") continue;
     results[line.at("transport") + ' ' + line.at("memory") + ' ' + line.at("method")] =
-        line.at("self_test");
+        line.at("result");
   }
   return results;
 }
