@@ -5,6 +5,7 @@
 #include "tools/bench/remote.hpp"
 #include "tools/bench/rows.hpp"
 #include "tools/console.hpp"
+#include "tools/machine.hpp"
 
 namespace shardwire::tools {
 namespace {

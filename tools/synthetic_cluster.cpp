@@ -1,29 +1,18 @@
 #include "tools/synthetic_cluster.hpp"
 
-#include <unistd.h>
-
 #include <sstream>
 
 #include "core/checked.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"
+#include "tools/machine.hpp"
 #include "tools/synthetic_codec.hpp"
 
 namespace shardwire::tools {
 
 std::string make_private_token() {
-  return fmt::format("{:016x}{:016x}", random_id(), random_id());
-}
-
-std::int64_t installed_memory() {
-  return ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
-}
-
-void check_memory_fits(std::int64_t needed, std::string_view users) {
-  if (needed <= installed_memory()) return;
-  fail(ErrorCode::LimitExceeded, "{} need {}, and this machine has {}", users, format_bytes(needed),
-       format_bytes(installed_memory()));
+  return format_id(random_id()) + format_id(random_id());
 }
 
 void check_volume_count(const layout::MeshLayout& layout) {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <deque>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "shardwire/client.hpp"
@@ -16,9 +15,6 @@ namespace shardwire::tools {
 /// For a registry that only this process and its children use. It needs no token file.
 std::string make_private_token();
 
-std::int64_t installed_memory();
-/// Throws LimitExceeded if `users` need more memory than this machine has.
-void check_memory_fits(std::int64_t needed, std::string_view users);
 /// Throws LimitExceeded if a process for each rank would be too many.
 void check_volume_count(const layout::MeshLayout& layout);
 

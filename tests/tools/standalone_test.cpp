@@ -12,6 +12,7 @@
 #include "tools/bench/cases.hpp"
 #include "tools/bench/plain_streams.hpp"
 #include "tools/bench/remote.hpp"
+#include "tools/machine.hpp"
 #include "tools/pattern.hpp"
 
 namespace shardwire::test {
@@ -252,8 +253,7 @@ TEST(Bench, RunsNamedCasesAndSweepsInEveryFormat) {
 TEST(Bench, SizesItsCasesPastTheCaches) {
   const std::vector<tools::bench::Case> cases = tools::bench::choose_cases({});
   ASSERT_EQ(cases.size(), 2);
-  const std::int64_t wanted =
-      std::min(4 * tools::bench::cache_bytes(), tools::installed_memory() / 32);
+  const std::int64_t wanted = std::min(4 * tools::cache_bytes(), tools::installed_memory() / 32);
   EXPECT_GE(whole_bytes(cases[0].reshard), wanted);
   EXPECT_EQ(cases[1].name, "moe");
   EXPECT_GE(whole_bytes(cases[1].reshard) / 4, wanted);

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
-#include <fstream>
 #include <map>
 
 #include "core/checked.hpp"
@@ -11,8 +9,8 @@
 #include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "tools/argument_values.hpp"
+#include "tools/machine.hpp"
 #include "tools/model.hpp"
-#include "tools/synthetic_cluster.hpp"
 
 namespace shardwire::tools::bench {
 namespace {
@@ -140,27 +138,6 @@ std::vector<Case> choose_cases(const BenchCommand& command) {
         sized_reshard(command, {rows, 2 * run}, DType::UInt8, "2:S(0)", "2:S(1)"));
   }
   return cases;
-}
-
-std::int64_t cache_bytes() {
-  // By level, then by the processors that share it.
-  std::map<int, std::map<std::string, std::int64_t>> caches;
-  std::error_code ignored;
-  for (const auto& cpu : std::filesystem::directory_iterator("/sys/devices/system/cpu", ignored)) {
-    for (const auto& cache : std::filesystem::directory_iterator(cpu.path() / "cache", ignored)) {
-      int level = 0;
-      std::string sharers;
-      std::int64_t kibibytes = 0;
-      std::ifstream(cache.path() / "level") >> level;
-      std::ifstream(cache.path() / "shared_cpu_list") >> sharers;
-      std::ifstream(cache.path() / "size") >> kibibytes;
-      caches[level][sharers] = kibibytes * kKiB;
-    }
-  }
-  std::int64_t total = 0;
-  if (caches.empty()) return total;
-  for (const auto& [sharers, size] : caches.rbegin()->second) total += size;
-  return total;
 }
 
 }  // namespace shardwire::tools::bench

@@ -26,7 +26,4 @@ std::vector<std::int64_t> parse_sizes(std::string_view text);
 /// What the flags ask for. A case that they give no size is made larger than the caches.
 std::vector<Case> choose_cases(const BenchCommand& command);
 
-/// The last-level caches of all processors together, or 0 if the system does not say.
-std::int64_t cache_bytes();
-
 }  // namespace shardwire::tools::bench

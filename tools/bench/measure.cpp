@@ -8,6 +8,7 @@
 #include "endpoint/reports.hpp"
 #include "net/address.hpp"
 #include "tools/bench/ceilings.hpp"
+#include "tools/machine.hpp"
 #include "tools/pattern.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/signals.hpp"
