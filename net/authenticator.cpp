@@ -10,6 +10,7 @@
 
 #include "core/fail.hpp"
 #include "core/random.hpp"
+#include "net/token.hpp"
 
 namespace shardwire::net {
 namespace {
@@ -60,8 +61,10 @@ Bytes Authenticator::receive(ByteSpan message) {
   stage_ = Stage::Over;
   const Bytes wanted = proof(role_ == Role::Dialer ? Role::Acceptor : Role::Dialer);
   if (CRYPTO_memcmp(wanted.data(), message.data(), kProofBytes) != 0) {
-    refusal_ = Error(ErrorCode::AuthFailed,
-                     "the tokens differ; give every process the same SHARDWIRE_TOKEN");
+    // The advice reads a file, which no stranger should be able to make a listener do.
+    refusal_ = Error(ErrorCode::AuthFailed, role_ == Role::Dialer
+                                                ? "the tokens differ: " + advise_on_token(token_)
+                                                : "the tokens differ");
   }
   if (role_ == Role::Dialer) return {};
   // Zeros tell the dialer why it is refused, and give it nothing to guess the token from.

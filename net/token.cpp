@@ -37,6 +37,17 @@ fs::path config_folder() {
   return fs::path(user.pw_dir) / ".config";
 }
 
+fs::path token_path() {
+  return config_folder() / "shardwire" / "token";
+}
+
+/// Empty if the file cannot be read.
+std::string token_in(const fs::path& path) {
+  std::stringstream content;
+  content << std::ifstream(path).rdbuf();
+  return std::string(trim(content.str()));
+}
+
 // Written aside and then linked, so that processes which start together all read one whole token.
 void create_token_file(const fs::path& path) {
   std::error_code ignored;
@@ -64,9 +75,7 @@ std::string read_token_file(const fs::path& path) {
     fail(ErrorCode::AuthFailed, "other users can open the token file; run: chmod 600 {}",
          path.string());
   }
-  std::stringstream content;
-  content << std::ifstream(path).rdbuf();
-  std::string token(trim(content.str()));
+  std::string token = token_in(path);
   if (token.empty()) {
     fail(ErrorCode::AuthFailed,
          "the token file {} is empty or unreadable; delete it, or set SHARDWIRE_TOKEN",
@@ -80,7 +89,25 @@ std::string read_token_file(const fs::path& path) {
 std::string resolve_token(const std::string& given) {
   if (!given.empty()) return given;
   if (std::string token = environment("SHARDWIRE_TOKEN"); !token.empty()) return token;
-  return read_token_file(config_folder() / "shardwire" / "token");
+  return read_token_file(token_path());
+}
+
+std::string advise_on_token(const std::string& token) {
+  if (token == environment("SHARDWIRE_TOKEN")) {
+    return "this process used SHARDWIRE_TOKEN; give every process the same one";
+  }
+  try {
+    if (const fs::path path = token_path(); token == token_in(path)) {
+      return fmt::format(
+          "this process used the file {}; copy one such file to every host, or give every process "
+          "the same SHARDWIRE_TOKEN",
+          path.string());
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    // With no home folder, it came from no file.
+  }
+  return "this process was given its token as an argument, which overrides SHARDWIRE_TOKEN; give "
+         "every process the same one";
 }
 
 }  // namespace shardwire::net

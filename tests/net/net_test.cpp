@@ -8,6 +8,8 @@
 #include <filesystem>
 #include <future>
 
+#include <gmock/gmock.h>
+
 #include "core/random.hpp"
 #include "net/listener.hpp"
 #include "net/message.hpp"
@@ -44,6 +46,8 @@ TEST(Token, ComesFromTheArgumentTheEnvironmentOrAPrivateFile) {
   ::setenv("SHARDWIRE_TOKEN", "from-environment", 1);
   EXPECT_EQ(resolve_token("given"), "given");
   EXPECT_EQ(resolve_token(""), "from-environment");
+  EXPECT_THAT(advise_on_token("given"), ::testing::HasSubstr("as an argument"));
+  EXPECT_THAT(advise_on_token("from-environment"), ::testing::HasSubstr("used SHARDWIRE_TOKEN"));
   EXPECT_FALSE(std::filesystem::exists(folder));
 
   ::unsetenv("SHARDWIRE_TOKEN");
@@ -51,6 +55,7 @@ TEST(Token, ComesFromTheArgumentTheEnvironmentOrAPrivateFile) {
   const std::string token = resolve_token("");
   EXPECT_EQ(racing.get(), token);
   EXPECT_EQ(token.size(), 64);
+  EXPECT_THAT(advise_on_token(token), ::testing::HasSubstr((folder / "shardwire/token").string()));
   ::chmod((folder / "shardwire/token").c_str(), 0644);
   EXPECT_TRUE(fails_with(ErrorCode::AuthFailed, {"chmod 600"}, [] { resolve_token(""); }));
   std::filesystem::remove_all(folder);

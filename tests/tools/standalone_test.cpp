@@ -266,7 +266,7 @@ TEST(Bench, ListensForAnotherHost) {
                              "--iterations", "2",     "--json"};
 
   EXPECT_THAT([&] { tools::bench::PlainSocket::dial(address, "other", Deadline(kDefaultTimeout)); },
-              ::testing::ThrowsMessage<Error>(HasSubstr("tokens differ")));
+              ::testing::ThrowsMessage<Error>(HasSubstr("tokens differ: this process was given")));
   EXPECT_TRUE(exits_with(1, {address, "volume 0"},
                          run_command(columns("bench", {"--connect", address, "--transport", "verbs",
                                                        "--volume-devices", "absent0"}))));
