@@ -140,15 +140,17 @@ std::vector<SocketAddress> resolve(const HostPort& address) {
 HostPort reachable(HostPort listening) {
   if (!listening.is_wildcard()) return listening;
   const bool ipv4_only = listening.host == "0.0.0.0";
-  listening.host = ipv4_only ? "127.0.0.1" : "::1";
-  for (const SocketAddress& candidate : own_addresses()) {
-    if (ipv4_only && candidate.storage.ss_family != AF_INET) continue;
-    const HostPort own = candidate.numeric();
-    if (own.is_loopback() || own.host.starts_with("fe80:")) continue;
-    listening.host = own.host;
-    break;
+  const std::vector<SocketAddress> candidates = own_addresses();
+  for (const int family : {ipv4_only ? AF_INET : AF_INET6, AF_INET}) {
+    for (const SocketAddress& candidate : candidates) {
+      if (candidate.storage.ss_family != family) continue;
+      const HostPort own = candidate.numeric();
+      if (own.is_loopback() || own.host.starts_with("fe80:")) continue;
+      listening.host = own.host;
+      return listening;
+    }
   }
-  return listening;
+  return {ipv4_only ? "127.0.0.1" : "::1", listening.port};
 }
 
 std::uint64_t host_identity() {

@@ -1,4 +1,6 @@
+#include <ifaddrs.h>
 #include <malloc.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/resource.h>
@@ -38,6 +40,24 @@ TEST(Address, ParsesNamesAndBothFamilies) {
 TEST(Address, ALinkLocalOneThatDoesNotResolveSaysWhy) {
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"fe80::1%absent0", "link-local"},
                          [] { resolve(HostPort::parse("[fe80::1%absent0]:7")); }));
+}
+
+TEST(Address, AWildcardIsAnnouncedInItsOwnFamily) {
+  EXPECT_EQ(reachable({"0.0.0.0", 7}).host.find(':'), std::string::npos);
+  ifaddrs* first = nullptr;
+  ASSERT_EQ(::getifaddrs(&first), 0);
+  bool has_ipv6 = false;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET6) continue;
+    const bool link_local = reinterpret_cast<sockaddr_in6*>(entry->ifa_addr)->sin6_scope_id != 0;
+    if (!link_local && (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING)
+      has_ipv6 = true;
+  }
+  ::freeifaddrs(first);
+  if (!has_ipv6) GTEST_SKIP() << "this host has no IPv6 address that others could reach";
+  const HostPort announced = reachable({"::", 7});
+  EXPECT_THAT(announced.text(), ::testing::MatchesRegex("\\[[0-9a-f:]+\\]:7"));
+  EXPECT_FALSE(announced.is_loopback() || announced.is_wildcard());
 }
 
 TEST(Token, ComesFromTheArgumentTheEnvironmentOrAPrivateFile) {
