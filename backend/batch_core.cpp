@@ -196,8 +196,8 @@ Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline
   const auto start = Clock::now();
   Report report;
   in_own_words([&] { report = plan_->run(options.notify, deadline); });
-  report.plan_time = std::exchange(plan_time_, {});
-  report.transfer_time = Clock::now() - start;
+  report.plan_seconds = std::exchange(plan_time_, {});
+  report.transfer_seconds = Clock::now() - start;
   instant_ = plan_->is_instant();
   return report;
 }

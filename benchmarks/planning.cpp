@@ -47,7 +47,7 @@ class Workload {
     const auto start = Clock::now();
     Subscription subscription = client.subscribe("model", wanted_);
     const Report report = subscription.pull();
-    plan_times_.emplace_back(Clock::now() - start - report.transfer_time);
+    plan_times_.emplace_back(Clock::now() - start - report.transfer_seconds);
     plan_bytes_ = std::min(plan_bytes_, heap_bytes() - heap_before);
     verify_pattern(wanted_);
   }
@@ -70,7 +70,7 @@ class Workload {
     verify_pattern(wanted_);
     return describe()
         .add("messages", count_messages(client) - before)
-        .add("pull_seconds", (report.plan_time + report.transfer_time).count());
+        .add("pull_seconds", (report.plan_seconds + report.transfer_seconds).count());
   }
 
  private:

@@ -5,7 +5,7 @@
 namespace shardwire::endpoint {
 
 void TrafficMeter::add(const Report& report) noexcept {
-  transfer_time_.observe(report.transfer_time);
+  transfer_time_.observe(report.transfer_seconds);
   for (const SourceTraffic& traffic : report.sources) {
     const auto* known = std::ranges::find(kAllTransports, traffic.transport);
     if (known == kAllTransports.end()) continue;

@@ -12,7 +12,7 @@ struct ReadMeter {
   Histogram plan_time;
 
   void add(const Report& report) noexcept {
-    plan_time.observe(report.plan_time);
+    plan_time.observe(report.plan_seconds);
     traffic.add(report);
   }
 

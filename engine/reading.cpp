@@ -130,8 +130,8 @@ Report Reading::report() {
   total.staging_bytes = staging_bytes_;
   total.failovers = failovers_;
   const auto now = Clock::now();
-  total.plan_time = filling_since_.value_or(now) - planning_since_;
-  total.transfer_time = now - filling_since_.value_or(now);
+  total.plan_seconds = filling_since_.value_or(now) - planning_since_;
+  total.transfer_seconds = now - filling_since_.value_or(now);
   return total;
 }
 

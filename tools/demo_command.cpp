@@ -95,7 +95,7 @@ void execute(const DemoCommand& command) {
     } else {
       print(fmt::format("{} read in {:>7}  {}, {}\n",
                         bar_line(fmt::format("reader {}", rank), report.wire_bytes, whole),
-                        format_time(report.transfer_time), report.transport, report.method));
+                        format_time(report.transfer_seconds), report.transport, report.method));
     }
   }
   if (!command.json) print("\nEvery byte verified, and no process ever held the whole model.\n");

@@ -112,15 +112,15 @@ void summarise(const GetCommand& command, const Download& download, const Report
         .add("failovers", report.failovers)
         .add("tensors", download.parts.size())
         .add("whole_bytes", download.whole_bytes)
-        .add("plan_seconds", report.plan_time.count())
-        .add("transfer_seconds", report.transfer_time.count())
+        .add("plan_seconds", report.plan_seconds.count())
+        .add("transfer_seconds", report.transfer_seconds.count())
         .print();
     return;
   }
   print(fmt::format("{}\nwrote {}: {} at version {}, {} of {}, read in {}\n", explain(report),
                     printable(command.output.string()), counted(download.parts.size(), "tensor"),
                     report.version, format_bytes(report.useful_bytes),
-                    format_bytes(download.whole_bytes), format_time(report.transfer_time)));
+                    format_bytes(download.whole_bytes), format_time(report.transfer_seconds)));
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ def serve(job: sw.Job, mesh: DeviceMesh, name: str, steps: int) -> Iterator[str]
 
             yield (
                 f"step {step}: worker {rank} pulled {report.wire_bytes / 2**20:.1f} MiB "
-                f"in {report.transfer_time * 1e3:.0f} ms; {checker.compare_with_reference()}"
+                f"in {report.transfer_seconds * 1e3:.0f} ms; {checker.compare_with_reference()}"
             )
         yield f"worker {rank}: {policy.explain()}"
 

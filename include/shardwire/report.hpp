@@ -25,9 +25,9 @@ struct SourceTraffic : Traffic {
 };
 
 struct Report : Traffic {
-  std::uint64_t version = 0;  ///< The highest, if a batch read keys of several versions.
-  Seconds plan_time{};        ///< Planning, connecting and registering.
-  Seconds transfer_time{};    ///< From the first read to the version check.
+  std::uint64_t version = 0;   ///< The highest, if a batch read keys of several versions.
+  Seconds plan_seconds{};      ///< Planning, connecting and registering.
+  Seconds transfer_seconds{};  ///< From the first read to the version check.
   std::vector<SourceTraffic> sources;
   std::vector<std::string> missing_keys;  ///< Left untouched by a subscription that is not strict.
   std::uint64_t failovers = 0;            ///< How often a replica took over from a source mid-read.

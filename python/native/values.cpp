@@ -148,8 +148,8 @@ nb::dict to_python(const Report& report) {
   }
   nb::dict fields = fields_of(report);
   fields["version"] = report.version;
-  fields["plan_time"] = report.plan_time.count();
-  fields["transfer_time"] = report.transfer_time.count();
+  fields["plan_seconds"] = report.plan_seconds.count();
+  fields["transfer_seconds"] = report.transfer_seconds.count();
   fields["sources"] = sources;
   fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
   fields["failovers"] = report.failovers;

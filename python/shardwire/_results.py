@@ -34,9 +34,9 @@ class Report(Traffic):
 
     version: int
     """The highest, if a batch read keys of several versions."""
-    plan_time: float
+    plan_seconds: float
     """Seconds of planning, connecting and registering."""
-    transfer_time: float
+    transfer_seconds: float
     sources: tuple[SourceTraffic, ...]
     missing_keys: tuple[str, ...]
     """Left untouched by a subscription that is not strict."""

@@ -20,9 +20,9 @@ TEST_F(Metered, ReadsAreTimedAndTheirBytesAndFailuresCounted) {
   const Labels get = {{"call", "get"}};
   EXPECT_EQ(series(metrics, "call_seconds", get).value, 2);
   EXPECT_DOUBLE_EQ(series(metrics, "plan_seconds", get).sum,
-                   (first.plan_time + second_report.plan_time).count());
+                   (first.plan_seconds + second_report.plan_seconds).count());
   EXPECT_DOUBLE_EQ(series(metrics, "transfer_seconds", get).sum,
-                   (first.transfer_time + second_report.transfer_time).count());
+                   (first.transfer_seconds + second_report.transfer_seconds).count());
   EXPECT_EQ(series(metrics, "lease_wait_seconds").value, 2);
   EXPECT_EQ(series(metrics, "call_seconds", {{"call", "registry"}}).value, 3);
   EXPECT_EQ(series(metrics, "useful_bytes", {{"call", "get"}, {"transport", "tcp"}}).value, 160);

@@ -78,11 +78,11 @@ void record_pulls(Result& result, const std::vector<TimedPull>& pulls) {
   Seconds ended{};
   result.traffic = {};
   for (const TimedPull& pull : pulls) {
-    const Seconds start = pull.called - called + pull.report.plan_time;
+    const Seconds start = pull.called - called + pull.report.plan_seconds;
     began = std::min(began, start);
-    ended = std::max(ended, start + pull.report.transfer_time);
+    ended = std::max(ended, start + pull.report.transfer_seconds);
     endpoint::accumulate(result.traffic, pull.report);
-    result.traffic.plan_time = std::max(result.traffic.plan_time, pull.report.plan_time);
+    result.traffic.plan_seconds = std::max(result.traffic.plan_seconds, pull.report.plan_seconds);
     result.traffic.sources.insert(result.traffic.sources.end(), pull.report.sources.begin(),
                                   pull.report.sources.end());
   }
@@ -147,7 +147,7 @@ Result measure(const BenchCommand& command, const Case& chosen, const ClusterFac
     const Seconds time = std::chrono::nanoseconds(volume.register_nanoseconds);
     result.register_time = std::max(result.register_time, time);
   }
-  result.plan_time = result.traffic.plan_time;
+  result.plan_time = result.traffic.plan_seconds;
   result.first_transfer_time = result.transfer_times.front();
   result.transfer_times.clear();
   result.pull_times.clear();
