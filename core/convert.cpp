@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "core/dtype.hpp"
 #include "core/fail.hpp"
 #include "core/float_formats.hpp"
 

@@ -1,4 +1,4 @@
-#include "shardwire/dtype.hpp"
+#include "core/dtype.hpp"
 
 #include "core/fail.hpp"
 #include "core/text.hpp"

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "core/checked.hpp"
+#include "core/dtype.hpp"
 #include "core/random.hpp"
 
 namespace shardwire::engine {

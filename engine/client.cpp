@@ -130,7 +130,7 @@ bool Client::exists(const std::string& key, Seconds timeout) {
 std::vector<std::string> Client::keys(const std::string& prefix, Seconds timeout) {
   std::vector<std::string> keys;
   for (KeyInfo& info : list(prefix, timeout)) {
-    if (info.missing.empty()) keys.push_back(std::move(info.key));
+    if (info.readable()) keys.push_back(std::move(info.key));
   }
   return keys;
 }

@@ -32,7 +32,8 @@ struct CudaStream {
 };
 
 /// The streams that have produced, or still use, the tensors of a call. The call waits for their
-/// work first. On a GPU for which no stream is named, it waits for all work.
+/// work first. On a GPU for which no stream is named, it waits for all work. A call in the
+/// background looks at them only once it runs, and so may wait for work launched after it too.
 using CudaStreams = std::vector<CudaStream>;
 
 }  // namespace shardwire

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -31,15 +30,7 @@ enum class DType : std::uint8_t {
   Float8E5M2 = 17,
 };
 
-inline constexpr std::array kAllDTypes = {
-    DType::Bool,       DType::UInt8,      DType::Int8,      DType::UInt16,    DType::Int16,
-    DType::UInt32,     DType::Int32,      DType::UInt64,    DType::Int64,     DType::Float16,
-    DType::BFloat16,   DType::Float32,    DType::Float64,   DType::Complex32, DType::Complex64,
-    DType::Complex128, DType::Float8E4M3, DType::Float8E5M2};
-
 SHARDWIRE_API std::size_t element_size(DType dtype);
-/// True for the real floating types, FP8 included.
-SHARDWIRE_API bool is_floating(DType dtype);
 /// PyTorch's name, such as "bfloat16".
 SHARDWIRE_API std::string_view to_string(DType dtype);
 /// Takes "bfloat16", "torch.bfloat16", "bf16" and the like, in any case.

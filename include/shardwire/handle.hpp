@@ -10,11 +10,15 @@
 
 namespace shardwire {
 
-namespace engine {
-class Task;
+namespace backend {
+class BatchCore;
 }
+namespace engine {
+class ClientCore;
+class Task;
+}  // namespace engine
 
-/// A call that runs in the background. Destroying the handle cancels the call.
+/// What a `Handle` does whatever its result.
 class SHARDWIRE_API HandleBase {
  public:
   HandleBase(HandleBase&& other) noexcept = default;
@@ -42,13 +46,10 @@ class SHARDWIRE_API HandleBase {
   std::shared_ptr<engine::Task> task_;
 };
 
+/// A call that runs in the background. Destroying the handle cancels the call.
 template <class Result>
 class Handle : public HandleBase {
  public:
-  Handle(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task,
-         std::shared_ptr<Result> result)
-      : HandleBase(std::move(owner), std::move(task)), result_(std::move(result)) {}
-
   /// The call's result, or its error. Past `timeout` it cancels the call and throws Timeout.
   Result wait(std::optional<Seconds> timeout = std::nullopt) {
     finish(timeout);
@@ -56,6 +57,12 @@ class Handle : public HandleBase {
   }
 
  private:
+  friend class backend::BatchCore;
+  friend class engine::ClientCore;
+  Handle(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task,
+         std::shared_ptr<Result> result)
+      : HandleBase(std::move(owner), std::move(task)), result_(std::move(result)) {}
+
   std::shared_ptr<Result> result_;
 };
 

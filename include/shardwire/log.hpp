@@ -8,7 +8,7 @@
 
 namespace shardwire {
 
-enum class LogLevel : std::uint8_t { Debug, Info, Warning };
+enum class LogLevel : std::uint8_t { Debug = 0, Info = 1, Warning = 2 };
 
 /// Called from any thread, for one message at a time. It must not call back into shardwire, nor
 /// wait for a thread that does. A std::exception that it throws is ignored.

@@ -11,7 +11,7 @@ namespace shardwire {
 
 using Labels = std::map<std::string, std::string>;
 
-enum class MetricKind : std::uint8_t { Counter, Gauge, Histogram };
+enum class MetricKind : std::uint8_t { Counter = 0, Gauge = 1, Histogram = 2 };
 
 struct Bucket {
   double up_to = 0;         ///< In seconds. The last bucket's is infinite.

@@ -19,16 +19,16 @@ inline constexpr std::int64_t kDefaultStagingBytes = std::int64_t{256} << 20;
 
 /// How a strided copy crosses the wire.
 enum class Method : std::uint8_t {
-  Auto,    ///< The cheapest by the cost model, for each copy.
-  Direct,  ///< One-sided, exactly the overlap.
-  Span,    ///< One-sided, reading across gaps and dropping them.
-  Pack,    ///< The owner gathers the runs first.
+  Auto = 0,    ///< The cheapest by the cost model, for each copy.
+  Direct = 1,  ///< One-sided, exactly the overlap.
+  Span = 2,    ///< One-sided, reading across gaps and dropping them.
+  Pack = 3,    ///< The owner gathers the runs first.
 };
 
 SHARDWIRE_API std::string_view to_string(Method method);
 SHARDWIRE_API Method parse_method(std::string_view name);
 
-/// What volumes and clients have in common.
+/// What volumes, clients and endpoints have in common.
 struct TransportOptions {
   /// From "local", "verbs", "tcp" and "ucx", in order of preference. Empty means those of the first
   /// three that work here.

@@ -27,7 +27,7 @@ struct Slice {
 
 /// How one mesh dim cuts a tensor, as in PyTorch's DTensor.
 struct SHARDWIRE_API Placement {
-  enum class Kind : std::uint8_t { Replicate, Shard, StridedShard };
+  enum class Kind : std::uint8_t { Replicate = 0, Shard = 1, StridedShard = 2 };
 
   Kind kind = Kind::Replicate;
   std::int64_t dim = 0;  ///< Negative counts from the end.

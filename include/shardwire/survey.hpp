@@ -28,6 +28,8 @@ struct KeyInfo {
   std::uint64_t version = 0;
   std::vector<ShardInfo> shards;
   std::string missing;  ///< Why the key cannot be read yet. Empty if it can.
+
+  [[nodiscard]] bool readable() const { return missing.empty(); }
 };
 
 /// What one version of one key lacks.
@@ -58,10 +60,10 @@ struct RankInfo {
 };
 
 enum class RunState : std::uint8_t {
-  Current,     ///< The one that is read.
-  Diminished,  ///< The same, but it has lost ranks, and serves what the others hold.
-  Incomplete,  ///< It cannot be read until all its ranks have published.
-  Superseded,  ///< Another has completed since.
+  Current = 0,     ///< The one that is read.
+  Diminished = 1,  ///< The same, but it has lost ranks, and serves what the others hold.
+  Incomplete = 2,  ///< It cannot be read until all its ranks have published.
+  Superseded = 3,  ///< Another has completed since.
 };
 
 SHARDWIRE_API std::string_view to_string(RunState state);

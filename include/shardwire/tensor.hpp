@@ -22,12 +22,12 @@ enum class MemoryFormat : std::uint8_t {
 
 /// Only Strided can be moved; the others exist to be refused by name.
 enum class TensorLayout : std::uint8_t {
-  Strided,
-  SparseCoo,
-  SparseCsr,
-  SparseCsc,
-  SparseBsr,
-  SparseBsc,
+  Strided = 0,
+  SparseCoo = 1,
+  SparseCsr = 2,
+  SparseCsc = 3,
+  SparseBsr = 4,
+  SparseBsc = 5,
 };
 
 /// Published with a tensor and handed back to its readers.

@@ -74,7 +74,7 @@ class SHARDWIRE_API Share {
   /// Retracts, runs `body`, then publishes. If `body` throws, the share stays retracted.
   void update(std::uint64_t version, const std::function<void()>& body,
               const CudaStreams& streams = {});
-  /// Throws what `publish(version)` would throw for the number, before any work is done.
+  /// Throws what `publish(version)` would for the number. Call it before a `retract` of your own.
   void check_version(std::uint64_t version) const;
   /// Waits until `readers` subscriptions have pulled the last published version or a later one.
   void wait_pulled(std::int64_t readers, Seconds timeout = kDefaultTimeout);

@@ -10,6 +10,7 @@
 
 #include "core/checked.hpp"
 #include "core/deadline.hpp"
+#include "core/dtype.hpp"
 #include "core/limits.hpp"
 #include "core/mailbox.hpp"
 #include "core/mapping.hpp"

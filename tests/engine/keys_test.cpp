@@ -7,6 +7,7 @@
 
 #include <fmt/core.h>
 
+#include "core/dtype.hpp"
 #include "core/tensor.hpp"
 #include "tests/engine/cluster.hpp"
 

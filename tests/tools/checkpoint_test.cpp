@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include "core/dtype.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/tools/files.hpp"
 #include "tools/safetensors.hpp"
