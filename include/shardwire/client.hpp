@@ -25,31 +25,31 @@ class Subscriber;
 }  // namespace engine
 
 struct ClientOptions {
-  TransportOptions transport;
+  TransportOptions transport{};
   Method method = Method::Auto;
   /// How long a source may be silent before a replica takes over. One with no replica is waited
   /// for.
   Seconds failover_after{5};
   /// Where subscriptions that reshare are served, as in `VolumeOptions`.
-  std::string listen;
+  std::string listen{};
 };
 
 struct ReadOptions {
   Seconds timeout = kDefaultTimeout;
   /// Called on the reading thread with the useful bytes so far, and their total.
-  std::function<void(std::uint64_t, std::uint64_t)> progress;
-  CudaStreams streams;  ///< Those that still use the destinations.
+  std::function<void(std::uint64_t, std::uint64_t)> progress{};
+  CudaStreams streams{};  ///< Those that still use the destinations.
   /// Compares what has landed with digests from its owners, and throws VerifyFailed if they differ.
   bool verify = false;
 };
 
 /// One entry of a `fetch`.
 struct Request {
-  std::string key;
-  AnySlice slice;
-  std::optional<TensorView> out;      ///< Without it, a new tensor is made.
-  std::optional<Shape> global_shape;  ///< If given, the source must have it.
-  Device device;                      ///< Of a new tensor.
+  std::string key{};
+  AnySlice slice{};
+  std::optional<TensorView> out{};      ///< Without it, a new tensor is made.
+  std::optional<Shape> global_shape{};  ///< If given, the source must have it.
+  Device device{};                      ///< Of a new tensor.
 };
 
 struct Value {
@@ -67,11 +67,11 @@ struct Fetched {
 using AllGather = std::function<std::vector<std::int64_t>(const std::vector<std::int64_t>&)>;
 
 struct PullOptions {
-  std::optional<std::uint64_t> min_version;  ///< With neither, the newest complete version.
-  std::optional<std::uint64_t> version;      ///< Exactly this one.
+  std::optional<std::uint64_t> min_version{};  ///< With neither, the newest complete version.
+  std::optional<std::uint64_t> version{};      ///< Exactly this one.
   /// Makes every rank that it reaches take the same version, and succeed or fail together.
-  AllGather group;
-  ReadOptions read;
+  AllGather group{};
+  ReadOptions read{};
 };
 
 struct SubscribeOptions {

@@ -27,7 +27,7 @@ SHARDWIRE_API std::string to_string(Device device);
 SHARDWIRE_API Device device_of(const void* data);
 
 struct CudaStream {
-  Device device;
+  Device device{};
   void* handle = nullptr;  ///< A cudaStream_t. Null is the device's legacy default stream.
 };
 

@@ -28,7 +28,7 @@ struct Descriptor;
 inline constexpr std::int64_t kDefaultNotificationBytes = std::int64_t{16} << 20;
 
 struct EndpointOptions {
-  TransportOptions transport;
+  TransportOptions transport{};
   /// HOST:PORT, where peers reach this endpoint. Port 0 picks a free one. Peers on other hosts need
   /// a routable HOST both to use its regions and to take its writes.
   std::string listen = "127.0.0.1:0";
@@ -39,7 +39,7 @@ struct EndpointOptions {
 struct RegionOptions {
   bool writable = false;  ///< Admits peers' writes.
   /// Held until the region is closed. Without it, the caller keeps the memory alive that long.
-  std::shared_ptr<void> owner;
+  std::shared_ptr<void> owner{};
 };
 
 struct PrepareOptions {
@@ -50,9 +50,9 @@ struct PrepareOptions {
 struct PostOptions {
   /// Given to the peer once all the data has landed, and never otherwise. If only its confirmation
   /// is lost or late, the transfer fails although the peer may have it.
-  std::optional<std::string> notify;
+  std::optional<std::string> notify{};
   Seconds timeout = kDefaultTimeout;
-  CudaStreams streams;  ///< Those that still use the local memory.
+  CudaStreams streams{};  ///< Those that still use the local memory.
 };
 
 struct Notification {
@@ -100,7 +100,7 @@ class SHARDWIRE_API RemoteRegion {
 struct RegionCopies {
   Region local;
   RemoteRegion remote;
-  std::vector<StridedCopy> copies;
+  std::vector<StridedCopy> copies{};
 };
 
 /// Transfers with one peer, checked and planned once. Copies refer to one batch, whose posts take

@@ -20,13 +20,13 @@ struct Bucket {
 
 /// One series at one moment.
 struct Metric {
-  std::string name;  ///< Without the "shardwire_" and "_total" that Prometheus text adds.
+  std::string name{};  ///< Without the "shardwire_" and "_total" that Prometheus text adds.
   MetricKind kind = MetricKind::Counter;
-  std::string help;
-  Labels labels;
+  std::string help{};
+  Labels labels{};
   std::uint64_t value = 0;  ///< Of a histogram, how many times it has observed.
   double sum = 0;           ///< Those times added up, in seconds.
-  std::vector<Bucket> buckets;
+  std::vector<Bucket> buckets{};
 };
 
 /// What an object's `metrics(labels)` returns. Each has those labels, and the object's `role` and

@@ -32,12 +32,12 @@ SHARDWIRE_API Method parse_method(std::string_view name);
 struct TransportOptions {
   /// From "local", "verbs", "tcp" and "ucx", in order of preference. Empty means those of the first
   /// three that work here.
-  std::vector<std::string> transports;
+  std::vector<std::string> transports{};
   /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N" and ":pkey=INDEX".
   /// Empty means every active port.
-  std::vector<std::string> devices;
+  std::vector<std::string> devices{};
   /// Empty means SHARDWIRE_TOKEN, or else the user's token file, which is made on first use.
-  std::string token;
+  std::string token{};
   std::int64_t staging_bytes = kDefaultStagingBytes;
   /// Refuses a transport that cannot reach GPU memory, where it would stage it on the host.
   bool require_gpu_direct = false;

@@ -15,7 +15,7 @@ class Server;
 
 struct RegistryOptions {
   std::string listen = "127.0.0.1:0";  ///< HOST:PORT. Port 0 picks a free one.
-  std::string token;                   ///< As in TransportOptions.
+  std::string token{};                 ///< As in TransportOptions.
 };
 
 /// The embedded directory. It says who holds what, and holds no tensor data.

@@ -19,8 +19,8 @@ struct Whole {
 
 /// A box: `shape[d]` indices from `offsets[d]` in each dim.
 struct Slice {
-  Shape offsets;
-  Shape shape;
+  Shape offsets{};
+  Shape shape{};
 
   bool operator==(const Slice&) const = default;
 };
@@ -42,9 +42,9 @@ SHARDWIRE_API std::string to_string(const Placement& placement);
 
 /// What the rank at `coordinate` holds when `placements` spread a tensor over `mesh`.
 struct MeshSlice {
-  Shape mesh;
-  std::vector<Placement> placements;
-  Shape coordinate;
+  Shape mesh{};
+  std::vector<Placement> placements{};
+  Shape coordinate{};
 
   bool operator==(const MeshSlice&) const = default;
 };

@@ -18,7 +18,7 @@ struct StridedCopy {
   std::int64_t source_offset = 0;  ///< Of the first run; a negative stride goes below it.
   std::int64_t destination_offset = 0;
   std::int64_t run_length = 0;
-  std::vector<Loop> loops;  ///< Outermost first. With none, the copy is one byte range.
+  std::vector<Loop> loops{};  ///< Outermost first. With none, the copy is one byte range.
 
   bool operator==(const StridedCopy&) const = default;
 };

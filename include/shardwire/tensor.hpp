@@ -44,11 +44,11 @@ struct TensorProperties {
 struct SHARDWIRE_API TensorView {
   void* data = nullptr;  ///< The element at index 0 of every dim.
   DType dtype = DType::UInt8;
-  Shape shape;
-  Shape strides;  ///< In elements. Empty means row-major.
-  TensorProperties properties;
+  Shape shape{};
+  Shape strides{};  ///< In elements. Empty means row-major.
+  TensorProperties properties{};
   /// Held for as long as the memory is in use. Without it, the caller keeps the memory alive.
-  std::shared_ptr<void> owner;
+  std::shared_ptr<void> owner{};
 
   [[nodiscard]] std::int64_t num_elements() const;
   [[nodiscard]] std::int64_t num_bytes() const;
@@ -60,11 +60,11 @@ SHARDWIRE_API TensorView allocate_tensor(const Shape& shape, DType dtype, Device
 
 /// Says that `tensor` is `slice` of `key`. The tensor has the slice's local shape.
 struct Part {
-  std::string key;
-  TensorView tensor;
-  AnySlice slice;
+  std::string key{};
+  TensorView tensor{};
+  AnySlice slice{};
   /// A source with a slice needs it. A destination that has it is checked against the source.
-  std::optional<Shape> global_shape;
+  std::optional<Shape> global_shape{};
   /// For `share`: copy this part at each publish, because it changes outside `update`.
   bool snapshot = false;
 };

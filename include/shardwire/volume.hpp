@@ -23,21 +23,21 @@ class Publisher;
 }  // namespace engine
 
 struct VolumeOptions {
-  TransportOptions transport;
+  TransportOptions transport{};
   /// HOST:PORT. Empty means a free port on the address by which the registry is reached.
-  std::string listen;
+  std::string listen{};
   /// How long replacing or deleting a key that was put in place waits for its readers.
   Seconds patience = kDefaultPatience;
 };
 
 struct PutOptions {
   /// Without it a whole tensor replaces the newest version, and a shard is version 0.
-  std::optional<std::uint64_t> version;
+  std::optional<std::uint64_t> version{};
   /// False registers the memory in place. It must not change until the key is deleted, or every
   /// put of a newer version has returned.
   bool copy = true;
   Seconds timeout = kDefaultTimeout;
-  CudaStreams streams;  ///< Those that produce the tensors.
+  CudaStreams streams{};  ///< Those that produce the tensors.
   /// Takes digests now, so that a reader that verifies notices any later change. Otherwise they are
   /// taken when the first such reader comes.
   bool digest = false;
@@ -47,14 +47,14 @@ struct ShareOptions {
   std::int64_t rank = 0;
   std::int64_t world_size = 1;
   /// Publishes floating tensors in this type.
-  std::optional<DType> dtype;
+  std::optional<DType> dtype{};
   /// Exceptions to `dtype`, by key or shell pattern; no value keeps the tensor's own type. A key
   /// beats a pattern, and a longer pattern a shorter one.
-  std::map<std::string, std::optional<DType>> dtype_overrides;
+  std::map<std::string, std::optional<DType>> dtype_overrides{};
   /// True snapshots into one of two buffers at each publish; false serves the live memory.
   bool copy = false;
   /// Ranks with the same run form one. Empty: claiming a rank a second time opens a new run.
-  std::string run;
+  std::string run{};
   /// How long an update waits for readers before it revokes their version.
   Seconds patience = kDefaultPatience;
   bool digest = false;  ///< As in `PutOptions`, at each publish.
