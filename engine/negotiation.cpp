@@ -41,12 +41,16 @@ class ShareReader::Negotiation {
   std::optional<std::uint64_t> run() {
     for (bool waits = false, at_odds = false;;) {
       const std::exception_ptr failure = attempt([&] {
+        const auto start = Clock::now();
         if (waits) wait();
         if (at_odds) deadline_.sleep(kFirstSlice);
+        if (waits || at_odds) reader_.waited_ += Clock::now() - start;
         if (view_) deadline_.check(activity());
         try_round();
       });
+      const auto voted = Clock::now();
       const std::vector<Vote> votes = exchange_votes(wanted_.group, vote_, failure);
+      if (wanted_.group != nullptr) reader_.waited_ += Clock::now() - voted;
       const auto agrees = [&](const Vote& other) {
         return other.ready && other.same_start(vote_) && other.version == vote_.version;
       };
@@ -278,6 +282,7 @@ class ShareReader::Negotiation {
 
 std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted& wanted,
                                                   ShareViewPtr view, const Deadline& deadline) {
+  waited_ = {};
   return Negotiation(*this, leases, wanted, std::move(view), deadline).run();
 }
 

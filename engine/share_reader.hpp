@@ -37,6 +37,8 @@ class ShareReader : Immovable {
   [[nodiscard]] Errand errand(LeaseSet& leases, std::uint64_t version) const;
   [[nodiscard]] const Edition& edition() const { return edition_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
+  /// How much of it went on waiting for the trainers and the group.
+  [[nodiscard]] Clock::duration waited() const { return waited_; }
 
  private:
   class Negotiation;
@@ -51,6 +53,7 @@ class ShareReader : Immovable {
 
   Run run_;  ///< The one that was planned for.
   Edition edition_;
+  Clock::duration waited_{};
   std::vector<std::string> missing_keys_;
   std::shared_ptr<const Destinations> destinations_;
   std::unique_ptr<ReadPlan> plan_;

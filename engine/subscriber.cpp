@@ -89,24 +89,28 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
       .group = group};
+  const std::exception_ptr unready = attempt([&] {
+    if (options.version && options.min_version) {
+      invalid("give version or min_version, not both");
+    }
+    deadline.check("before the pull could start");
+    turn.emplace(turnstile_, deadline);
+    if (provider_) bind(provider_());
+    gpu::await_streams(gpus_, options.read.streams, deadline);
+    if (!relay_) return;
+    wanted.neighbours = &relay_->neighbours();
+    wanted.neighbours->reset(options.read.verify);
+    wanted.own_member = relay_->member();
+    wanted.held = relay_->held(options.read.verify);
+  });
+  const auto ready = Clock::now();
   // This also keeps a rank from holding leases while another has not even called.
-  exchange_votes(group, {}, attempt([&] {
-                   if (options.version && options.min_version) {
-                     invalid("give version or min_version, not both");
-                   }
-                   deadline.check("before the pull could start");
-                   turn.emplace(turnstile_, deadline);
-                   if (provider_) bind(provider_());
-                   gpu::await_streams(gpus_, options.read.streams, deadline);
-                   if (!relay_) return;
-                   wanted.neighbours = &relay_->neighbours();
-                   wanted.neighbours->reset(options.read.verify);
-                   wanted.own_member = relay_->member();
-                   wanted.held = relay_->held(options.read.verify);
-                 }));
+  exchange_votes(group, {}, unready);
+  Clock::duration waited = group != nullptr ? Clock::now() - ready : Clock::duration{};
 
   LeaseSet leases(*client_);
   const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline).value();
+  waited += reader_->waited();
 
   Report report = endpoint::empty_report();
   const std::exception_ptr failure = attempt([&] {
@@ -115,11 +119,11 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
     const auto previous = replace_version({});
     try {
       if (relay_) {
-        report = relay_->pull(*reader_, leases, parts_, options.read, start, deadline);
+        report = relay_->pull(*reader_, leases, parts_, options.read, start + waited, deadline);
         return;
       }
       const Errand errand = reader_->errand(leases, version);
-      report = Reading(*client_, {&errand, 1}, options.read, start, deadline).run();
+      report = Reading(*client_, {&errand, 1}, options.read, start + waited, deadline).run();
     } catch (const Error& error) {
       if (!error.partial()) replace_version(previous);
       throw;
@@ -129,6 +133,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   exchange_votes(group, {}, failure, true);
 
   report.version = version;
+  report.wait_seconds = waited;
   report.missing_keys = reader_->missing_keys();
   {
     const std::lock_guard lock(mutex_);

@@ -26,6 +26,7 @@ struct SourceTraffic : Traffic {
 
 struct Report : Traffic {
   std::uint64_t version = 0;   ///< The highest, if a batch read keys of several versions.
+  Seconds wait_seconds{};      ///< Of a pull: waiting for its version, and for its group.
   Seconds plan_seconds{};      ///< Planning, connecting and registering.
   Seconds transfer_seconds{};  ///< From the first read to the version check.
   std::vector<SourceTraffic> sources;

@@ -148,6 +148,7 @@ nb::dict to_python(const Report& report) {
   }
   nb::dict fields = fields_of(report);
   fields["version"] = report.version;
+  fields["wait_seconds"] = report.wait_seconds.count();
   fields["plan_seconds"] = report.plan_seconds.count();
   fields["transfer_seconds"] = report.transfer_seconds.count();
   fields["sources"] = sources;

@@ -34,9 +34,12 @@ class Report(Traffic):
 
     version: int
     """The highest, if a batch read keys of several versions."""
+    wait_seconds: float
+    """Of a pull: waiting for its version, and for its group."""
     plan_seconds: float
-    """Seconds of planning, connecting and registering."""
+    """Planning, connecting and registering."""
     transfer_seconds: float
+    """From the first read to the version check."""
     sources: tuple[SourceTraffic, ...]
     missing_keys: tuple[str, ...]
     """Left untouched by a subscription that is not strict."""
