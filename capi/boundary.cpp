@@ -82,7 +82,7 @@ CudaStreams streams_of(const shardwire_call_options& options) {
   const auto given = array_of(options.streams, options.stream_count, "streams");
   CudaStreams streams;
   streams.reserve(given.size());
-  for (const auto& [device, stream] : given) streams.push_back({Device::cuda(device), stream});
+  for (const auto& [device, handle] : given) streams.push_back({Device::cuda(device), handle});
   return streams;
 }
 

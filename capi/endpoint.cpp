@@ -68,8 +68,8 @@ shardwire_status prepare_batch(shardwire_endpoint* endpoint, const shardwire_cop
 PostOptions post_options(const shardwire_call_options* options) {
   const shardwire_call_options given = read_struct(options);
   PostOptions chosen{.timeout = timeout_of(given), .streams = streams_of(given)};
-  if (given.notification != nullptr || given.notification_size != 0) {
-    chosen.notify = view_of(given.notification, given.notification_size, "notification");
+  if (given.notify != nullptr || given.notify_size != 0) {
+    chosen.notify = view_of(given.notify, given.notify_size, "notify");
   }
   return chosen;
 }
@@ -198,7 +198,7 @@ void shardwire_batch_destroy(shardwire_batch* batch) {
   destroy(batch);
 }
 
-shardwire_status shardwire_transfer_poll(const shardwire_transfer* transfer, double timeout,
+shardwire_status shardwire_transfer_done(const shardwire_transfer* transfer, double timeout,
                                          bool* done) {
   return guarded([&] {
     required(done, "done") = required(transfer, "transfer").object.done(Seconds(timeout));

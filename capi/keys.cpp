@@ -193,9 +193,8 @@ shardwire_status shardwire_info(shardwire_client* client, const char* key,
   });
 }
 
-shardwire_status shardwire_wait_key(shardwire_client* client, const char* key, uint64_t min_version,
-                                    const shardwire_call_options* options,
-                                    shardwire_key_info* info) {
+shardwire_status shardwire_wait(shardwire_client* client, const char* key, uint64_t min_version,
+                                const shardwire_call_options* options, shardwire_key_info* info) {
   return guarded([&] {
     const Output result(info);
     Client& reader = required(client, "client").object;

@@ -42,7 +42,8 @@ shardwire_status shardwire_metrics_create(shardwire_metrics** metrics) {
   });
 }
 
-shardwire_status shardwire_metrics_text(const shardwire_metrics* metrics, shardwire_bytes** text) {
+shardwire_status shardwire_prometheus_text(const shardwire_metrics* metrics,
+                                           shardwire_bytes** text) {
   return guarded([&] {
     auto& result = required(text, "text");
     const std::lock_guard lock(required(metrics, "metrics").mutex);

@@ -64,7 +64,7 @@ static bool write_a_greeting(void) {
 
   const shardwire_copy copy = {.local = source, .remote = remote, .run_length = sizeof greeting};
   const shardwire_call_options options = {
-      .struct_size = sizeof options, .notification = "done", .notification_size = 4};
+      .struct_size = sizeof options, .notify = "done", .notify_size = 4};
   shardwire_batch* batch = NULL;
   shardwire_transfer* transfer = NULL;
   check(shardwire_prepare_write(writer, &copy, 1, NULL, &batch));

@@ -61,7 +61,7 @@ typedef struct shardwire_options {
 
 typedef struct shardwire_stream {
   int device;
-  void* stream; /* A cudaStream_t. */
+  void* handle; /* A cudaStream_t. */
 } shardwire_stream;
 
 /* For each call that moves bytes, which ignores the fields that do not concern it. */
@@ -71,9 +71,9 @@ typedef struct shardwire_call_options {
   /* Those that still use the memory. On a GPU with none named, the call waits for all work. */
   const shardwire_stream* streams;
   size_t stream_count;
-  const char* method;       /* Prepare: as in shardwire_options. */
-  const void* notification; /* Post and run: unless NULL, it reaches the peer after the data. */
-  size_t notification_size;
+  const char* method; /* Prepare: as in shardwire_options. */
+  const void* notify; /* Post and run: unless NULL, it reaches the peer after the data. */
+  size_t notify_size;
   const uint64_t* version; /* Put: by default a whole tensor replaces the newest version. */
   bool in_place;           /* Put: serve the memory itself, which must then not change. */
   char reserved[7];
@@ -159,10 +159,10 @@ SHARDWIRE_API shardwire_status shardwire_info(shardwire_client* client, const ch
                                               const shardwire_call_options* options,
                                               shardwire_key_info* info);
 /* Waits until the key can be read, at `min_version` or later. `info` may be NULL. */
-SHARDWIRE_API shardwire_status shardwire_wait_key(shardwire_client* client, const char* key,
-                                                  uint64_t min_version,
-                                                  const shardwire_call_options* options,
-                                                  shardwire_key_info* info);
+SHARDWIRE_API shardwire_status shardwire_wait(shardwire_client* client, const char* key,
+                                              uint64_t min_version,
+                                              const shardwire_call_options* options,
+                                              shardwire_key_info* info);
 /* `existed` may be NULL. */
 SHARDWIRE_API shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
                                                     const shardwire_call_options* options,
@@ -246,7 +246,7 @@ SHARDWIRE_API shardwire_status shardwire_batch_run(shardwire_batch* batch,
 SHARDWIRE_API void shardwire_batch_destroy(shardwire_batch* batch);
 
 /* Whether the transfer ends, well or badly, within `timeout` seconds. It goes on either way. */
-SHARDWIRE_API shardwire_status shardwire_transfer_poll(const shardwire_transfer* transfer,
+SHARDWIRE_API shardwire_status shardwire_transfer_done(const shardwire_transfer* transfer,
                                                        double timeout, bool* done);
 /* Readable once the transfer has ended. Neither read nor close it. */
 SHARDWIRE_API shardwire_status shardwire_transfer_fd(const shardwire_transfer* transfer, int* fd);
@@ -292,8 +292,8 @@ SHARDWIRE_API shardwire_status shardwire_endpoint_metrics(const shardwire_endpoi
                                                           const char* const* labels,
                                                           shardwire_metrics* metrics);
 /* In Prometheus's text format. */
-SHARDWIRE_API shardwire_status shardwire_metrics_text(const shardwire_metrics* metrics,
-                                                      shardwire_bytes** text);
+SHARDWIRE_API shardwire_status shardwire_prometheus_text(const shardwire_metrics* metrics,
+                                                         shardwire_bytes** text);
 SHARDWIRE_API void shardwire_metrics_destroy(shardwire_metrics* metrics);
 
 typedef enum shardwire_log_level {

@@ -89,11 +89,11 @@ class KeysFromC : public ::testing::Test {
 TEST_F(KeysFromC, BoxesAndBytesArePutLookedUpReadAndDeleted) {
   reshard(Storage::Host);
   shardwire_key_info info{.struct_size = sizeof info};
-  ASSERT_TRUE(ok(shardwire_wait_key(client, "w", 7, nullptr, &info)));
+  ASSERT_TRUE(ok(shardwire_wait(client, "w", 7, nullptr, &info)));
   EXPECT_STREQ(info.dtype, "int32");
   EXPECT_EQ(Shape(info.shape, info.shape + info.dims), shape);
   const shardwire_call_options brief{.struct_size = sizeof brief, .timeout = 0.01};
-  EXPECT_TRUE(ends_with(SHARDWIRE_TIMEOUT, shardwire_wait_key(client, "w", 8, &brief, nullptr)));
+  EXPECT_TRUE(ends_with(SHARDWIRE_TIMEOUT, shardwire_wait(client, "w", 8, &brief, nullptr)));
 
   shardwire_bytes* value = nullptr;
   bool existed = false;
@@ -106,8 +106,7 @@ TEST_F(KeysFromC, BoxesAndBytesArePutLookedUpReadAndDeleted) {
 }
 
 TEST_F(KeysFromC, ClosingEndsAnotherThreadsWait) {
-  std::thread waiter(
-      [&] { EXPECT_NE(shardwire_wait_key(client, "never", 0, {}, {}), SHARDWIRE_OK); });
+  std::thread waiter([&] { EXPECT_NE(shardwire_wait(client, "never", 0, {}, {}), SHARDWIRE_OK); });
   shardwire_client_close(client);
   waiter.join();
   shardwire_volume_close(volume);
@@ -190,7 +189,7 @@ TEST(EndpointFromC, AStridedReadIsPolledAndHandlesOutliveTheirEndpoint) {
   bool done = false;
   ASSERT_TRUE(ok(shardwire_transfer_fd(transfer, &entry.fd)));
   EXPECT_EQ(::poll(&entry, 1, 60'000), 1);
-  EXPECT_TRUE(ok(shardwire_transfer_poll(transfer, 0, &done)) && done);
+  EXPECT_TRUE(ok(shardwire_transfer_done(transfer, 0, &done)) && done);
   shardwire_transfer_cancel(transfer);
   EXPECT_TRUE(ok(shardwire_transfer_wait(transfer, nullptr)));
   EXPECT_EQ(out, "abc-");

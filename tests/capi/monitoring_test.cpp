@@ -34,7 +34,7 @@ TEST(MetricsFromC, SeveralObjectsMakeOneText) {
   EXPECT_EQ(shardwire_client_metrics(client, &labels[3], metrics), SHARDWIRE_INVALID_ARGUMENT);
   EXPECT_EQ(shardwire_client_metrics(nullptr, nullptr, metrics), SHARDWIRE_INVALID_ARGUMENT);
   shardwire_bytes* bytes = nullptr;
-  ASSERT_EQ(shardwire_metrics_text(metrics, &bytes), SHARDWIRE_OK);
+  ASSERT_EQ(shardwire_prometheus_text(metrics, &bytes), SHARDWIRE_OK);
   const std::string text = shardwire_bytes_data(bytes);
   EXPECT_THAT(text, HasSubstr(R"(shardwire_sessions{rank="3",role="registry"} 2)"));
   EXPECT_THAT(text, HasSubstr(R"(_seconds_count{call="put",rank="3",role="volume"} 1)"));
