@@ -52,12 +52,16 @@ std::size_t checked_struct_size(const void* theirs) {
   return size;
 }
 
+void refuse_later_fields(std::span<const char> bytes) {
+  if (std::ranges::any_of(bytes, [](char byte) { return byte != 0; })) {
+    fail(ErrorCode::Unsupported, "a struct sets a field of a later release; upgrade the library");
+  }
+}
+
 void read_struct(const void* theirs, void* ours, std::size_t our_size) {
   const std::span bytes(static_cast<const char*>(theirs), checked_struct_size(theirs));
   const std::size_t known = std::min(our_size, bytes.size());
-  if (std::ranges::any_of(bytes.subspan(known), [](char byte) { return byte != 0; })) {
-    fail(ErrorCode::Unsupported, "a struct sets a field of a later release; upgrade the library");
-  }
+  refuse_later_fields(bytes.subspan(known));
   std::memcpy(ours, theirs, known);
 }
 
@@ -95,13 +99,20 @@ shardwire_report to_c(const Report& report) {
                           .wire_bytes = report.wire_bytes,
                           .operations = report.operations,
                           .staging_bytes = report.staging_bytes,
-                          .version = report.version};
+                          .version = report.version,
+                          .plan_seconds = report.plan_seconds.count(),
+                          .transfer_seconds = report.transfer_seconds.count(),
+                          .failovers = report.failovers};
   copy_text(report.transport, result.transport);
   copy_text(report.method, result.method);
   return result;
 }
 
 }  // namespace shardwire::capi
+
+const char* shardwire_version() {
+  return SHARDWIRE_VERSION;
+}
 
 const char* shardwire_error_message() {
   return shardwire::capi::last_failure().message.c_str();

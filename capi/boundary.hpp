@@ -55,6 +55,8 @@ inline std::string_view view_of(const void* data, std::size_t size, std::string_
 
 /// The `struct_size` at `theirs`. Refuses one that was never set.
 std::size_t checked_struct_size(const void* theirs);
+/// Ignoring an option that the caller has set would be worse than failing.
+void refuse_later_fields(std::span<const char> bytes);
 /// Fields that the caller's release lacks stay zero, and those that ours lacks must be zero.
 void read_struct(const void* theirs, void* ours, std::size_t our_size);
 
@@ -62,6 +64,7 @@ template <class Struct>
 Struct read_struct(const Struct* theirs) {
   Struct ours{};
   if (theirs != nullptr) read_struct(theirs, &ours, sizeof ours);
+  if constexpr (requires { ours.reserved; }) refuse_later_fields(ours.reserved);
   return ours;
 }
 

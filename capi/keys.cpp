@@ -16,6 +16,7 @@ struct shardwire_registry {
 
 struct shardwire_volume {
   shardwire::Volume object;
+  std::string address = object.address();
 };
 
 struct shardwire_client {
@@ -51,6 +52,7 @@ std::vector<Part> to_parts(const shardwire_part* first, std::size_t count) {
   parts.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     const void* element = reinterpret_cast<const char*>(first) + (i * step);
+    if (checked_struct_size(element) != step) invalid("the parts differ in their `struct_size`");
     parts.push_back(to_part(read_struct(static_cast<const shardwire_part*>(element))));
   }
   return parts;
@@ -59,12 +61,12 @@ std::vector<Part> to_parts(const shardwire_part* first, std::size_t count) {
 PutOptions put_options(const shardwire_call_options* given) {
   const shardwire_call_options options = read_struct(given);
   return {options.version != nullptr ? std::optional(*options.version) : std::nullopt,
-          !options.in_place, timeout_of(options), streams_of(options)};
+          !options.in_place, timeout_of(options), streams_of(options), options.digest};
 }
 
 ReadOptions read_options(const shardwire_call_options* given) {
   const shardwire_call_options options = read_struct(given);
-  return {.timeout = timeout_of(options), .streams = streams_of(options)};
+  return {.timeout = timeout_of(options), .streams = streams_of(options), .verify = options.verify};
 }
 
 shardwire_key_info key_info_to_c(const KeyInfo& info) {
@@ -115,10 +117,16 @@ shardwire_status shardwire_volume_create(const char* registry_address,
   return guarded([&] {
     auto& result = required(volume, "volume");
     const shardwire_options given = read_struct(options);
-    result = new shardwire_volume{
-        Volume(required_text(registry_address, "registry_address"),
-               {transport_options(given), given.listen != nullptr ? given.listen : ""})};
+    VolumeOptions chosen{transport_options(given)};
+    if (given.listen != nullptr) chosen.listen = given.listen;
+    if (given.patience != 0) chosen.patience = Seconds(given.patience);
+    result =
+        new shardwire_volume{Volume(required_text(registry_address, "registry_address"), chosen)};
   });
+}
+
+const char* shardwire_volume_address(const shardwire_volume* volume) {
+  return volume != nullptr ? volume->address.c_str() : "";
 }
 
 shardwire_status shardwire_put(shardwire_volume* volume, const shardwire_part* parts, size_t count,
@@ -158,8 +166,10 @@ shardwire_status shardwire_client_create(const char* registry_address,
   return guarded([&] {
     auto& result = required(client, "client");
     const shardwire_options given = read_struct(options);
-    result = new shardwire_client{Client(required_text(registry_address, "registry_address"),
-                                         {transport_options(given), method_named(given.method)})};
+    ClientOptions chosen{transport_options(given), method_named(given.method)};
+    if (given.failover_after != 0) chosen.failover_after = Seconds(given.failover_after);
+    result =
+        new shardwire_client{Client(required_text(registry_address, "registry_address"), chosen)};
   });
 }
 
@@ -200,6 +210,29 @@ shardwire_status shardwire_wait(shardwire_client* client, const char* key, uint6
     Client& reader = required(client, "client").object;
     result.fill(key_info_to_c(
         reader.wait(required_text(key, "key"), timeout_of(read_struct(options)), min_version)));
+  });
+}
+
+shardwire_status shardwire_exists(shardwire_client* client, const char* key,
+                                  const shardwire_call_options* options, bool* exists) {
+  return guarded([&] {
+    bool& result = required(exists, "exists");
+    Client& reader = required(client, "client").object;
+    result = reader.exists(required_text(key, "key"), timeout_of(read_struct(options)));
+  });
+}
+
+shardwire_status shardwire_keys(shardwire_client* client, const char* prefix,
+                                const shardwire_call_options* options, shardwire_bytes** keys) {
+  return guarded([&] {
+    auto& result = required(keys, "keys");
+    Client& reader = required(client, "client").object;
+    const Seconds timeout = timeout_of(read_struct(options));
+    std::string joined;
+    for (const std::string& key : reader.keys(prefix != nullptr ? prefix : "", timeout)) {
+      joined.append(key).push_back('\0');
+    }
+    result = new shardwire_bytes{std::move(joined)};
   });
 }
 

@@ -3,6 +3,7 @@
  * - Any thread may make any call. No call throws, and none changes its outputs when it fails.
  * - A struct that starts with `struct_size` may grow in later releases. Set that field to its
  *   sizeof and zero the rest: zero is each option's default. NULL options are all defaults.
+ *   The other structs never change, and nor do the numbers of the enums.
  * - Every handle is destroyed once, in any order, when no call is using it. NULL is ignored.
  *   To end the calls of other threads first, use `_close`, after which all calls fail.
  * - Memory may be the host's or a GPU's. */
@@ -17,6 +18,9 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* Of the library that is loaded, such as "0.1.0". */
+SHARDWIRE_API const char* shardwire_version(void);
 
 /* Errors */
 
@@ -40,7 +44,7 @@ typedef enum shardwire_status {
 SHARDWIRE_API const char* shardwire_error_message(void);
 /* Whether that failure may have left the destination partly written. */
 SHARDWIRE_API bool shardwire_error_partial(void);
-/* Such as "Timeout". */
+/* Such as "Timeout". Later releases may add statuses. */
 SHARDWIRE_API const char* shardwire_status_name(int status);
 
 /* What both layers share */
@@ -55,6 +59,8 @@ typedef struct shardwire_options {
   const char* method;     /* For a client: "auto", "direct", "span" or "pack". */
   int64_t staging_bytes;
   int64_t notification_bytes;
+  double patience;       /* For a volume: seconds to wait for readers of a key put in place. */
+  double failover_after; /* For a client: seconds of silence before a replica takes over. */
   bool require_gpu_direct;
   char reserved[7]; /* Zero, so that later fields can go here. */
 } shardwire_options;
@@ -76,7 +82,9 @@ typedef struct shardwire_call_options {
   size_t notify_size;
   const uint64_t* version; /* Put: by default a whole tensor replaces the newest version. */
   bool in_place;           /* Put: serve the memory itself, which must then not change. */
-  char reserved[7];
+  bool digest;             /* Put: take digests now, so that `verify` notices any later change. */
+  bool verify;             /* Get: compare what has landed with digests from its owners. */
+  char reserved[5];
 } shardwire_call_options;
 
 /* An output: the caller sets `struct_size`, or passes NULL. */
@@ -89,6 +97,9 @@ typedef struct shardwire_report {
   uint64_t operations;
   uint64_t staging_bytes;
   uint64_t version;
+  double plan_seconds;
+  double transfer_seconds;
+  uint64_t failovers;
 } shardwire_report;
 
 /* Bytes that the library hands over. A NUL follows them. */
@@ -135,6 +146,8 @@ SHARDWIRE_API void shardwire_registry_destroy(shardwire_registry* registry);
 SHARDWIRE_API shardwire_status shardwire_volume_create(const char* registry_address,
                                                        const shardwire_options* options,
                                                        shardwire_volume** volume);
+SHARDWIRE_API const char* shardwire_volume_address(const shardwire_volume* volume);
+/* Checks every part before it publishes any. */
 SHARDWIRE_API shardwire_status shardwire_put(shardwire_volume* volume, const shardwire_part* parts,
                                              size_t count, const shardwire_call_options* options);
 SHARDWIRE_API shardwire_status shardwire_put_bytes(shardwire_volume* volume, const char* key,
@@ -163,6 +176,15 @@ SHARDWIRE_API shardwire_status shardwire_wait(shardwire_client* client, const ch
                                               uint64_t min_version,
                                               const shardwire_call_options* options,
                                               shardwire_key_info* info);
+/* Whether the key can be read. */
+SHARDWIRE_API shardwire_status shardwire_exists(shardwire_client* client, const char* key,
+                                                const shardwire_call_options* options,
+                                                bool* exists);
+/* Those that start with `prefix` and can be read, in order. Each ends with a NUL, which the size
+ * counts. */
+SHARDWIRE_API shardwire_status shardwire_keys(shardwire_client* client, const char* prefix,
+                                              const shardwire_call_options* options,
+                                              shardwire_bytes** keys);
 /* `existed` may be NULL. */
 SHARDWIRE_API shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
                                                     const shardwire_call_options* options,

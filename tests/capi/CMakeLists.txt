@@ -1,1 +1,2 @@
-shardwire_test(capi SOURCES capi_test.cpp monitoring_test.cpp USES shardwire_capi test_support)
+shardwire_test(capi SOURCES capi_test.cpp compatibility_test.cpp monitoring_test.cpp
+  USES shardwire_capi test_support)

@@ -78,6 +78,8 @@ class KeysFromC : public ::testing::Test {
     EXPECT_STREQ(report.transport, "tcp");
     EXPECT_EQ(report.useful_bytes, 80);
     EXPECT_EQ(report.version, 7);
+    EXPECT_GT(report.plan_seconds, 0);
+    EXPECT_GT(report.transfer_seconds, 0);
   }
 
   const Shape shape = {6, 8};
@@ -103,6 +105,46 @@ TEST_F(KeysFromC, BoxesAndBytesArePutLookedUpReadAndDeleted) {
   EXPECT_TRUE(ok(shardwire_delete_key(client, "b", nullptr, &existed)) && existed);
   EXPECT_TRUE(ends_with(SHARDWIRE_KEY_NOT_FOUND, shardwire_info(client, "b", {}, &info), "'b'"));
   std::thread([] { EXPECT_STREQ(shardwire_error_message(), ""); }).join();
+}
+
+TEST_F(KeysFromC, KeysAreListed) {
+  for (const char* key : {"a/2", "b", "a/1"}) {
+    ASSERT_TRUE(ok(shardwire_put_bytes(volume, key, "v", 1, nullptr)));
+  }
+  shardwire_bytes* keys = nullptr;
+  ASSERT_TRUE(ok(shardwire_keys(client, "a/", nullptr, &keys)));
+  EXPECT_EQ(take_bytes(keys), std::string("a/1\0a/2\0", 8));
+  bool exists = false;
+  EXPECT_TRUE(ok(shardwire_exists(client, "b", nullptr, &exists)) && exists);
+  EXPECT_TRUE(ok(shardwire_exists(client, "c", nullptr, &exists)) && !exists);
+  EXPECT_TRUE(std::string(shardwire_volume_address(volume)).starts_with("127.0.0.1:"));
+}
+
+TEST_F(KeysFromC, VerifyingNoticesAChangeAfterThePut) {
+  const Part source = source_part("w", shape);
+  const Part out = poisoned_part("w", shape);
+  const std::array parts = {to_c(source), to_c(out)};
+  const shardwire_call_options options{
+      .struct_size = sizeof options, .in_place = true, .digest = true, .verify = true};
+  ASSERT_TRUE(ok(shardwire_put(volume, parts.data(), 1, &options)));
+  ++*static_cast<std::int32_t*>(source.tensor.data);
+  EXPECT_TRUE(
+      ends_with(SHARDWIRE_VERIFY_FAILED, shardwire_get(client, &parts[1], 1, &options, {})));
+  EXPECT_TRUE(ok(shardwire_get(client, &parts[1], 1, {}, {})));
+  shardwire_volume_close(volume);  // It serves `source` in place.
+}
+
+TEST_F(KeysFromC, TimesInTheOptionsReachTheEngine) {
+  const char* address = shardwire_registry_address(registry);
+  const shardwire_options options{
+      .struct_size = sizeof options, .patience = -1, .failover_after = -1};
+  shardwire_volume* no_volume = nullptr;
+  shardwire_client* no_client = nullptr;
+  constexpr auto kRefused = SHARDWIRE_INVALID_ARGUMENT;
+  EXPECT_TRUE(
+      ends_with(kRefused, shardwire_volume_create(address, &options, &no_volume), "patience"));
+  EXPECT_TRUE(ends_with(kRefused, shardwire_client_create(address, &options, &no_client),
+                        "failover_after"));
 }
 
 TEST_F(KeysFromC, ClosingEndsAnotherThreadsWait) {
@@ -153,6 +195,11 @@ TEST_F(KeysFromC, StructsOfEarlierAndLaterReleasesWork) {
   EXPECT_EQ(info.shape[0], -1);
   later[1].new_field = 1;
   EXPECT_TRUE(ends_with(SHARDWIRE_UNSUPPORTED, shardwire_put(volume, &later[0].part, 2, nullptr)));
+  later[1].part.struct_size += 8;
+  EXPECT_TRUE(ends_with(SHARDWIRE_INVALID_ARGUMENT, shardwire_put(volume, &later[0].part, 2, {}),
+                        "differ"));
+  const shardwire_call_options flagged{.struct_size = sizeof flagged, .reserved = {1}};
+  EXPECT_TRUE(ends_with(SHARDWIRE_UNSUPPORTED, shardwire_info(client, "first", &flagged, &info)));
 }
 
 TEST(EndpointFromC, AStridedReadIsPolledAndHandlesOutliveTheirEndpoint) {
