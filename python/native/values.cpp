@@ -33,6 +33,24 @@ nb::dict fields_of(const Traffic& traffic) {
   return fields;
 }
 
+Traffic traffic_of(nb::handle traffic) {
+  const auto name = [&](const char* field) { return nb::cast<std::string>(traffic.attr(field)); };
+  const auto count = [&](const char* field) {
+    return nb::cast<std::uint64_t>(traffic.attr(field));
+  };
+  return {name("transport"),   name("method"),      count("useful_bytes"),
+          count("wire_bytes"), count("operations"), count("staging_bytes")};
+}
+
+/// Takes the package's Report.
+std::string explain_report(nb::handle given) {
+  Report report{traffic_of(given)};
+  for (const nb::handle source : nb::tuple(given.attr("sources"))) {
+    report.sources.push_back({traffic_of(source), nb::cast<std::string>(source.attr("source"))});
+  }
+  return explain(report);
+}
+
 /// Takes over a DLPack capsule. The result's "owner" keeps the memory alive.
 nb::dict import_dlpack(nb::handle capsule) {
   ForeignArray array;
@@ -154,7 +172,6 @@ nb::dict to_python(const Report& report) {
   fields["sources"] = sources;
   fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
   fields["failovers"] = report.failovers;
-  fields["_table"] = explain(report);
   return fields;
 }
 
@@ -192,6 +209,7 @@ void bind_values(nb::module_& module) {
   bind_slices(module);
   bind_parts(module);
   bind_memory(module);
+  module.def("explain", explain_report);
   module.def("import_dlpack", import_dlpack);
   module.def("parse_device",
              [](const std::string& name) { return Device::parse(name).cuda_index; });

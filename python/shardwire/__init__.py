@@ -91,3 +91,9 @@ __all__ = [
     "local_shape",
     "prometheus_text",
 ]
+
+# Pickles and tracebacks then name no private module, which a later release may rename.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+del _name

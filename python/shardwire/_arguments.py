@@ -3,13 +3,14 @@
 import numbers
 import operator
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 from shardwire import _native
 from shardwire._errors import InvalidArgument
 
 Shape = tuple[int, ...]
 Names = str | Iterable[str] | None
+Method = Literal["auto", "direct", "span", "pack"]
 
 
 def _whole_number(value: Any, name: str, allowed: range, wanted: str) -> int:

@@ -2,10 +2,11 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from shardwire import _native
 from shardwire._arguments import (
+    Method,
     Names,
     checked_key,
     duration,
@@ -59,7 +60,7 @@ def _prepare_fetch(
         by_key = dict(zip(slices, memories, strict=True))
         values = {key: wrap(memory) for key, memory in by_key.items()}
         versions = {key: memory.version for key, memory in by_key.items()}
-        return Fetched(values, versions, report_from(report))
+        return Fetched(values=values, versions=versions, report=report_from(report))
 
     return [(checked_key(key), native_slice(slice)) for key, slice in slices.items()], convert
 
@@ -81,7 +82,7 @@ class Client(Closeable, Metered):
         *,
         transports: Names = None,
         devices: Names = None,
-        method: Literal["auto", "direct", "span", "pack"] = "auto",
+        method: Method = "auto",
         token: str | None = None,
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
         require_gpu_direct: bool = False,

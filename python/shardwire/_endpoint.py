@@ -1,14 +1,13 @@
 """The data path alone, with no registry, keys or versions."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from shardwire import _native
 from shardwire._arguments import (
+    Method,
     Names,
     duration,
     flag,
@@ -28,7 +27,6 @@ from shardwire._results import Report, report_from
 from shardwire._views import is_tensor, view_of
 
 _Triple = tuple[int, int, int]
-_Method = Literal["auto", "direct", "span", "pack"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Region(Closeable):
 
     _engine: _native.Region
 
-    def __init__(self, native: _native.Region, endpoint: Endpoint) -> None:
+    def __init__(self, native: _native.Region, endpoint: "Endpoint", /) -> None:
         self._engine = native
         self._endpoint = endpoint
 
@@ -87,17 +85,28 @@ class Region(Closeable):
 
 
 class RemoteRegion(Closeable):
-    """A peer's region, as its descriptor tells of it. `address` is that of its endpoint."""
+    """A peer's region, as its descriptor tells of it. From `Endpoint.import_region`."""
 
-    def __init__(self, native: _native.RemoteRegion) -> None:
-        self._imported: _native.RemoteRegion | None = native
-        self.size = native.size()
-        self.writable = native.writable()
-        self.address = native.address()
+    def __init__(self, native: _native.RemoteRegion, /) -> None:
+        self._imported = native
+        self._closed = False
+
+    @property
+    def size(self) -> int:
+        return self._imported.size()
+
+    @property
+    def writable(self) -> bool:
+        return self._imported.writable()
+
+    @property
+    def address(self) -> str:
+        """That of its endpoint."""
+        return self._imported.address()
 
     def close(self) -> None:
         """Batches that were prepared with it keep working."""
-        self._imported = None
+        self._closed = True
 
 
 class Batch(Closeable):
@@ -105,7 +114,7 @@ class Batch(Closeable):
 
     _engine: _native.Batch
 
-    def __init__(self, native: _native.Batch, endpoint: Endpoint) -> None:
+    def __init__(self, native: _native.Batch, endpoint: "Endpoint", /) -> None:
         self._engine = native
         self._endpoint = endpoint
 
@@ -180,7 +189,7 @@ def _native_group(group: Any) -> tuple[_native.Region, _native.RemoteRegion, lis
             pass
         case _:
             raise InvalidArgument("give a Region, a RemoteRegion and copies, or a list of such")
-    if remote._imported is None:
+    if remote._closed:
         raise InvalidArgument("the remote region is closed")
     if copies is None:
         if local.size != remote.size:
@@ -238,30 +247,30 @@ class Endpoint(Closeable, Metered):
 
     def prepare_read(
         self,
-        region: Region | Iterable[RegionCopies],
+        local: Region | Iterable[RegionCopies],
         remote: RemoteRegion | None = None,
         copies: Copies = None,
         *,
-        method: _Method = "auto",
+        method: Method = "auto",
         timeout: float | None = None,
     ) -> Batch:
-        """Checks copies from `remote` to `region`, and connects.
+        """Checks copies from `remote` to `local`, and connects.
 
-        For several regions of one peer, give a list of (region, remote, copies) alone.
+        For several regions of one peer, give a list of (local, remote, copies) alone.
         """
-        return self._prepare((region, remote, copies), False, method, timeout)
+        return self._prepare((local, remote, copies), False, method, timeout)
 
     def prepare_write(
         self,
-        region: Region | Iterable[RegionCopies],
+        local: Region | Iterable[RegionCopies],
         remote: RemoteRegion | None = None,
         copies: Copies = None,
         *,
-        method: _Method = "auto",
+        method: Method = "auto",
         timeout: float | None = None,
     ) -> Batch:
-        """As `prepare_read`, but the source is `region`, and `remote` must be writable."""
-        return self._prepare((region, remote, copies), True, method, timeout)
+        """As `prepare_read`, but the source is `local`, and `remote` must be writable."""
+        return self._prepare((local, remote, copies), True, method, timeout)
 
     def _prepare(
         self, given: tuple[Any, Any, Any], write: bool, method: str, timeout: float | None

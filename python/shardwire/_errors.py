@@ -7,7 +7,7 @@ class Error(Exception):
     partial: bool
     """Whether the destination may have been written to. It never changes afterwards."""
 
-    def __init__(self, message: str, partial: bool = False) -> None:
+    def __init__(self, message: str, *, partial: bool = False) -> None:
         super().__init__(message)
         self.partial = partial
 
@@ -62,11 +62,7 @@ class Cancelled(Error):
 
 _BY_CODE = {kind.__name__: kind for kind in Error.__subclasses__()}
 
-# Tracebacks and pickles then name the public module.
-for _kind in (Error, *_BY_CODE.values()):
-    _kind.__module__ = "shardwire"
-
 
 def from_engine(code: str, message: str, partial: bool) -> Error:
     """Called by the native module."""
-    return _BY_CODE.get(code, Error)(message, partial)
+    return _BY_CODE.get(code, Error)(message, partial=partial)

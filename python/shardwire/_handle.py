@@ -12,7 +12,10 @@ Result = TypeVar("Result", covariant=True)
 
 
 class Handle(Closeable, Generic[Result]):
-    """Wait on it, await it or cancel it. Closing or dropping it cancels the call."""
+    """Wait on it, await it or cancel it. Closing or dropping it cancels the call.
+
+    The call looks at its CUDA streams only once it runs, and so may wait for later work there too.
+    """
 
     _engine: _native.ReportHandle | _native.FetchHandle
 
@@ -21,6 +24,7 @@ class Handle(Closeable, Generic[Result]):
         native: _native.ReportHandle | _native.FetchHandle,
         convert: Callable[[Any], Result],
         owner: object,
+        /,
     ) -> None:
         self._engine = native
         self._convert = convert

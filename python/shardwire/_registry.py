@@ -14,7 +14,7 @@ class Registry(Closeable, Metered):
     """Says who holds what, and holds no tensor data. It serves until `close` or exit.
 
     `listen` is HOST:PORT, by default a free port on loopback. Without `token`, it is
-    SHARDWIRE_TOKEN or else the user's token file.
+    SHARDWIRE_TOKEN or else the user's token file, ~/.config/shardwire/token, made on first use.
     """
 
     _engine: _native.Registry

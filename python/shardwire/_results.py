@@ -1,12 +1,13 @@
 """What reads and look-ups return."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from shardwire import _native
 from shardwire._arguments import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Traffic:
     """Tensor data alone: packet headers, control messages and version checks are left out."""
 
@@ -21,14 +22,14 @@ class Traffic:
     """The most staging memory held at once, at both ends."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SourceTraffic(Traffic):
     """The traffic from one volume by one transport and one method."""
 
     source: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report(Traffic):
     """What a read or a pull did."""
 
@@ -45,14 +46,13 @@ class Report(Traffic):
     """Left untouched by a subscription that is not strict."""
     failovers: int
     """How often a replica took over from a source mid-read."""
-    _table: str = field(repr=False)
 
     def explain(self) -> str:
         """A table with a row for each source, and the totals."""
-        return self._table
+        return _native.explain(self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fetched:
     """New tensors and bytes by key, with the version of each."""
 
@@ -69,7 +69,7 @@ class ShardInfo:
     local_shape: Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KeyInfo:
     key: str
     kind: Literal["tensor", "bytes"]
@@ -83,6 +83,10 @@ class KeyInfo:
     shards: tuple[ShardInfo, ...]
     missing: str
     """Why the key cannot be read yet. Empty if it can."""
+
+    @property
+    def readable(self) -> bool:
+        return not self.missing
 
 
 def report_from(fields: dict[str, Any]) -> Report:

@@ -50,7 +50,7 @@ class Share(Closeable):
     _engine: _native.Share
 
     def __init__(
-        self, native: _native.Share, volume: Closeable, siblings: OpenShares, provider: Provider
+        self, native: _native.Share, volume: Closeable, siblings: OpenShares, provider: Provider, /
     ) -> None:
         self._engine = native
         self._volume = volume

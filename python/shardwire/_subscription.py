@@ -36,7 +36,9 @@ class Subscription(Closeable):
 
     _engine: _native.Subscription
 
-    def __init__(self, native: _native.Subscription, client: Closeable, provider: Provider) -> None:
+    def __init__(
+        self, native: _native.Subscription, client: Closeable, provider: Provider, /
+    ) -> None:
         self._engine = native
         self._client = client
         self._provider: Provider | None = provider
