@@ -28,6 +28,8 @@ def device_index(device: object) -> int:
     if device is None:
         return HOST
     name = f"cuda:{device}" if type(device) is int else str(device)
+    if name == "cpu:0":  # Torch's other name for it.
+        return HOST
     cuda = _started_torch_cuda()
     if name == "cuda" and cuda is not None:
         return int(cuda.current_device())

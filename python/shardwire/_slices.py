@@ -60,6 +60,10 @@ NativeSlice = _native.Whole | _native.Slice | _native.MeshSlice | _native.FlatSl
 def _placement_name(placement: object) -> str:
     if isinstance(placement, str):
         return _native.placement_name(text(placement, "a placement"))
+    if isinstance(placement, type | int | None):
+        raise InvalidArgument(
+            f'{placement!r} is not a placement; write "R", "S(0)", Replicate() or Shard(0)'
+        )
     # A subclass may cut in any way, and inherit a repr that hides it.
     kind = type(placement).__name__
     if kind in ("Replicate", "Shard", "_StridedShard", "Partial"):

@@ -152,7 +152,7 @@ class Volume(Closeable, Metered):
         if framework is None and gpu == HOST and is_numpy_dtype(dtype):
             framework = "numpy"
         wrap = wrapper_for(framework, gpu)
-        sizes = integers([shape] if isinstance(shape, int) else shape, "shape")
+        sizes = integers(shape if isinstance(shape, Iterable) else [shape], "shape")
         return wrap(self._engine.empty(sizes, dtype_name(dtype), gpu))
 
     def share(
