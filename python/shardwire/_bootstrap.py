@@ -2,6 +2,7 @@
 
 import secrets
 import sys
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,23 @@ from shardwire import _native
 from shardwire._arguments import optional_text
 from shardwire._errors import Error, InvalidArgument
 from shardwire._group import process_group
-from shardwire._lifetime import Closeable
+from shardwire._lifetime import Closeable, is_exiting
 from shardwire._registry import Registry
+
+
+class _LingeringRegistry(Registry):
+    """Rank 0 may reach its end first, and the others' last calls would wait for it to return."""
+
+    def close(self) -> None:
+        # After an uncaught exception, the launcher should learn of the failure at once.
+        lingers = is_exiting() and not hasattr(sys, "last_value")
+        deadline = time.monotonic() + _native.DEFAULT_PATIENCE
+        try:
+            # This process's volumes and clients were made later, and so are closed by now.
+            while lingers and self.counters()["sessions"] and time.monotonic() < deadline:
+                time.sleep(0.02)
+        finally:
+            super().close()
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +40,10 @@ class Job(Closeable):
     rank: int
     world_size: int
     registry: Registry | None = field(repr=False)
-    """On rank 0 only. It serves until `close` or exit, and must outlast the other ranks' calls."""
+    """On rank 0 only. At exit it serves on while other processes use it, for at most 30 s."""
 
     def close(self) -> None:
-        """Stops the registry, on rank 0."""
+        """Stops the registry at once, on rank 0. The other ranks must have ended their calls."""
         if self.registry is not None:
             self.registry.close()
 
@@ -56,7 +72,7 @@ def bootstrap(*, group: Any = None, listen: str | None = None, token: str | None
         everywhere = "0.0.0.0:0" if len(set(hosts)) > 1 else None
         try:
             token = _native.resolve_token(optional_text(token, "token"))
-            registry = Registry(listen=listen or everywhere, token=token)
+            registry = _LingeringRegistry(listen=listen or everywhere, token=token)
             news = [(registry.address, token, secrets.token_hex(16))]
         except Error as error:
             news = [type(error)(f"rank 0 cannot start the registry: {error}")]
