@@ -64,7 +64,10 @@ def list_parts(parts: Parts) -> list[Part]:
         listed += entry if isinstance(entry, list | tuple) else [entry]
     for part in listed:
         if not isinstance(part, Part):
-            raise InvalidArgument(f"give Parts or a dict of tensors, not {type(part).__name__}s")
+            raise InvalidArgument(
+                f"give Parts or a dict of tensors, not {type(part).__name__}s; "
+                "share and subscribe also take the module itself"
+            )
     return listed
 
 

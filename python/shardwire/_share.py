@@ -1,7 +1,7 @@
 """The trainer's side of a weight sync."""
 
-import contextlib
-from collections.abc import Iterator
+import warnings
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from shardwire import _native
@@ -68,14 +68,9 @@ class Share(Closeable):
         """Returns once no reader can succeed on the live memory, which may then be changed."""
         self._engine.retract()
 
-    @contextlib.contextmanager
-    def update(self, version: int, *, stream: object = None) -> Iterator[None]:
-        """Retracts, and publishes `version` when the body ends. If that raises, stays retracted."""
-        self._engine.check_version(version_number(version))
-        native_streams(stream)  # A wrong one is refused before the version is gone.
-        self.retract()
-        yield
-        self.publish(version, stream=stream)
+    def update(self, version: int, *, stream: object = None) -> AbstractContextManager[None]:
+        """For `with`: retracts, and publishes `version` at the end unless the body raises."""
+        return _Update(self, version, stream)
 
     def wait_pulled(self, readers: int, *, timeout: float | None = None) -> None:
         """Waits until `readers` subscriptions have pulled the last version or a later one."""
@@ -91,3 +86,27 @@ class Share(Closeable):
         super().close()
         self._siblings.discard(self._engine)
         self._provider = None
+
+
+class _Update:
+    def __init__(self, share: Share, version: int, stream: object) -> None:
+        self._share = share
+        self._version = version
+        self._stream = stream
+        self._entered = False
+
+    def __enter__(self) -> None:
+        self._entered = True
+        # A wrong version or stream is refused before the old version is gone.
+        self._share._engine.check_version(version_number(self._version))
+        native_streams(self._stream)
+        self._share.retract()
+
+    def __exit__(self, raised: type[BaseException] | None, *details: object) -> None:
+        if raised is None:
+            self._share.publish(self._version, stream=self._stream)
+
+    def __del__(self) -> None:
+        if not self._entered:
+            message = "update() does nothing outside a `with`; publish() acts at once"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

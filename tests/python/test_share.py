@@ -1,5 +1,7 @@
 """share and subscribe, in one process."""
 
+import time
+
 import pytest
 import torch
 
@@ -193,3 +195,24 @@ def test_storage_that_was_freed_is_not_touched_until_it_is_back(volume, client):
     share.publish(2)
     subscription.pull()
     assert identical(out, source)
+
+
+def test_an_update_with_no_with_warns(volume):
+    share = published(volume, {"w": numbered(3)})
+    with pytest.warns(RuntimeWarning, match="outside a `with`") as caught:
+        share.update(version=2)
+    assert (share.version, caught[0].filename) == (1, __file__)
+
+
+def test_waiting_for_a_version_is_not_planning(volume, client):
+    share = published(volume, {"w": numbered(3)})
+    subscription = client.subscribe("model", {"w": torch.zeros(3)})
+    assert subscription.pull().wait_seconds == 0
+    start = time.monotonic()
+    pulling = subscription.pull_async(min_version=2)
+    assert not pulling.done(timeout=0.5)
+    share.publish(2)
+    report = pulling.wait()
+    phases = (report.wait_seconds, report.plan_seconds, report.transfer_seconds)
+    assert min(phases) > 0
+    assert sum(phases) <= time.monotonic() - start
