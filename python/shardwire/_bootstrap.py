@@ -13,18 +13,28 @@ from shardwire._group import process_group
 from shardwire._lifetime import Closeable, is_exiting
 from shardwire._registry import Registry
 
+_DEPARTURE_SECONDS = 1.0
+"""Time for the registry to notice the volumes and clients that have just closed."""
+
+
+def _falls_idle(registry: Registry, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while registry.counters()["sessions"] > 0:
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
 
 class _LingeringRegistry(Registry):
     """Rank 0 may reach its end first, and the others' last calls would wait for it to return."""
 
     def close(self) -> None:
-        # After an uncaught exception, the launcher should learn of the failure at once.
-        lingers = is_exiting() and not hasattr(sys, "last_value")
-        deadline = time.monotonic() + _native.DEFAULT_PATIENCE
         try:
-            # This process's volumes and clients were made later, and so are closed by now.
-            while lingers and self.counters()["sessions"] and time.monotonic() < deadline:
-                time.sleep(0.02)
+            # After an uncaught exception, the launcher should learn of the failure at once.
+            if is_exiting() and not hasattr(sys, "last_value"):
+                # This process's volumes and clients were made later, and so are closed by now.
+                _falls_idle(self, _native.DEFAULT_PATIENCE)
         finally:
             super().close()
 
@@ -43,8 +53,8 @@ class Job(Closeable):
     """On rank 0 only. At exit it serves on while other processes use it, for at most 30 s."""
 
     def close(self) -> None:
-        """Stops the registry at once, on rank 0. The other ranks must have ended their calls."""
-        if self.registry is not None:
+        """On rank 0, stops the registry, unless it is in use: then it serves on until exit."""
+        if self.registry is not None and _falls_idle(self.registry, _DEPARTURE_SECONDS):
             self.registry.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,12 +2,15 @@
 
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import pytest
 import torch
 
 import shardwire as sw
+from processes import PATIENCE, eventually
 from tensors import identical, numbered
 
 
@@ -25,6 +28,36 @@ def test_a_job_can_be_sent_without_its_registry(registry, client):
     with pickle.loads(pickle.dumps(sw.Job(registry.address, "t", "run", 0, 2, registry))) as job:
         assert (job.address, job.token, job.run) == (registry.address, "t", "run")
     assert client.keys() == []
+
+
+RANK_0 = """
+import sys, torch.distributed as dist, shardwire as sw
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+closed, job = sw.bootstrap(), sw.bootstrap()
+closed.close()
+volume = sw.Volume(job.address)
+volume.put("first", b"")
+print(job.address, flush=True)
+sys.stdin.read()
+exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("ending", ["pass", "job.close()"])
+def test_a_jobs_registry_outlasts_the_other_ranks(ending):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", RANK_0, ending], text=True, **pipes) as first:
+        address = first.stdout.readline().strip()
+        with sw.Volume(address) as volume, sw.Client(address) as client:
+            first.stdin.close()
+            eventually(lambda: not client.exists("first", timeout=5))
+            with pytest.raises(subprocess.TimeoutExpired):
+                first.wait(0.5)
+            volume.put("last", b"word", timeout=5)
+            assert client.get("last", timeout=5) == b"word"
+        assert first.wait(PATIENCE) == 0
+        assert "Traceback" not in first.stderr.read()
 
 
 @pytest.mark.parametrize("copy", [False, True])
