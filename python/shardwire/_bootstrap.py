@@ -1,5 +1,6 @@
 """Starting a registry for the ranks of a torch.distributed job."""
 
+import contextlib
 import secrets
 import sys
 import time
@@ -19,10 +20,11 @@ _DEPARTURE_SECONDS = 1.0
 
 def _falls_idle(registry: Registry, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while registry.counters()["sessions"] > 0:
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.02)
+    with contextlib.suppress(InvalidArgument):  # In a forked child, where closing does nothing.
+        while registry.counters()["sessions"] > 0:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.02)
     return True
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import shardwire as sw
-from processes import PATIENCE, eventually
+from processes import PATIENCE, eventually, run_script
 from tensors import identical, numbered
 
 
@@ -28,6 +28,21 @@ def test_a_job_can_be_sent_without_its_registry(registry, client):
     with pickle.loads(pickle.dumps(sw.Job(registry.address, "t", "run", 0, 2, registry))) as job:
         assert (job.address, job.token, job.run) == (registry.address, "t", "run")
     assert client.keys() == []
+
+
+def test_closing_a_job_in_a_forked_child_is_harmless():
+    output = run_script("""
+        import os, warnings, shardwire as sw
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking with threads.
+        registry = sw.Registry()
+        job = sw.Job(registry.address, "t", "run", 0, 1, registry)
+        if os.fork() == 0:
+            job.close()
+            os._exit(0)
+        print(os.wait()[1], sw.Client(registry.address).keys())
+    """)
+    assert output == "0 []\n"
 
 
 RANK_0 = """
