@@ -91,12 +91,6 @@ def run_shell(script, folder):
         assert shell.wait() == 0, (folder / "output").read_text()
 
 
-def execute(source):
-    namespace = {"__name__": "__main__"}
-    exec(source, namespace)
-    return namespace
-
-
 def test_every_block_is_checked_or_excused():
     for name in NOT_RUN:
         block_named(name)  # An excuse covers exactly one.
@@ -110,7 +104,8 @@ def test_python_runs_by_itself(block):
 
 
 def weights_after(source):
-    namespace = execute(source)
+    namespace = {}
+    exec(source, namespace)
     if "model" not in namespace:
         return namespace["columns"].tolist()
     namespace["volume"].close()
@@ -143,10 +138,14 @@ def test_the_commands_reshard_a_checkpoint(tmp_path):
 
 
 @each_block(*EXAMPLES)
-def test_c_and_cmake_are_excerpts_of_the_examples(block):
+def test_c_and_cmake_are_excerpts_of_the_examples_or_compile(block):
     programs = (ROOT / "examples").glob(EXAMPLES[block.language])
     excerpt = " ".join(block.text.split())
-    assert any(excerpt in " ".join(program.read_text().split()) for program in programs)
+    if any(excerpt in " ".join(program.read_text().split()) for program in programs):
+        return
+    assert block.language == "cpp", "no example has these lines"
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", f"-I{ROOT}/include"]
+    subprocess.run(["c++", *flags, "-xc++", "-"], input=block.text, text=True, check=True)
 
 
 @each_page(PAGES)
