@@ -104,6 +104,7 @@ def test_python_runs_by_itself(block):
 
 
 def weights_after(source):
+    """Runs it, and returns the whole weight on a trainer and the columns on a worker."""
     namespace = {}
     exec(source, namespace)
     if "model" not in namespace:
@@ -158,9 +159,8 @@ def test_commands_and_flags_exist_even_where_they_are_not_run(page):
         usage = subprocess.check_output(["shardwire", command, "--help"], text=True)
         assert f"Usage: shardwire {command}" in usage
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", usage))
-    tasks = re.findall(
-        r"^  (\S+)", subprocess.check_output([ROOT / "dev", "help"], text=True), re.MULTILINE
-    )
+    usage = subprocess.check_output([ROOT / "dev", "help"], text=True)
+    tasks = re.findall(r"^  (\S+)", usage, re.MULTILINE)
     assert set(re.findall(r"\./dev ([a-z][\w-]*)", text)) <= {*tasks, "help"}
 
 
