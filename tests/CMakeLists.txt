@@ -9,6 +9,10 @@ function(shardwire_test name)
   target_compile_definitions(${name}_test PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Optimising GoogleTest's macros costs far more time than it saves.
   target_compile_options(${name}_test PRIVATE -O0)
+  if(SHARDWIRE_SANITIZE STREQUAL thread)
+    target_sources(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/thread_sanitizer.cpp)
+    target_link_options(${name}_test PRIVATE LINKER:--wrap=sendmsg)
+  endif()
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 600
                        ENVIRONMENT SHARDWIRE_TOKEN=test-token)
