@@ -28,6 +28,12 @@ class Inquiry : Immovable {
     first_tries_.emplace(tag, Try{std::move(peer), std::move(send)});
   }
 
+  void ask(Tag tag, std::shared_ptr<Peer> peer, wire::Verb verb, Bytes body) {
+    ask(tag, std::move(peer), [verb, body = std::move(body)](const auto& to, auto handler) {
+      to->call(verb, body, std::move(handler));
+    });
+  }
+
   /// The next request's last reply. None if time runs out. Throws Cancelled.
   std::optional<std::pair<Tag, net::Reply>> try_pop(const Deadline& deadline) {
     while (auto reply = replies_.try_pop(deadline)) {

@@ -20,9 +20,7 @@ std::optional<Error> withdraw_from_owners(endpoint::Endpoint& endpoint, const st
   }
   endpoint::Inquiry<const endpoint::Peer*> inquiry(endpoint);
   for (const auto& [owner, request] : by_owner) {
-    inquiry.ask(owner.get(), owner, [body = net::encode(request)](const auto& peer, auto handler) {
-      peer->call(wire::Verb::Withdraw, body, std::move(handler));
-    });
+    inquiry.ask(owner.get(), owner, wire::Verb::Withdraw, net::encode(request));
   }
   std::optional<Error> failure;
   for (std::size_t i = 0; i < by_owner.size(); ++i) {

@@ -8,6 +8,7 @@
 #include "core/random.hpp"
 #include "core/release_signal.hpp"
 #include "core/tensor.hpp"
+#include "endpoint/inquiry.hpp"
 #include "engine/names.hpp"
 #include "engine/put_version.hpp"
 #include "engine/views.hpp"
@@ -19,6 +20,8 @@ namespace shardwire::engine {
 namespace {
 
 constexpr Seconds kNoticeLimit{1};
+constexpr std::string_view kAwaitingReaders =
+    "waiting for readers of the memory that this put has replaced";
 
 bool is_plain(const Part& part) {
   return std::holds_alternative<Whole>(part.slice);
@@ -113,7 +116,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   const ReleaseSignal released;
   withdraw(moved, true, released.hold());
   sweep(announced, released, deadline);
-  released.wait(deadline, "waiting for readers of the memory that this put has replaced");
+  released.wait(deadline, kAwaitingReaders);
 }
 
 KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& revision,
@@ -284,21 +287,29 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
       copies_of_others.push_back({names::put(key, put->id), false});
     }
   }
-  const ReleaseSignal delivered;
-  for (const auto& [id, notice] : notices) {
-    if (id == endpoint_.address().id) {
-      withdraw(notice.request.publications, true, released.hold());
-    } else {
-      // Once this put returns, the other owner's caller may reuse what it had put in place.
-      endpoint_.peer(notice.owner)
-          ->call(wire::Verb::Withdraw, net::encode(notice.request),
-                 [hold = (notice.in_place ? released : delivered).hold()](const net::Reply&) {});
-    }
+  if (const auto own = notices.extract(endpoint_.address().id)) {
+    withdraw(own.mapped().request.publications, true, released.hold());
   }
+  endpoint::Inquiry<std::uint64_t> inquiry(endpoint_);
+  for (const auto& [id, notice] : notices) {
+    inquiry.ask(id, endpoint_.peer(notice.owner), wire::Verb::Withdraw,
+                net::encode(notice.request));
+  }
+  const auto all_answer = [&](bool in_place, const Deadline& by) {
+    const auto awaited = [&](const auto& entry) { return entry.second.in_place == in_place; };
+    while (std::ranges::any_of(notices, awaited)) {
+      const auto reply = inquiry.try_pop(by);
+      if (!reply) return false;
+      notices.erase(reply->first);
+    }
+    return true;
+  };
   // An owner of copies that does not answer loses its records, so that it holds up one put only.
-  if (!delivered.try_wait(deadline.within(kNoticeLimit))) {
+  if (!all_answer(false, deadline.within(kNoticeLimit))) {
     directory_.post({.erases = std::move(copies_of_others)});
   }
+  // Once this put returns, the other owner's caller may reuse what it had put in place.
+  if (!all_answer(true, deadline)) deadline.fail_timeout(kAwaitingReaders);
 }
 
 std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> publications,
