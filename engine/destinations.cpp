@@ -33,8 +33,10 @@ TensorView destination_for(const Request& request, const Form& source,
     return tensor;
   }
   if (request.out->dtype != type.dtype) {
-    invalid("the source is {}, but the destination is {}; nothing is cast on reading",
-            to_string(type.dtype), to_string(request.out->dtype));
+    invalid(
+        "the source is {}, but the destination is {}; nothing is cast on reading, so "
+        "read into a tensor of the same dtype, or give share() the dtype to publish in",
+        to_string(type.dtype), to_string(request.out->dtype));
   }
   if (request.out->shape != shape) {
     invalid("the slice {} of {} has shape {}, but the destination has shape {}",

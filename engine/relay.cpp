@@ -34,7 +34,7 @@ std::vector<std::size_t> wave_ends(const Destinations& destinations) {
 std::uint64_t layout_of(const Manifest& manifest) {
   std::uint64_t hash = 0;
   for (const Entry& entry : manifest.entries) {
-    for (const char letter : entry.key) hash = mix_bits(hash + static_cast<unsigned char>(letter));
+    hash = mix_bytes(hash, entry.key);
     hash = mix_bits(hash + (entry.selection().flat ? 2 : 1));
     for (const std::int64_t number : flatten(entry.selection())) hash = mix_bits(hash + number);
   }

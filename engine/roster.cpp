@@ -16,9 +16,7 @@ namespace {
 using registry::Range;
 
 std::uint64_t run_named(const std::string& run) {
-  std::uint64_t id = run.size();
-  for (const char letter : run) id = mix_bits(id + static_cast<unsigned char>(letter));
-  return id;
+  return mix_bytes(run.size(), run);
 }
 
 /// Erases what earlier runs left behind, if none of their members remains. Which run completed

@@ -11,6 +11,15 @@ namespace {
 
 constexpr std::size_t kKeysListed = 20;
 
+std::string describe_keys(const std::vector<std::string>& keys, std::size_t most) {
+  if (keys.size() == 1) return fmt::format("the key '{}'", keys.front());
+  return fmt::format("these {} keys: {}", keys.size(), join(keys, ", ", most));
+}
+
+bool differ_by_a_prefix(const std::string& left, const std::string& right) {
+  return left.ends_with('.' + right) || right.ends_with('.' + left);
+}
+
 /// Naming keys that nobody asked for shows a difference in prefixes, such as a wrapper's "module.".
 std::string describe_missing(const Run& run, const std::vector<Request>& requests,
                              const std::vector<std::string>& missing) {
@@ -18,10 +27,13 @@ std::string describe_missing(const Run& run, const std::vector<Request>& request
   for (const Request& request : requests) asked.insert(request.key.substr(run.name.size() + 1));
   std::vector<std::string> unasked = run.keys();
   std::erase_if(unasked, [&](const std::string& key) { return asked.contains(key); });
-  return fmt::format("no rank of '{}' has {}{}", run.name,
-                     missing.size() == 1 ? fmt::format("the key '{}'", missing.front())
-                                         : fmt::format("these {} keys: {}", missing.size(),
-                                                       join(missing, ", ", kKeysListed)),
+  const auto like = std::ranges::find_if(
+      unasked, [&](const std::string& key) { return differ_by_a_prefix(key, missing.front()); });
+  if (like != unasked.end()) {
+    return fmt::format("no rank of '{}' has {}; it has '{}', so the names may differ by a prefix",
+                       run.name, describe_keys(missing, 3), *like);
+  }
+  return fmt::format("no rank of '{}' has {}{}", run.name, describe_keys(missing, kKeysListed),
                      unasked.empty() ? "" : "; not asked for: " + join(unasked, ", ", 3));
 }
 

@@ -87,6 +87,13 @@ Located Run::locate(const std::string& key) const {
                        ? ""
                        : fmt::format(" ({})", located.problem->what()));
   }
+  if (complete() && located.problem && located.problem->code() == ErrorCode::Incomplete &&
+      members.front().state->world_size == 1) {
+    located.problem = make_error(
+        ErrorCode::Incomplete,
+        "{}; the run has one rank, so if there are more, give share() their rank and world_size",
+        located.problem->what());
+  }
   return located;
 }
 
@@ -99,7 +106,10 @@ std::vector<std::string> Run::keys() const {
 }
 
 ShareView::ShareView(std::string name)
-    : run_{.name = std::move(name), .missing = "no rank has published"} {}
+    : run_{.name = std::move(name),
+           .missing =
+               "no rank has published, and none shares this name (`shardwire ls` lists the "
+               "names)"} {}
 
 registry::Range ShareView::changes(std::uint64_t epoch) const {
   return {.key = names::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
@@ -174,7 +184,11 @@ void ShareView::choose_run() {
     Run& run = runs.try_emplace(key, Run{run_.name, state->run}).first->second;
     run.members.push_back({state, manifest->second});
   }
-  if (runs.empty()) return;
+  if (runs.empty()) {
+    if (!empty())
+      run_.missing = "no rank has published; those that share it have yet to call publish()";
+    return;
+  }
   for (auto& [key, run] : runs) {
     const auto [id, superseded] = key;
     summarise(run);

@@ -45,7 +45,7 @@ class Shares : public Cluster {
 };
 
 TEST_F(Shares, ASubscriptionMayComeBeforeTheTrainers) {
-  EXPECT_TRUE(times_out({"'model'", "no rank has published"}));
+  EXPECT_TRUE(times_out({"'model'", "no rank has published", "none shares this name"}));
   auto pull = subscription.pull_async({.min_version = 2});
   Trainer top(volume, 0);
   Trainer bottom(second, 1);
@@ -210,6 +210,19 @@ TEST_F(Shares, StagesHoldTheirOwnKeysAndMissingOnesAreListed) {
   const Report report = client.subscribe("model", outs, {.strict = false}).pull();
   EXPECT_EQ(report.missing_keys, (std::vector<std::string>{"x", "y"}));
   EXPECT_TRUE(holds(outs[0], 1) && holds(outs[1], 1) && is_poisoned(outs[2]));
+}
+
+TEST_F(Shares, ANewcomersMistakesAreNamed) {
+  Share half = volume.share(
+      "model", {source_part("w", {8, 4}, rows(0, 4, 4)), source_part("net.bias", {3})});
+  EXPECT_TRUE(times_out({"have yet to call publish()"}));
+  half.publish(1);
+  EXPECT_TRUE(
+      fails_with(ErrorCode::Incomplete, {"rank and world_size"}, [&] { subscription.pull(); }));
+  for (const char* key : {"bias", "module.net.bias"}) {
+    EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'net.bias'", "differ by a prefix"},
+                           [&] { client.subscribe("model", {poisoned_part(key, {3})}).pull(); }));
+  }
 }
 
 TEST_F(Shares, RanksThatClaimTheSameRowsLeaveAGap) {
