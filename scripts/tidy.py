@@ -16,7 +16,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-TIDY = ["clang-tidy-19", "--quiet", f"--config-file={Path(__file__).parent.parent / '.clang-tidy'}"]
+TIDY = ["clang-tidy-22", "--quiet", f"--config-file={Path(__file__).parent.parent / '.clang-tidy'}"]
 MOST_JOINED = 16
 
 
