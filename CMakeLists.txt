@@ -13,13 +13,8 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
 endif()
 
 include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
-
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-set(Boost_USE_STATIC_LIBS ON)
-find_package(Boost 1.81 CONFIG REQUIRED COMPONENTS json)
 
 # A folder uses only those before it.
 set(SHARDWIRE_FOLDERS core layout gpu net transport verbs ucx endpoint registry engine backend capi tools)
@@ -35,6 +30,7 @@ endif()
 
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(benchmarks)
+  include(cmake/debian_package.cmake)
 endif()
 
 if(SHARDWIRE_TESTS)

@@ -5,6 +5,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Most of the compiler's time goes into headers, so sources are compiled joined.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 13)
+endif()
+
 # Designated initialisers leave most fields at their defaults on purpose.
 add_compile_options(-Wall -Wextra -Wpedantic -Wno-missing-field-initializers)
 # GCC 12 reports overlaps inside std::string that cannot happen (GCC bug 105329).
@@ -18,10 +24,7 @@ if(SHARDWIRE_SANITIZE)
   add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
 endif()
 
-find_program(FLATC flatc REQUIRED)
-find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h REQUIRED)
-set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated CACHE PATH
-    "Where generated headers go. Builds share ccache's objects only if they share this folder")
+set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated)
 add_custom_target(shardwire_schemas)
 
 # One folder as the static library shardwire_NAME. FOLDER/x.fbs becomes "FOLDER/x_generated.h".

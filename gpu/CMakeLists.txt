@@ -32,8 +32,8 @@ shardwire_module(gpu
   SOURCES ${portable} copy.cpp devices.cpp driver.cpp image.cpp ipc.cpp memory.cpp streams.cpp
   USES shardwire_layout ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_gpu SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-target_compile_definitions(shardwire_gpu PRIVATE SHARDWIRE_KERNEL_IMAGE="${image}")
-set_source_files_properties(image.cpp PROPERTIES OBJECT_DEPENDS ${image})
+set_source_files_properties(image.cpp PROPERTIES
+  COMPILE_DEFINITIONS SHARDWIRE_KERNEL_IMAGE="${image}" OBJECT_DEPENDS ${image})
 
 # Exists only in a build with GPU support, for code that calls the driver through gpu/driver.hpp.
 add_library(shardwire_cuda INTERFACE)

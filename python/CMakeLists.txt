@@ -18,5 +18,6 @@ target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION shardwire COMPONENT python)
-  install(TARGETS shardwire_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  # Among the wheel's scripts, auditwheel would put a stand-in that fails under pip's --user.
+  install(TARGETS shardwire_command RUNTIME DESTINATION shardwire/bin COMPONENT python)
 endif()

@@ -1,4 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS SSL)
 shardwire_module(registry
   SOURCES codec.cpp directory.cpp ledger.cpp server.cpp server_backend.cpp session.cpp store.cpp
           etcd/backend.cpp etcd/gateway.cpp etcd/http.cpp etcd/json.cpp etcd/keyspace.cpp

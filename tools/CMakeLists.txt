@@ -1,5 +1,3 @@
-find_package(CLI11 CONFIG REQUIRED)
-
 shardwire_module(tools
   SOURCES argument_values.cpp bench_command.cpp checkpoint.cpp checkpoint_files.cpp
           child_process.cpp command_line.cpp console.cpp demo_command.cpp doctor_command.cpp

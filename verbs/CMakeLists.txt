@@ -1,7 +1,3 @@
-# Only the headers are needed: the libraries are loaded at run time.
-find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
-find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
-
 shardwire_module(verbs
   SOURCES accept.cpp address.cpp channel.cpp connect.cpp device.cpp driver.cpp gpu_direct.cpp
           hardware.cpp lane.cpp locked_memory.cpp memory.cpp pairing.cpp poller.cpp port_choice.cpp

@@ -1,6 +1,3 @@
-# CI builds with UCX, so this keeps the other variant compiling.
-add_library(ucx_absent OBJECT ${PROJECT_SOURCE_DIR}/ucx/absent.cpp)
-target_link_libraries(ucx_absent PRIVATE shardwire_core)
 if(NOT TARGET shardwire_ucx_schemas)
   return()
 endif()
