@@ -6,7 +6,7 @@
 
 #include "core/float_formats.hpp"
 
-#if defined(__CUDACC__)
+#ifdef __CUDACC__
 #define SHARDWIRE_KERNEL_CODE __device__ __forceinline__
 #define SHARDWIRE_UNROLL _Pragma("unroll")
 #else
@@ -106,7 +106,7 @@ void* reach_from_host(std::uint64_t address, std::size_t size, bool write);
 
 template <class Unit>
 SHARDWIRE_KERNEL_CODE Unit& unit_at(std::uint64_t address) {
-#if defined(__CUDACC__)
+#ifdef __CUDACC__
   return *reinterpret_cast<Unit*>(address);
 #else
   return *static_cast<Unit*>(reach_from_host(address, sizeof(Unit), !std::is_const_v<Unit>));

@@ -1,6 +1,6 @@
 #include "layout/line_copy.hpp"
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
@@ -29,7 +29,7 @@ struct PortableLines {
   static void finish() {}
 };
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 struct Sse2Lines : PortableLines {
   static void stream(std::byte* to, const std::byte* from) {
     for (std::int64_t i = 0; i < kLine; i += sizeof(__m128i)) {
@@ -90,7 +90,7 @@ std::int64_t stream_pages_together(std::byte* to, const std::byte* from, std::in
 }
 
 bool is_intel() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   return __builtin_cpu_is("intel");
 #else
   return false;
@@ -167,7 +167,7 @@ void copy_lines(Plane plane, const std::byte* source, std::byte* destination) {
   if constexpr (Streaming) Lines::finish();
 }
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 // Only a function that is compiled for wider instructions can have them inlined.
 template <bool Streaming>
 [[gnu::target("avx2"), gnu::flatten]] void copy_avx2(Plane plane, const std::byte* source,
@@ -184,7 +184,7 @@ template <bool Streaming>
 
 std::vector<LineKernels> find_line_kernels() {
   std::vector<LineKernels> found;
-#if defined(__x86_64__)
+#ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f"))
     found.push_back({"avx512", copy_avx512<false>, copy_avx512<true>});
   if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", copy_avx2<false>, copy_avx2<true>});

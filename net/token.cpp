@@ -27,7 +27,7 @@ std::string environment(const char* name) {
 }
 
 fs::path config_folder() {
-  if (const std::string folder = environment("XDG_CONFIG_HOME"); !folder.empty()) return folder;
+  if (std::string folder = environment("XDG_CONFIG_HOME"); !folder.empty()) return folder;
   if (const fs::path home = environment("HOME"); !home.empty()) return home / ".config";
   passwd user{};
   passwd* found = nullptr;

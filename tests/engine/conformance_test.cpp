@@ -258,7 +258,7 @@ TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
 }
 
 TEST_P(Conformance, AReplayTouchesNoNewPage) {
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef __SANITIZE_ADDRESS__
   GTEST_SKIP() << "the sanitizer's allocator keeps taking new pages";
 #endif
   if (slow() || transport() == "ucx") GTEST_SKIP() << "emulators and UCX take pages of their own";

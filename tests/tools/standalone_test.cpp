@@ -203,7 +203,7 @@ TEST(Bench, ShowsTheFastestPlainWayAsTheCeiling) {
   EXPECT_EQ(run_command(odd + Arguments{"--no-ceiling"}).record().at("ceiling_ratio"), "null");
 }
 
-#if defined(SHARDWIRE_CUDA_DOUBLE)
+#ifdef SHARDWIRE_CUDA_DOUBLE
 CommandResult run_on_gpu_double(const Arguments& arguments) {
   const char* before = std::getenv("LD_LIBRARY_PATH");
   const std::string path = before != nullptr ? before : "";
@@ -215,7 +215,7 @@ CommandResult run_on_gpu_double(const Arguments& arguments) {
 #endif
 
 TEST(Bench, ComparesGpuMemoryWithTheDriversCopies) {
-#if defined(SHARDWIRE_CUDA_DOUBLE)
+#ifdef SHARDWIRE_CUDA_DOUBLE
   const auto on_double = [](const Arguments& more) {
     const Arguments flags = {"--memory", "cuda", "--iterations", "1", "--json"};
     return run_on_gpu_double(columns("bench", flags + more)).record();
@@ -374,7 +374,7 @@ TEST(Doctor, TestsEachMemoryAndMethod) {
 }
 
 TEST(Doctor, TestsEachGpu) {
-#if defined(SHARDWIRE_CUDA_DOUBLE)
+#ifdef SHARDWIRE_CUDA_DOUBLE
   auto results = self_test_results(
       run_on_gpu_double({"doctor", "--self-test", "--transport", "local", "--json"}));
   EXPECT_EQ(results["local cuda:0 to cuda:0 direct"], "passed");

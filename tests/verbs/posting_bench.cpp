@@ -1,6 +1,6 @@
 // posting_bench [JOBS]: what a work request costs the CPU, against a device that does nothing.
 // It counts both threads and the wake-ups between them, and fails if requests allocate.
-#if defined(__x86_64__)
+#ifdef __x86_64__
 #include <x86intrin.h>
 #endif
 
@@ -49,7 +49,7 @@ constexpr int kRounds = 5;
 
 /// Of the time-stamp counter. Zero where there is none.
 std::uint64_t ticks() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   return __rdtsc();
 #else
   return 0;

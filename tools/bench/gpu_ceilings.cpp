@@ -1,6 +1,6 @@
 #include "tools/bench/ceilings.hpp"
 
-#if defined(SHARDWIRE_HAS_CUDA)
+#ifdef SHARDWIRE_HAS_CUDA
 #include <algorithm>
 #include <limits>
 
@@ -10,7 +10,7 @@
 
 namespace shardwire::tools::bench {
 
-#if defined(SHARDWIRE_HAS_CUDA)
+#ifdef SHARDWIRE_HAS_CUDA
 namespace {
 
 void launch_rows(const Rows& rows, CUstream stream) {

@@ -1,6 +1,6 @@
 #include <sys/uio.h>
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
@@ -41,7 +41,7 @@ void memcpy_rows(const Rows& rows, bool prefetch) {
   }
 }
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 [[gnu::target("avx512f")]] void stream_lines_avx512(std::byte* to, const std::byte* from,
                                                     std::int64_t size) {
   for (std::int64_t at = 0; at < size; at += 64) {
@@ -189,7 +189,7 @@ std::vector<PlainWay> memory_copy_ways(const Stage& stage, const Allocator& allo
         threaded_way(name + " + prefetch", rows, [loop](const Rows& some) { loop(some, true); }));
   };
   add("memcpy", memcpy_rows);
-#if defined(__x86_64__)
+#ifdef __x86_64__
   add("streaming stores", stream_rows);
 #endif
   return ways;
