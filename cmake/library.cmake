@@ -27,7 +27,7 @@ install(TARGETS shardwire_library EXPORT shardwire)
 install(DIRECTORY include/shardwire TYPE INCLUDE)
 install(EXPORT shardwire NAMESPACE shardwire:: FILE shardwireConfig.cmake
   DESTINATION ${package_folder})
-write_basic_package_version_file(shardwireConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(shardwireConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/shardwireConfigVersion.cmake DESTINATION ${package_folder})
 
 file(RELATIVE_PATH headers_from_pc ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
