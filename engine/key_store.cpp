@@ -317,12 +317,19 @@ std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> pub
   std::vector<registry::Range> records;
   std::vector<std::uint64_t> in_place;
   std::vector<std::uint64_t> copied;
+  std::vector<std::shared_ptr<Stored>> awaited;  // They must not be destroyed under the mutex.
   std::unique_lock lock(mutex_);
+  std::erase_if(draining_, [](const auto& entry) { return entry.second.expired(); });
   for (const std::uint64_t id : publications) {
-    const auto entry = stored_.extract(id);
-    if (!entry) continue;
-    records.push_back({entry.mapped()->record_key, false});
-    (entry.mapped()->in_place ? in_place : copied).push_back(id);
+    if (const auto entry = stored_.extract(id)) {
+      records.push_back({entry.mapped()->record_key, false});
+      (entry.mapped()->in_place ? in_place : copied).push_back(id);
+      if (entry.mapped()->in_place) draining_.emplace(id, entry.mapped());
+    } else if (const auto draining = draining_.find(id); draining != draining_.end()) {
+      // Whoever asks a second time waits for the readers too.
+      const auto& stored = awaited.emplace_back(draining->second.lock());
+      if (stored) stored->until_released.push_back(withdrawal.until_released);
+    }
   }
   lock.unlock();
   // Nobody waits for a copy's readers. The caller's memory may have changed, so no new ones come.

@@ -33,6 +33,7 @@ class KeyStore : Immovable {
  private:
   /// The memory of one publication.
   struct Stored {
+    std::vector<LeaseTable::Hold> until_released;  ///< First, so that it is let go last.
     std::shared_ptr<void> keep_alive;
     std::shared_ptr<endpoint::Region> region;
     std::string record_key;
@@ -65,6 +66,8 @@ class KeyStore : Immovable {
   Clock::duration patience_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Stored>> stored_;
+  /// Put in place and withdrawn, but perhaps still being read.
+  std::unordered_map<std::uint64_t, std::weak_ptr<Stored>> draining_;
 };
 
 }  // namespace shardwire::engine

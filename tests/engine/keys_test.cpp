@@ -9,6 +9,8 @@
 
 #include "core/dtype.hpp"
 #include "core/tensor.hpp"
+#include "endpoint/replies.hpp"
+#include "engine/client_core.hpp"
 #include "tests/engine/cluster.hpp"
 
 namespace shardwire::test {
@@ -150,6 +152,28 @@ TEST_F(Keys, DeletingWaitsForReadersOfMemoryPutInPlace) {
   EXPECT_TRUE(holds(out, 1));
   EXPECT_TRUE(deleted.get());
   EXPECT_TRUE(memory.expired());
+}
+
+TEST_F(Keys, AWithdrawalThatIsRepeatedWaitsForReadersToo) {
+  const std::string key = "w";
+  volume.put(source_part(key, {4, 2}), {.copy = false});
+  engine::ClientCore asker(registry.address(), {});
+  const Deadline deadline(Seconds(60));
+  const engine::ManifestPtr put = asker.catalog.find({&key, 1}, deadline).puts.at(key).front();
+  const endpoint::Replies<int> replies;
+  const auto withdraw = [&](int attempt) {
+    asker.endpoint.peer(put->owner)
+        ->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{.publications = {put->id}}),
+               replies.handler(attempt));
+  };
+  bool asked = false;
+  client.get(poisoned_part(key, {4, 2}), {.progress = [&](auto, auto) {
+               if (std::exchange(asked, true)) return;
+               withdraw(1);
+               withdraw(2);
+               EXPECT_FALSE(replies.try_pop(Deadline(Seconds(0.3))));
+             }});
+  EXPECT_TRUE(asked && replies.try_pop(deadline) && replies.try_pop(deadline));
 }
 
 TEST_F(Keys, CompletingAVersionWaitsForReadersOfEveryOwnersMemory) {
