@@ -50,10 +50,12 @@ fs::path choose_snapshot(const fs::path& cached_model) {
 /// Files such as model-00002-of-00005.safetensors.
 struct NumberedSet {
   std::string stem;
+  std::size_t digits = 0;  ///< Numbers are padded to this many.
+  std::string ending;
   std::uint32_t size = 0;
 
   [[nodiscard]] std::string name(std::uint32_t number) const {
-    return fmt::format("{}{:05}-of-{:05}{}", stem, number, size, kFileSuffix);
+    return fmt::format("{}{:0{}}{}{}", stem, number, digits, ending, kFileSuffix);
   }
 };
 
@@ -61,11 +63,12 @@ std::optional<NumberedSet> numbered_set_of(std::string_view name) {
   constexpr std::string_view kOf = "-of-";
   name.remove_suffix(kFileSuffix.size());
   const std::size_t of = name.rfind(kOf);
-  if (of == std::string_view::npos) return std::nullopt;
+  if (of == std::string_view::npos || of == 0) return std::nullopt;
   const auto size = to_number<std::uint32_t>(name.substr(of + kOf.size()));
   if (!size) return std::nullopt;
   const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789", of - 1) + 1);
-  return NumberedSet{std::string(stem), *size};
+  if (stem.size() == of) return std::nullopt;
+  return NumberedSet{std::string(stem), of - stem.size(), std::string(name.substr(of)), *size};
 }
 
 /// Whether the safetensors files `names` are one numbered set. Refuses part of one, which would be

@@ -134,6 +134,14 @@ TEST(Checkpoint, TakesNumberedFilesWithNoIndexOnlyAsAWholeSet) {
   EXPECT_TRUE(refused(folder.path(), "no model.safetensors.index.json"));
 }
 
+TEST(Checkpoint, TakesALoneFileWhoseNameOnlyResemblesPartOfASet) {
+  for (const char* name : {"best-of-3.safetensors", "m-1-of-1.safetensors"}) {
+    const ScratchFolder folder;
+    write_file(folder / name, encode_safetensors({{"a", {"U8", {1}, "a"}}}));
+    EXPECT_EQ(load(tools::Checkpoint(folder.path())), (Contents{{"a", "a"}})) << name;
+  }
+}
+
 TEST(Checkpoint, FindsTheSnapshotInAModelsCacheFolder) {
   const ScratchFolder folder;
   const auto download = [&](const std::string& revision) {
