@@ -45,7 +45,7 @@ class EndpointCore : Immovable {
   endpoint::TrafficMeter writes;
   ThreadPool posts{"shardwire-post", 64};
   /// Ends the posts whose time runs out in that queue. Their timers may outlive this endpoint.
-  std::shared_ptr<ThreadPool> overdue_posts = std::make_shared<ThreadPool>("shardwire-post", 1);
+  std::shared_ptr<ThreadPool> overdue_posts = std::make_shared<ThreadPool>("shardwire-post", 64);
 
  private:
   std::once_flag closed_;

@@ -9,6 +9,7 @@
 #include "core/random.hpp"
 #include "net/authenticator.hpp"
 #include "net/message.hpp"
+#include "net/token.hpp"
 #include "registry/backend.hpp"
 #include "registry/revision.hpp"
 
@@ -80,9 +81,8 @@ void Keyspace::refuse_if_in_use() {
   const auto is_ours = [this](const KeyValue& entry) { return unseal(entry).has_value(); };
   if (sessions.empty() || std::ranges::any_of(sessions, is_ours)) return;
   fail(ErrorCode::AuthFailed,
-       "'{}' is in use with another token; give every process the same SHARDWIRE_TOKEN, or use "
-       "another prefix",
-       prefix_);
+       "'{}' is in use with another token, so use another prefix or agree on one: {}", prefix_,
+       net::advise_on_token(token_));
 }
 
 Clock::time_point Keyspace::keep_alive() {

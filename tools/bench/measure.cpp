@@ -78,7 +78,8 @@ void record_pulls(Result& result, const std::vector<TimedPull>& pulls) {
   Seconds ended{};
   result.traffic = {};
   for (const TimedPull& pull : pulls) {
-    const Seconds start = pull.called - called + pull.report.plan_seconds;
+    const Seconds start =
+        pull.called - called + pull.report.wait_seconds + pull.report.plan_seconds;
     began = std::min(began, start);
     ended = std::max(ended, start + pull.report.transfer_seconds);
     endpoint::accumulate(result.traffic, pull.report);
