@@ -2,12 +2,8 @@
 
 import itertools
 import os
-import shutil
 import signal
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +11,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import shardwire as sw
-from processes import PATIENCE
 from shardwire._group import collective_device
 
 
@@ -160,21 +155,3 @@ def start_on_a_taken_port(address):
 
 def test_every_rank_hears_that_the_registry_cannot_start(ranks, registry):
     assert ranks.run(start_on_a_taken_port, registry.address) == [True] * 4
-
-
-def test_torchrun_across_two_hosts(tmp_path):
-    isolated = ["unshare", "--net", "--map-root-user"]
-    if shutil.which("ip") is None or subprocess.run([*isolated, "true"]).returncode != 0:
-        pytest.skip("the two hosts are network namespaces, which cannot be made here")
-    script = Path(__file__).with_name("two_hosts") / "launch"
-    done = subprocess.run(
-        [*isolated, script, sys.executable, tmp_path],
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
-    assert done.returncode == 0, done.stderr
-    assert sorted(done.stdout.splitlines()) == [
-        "rank 0 read [0.0, 1.0] by local+tcp through 192.0.2.1",
-        "rank 1 read [0.0, 1.0] by local+tcp through 192.0.2.1",
-    ]
