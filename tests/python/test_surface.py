@@ -1,4 +1,4 @@
-"""The public names of Python and C may grow, but none may go or change.
+"""The public names of Python, C and the command may grow, but none may go or change.
 
 `surface/` has a line for each promise. Running this file records the new ones, and removes none.
 """
@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import pickle
 import re
+import subprocess
 import typing
 from pathlib import Path
 
@@ -91,7 +92,17 @@ def c_surface():
                 yield f"{name} has field {index:02}: {field.strip()}"
 
 
-SURFACES = {"python.txt": python_surface, "c.txt": c_surface}
+def help_of(*command):
+    return subprocess.check_output(["shardwire", *command, "--help"], text=True)
+
+
+def command_surface():
+    for command in re.findall(r"^  (\w+)  ", help_of().partition("Subcommands:")[2], re.MULTILINE):
+        for flags in re.findall(r"^  (-\S+)", help_of(command), re.MULTILINE):
+            yield from (f"{command} {flag}" for flag in flags.split(","))
+
+
+SURFACES = {"python.txt": python_surface, "c.txt": c_surface, "command.txt": command_surface}
 
 
 def recorded(file):
