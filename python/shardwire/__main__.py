@@ -5,12 +5,15 @@ import signal
 import sys
 from pathlib import Path
 
+from shardwire import _native
+
 
 def main() -> None:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execv(Path(__file__).parent / "bin" / "shardwire", ["shardwire", *sys.argv[1:]])
+    program = Path(_native.__file__).parent / "bin" / "shardwire"
+    os.execv(program, ["shardwire", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

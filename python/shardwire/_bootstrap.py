@@ -36,7 +36,8 @@ class _LingeringRegistry(Registry):
             # After an uncaught exception, the launcher should learn of the failure at once.
             if is_exiting() and not hasattr(sys, "last_value"):
                 # This process's volumes and clients were made later, and so are closed by now.
-                _falls_idle(self, _native.DEFAULT_PATIENCE)
+                with contextlib.suppress(KeyboardInterrupt):
+                    _falls_idle(self, _native.DEFAULT_PATIENCE)
         finally:
             super().close()
 

@@ -75,6 +75,18 @@ def test_a_jobs_registry_outlasts_the_other_ranks(ending):
         assert "Traceback" not in first.stderr.read()
 
 
+@pytest.mark.parametrize("ending", ["1/0", "job.registry.close(); sys.exit(1)"])
+def test_a_rank_0_that_fails_does_not_wait_for_the_others(ending):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    command = [sys.executable, "-c", RANK_0, f"sw._native.DEFAULT_PATIENCE = 3600; {ending}"]
+    with (
+        subprocess.Popen(command, text=True, **pipes) as first,
+        sw.Client(first.stdout.readline().strip()),
+    ):
+        first.stdin.close()
+        assert first.wait(PATIENCE) == 1
+
+
 @pytest.mark.parametrize("copy", [False, True])
 def test_a_dropped_share_stays_on_offer(volume, client, copy):
     for rank in range(2):

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import pickle
+import re
 import subprocess
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def test_the_stubs_are_those_of_the_native_module():
 def test_the_native_module_links_no_framework_or_driver():
     libraries = subprocess.check_output(["ldd", _native.__file__], text=True)
     assert "libstdc++" in libraries
-    assert not any(name in libraries for name in ("libtorch", "libc10", "libibverbs", "libcuda"))
+    assert not re.search("lib(torch|c10|ibverbs|uc[mpst]|cuda)", libraries)
 
 
 def test_importing_loads_no_framework():
