@@ -122,14 +122,14 @@ CUcontext primary_context(Device device) {
 }
 
 ContextScope::ContextScope(Device device) {
-  check(driver().push_context(primary_context(device)), "enter a GPU's context");
-  driver().swap_capture_mode(&capture_mode_);
+  check(calls_.push_context(primary_context(device)), "enter a GPU's context");
+  calls_.swap_capture_mode(&capture_mode_);
 }
 
 ContextScope::~ContextScope() {
-  driver().swap_capture_mode(&capture_mode_);
+  calls_.swap_capture_mode(&capture_mode_);
   CUcontext popped = nullptr;
-  driver().pop_context(&popped);
+  calls_.pop_context(&popped);
 }
 
 }  // namespace shardwire::gpu

@@ -97,6 +97,7 @@ class ContextScope : Immovable {
   ~ContextScope();
 
  private:
+  const Driver& calls_ = driver();
   CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
