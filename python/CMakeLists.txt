@@ -20,4 +20,12 @@ if(SKBUILD)
   install(TARGETS _native LIBRARY DESTINATION shardwire COMPONENT python)
   # Among the wheel's scripts, auditwheel would put a stand-in that fails under pip's --user.
   install(TARGETS shardwire_command RUNTIME DESTINATION shardwire/bin COMPONENT python)
+
+  # The wheel carries code of these libraries, and so their licences.
+  set(licences DESTINATION ${SKBUILD_METADATA_DIR}/licenses COMPONENT python OPTIONAL)
+  foreach(library IN ITEMS cli11 flatbuffers fmt ssl)
+    install(FILES /usr/share/doc/lib${library}-dev/copyright RENAME lib${library} ${licences})
+  endforeach()
+  file(GLOB nanobind_licence ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+  install(FILES ${nanobind_licence} RENAME nanobind ${licences})
 endif()
