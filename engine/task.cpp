@@ -130,8 +130,8 @@ void HandleBase::finish(std::optional<Seconds> timeout) {
     task.rethrow();
   } catch (const Error& error) {
     if (in_time || error.code() != ErrorCode::Cancelled) {
-      // A copy with its own text: the task's thread may be the one that frees the original.
-      throw Error(error.code(), error.what(), error.partial());
+      // A copy, since the task's thread may be the one that frees the original.
+      throw Error(error);
     }
     throw Error(ErrorCode::Timeout,
                 fmt::format("timed out after {:g} s waiting for a call, which is now cancelled",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -30,13 +31,24 @@ SHARDWIRE_API std::string_view to_string(ErrorCode code);
 class SHARDWIRE_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message, bool partial = false)
-      : std::runtime_error(message), code_(code), partial_(partial) {}
+      : std::runtime_error(message),
+        text_(std::make_shared<std::string>(message)),
+        code_(code),
+        partial_(partial) {}
+  // With no moves, one that was moved from keeps its text.
+  Error(const Error&) = default;
+  Error& operator=(const Error&) = default;
+  ~Error() override = default;
 
+  [[nodiscard]] const char* what() const noexcept override { return text_->c_str(); }
   [[nodiscard]] ErrorCode code() const noexcept { return code_; }
   /// Whether the destination may have been written to. It never changes after the throw.
   [[nodiscard]] bool partial() const noexcept { return partial_; }
 
  private:
+  /// Copies pass between threads. The base counts those that share its own text where
+  /// ThreadSanitizer cannot see it, so reading that one looks like a race.
+  std::shared_ptr<const std::string> text_;
   ErrorCode code_;
   bool partial_;
 };

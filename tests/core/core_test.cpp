@@ -2,8 +2,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <thread>
 
 #include <gtest/gtest.h>
@@ -55,6 +57,20 @@ TEST(DType, RefusesUnknownOnes) {
   EXPECT_TRUE(fails_with(kInvalid, {"''"}, [] { parse_dtype(""); }));
   EXPECT_TRUE(
       fails_with(ErrorCode::Unsupported, {"200"}, [] { element_size(static_cast<DType>(200)); }));
+}
+
+// Nothing but the copies' own count orders the read before the freeing, for ThreadSanitizer to see.
+TEST(Error, ACopyMayBeDroppedLastOnAnotherThread) {
+  std::optional<Error> ours(std::in_place, ErrorCode::PeerLost, "the peer has gone");
+  std::optional<Error> theirs = ours;
+  std::atomic<bool> dropped = false;
+  const std::jthread other([&] {
+    while (!dropped.load(std::memory_order_relaxed)) std::this_thread::yield();
+    theirs.reset();
+  });
+  EXPECT_STREQ(ours->what(), "the peer has gone");
+  ours.reset();
+  dropped.store(true, std::memory_order_relaxed);
 }
 
 TEST(Checked, RefusesOverflow) {
