@@ -19,21 +19,21 @@ add_dependencies(parsers shardwire_schemas)
 add_unit(layout
   layout/copies.cpp layout/coverage.cpp layout/host_copy.cpp layout/line_copy.cpp layout/merge.cpp
   layout/mesh.cpp layout/notation.cpp layout/planner.cpp layout/run_cursor.cpp layout/selection.cpp
-  layout/tiling.cpp core/dtype.cpp core/tensor.cpp core/text.cpp)
+  layout/tiling.cpp core/dtype.cpp core/parsing.cpp core/tensor.cpp core/text.cpp)
 add_unit(messages
   backend/descriptor.cpp backend/parcels.cpp engine/located.cpp engine/manifest.cpp engine/names.cpp
   engine/share_view.cpp engine/succession.cpp
   net/authenticator.cpp net/connection.cpp net/frame.cpp registry/codec.cpp
   registry/store.cpp transport/copy_list.cpp verbs/address.cpp verbs/pairing.cpp verbs/wire.cpp)
 add_unit(text
-  net/address.cpp registry/etcd/settings.cpp tools/argument_values.cpp tools/record.cpp
-  tools/safetensors.cpp tools/slice_expression.cpp verbs/port_request.cpp)
+  core/printable.cpp net/address.cpp registry/etcd/settings.cpp tools/argument_values.cpp
+  tools/record.cpp tools/safetensors.cpp tools/slice_expression.cpp verbs/port_request.cpp)
 
 # What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
 set(plumbing
   core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/meters.cpp core/random.cpp
   core/thread.cpp core/thread_pool.cpp net/reactor.cpp net/socket.cpp registry/directory.cpp
-  tools/console.cpp transport/region_table.cpp)
+  net/token.cpp tools/console.cpp transport/region_table.cpp)
 list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(plumbing OBJECT ${plumbing})
 set_target_properties(plumbing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
