@@ -36,14 +36,16 @@ std::string_view to_string(ErrorCode code) {
 }
 
 std::string errno_text(int number) {
+  if (number == EMFILE) return "too many open files; raise `ulimit -n`";
   return std::generic_category().message(number);
 }
 
+bool is_out_of_files(int number) {
+  return number == EMFILE || number == ENFILE;
+}
+
 void fail_system(std::string_view action, int number) {
-  if (number == EMFILE) {
-    fail(ErrorCode::LimitExceeded, "cannot {}: too many open files; raise `ulimit -n`", action);
-  }
-  const bool exhausted = number == ENOMEM || number == ENFILE || number == ENOSPC;
+  const bool exhausted = is_out_of_files(number) || number == ENOMEM || number == ENOSPC;
   fail(exhausted ? ErrorCode::LimitExceeded : ErrorCode::System, "cannot {}: {}", action,
        errno_text(number));
 }

@@ -27,6 +27,9 @@ template <class... Args>
 
 std::string errno_text(int number);
 
+/// Whether a call failed for lack of descriptors, and so says nothing of the file or the peer.
+bool is_out_of_files(int number = errno);
+
 /// Throws "cannot <action>: <reason>", as LimitExceeded where a resource has run out.
 [[noreturn]] void fail_system(std::string_view action, int number = errno);
 

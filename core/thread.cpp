@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <csignal>
+#include <system_error>
 #include <utility>
 
+#include "core/fail.hpp"
 #include "core/immovable.hpp"
 
 namespace shardwire {
@@ -32,10 +34,17 @@ class BlockedSignals : Immovable {
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   const BlockedSignals inherited;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    fail(ErrorCode::LimitExceeded,
+         "cannot start a thread: {}; check `ulimit -u`, `ulimit -v` and the container's limit on "
+         "processes",
+         error.code().message());
+  }
 }
 
 void join_or_detach(std::thread& thread) {

@@ -154,8 +154,10 @@ HostPort reachable(HostPort listening) {
 }
 
 std::uint64_t host_identity() {
+  std::ifstream file("/proc/sys/kernel/random/boot_id");
+  if (!file && is_out_of_files()) fail_system("identify this host");
   std::string boot;
-  if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot)) boot = host_name();
+  if (!(file >> boot)) boot = host_name();
   struct stat network_namespace{};
   std::uint64_t identity =
       ::stat("/proc/self/ns/net", &network_namespace) == 0 ? network_namespace.st_ino : 0;

@@ -145,7 +145,12 @@ void Connection::dial_next() {
     watch_->when_writable(handler(&Connection::finish_dialing));
     return;
   }
-  lose(errno_text(dial_errno_));
+  if (is_out_of_files(dial_errno_)) {
+    // PeerLost, so that those who reconnect try again.
+    end(make_error(ErrorCode::PeerLost, "cannot reach {}: {}", peer_, errno_text(dial_errno_)));
+  } else {
+    lose(errno_text(dial_errno_));
+  }
 }
 
 void Connection::finish_dialing() {

@@ -106,9 +106,8 @@ void Listener::accept_waiting() {
   const auto slow = slow_strangers();
   lock.unlock();
   for (const auto& connection : slow) connection->close();
-  if (failure == EMFILE) {
-    warnings_.log("files", LogLevel::Warning,
-                  "cannot accept connections: too many open files; raise `ulimit -n`");
+  if (is_out_of_files(failure)) {
+    warnings_.log("files", LogLevel::Warning, "cannot accept connections: " + errno_text(failure));
   }
 }
 

@@ -10,6 +10,7 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
+#include <boost/system/system_error.hpp>
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
@@ -45,6 +46,15 @@ void run_handlers(const std::function<void()>& loop) {
 struct Reactor::Context {
   asio::io_context io;
   asio::executor_work_guard<asio::io_context::executor_type> keep_running{io.get_executor()};
+
+  /// Asio opens its descriptors for the first timer or socket, and throws an exception of its own.
+  Context() {
+    try {
+      const asio::steady_timer first{io};
+    } catch (const boost::system::system_error& error) {
+      fail_system("start an event loop", error.code().value());
+    }
+  }
 };
 
 struct Reactor::Threads {

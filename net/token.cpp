@@ -43,8 +43,10 @@ fs::path token_path() {
 
 /// Empty if the file cannot be read.
 std::string token_in(const fs::path& path) {
+  const std::ifstream file(path);
+  if (!file && is_out_of_files()) fail_system("read the token file");
   std::stringstream content;
-  content << std::ifstream(path).rdbuf();
+  content << file.rdbuf();
   return std::string(trim(content.str()));
 }
 

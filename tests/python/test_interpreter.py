@@ -89,11 +89,15 @@ ENDINGS = {
                     call()
                 except sw.Error:
                     pass
+        serving = [sw.Registry()]
+        def replace_registry():
+            serving.append(sw.Registry())
+            serving.pop(0).close()
         for call in (
             subscription.pull,
             lambda: client.get("w"),
             lambda: client.wait("nothing"),
-            lambda: sw.Registry(),
+            replace_registry,
         ):
             threading.Thread(target=forever, args=(call,), daemon=True).start()
         time.sleep(0.1)
