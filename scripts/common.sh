@@ -21,20 +21,27 @@ as_root() {
   fi
 }
 
-# build_with_python TOOLS TARGET...: builds in build/release, for the Python in the folder TOOLS.
+# The preset whose native module the Python package runs on.
+python_preset=${SHARDWIRE_PRESET:-release}
+
+# build_with_python TOOLS TARGET...: builds that preset, for the Python in the folder TOOLS.
 build_with_python() {
-  local build=$root/build/release
-  [[ -e $build/build.ninja ]] || cmake -S "$root" --preset release --log-level=WARNING >/dev/null
+  local build=$root/build/$python_preset
+  [[ -e $build/build.ninja ]] ||
+    cmake -S "$root" --preset "$python_preset" --log-level=WARNING >/dev/null
   cmake "$build" -DSHARDWIRE_PYTHON=ON -DPython_EXECUTABLE="$1/bin/python" \
     --log-level=WARNING >/dev/null
   cmake --build "$build" --target "${@:2}" --parallel "$(nproc)" >&2
 }
 
-# link_python_package SITE: the package as it is in the checkout, with the module that was built.
+# link_python_package SITE: the package as it is in the checkout, with the module and the command
+# that were built.
 link_python_package() {
-  mkdir -p "$1/shardwire"
-  find "$1/shardwire" -maxdepth 1 -xtype l -delete
-  ln -sf "$root"/python/shardwire/* "$root"/build/release/python/_native*.so "$1/shardwire"
+  local build=$root/build/$python_preset
+  rm -rf "$1/shardwire"
+  mkdir -p "$1/shardwire/bin"
+  ln -s "$root"/python/shardwire/* "$build"/python/_native*.so "$1/shardwire"
+  ln -s "$build/bin/shardwire" "$1/shardwire/bin"
 }
 
 # Sanitizers can crash at start under the wider address randomisation of newer kernels.

@@ -1,9 +1,11 @@
 find_package(GTest REQUIRED)
+include(GoogleTest)
 
-# The GoogleTest program NAME_test, as one CTest test. LABELS say where else it runs: "softroce" in
-# the Soft-RoCE guest (with SHARDWIRE_TEST_RDMA=1), "threads" under ThreadSanitizer.
+# The GoogleTest program NAME_test, with a CTest test NAME.SUITE.CASE for each case. SETS is one more
+# VARIABLE=VALUE for them. LABELS say where else they run: "threads" under ThreadSanitizer, "ucx" on
+# each release of UCX, and "softroce" in the Soft-RoCE guest.
 function(shardwire_test name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;USES;LABELS" ${ARGN})
+  cmake_parse_arguments(ARG "" "SETS" "SOURCES;USES;LABELS" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
   target_link_libraries(${name}_test PRIVATE ${ARG_USES} GTest::gmock GTest::gtest_main)
   target_compile_definitions(${name}_test PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -13,13 +15,28 @@ function(shardwire_test name)
     target_sources(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/thread_sanitizer.cpp)
     target_link_options(${name}_test PRIVATE LINKER:--wrap=sendmsg)
   endif()
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
-  set_tests_properties(${name} PROPERTIES LABELS "${ARG_LABELS}" TIMEOUT 600
-                       ENVIRONMENT SHARDWIRE_TOKEN=test-token)
+
+  set(properties TIMEOUT 600 ENVIRONMENT SHARDWIRE_TOKEN=test-token)
   foreach(label IN LISTS ARG_LABELS)
     add_dependencies(${label}_tests ${name}_test)
   endforeach()
+  # There the cases have other parameters, and starting a process is slow, so it is one CTest test.
+  if(softroce IN_LIST ARG_LABELS)
+    add_test(NAME ${name}_on_rdma COMMAND ${name}_test --gtest_brief=1)
+    set_tests_properties(${name}_on_rdma PROPERTIES ${properties} LABELS softroce)
+    list(REMOVE_ITEM ARG_LABELS softroce)
+  endif()
+  if(ARG_LABELS)
+    list(APPEND properties LABELS ${ARG_LABELS})
+  endif()
+  if(ARG_SETS)
+    string(REGEX REPLACE "^([^=]+)=(.*)" "\\1=set:\\2" setting ${ARG_SETS})
+    list(APPEND properties ENVIRONMENT_MODIFICATION ${setting})
+  endif()
+  gtest_discover_tests(${name}_test TEST_PREFIX ${name}. NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
+                       DISCOVERY_TIMEOUT 120 PROPERTIES ${properties})
 endfunction()
+add_custom_target(ucx_tests)
 add_custom_target(softroce_tests)
 add_custom_target(threads_tests)
 

@@ -1,4 +1,7 @@
+# A reply over tcp holds each of its regions, and ThreadSanitizer's lock-order detector aborts past 64
+# locks. Races are still detected.
 shardwire_test(backend
+  SETS TSAN_OPTIONS=detect_deadlocks=0
   SOURCES backend_test.cpp
   USES shardwire_backend test_support
   LABELS softroce threads)
@@ -8,7 +11,3 @@ add_dependencies(backend_test verbs_double)
 add_test(NAME backend_on_double COMMAND backend_test --gtest_brief=1 --gtest_filter=*/verbs)
 set_tests_properties(backend_on_double PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
   "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_RDMA=1;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:verbs_double>")
-
-# A reply over tcp holds each of its regions, and ThreadSanitizer's lock-order detector aborts past 64
-# locks. Races are still detected.
-set_property(TEST backend APPEND PROPERTY ENVIRONMENT TSAN_OPTIONS=detect_deadlocks=0)

@@ -1,2 +1,2 @@
 shardwire_test(capi SOURCES capi_test.cpp compatibility_test.cpp monitoring_test.cpp
-  USES shardwire_capi test_support)
+  USES shardwire_capi test_support LABELS threads)

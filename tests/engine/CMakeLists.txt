@@ -5,7 +5,7 @@ shardwire_test(engine
 shardwire_test(conformance
   SOURCES conformance_test.cpp races_test.cpp
   USES test_support
-  LABELS softroce)
+  LABELS softroce threads)
 add_dependencies(conformance_test test_peer)
 shardwire_test(fallback SOURCES fallback_test.cpp USES test_support verbs_double LABELS threads)
 shardwire_test(cluster
@@ -18,7 +18,6 @@ add_dependencies(cluster_test test_peer)
 # It reads glibc's count of the heap, which the sanitizers replace. That count is exact only with no
 # cache for each thread.
 if(NOT SHARDWIRE_SANITIZE)
-  shardwire_test(leaks SOURCES leaks_test.cpp USES test_support verbs_double)
-  set_property(TEST leaks APPEND PROPERTY ENVIRONMENT
-    GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1)
+  shardwire_test(leaks SOURCES leaks_test.cpp USES test_support verbs_double
+    SETS GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1)
 endif()
