@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(shardwire VERSION 0.1.0 LANGUAGES CXX
+project(shardwire VERSION 0.2.0 LANGUAGES CXX
   DESCRIPTION "Zero-copy RDMA transfer engine for sharded tensors")
 
 option(SHARDWIRE_TESTS "Build the tests" OFF)

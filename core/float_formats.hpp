@@ -23,6 +23,10 @@ struct Native {
   using Bits = Real;
   static constexpr float widen(Real value) { return static_cast<float>(value); }
   static constexpr Real narrow(float value) { return value; }
+  static constexpr bool is_infinite(Real value) {
+    constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+    return value == kInfinity || value == -kInfinity;
+  }
 };
 
 struct BFloat16 {
@@ -34,6 +38,7 @@ struct BFloat16 {
     const auto bits = std::bit_cast<std::uint32_t>(value);
     return (bits & ~kFloatSign) > kFloatInfinity ? 0x7fc0 : shift_to_nearest_even(bits, 16);
   }
+  static constexpr bool is_infinite(Bits bits) { return (bits & 0x7fffU) == 0x7f80U; }
 };
 
 /// A float with a narrower exponent. One without infinities uses the top exponent for numbers.
@@ -80,6 +85,8 @@ struct Narrow {
     }
     return narrowed | ((bits & kFloatSign) >> (32 - kWidth));
   }
+
+  static constexpr bool is_infinite(Bits bits) { return HasInfinity && (bits & kNan) == kInfinity; }
 };
 
 /// Calls `visitor` with the format of a floating `dtype`.

@@ -30,6 +30,10 @@ class Peer::Notices final : public net::Session {
   }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
+    if (verb == wire::Verb::Ping) {
+      responder.send({});
+      return;
+    }
     if (verb != wire::Verb::RegionGone) refuse(verb);
     const std::shared_ptr<void> reply(nullptr, [responder](void*) { responder.send({}); });
     const auto peer = peer_.lock();

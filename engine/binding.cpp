@@ -1,42 +1,21 @@
 #include "engine/binding.hpp"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <deque>
 #include <numeric>
 #include <unordered_map>
 
 #include "core/checked.hpp"
-#include "core/dtype.hpp"
+#include "core/limits.hpp"
 #include "core/random.hpp"
+#include "engine/casts.hpp"
 
 namespace shardwire::engine {
 namespace {
 
-DType published_dtype(const Part& part, const ShareOptions& options) {
-  const DType own = part.tensor.dtype;
-  if (!is_floating(own)) return own;
-  const auto& overrides = options.dtype_overrides;
-  auto best = overrides.find(part.key);
-  if (best == overrides.end()) {
-    for (auto rule = overrides.begin(); rule != overrides.end(); ++rule) {
-      const bool longer = best == overrides.end() || rule->first.size() > best->first.size();
-      if (longer && ::fnmatch(rule->first.c_str(), part.key.c_str(), 0) == 0) best = rule;
-    }
-  }
-  return (best != overrides.end() ? best->second : options.dtype).value_or(own);
-}
-
-void check_casts(const ShareOptions& options) {
-  const auto check = [](std::optional<DType> dtype) {
-    if (dtype && !is_floating(*dtype)) {
-      invalid("tensors can be cast only to a floating type, not to {}", to_string(*dtype));
-    }
-  };
-  check(options.dtype);
-  for (const auto& [pattern, dtype] : options.dtype_overrides) check(dtype);
-}
+/// Up to this size, counting each tensor as 16 KiB more, whole digests take under a millisecond.
+constexpr std::int64_t kSmallShareBytes = 2 * kMiB;
+constexpr std::int64_t kBytesPerDigest = 16 * kKiB;
 
 std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
   std::vector<layout::Footprint> views;
@@ -50,38 +29,41 @@ std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
 Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
                  const ShareOptions& options)
     : gpus_(gpus_of(parts)), manifest_{.id = random_id(), .owner = endpoint.address()} {
-  check_casts(options);
   std::vector<Source> sources;
   sources.reserve(parts.size());
   for (const Part& part : parts) sources.push_back(check_source(part));
+  Casts casts = choose_casts(parts, options);
+  manifest_.unmatched_overrides = std::move(casts.unmatched);
   std::vector<layout::Footprint> views = footprints_of(parts);
   const std::vector<std::size_t> twins = find_twins(views);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
     const bool copied =
-        options.copy || part.snapshot || published_dtype(part, options) != part.tensor.dtype;
+        options.copy || part.snapshot || part.temporary || casts.dtypes[i] != part.tensor.dtype;
+    sources[i].form.per_rank = part.snapshot;
     bound_.push_back(
         {.part = part, .copied = copied, .twin = twins[i], .device = device_of(views[i])});
     if (!copied) continue;
     bound_.back().part.tensor.owner.reset();
     views[i] = no_view();
   }
-  const auto sizes = lay_out_copies(sources, options);
+  const auto sizes = lay_out_copies(sources, casts.dtypes);
   buffers_.resize(options.copy ? 2 : 1);
   for (auto& buffer : buffers_) {
     for (const auto& [device, size] : sizes)
       buffer[device] = endpoint.volume_memory(device).allocate(size);
   }
   fill_manifest(std::move(sources), register_views(endpoint, views, endpoint::Access::Published));
+  prepare_checks(views);
 }
 
 std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<Source>& sources,
-                                                       const ShareOptions& options) {
+                                                       const std::vector<DType>& dtypes) {
   std::map<Device, std::int64_t> ends;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     Bound& bound = bound_[i];
     if (!bound.copied) continue;
-    const std::int64_t size = sources[i].store_as(published_dtype(bound.part, options));
+    const std::int64_t size = sources[i].store_as(dtypes[i]);
     Source& source = sources[i];
     const Source& twin = sources[bound.twin];
     // Tied weights are copied once.
@@ -149,6 +131,48 @@ void Binding::fill_manifest(std::vector<Source> sources,
   }
 }
 
+void Binding::prepare_checks(std::span<const layout::Footprint> views) {
+  for (std::uint32_t buffer = 0; buffer < buffers_.size(); ++buffer) {
+    std::vector<const endpoint::Region*> regions;
+    for (const auto& [device, block] : buffers_[buffer]) regions.push_back(block.region.get());
+    for (const auto& region : regions_) regions.push_back(region.get());
+    samplers_.push_back(std::make_shared<Sampler>(manifest_, buffer, regions));
+  }
+  std::int64_t cost = 0;
+  for (const Bound& bound : bound_) {
+    cost += bound.device.is_gpu() ? kSmallShareBytes
+                                  : std::min(bound.part.tensor.num_bytes(), kSmallShareBytes);
+    cost += kBytesPerDigest;
+  }
+  is_small_ = cost <= kSmallShareBytes;
+  in_place_ = extents_of(views);
+}
+
+bool Binding::overlaps(std::span<const std::span<const std::byte>> memory) const {
+  return std::ranges::any_of(memory, [&](std::span<const std::byte> bytes) {
+    const auto begin = std::bit_cast<std::int64_t>(bytes.data());
+    const auto next = std::ranges::upper_bound(in_place_, begin, {}, &layout::Extent::end);
+    return !bytes.empty() && next != in_place_.end() && next->begin < begin + std::ssize(bytes);
+  });
+}
+
+std::shared_ptr<const TrackedParts> Binding::track(const std::vector<Part>& parts) const {
+  if (in_place_.empty()) return nullptr;
+  std::vector<TrackedParts::InPlace> in_place;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (!bound_[i].copied) in_place.push_back({bound_[i].entry, &parts[i].tensor});
+  }
+  return std::make_shared<TrackedParts>(in_place);
+}
+
+std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer, std::shared_ptr<Seals> seals,
+                                           std::shared_ptr<const TrackedParts> tracked,
+                                           const Error& consequence) const {
+  const bool exact = is_small_ && tracked != nullptr;
+  return std::make_shared<WriteGuard>(WriteGuard::Subject{samplers_.at(buffer), std::move(seals),
+                                                          std::move(tracked), exact, consequence});
+}
+
 bool Binding::serves(const std::vector<Part>& parts) const {
   if (parts.size() != bound_.size()) return false;
   bool moved = false;
@@ -177,7 +201,7 @@ void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
     const Entry& entry = manifest_.entries[bound_[i].entry];
     snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
                          entry.form.get(),
-                         buffers_[buffer].at(bound_[i].device).data() + entry.offset});
+                         buffers_[buffer].at(bound_[i].device).data() + entry.offset, entry.key});
   }
   take_snapshots(snapshots, reactor);
 }

@@ -8,6 +8,8 @@
 #include "endpoint/endpoint.hpp"
 #include "engine/source.hpp"
 #include "engine/views.hpp"
+#include "engine/write_guard.hpp"
+#include "layout/copies.hpp"
 #include "shardwire/volume.hpp"
 
 namespace shardwire::engine {
@@ -26,6 +28,17 @@ class Binding : Immovable {
   [[nodiscard]] bool is_stale() const;
   [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
 
+  /// Whether it serves any of these bytes in place.
+  [[nodiscard]] bool overlaps(std::span<const std::span<const std::byte>> memory) const;
+
+  /// The tracking of `parts`, which it `serves`. None if all are copied.
+  [[nodiscard]] std::shared_ptr<const TrackedParts> track(const std::vector<Part>& parts) const;
+  /// For a new publication in `buffer`. It must not outlive the binding's use.
+  [[nodiscard]] std::shared_ptr<WriteGuard> guard(std::uint32_t buffer,
+                                                  std::shared_ptr<Seals> seals,
+                                                  std::shared_ptr<const TrackedParts> tracked,
+                                                  const Error& consequence) const;
+
   /// Copies those of `parts` that are not served in place into a buffer.
   void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;
 
@@ -41,8 +54,9 @@ class Binding : Immovable {
 
   /// Returns the size of a buffer on each device.
   std::map<Device, std::int64_t> lay_out_copies(std::vector<Source>& sources,
-                                                const ShareOptions& options);
+                                                const std::vector<DType>& dtypes);
   void fill_manifest(std::vector<Source> sources, const std::vector<Registered>& registered);
+  void prepare_checks(std::span<const layout::Footprint> views);
 
   std::vector<Bound> bound_;
   std::vector<std::shared_ptr<endpoint::Region>> regions_;
@@ -50,6 +64,9 @@ class Binding : Immovable {
   std::vector<std::map<Device, endpoint::Block>> buffers_;
   std::set<Device> gpus_;
   Manifest manifest_;
+  std::vector<layout::Extent> in_place_;                  ///< In order, and apart.
+  std::vector<std::shared_ptr<const Sampler>> samplers_;  ///< By buffer.
+  bool is_small_ = false;
 };
 
 }  // namespace shardwire::engine

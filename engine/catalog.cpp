@@ -1,8 +1,10 @@
 #include "engine/catalog.hpp"
 
+#include <array>
 #include <set>
 #include <utility>
 
+#include "engine/key_match.hpp"
 #include "engine/names.hpp"
 
 namespace shardwire::engine {
@@ -18,7 +20,10 @@ ShareViewPtr Lookup::share_of(const std::string& key) const {
 Located Lookup::locate(const std::string& key) const {
   const ShareViewPtr share = share_of(key);
   if (!share) return locate_put(key, puts.at(key));
-  return share->run().locate(key.substr(share->run().name.size() + 1));
+  const Run& run = share->run();
+  const std::array wanted = {WantedKey{key.substr(run.name.size() + 1)}};
+  const std::string source = match_keys(run, wanted, false).front();
+  return run.locate(source.empty() ? wanted.front().key : source);
 }
 
 Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline) {

@@ -206,6 +206,14 @@ std::optional<std::uint64_t> Subscription::version() const {
   return subscriber_->version();
 }
 
+std::optional<std::uint64_t> Subscription::available(Seconds timeout) const {
+  return subscriber_->available(timeout);
+}
+
+bool Subscription::serves(std::span<const std::span<const std::byte>> memory) const {
+  return subscriber_->serves(memory);
+}
+
 void Subscription::retract() {
   subscriber_->retract();
 }

@@ -1,6 +1,7 @@
 #include "engine/destinations.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/checked.hpp"
 #include "core/tensor.hpp"
@@ -48,7 +49,7 @@ TensorView destination_for(const Request& request, const Form& source,
 
 }  // namespace
 
-void check_destinations(std::span<const Request> requests) {
+std::vector<std::size_t> check_destinations(std::span<const Request> requests) {
   std::vector<layout::Footprint> views;
   std::vector<const Request*> owners;
   for (const Request& request : requests) {
@@ -61,7 +62,7 @@ void check_destinations(std::span<const Request> requests) {
     });
     owners.push_back(&request);
   }
-  const std::vector<std::size_t> twins = find_twins(views);
+  std::vector<std::size_t> twins = find_twins(views);
   for (std::size_t i = 0; i < views.size(); ++i) {
     if (twins[i] != i) views[i] = no_view();
   }
@@ -69,6 +70,7 @@ void check_destinations(std::span<const Request> requests) {
     invalid("the destinations of '{}' and '{}' overlap", owners[pair->first]->key,
             owners[pair->second]->key);
   }
+  return twins;
 }
 
 Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request> requests,
@@ -101,6 +103,10 @@ Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request
     target.region = registered[i].region;
     if (!target.region) continue;
     if (target.region->device().is_gpu()) gpu_regions_.insert(target.region);
+    const Tracking& tracking = target.value.tensor.tracking;
+    for (std::uint32_t* counter : {tracking.storage_writes, tracking.tensor_writes}) {
+      if (counter != nullptr) write_counters_.push_back(counter);
+    }
     target.shard.offset = registered[i].offset;
     target.shard.strides = std::move(views[i].strides);
     total_bytes_ = checked_add(total_bytes_, bytes_of(i));
@@ -110,6 +116,14 @@ Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request
 std::int64_t Destinations::bytes_of(std::size_t target) const {
   const Target& filled = targets_[target];
   return filled.region && filled.twin == target ? filled.value.tensor.num_bytes() : 0;
+}
+
+void Destinations::count_write() const {
+  // Not an atomic increment, which would stall on each cache miss. Racing writers still change it.
+  for (std::uint32_t* counter : write_counters_) {
+    const std::atomic_ref writes(*counter);
+    writes.store(writes.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
 }
 
 bool Destinations::fit(std::span<const Located> located) const {

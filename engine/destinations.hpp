@@ -12,7 +12,8 @@
 namespace shardwire::engine {
 
 /// Refuses destinations that overlap, themselves or each other, unless they are the same view.
-void check_destinations(std::span<const Request> requests);
+/// For each destination, it returns the first that is.
+std::vector<std::size_t> check_destinations(std::span<const Request> requests);
 
 /// The registered memory that some requests fill. It does not depend on which volumes supply it, so
 /// it outlasts plans.
@@ -38,6 +39,10 @@ class Destinations : Immovable {
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
 
+  /// Tells the tensors' framework of a write, so that a backward pass which needs the old values
+  /// fails, as it does after any other change in place.
+  void count_write() const;
+
   /// Whether the keys still have the types that these were made for.
   [[nodiscard]] bool fit(std::span<const Located> located) const;
   /// Whether one on a GPU has been freed since.
@@ -45,6 +50,7 @@ class Destinations : Immovable {
 
  private:
   std::vector<Target> targets_;
+  std::vector<std::uint32_t*> write_counters_;
   std::int64_t total_bytes_ = 0;
   std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
 };

@@ -33,12 +33,14 @@ struct Bundle {
   std::optional<std::uint64_t> share_version;
   std::vector<Located> located;
   std::unique_ptr<ReadPlan> puts;
+  std::unique_ptr<Replicas> replicas;
   LeaseSet leases;
 
   [[nodiscard]] Errand errand() {
     if (share) return share->errand(leases, share_version.value());
     return {puts.get(), &leases, 0,
-            [this](std::size_t target, const Suppliers&) { return located[target].holders; }};
+            [this](std::size_t target, const Suppliers&) { return located[target].holders; },
+            replicas.get()};
   }
 };
 
@@ -68,6 +70,7 @@ void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadlin
     bundle.puts = std::make_unique<ReadPlan>(
         client, std::make_shared<Destinations>(client.endpoint, bundle.requests, bundle.located),
         bundle.located);
+    bundle.replicas = std::make_unique<Replicas>(bundle.located);
     ++client.plans_built;
     if (try_lease_puts(bundle, answer_limit, deadline)) return;
     deadline.sleep(pause);
@@ -83,7 +86,7 @@ void lease_all(ClientCore& client, std::map<std::string, Bundle>& bundles, const
   std::vector<Bundle*> shares;
   for (auto& [name, bundle] : bundles) {
     if (!bundle.view) continue;
-    bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests, true);
+    bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests);
     shares.push_back(&bundle);
   }
   const auto granted = [&](Bundle* bundle) {

@@ -4,7 +4,9 @@
 #include <exception>
 #include <vector>
 
+#include "core/deadline.hpp"
 #include "shardwire/client.hpp"
+#include "shardwire/error.hpp"
 
 namespace shardwire::engine {
 
@@ -20,10 +22,29 @@ struct Vote {
   }
 };
 
-/// Returns every rank's vote, or with no group this one's. If any rank brings a failure, all throw:
-/// that rank its own, and the others an error with its code that names it.
-std::vector<Vote> exchange_votes(const AllGather* group, const Vote& vote,
-                                 const std::exception_ptr& failure, bool partial = false);
+/// The ranks that pull together. With no collective, this rank alone.
+///
+/// A rank that runs out of time leaves its collective pending, which the others may still match. So
+/// each vote says which step of a pull it belongs to, and steps of different pulls never combine.
+class Group {
+ public:
+  enum class Step : std::uint8_t { Start, Round, End, Leaving };
+
+  Group() = default;
+  explicit Group(const PullOptions& options);
+
+  [[nodiscard]] bool is_alone() const { return !all_gather_; }
+
+  /// Returns every rank's vote. If any rank brings a failure, all throw: that rank its own, and the
+  /// others an error with its code that names it.
+  std::vector<Vote> exchange(Step step, const Vote& vote, const std::exception_ptr& failure,
+                             const Deadline& deadline) const;
+  /// Fails the others' pull, for a rank that cannot even begin its own.
+  void abstain(ErrorCode code) const;
+
+ private:
+  AsyncAllGather all_gather_;
+};
 
 /// Runs `step`, and returns what it throws.
 template <class Step>

@@ -108,9 +108,9 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   });
   store(puts, options.copy);
   for (Put& put : puts) {
-    put.seals = std::make_shared<Seals>(std::make_shared<Manifest>(put.manifest), 0,
-                                        *endpoint_.transports());
-    if (options.digest) put.seals->seal_all();
+    put.guard = guard(put);
+    if (put.stored->in_place) put.guard->record();
+    if (options.digest) put.guard->seals().seal_all();
   }
   const Existing announced = announce(puts, overwritten(puts, existing), deadline);
   const ReleaseSignal released;
@@ -223,6 +223,18 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
   take_snapshots(snapshots, *endpoint_.network().reactor);
 }
 
+std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
+  const endpoint::Region* region = put.stored->region.get();
+  const std::array in_place = {TrackedParts::InPlace{0, &put.part->tensor}};
+  return std::make_shared<WriteGuard>(WriteGuard::Subject{
+      .sampler = std::make_shared<Sampler>(put.manifest, 0, std::span(&region, 1)),
+      .seals = std::make_shared<Seals>(std::make_shared<Manifest>(put.manifest), 0,
+                                       *endpoint_.transports()),
+      .in_place = put.stored->in_place ? std::make_shared<TrackedParts>(in_place) : nullptr,
+      .consequence = {ErrorCode::VerifyFailed,
+                      "after it was put with copy=False; put it again, or let put copy it"}});
+}
+
 /// Earlier versions that lie in the very memory being put again, and so no longer exist.
 std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
                                                  const Existing& existing) {
@@ -251,7 +263,7 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
     transaction.writes.push_back({put.stored->record_key, encode(put.manifest)});
     existing.try_emplace(put.part->key);
     ids.push_back(put.manifest.id);
-    leases_.offer(put.manifest.id, put.stored, std::move(put.seals));
+    leases_.offer(put.manifest.id, put.stored, std::move(put.guard));
     const std::lock_guard lock(mutex_);
     stored_.emplace(put.manifest.id, std::move(put.stored));
   }

@@ -45,7 +45,7 @@ class KeyStore : Immovable {
     Source source;
     Manifest manifest;
     std::shared_ptr<Stored> stored;
-    std::shared_ptr<Seals> seals;
+    std::shared_ptr<WriteGuard> guard;
   };
   using Existing = std::map<std::string, std::vector<ManifestPtr>>;
 
@@ -53,6 +53,7 @@ class KeyStore : Immovable {
   std::shared_ptr<Stored> find(std::uint64_t publication);
   ManifestPtr repeated(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
   void store(std::span<Put> puts, bool copy);
+  [[nodiscard]] std::shared_ptr<WriteGuard> guard(const Put& put) const;
   std::vector<std::uint64_t> overwritten(std::span<const Put> puts, const Existing& existing);
   Existing announce(std::span<Put> puts, const std::vector<std::uint64_t>& overwritten,
                     const Deadline& deadline);

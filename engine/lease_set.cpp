@@ -22,6 +22,10 @@ class Stopwatch : Immovable {
   Clock::time_point start_ = Clock::now();
 };
 
+std::uint64_t whole_milliseconds(Seconds duration) {
+  return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
+}
+
 }  // namespace
 
 Lease::Lease(endpoint::Endpoint& endpoint, const ReadPlan::Supplier& supplier)
@@ -44,7 +48,7 @@ bool Lease::covers(const ReadPlan::Supplier& supplier, std::uint64_t version) co
 }
 
 void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
-                net::Connection::ReplyHandler handler) {
+                net::Connection::ReplyHandler handler, Seconds silence_limit) {
   const bool arriving = std::exchange(state_, {}).arriving;
   const std::uint64_t volume = peer_->address().id;
   if (member_ != 0) {
@@ -52,7 +56,8 @@ void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
                                     .member = member_,
                                     .min_version = min_version,
                                     .volume = volume,
-                                    .entries = arriving ? supplier.entries_needed : 0};
+                                    .entries = arriving ? supplier.entries_needed : 0,
+                                    .silence_limit_ms = whole_milliseconds(silence_limit)};
     peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
     return;
   }
@@ -118,9 +123,9 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
     Lease& lease = at(supplier);
     lease.publications_.clear();
     inquiry.ask(&lease, lease.peer_,
-                [&lease, &supplier, min_version](const auto& peer, auto handler) {
+                [this, &lease, &supplier, min_version](const auto& peer, auto handler) {
                   lease.peer_ = peer;
-                  lease.ask(supplier, min_version, std::move(handler));
+                  lease.ask(supplier, min_version, std::move(handler), silence_limit_);
                 });
     awaited.insert(&lease);
   }
@@ -176,8 +181,11 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
   std::size_t waiting = 0;
   for (const auto& [supplier, lease] : leases_) {
     if (lease.state_.granted) continue;
-    const wire::LeaseShareT request{
-        .lease = lease.id_, .member = lease.member_, .min_version = version, .wait = true};
+    const wire::LeaseShareT request{.lease = lease.id_,
+                                    .member = lease.member_,
+                                    .min_version = version,
+                                    .wait = true,
+                                    .silence_limit_ms = whole_milliseconds(silence_limit_)};
     lease.peer_->call(wire::Verb::LeaseShare, net::encode(request), replies.handler(waiting++));
   }
   for (; waiting > 0; --waiting) {
@@ -188,9 +196,21 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
   }
 }
 
+void LeaseSet::begin_read() {
+  if (std::exchange(silence_limit_, {}) == Seconds{}) return;
+  for (const auto& [supplier, lease] : leases_) {
+    lease.peer_->notify(wire::Verb::BeginRead, net::encode(wire::ReleaseT{.leases = {lease.id_}}));
+  }
+}
+
 bool LeaseSet::holds(SupplierId supplier) const {
   const auto lease = leases_.find(supplier);
   return lease != leases_.end() && lease->second.state_.granted;
+}
+
+bool LeaseSet::holds_none() const {
+  return std::ranges::none_of(leases_,
+                              [](const auto& entry) { return entry.second.state_.granted; });
 }
 
 bool LeaseSet::granted() const {

@@ -30,9 +30,10 @@ class Lease : Immovable {
   }
 
   /// Asks for the supplier's puts on top of those it holds, or for `min_version` or later. A
-  /// worker that it holds already replies once all has arrived, or with a sign of life.
+  /// worker that it holds already replies once all has arrived, or with a sign of life. A reader
+  /// that is only waiting gives the `silence_limit` after which the owner need not wait for it.
   void ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
-           net::Connection::ReplyHandler handler);
+           net::Connection::ReplyHandler handler, Seconds silence_limit = {});
   /// Takes the reply to that, or throws its error.
   void accept(const net::Reply& reply);
 
@@ -71,6 +72,9 @@ class LeaseSet : Immovable {
 
   /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
   void await_version(std::uint64_t version, const Deadline& deadline);
+  /// From now on the owners are told that this reader is only waiting, until `begin_read`.
+  void begin_waiting() { silence_limit_ = client_.failover_after; }
+  void begin_read();
   void release() { leases_.clear(); }
   void replace_with(LeaseSet& other) { leases_ = std::exchange(other.leases_, {}); }
 
@@ -79,6 +83,7 @@ class LeaseSet : Immovable {
   [[nodiscard]] const std::map<SupplierId, Lease>& all() const { return leases_; }
   [[nodiscard]] bool holds(SupplierId supplier) const;
   [[nodiscard]] bool granted() const;
+  [[nodiscard]] bool holds_none() const;
   /// How many different volumes it has found lost. While that rises, a new plan may do better.
   [[nodiscard]] std::size_t volumes_lost() const { return lost_.size(); }
 
@@ -90,6 +95,7 @@ class LeaseSet : Immovable {
   std::map<SupplierId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
   std::set<std::uint64_t> lost_;
+  Seconds silence_limit_{};
 };
 
 }  // namespace shardwire::engine

@@ -24,6 +24,7 @@ struct Holder {
   const Entry* entry = nullptr;
   std::uint64_t member = 0;  ///< 0 for a put.
   Standing standing = Standing::Listed;
+  std::int64_t rank = 0;
 
   [[nodiscard]] SupplierId supplier() const { return {manifest->owner.id, member}; }
 };

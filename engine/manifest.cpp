@@ -33,7 +33,7 @@ class EntryWriter {
                                static_cast<std::uint8_t>(form.properties.memory_format),
                                form.properties.requires_grad, form.properties.pinned, order,
                                form.shard.selection.flat.has_value(), selection, entry.place,
-                               entry.offset, strides);
+                               entry.offset, strides, form.per_rank);
   }
 
  private:
@@ -82,7 +82,8 @@ Form read_form(const record::Entry& entry) {
                          entry.pinned()},
           .dim_order = {order.begin(), order.end()},
           .shard = {unflatten(net::read_numbers(entry.selection()), entry.flat()), 0,
-                    net::read_numbers(entry.strides())}};
+                    net::read_numbers(entry.strides())},
+          .per_rank = entry.per_rank()};
 }
 
 /// Reads and checks each form once, however many entries point at it.
@@ -92,10 +93,10 @@ class EntryReader {
 
   Entry operator()(const record::Entry& stored) {
     Entry entry{net::read_text(stored.key()), nullptr, stored.offset(), stored.place()};
-    const Identity identity(stored.global_shape(), stored.selection(), stored.strides(),
-                            stored.dim_order(),
-                            {stored.kind(), stored.dtype(), stored.memory_format()},
-                            {stored.requires_grad(), stored.pinned(), stored.flat()});
+    const Identity identity(
+        stored.global_shape(), stored.selection(), stored.strides(), stored.dim_order(),
+        {stored.kind(), stored.dtype(), stored.memory_format()},
+        {stored.requires_grad(), stored.pinned(), stored.flat(), stored.per_rank()});
     Known& known = known_[identity];
     if (!known.form) known = check(read_form(stored), entry.key);
     entry.form = known.form;
@@ -114,7 +115,7 @@ class EntryReader {
 
  private:
   using Identity = std::tuple<const void*, const void*, const void*, const void*,
-                              std::array<std::uint8_t, 3>, std::array<bool, 3>>;
+                              std::array<std::uint8_t, 3>, std::array<bool, 4>>;
   struct Known {
     std::shared_ptr<const Form> form;
     layout::Extent extent;
@@ -197,9 +198,13 @@ Bytes encode(const Manifest& manifest) {
   const auto address = builder.CreateString(manifest.owner.address);
   const auto entries = net::write_tables(builder, manifest.entries, EntryWriter());
   const auto buffers = net::write_tables(builder, manifest.buffers, write_buffer);
-  builder.Finish(record::CreateManifest(
-      builder, manifest.id, manifest.owner.id, address, manifest.owner.host, entries, buffers,
-      manifest.version.number, manifest.version.serial, manifest.in_place, manifest.put_at));
+  const auto unmatched = manifest.unmatched_overrides.empty()
+                             ? 0
+                             : builder.CreateVectorOfStrings(manifest.unmatched_overrides);
+  builder.Finish(record::CreateManifest(builder, manifest.id, manifest.owner.id, address,
+                                        manifest.owner.host, entries, buffers,
+                                        manifest.version.number, manifest.version.serial,
+                                        manifest.in_place, manifest.put_at, unmatched));
   return net::finished_bytes(builder);
 }
 
@@ -212,6 +217,8 @@ Manifest decode_manifest(ByteSpan bytes) {
       .version = {message.version(), message.serial(), message.serial() != 0 ? message.id() : 0},
       .in_place = message.in_place(),
       .put_at = message.put_at()};
+  manifest.unmatched_overrides = net::read_tables(
+      message.unmatched_overrides(), [](const flatbuffers::String& text) { return text.str(); });
   manifest.entries = net::read_tables(message.entries(), EntryReader(manifest.buffers));
   if (!std::ranges::is_sorted(manifest.entries, {}, &Entry::key)) {
     invalid("a manifest's keys are out of order");

@@ -32,6 +32,7 @@ struct Form {
   TensorProperties properties;
   std::vector<std::size_t> dim_order;  ///< For a reader's new tensor. Empty for row-major.
   layout::Shard shard;                 ///< At offset 0.
+  bool per_rank = false;               ///< Replicas may differ, and the lowest rank's is read.
 
   bool operator==(const Form&) const = default;
 };
@@ -75,6 +76,8 @@ struct Manifest {
   PutVersion version;
   bool in_place = false;
   std::uint64_t put_at = 0;  ///< The directory's revision when it began.
+  // For a share:
+  std::vector<std::string> unmatched_overrides;
 
   /// `guess` is where the key may start, such as where it does in another rank's manifest.
   [[nodiscard]] std::span<const Entry> find(std::string_view key, std::size_t guess = 0) const;

@@ -97,20 +97,24 @@ ShareRecord kind_of(std::string_view record_key) {
   return ShareRecord::OfALaterRelease;
 }
 
-std::string newest_run(std::string_view name) {
+std::string roster(std::string_view name) {
   return of(Table::Rosters, name);
 }
 
+std::string newest_run(std::string_view name, std::uint64_t job) {
+  return roster(name) + "u/" + format_id(job);
+}
+
 std::string run_size(std::string_view name, std::uint64_t run) {
-  return newest_run(name) + "n/" + format_id(run);
+  return roster(name) + "n/" + format_id(run);
 }
 
-std::string claims(std::string_view name) {
-  return newest_run(name) + "c/";
+std::string claims(std::string_view name, std::uint64_t job) {
+  return roster(name) + "c/" + format_id(job) + '/';
 }
 
-std::string claim(std::string_view name, std::int64_t rank) {
-  return claims(name) + format_id(rank);
+std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank) {
+  return claims(name, job) + format_id(rank);
 }
 
 std::string relays(std::string_view name) {
@@ -137,8 +141,12 @@ std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reade
   return pulls(name, run) + format_id(reader);
 }
 
+std::string readers(std::string_view name) {
+  return of(Table::Readers, name);
+}
+
 std::string reader(std::string_view name, std::uint64_t reader) {
-  return of(Table::Readers, name) + format_id(reader);
+  return readers(name) + format_id(reader);
 }
 
 std::string volume(std::uint64_t volume) {

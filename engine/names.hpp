@@ -11,8 +11,8 @@
 ///   s/NAME\0c              Completed: the last run to have had all its ranks, and those before it
 ///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
 ///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
-///   r/NAME\0               RunSize of the newest run that has no name
-///   r/NAME\0c/RANK         Member that has claimed this rank in that run
+///   r/NAME\0u/JOB          RunSize of that job's newest run that has no name
+///   r/NAME\0c/JOB/RANK     Member that has claimed this rank in that run
 ///   r/NAME\0n/RUN          RunSize of a named run
 ///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
 ///   f/NAME\0s/READER       Relay: what a subscription that reshares offers
@@ -63,10 +63,11 @@ std::string state(std::string_view name, std::uint64_t run, std::uint64_t member
 enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
 ShareRecord kind_of(std::string_view record_key);
 
-std::string newest_run(std::string_view name);
+std::string roster(std::string_view name);
+std::string newest_run(std::string_view name, std::uint64_t job);
 std::string run_size(std::string_view name, std::uint64_t run);
-std::string claims(std::string_view name);
-std::string claim(std::string_view name, std::int64_t rank);
+std::string claims(std::string_view name, std::uint64_t job);
+std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank);
 
 std::string relays(std::string_view name);
 std::string relay(std::string_view name, std::uint64_t reader);
@@ -76,6 +77,7 @@ std::string pulls(std::string_view name);
 std::string pulls(std::string_view name, std::uint64_t run);
 std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader);
 
+std::string readers(std::string_view name);
 std::string reader(std::string_view name, std::uint64_t reader);
 std::string volume(std::uint64_t volume);
 /// Ids in the key of a `pulled` record, as text. The reader's also ends a `relay` and a `reader`.

@@ -12,6 +12,8 @@ namespace {
 /// A wait ends after a slice, to notice a new run and to hear from the group. Slices double.
 constexpr Seconds kFirstSlice{0.05};
 constexpr Seconds kLongestSlice{1};
+/// A rank whose time runs out waits only briefly for the others' votes.
+constexpr Seconds kLongestSliceInGroup{0.2};
 /// How long the registry gets to confirm that a volume which does not answer has gone.
 constexpr Seconds kDepartureLimit{1};
 constexpr int kMaxTries = 8;
@@ -39,9 +41,12 @@ class ShareReader::Negotiation {
         given_view_(std::move(view)) {}
 
   std::optional<std::uint64_t> run() {
-    for (bool waits = false, at_odds = false;;) {
+    for (bool waits = false, at_odds = false;; leases_.begin_waiting()) {
       const std::exception_ptr failure = attempt([&] {
         const auto start = Clock::now();
+        if (wanted_.is_poll && (waits || at_odds)) {
+          fail(ErrorCode::Timeout, "timed out after 0 s {}", activity());
+        }
         if (waits) wait();
         if (at_odds) deadline_.sleep(kFirstSlice);
         if (waits || at_odds) reader_.waited_ += Clock::now() - start;
@@ -49,12 +54,14 @@ class ShareReader::Negotiation {
         try_round();
       });
       const auto voted = Clock::now();
-      const std::vector<Vote> votes = exchange_votes(wanted_.group, vote_, failure);
-      if (wanted_.group != nullptr) reader_.waited_ += Clock::now() - voted;
+      const std::vector<Vote> votes =
+          wanted_.group.exchange(Group::Step::Round, vote_, failure, deadline_);
+      if (!wanted_.group.is_alone()) reader_.waited_ += Clock::now() - voted;
       const auto agrees = [&](const Vote& other) {
         return other.ready && other.same_start(vote_) && other.version == vote_.version;
       };
       if (std::ranges::all_of(votes, agrees)) {
+        leases_.begin_read();
         reader_.edition_ = {vote_.completed_at, vote_.run, vote_.version};
         return vote_.version;
       }
@@ -110,6 +117,7 @@ class ShareReader::Negotiation {
     silent_ = false;
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
                         : reader_.client_.catalog.find_share(reader_.name_, deadline_);
+    reader_.name_is_unknown_ = view_->was_never_shared();
     try {
       ask_trainers();
     } catch (const Error& error) {
@@ -136,6 +144,7 @@ class ShareReader::Negotiation {
     }
     const auto chosen = std::ranges::find_if(editions, [&](const Edition& edition) {
       if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) return false;
+      if (edition.version < lowest_wanted(edition.completed_at, edition.run)) return false;
       if (raised_.same_start({edition.completed_at, edition.run}) &&
           edition.version < raised_.version)
         return false;
@@ -158,7 +167,8 @@ class ShareReader::Negotiation {
                                deadline_);
       } catch (const Error& error) {
         const bool silent = error.code() == ErrorCode::Timeout && !deadline_.expired();
-        if (!silent && error.code() != ErrorCode::PeerLost) throw;
+        const bool changed = error.code() == ErrorCode::VersionRevoked;
+        if (!silent && !changed && error.code() != ErrorCode::PeerLost) throw;
       }
       const std::size_t avoided = avoid.size();
       for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
@@ -169,6 +179,12 @@ class ShareReader::Negotiation {
       return true;
     }
     return false;
+  }
+
+  [[nodiscard]] std::uint64_t lowest_wanted(std::uint64_t completed_at, std::uint64_t run) const {
+    const auto& held = wanted_.newer_than;
+    if (!held || held->completed_at != completed_at || held->run != run) return wanted_.min_version;
+    return std::max({wanted_.min_version, held->version, held->version + 1});
   }
 
   void ask_trainers() {
@@ -183,9 +199,11 @@ class ShareReader::Negotiation {
       vote_ = {};
       return;
     }
-    if (!vote_.same_start({run.completed_at, run.id})) {
-      vote_ = {run.completed_at, run.id,
-               wanted_.exact ? wanted_.min_version : std::max(wanted_.min_version, run.version())};
+    // A version that was retracted may be restored. With no lease held, starting over is safe.
+    const bool starts_over = wanted_.group.is_alone() && leases_.holds_none();
+    if (starts_over || !vote_.same_start({run.completed_at, run.id})) {
+      const std::uint64_t lowest = lowest_wanted(run.completed_at, run.id);
+      vote_ = {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())};
     }
     while (true) {
       const std::optional<std::uint64_t> answer = ask();
@@ -234,7 +252,7 @@ class ShareReader::Negotiation {
   void wait() {
     if (silent_) return;
     const Deadline slice = deadline_.within(slice_);
-    slice_ = std::min(slice_ * 2, kLongestSlice);
+    slice_ = std::min(slice_ * 2, wanted_.group.is_alone() ? kLongestSlice : kLongestSliceInGroup);
     if (!leases_.granted()) {
       leases_.await_version(vote_.version, slice);
       return;
@@ -245,7 +263,7 @@ class ShareReader::Negotiation {
     }
     // Other workers' records lie outside the range that is watched.
     const bool needs_slices =
-        wanted_.group != nullptr || wanted_.neighbours != nullptr || vote_.run != 0;
+        !wanted_.group.is_alone() || wanted_.neighbours != nullptr || vote_.run != 0;
     view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
   }
 
@@ -262,8 +280,12 @@ class ShareReader::Negotiation {
     const Run& run = view_->run();
     if (vote_.run == 0) return "waiting for the trainers: " + unreadable_;
     if (silent_) return "waiting for a volume that does not answer";
-    return fmt::format("waiting for version {}{}; all ranks have reached {}", vote_.version,
-                       wanted_.exact ? "" : " or later", run.reached);
+    const bool restarted = wanted_.min_version > run.reached + 1 && !wanted_.exact;
+    return fmt::format(
+        "waiting for version {}{}; all ranks have reached {}{}", vote_.version,
+        wanted_.exact ? "" : " or later", run.reached,
+        restarted ? " (newer=True also follows a job that has restarted from an earlier step)"
+                  : "");
   }
 
   ShareReader& reader_;

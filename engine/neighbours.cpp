@@ -135,6 +135,7 @@ const Run& Neighbours::choose(const Edition& edition, const Suppliers& avoid,
              .completed_at = edition.completed_at,
              .missing = "only other workers offer it",
              .diminished = true,
+             .is_of_workers = true,
              .reached = edition.version};
   for (const record::RelayT& relay : picks) {
     chosen_.members.push_back(

@@ -10,7 +10,6 @@
 #include "net/message.hpp"
 
 namespace shardwire::engine {
-namespace {
 
 void announce_process(registry::Directory& directory, const std::string& key, std::uint64_t id,
                       const std::string& address) {
@@ -21,21 +20,8 @@ void announce_process(registry::Directory& directory, const std::string& key, st
   directory.post({.writes = {{key, net::encode(process)}}});
 }
 
-}  // namespace
-
 void announce_volume(registry::Directory& directory, const endpoint::PeerAddress& volume) {
   announce_process(directory, names::volume(volume.id), volume.id, volume.address);
-}
-
-ReaderPresence::ReaderPresence(std::shared_ptr<registry::Directory> directory,
-                               const std::string& name, std::uint64_t reader, std::uint64_t client,
-                               const std::string& reshares_at)
-    : directory_(std::move(directory)), key_(names::reader(name, reader)) {
-  announce_process(*directory_, key_, client, reshares_at);
-}
-
-ReaderPresence::~ReaderPresence() {
-  directory_->post({.erases = {{key_, false}}});
 }
 
 }  // namespace shardwire::engine

@@ -1,12 +1,13 @@
 #include "engine/publisher.hpp"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "core/random.hpp"
 #include "engine/names.hpp"
+#include "engine/pulls.hpp"
 #include "engine/roster.hpp"
+#include "engine/succession.hpp"
 #include "gpu/streams.hpp"
 
 namespace shardwire::engine {
@@ -54,8 +55,9 @@ Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::
   const Call call(volume_->gate, kDefaultTimeout);
   check_options(name_, options_);
   rebind(parts, call.deadline());
-  if (!provider_) fixed_parts_ = std::move(parts);
-  state_ = join_run(*volume_->directory, name_, options_, call.deadline());
+  tracked_ = binding_->track(parts);
+  if (!provider_ || options_.parts_changed) parts_ = std::move(parts);
+  state_ = join_run(*volume_, name_, options_, incumbents_, call.deadline());
   volume_->leases->open_member(state_.id);
 }
 
@@ -72,11 +74,19 @@ record::MemberT Publisher::state() const {
   return state_;
 }
 
+void Publisher::refuse_replaced() const {
+  invalid(
+      "cannot publish '{}': another run has taken the name over, so no worker reads this one; "
+      "share it again to take it back",
+      name_);
+}
+
 void Publisher::check_version(std::uint64_t version) const {
-  const record::MemberT now = state();
-  if (now.since != 0 && version <= now.latest) {
+  const std::lock_guard lock(mutex_);
+  if (replaced_) refuse_replaced();
+  if (state_.since != 0 && version <= state_.latest) {
     invalid("cannot publish version {} of '{}': versions must rise, and the last was {}", version,
-            name_, now.latest);
+            name_, state_.latest);
   }
 }
 
@@ -84,6 +94,27 @@ std::optional<std::uint64_t> Publisher::version() const {
   const record::MemberT now = state();
   if (now.offered.empty()) return {};
   return now.offered.back();
+}
+
+bool Publisher::serves(std::span<const std::span<const std::byte>> memory) const {
+  std::unique_lock lock(mutex_);
+  const auto binding = served_.lock();
+  lock.unlock();
+  return binding && binding->overlaps(memory);
+}
+
+void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
+  Buffer& filled = buffers_.at(buffer);
+  filled.version = version;
+  filled.publication = random_id();
+  std::unique_lock lock(mutex_);
+  state_.since = first_announced_.revision;
+  state_.latest = version;
+  state_.offered.push_back(version);
+  served_ = binding_;
+  lock.unlock();
+  volume_->leases->offer(filled.publication, {state_.id, version, binding_->manifest().id, buffer},
+                         binding_, filled.guard);
 }
 
 void Publisher::withdraw(Buffer& buffer) {
@@ -99,6 +130,8 @@ void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
   if (buffer.version) timing.emplace(volume_->reader_wait);
   withdraw(buffer);
   buffer.released.wait(deadline, "waiting for readers");
+  const std::lock_guard lock(mutex_);
+  served_.reset();
 }
 
 void Publisher::retract() {
@@ -107,6 +140,19 @@ void Publisher::retract() {
   const Turnstile::Turn turn(turnstile_, call.deadline());
   // The registry is not told: a reader that comes now is given a reservation.
   vacate(buffers_[0], call.deadline());
+}
+
+bool Publisher::restore(const CudaStreams& streams) {
+  const Call call(volume_->gate, gate_, longest_call());
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const Buffer& buffer = buffers_[0];
+  if (version()) return true;
+  if (options_.copy || !buffer.guard || binding_->is_stale()) return false;
+  gpu::await_streams(binding_->gpus(), streams, call.deadline());
+  if (!buffer.guard->is_provably_unchanged()) return false;
+  // The registry still lists this version.
+  offer(0, state().latest);
+  return true;
 }
 
 void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline) {
@@ -126,14 +172,11 @@ void Publisher::announce_manifest(const Deadline& deadline) {
   if (announced_manifest_ == manifest.id) return;
   const record::MemberT now = state();
   const std::string key = names::manifest(name_, now.run, now.id);
-  const bool first = first_announced_.revision == 0;
-  registry::Transaction transaction{.writes = {{key, encode(manifest)}}, .patient = first};
-  if (first) {
+  registry::Transaction transaction{.writes = {{key, encode(manifest)}}};
+  if (first_announced_.revision == 0) {
     first_announced_ = volume_->directory->transact(std::move(transaction), deadline);
   } else {
-    try_announcing(name_, "the new storage", [&] {
-      volume_->directory->transact(std::move(transaction), deadline.within(kAnnounceLimit));
-    });
+    announcer_.send(std::move(transaction));
   }
   announced_manifest_ = manifest.id;
 }
@@ -142,69 +185,66 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   const Call call(volume_->gate, gate_, longest_call());
   const Turnstile::Turn turn(turnstile_, call.deadline());
   check_version(version);
-  const std::vector<Part> provided = provider_ ? provider_() : std::vector<Part>{};
-  const std::vector<Part>& parts = provider_ ? provided : fixed_parts_;
-  if (binding_->is_stale() || (provider_ && !binding_->serves(parts))) {
-    rebind(parts, call.deadline());
-  }
+  const bool first = state().since == 0;
+  if (first) incumbents_.check_name(state(), call.deadline());
+
+  const bool asks =
+      provider_ && (!options_.parts_changed || parts_.empty() || options_.parts_changed());
+  if (asks) parts_.clear();
+  std::vector<Part> provided = asks ? provider_() : std::vector<Part>{};
+  const std::vector<Part>& parts = asks ? provided : parts_;
+  if (binding_->is_stale() || (asks && !binding_->serves(parts))) rebind(parts, call.deadline());
+  if (asks) tracked_ = binding_->track(parts);
   announce_manifest(call.deadline());
 
   const std::uint32_t index = options_.copy && buffers_[1].version < buffers_[0].version ? 1 : 0;
   Buffer& buffer = buffers_.at(index);
   vacate(buffer, call.deadline());
+  buffer.guard.reset();
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
   binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
   auto seals = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), index,
                                        *volume_->endpoint.transports());
   if (options_.digest) seals->seal_all();
-  buffer.version = version;
-  buffer.publication = random_id();
-  std::unique_lock lock(mutex_);
-  const bool first = std::exchange(state_.since, first_announced_.revision) == 0;
-  state_.latest = version;
-  state_.offered.push_back(version);
-  const record::MemberT now = state_;
-  lock.unlock();
-  volume_->leases->offer(buffer.publication, {now.id, version, binding_->manifest().id, index},
-                         binding_, std::move(seals));
-  announce_state(now, first, call.deadline().within(kAnnounceLimit));
+  buffer.guard = binding_->guard(
+      index, std::move(seals), tracked_,
+      make_error(
+          ErrorCode::VerifyFailed,
+          "after rank {} had published it as version {}; change weights only within update() "
+          "or after retract(), or share them with copy=True",
+          options_.rank, version));
+  buffer.guard->record();
+  if (asks && options_.parts_changed) parts_ = std::move(provided);
+  offer(index, version);
+  announce_state(first, call.deadline().within(kAnnounceLimit));
 }
 
-void Publisher::announce_state(const record::MemberT& state, bool first, const Deadline& deadline) {
-  try_announcing(name_, fmt::format("version {}", state.latest), [&] {
-    volume_->directory->transact({.writes = {state_record(name_, state)}, .patient = first},
-                                 deadline);
-    run_recorded_ = run_recorded_ || record_completion(*volume_->directory, name_, state, deadline);
+void Publisher::announce_state(bool first, const Deadline& deadline) {
+  const record::MemberT now = state();
+  registry::Transaction transaction{.writes = {state_record(name_, now)},
+                                    .reads = {{names::completed(name_), false}}};
+  try_announcing(name_, fmt::format("version {}", now.latest), [&] {
+    const auto result = first ? volume_->directory->transact(std::move(transaction), deadline)
+                              : announcer_.send(std::move(transaction));
+    if (result && !result->ranges.empty()) note_succession(*result);
+    if (run_recorded_ || !result || !announcer_.is_up_to_date()) return;
+    run_recorded_ = record_completion(*volume_->directory, name_, now, deadline);
   });
 }
 
-void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
+void Publisher::note_succession(const registry::Result& result) {
+  const std::lock_guard lock(mutex_);
+  replaced_ = is_superseded(completed_in(result.ranges.front()), state_);
+  if (replaced_) refuse_replaced();
+}
+
+void Publisher::wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version,
+                            Seconds timeout) {
   const Call call(volume_->gate, gate_, timeout);
   const record::MemberT now = state();
-  if (readers < 0) invalid("readers cannot be {}", readers);
-  if (readers > kPullsKept) {
-    fail(ErrorCode::LimitExceeded, "at most {} readers are counted, not {}", kPullsKept, readers);
-  }
   if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
-  // Each read brings only the records that are new. The first skips those from before this rank,
-  // which a named run may have left when it restarted from an earlier version.
-  registry::Result seen{.revision = first_announced_.revision, .epoch = first_announced_.epoch};
-  std::set<std::string> pulled;
-  while (true) {
-    const std::vector<registry::Range> reads = {
-        {names::pulls(name_, now.run), true, seen.revision}};
-    seen = volume_->directory->transact({.reads = reads, .epoch = seen.epoch}, call.deadline());
-    for (const registry::Record& record : seen.ranges.front().records) {
-      if (record.revision <= first_announced_.revision) continue;  // Restored after a restart.
-      if (net::decode<record::PulledT>(record.value).version >= now.latest)
-        pulled.insert(record.key);
-    }
-    if (std::ssize(pulled) >= readers) return;
-    volume_->directory->await_change(reads, seen, call.deadline());
-    call.deadline().check(
-        fmt::format("waiting for readers: {} of {} have pulled version {} of '{}'", pulled.size(),
-                    readers, now.latest, name_));
-  }
+  await_pulls(*volume_->directory, name_, now.run, first_announced_, readers,
+              version.value_or(now.latest), call.deadline());
 }
 
 void Publisher::close() {
@@ -222,8 +262,11 @@ void Publisher::close() {
     const InterruptScope uninterruptible([] { return false; });
     buffers_[0].released.wait(Deadline(Seconds::max()), "waiting for readers");
   }
+  buffers_ = {};
   binding_.reset();
-  fixed_parts_.clear();
+  tracked_.reset();
+  parts_.clear();
+  options_.parts_changed = nullptr;
   provider_ = nullptr;
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/checked.hpp"
+#include "core/limits.hpp"
 #include "core/tensor.hpp"
 
 namespace shardwire::engine {
@@ -152,13 +153,20 @@ void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) 
     const int standing =
         static_cast<int>(suspicion != 0 ? Standing::Suspect : holder.standing) + suspicion;
     const int far = owner.host == client_.endpoint.address().host ? 0 : 1;
-    sources.push_back({&holder.entry->form->shard, number, (2 * standing) + far});
+    int distance = (2 * standing) + far;
+    if (holder.entry->form->per_rank) {
+      // Every reader must choose alike, so neither nearness nor its own leases count.
+      const int tier = suspicion != 0 ? 2 : static_cast<int>(holder.standing != Standing::Relay);
+      distance = static_cast<int>((tier * kMaxWorldSize) + (holder.rank & (kMaxWorldSize - 1)));
+    }
+    sources.push_back({&holder.entry->form->shard, number, distance});
   }
   const auto note = [&](layout::Box box, std::size_t source) {
     const Holder& holder = holders[source];
     Supplier& supplier = supplier_of(holder);
-    supplier.entries_needed = std::max<std::size_t>(
-        supplier.entries_needed, holder.entry - holder.manifest->entries.data() + 1);
+    const std::size_t entry = holder.entry - holder.manifest->entries.data();
+    supplier.first_entry = std::min(supplier.first_entry, entry);
+    supplier.entries_needed = std::max(supplier.entries_needed, entry + 1);
     supplier.boxes_.push_back(
         {need.target, holder.manifest.get(), holder.entry, supplier.box_runs_.size()});
     supplier.box_runs_.insert(supplier.box_runs_.end(), box.begin(), box.end());

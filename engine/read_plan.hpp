@@ -42,7 +42,8 @@ class ReadPlan : Immovable {
     endpoint::PeerAddress owner;
     std::uint64_t member = 0;  ///< 0 for puts.
     std::vector<ManifestPtr> manifests;
-    std::size_t entries_needed = 0;  ///< No later entry of its manifest is read.
+    std::size_t first_entry = SIZE_MAX;  ///< No earlier entry of its manifest is read.
+    std::size_t entries_needed = 0;      ///< Nor is a later one.
 
     [[nodiscard]] SupplierId id() const { return {owner.id, member}; }
     /// What is read from it.

@@ -25,8 +25,11 @@ Reading::Reading(ClientCore& client, std::span<const Errand> errands, const Read
   for (const Errand& errand : errands) total_bytes_ += errand.plan->destinations()->total_bytes();
 }
 
-void Reading::check_ties() {
+void Reading::check_sources() {
   for (const Errand& errand : errands_) {
+    if (errand.replicas != nullptr) {
+      errand.replicas->compare(client_, errand.version, options_.verify, deadline_);
+    }
     if (errand.plan->ties().empty()) continue;
     finish({{&errand, errand.plan->tie_sums()}});
     Sums sums = std::exchange(sums_, {});
@@ -40,10 +43,13 @@ void Reading::check_ties() {
 }
 
 Report Reading::run() {
-  check_ties();
+  check_sources();
   std::vector<Job> jobs;
   jobs.reserve(errands_.size());
-  for (const Errand& errand : errands_) jobs.push_back({&errand, errand.plan});
+  for (const Errand& errand : errands_) {
+    errand.plan->destinations()->count_write();
+    jobs.push_back({&errand, errand.plan});
+  }
   finish(std::move(jobs));
   return report();
 }
@@ -51,6 +57,7 @@ Report Reading::run() {
 Report Reading::run(const Waves& waves) {
   const Errand& errand = errands_.front();
   pulse_ = waves.pulse;
+  errand.plan->destinations()->count_write();
   std::size_t first = 0;
   try {
     for (const std::size_t end : waves.ends) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "engine/lease_set.hpp"
+#include "engine/replicas.hpp"
 
 namespace shardwire::engine {
 
@@ -23,6 +24,7 @@ struct Errand {
   std::uint64_t version = 0;  ///< Of a share.
   /// The shards of a target's key in this very version. It need not leave out those to `avoid`.
   std::function<std::vector<Holder>(std::size_t target, const Suppliers& avoid)> holders;
+  const Replicas* replicas = nullptr;  ///< To be compared first, if any.
 };
 
 /// The part of a read that moves bytes.
@@ -45,9 +47,9 @@ class Reading : Immovable {
     std::function<void()> pulse;
   };
 
-  /// Where one view is to receive keys that are not one tensor at the source, reads both and
-  /// refuses them if they differ. Writes to no destination.
-  void check_ties();
+  /// Refuses replicas that differ. Where one view is to receive keys that are not one tensor at the
+  /// source, reads both and refuses them if they differ. Writes to no destination.
+  void check_sources();
   /// Does that, and then fills all destinations.
   Report run();
   /// Fills those of the only errand, from whichever of its holders are best at the time.

@@ -65,7 +65,8 @@ Relay::~Relay() {
 
 std::optional<Edition> Relay::held(bool verified) {
   if (state_.member == 0 || bound_.expired() || binding_->is_stale()) return {};
-  if (verified && !(state_.verified && seals_->intact())) return {};
+  if (attempt([&] { guard_->check(); })) return {};
+  if (verified && (!state_.verified || guard_->seals().find_change())) return {};
   return Edition{state_.completed_at, state_.run, state_.version};
 }
 
@@ -83,7 +84,7 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
     return holders;
   };
   Reading reading(client_, {&errand, 1}, options, planning_since, deadline);
-  reading.check_ties();
+  reading.check_sources();
 
   // Not before the next version is leased, and not after others have begun to wait for this one.
   retract(deadline);
@@ -122,6 +123,7 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
     served_targets.push_back(i);
   }
   binding_ = std::make_shared<Binding>(volume_->endpoint, served, ShareOptions{});
+  tracked_ = binding_->track(served);
   bound_ = destinations;
   entry_targets_ = std::move(served_targets);
   state_.manifest = binding_->manifest().id;
@@ -136,15 +138,23 @@ void Relay::offer(const Edition& edition, bool verified) {
   state_.version = edition.version;
   state_.verified = verified;
   entries_served_ = 0;
-  seals_ = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
-                                   *volume_->endpoint.transports());
+  // Its readers turn to another source when they hear this.
+  guard_ = binding_->guard(
+      0,
+      std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
+                              *volume_->endpoint.transports()),
+      tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"});
+  {
+    const std::lock_guard lock(mutex_);
+    served_ = binding_;
+  }
   volume_->leases->open_member(state_.member);
   volume_->leases->offer(state_.member,
                          {.member = state_.member,
                           .version = state_.version,
                           .manifest = state_.manifest,
                           .entries_arrived = 0},
-                         binding_, seals_);
+                         binding_, guard_);
 }
 
 void Relay::join(std::size_t waves, const Deadline& deadline) {
@@ -183,12 +193,13 @@ void Relay::seal(const Destinations& destinations, const Reading::Sums& sums) {
     // Of tied keys one is read. Its digest holds for another only at the same place in the tensor.
     const Destinations::Target& read = destinations.targets()[target.twin];
     const bool alike = read.type == target.type && read.shard.selection == target.shard.selection;
-    seals_->seal(entry, alike ? std::optional(sum->second) : std::nullopt);
+    guard_->seals().seal(entry, alike ? std::optional(sum->second) : std::nullopt);
   }
 }
 
 void Relay::serve(std::size_t targets) {
   entries_served_ = std::ranges::lower_bound(entry_targets_, targets) - entry_targets_.begin();
+  guard_->record(entries_served_);
   volume_->leases->advance(state_.member, entries_served_);
 }
 
@@ -205,7 +216,7 @@ void Relay::withdraw(Clock::duration patience) {
   volume_->directory->post({.erases = {{names::relay(name_, id_)}}});
   volume_->leases->close_member(member);
   volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
-  seals_.reset();
+  guard_.reset();
 }
 
 void Relay::retract(const Deadline& deadline) {
@@ -213,6 +224,15 @@ void Relay::retract(const Deadline& deadline) {
   if (state_.member != 0) timing.emplace(volume_->reader_wait);
   withdraw(patience_);
   released_.wait(deadline, "waiting for the workers that read the last version from this one");
+  const std::lock_guard lock(mutex_);
+  served_.reset();
+}
+
+bool Relay::serves(std::span<const std::span<const std::byte>> memory) const {
+  std::unique_lock lock(mutex_);
+  const auto binding = served_.lock();
+  lock.unlock();
+  return binding && binding->overlaps(memory);
 }
 
 /// The caller may free its memory next, so not even an interrupt ends this wait.

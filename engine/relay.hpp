@@ -27,6 +27,8 @@ class Relay : Immovable {
   Report pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
               const ReadOptions& options, Clock::time_point planning_since,
               const Deadline& deadline);
+  /// Any thread may ask.
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   /// Returns once no reader can succeed on the destinations.
   void retract(const Deadline& deadline);
 
@@ -55,10 +57,14 @@ class Relay : Immovable {
 
   record::RelayT
       state_;  ///< Its member, which also names the publication, is 0 while there is none.
-  std::shared_ptr<Seals> seals_;
+  std::shared_ptr<const TrackedParts> tracked_;
+  std::shared_ptr<WriteGuard> guard_;
   std::size_t entries_served_ = 0;
   Clock::time_point pulsed_at_;
   ReleaseSignal released_;
+
+  mutable std::mutex mutex_;
+  std::weak_ptr<const Binding> served_;
 };
 
 }  // namespace shardwire::engine

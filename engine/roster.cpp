@@ -23,7 +23,7 @@ std::uint64_t run_named(const std::string& run) {
 /// last is kept, since the members of an older one may only be away.
 registry::Transaction clean_up(const std::string& name) {
   return {.conditions = {{names::members(name)}},
-          .erases = {{names::newest_run(name)}, {names::pulls(name)}}};
+          .erases = {{names::roster(name)}, {names::pulls(name)}}};
 }
 
 void check_name_is_free(registry::Directory& directory, const std::string& name,
@@ -82,15 +82,16 @@ std::optional<std::uint64_t> open_run(registry::Directory& directory, const std:
   return run.run;
 }
 
-bool try_claim(registry::Directory& directory, const std::string& name, record::MemberT& state,
-               const Deadline& deadline) {
-  const std::string newest_key = names::newest_run(name);
-  const std::string claim_key = names::claim(name, state.rank);
+bool try_claim(registry::Directory& directory, const std::string& name, std::uint64_t job,
+               record::MemberT& state, Incumbents& incumbents, const Deadline& deadline) {
+  const std::string newest_key = names::newest_run(name, job);
+  const std::string claim_key = names::claim(name, job, state.rank);
   // An earlier try may have succeeded though its answer was lost.
   const registry::Result roster =
       directory.transact({.reads = {{newest_key, false},
                                     {claim_key, false},
-                                    {names::state(name, state.run, state.id), false}}},
+                                    {names::state(name, state.run, state.id), false},
+                                    {.key = names::claims(name, job), .count_only = true}}},
                          deadline);
   if (roster.ranges[2].count > 0) {
     directory.transact({.writes = {state_record(name, state)}}, deadline);
@@ -100,11 +101,15 @@ bool try_claim(registry::Directory& directory, const std::string& name, record::
                                              {claim_key, false, roster.ranges[1].revision}}};
   // If the session was lost with that answer, only the claim is left.
   const auto& claims = roster.ranges[1].records;
-  const bool mine =
-      !claims.empty() && net::decode<record::MemberT>(claims.front().value).id == state.id;
+  const auto claimant =
+      claims.empty() ? record::MemberT{} : net::decode<record::MemberT>(claims.front().value);
+  const bool mine = claimant.id == state.id;
+  if (!mine && std::cmp_less(roster.ranges[3].count, claimant.world_size)) {
+    incumbents.check_rank(claimant, deadline);
+  }
   const auto open = mine ? state.run : open_run(directory, name, state, roster, deadline);
   state.run = open.value_or(random_id());
-  if (!open) claim.erases = {{names::claims(name)}};
+  if (!open) claim.erases = {{names::claims(name, job)}};
   // Neither record is restored: without a dead rank's claim, a later job could join this run.
   // Writing the run again fails the claim of a rank that found it without members meanwhile.
   if (!open || mine) {
@@ -122,14 +127,21 @@ registry::Record state_record(const std::string& name, const record::MemberT& st
   return {names::state(name, state.run, state.id), net::encode(state)};
 }
 
-record::MemberT join_run(registry::Directory& directory, const std::string& name,
-                         const ShareOptions& options, const Deadline& deadline) {
+record::MemberT join_run(VolumeCore& volume, const std::string& name, const ShareOptions& options,
+                         Incumbents& incumbents, const Deadline& deadline) {
+  registry::Directory& directory = *volume.directory;
   check_name_is_free(directory, name, deadline);
-  record::MemberT state{.id = random_id(), .rank = options.rank, .world_size = options.world_size};
+  record::MemberT state{.id = random_id(),
+                        .run = options.run.empty() ? 0 : run_named(options.run),
+                        .rank = options.rank,
+                        .world_size = options.world_size,
+                        .volume = volume.endpoint.address().id};
+  incumbents.check_name(state, deadline);
   if (options.run.empty()) {
-    while (!try_claim(directory, name, state, deadline)) deadline.check("claiming a rank");
+    while (!try_claim(directory, name, run_named(options.job), state, incumbents, deadline)) {
+      deadline.check("claiming a rank");
+    }
   } else {
-    state.run = run_named(options.run);
     join_named_run(directory, name, options.run, state, deadline);
   }
   // Should this run be superseded, its own members will tell a registry that has forgotten.

@@ -2,18 +2,16 @@
 
 #include <string>
 
+#include "engine/incumbents.hpp"
 #include "engine/records_generated.h"
 #include "registry/directory.hpp"
 #include "shardwire/volume.hpp"
 
 namespace shardwire::engine {
 
-/// A share remembers the last pull of this many subscriptions, which may have closed since.
-inline constexpr std::int64_t kPullsKept = 32768;
-
 /// Enters a rank of share `name` in the run that it belongs to, and returns its first state.
-record::MemberT join_run(registry::Directory& directory, const std::string& name,
-                         const ShareOptions& options, const Deadline& deadline);
+record::MemberT join_run(VolumeCore& volume, const std::string& name, const ShareOptions& options,
+                         Incumbents& incumbents, const Deadline& deadline);
 
 /// The record that holds a member's state.
 registry::Record state_record(const std::string& name, const record::MemberT& state);

@@ -144,14 +144,46 @@ void Reading::Round::move() {
 }
 
 void Reading::Round::prove() {
+  const Answers confirmations;
+  std::set<Leg*> awaited;
   std::vector<endpoint::Batch*> words;
-  for (const Leg* leg : standing()) words.push_back(&leg->lease->generation_read());
+  for (Leg* leg : standing()) {
+    words.push_back(&leg->lease->generation_read());
+    if (!leg->lease->state().can_change) continue;
+    const wire::ConfirmT request{.lease = leg->lease->id(),
+                                 .first_entry = leg->supplier().first_entry,
+                                 .end_entry = leg->supplier().entries_needed};
+    leg->lease->peer().call(wire::Verb::Confirm, net::encode(request),
+                            confirmations.handler({leg, 0}));
+    awaited.insert(leg);
+  }
   try {
     endpoint::transfer(reading_.client_.endpoint, words, deadline_, {}, triage_);
   } catch (const Error& error) {
     throw Error(error.code(), error.what());  // A word is no destination.
   }
   for (Leg* leg : standing()) or_drop(*leg, [&] { leg->lease->check_generation(); });
+  gather_confirmations(confirmations, std::move(awaited));
+}
+
+/// An owner that is frozen changes nothing, and a read that it has leased does not depend on it. So
+/// where there is no answer, the check at the start of the lease stands.
+void Reading::Round::gather_confirmations(const Answers& answers, std::set<Leg*> awaited) {
+  std::erase_if(awaited, [](const Leg* leg) { return leg->dropped; });
+  for (auto heard_at = Clock::now(); !awaited.empty();) {
+    const std::string& address = (*awaited.begin())->supplier().owner.address;
+    if (const auto answer = answers.try_pop(deadline_.within(kSilenceCheckPeriod))) {
+      heard_at = Clock::now();
+      Leg& leg = *answer->first.first;
+      if (awaited.erase(&leg) > 0) or_drop(leg, [&] { static_cast<void>(answer->second.body()); });
+    } else if (Clock::now() - heard_at >= triage_.silence_limit) {
+      log(LogLevel::Warning, fmt::format("the volume at {} has not confirmed a read", address));
+      return;
+    } else {
+      deadline_.check("waiting for the volume at " + address);
+      pulse();
+    }
+  }
 }
 
 void Reading::Round::count(Leg& leg) {

@@ -51,6 +51,7 @@ class Reading::Round : Immovable {
   void move();
   void gather_digests(const Answers& answers);
   void prove();
+  void gather_confirmations(const Answers& answers, std::set<Leg*> awaited);
   void count(Leg& leg);
   std::vector<Job> replacements();
 

@@ -42,6 +42,11 @@ std::uint64_t Seals::measure(std::size_t entry, const layout::Selection* part) c
                    part != nullptr ? *part : held.selection());
 }
 
+std::uint64_t Seals::measure_part(std::size_t entry, const layout::Selection& part) const {
+  layout::validate(part, manifest_->entries.at(entry).type().shape);
+  return measure(entry, &part);
+}
+
 void Seals::seal_all() {
   for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) seal(entry);
 }
@@ -51,11 +56,18 @@ void Seals::seal(std::size_t entry, std::optional<std::uint64_t> digest) {
   known_.try_emplace(entry, Known{digest ? *digest : measure(entry, nullptr)});
 }
 
-bool Seals::intact() {
+bool Seals::seals_all() {
   const std::lock_guard lock(mutex_);
-  return std::ranges::all_of(known_, [&](const auto& entry) {
-    return measure(entry.first, nullptr) == entry.second.seal;
-  });
+  return known_.size() == manifest_->entries.size();
+}
+
+std::optional<std::size_t> Seals::find_change(std::size_t first, std::size_t end) {
+  const std::lock_guard lock(mutex_);
+  for (auto known = known_.lower_bound(first); known != known_.end() && known->first < end;
+       ++known) {
+    if (measure(known->first, nullptr) != known->second.seal) return known->first;
+  }
+  return {};
 }
 
 std::vector<std::uint64_t> Seals::digests(std::size_t entry,

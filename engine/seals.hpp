@@ -31,8 +31,12 @@ class Seals : Immovable {
   void seal_all();
   /// Without a digest, it takes one.
   void seal(std::size_t entry, std::optional<std::uint64_t> digest = {});
-  /// Whether no sealed entry has changed.
-  bool intact();
+  bool seals_all();
+  /// The first of these entries that is sealed and has changed.
+  std::optional<std::size_t> find_change(std::size_t first = 0, std::size_t end = SIZE_MAX);
+
+  /// The digest of a part as it is now. Unlike `digests`, it reads no more than that.
+  [[nodiscard]] std::uint64_t measure_part(std::size_t entry, const layout::Selection& part) const;
 
   /// One for each of `parts`. Throws VerifyFailed if it finds that the entry has changed.
   /// `before_pass` may throw, to end the work.

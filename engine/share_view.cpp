@@ -69,7 +69,10 @@ std::vector<Holder> Run::holders(std::string_view key) const {
   for (const Member& member : members) {
     const std::span<const Entry> found = member.manifest->find(key, position);
     if (!found.empty()) position = found.data() - member.manifest->entries.data();
-    for (const Entry& entry : found) holders.push_back({member.manifest, &entry, member.state->id});
+    for (const Entry& entry : found) {
+      holders.push_back(
+          {member.manifest, &entry, member.state->id, Standing::Listed, member.state->rank});
+    }
   }
   return holders;
 }
@@ -97,19 +100,31 @@ Located Run::locate(const std::string& key) const {
   return located;
 }
 
+bool Run::has(std::string_view key) const {
+  return std::ranges::any_of(
+      members, [&](const Member& member) { return !member.manifest->find(key).empty(); });
+}
+
 std::vector<std::string> Run::keys() const {
-  std::set<std::string_view> keys;
+  std::vector<std::string> keys;
+  const Manifest* last = nullptr;
   for (const Member& member : members) {
-    for (const Entry& entry : member.manifest->entries) keys.insert(entry.key);
+    const std::vector<Entry>& entries = member.manifest->entries;
+    // Most ranks have the keys of the one before.
+    if (last != nullptr && std::ranges::equal(entries, last->entries, {}, &Entry::key, &Entry::key))
+      continue;
+    last = member.manifest.get();
+    const auto known = std::ssize(keys);
+    for (const Entry& entry : entries) keys.push_back(entry.key);
+    std::inplace_merge(keys.begin(), keys.begin() + known, keys.end());
+    keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
   }
-  return {keys.begin(), keys.end()};
+  return keys;
 }
 
 ShareView::ShareView(std::string name)
-    : run_{.name = std::move(name),
-           .missing =
-               "no rank has published, and none shares this name (`shardwire ls` lists the "
-               "names)"} {}
+    : run_{.name = std::move(name), .missing = "no rank has published, and none shares this name"} {
+}
 
 registry::Range ShareView::changes(std::uint64_t epoch) const {
   return {.key = names::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
@@ -185,8 +200,11 @@ void ShareView::choose_run() {
     run.members.push_back({state, manifest->second});
   }
   if (runs.empty()) {
-    if (!empty())
+    if (!empty()) {
       run_.missing = "no rank has published; those that share it have yet to call publish()";
+    } else if (!was_never_shared()) {
+      run_.missing = "it was published, but its trainers have all ended";
+    }
     return;
   }
   for (auto& [key, run] : runs) {

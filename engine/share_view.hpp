@@ -27,7 +27,8 @@ struct Run {
   std::string missing;
   /// It was complete, and has lost ranks since. It serves what those that are left hold.
   bool diminished = false;
-  std::uint64_t reached = 0;             ///< Every rank has published this version or a later one.
+  bool is_of_workers = false;  ///< Its members are workers that stand in for the trainers.
+  std::uint64_t reached = 0;   ///< Every rank has published this version or a later one.
   std::optional<std::uint64_t> offered;  ///< The newest that every rank still offers.
 
   [[nodiscard]] bool complete() const { return completed_at != 0; }
@@ -36,6 +37,8 @@ struct Run {
   [[nodiscard]] Located locate(const std::string& key) const;
   /// The same shards, with nothing proved about them.
   [[nodiscard]] std::vector<Holder> holders(std::string_view key) const;
+  [[nodiscard]] bool has(std::string_view key) const;
+  /// In order.
   [[nodiscard]] std::vector<std::string> keys() const;
 };
 
@@ -55,6 +58,7 @@ class ShareView {
                                            const Deadline& deadline) const;
 
   [[nodiscard]] bool empty() const { return states_.empty(); }
+  [[nodiscard]] bool was_never_shared() const { return empty() && completed_.revision == 0; }
   /// Those of all runs. One that has yet to publish may have no manifest.
   [[nodiscard]] std::vector<Member> members() const;
   /// The last run to complete; failing that the one that published last, which is incomplete.

@@ -16,7 +16,7 @@
 #include "core/thread.hpp"
 #include "engine/names.hpp"
 #include "engine/views.hpp"
-#include "gpu/copy.hpp"
+#include "gpu/gather.hpp"
 #include "gpu/memory.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
@@ -69,20 +69,25 @@ struct SnapshotPiece {
   const Snapshot* snapshot;
   StridedCopy copy;
 
-  void take(layout::Reuse reuse) const {
+  /// False if a cast has overflowed.
+  [[nodiscard]] bool take(layout::Reuse reuse) const {
     const auto* source = std::bit_cast<const std::byte*>(snapshot->view->address);
     const DType to = snapshot->form->type.dtype;
     if (snapshot->from == to) {
       layout::copy_on_host(copy, source, snapshot->destination, reuse);
-      return;
+      return true;
     }
     const std::int64_t from_size = snapshot->view->element_size;
     const auto to_size = static_cast<std::int64_t>(element_size(to));
     for (layout::RunCursor run(copy); !run.done(); run.advance(run.length())) {
-      convert_floats(source + run.source_offset(), snapshot->from,
-                     snapshot->destination + (run.destination_offset() / from_size * to_size), to,
-                     run.length() / from_size);
+      std::byte* destination =
+          snapshot->destination + (run.destination_offset() / from_size * to_size);
+      if (!convert_floats(source + run.source_offset(), snapshot->from, destination, to,
+                          run.length() / from_size)) {
+        return false;
+      }
     }
+    return true;
   }
 };
 
@@ -91,18 +96,28 @@ struct Work {
   std::vector<SnapshotPiece> pieces;
   layout::Reuse reuse = layout::Reuse::Soon;
   std::atomic<std::size_t> next = 0;
+  std::atomic<const Snapshot*> overflowed = nullptr;
   std::mutex mutex;
   std::condition_variable finished;
   std::size_t done = 0;
 
   void help() {
     std::size_t taken = 0;
-    for (std::size_t i = next++; i < pieces.size(); i = next++, ++taken) pieces[i].take(reuse);
+    for (std::size_t i = next++; i < pieces.size(); i = next++, ++taken) {
+      if (!pieces[i].take(reuse)) overflowed = pieces[i].snapshot;
+    }
     const std::lock_guard lock(mutex);
     done += taken;
     finished.notify_all();
   }
 };
+
+[[noreturn]] void refuse_overflow(const Snapshot& snapshot) {
+  invalid(
+      "cannot publish '{}' as {}: it has a finite value that would become infinity; keep its "
+      "type with dtype_overrides, or use bfloat16",
+      snapshot.key, to_string(snapshot.form->type.dtype));
+}
 
 }  // namespace
 
@@ -130,6 +145,7 @@ Source check_source(const Part& part, ValueKind kind) {
 void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
   const auto work = std::make_shared<Work>();
   std::map<Device, std::vector<gpu::Copy>> on_gpus;
+  std::map<Device, std::vector<const Snapshot*>> snapshots_on;
   std::int64_t bytes = 0;
   for (const Snapshot& snapshot : snapshots) {
     const layout::Footprint& view = *snapshot.view;
@@ -145,6 +161,7 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
       gpu::find_allocation(first + read.begin, read.size());
       on_gpus[device].push_back(
           {first, snapshot.destination, copy, snapshot.from, snapshot.form->type.dtype});
+      snapshots_on[device].push_back(&snapshot);
       continue;
     }
     bytes += layout::total_bytes(copy);
@@ -152,7 +169,10 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
       work->pieces.push_back({&snapshot, cursor.take(kPieceBytes)});
     }
   }
-  for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
+  for (auto& [device, copies] : on_gpus) {
+    const auto overflowed = gpu::run_checked_copies(device, copies);
+    if (overflowed) refuse_overflow(*snapshots_on[device][*overflowed]);
+  }
 
   if (bytes >= kLargerThanCaches) work->reuse = layout::Reuse::Later;
   const std::int64_t threads = std::min<std::int64_t>(usable_processors(), bytes / kPieceBytes);
@@ -163,6 +183,7 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
   work->help();
   std::unique_lock lock(work->mutex);
   work->finished.wait(lock, [&] { return work->done == work->pieces.size(); });
+  if (const Snapshot* overflowed = work->overflowed) refuse_overflow(*overflowed);
 }
 
 }  // namespace shardwire::engine

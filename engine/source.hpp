@@ -31,9 +31,11 @@ struct Snapshot {
   DType from;
   const Form* form;
   std::byte* destination;
+  std::string_view key{};  ///< Of one that is cast.
 };
 
-/// Makes the copies, on the reactor's threads as well as this one.
+/// Makes the copies, on the reactor's threads as well as this one. Refuses a cast that turns a
+/// finite value into infinity.
 void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor);
 
 }  // namespace shardwire::engine

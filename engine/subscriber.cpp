@@ -1,24 +1,24 @@
 #include "engine/subscriber.hpp"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/random.hpp"
+#include "core/text.hpp"
 #include "endpoint/reports.hpp"
 #include "engine/group.hpp"
+#include "engine/key_names.hpp"
 #include "engine/names.hpp"
-#include "engine/roster.hpp"
 #include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
 
-constexpr Seconds kRecordLimit{2};
-constexpr Seconds kPruningLimit{10};
-constexpr std::uint64_t kRecordsPerPruning = 256;
+constexpr Seconds kNameLookupLimit{0.3};
 
-const AllGather* group_of(const PullOptions& options) {
-  return options.group ? &options.group : nullptr;
+bool is_poll(const PullOptions& options) {
+  return options.read.timeout == Seconds{0};
 }
 
 bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& right) {
@@ -41,33 +41,30 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
   names::check(name_, "share name");
   bind(std::move(parts));
   if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
-  presence_.emplace(client_->directory, name_, id_, client_->endpoint.address().id,
-                    relay_ ? client_->relay_volume()->endpoint.address().address : "");
+  records_.emplace(client_->directory, name_, id_, client_->endpoint.address().id,
+                   relay_ ? client_->relay_volume()->endpoint.address().address : "");
 }
 
 std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
   try {
-    return std::make_shared<Call>(client_->gate, gate_, options.read.timeout);
+    return std::make_shared<Call>(client_->gate, gate_,
+                                  is_poll(options) ? kDefaultTimeout : options.read.timeout);
   } catch (...) {
-    // The other ranks are waiting for this one's vote.
-    exchange_votes(group_of(options), {}, std::current_exception());
+    Group(options).abstain(current_error().code());
     throw;
   }
 }
 
 void Subscriber::bind(std::vector<Part> parts) {
   if (options_.reshare) std::ranges::stable_sort(parts, {}, &Part::key);
-  if (reader_ && same_destinations(parts, parts_)) return;
-  std::vector<Request> requests;
-  for (const Part& part : parts) {
-    names::check(part.key, "key");
-    requests.push_back({name_ + '/' + part.key, part.slice, part.tensor, part.global_shape});
+  if (!reader_ || !same_destinations(parts, parts_)) {
+    reader_ = std::make_unique<ShareReader>(*client_, name_, parts, options_.strict);
+    parts_ = std::move(parts);
+    gpus_ = gpus_of(parts_);
+    replace_held({});
+    if (records_) records_->lose();
   }
-  check_destinations(requests);
-  reader_ = std::make_unique<ShareReader>(*client_, name_, std::move(requests), options_.strict);
-  parts_ = std::move(parts);
-  gpus_ = gpus_of(parts_);
-  replace_version({});
+  bound_ = true;
 }
 
 Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
@@ -81,95 +78,132 @@ Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
   }
 }
 
-Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& deadline) {
-  const auto start = Clock::now();
-  const AllGather* group = group_of(options);
-  std::optional<Turnstile::Turn> turn;
+ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Deadline& deadline) {
+  if (options.version && (options.min_version || options.newer)) {
+    invalid("give version or {}, not both", options.newer ? "newer" : "min_version");
+  }
+  if (provider_ && (!bound_ || !options_.parts_changed || options_.parts_changed())) {
+    bound_ = false;
+    bind(provider_());
+  }
+  gpu::await_streams(gpus_, options.read.streams, deadline);
   ShareReader::Wanted wanted{
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
-      .group = group};
+      .is_poll = is_poll(options),
+      .newer_than = options.newer ? held_ : std::nullopt};
+  if (!relay_) return wanted;
+  wanted.neighbours = &relay_->neighbours();
+  wanted.neighbours->reset(options.read.verify);
+  wanted.own_member = relay_->member();
+  wanted.held = relay_->held(options.read.verify);
+  return wanted;
+}
+
+Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& deadline) {
+  const auto start = Clock::now();
+  const Group group(options);
+  // A poll takes as long as its transfer needs, but waits for no process that does not answer.
+  const Deadline agreed_by = is_poll(options) ? deadline.within(client_->failover_after) : deadline;
+  std::optional<Turnstile::Turn> turn;
+  ShareReader::Wanted wanted;
   const std::exception_ptr unready = attempt([&] {
-    if (options.version && options.min_version) {
-      invalid("give version or min_version, not both");
-    }
     deadline.check("before the pull could start");
-    turn.emplace(turnstile_, deadline);
-    if (provider_) bind(provider_());
-    gpu::await_streams(gpus_, options.read.streams, deadline);
-    if (!relay_) return;
-    wanted.neighbours = &relay_->neighbours();
-    wanted.neighbours->reset(options.read.verify);
-    wanted.own_member = relay_->member();
-    wanted.held = relay_->held(options.read.verify);
+    turn.emplace(turnstile_, agreed_by);
+    wanted = wanted_by(options, deadline);
   });
+  wanted.group = group;
   const auto ready = Clock::now();
   // This also keeps a rank from holding leases while another has not even called.
-  exchange_votes(group, {}, unready);
-  Clock::duration waited = group != nullptr ? Clock::now() - ready : Clock::duration{};
+  group.exchange(Group::Step::Start, {}, unready, agreed_by);
+  Clock::duration waited = group.is_alone() ? Clock::duration{} : Clock::now() - ready;
 
   LeaseSet leases(*client_);
-  const std::uint64_t version = reader_->acquire(leases, wanted, nullptr, deadline).value();
+  try {
+    reader_->acquire(leases, wanted, nullptr, agreed_by);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::Timeout || !reader_->name_is_unknown()) throw;
+    throw Error(error.code(), error.what() + describe_other_names());
+  }
   waited += reader_->waited();
+  const Edition edition = reader_->edition();
 
   Report report = endpoint::empty_report();
   const std::exception_ptr failure = attempt([&] {
-    // Others may be reading it, and it cannot have changed.
-    if (wanted.held == reader_->edition()) return;
-    const auto previous = replace_version({});
-    try {
-      if (relay_) {
-        report = relay_->pull(*reader_, leases, parts_, options.read, start + waited, deadline);
-        return;
-      }
-      const Errand errand = reader_->errand(leases, version);
-      report = Reading(*client_, {&errand, 1}, options.read, start + waited, deadline).run();
-    } catch (const Error& error) {
-      if (!error.partial()) replace_version(previous);
-      throw;
-    }
+    // Others may be reading it, and it has not changed.
+    if (wanted.held != edition) report = move(leases, options.read, start + waited, deadline);
   });
   leases.release();
-  exchange_votes(group, {}, failure, true);
+  if (const auto ended =
+          attempt([&] { group.exchange(Group::Step::End, {}, failure, deadline); })) {
+    if (!held_) records_->lose();
+    std::rethrow_exception(ended);
+  }
 
-  report.version = version;
+  report.version = edition.version;
+  report.run = format_id(edition.run);
+  report.run_revision = edition.completed_at;
   report.wait_seconds = waited;
   report.missing_keys = reader_->missing_keys();
+  report.unread_keys = reader_->unread_keys();
   {
     const std::lock_guard lock(mutex_);
-    version_ = version;
+    held_ = edition;
     last_report_ = report;
   }
-  record_pulled(version, deadline);
+  records_->hold(edition);
   return report;
 }
 
-/// The record is durable: a reader that pulls and exits has still pulled.
-void Subscriber::record_pulled(std::uint64_t version, const Deadline& deadline) {
-  const registry::Record record{names::pulled(name_, reader_->edition().run, id_),
-                                net::encode(record::PulledT{.version = version}), true};
-  // The weights are in place, so neither an interrupt nor the registry can fail the pull now.
-  const InterruptScope uninterruptible([] { return false; });
-  const bool added = std::exchange(recorded_key_, record.key) != record.key;
+Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
+                        Clock::time_point planning_since, const Deadline& deadline) {
+  const auto previous = replace_held({});
   try {
-    client_->directory->transact({.writes = {record}}, deadline.within(kRecordLimit));
-    if (added) {
-      client_->directory->prune(names::pulls(name_), kPullsKept, kRecordsPerPruning,
-                                deadline.within(kPruningLimit));
-    }
+    if (relay_) return relay_->pull(*reader_, leases, parts_, options, planning_since, deadline);
+    const Errand errand = reader_->errand(leases, reader_->edition().version);
+    return Reading(*client_, {&errand, 1}, options, planning_since, deadline).run();
   } catch (const Error& error) {
-    log(LogLevel::Warning, fmt::format("wait_pulled may miss this pull: {}", error.what()));
+    if (!error.partial()) replace_held(previous);
+    throw;
   }
 }
 
-std::optional<std::uint64_t> Subscriber::replace_version(std::optional<std::uint64_t> version) {
+std::string Subscriber::describe_other_names() const {
+  std::set<std::string> others;
+  attempt([&] {
+    const registry::Result rosters = client_->directory->transact(
+        {.reads = {{names::starting(names::Table::Rosters, "")}}}, Deadline(kNameLookupLimit));
+    for (const auto& record : rosters.ranges.front().records)
+      others.insert(names::name_in(record.key));
+  });
+  others.erase(name_);
+  return describe_nearest(name_, {others.begin(), others.end()});
+}
+
+std::optional<Edition> Subscriber::replace_held(std::optional<Edition> edition) {
   const std::lock_guard lock(mutex_);
-  return std::exchange(version_, version);
+  return std::exchange(held_, edition);
 }
 
 std::optional<std::uint64_t> Subscriber::version() const {
   const std::lock_guard lock(mutex_);
-  return version_;
+  return held_ ? std::optional(held_->version) : std::nullopt;
+}
+
+std::optional<std::uint64_t> Subscriber::available(Seconds timeout) {
+  const Call call(client_->gate, gate_, timeout);
+  const ShareViewPtr view = client_->catalog.find_share(name_, call.deadline());
+  return view->run().complete() ? view->run().offered : std::nullopt;
+}
+
+bool Subscriber::serves(std::span<const std::span<const std::byte>> memory) {
+  bool served = false;
+  // One that is closed serves nothing.
+  attempt([&] {
+    const Call call(client_->gate, gate_, kDefaultTimeout);
+    served = relay_ && relay_->serves(memory);
+  });
+  return served;
 }
 
 std::string Subscriber::explain() const {
@@ -187,11 +221,12 @@ void Subscriber::retract() {
 
 void Subscriber::close() {
   if (!gate_.close()) return;
-  presence_.reset();
+  records_.reset();
   relay_.reset();
   reader_.reset();
   parts_.clear();
   provider_ = nullptr;
+  options_.parts_changed = nullptr;
 }
 
 }  // namespace shardwire::engine

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/presence.hpp"
+#include "engine/pulls.hpp"
 #include "engine/relay.hpp"
 #include "engine/share_reader.hpp"
 
@@ -24,14 +24,19 @@ class Subscriber : Immovable {
 
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   [[nodiscard]] std::string explain() const;
+  [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout);
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory);
   void retract();
   void close();
 
  private:
   void bind(std::vector<Part> parts);
   Report pull_unnamed(const PullOptions& options, const Deadline& deadline);
-  void record_pulled(std::uint64_t version, const Deadline& deadline);
-  std::optional<std::uint64_t> replace_version(std::optional<std::uint64_t> version);
+  [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options, const Deadline& deadline);
+  Report move(LeaseSet& leases, const ReadOptions& options, Clock::time_point planning_since,
+              const Deadline& deadline);
+  [[nodiscard]] std::string describe_other_names() const;
+  std::optional<Edition> replace_held(std::optional<Edition> edition);
 
   std::shared_ptr<ClientCore> client_;
   std::string name_;
@@ -45,11 +50,11 @@ class Subscriber : Immovable {
   std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
   std::unique_ptr<Relay> relay_;  ///< If it reshares.
-  std::optional<ReaderPresence> presence_;
-  std::string recorded_key_;  ///< Of the record of its last pull.
+  std::optional<PullRecords> records_;
+  bool bound_ = false;  ///< The provider's last parts are those in `parts_`.
 
   mutable std::mutex mutex_;
-  std::optional<std::uint64_t> version_;
+  std::optional<Edition> held_;
   std::optional<Report> last_report_;
 };
 

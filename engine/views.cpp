@@ -110,6 +110,18 @@ std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views) {
   return twins;
 }
 
+std::vector<layout::Extent> extents_of(std::span<const layout::Footprint> views) {
+  std::vector<layout::Extent> each;
+  for (const std::size_t i : indices_of_filled(views)) each.push_back(extent_of(views[i]));
+  std::ranges::sort(each, {}, &layout::Extent::begin);
+  std::vector<layout::Extent> joined;
+  for (const layout::Extent& extent : each) {
+    if (joined.empty() || joined.back().end < extent.begin) joined.push_back(extent);
+    joined.back().end = std::max(joined.back().end, extent.end);
+  }
+  return joined;
+}
+
 Device device_of(const layout::Footprint& view) {
   if (count_elements(view.shape) == 0) return {};
   return shardwire::device_of(std::bit_cast<const void*>(view.address));
@@ -154,8 +166,9 @@ bool same_form(const Part& left, const Part& right) {
   const TensorView& b = right.tensor;
   return left.key == right.key && left.slice == right.slice &&
          left.global_shape == right.global_shape && left.snapshot == right.snapshot &&
-         a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides &&
-         a.properties == b.properties;
+         left.temporary == right.temporary && left.fallback_key == right.fallback_key &&
+         left.whole_layer == right.whole_layer && a.dtype == b.dtype && a.shape == b.shape &&
+         a.strides == b.strides && a.properties == b.properties;
 }
 
 }  // namespace shardwire::engine

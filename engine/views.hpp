@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "endpoint/endpoint.hpp"
+#include "layout/copies.hpp"
 #include "layout/overlap.hpp"
 #include "shardwire/client.hpp"
 
@@ -27,6 +28,9 @@ struct Registered {
   std::shared_ptr<endpoint::Region> region;
   std::int64_t offset = 0;
 };
+
+/// The stretches of memory that the views span, in order, and joined where they touch.
+std::vector<layout::Extent> extents_of(std::span<const layout::Footprint> views);
 
 /// The host for an empty view.
 Device device_of(const layout::Footprint& view);

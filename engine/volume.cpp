@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/tensor.hpp"
+#include "engine/group.hpp"
 #include "engine/presence.hpp"
 #include "engine/publisher.hpp"
 #include "engine/volume_core.hpp"
@@ -112,11 +113,26 @@ void Share::retract() {
   publisher_->volume().retracts.measure([&] { publisher_->retract(); });
 }
 
+bool Share::restore(const CudaStreams& streams) {
+  return publisher_->restore(streams);
+}
+
+bool Share::serves(std::span<const std::span<const std::byte>> memory) const {
+  return publisher_->serves(memory);
+}
+
 void Share::update(std::uint64_t version, const std::function<void()>& body,
                    const CudaStreams& streams) {
   check_version(version);
+  const bool was_offered = this->version().has_value();
   retract();
-  body();
+  try {
+    body();
+  } catch (...) {
+    // What the body threw says more than a failure of this would.
+    if (was_offered) engine::attempt([&] { restore(streams); });
+    throw;
+  }
   publish(version, streams);
 }
 
@@ -125,7 +141,13 @@ void Share::check_version(std::uint64_t version) const {
 }
 
 void Share::wait_pulled(std::int64_t readers, Seconds timeout) {
-  publisher_->volume().waits_for_pulls.measure([&] { publisher_->wait_pulled(readers, timeout); });
+  publisher_->volume().waits_for_pulls.measure(
+      [&] { publisher_->wait_pulled(readers, {}, timeout); });
+}
+
+void Share::wait_pulled(std::int64_t readers, std::uint64_t version, Seconds timeout) {
+  publisher_->volume().waits_for_pulls.measure(
+      [&] { publisher_->wait_pulled(readers, version, timeout); });
 }
 
 std::optional<std::uint64_t> Share::version() const {

@@ -6,8 +6,10 @@ namespace {
 /// Answers one peer's requests about publications.
 class ReaderSession final : public net::Session {
  public:
-  explicit ReaderSession(VolumeCore& volume)
-      : id_(volume.endpoint.address().id), leases_(volume.leases), keys_(volume.keys) {}
+  ReaderSession(VolumeCore& volume, const std::shared_ptr<net::Connection>& connection)
+      : id_(volume.endpoint.address().id), leases_(volume.leases), keys_(volume.keys) {
+    leases_->meet(this, connection);
+  }
   ~ReaderSession() override { leases_->forget(this); }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
@@ -24,6 +26,15 @@ class ReaderSession final : public net::Session {
       }
       case wire::Verb::Digest:
         leases_->digest(this, net::decode<wire::DigestRequestT>(body), responder);
+        break;
+      case wire::Verb::Confirm:
+        leases_->confirm(this, net::decode<wire::ConfirmT>(body), responder);
+        break;
+      case wire::Verb::Fingerprint:
+        leases_->fingerprint(net::decode<wire::FingerprintRequestT>(body), responder);
+        break;
+      case wire::Verb::BeginRead:
+        leases_->begin_read(this, net::decode<wire::ReleaseT>(body).leases);
         break;
       case wire::Verb::Release:
         leases_->release(this, net::decode<wire::ReleaseT>(body).leases);
@@ -62,8 +73,9 @@ VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options
                                               : net::HostPort::parse(options.listen))),
       leases(std::make_shared<LeaseTable>(endpoint)),
       keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {
-  endpoint.listen(listen_address,
-                  [this](const auto&) { return std::make_shared<ReaderSession>(*this); });
+  endpoint.listen(listen_address, [this](const auto& connection) {
+    return std::make_shared<ReaderSession>(*this, connection);
+  });
 }
 
 VolumeCore::~VolumeCore() {

@@ -18,6 +18,7 @@ struct Copy {
   /// If these differ, it casts. The copy then counts in elements of the source's size at both ends.
   DType from = DType::UInt8;
   DType to = DType::UInt8;
+  std::byte* overflowed = nullptr;  ///< If given, set to 1 when a finite value becomes infinite.
 };
 
 /// Loading the kernel may wait for the application's own. So it is done on the application's

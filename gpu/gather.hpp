@@ -2,7 +2,11 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
+#include <span>
 
+#include "core/bytes.hpp"
+#include "gpu/copy.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::gpu {
@@ -13,6 +17,14 @@ using HostVisitor = std::function<void(const StridedCopy& part, const std::byte*
 /// Lets host code look at the source of `copy`, wherever that lies. A GPU's memory comes through a
 /// small buffer, part by part; the destination's offsets stay as they were.
 void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostVisitor& visit);
+
+/// Brings the sources of many small copies to the host with few kernel launches. `visit` gets the
+/// number of each copy, and its runs back to back.
+void gather_on_host(Device device, std::span<const Copy> copies,
+                    const std::function<void(std::size_t, ByteSpan)>& visit);
+
+/// Carries out the copies. Returns the first that has cast a finite value to infinity, if any.
+std::optional<std::size_t> run_checked_copies(Device device, std::span<Copy> copies);
 
 /// Whether `copy` would change nothing. Either end may be on a GPU.
 bool equal_anywhere(const StridedCopy& copy, const std::byte* source, const std::byte* destination);

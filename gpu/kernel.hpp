@@ -38,6 +38,7 @@ struct Move {
 
   std::uint64_t source = 0;
   std::uint64_t destination = 0;
+  std::uint64_t overflowed = 0;  ///< Of a Cast: the address of a flag, or 0.
   std::int64_t source_strides[kMoveDims] = {};
   std::int64_t destination_strides[kMoveDims] = {};
   std::uint32_t counts[kMoveDims] = {};
@@ -140,11 +141,18 @@ SHARDWIRE_KERNEL_CODE void cast_units(const Move& move, std::uint32_t block, std
        index += kBlockThreads) {
     const Addresses at = locate<0>(move, index);
     float value = 0;
+    bool was_infinite = false;
     floats::visit_format(move.from, [&]<class From>(From) {
-      value = From::widen(unit_at<const typename From::Bits>(at.source));
+      const auto bits = unit_at<const typename From::Bits>(at.source);
+      value = From::widen(bits);
+      was_infinite = From::is_infinite(bits);
     });
     floats::visit_format(move.to, [&]<class To>(To) {
-      unit_at<typename To::Bits>(at.destination) = To::narrow(value);
+      const typename To::Bits result = To::narrow(value);
+      unit_at<typename To::Bits>(at.destination) = result;
+      if (To::is_infinite(result) && !was_infinite && move.overflowed != 0) {
+        unit_at<std::uint8_t>(move.overflowed) = 1;
+      }
     });
   }
 }

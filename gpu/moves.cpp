@@ -95,6 +95,7 @@ class MovePlanner {
     const Move move{.source = std::bit_cast<std::uint64_t>(cast.source) + copy.source_offset,
                     .destination = std::bit_cast<std::uint64_t>(cast.destination) +
                                    (copy.destination_offset / from * to),
+                    .overflowed = std::bit_cast<std::uint64_t>(cast.overflowed),
                     .kind = Move::Kind::Cast,
                     .width = static_cast<std::uint8_t>(from),
                     .from = cast.from,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -66,22 +67,34 @@ struct Fetched {
 /// A blocking collective: takes this rank's numbers and returns those of all ranks, joined.
 using AllGather = std::function<std::vector<std::int64_t>(const std::vector<std::int64_t>&)>;
 
+/// Returns the numbers of all ranks once the collective has ended. It may be dropped before that.
+using PendingAllGather = std::function<std::optional<std::vector<std::int64_t>>()>;
+/// Starts that collective, and does not wait.
+using AsyncAllGather = std::function<PendingAllGather(const std::vector<std::int64_t>&)>;
+
 struct PullOptions {
   std::optional<std::uint64_t> min_version{};  ///< With neither, the newest complete version.
   std::optional<std::uint64_t> version{};      ///< Exactly this one.
   /// Makes every rank that it reaches take the same version, and succeed or fail together.
   AllGather group{};
+  /// With a timeout of 0, a pull reads a version that is ready and waits for no other.
   ReadOptions read{};
+  /// Waits for a version that the destinations do not hold: a higher one, or any of a new run.
+  bool newer = false;
+  /// In place of `group`. With this one, the timeout and `cancel` also end a wait for other ranks.
+  AsyncAllGather async_group{};
 };
 
 struct SubscribeOptions {
-  /// False leaves a destination with no source untouched, and lists it in the report.
+  /// False leaves a destination with no source untouched, and lists it in the report. At least one
+  /// must have a source.
   bool strict = true;
-  /// Reads from other subscriptions that reshare, and serves them in turn. The destinations must
-  /// then not change from a pull until the next, `retract` or `close`.
+  /// Reads from other subscriptions that reshare, and serves them in turn, for as long as the
+  /// destinations stay as they were pulled.
   bool reshare = false;
   /// How long those wait for readers of the version that they end.
   Seconds patience = kDefaultPatience;
+  std::function<bool()> parts_changed{};  ///< As in `ShareOptions`.
 };
 
 /// Destinations bound to a shared model: planned once, pulled many times.
@@ -91,6 +104,10 @@ class SHARDWIRE_API Subscription {
   [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
   /// The version in the destinations. None from a pull's first write until its success.
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  /// The newest version that all trainers have published, if any. It does not wait for one.
+  [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout = kDefaultTimeout) const;
+  /// Whether it reshares any of these bytes, so that changing them takes a `retract`.
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   /// Stops resharing until the next pull. Once it returns, the destinations may be changed.
   void retract();
   /// The last pull as a table.

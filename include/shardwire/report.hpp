@@ -32,6 +32,12 @@ struct Report : Traffic {
   std::vector<SourceTraffic> sources;
   std::vector<std::string> missing_keys;  ///< Left untouched by a subscription that is not strict.
   std::uint64_t failovers = 0;            ///< How often a replica took over from a source mid-read.
+  /// Of a pull: the keys that are published, and that this subscription does not read.
+  std::vector<std::string> unread_keys;
+  /// Of a pull: the id of the run that published the version, as in `RunInfo`.
+  std::string run;
+  /// Rises whenever ranks of a run start anew, after which its versions may be used again.
+  std::uint64_t run_revision = 0;
 };
 
 /// A table with a row for each entry of `report.sources`, and the totals.

@@ -40,6 +40,23 @@ struct TensorProperties {
   bool operator==(const TensorProperties&) const = default;
 };
 
+/// The words in which a framework keeps track of a tensor. With them, a volume notices that memory
+/// has been freed or written to while it was on offer. They must last as long as the view's owner.
+struct Tracking {
+  /// Holds `storage_data` for as long as the tensor's storage is neither freed nor moved.
+  const void* const* storage = nullptr;
+  const void* storage_data = nullptr;
+  std::int64_t storage_bytes = 0;
+  /// Counts in-place writes, perhaps to other views of the storage too. A read adds one.
+  std::uint32_t* storage_writes = nullptr;
+  /// Counts those to this tensor alone, if it is wrapped in one with a count of its own.
+  std::uint32_t* tensor_writes = nullptr;
+
+  [[nodiscard]] bool has_moved() const {
+    return storage != nullptr && __atomic_load_n(storage, __ATOMIC_RELAXED) != storage_data;
+  }
+};
+
 /// Strided memory, on the host or on a GPU: `device_of(data)` tells which.
 struct SHARDWIRE_API TensorView {
   void* data = nullptr;  ///< The element at index 0 of every dim.
@@ -49,6 +66,7 @@ struct SHARDWIRE_API TensorView {
   TensorProperties properties{};
   /// Held for as long as the memory is in use. Without it, the caller keeps the memory alive.
   std::shared_ptr<void> owner{};
+  Tracking tracking{};
 
   [[nodiscard]] std::int64_t num_elements() const;
   [[nodiscard]] std::int64_t num_bytes() const;
@@ -65,8 +83,16 @@ struct Part {
   AnySlice slice{};
   /// A source with a slice needs it. A destination that has it is checked against the source.
   std::optional<Shape> global_shape{};
-  /// For `share`: copy this part at each publish, because it changes outside `update`.
+  /// For `share`: copy this part at each publish, because it changes outside `update`. Ranks may
+  /// differ in it, as in BatchNorm's statistics, and it is read from the lowest.
   bool snapshot = false;
+  /// For `share`: copy it too, but only because the tensor was made for this one publish.
+  bool temporary = false;
+  /// For `subscribe`: the key to read if the source lacks `key`, as a tied model lacks its head.
+  std::string fallback_key{};
+  /// For `subscribe`: the parts include all of this one's layer. A strict pull fails if the source
+  /// has more in that layer, such as a bias or a scale.
+  bool whole_layer = false;
 };
 
 enum class ValueKind : std::uint8_t { Tensor = 0, Bytes = 1 };

@@ -46,7 +46,7 @@ struct PutOptions {
 struct ShareOptions {
   std::int64_t rank = 0;
   std::int64_t world_size = 1;
-  /// Publishes floating tensors in this type.
+  /// Publishes floating tensors in this type, except quantised ones and their scales.
   std::optional<DType> dtype{};
   /// Exceptions to `dtype`, by key or shell pattern; no value keeps the tensor's own type. A key
   /// beats a pattern, and a longer pattern a shorter one.
@@ -58,6 +58,12 @@ struct ShareOptions {
   /// How long an update waits for readers before it revokes their version.
   Seconds patience = kDefaultPatience;
   bool digest = false;  ///< As in `PutOptions`, at each publish.
+  /// Takes the name over even from a run whose ranks are all alive. Every rank passes it.
+  bool replace = false;
+  /// With no `run`: only ranks with the same job form one.
+  std::string job{};
+  /// Asked before a provider is. If it returns false, the provider's last parts still hold.
+  std::function<bool()> parts_changed{};
 };
 
 /// Called at each publish or pull, so that storage which has moved is bound anew.
@@ -71,13 +77,20 @@ class SHARDWIRE_API Share {
   /// Returns once no reader can succeed on the live memory, which may then be changed. Snapshots
   /// made with `copy` stay readable.
   void retract();
-  /// Retracts, runs `body`, then publishes. If `body` throws, the share stays retracted.
+  /// After `retract`: offers the last version again if the parts are provably as they were then.
+  /// Returns whether it is on offer.
+  bool restore(const CudaStreams& streams = {});
+  /// Whether readers can succeed on any of these bytes, so that changing them takes a `retract`.
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
+  /// Retracts, runs `body`, then publishes. If `body` throws, it tries to `restore`.
   void update(std::uint64_t version, const std::function<void()>& body,
               const CudaStreams& streams = {});
   /// Throws what `publish(version)` would for the number. Call it before a `retract` of your own.
   void check_version(std::uint64_t version) const;
-  /// Waits until `readers` subscriptions have pulled the last published version or a later one.
+  /// Waits until `readers` subscriptions that are open hold the last published version.
   void wait_pulled(std::int64_t readers, Seconds timeout = kDefaultTimeout);
+  /// The same for `version` or a later one, which bounds how far they may fall behind.
+  void wait_pulled(std::int64_t readers, std::uint64_t version, Seconds timeout = kDefaultTimeout);
   /// The newest version on offer.
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   void close();

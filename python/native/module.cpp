@@ -1,5 +1,6 @@
 // The engine's classes, with positional arguments. The package gives them names and defaults.
 
+#include <bit>
 #include <map>
 #include <string>
 #include <utility>
@@ -12,6 +13,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "engine/group.hpp"
 #include "net/address.hpp"
 #include "net/token.hpp"
 #include "python/native/endpoint.hpp"
@@ -55,12 +57,28 @@ ReadOptions read_options(double timeout, const Streams& streams, bool verify) {
   return {.timeout = Seconds(timeout), .streams = streams_of(streams), .verify = verify};
 }
 
-PullOptions pull_options(Version min_version, Version version,
-                         const std::optional<nb::callable>& group, double timeout,
-                         const Streams& streams, bool verify) {
+/// `start` returns a function, which returns None until it has the numbers of all ranks.
+AsyncAllGather all_gather_of(const nb::callable& start) {
   using Numbers = std::vector<std::int64_t>;
-  return {min_version, version, group ? callback<Numbers, Numbers>(*group) : nullptr,
-          read_options(timeout, streams, verify)};
+  return [start = keep(start)](const Numbers& mine) {
+    PendingAllGather pending;
+    run_in_python([&] {
+      pending =
+          callback<std::optional<Numbers>>(nb::cast<nb::callable>(nb::handle(start.get())(mine)));
+    });
+    return pending;
+  };
+}
+
+using Extents = std::vector<std::pair<std::uintptr_t, std::size_t>>;
+
+template <class Object>
+bool serves(const Owned<Object>& self, const Extents& extents) {
+  std::vector<std::span<const std::byte>> memory;
+  memory.reserve(extents.size());
+  for (const auto& [address, size] : extents)
+    memory.emplace_back(std::bit_cast<const std::byte*>(address), size);
+  return in_engine([&] { return self->serves(memory); });
 }
 
 template <class Result>
@@ -105,11 +123,19 @@ void bind_share(nb::module_& module) {
              in_engine([&] { self->publish(version, streams_of(streams)); });
            })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
+      .def("restore",
+           [](const Self& self, const Streams& streams) {
+             return in_engine([&] { return self->restore(streams_of(streams)); });
+           })
+      .def("serves", serves<Share>)
       .def("check_version",
            [](const Self& self, std::uint64_t version) { self->check_version(version); })
       .def("wait_pulled",
-           [](const Self& self, std::int64_t readers, double timeout) {
-             in_engine([&] { self->wait_pulled(readers, Seconds(timeout)); });
+           [](const Self& self, std::int64_t readers, Version version, double timeout) {
+             in_engine([&] {
+               version ? self->wait_pulled(readers, *version, Seconds(timeout))
+                       : self->wait_pulled(readers, Seconds(timeout));
+             });
            })
       .def("version", [](const Self& self) { return self->version(); })
       .def("close", [](const Self& self) { self.close(&Share::close); });
@@ -144,11 +170,21 @@ void bind_volume(nb::module_& module) {
            })
       .def("share",
            [](const Self& self, const std::string& name, const nb::callable& parts,
-              std::int64_t rank, std::int64_t world_size, const DTypeName& dtype,
+              const std::optional<nb::callable>& changed, std::int64_t rank,
+              std::int64_t world_size, const DTypeName& dtype,
               const std::map<std::string, DTypeName>& overrides, bool copy, const std::string& run,
-              double patience, bool digest) {
-             ShareOptions options{rank, world_size, dtype_of(dtype),   {},
-                                  copy, run,        Seconds(patience), digest};
+              double patience, bool digest, bool replace, const std::string& job) {
+             ShareOptions options{rank,
+                                  world_size,
+                                  dtype_of(dtype),
+                                  {},
+                                  copy,
+                                  run,
+                                  Seconds(patience),
+                                  digest,
+                                  replace,
+                                  job,
+                                  changed ? callback<bool>(*changed) : nullptr};
              for (const auto& [key, type] : overrides)
                options.dtype_overrides[key] = dtype_of(type);
              const PartsProvider provider = callback<Parts>(parts);
@@ -172,6 +208,11 @@ void bind_subscription(nb::module_& module) {
            })
       .def("version", [](const Self& self) { return self->version(); })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
+      .def("available",
+           [](const Self& self, double timeout) {
+             return in_engine([&] { return self->available(Seconds(timeout)); });
+           })
+      .def("serves", serves<Subscription>)
       .def("explain", [](const Self& self) { return self->explain(); })
       .def("close", [](const Self& self) { self.close(&Subscription::close); });
 }
@@ -206,11 +247,12 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
              });
            })
       .def("subscribe", [](const Self& self, const std::string& name, const nb::callable& parts,
-                           bool strict, bool reshare, double patience) {
+                           const std::optional<nb::callable>& changed, bool strict, bool reshare,
+                           double patience) {
         const PartsProvider provider = callback<Parts>(parts);
-        return in_engine([&] {
-          return Owned(self->subscribe(name, provider, {strict, reshare, Seconds(patience)}));
-        });
+        const SubscribeOptions options{strict, reshare, Seconds(patience),
+                                       changed ? callback<bool>(*changed) : nullptr};
+        return in_engine([&] { return Owned(self->subscribe(name, provider, options)); });
       });
 }
 
@@ -272,11 +314,19 @@ void bind_options(nb::module_& module) {
   nb::class_<TransportOptions>(module, "TransportOptions")
       .def(nb::init<Names, Names, std::string, std::int64_t, bool>());
   nb::class_<PullOptions>(module, "PullOptions")
-      .def("__init__", [](PullOptions* self, Version min_version, Version version,
+      .def("__init__", [](PullOptions* self, Version min_version, Version version, bool newer,
                           const std::optional<nb::callable>& group, double timeout,
                           const Streams& streams, bool verify) {
-        new (self) PullOptions(pull_options(min_version, version, group, timeout, streams, verify));
+        new (self) PullOptions{.min_version = min_version,
+                               .version = version,
+                               .read = read_options(timeout, streams, verify),
+                               .newer = newer,
+                               .async_group = group ? all_gather_of(*group) : nullptr};
       });
+  module.def("abstain", [](const nb::callable& group) {
+    const PullOptions options{.async_group = all_gather_of(group)};
+    in_engine([&] { engine::Group(options).abstain(ErrorCode::InvalidArgument); });
+  });
   module.def("resolve_token", net::resolve_token);
   module.def("host_identity", net::host_identity);
 }

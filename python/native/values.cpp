@@ -8,6 +8,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -124,20 +125,53 @@ void bind_slices(nb::module_& module) {
   module.def("local_shape", local_shape);
 }
 
+/// The addresses of the words in `Tracking`, and the storage's size.
+using TrackingFields = std::tuple<std::uintptr_t, std::int64_t, std::uintptr_t, std::uintptr_t>;
+
+Tracking tracking_of(const TrackingFields& fields) {
+  const auto [storage, bytes, storage_writes, tensor_writes] = fields;
+  const auto* word = std::bit_cast<const void* const*>(storage);
+  return {word, word != nullptr ? *word : nullptr, bytes,
+          std::bit_cast<std::uint32_t*>(storage_writes),
+          std::bit_cast<std::uint32_t*>(tensor_writes)};
+}
+
+/// Words in memory that the caller keeps alive, and what they held at first.
+struct WordWatch {
+  std::vector<std::pair<const std::uint64_t*, std::uint64_t>> words;
+};
+
 void bind_parts(nb::module_& module) {
+  module.def("read_word",
+             [](std::uintptr_t address) { return *std::bit_cast<const std::uint64_t*>(address); });
   nb::class_<TensorView>(module, "View")
       .def("__init__", [](TensorView* self, std::uintptr_t address, const std::string& dtype,
                           Shape shape, Shape strides, MemoryFormat format, bool requires_grad,
-                          bool pinned, nb::handle owner) {
+                          bool pinned, nb::handle owner, const TrackingFields& tracking) {
         const DType type = parse_dtype(dtype);
         new (self) TensorView{
-            std::bit_cast<void*>(address),   type,       std::move(shape), std::move(strides),
-            {format, requires_grad, pinned}, keep(owner)};
+            std::bit_cast<void*>(address),   type,        std::move(shape),     std::move(strides),
+            {format, requires_grad, pinned}, keep(owner), tracking_of(tracking)};
       });
   nb::class_<Part>(module, "Part")
       .def("__init__", [](Part* self, std::string key, const TensorView& view, AnySlice slice,
-                          std::optional<Shape> global_shape, bool snapshot) {
-        new (self) Part{std::move(key), view, std::move(slice), std::move(global_shape), snapshot};
+                          std::optional<Shape> global_shape, bool snapshot, bool temporary,
+                          std::string fallback_key, bool whole_layer) {
+        new (self) Part{std::move(key), view,      std::move(slice),        std::move(global_shape),
+                        snapshot,       temporary, std::move(fallback_key), whole_layer};
+      });
+  nb::class_<WordWatch>(module, "WordWatch")
+      .def("__init__",
+           [](WordWatch* self, const std::vector<std::uintptr_t>& addresses) {
+             new (self) WordWatch;
+             for (const std::uintptr_t address : addresses) {
+               const auto* word = std::bit_cast<const std::uint64_t*>(address);
+               self->words.emplace_back(word, *word);
+             }
+           })
+      .def("has_changed", [](const WordWatch& self) {
+        return std::ranges::any_of(self.words,
+                                   [](const auto& word) { return *word.first != word.second; });
       });
 }
 
@@ -171,6 +205,9 @@ nb::dict to_python(const Report& report) {
   fields["transfer_seconds"] = report.transfer_seconds.count();
   fields["sources"] = sources;
   fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
+  fields["unread_keys"] = nb::tuple(nb::cast(report.unread_keys));
+  fields["run"] = report.run;
+  fields["run_revision"] = report.run_revision;
   fields["failovers"] = report.failovers;
   return fields;
 }

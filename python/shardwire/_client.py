@@ -25,7 +25,7 @@ from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._providers import Model, provider_for, weakly
+from shardwire._providers import Model, provider_for
 from shardwire._results import Fetched, KeyInfo, Report, key_info_from, report_from
 from shardwire._slices import AnySlice, NativeSlice, native_slice
 from shardwire._subscription import Subscription
@@ -229,17 +229,20 @@ class Client(Closeable, Metered):
         """Binds destinations to the share `name`. It may come before the trainers do.
 
         A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
-        on each pull. With `strict=False`, a destination that has no source is left untouched.
+        on each pull. With `strict=False`, a destination that has no source is left untouched, and a
+        model may lack some of a layer's tensors.
 
-        With `reshare=True` it reads from other subscriptions that reshare, and serves them in turn.
-        The destinations must then not change from a pull until the next, `retract` or `close`,
-        which wait at most `patience` seconds for readers.
+        With `reshare=True` it reads from other subscriptions that reshare, and serves them in turn
+        for as long as the destinations stay as they were pulled. The next pull, `retract` and
+        `close` wait at most `patience` seconds for readers.
         """
         name, strict = text(name, "name"), flag(strict, "strict")
-        provider = provider_for(parts, writable=True)
+        provider = provider_for(parts, writable=True, served=flag(reshare, "reshare"))
         native = self._engine.subscribe(
-            name, weakly(provider), strict, flag(reshare, "reshare"), duration(patience, "patience")
+            name, *provider.for_engine(), strict, bool(reshare), duration(patience, "patience")
         )
+        if reshare:
+            provider.watcher.start(native)
         return Subscription(native, self, provider)
 
     def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:

@@ -24,6 +24,7 @@ from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._results import Report, report_from
+from shardwire._tracking import UNTRACKED
 from shardwire._views import is_tensor, view_of
 
 _Triple = tuple[int, int, int]
@@ -162,7 +163,9 @@ def _view_and_constancy(memory: Any) -> tuple[_native.View, bool]:
         raise InvalidArgument(f"memory must be a tensor or a contiguous buffer: {error}") from None
     held = _native.import_dlpack(buffer)
     order = _native.MemoryFormat.CONTIGUOUS
-    view = _native.View(held["address"], "uint8", [len(buffer)], [1], order, False, False, buffer)
+    view = _native.View(
+        held["address"], "uint8", [len(buffer)], [1], order, False, False, buffer, UNTRACKED
+    )
     return view, buffer.readonly
 
 

@@ -1,20 +1,17 @@
-"""The collective by which the ranks of a torch.distributed group agree on a version."""
+"""How the ranks of a torch.distributed job know each other, and agree on a version."""
 
 from __future__ import annotations
 
+import contextlib
+import secrets
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from shardwire._errors import Cancelled, InvalidArgument, PeerLost
-from shardwire._lifetime import is_exiting
+from shardwire._errors import InvalidArgument, PeerLost
 
 if TYPE_CHECKING:
     import torch
-
-_FIRST_PAUSE = 50e-6
-_LONGEST_PAUSE = 0.02
 
 
 def process_group(group: Any) -> torch.distributed.ProcessGroup:
@@ -42,31 +39,55 @@ def collective_device(group: torch.distributed.ProcessGroup) -> torch.device:
     return group.bound_device_id or torch.device(kinds[0], current())
 
 
-def _wait(work: Any) -> None:
-    # Work.wait() alone would be deaf to Ctrl-C and hold up the interpreter's exit.
-    pause = _FIRST_PAUSE
-    while not work.is_completed():
-        if is_exiting():
-            raise Cancelled("the interpreter is exiting")
-        time.sleep(pause)
-        pause = min(pause * 1.5, _LONGEST_PAUSE)
-    work.wait()
+AllGather = Callable[[list[int]], Callable[[], list[int] | None]]
+"""Starts a collective. What it returns gives None until it has the numbers of all ranks."""
 
 
-def all_gather_over(group: Any) -> Callable[[list[int]], list[int]]:
+def all_gather_over(group: Any) -> AllGather:
     ranks = process_group(group)
     # Chosen here, since the current device is per thread and the engine may call from its own.
     device = collective_device(ranks)
     import torch
 
-    def all_gather(numbers: list[int]) -> list[int]:
+    def start(numbers: list[int]) -> Callable[[], list[int] | None]:
         mine = torch.tensor(numbers, dtype=torch.int64, device=device)
         gathered = [torch.empty_like(mine) for _ in range(ranks.size())]
-        try:
-            _wait(torch.distributed.all_gather(gathered, mine, group=ranks, async_op=True))
-        except RuntimeError as error:
-            # Whether this was the vote after the writes is not known here.
-            raise PeerLost(f"the group could not agree on a pull: {error}", partial=True) from error
-        return torch.cat(gathered).tolist()
+        with _as_peer_lost():
+            work = torch.distributed.all_gather(gathered, mine, group=ranks, async_op=True)
 
-    return all_gather
+        def result() -> list[int] | None:
+            with _as_peer_lost():
+                if not work.is_completed():
+                    return None
+                work.wait()
+            return torch.cat(gathered).tolist()
+
+        return result
+
+    return start
+
+
+@contextlib.contextmanager
+def _as_peer_lost() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # Whether this was the vote after the writes is not known here.
+        raise PeerLost(f"the group could not agree on a pull: {error}", partial=True) from error
+
+
+def job_identity(world_size: int) -> str:
+    """A text that all ranks of this torch.distributed job get, and no other. It takes no collective.
+
+    Empty if the ranks of a share of this size cannot all be in the job.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_initialized():
+        return ""
+    if not 1 < world_size <= distributed.get_world_size():
+        return ""
+    store = distributed.distributed_c10d._get_default_store()
+    try:
+        return str(store.compare_set("shardwire/job", "", secrets.token_hex(16)).decode())
+    except RuntimeError as error:
+        raise PeerLost(f"the job's store does not answer; pass run= instead: {error}") from error

@@ -5,8 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwire import _native
-from shardwire._arguments import checked_key, flag, integers
-from shardwire._dtensor import held_slice, is_dtensor, local_tensor
+from shardwire._arguments import Shape, checked_key, flag, integers
+from shardwire._fsdp import drop_gathered_copies, gathered_groups, gathered_storages
+from shardwire._unwrapping import (
+    Shard,
+    forget_derived_scale,
+    is_zero3,
+    own_layout,
+    plain_tensor,
+    storage_of,
+)
 from shardwire._errors import Error, InvalidArgument
 from shardwire._slices import AnySlice, native_slice
 from shardwire._views import is_tensor, view_of
@@ -23,7 +31,28 @@ class Part:
     global_shape: Sequence[int] | None = None
     """A source with a slice needs it. A destination that has it is checked against the source."""
     snapshot: bool = field(default=False, kw_only=True)
-    """For `share`: copy this part at each publish, because it changes outside `update`."""
+    """For `share`: copy this part at each publish, because it changes outside `update`. Ranks may
+    differ in it, as in BatchNorm's statistics, and it is read from the lowest."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelPart(Part):
+    """One of the Parts of a whole model."""
+
+    is_copy: bool = False
+    """It is not the model's own memory: `state_dict()` made it."""
+    fallback_key: str = ""
+    """As a destination, it reads this key if the source lacks its own."""
+    tied_key: str = ""
+    """As a destination, it stands for this key too, if the source has that."""
+    unsaved_buffers: tuple[str, ...] = field(default=(), repr=False)
+    """Those of the model that are not in its state dict."""
+
+
+COPY_AS_DESTINATION = (
+    "it is a copy, as a state_dict() hook makes, so the model would go on computing with the old "
+    "values; give Parts that are views of the model's parameters"
+)
 
 
 Parts = Part | Iterable[Part | Sequence[Part]] | Mapping[str, Any]
@@ -71,31 +100,54 @@ def list_parts(parts: Parts) -> list[Part]:
     return listed
 
 
-def _native_part(part: Part, writable: bool) -> _native.Part | None:
-    tensor, slice = part.tensor, part.slice
+def _shards_of(part: Part, writable: bool) -> tuple[Shape | None, list[Shard]]:
     shape = None if part.global_shape is None else integers(part.global_shape, "global_shape")
-    requires_grad = False
-    if is_dtensor(tensor):
-        if slice is not None:
-            raise InvalidArgument("a DTensor's placements are its slice; it takes no other")
-        if shape not in (None, tuple(tensor.shape)):
-            raise InvalidArgument(f"the DTensor has shape {tuple(tensor.shape)}, not {shape}")
-        slice, shape, requires_grad = held_slice(tensor), tuple(tensor.shape), tensor.requires_grad
-        if slice is None:
-            return None
-    view = view_of(local_tensor(tensor), writable=writable, requires_grad=requires_grad)
-    snapshot = flag(part.snapshot, "snapshot")
-    return _native.Part(checked_key(part.key), view, native_slice(slice), shape, snapshot)
+    own = own_layout(part.tensor, writable=writable)
+    if own is None:
+        return shape, [Shard(part.tensor, part.slice)]
+    kind = "ZeRO-3 parameter" if is_zero3(part.tensor) else type(part.tensor).__name__
+    if part.slice is not None:
+        raise InvalidArgument(f"a {kind}'s placements are its slice; it takes no other")
+    if shape not in (None, own.shape):
+        raise InvalidArgument(f"the {kind} has shape {own.shape}, not {shape}")
+    return own
 
 
-def native_parts(parts: Iterable[Part], *, writable: bool) -> list[_native.Part]:
-    translated = []
+def _native_parts(part: Part, writable: bool) -> Iterator[_native.Part]:
+    key, snapshot = checked_key(part.key), flag(part.snapshot, "snapshot")
+    model = part if isinstance(part, ModelPart) else None
+    is_copy = model is not None and model.is_copy
+    if writable and is_copy:
+        raise InvalidArgument(COPY_AS_DESTINATION)
+    shape, shards = _shards_of(part, writable)
+    for tensor, slice in shards:
+        plain = plain_tensor(tensor)
+        if plain is not tensor and writable:
+            forget_derived_scale(tensor)
+        view = view_of(plain, writable=writable, wrapper=None if plain is tensor else tensor)
+        common = view, native_slice(slice), shape, snapshot, is_copy
+        yield _native.Part(key, *common, model.fallback_key if model else "", model is not None)
+        if writable and model is not None and model.tied_key:
+            yield _native.Part(model.tied_key, *common, key, False)
+
+
+def native_parts(
+    parts: list[Part], *, writable: bool, in_place: bool = False
+) -> list[_native.Part]:
+    """`in_place` says that peers will read the tensors' own memory, long after this call."""
+    gathered = gathered_storages(gathered_groups()) if writable or in_place else set()
+    translated: list[_native.Part] = []
     for part in parts:
         try:
-            native = _native_part(part, writable)
+            if gathered and storage_of(part.tensor) in gathered:
+                raise InvalidArgument(
+                    "it is a copy that FSDP has gathered and will free, and not the shard that it "
+                    "keeps; give the module itself, or its state_dict()"
+                )
+            translated += _native_parts(part, writable)
         except Error as error:
             verb = "read" if writable else "publish"
             raise type(error)(f"cannot {verb} '{part.key}': {error}") from error.__cause__
-        if native is not None:
-            translated.append(native)
+    if writable and gathered:
+        drop_gathered_copies(part.tensor for part in parts)
     return translated

@@ -4,133 +4,172 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-import warnings
+import threading
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
 from shardwire import _native
-from shardwire._dtensor import local_tensor
-from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._views import is_lazy, is_tensor, is_torch
-
-if TYPE_CHECKING:
-    import torch
-
-
-class Module(Protocol):
-    """A torch.nn.Module, named so that type checkers need no torch."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
+from shardwire._errors import InvalidArgument
+from shardwire._fsdp import drop_gathered_copies
+from shardwire._modules import Module, is_module, module_parts, warn_of_copies
+from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
+from shardwire._retraction import Watcher, watch_storages
+from shardwire._tracking import extent_words
+from shardwire._unwrapping import is_sharded_tensor, is_zero3, refuse_placeholders, storages_of
+from shardwire._views import is_torch
 
 Model = Parts | Module | Callable[[], Parts | Module]
-Provider = Callable[[], list[_native.Part]]
+
+_NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def is_module(value: object) -> bool:
-    module = sys.modules.get("torch")
-    return module is not None and isinstance(value, module.nn.Module)
+def _given_parts(given: Parts) -> list[Part]:
+    parts = list_parts(given)
+    if isinstance(given, Mapping) and hasattr(given, "_metadata"):  # From Module.state_dict().
+        parts = [ModelPart(part.key, part.tensor) for part in parts]
+    # A dict does not say which tensors are buffers, but PyTorch's own have these names.
+    return [
+        dataclasses.replace(part, snapshot=True)
+        if str(part.key).endswith(_NORM_STATISTICS)
+        else part
+        for part in parts
+    ]
 
 
-def _storage_of(tensor: Any) -> torch.UntypedStorage | None:
-    """None where there is no torch memory to watch. Translating the tensor says if that is bad."""
-    local = local_tensor(tensor)
-    if not is_torch(local) or is_lazy(local):
-        return None
-    if local.numel() == 0 or not sys.modules["torch"]._C._has_storage(local):
-        return None
-    storage: torch.UntypedStorage = local.untyped_storage()
-    return storage
+class Provider:
+    """Gives the engine the parts of a model as they are now."""
+
+    def __init__(self, *, writable: bool, served: bool) -> None:
+        self._writable = writable
+        self._served = served
+        self._parts: list[Part] = []
+        self._unsaved_buffers: tuple[str, ...] = ()
+        self.watcher = Watcher()
+
+    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool] | None]:
+        """What gives the parts, and what tells if they have changed.
+
+        Both refer to this weakly: the garbage collector cannot see a cycle through the engine.
+        """
+        return partial(type(self)._provide, weakref.proxy(self)), None
+
+    def finish_pull(self) -> tuple[str, ...]:
+        """Returns the model's buffers that no pull restores."""
+        # A forward pass may have gathered the old values while the pull was waiting.
+        drop_gathered_copies(part.tensor for part in self._parts)
+        return self._unsaved_buffers
+
+    def _provide(self) -> list[_native.Part]:
+        raise NotImplementedError
+
+    def _translate(self, parts: list[Part]) -> list[_native.Part]:
+        refuse_placeholders(parts)
+        native = native_parts(parts, writable=self._writable, in_place=self._served)
+        if self._served:
+            watch_storages(each for part in parts for each in storages_of(part.tensor))
+        lists = {
+            id(p.unsaved_buffers): p.unsaved_buffers for p in parts if isinstance(p, ModelPart)
+        }
+        self._unsaved_buffers = tuple(name for names in lists.values() for name in names)
+        if self._writable:
+            self._parts = parts
+        return native
 
 
-def module_parts(module: Any) -> tuple[list[Part], list[str]]:
-    """The tensors of a module's state dict, and the keys of those that are not its own memory."""
-    # This comes first: it is what returns FSDP's parameters to their sharded form.
-    entries = list_parts(module.state_dict())
-    parameters = {_storage_of(tensor) for tensor in module.parameters()}
-    buffers = {_storage_of(tensor) for tensor in module.buffers()}
-    parts, copies = [], []
-    for entry in entries:
-        if not is_tensor(entry.tensor):
-            continue  # Extra state.
-        storage = _storage_of(entry.tensor)
-        is_parameter = storage is None or storage in parameters
-        if not is_parameter and storage not in buffers:
-            copies.append(entry.key)
-        parts.append(Part(entry.key, entry.tensor, snapshot=not is_parameter))
-    return parts, copies
-
-
-def warn_of_copies(keys: list[str], effect: str, *, stacklevel: int) -> None:
-    if not keys:
-        return
-    others = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
-    warnings.warn(
-        f"state_dict() gives copies for {', '.join(keys[:5])}{others}. These will not follow "
-        f"the module's memory, so {effect}; give Parts that are views of its parameters",
-        stacklevel=stacklevel + 1,
-    )
-
-
-class _BoundParts:
+class _BoundParts(Provider):
     """A dict or Parts: the storage that they had at first, wherever a resize has moved it."""
 
-    def __init__(self, parts: list[Part], writable: bool) -> None:
-        self._writable = writable
-        self._native = native_parts(parts, writable=writable)
+    def __init__(self, parts: list[Part], *, writable: bool, served: bool) -> None:
+        super().__init__(writable=writable, served=served)
+        for part in parts:
+            if isinstance(part, ModelPart) and part.is_copy and not writable:
+                raise InvalidArgument(
+                    f"cannot publish '{part.key}': it is a copy that state_dict() made, and would "
+                    "never change; give a callable that makes the Parts anew"
+                )
+        self._rebind(parts)
         self._parts = [dataclasses.replace(part, tensor=_alias(part.tensor)) for part in parts]
-        storages = (_storage_of(part.tensor) for part in parts)
-        self._storages = [storage for storage in storages if storage is not None]
-        self._extents = self._current_extents()
+        # ZeRO-3 gives a parameter other memory whenever it gathers it.
+        self._always_changes = any(is_zero3(part.tensor) for part in parts)
 
-    def _current_extents(self) -> list[tuple[int, int]]:
-        return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
+    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool] | None]:
+        provide, _ = super().for_engine()
+        return provide, partial(_BoundParts._has_changed, weakref.proxy(self))
 
-    def __call__(self) -> list[_native.Part]:
-        extents = self._current_extents()
-        if extents != self._extents:
-            self._native = native_parts(self._parts, writable=self._writable)
-            self._extents = extents
+    def _rebind(self, parts: list[Part]) -> None:
+        self._native = self._translate(parts)
+        storages = (each for part in parts for each in storages_of(part.tensor))
+        self._extents = _native.WordWatch([w for each in storages for w in extent_words(each)])
+
+    def _has_changed(self) -> bool:
+        if self._writable:
+            drop_gathered_copies(part.tensor for part in self._parts)
+        return self._always_changes or self._extents.has_changed()
+
+    def _provide(self) -> list[_native.Part]:
+        if self._has_changed():
+            self._rebind(self._parts)
         return self._native
 
 
 def _alias(tensor: Any) -> Any:
     """The same memory, but not affected by `tensor.data = ...`."""
-    if not is_torch(tensor):
+    if not is_torch(tensor) or is_zero3(tensor) or is_sharded_tensor(tensor):
         return tensor
     return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
 
-class _FollowedParts:
+class _FollowedParts(Provider):
     """A module or a callable: whatever it holds now."""
 
-    def __init__(self, model: Any, writable: bool) -> None:
+    def __init__(self, model: Any, *, writable: bool, served: bool) -> None:
+        super().__init__(writable=writable, served=served)
         self._model = model
-        self._writable = writable
         self._known_copies: set[str] = set()
+        if writable and not is_module(model):
+            self._refuse_temporaries()
 
-    def __call__(self) -> list[_native.Part]:
+    def _refuse_temporaries(self) -> None:
+        """Memory that only the callable's result holds is no part of any model."""
+        if sys.modules.get("torch") is None:
+            return
+        from torch.multiprocessing.reductions import StorageWeakRef
+
+        storages = {
+            part.key: StorageWeakRef(storage)
+            for part in self._current_parts()
+            for storage in storages_of(part.tensor)
+        }
+        for key, storage in storages.items():
+            if storage.expired():
+                raise InvalidArgument(f"cannot read '{key}': {COPY_AS_DESTINATION}")
+
+    def _current_parts(self) -> list[Part]:
         current = self._model if is_module(self._model) else self._model()
-        parts = self._module_parts(current) if is_module(current) else list_parts(current)
-        return native_parts(parts, writable=self._writable)
+        if not is_module(current):
+            return _given_parts(current)
+        parts = module_parts(current, writable=self._writable)
+        copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
+        self._known_copies.update(copies)
+        warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=4)
+        return list(parts)
 
-    def _module_parts(self, module: torch.nn.Module) -> list[Part]:
-        parts, copies = module_parts(module)
-        new = [key for key in copies if key not in self._known_copies]
-        self._known_copies.update(new)
-        effect = "a pull does not reach the module" if self._writable else "each publish copies"
-        warn_of_copies(new, effect, stacklevel=4)
-        return parts
+    def _provide(self) -> list[_native.Part]:
+        self.watcher.busy_thread = threading.get_ident()
+        try:
+            return self._translate(self._current_parts())
+        finally:
+            self.watcher.busy_thread = None
 
 
-def provider_for(model: Any, *, writable: bool) -> Provider:
+def provider_for(model: Any, *, writable: bool, served: bool) -> Provider:
+    """`served` says whether peers will read the model's own memory."""
+    if getattr(model, "__name__", "") == "state_dict" and is_module(
+        getattr(model, "__self__", None)
+    ):
+        model = model.__self__
     if callable(model):
-        return _FollowedParts(model, writable)
-    return _BoundParts(list_parts(model), writable)
-
-
-def weakly(provider: Provider) -> Provider:
-    """For the engine to hold: the garbage collector cannot see a cycle that passes through it."""
-    proxy: Provider = weakref.proxy(provider)
-    return proxy
+        return _FollowedParts(model, writable=writable, served=served)
+    return _BoundParts(_given_parts(model), writable=writable, served=served)

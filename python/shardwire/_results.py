@@ -46,6 +46,14 @@ class Report(Traffic):
     """Left untouched by a subscription that is not strict."""
     failovers: int
     """How often a replica took over from a source mid-read."""
+    unread_keys: tuple[str, ...] = ()
+    """Of a pull: published, and not read by this subscription."""
+    unrestored_buffers: tuple[str, ...] = ()
+    """Of a pull: the module's non-persistent buffers, such as `inv_freq`, which stay as they are."""
+    run: str = ""
+    """Of a pull: the id of the run that published the version, as in `RunInfo`."""
+    run_revision: int = 0
+    """Rises whenever ranks of a run start anew, after which its versions may be used again."""
 
     def explain(self) -> str:
         """A table with a row for each source, and the totals."""

@@ -1,12 +1,15 @@
 """The trainer's side of a weight sync."""
 
+import contextlib
 import warnings
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from shardwire import _native
-from shardwire._arguments import integer, seconds, version_number
+from shardwire._arguments import integer, optional_version, seconds, version_number
 from shardwire._cuda import native_streams
+from shardwire._errors import Error
+from shardwire._retraction import optimizer_steps
 from shardwire._lifetime import Closeable
 from shardwire._providers import Provider
 
@@ -69,12 +72,22 @@ class Share(Closeable):
         self._engine.retract()
 
     def update(self, version: int, *, stream: object = None) -> AbstractContextManager[None]:
-        """For `with`: retracts, and publishes `version` at the end unless the body raises."""
+        """For `with`: retracts, and publishes `version` at the end.
+
+        If the body raises, the last version is offered again if the tensors are provably unchanged.
+        """
         return _Update(self, version, stream)
 
-    def wait_pulled(self, readers: int, *, timeout: float | None = None) -> None:
-        """Waits until `readers` subscriptions have pulled the last version or a later one."""
-        self._engine.wait_pulled(integer(readers, "readers"), seconds(timeout))
+    def wait_pulled(
+        self, readers: int, *, version: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Waits until `readers` open subscriptions hold `version` or a later one.
+
+        By default that is the last one published. An earlier one bounds how far they fall behind.
+        """
+        self._engine.wait_pulled(
+            integer(readers, "readers"), optional_version(version), seconds(timeout)
+        )
 
     @property
     def version(self) -> int | None:
@@ -100,11 +113,17 @@ class _Update:
         # A wrong version or stream is refused before the old version is gone.
         self._share._engine.check_version(version_number(self._version))
         native_streams(self._stream)
+        self._was_offered = self._share.version is not None
+        self._steps = optimizer_steps()
         self._share.retract()
 
     def __exit__(self, raised: type[BaseException] | None, *details: object) -> None:
         if raised is None:
             self._share.publish(self._version, stream=self._stream)
+        elif self._was_offered and self._steps == optimizer_steps():
+            # What the body raised says more than a failure of this would.
+            with contextlib.suppress(Error):
+                self._share._engine.restore(native_streams(self._stream))
 
     def __del__(self) -> None:
         if not self._entered:

@@ -15,20 +15,27 @@ from shardwire._results import Report, report_from
 def _pull_options(
     min_version: int | None,
     version: int | None,
+    newer: bool,
     group: Any,
     stream: object,
     verify: bool,
     timeout: float | None,
 ) -> _native.PullOptions:
     all_gather = None if group is None else all_gather_over(group)
-    return _native.PullOptions(
-        optional_version(min_version),
-        optional_version(version),
-        all_gather,
-        seconds(timeout),
-        native_streams(stream),
-        flag(verify, "verify"),
-    )
+    try:
+        return _native.PullOptions(
+            optional_version(min_version),
+            optional_version(version),
+            flag(newer, "newer"),
+            all_gather,
+            seconds(timeout),
+            native_streams(stream),
+            flag(verify, "verify"),
+        )
+    except Exception:
+        if all_gather is not None:
+            _native.abstain(all_gather)  # The other ranks are waiting for this one.
+        raise
 
 
 class Subscription(Closeable):
@@ -48,6 +55,7 @@ class Subscription(Closeable):
         *,
         min_version: int | None = None,
         version: int | None = None,
+        newer: bool = False,
         group: Any = None,
         stream: object = None,
         verify: bool = False,
@@ -55,26 +63,38 @@ class Subscription(Closeable):
     ) -> Report:
         """Fills the destinations with one version: by default, the newest that is complete.
 
+        `newer` waits for one that they do not hold: a higher version, or any of a new run. With
+        `timeout=0` it reads a version that is ready, and waits for no other.
+
         With `group`, a torch.distributed process group, every rank of it must call. They take the
         same version, and succeed or fail together. A pull into a GPU first waits for `stream`, by
         default torch's current one. `verify` compares what has landed with its owners' digests.
         """
-        options = _pull_options(min_version, version, group, stream, verify, timeout)
-        return report_from(self._engine.pull(options))
+        options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
+        return self._finish(self._engine.pull(options))
 
     def pull_async(
         self,
         *,
         min_version: int | None = None,
         version: int | None = None,
+        newer: bool = False,
         group: Any = None,
         stream: object = None,
         verify: bool = False,
         timeout: float | None = None,
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
-        options = _pull_options(min_version, version, group, stream, verify, timeout)
-        return Handle(self._engine.pull_async(options), report_from, self)
+        options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
+        return Handle(self._engine.pull_async(options), self._finish, self)
+
+    def _finish(self, fields: dict[str, Any]) -> Report:
+        unrestored = () if self._provider is None else self._provider.finish_pull()
+        return report_from({**fields, "unrestored_buffers": unrestored})
+
+    def available(self, *, timeout: float | None = None) -> int | None:
+        """The newest version that all trainers have published, if any. It waits for none."""
+        return self._engine.available(seconds(timeout))
 
     @property
     def version(self) -> int | None:

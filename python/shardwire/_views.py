@@ -13,6 +13,7 @@ from shardwire import _dtypes
 from shardwire._cuda import note_foreign_tensor
 from shardwire._errors import InvalidArgument, Unsupported
 from shardwire._native import MemoryFormat, View, import_dlpack, is_on_gpu, start_gpu_driver
+from shardwire._tracking import UNTRACKED, track
 
 if TYPE_CHECKING:
     import torch
@@ -40,9 +41,10 @@ def is_tensor(value: object) -> bool:
     return is_torch(value) or _is_numpy(value) or hasattr(value, "__dlpack__")
 
 
-def view_of(tensor: Any, *, writable: bool, requires_grad: bool = False) -> View:
+def view_of(tensor: Any, *, writable: bool, wrapper: Any = None) -> View:
+    """`wrapper` is the tensor, such as a DTensor, that this one lies inside."""
     if is_torch(tensor):
-        return _torch_view(tensor, requires_grad or tensor.requires_grad)
+        return _torch_view(tensor, wrapper)
     if _is_numpy(tensor):
         return _numpy_view(tensor, writable)
     if hasattr(tensor, "__dlpack__"):
@@ -107,26 +109,27 @@ def _elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _torch_view(tensor: torch.Tensor, requires_grad: bool) -> View:
+def _torch_view(tensor: torch.Tensor, wrapper: torch.Tensor | None) -> View:
     _check_torch(tensor)
     dtype = _dtypes.name_in_torch(tensor.dtype)
     shape, strides = tensor.shape, tensor.stride()
-    # The storage is what is held: `tensor.data = ...` would let the tensor's go.
     storage = tensor.untyped_storage()
     end = (tensor.storage_offset() + _elements_spanned(shape, strides)) * tensor.element_size()
     if tensor.numel() > 0 and end > storage.nbytes():
         raise InvalidArgument("the tensor's storage has been freed or shrunk")
     if tensor.is_cuda:
         _check_on_gpu(tensor.data_ptr(), shape)
+    tracking, owner = track(tensor, storage, wrapper)
     return View(
         tensor.data_ptr(),
         dtype,
         shape,
         strides,
         _torch_format(tensor),
-        requires_grad,
+        tensor.requires_grad or (wrapper is not None and wrapper.requires_grad),
         tensor.is_pinned(),
-        storage,
+        owner,
+        tracking,
     )
 
 
@@ -145,7 +148,7 @@ def _numpy_view(value: Any, writable: bool) -> View:
     strides = [step // array.itemsize for step in array.strides]
     order = MemoryFormat.CONTIGUOUS if array.flags.c_contiguous else MemoryFormat.PRESERVE
     address = array.__array_interface__["data"][0]
-    return View(address, dtype, array.shape, strides, order, False, False, array)
+    return View(address, dtype, array.shape, strides, order, False, False, array, UNTRACKED)
 
 
 def _dlpack_view(tensor: Any, writable: bool) -> View:
@@ -177,4 +180,5 @@ def _dlpack_view(tensor: Any, writable: bool) -> View:
         False,
         False,
         array["owner"],
+        UNTRACKED,
     )

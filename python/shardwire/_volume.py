@@ -22,10 +22,11 @@ from shardwire._cuda import HOST, device_index, native_streams
 from shardwire._dtypes import dtype_name, is_numpy_dtype
 from shardwire._errors import InvalidArgument
 from shardwire._frameworks import Framework, wrapper_for
+from shardwire._group import job_identity
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._providers import Model, provider_for, weakly
+from shardwire._providers import Model, provider_for
 from shardwire._share import Claim, OpenShares, Share
 from shardwire._slices import AnySlice
 
@@ -128,7 +129,7 @@ class Volume(Closeable, Metered):
                 raise InvalidArgument(f"the batch has '{part.key}' twice")
             else:
                 values[part.key] = bytes(part.tensor)
-        sources = native_parts(tensors, writable=False)
+        sources = native_parts(tensors, writable=False, in_place=not flag(copy, "copy"))
         self._engine.put_batch(
             sources,
             values,
@@ -168,14 +169,17 @@ class Volume(Closeable, Metered):
         run: str | None = None,
         patience: float = _native.DEFAULT_PATIENCE,
         digest: bool = False,
+        replace: bool = False,
     ) -> Share:
         """Registers this rank's part of a model, to be published many times as "name/key".
 
         A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
-        on each publish. `dtype` casts floating tensors; `dtype_overrides` maps keys or shell
+        on each publish. `dtype` casts floating tensors that are not quantised; `dtype_overrides` maps keys or shell
         patterns to another type, or to None for no cast. `copy=True` snapshots each version into
         one of two buffers. Ranks with the same `run` form one. `patience` is how long an update
         waits for readers before it revokes their version. `digest` is as for `put`.
+
+        A name whose run is alive is refused, unless every rank of the new one passes `replace`.
         """
         claim = Claim(
             text(name, "name"),
@@ -183,10 +187,10 @@ class Volume(Closeable, Metered):
             integer(world_size, "world_size"),
             optional_text(run, "run"),
         )
-        provider = provider_for(parts, writable=False)
+        provider = provider_for(parts, writable=False, served=not flag(copy, "copy"))
         native = self._engine.share(
             claim.name,
-            weakly(provider),
+            *provider.for_engine(),
             claim.rank,
             claim.world_size,
             _cast_name(dtype),
@@ -195,7 +199,11 @@ class Volume(Closeable, Metered):
             claim.run,
             duration(patience, "patience"),
             flag(digest, "digest"),
+            flag(replace, "replace"),
+            "" if claim.run else job_identity(claim.world_size),
         )
+        if not copy:
+            provider.watcher.start(native)
         self._shares.add(native, claim, provider)
         return Share(native, self, self._shares, provider)
 

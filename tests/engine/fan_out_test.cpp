@@ -43,14 +43,16 @@ TEST_F(Verify, CatchesDamageOnTheWay) {
 }
 
 TEST_F(Verify, CatchesASourceThatChangedOutsideAnUpdate) {
+  // Large enough to be only sampled, and changed where no sample looks.
+  const Shape large = {1024, 1024};
   for (const bool digest : {true, false}) {
-    const Part source = source_part("w", shape);
+    const Part source = source_part("w", large);
     Share share = volume.share("model", {source}, {.digest = digest});
     share.publish(1);
-    Subscription whole = client.subscribe("model", {poisoned_part("w", shape)});
-    Subscription part = client.subscribe("model", {poisoned_part("w", shape, rows(0, 3, 70))});
+    Subscription whole = client.subscribe("model", {poisoned_part("w", large)});
+    Subscription part = client.subscribe("model", {poisoned_part("w", large, rows(0, 3, 1024))});
     if (!digest) whole.pull({.read = verified()});
-    fill(source, 2);
+    static_cast<std::int32_t*>(source.tensor.data)[1500] ^= 1;
     EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'model/w'"},
                            [&] { whole.pull({.read = verified()}); }));
     EXPECT_FALSE(whole.version());
@@ -164,8 +166,8 @@ TEST_F(FanOut, VerifyingTrustsOnlyWorkersThatVerified) {
   EXPECT_EQ(from_trainers(careful.subscription.pull({.read = verified()})), kModelBytes);
   poison(careful.parts[1]);
   Worker last(registry.address());
-  EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"'model/k3'"},
-                         [&] { last.subscription.pull({.read = verified()}); }));
+  EXPECT_EQ(from_trainers(last.subscription.pull({.read = verified()})), kModelBytes);
+  EXPECT_TRUE(last.has(1));
   careful.subscription.pull({.read = verified()});
   EXPECT_TRUE(careful.has(1));
 }

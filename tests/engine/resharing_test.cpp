@@ -27,29 +27,34 @@ TEST_F(Resharing, AWorkerThatWasSilentIsStillALastResort) {
   EXPECT_TRUE(next.has(1));
 }
 
-TEST_F(Resharing, ADamagedWorkerFailsOnePullOnly) {
-  step(1);
-  Worker damaged(registry.address());
-  damaged.subscription.pull({.read = verified()});
-  poison(damaged.parts[1]);
+TEST_F(Resharing, DamageThatOnlyADigestSeesFailsOnePullOnly) {
+  const Shape shape = {1024, 1024};
+  Share share = volume.share("large", {source_part("w", shape)});
+  share.publish(1);
+  const Part held = poisoned_part("w", shape);
+  Subscription damaged = client.subscribe("large", {held}, {.reshare = true});
+  damaged.pull({.read = verified()});
+  static_cast<std::int32_t*>(held.tensor.data)[1500] ^= 1;
   // The worker finds the damage itself only when it is asked for part of a shard.
   for (const char* layout : {"1:R", "2:S(1)"}) {
-    Worker next(registry.address(), layout);
-    EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"k3'"},
-                           [&] { next.subscription.pull({.read = verified()}); }));
-    next.subscription.pull({.read = verified()});
-    EXPECT_TRUE(next.has(1));
+    const Part out = poisoned_part("w", shape, rank_slice(layout, 0, shape));
+    Subscription next = Client(registry.address()).subscribe("large", {out}, {.reshare = true});
+    EXPECT_TRUE(
+        fails_with(ErrorCode::VerifyFailed, {"w'"}, [&] { next.pull({.read = verified()}); }));
+    next.pull({.read = verified()});
+    EXPECT_TRUE(holds(out, 1));
   }
 }
 
 TEST_F(Resharing, TiedKeysAreServedAndSealed) {
-  const Shape shape = {8, 4};
+  const Shape shape = {1024, 1024};
   const Part embedding = source_part("embedding", shape);
   // The same memory as "embedding", and as the lower half of a larger tensor.
-  const std::vector<Part> tied = {embedding,
-                                  {"head", embedding.tensor, {}, shape},
-                                  {"lower", embedding.tensor, rows(8, 8, 4), Shape{16, 4}},
-                                  source_part("lower", {16, 4}, rows(0, 8, 4))};
+  const std::vector<Part> tied = {
+      embedding,
+      {"head", embedding.tensor, {}, shape},
+      {"lower", embedding.tensor, rows(1024, 1024, 1024), Shape{2048, 1024}},
+      source_part("lower", {2048, 1024}, rows(0, 1024, 1024))};
   Share share = volume.share("tied", tied);
   share.publish(1);
   const Part held = poisoned_part("embedding", shape);
@@ -66,12 +71,12 @@ TEST_F(Resharing, TiedKeysAreServedAndSealed) {
         .pull({.read = verified()});
     return bytes_of(part.tensor);
   };
-  poison(held);
+  static_cast<std::int32_t*>(held.tensor.data)[1500] ^= 1;
   for (const Part& part : outs) {
     EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {part.key}, [&] { pull_alone(part); }));
   }
   fill(held, 1);
-  for (const Part& part : outs) EXPECT_EQ(pull_alone(part), bytes_of(embedding.tensor));
+  for (const Part& part : outs) EXPECT_TRUE(pull_alone(part) == bytes_of(embedding.tensor));
 }
 
 TEST_F(Resharing, AGroupTakesOneVersionFromTrainersOrWorkers) {

@@ -228,7 +228,9 @@ TEST_F(Runs, OnlyTheNewestPullsAreKept) {
   }
   EXPECT_LT(count, kKept + 64);
   EXPECT_GE(count, kKept);
-  job[0].wait_pulled(readers, Seconds(60));
+  Subscription newest = client.subscribe("model", {out});
+  newest.pull();
+  job[0].wait_pulled(1, Seconds(60));
   EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"32768"},
                          [&] { job[0].wait_pulled(kKept + 1, Seconds(1)); }));
 }

@@ -81,7 +81,8 @@ TEST_F(Shares, ALaterVersionCostsAFewMessagesWhateverTheTensors) {
   const auto grown = [](const Counters& now, const Counters& before, const char* name) {
     return now.at(name) - before.at(name);
   };
-  EXPECT_EQ(grown(client.counters(), reader, "control_messages"), 2);
+  // A lease, its confirmation and its release.
+  EXPECT_EQ(grown(client.counters(), reader, "control_messages"), 3);
   EXPECT_EQ(grown(client.counters(), reader, "registry_requests"), 2);
   EXPECT_EQ(grown(client.counters(), reader, "plans_built"), 0);
   EXPECT_EQ(grown(client.counters(), reader, "regions_registered"), 0);
@@ -163,13 +164,18 @@ TEST_F(Shares, ACopyStaysReadableWhileTheTrainerGoesOn) {
 }
 
 TEST_F(Shares, AFailedUpdateStaysRetracted) {
-  Share share = volume.share("model", {source_part("w", {8, 4})});
+  const Part part = source_part("w", {8, 4});
+  Share share = volume.share("model", {part});
   share.publish(1);
   bool ran = false;
   EXPECT_TRUE(fails_with(kInvalid, {"must rise"}, [&] { share.update(1, [&] { ran = true; }); }));
   EXPECT_FALSE(ran);
   EXPECT_EQ(share.version(), 1);
-  EXPECT_THROW(share.update(2, [] { throw std::range_error("diverged"); }), std::range_error);
+  const auto diverge = [&] {
+    fill(part, 2);
+    throw std::range_error("diverged");
+  };
+  EXPECT_THROW(share.update(2, diverge), std::range_error);
   EXPECT_FALSE(share.version());
   EXPECT_TRUE(times_out({"version 2"}));
 }
@@ -205,7 +211,7 @@ TEST_F(Shares, StagesHoldTheirOwnKeysAndMissingOnesAreListed) {
   EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"x, y"},
                          [&] { client.subscribe("model", outs).pull(); }));
   EXPECT_TRUE(is_poisoned(out));
-  EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'x'", "not asked for: head, w"},
+  EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'x'", "the nearest are 'w', 'head'"},
                          [&] { client.subscribe("model", {outs[2]}).pull(); }));
   const Report report = client.subscribe("model", outs, {.strict = false}).pull();
   EXPECT_EQ(report.missing_keys, (std::vector<std::string>{"x", "y"}));
@@ -219,7 +225,7 @@ TEST_F(Shares, ANewcomersMistakesAreNamed) {
   half.publish(1);
   EXPECT_TRUE(
       fails_with(ErrorCode::Incomplete, {"rank and world_size"}, [&] { subscription.pull(); }));
-  for (const char* key : {"bias", "module.net.bias"}) {
+  for (const char* key : {"bias", "outer.net.bias"}) {
     EXPECT_TRUE(fails_with(ErrorCode::KeyNotFound, {"'net.bias'", "differ by a prefix"},
                            [&] { client.subscribe("model", {poisoned_part(key, {3})}).pull(); }));
   }
@@ -280,7 +286,7 @@ TEST_F(Shares, ARestartedJobSupersedesTheOldOneOnceComplete) {
     EXPECT_TRUE(times_out({"waiting for the trainers"}));
     Trainer bottom(second, 1, new_run, 1000);
     bottom.step(95);
-    old_bottom.step(99);
+    EXPECT_TRUE(fails_with(kInvalid, {"taken the name over"}, [&] { old_bottom.step(99); }));
     EXPECT_EQ(subscription.pull().version, 95);
     EXPECT_TRUE(holds(out, 1095));
   }
@@ -289,10 +295,10 @@ TEST_F(Shares, ARestartedJobSupersedesTheOldOneOnceComplete) {
 TEST_F(Shares, ANewRunWinsWithALowerVersion) {
   Share old_run = volume.share("model", {source_part("w", {8, 4}, {}, 95)});
   old_run.publish(95);
-  Share new_run = second.share("model", {source_part("w", {8, 4}, {}, 90)});
+  Share new_run = second.share("model", {source_part("w", {8, 4}, {}, 90)}, {.replace = true});
   EXPECT_EQ(subscription.pull().version, 95);
   new_run.publish(90);
-  old_run.publish(96);
+  EXPECT_TRUE(fails_with(kInvalid, {"taken the name over"}, [&] { old_run.publish(96); }));
   EXPECT_EQ(subscription.pull().version, 90);
   EXPECT_TRUE(holds(out, 90));
   new_run.close();
@@ -304,7 +310,7 @@ TEST_F(Shares, ARestartedNamedRunDoesNotCountOldPulls) {
   Share old_rank = volume.share("model", {source_part("w", {8, 4})}, {.run = "job"});
   old_rank.publish(95);
   subscription.pull();
-  Share new_rank = second.share("model", {source_part("w", {8, 4})}, {.run = "job"});
+  Share new_rank = volume.share("model", {source_part("w", {8, 4})}, {.run = "job"});
   old_rank.close();
   new_rank.publish(90);
   EXPECT_TRUE(
@@ -373,13 +379,16 @@ TEST_F(Shares, RanksThatStartTogetherFormOneRun) {
   EXPECT_TRUE(holds(out, 1));
 }
 
-TEST_F(Shares, WaitPulledCountsReadersThatHaveLeft) {
+TEST_F(Shares, WaitPulledCountsReadersThatAreOpenAndHoldTheVersion) {
   Share share = volume.share("model", {source_part("w", {8, 4})});
   share.publish(1);
   subscription.pull();
   share.publish(2);
   Client(registry.address()).subscribe("model", {out}).pull();
+  Subscription other = client.subscribe("model", {out});
+  other.pull();
   share.wait_pulled(1, Seconds(60));
+  share.wait_pulled(2, 1, Seconds(60));
   EXPECT_TRUE(
       fails_with(ErrorCode::Timeout, {"1 of 2"}, [&] { share.wait_pulled(2, Seconds(0.2)); }));
   auto pull = subscription.pull_async();

@@ -268,6 +268,44 @@ TEST_F(GpuMemory, AShareSnapshotsAndCastsOnTheGpu) {
   }
 }
 
+TEST_F(GpuMemory, ACastToInfinityIsRefused) {
+  std::vector<float> values(3000, 1);
+  values[7] = std::numeric_limits<float>::infinity();
+  const TensorView fine = allocate_tensor({3000}, DType::Float32, kGpu);
+  const TensorView large = allocate_tensor({3000}, DType::Float32, kGpu);
+  gpu::copy_bytes(kGpu, fine.data, values.data(), fine.num_bytes());
+  Share share =
+      volume.share("model", {{"fine", fine}, {"large", large}}, {.dtype = DType::Float16});
+  share.publish(1);
+  values[2999] = -1e5F;
+  gpu::copy_bytes(kGpu, large.data, values.data(), large.num_bytes());
+  EXPECT_TRUE(fails_with(kInvalid, {"'large'", "infinity"}, [&] { share.publish(2); }));
+}
+
+TEST_F(GpuMemory, FingerprintsAreThoseOfTheHost) {
+  const Part on_gpu = gpu_source("w", {300, 200});
+  Share first = volume.share("model", {gpu_source("v", {5, 3}), on_gpu}, {0, 2});
+  Share last =
+      second.share("model", {source_part("v", {5, 3}), source_part("w", {300, 200})}, {1, 2});
+  first.publish(1);
+  last.publish(1);
+  client.fetch({{"model/v"}, {"model/w"}}, {.verify = true});
+
+  first.update(2, [&] { fill(on_gpu, 2); });
+  last.publish(2);
+  EXPECT_TRUE(fails_with(ErrorCode::VerifyFailed, {"rank 0 and rank 1", "'w'"},
+                         [&] { client.get("model/w"); }));
+}
+
+TEST_F(GpuMemory, AChangeOutsideAnUpdateFailsTheRead) {
+  const Part part = gpu_source("w", {300, 200});
+  Share share = volume.share("model", {part});
+  share.publish(1);
+  fill(part, 2);
+  EXPECT_TRUE(
+      fails_with(ErrorCode::VerifyFailed, {"'w' was changed"}, [&] { client.get("model/w"); }));
+}
+
 TEST_F(GpuMemory, ThousandsOfViewsMakeFewRegionsAndOneLaunch) {
   constexpr std::int64_t kViews = 2000;
   const Part source = gpu_source("all", {kViews, 8, 8});

@@ -1,3 +1,3 @@
 shardwire_test(layout
-  SOURCES copies_test.cpp overlap_test.cpp planner_test.cpp selection_test.cpp
+  SOURCES copies_test.cpp overlap_test.cpp planner_test.cpp sample_test.cpp selection_test.cpp
   USES shardwire_layout Boost::json)

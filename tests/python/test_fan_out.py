@@ -7,12 +7,12 @@ import shardwire as sw
 
 
 def test_verify_reaches_every_read(volume, client):
-    weights = np.arange(12)
+    weights = np.arange(1 << 20)
     volume.put("w", weights, copy=False, digest=True)
     with volume.share("model", {"w": weights}, digest=True) as share:
         share.publish(1)
         assert client.get("w", framework="numpy", verify=True).tolist() == weights.tolist()
-        weights[3] = -1
+        weights[1000] = -1  # Too little for a fingerprint to see.
         out = np.zeros_like(weights)
         subscription = client.subscribe("model", {"w": out})
         for read in (

@@ -72,6 +72,71 @@ def test_all_ranks_fail_together(ranks, registry, volume, fault, kind):
     assert [result[1:] for result in results] == [(rank != 2, False) for rank in range(4)]
 
 
+def pull_with_a_bad_argument(address, bad):
+    with sw.Client(address) as client:
+        subscription = client.subscribe("model", {"w": torch.zeros(3)})
+        with pytest.raises(sw.InvalidArgument):
+            subscription.pull(group=dist.group.WORLD, **(bad if dist.get_rank() == 2 else {}))
+        return subscription.pull(group=dist.group.WORLD).version
+
+
+@pytest.mark.parametrize(
+    "bad", [{"min_version": -1}, {"timeout": "1"}, {"timeout": -1}, {"stream": "main"}], ids=str
+)
+def test_a_bad_argument_on_one_rank_fails_all(ranks, registry, volume, bad):
+    with volume.share("model", {"w": torch.ones(3)}) as share:
+        share.publish(1)
+        assert ranks.run(pull_with_a_bad_argument, registry.address, bad) == [1] * 4
+
+
+def pull_with_a_late_rank(address, how, late_fails):
+    group = dist.new_group()
+    with sw.Client(address) as client:
+        subscription = client.subscribe("model", {"w": torch.zeros(3)})
+        if dist.get_rank() == 3:
+            dist.barrier()
+            with pytest.raises(sw.Error, match="a version" if late_fails else "rank 0 of the"):
+                subscription.pull(group=group, min_version=-1 if late_fails else 0)
+        elif how == "timeout":
+            with pytest.raises(sw.Timeout, match="other ranks"):
+                subscription.pull(group=group, timeout=0.2)
+        else:
+            pulling = subscription.pull_async(group=group)
+            assert not pulling.done(timeout=0.2)
+            pulling.cancel()
+        if dist.get_rank() != 3:
+            dist.barrier()
+        return subscription.pull(group=group).version
+
+
+@pytest.mark.parametrize("late_fails", [False, True])
+@pytest.mark.parametrize("how", ["timeout", "cancel"])
+def test_the_wait_for_a_late_rank_ends_and_the_group_pulls_on(
+    ranks, registry, volume, how, late_fails
+):
+    with volume.share("model", {"w": torch.ones(3)}) as share:
+        share.publish(1)
+        assert ranks.run(pull_with_a_late_rank, registry.address, how, late_fails) == [1] * 4
+
+
+def poll_together(address):
+    with sw.Client(address) as client:
+        subscription = client.subscribe("model", {"w": torch.zeros(3)})
+        options = {"group": dist.group.WORLD, "newer": True}
+        version = subscription.pull(timeout=0, **options).version
+        for timeout in (0, 0.3):
+            with pytest.raises(sw.Timeout):
+                subscription.pull(timeout=timeout, **options)
+    dist.barrier()
+    return version
+
+
+def test_a_group_that_times_out_together_stays_usable(ranks, registry, volume):
+    with volume.share("model", {"w": torch.ones(3)}) as share:
+        share.publish(1)
+        assert ranks.run(poll_together, registry.address) == [1] * 4
+
+
 def interrupt_a_lonely_rank(address, folder):
     """It is in a group of two, whose other rank never pulls."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

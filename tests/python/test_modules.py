@@ -103,12 +103,32 @@ def test_copies_from_a_state_dict_hook_are_warned_of_once(volume, client):
     with pytest.warns(UserWarning, match="q, k.*will not follow") as caught:
         share = volume.share("m", Fused(torch.clone))
     assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="q, k.*will not follow"):
-        subscription = client.subscribe("m", Fused(torch.clone))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         share.publish(1)
-        subscription.pull()
+    assert client.keys() == ["m/k", "m/q"]
+
+
+@pytest.mark.filterwarnings("ignore:state_dict")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        lambda model: model.state_dict,
+        lambda model: lambda: model.state_dict(),
+        lambda model: sw.layouts.tensor_parallel(model, {}, rank=0, world_size=1),
+    ],
+)
+def test_copies_are_no_destination(client, wrap):
+    with pytest.raises(sw.InvalidArgument, match=r"'q'.*it is a copy.*views"):
+        client.subscribe("m", wrap(Fused(torch.clone)))
+
+
+@pytest.mark.filterwarnings("ignore:state_dict")
+def test_copies_that_would_never_change_are_no_source(volume):
+    parts = sw.layouts.tensor_parallel(Fused(torch.clone), {}, rank=0, world_size=1)
+    with pytest.raises(sw.InvalidArgument, match=r"'q'.*would never change"):
+        volume.share("m", parts)
 
 
 def test_a_whole_layout_warns_of_copies_too():

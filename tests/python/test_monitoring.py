@@ -144,7 +144,7 @@ def test_bad_metrics_are_named(client, message, call):
 
 
 WARNING_ON_DEMAND = """
-import logging, os, sys, threading
+import contextlib, logging, os, sys, threading
 import shardwire as sw
 
 sys.modules["torch"] = sys.modules["numpy"] = None  # They would only make this slower.
@@ -152,10 +152,13 @@ sys.modules["torch"] = sys.modules["numpy"] = None  # They would only make this 
 def warn(times=1):
     with sw.Registry() as registry:
         volume, client = sw.Volume(registry.address), sw.Client(registry.address)
-        share = volume.share("m", {"w": volume.empty((1,), "uint8")})
-        share.publish(1)
-        for _ in range(times):
-            client.subscribe("m", {"other": volume.empty((1,), "uint8")}, strict=False).pull()
+        weights = volume.empty((1,), "uint8")
+        share = volume.share("m", {"w": weights})
+        for version in range(times):
+            share.publish(version)
+            memoryview(weights)[0] += 1
+            with contextlib.suppress(sw.VerifyFailed):
+                client.get("m/w")
         client.close()
         volume.close()
 
@@ -169,7 +172,7 @@ def log_to(emit):
 def test_warnings_are_printed_only_when_asked_for():
     assert run_script(WARNING_ON_DEMAND + "warn()") == ""
     asked = "logging.basicConfig(stream=sys.stdout); warn()"
-    assert run_script(WARNING_ON_DEMAND + asked).startswith("WARNING:shardwire:nothing is pulled")
+    assert run_script(WARNING_ON_DEMAND + asked).startswith("WARNING:shardwire:'w' was changed")
 
 
 def test_a_slow_or_failing_handler_holds_up_no_call_and_loses_nothing_at_exit():
@@ -177,13 +180,13 @@ def test_a_slow_or_failing_handler_holds_up_no_call_and_loses_nothing_at_exit():
 finished = threading.Event()
 def emit(message):
     finished.wait()
-    print(message[:17])
+    print(message[:15])
     raise RuntimeError
 log_to(emit)
 warn(times=3)
 finished.set()
 """
-    assert run_script(WARNING_ON_DEMAND + script) == "nothing is pulled\n" * 3
+    assert run_script(WARNING_ON_DEMAND + script) == "'w' was changed\n" * 3
 
 
 def test_a_forked_child_logs_for_itself():

@@ -49,10 +49,11 @@ def test_a_snapshot_stays_readable_while_the_trainer_goes_on(volume, client):
     assert (subscription.pull(version=2).version, out.tolist()) == (2, [2, 2, 2])
 
 
-def test_an_update_that_raises_stays_retracted(volume, client):
-    share = published(volume, {"w": numbered(3)})
+def test_an_update_that_raises_midway_stays_retracted(volume, client):
+    weights = numbered(3)
+    share = published(volume, {"w": weights})
     with pytest.raises(ZeroDivisionError), share.update(2):
-        raise ZeroDivisionError
+        weights[0] = weights.add_(1).numel() / 0
     assert share.version is None
     with pytest.raises(sw.Timeout):
         client.subscribe("model", {"w": torch.zeros(3)}).pull(timeout=0.1)

@@ -201,8 +201,9 @@ TEST(Wire, EnumeratorsKeepTheirNumbers) {
     using enum wire::Verb;
     EXPECT_TRUE(count_from(0, Reply, Failure, Transact, OpenChannel, Describe, RegionGone, Pack,
                            ReleaseSlot, MapRegions, ReadCopies, LeaseKeys, LeaseShare, Release,
-                           Withdraw, MapChunks, Deliver, CancelDelivery, Digest));
-    EXPECT_EQ(MAX, Digest) << "list the new verb above";
+                           Withdraw, MapChunks, Deliver, CancelDelivery, Digest, Confirm,
+                           Fingerprint, BeginRead, Ping));
+    EXPECT_EQ(MAX, Ping) << "list the new verb above";
   }
   using enum ErrorCode;
   EXPECT_TRUE(count_from(1, InvalidArgument, KeyNotFound, Incomplete, Timeout, PeerLost,

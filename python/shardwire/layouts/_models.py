@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
-from shardwire._parts import Part, list_parts
-from shardwire._providers import Module, is_module, module_parts, warn_of_copies
+from shardwire._parts import ModelPart, Part, list_parts
+from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire.layouts._attention import fused_qkv, heads_of_rank
 from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._ranges import Segment, joined, scaled, shape_of
 from shardwire.layouts._tensors import fused_gate_up, padded_vocab, sharded
 
 _EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
 # Engines pad a rank's rows by less than 256, so only a smaller vocabulary can fit in one rank's.
 _SMALL_VOCABULARY = 512
 
@@ -25,7 +26,6 @@ class _Worker:
     world_size: int
     expert_ids: tuple[int, ...] | None
     expert_keys: str
-    embedding_key: str | None
 
     def setting(self, *names: str, default: int | None = None) -> int:
         """The first of these settings that the config has."""
@@ -55,9 +55,6 @@ class _Worker:
         return [Part(name, tensor)]
 
     def vocabulary(self, name: str, tensor: Any) -> list[Part]:
-        # A checkpoint of a tied model has no head of its own.
-        if name.endswith("lm_head.weight") and self.setting("tie_word_embeddings", default=0):
-            name = self.embedding_key or f"model.{_EMBEDDING}"
         size, rows = self.setting("vocab_size"), shape_of(name, tensor, 0)[0]
         if rows >= size >= _SMALL_VOCABULARY:
             return padded_vocab(name, tensor, vocab_size=size)
@@ -148,16 +145,35 @@ def tensor_parallel(
     """
     if expert_keys not in ("stacked", "separate"):
         raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
+    entries: list[ModelPart]
     if is_module(model):
-        entries, copies = module_parts(model)
+        entries = module_parts(model)
+        copies = [entry.key for entry in entries if entry.is_copy]
         warn_of_copies(copies, "neither do the Parts", stacklevel=2)
     else:
-        entries = list_parts(model.state_dict() if hasattr(model, "state_dict") else model)
-    embedding_key = next((part.key for part in entries if part.key.endswith(_EMBEDDING)), None)
+        listed = list_parts(model.state_dict() if hasattr(model, "state_dict") else model)
+        entries = [ModelPart(part.key, part.tensor, snapshot=part.snapshot) for part in listed]
     ids = None if expert_ids is None else tuple(expert_ids)
-    worker = _Worker(config, rank, world_size, ids, expert_keys, embedding_key)
+    worker = _Worker(config, rank, world_size, ids, expert_keys)
+
+    # The source decides whether the head is tied. The config only says what to do if it has none.
+    embedding = next((e.key for e in entries if e.key.endswith(_EMBEDDING)), f"model.{_EMBEDDING}")
+    head = next((entry.key for entry in entries if entry.key.endswith(_HEAD)), None)
+    is_tied = worker.setting("tie_word_embeddings", default=0)
     parts: list[Part] = []
     for entry in entries:
-        pieces = worker.parts_of(entry.key, entry.tensor)
-        parts += [replace(piece, snapshot=entry.snapshot) for piece in pieces]
+        parts += [
+            ModelPart(
+                piece.key,
+                piece.tensor,
+                piece.slice,
+                piece.global_shape,
+                snapshot=entry.snapshot,
+                is_copy=entry.is_copy,
+                fallback_key=embedding if is_tied and entry.key == head else "",
+                tied_key=_HEAD if is_tied and head is None and entry.key == embedding else "",
+                unsaved_buffers=entry.unsaved_buffers,
+            )
+            for piece in worker.parts_of(entry.key, entry.tensor)
+        ]
     return parts

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+struct Casts {
+  std::vector<DType> dtypes;  ///< In which each part is published.
+  /// The `dtype_overrides` that match none of the parts. They may be meant for another rank.
+  std::vector<std::string> unmatched;
+};
+
+/// Applies `dtype` and `dtype_overrides`. Quantised tensors and their scales keep their types,
+/// since neither means anything without the other.
+Casts choose_casts(const std::vector<Part>& parts, const ShareOptions& options);
+
+/// Whether an entry of `dtype_overrides` applies to `key`.
+bool override_matches(const std::string& pattern, const std::string& key);
+
+[[noreturn]] void refuse_unmatched(const std::string& pattern,
+                                   const std::vector<std::string>& keys);
+
+}  // namespace shardwire::engine

@@ -1,0 +1,79 @@
+#include "layout/sample.hpp"
+
+#include <set>
+
+#include <gtest/gtest.h>
+
+#include "core/tensor.hpp"
+#include "layout/run_cursor.hpp"
+#include "tests/layout/reference.hpp"
+
+namespace shardwire::layout {
+namespace {
+
+/// The offsets of the sampled elements, in order.
+Shape sampled_offsets(const Shape& shape, const Shape& strides, std::int64_t size) {
+  const Sample sample = sample_of(shape, strides, size);
+  StridedCopy copy{.run_length = size, .loops = sample.windows};
+  copy.loops.push_back({sample.elements, sample.stride});
+  Shape offsets;
+  for (RunCursor run(copy); !run.done(); run.advance(size)) offsets.push_back(run.source_offset());
+  return offsets;
+}
+
+Shape random_shape(test::Dice& dice) {
+  Shape shape(dice.between(0, 4));
+  for (std::int64_t& size : shape) size = dice.between(1, dice.between(0, 1) == 0 ? 3 : 150);
+  return shape;
+}
+
+TEST(Samples, HoldTheSameElementsWhateverTheStrides) {
+  test::Dice dice(12);
+  for (int round = 0; round < 2000; ++round) {
+    const Shape shape = random_shape(dice);
+    const std::int64_t size = std::array{1, 2, 3, 4, 8, 16}.at(dice.between(0, 5));
+    std::vector<std::size_t> reversed;
+    for (std::size_t dim = shape.size(); dim-- > 0;) reversed.push_back(dim);
+    const Shape rows = dense_strides(shape, size);
+    const Shape columns = dense_strides(shape, size, reversed);
+
+    Shape expected = sampled_offsets(shape, rows, size);
+    ASSERT_EQ(expected.front(), 0);
+    ASSERT_LE(std::ssize(expected) * size, 32 * kWindowBytes);
+    for (std::int64_t& offset : expected) {
+      ASSERT_LT(offset, count_elements(shape) * size);
+      const std::int64_t in_rows = std::exchange(offset, 0);
+      for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+        offset += in_rows / rows[dim] % shape[dim] * columns[dim];
+      }
+    }
+    ASSERT_EQ(sampled_offsets(shape, columns, size), expected) << round;
+  }
+}
+
+TEST(Samples, ReachEveryEighthOfALargeMatrix) {
+  std::set<std::int64_t> rows;
+  std::set<std::int64_t> columns;
+  for (const std::int64_t offset : sampled_offsets({4096, 1024}, {2048, 2}, 2)) {
+    rows.insert(offset / 2048 / 512);
+    columns.insert(offset % 2048 / 256);
+  }
+  EXPECT_EQ(rows.size(), 8);
+  EXPECT_EQ(columns.size(), 8);
+}
+
+TEST(Samples, AThinnedBoxIsASmallValidPartOfIt) {
+  test::Dice dice(13);
+  for (int round = 0; round < 2000; ++round) {
+    Shape shape = random_shape(dice);
+    Selection box;
+    for (std::int64_t& size : shape) box.runs.push_back({{5, size += 5}});
+    const Selection thin = thinned(box);
+    validate(thin, shape);
+    for (const auto& runs : thin.runs) ASSERT_EQ(runs.front().start, 5);
+    ASSERT_LE(count_elements(local_shape(thin)), 512);
+  }
+}
+
+}  // namespace
+}  // namespace shardwire::layout
