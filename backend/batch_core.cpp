@@ -133,7 +133,7 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
     if (regions_.insert(local).second && window.memory) {
       if (const Device user = gpu::user_of(window.memory->data()); user.is_gpu())
         gpus_.insert(user);
-      if (local->device().is_gpu()) gpu_memories_.push_back(window.memory);
+      memories_.push_back(window.memory);
     }
     pairings.push_back({window, local->constant(), remote,
                         write ? checked_and_merged(copies, window.size, remote->size)
@@ -189,8 +189,10 @@ Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline
       this, [](BatchCore* batch) { --batch->running_; });
   const engine::Turnstile::Turn turn(turnstile_, deadline);
   instant_ = false;
-  if (std::ranges::any_of(gpu_memories_, &endpoint::Region::is_stale)) {
-    invalid("the GPU memory of a local region has been freed; close a region before freeing it");
+  if (std::ranges::any_of(memories_, &endpoint::Region::is_stale)) {
+    invalid(
+        "the memory of a local region has been freed or remapped; close a region before freeing "
+        "it");
   }
   if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline);
   const auto start = Clock::now();
@@ -207,7 +209,7 @@ void BatchCore::close() {
   gate_.close();
   const std::lock_guard lock(closing_);
   plan_.reset();
-  gpu_memories_.clear();
+  memories_.clear();
 }
 
 }  // namespace shardwire::backend

@@ -45,7 +45,7 @@ class BatchCore : Immovable {
   std::set<Device> gpus_;
 
   std::mutex closing_;
-  std::vector<std::shared_ptr<endpoint::Region>> gpu_memories_;
+  std::vector<std::shared_ptr<endpoint::Region>> memories_;
   std::unique_ptr<Plan> plan_;  ///< None once closed.
   std::deque<OnClose> followed_;
 };

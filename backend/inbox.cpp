@@ -90,7 +90,7 @@ Window Inbox::writable_window(std::uint64_t id) {
   lock.unlock();
   if (!window.writable) invalid("the region is read-only; register it as writable");
   if (window.memory && window.memory->is_stale()) {
-    fail(ErrorCode::VersionRevoked, "the region's GPU memory has been freed");
+    fail(ErrorCode::VersionRevoked, "the region's memory has been freed or remapped");
   }
   return window;
 }

@@ -39,6 +39,14 @@ void after(const Report& report, const Step& step) {
   }
 }
 
+/// Whether a NIC had a part in it, which goes on using the old pages of a region that was remapped.
+bool used_pinned_memory(const endpoint::Endpoint& endpoint, const Report& report) {
+  return std::ranges::any_of(endpoint.transports()->preferred_first, [&](const auto& transport) {
+    return transport->pins_memory() &&
+           report.transport.find(transport->name()) != std::string::npos;
+  });
+}
+
 /// Finds out whether regions are still open, from their words.
 class OpenCheck {
  public:
@@ -62,7 +70,8 @@ class OpenCheck {
     endpoint::transfer(endpoint_, std::array{&*batch_}, deadline);
     if (std::memcmp(words_.data(), ids_.data(), ids_.size() * kGenerationBytes) == 0) return;
     fail(ErrorCode::VersionRevoked,
-         "the endpoint at {} has closed a region, so its descriptor is stale; get a new one",
+         "the endpoint at {} has closed a region or remapped its memory, so its descriptor is "
+         "stale; get a new one",
          batch_->owner().address);
   }
 
@@ -92,7 +101,10 @@ class ReadPlan final : public Plan {
     Report report = endpoint::transfer(endpoint_, std::array{&batch_}, deadline);
     after(report, [&] {
       // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
-      if (from_gpu_ || report.transport.find("local") != std::string::npos) open_.run(deadline);
+      if (from_gpu_ || report.transport.find("local") != std::string::npos ||
+          used_pinned_memory(endpoint_, report)) {
+        open_.run(deadline);
+      }
       if (notification) deliver_notification(endpoint_, batch_.owner(), *notification, deadline);
     });
     instant_ = was_instant && report.transport == "local" && report.method == "direct";
@@ -131,8 +143,8 @@ class WritePlan final : public Plan {
  public:
   WritePlan(endpoint::Endpoint& endpoint, PeerAddress peer, const std::vector<Pairing>& pairings,
             Method method, const Deadline& deadline)
-      : endpoint_(endpoint), peer_(std::move(peer)) {
-    OpenCheck(endpoint, peer_, pairings).run(deadline);
+      : endpoint_(endpoint), peer_(std::move(peer)), open_(endpoint, peer_, pairings) {
+    open_.run(deadline);
     rest_.method = static_cast<std::uint8_t>(method);
     fallback_.method = rest_.method;
     std::vector<ReadItem> candidates;
@@ -159,6 +171,7 @@ class WritePlan final : public Plan {
     Report report = endpoint::empty_report();
     if (one_sided_) report = write_one_sidedly(deadline);
     after(report, [&] {
+      if (used_pinned_memory(endpoint_, report)) open_.run(deadline);
       if (!rest_.sources.empty()) {
         const Report delivered = deliver(endpoint_, peer_, rest_, deadline);
         endpoint::accumulate(report, delivered);
@@ -215,6 +228,7 @@ class WritePlan final : public Plan {
 
   endpoint::Endpoint& endpoint_;
   PeerAddress peer_;
+  OpenCheck open_;
   std::optional<endpoint::Batch> one_sided_;
   messages::DeliverT fallback_;  ///< The same copies, for when their link is down.
   messages::DeliverT rest_;

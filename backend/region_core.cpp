@@ -18,6 +18,7 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
   if (constant && options.writable) invalid("read-only memory cannot be registered as writable");
   checked_add(std::bit_cast<std::int64_t>(data), size);
 
+  word_ = endpoint_->endpoint.volume_memory().allocate(endpoint::kGenerationBytes);
   Window window{.size = size, .writable = options.writable, .closing = closing_.get_token()};
   if (size > 0) {
     device_ = device_of(data);
@@ -31,7 +32,6 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     window.memory = {held, held->memory.get()};
     window.offset = data - window.memory->data();
   }
-  word_ = endpoint_->endpoint.volume_memory().allocate(endpoint::kGenerationBytes);
   descriptor_ = {.owner = endpoint_->endpoint.address(),
                  .id = random_id(),
                  .region = window.memory ? window.memory->id() : 0,
@@ -57,7 +57,11 @@ std::shared_ptr<endpoint::Region> RegionCore::register_bytes(std::byte* data, st
     return endpoint.gpu_regions().of(gpu::find_allocation(data, size), Access::Both);
   }
   const Access access = writable ? Access::Writable : constant_ ? Access::Published : Access::Both;
-  return endpoint.register_memory(data, size, access);
+  // Peers hold keys to the old pages, so to them a remapped region is a closed one.
+  auto watch = std::make_shared<endpoint::RemapWatch>(
+      [word = word_] { endpoint::set_generation(word.data(), 0); });
+  watch->add(data, size);
+  return endpoint.register_memory(data, size, access, std::move(watch));
 }
 
 Window RegionCore::window() const {

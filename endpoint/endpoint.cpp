@@ -53,9 +53,9 @@ void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
 }
 
 std::shared_ptr<Region> Endpoint::register_memory(std::byte* data, std::int64_t size, Access access,
-                                                  std::shared_ptr<void> keep_alive) {
-  return std::make_shared<Region>(transports_, transport::Memory{data, size}, access,
-                                  std::move(keep_alive));
+                                                  std::shared_ptr<RemapWatch> watch) {
+  return std::make_shared<Region>(transports_, transport::Memory{data, size}, access, nullptr,
+                                  std::move(watch));
 }
 
 std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {

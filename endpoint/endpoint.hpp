@@ -32,7 +32,7 @@ class Endpoint : Immovable {
 
   /// For host memory; a GPU's goes through `gpu_regions`.
   std::shared_ptr<Region> register_memory(std::byte* data, std::int64_t size, Access access,
-                                          std::shared_ptr<void> keep_alive = {});
+                                          std::shared_ptr<RemapWatch> watch = {});
   /// A connection to the peer, dialled if there is none. It does not wait.
   std::shared_ptr<Peer> peer(const PeerAddress& address);
 

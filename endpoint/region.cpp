@@ -11,12 +11,13 @@
 namespace shardwire::endpoint {
 
 Region::Region(std::shared_ptr<Transports> transports, const transport::Memory& memory,
-               Access access, std::shared_ptr<void> keep_alive)
+               Access access, std::shared_ptr<void> keep_alive, std::shared_ptr<RemapWatch> watch)
     : keep_alive_(std::move(keep_alive)),
       transports_(std::move(transports)),
       id_(random_id()),
       memory_(memory),
-      access_(access) {
+      access_(access),
+      watch_(std::move(watch)) {
   if (memory.device.is_gpu()) {
     allocation_ = gpu::find_allocation(memory.data, memory.size);
     gpu::prepare_kernel(memory.device);
@@ -27,6 +28,10 @@ Region::Region(std::shared_ptr<Transports> transports, const transport::Memory& 
 
 Region::~Region() {
   if (is_published(access_)) transports_->published->withdraw(id_);
+}
+
+bool Region::is_stale() const {
+  return allocation_ ? !gpu::still_allocated(*allocation_) : watch_ && watch_->saw_remap();
 }
 
 void Region::publish() {
@@ -56,9 +61,17 @@ const transport::Registration* Region::registration(transport::Transport& transp
   for (const auto& [owner, registration] : registrations_) {
     if (owner == &transport) return registration.get();
   }
-  auto made = allocation_ ? register_gpu_memory(transport)
-                          : transport.register_memory(id_, memory_, access_);
+  auto made = allocation_ ? register_gpu_memory(transport) : register_host_memory(transport);
   return registrations_.emplace_back(&transport, std::move(made)).second.get();
+}
+
+std::unique_ptr<transport::Registration> Region::register_host_memory(
+    transport::Transport& transport) {
+  const bool watched = watch_ && transport.pins_memory();
+  if (watched) watch_->before_pinning();
+  auto made = transport.register_memory(id_, memory_, access_);
+  if (watched) watch_->after_pinning();
+  return made;
 }
 
 std::unique_ptr<transport::Registration> Region::register_gpu_memory(

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "endpoint/remap_watch.hpp"
 #include "endpoint/transports.hpp"
 #include "gpu/memory.hpp"
 
@@ -19,16 +20,18 @@ using transport::RegionId;
 class Region : Immovable {
  public:
   /// Published memory is registered with every transport now, a destination on first use.
+  /// A `watch` that has the memory is told when a transport pins it.
   Region(std::shared_ptr<Transports> transports, const transport::Memory& memory, Access access,
-         std::shared_ptr<void> keep_alive);
+         std::shared_ptr<void> keep_alive, std::shared_ptr<RemapWatch> watch = {});
   ~Region();
 
   [[nodiscard]] RegionId id() const { return id_; }
   [[nodiscard]] std::byte* data() const { return memory_.data; }
   [[nodiscard]] std::int64_t size() const { return memory_.size; }
   [[nodiscard]] Device device() const { return memory_.device; }
-  /// Whether it is GPU memory that has been freed, even if other memory now has its address.
-  [[nodiscard]] bool is_stale() const { return allocation_ && !gpu::still_allocated(*allocation_); }
+  /// Whether its memory is known to have gone, even if other memory now has its address: on a GPU
+  /// it was freed, and on the host its watch saw a remap.
+  [[nodiscard]] bool is_stale() const;
 
   /// Null for GPU memory that the transport cannot reach, and that has to be staged.
   const transport::Registration* registration(transport::Transport& transport);
@@ -38,6 +41,7 @@ class Region : Immovable {
 
  private:
   void publish();
+  std::unique_ptr<transport::Registration> register_host_memory(transport::Transport& transport);
   std::unique_ptr<transport::Registration> register_gpu_memory(transport::Transport& transport);
 
   std::shared_ptr<void> keep_alive_;
@@ -46,6 +50,7 @@ class Region : Immovable {
   transport::Memory memory_;
   Access access_;
   std::optional<gpu::Allocation> allocation_;
+  std::shared_ptr<RemapWatch> watch_;
   std::mutex mutex_;
   std::optional<gpu::PinnedPages> pinned_;
   std::vector<std::pair<transport::Transport*, std::unique_ptr<transport::Registration>>>

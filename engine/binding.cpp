@@ -72,7 +72,8 @@ Binding::Binding(endpoint::Endpoint& endpoint, const std::vector<Part>& parts,
     for (const auto& [device, size] : sizes)
       buffer[device] = endpoint.volume_memory(device).allocate(size);
   }
-  fill_manifest(std::move(sources), register_views(endpoint, views, endpoint::Access::Published));
+  fill_manifest(std::move(sources),
+                register_views(endpoint, views, endpoint::Access::Published, watch_));
 }
 
 std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<Source>& sources,
@@ -165,7 +166,7 @@ bool Binding::serves(const std::vector<Part>& parts) const {
 }
 
 bool Binding::is_stale() const {
-  return std::ranges::any_of(regions_, &endpoint::Region::is_stale);
+  return watch_->is_stale() || std::ranges::any_of(regions_, &endpoint::Region::is_stale);
 }
 
 void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,

@@ -22,7 +22,7 @@ class Binding : Immovable {
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   /// Whether this binding serves `parts` too: only what is copied may have moved.
   [[nodiscard]] bool serves(const std::vector<Part>& parts) const;
-  /// Whether GPU memory that it serves in place has been freed since.
+  /// Whether memory that it serves in place may have been freed or remapped since.
   [[nodiscard]] bool is_stale() const;
   [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
 
@@ -46,6 +46,7 @@ class Binding : Immovable {
 
   std::vector<Bound> bound_;
   std::vector<std::shared_ptr<endpoint::Region>> regions_;
+  std::shared_ptr<endpoint::RemapWatch> watch_ = std::make_shared<endpoint::RemapWatch>();
   /// A copy stays on its tensor's device, so a buffer has a block on each.
   std::vector<std::map<Device, endpoint::Block>> buffers_;
   std::set<Device> gpus_;

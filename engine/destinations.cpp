@@ -1,6 +1,7 @@
 #include "engine/destinations.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/checked.hpp"
 #include "core/tensor.hpp"
@@ -72,8 +73,9 @@ void check_destinations(std::span<const Request> requests) {
 }
 
 Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request> requests,
-                           std::span<const Located> located)
-    : targets_(requests.size()) {
+                           std::span<const Located> located,
+                           std::shared_ptr<endpoint::RemapWatch> watch)
+    : targets_(requests.size()), watch_(std::move(watch)) {
   std::vector<layout::Footprint> views(requests.size(), no_view());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const Request& request = requests[i];
@@ -93,7 +95,7 @@ Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request
       views[i] = footprint_of(target.value.tensor);
     });
   }
-  const auto registered = register_views(endpoint, views, endpoint::Access::Destination);
+  const auto registered = register_views(endpoint, views, endpoint::Access::Destination, watch_);
   const std::vector<std::size_t> twins = find_twins(views);
   for (std::size_t i = 0; i < requests.size(); ++i) {
     Target& target = targets_[i];
@@ -119,7 +121,8 @@ bool Destinations::fit(std::span<const Located> located) const {
 }
 
 bool Destinations::is_stale() const {
-  return std::ranges::any_of(gpu_regions_, &endpoint::Region::is_stale);
+  return (watch_ && watch_->is_stale()) ||
+         std::ranges::any_of(gpu_regions_, &endpoint::Region::is_stale);
 }
 
 }  // namespace shardwire::engine

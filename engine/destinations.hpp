@@ -28,9 +28,9 @@ class Destinations : Immovable {
   };
 
   /// `located[i]` is where `requests[i]` lies; one with no holders is left out. Refuses a request
-  /// that does not fit its source.
+  /// that does not fit its source. Those that are kept for later calls need a new `watch`.
   Destinations(endpoint::Endpoint& endpoint, std::span<const Request> requests,
-               std::span<const Located> located);
+               std::span<const Located> located, std::shared_ptr<endpoint::RemapWatch> watch = {});
 
   /// In the order of the requests.
   [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }
@@ -40,13 +40,14 @@ class Destinations : Immovable {
 
   /// Whether the keys still have the types that these were made for.
   [[nodiscard]] bool fit(std::span<const Located> located) const;
-  /// Whether one on a GPU has been freed since.
+  /// Whether one may have been freed or remapped since.
   [[nodiscard]] bool is_stale() const;
 
  private:
   std::vector<Target> targets_;
   std::int64_t total_bytes_ = 0;
   std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
+  std::shared_ptr<endpoint::RemapWatch> watch_;
 };
 
 }  // namespace shardwire::engine

@@ -83,7 +83,8 @@ std::optional<std::string> ShareReader::plan_for(const Run& run) {
   plan_.reset();
   if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
     destinations_.reset();
-    destinations_ = std::make_shared<Destinations>(client_.endpoint, requests_, located);
+    destinations_ = std::make_shared<Destinations>(client_.endpoint, requests_, located,
+                                                   std::make_shared<endpoint::RemapWatch>());
   }
   try {
     plan_ = std::make_unique<ReadPlan>(client_, destinations_, located);

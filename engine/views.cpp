@@ -73,12 +73,13 @@ std::vector<Claim> claims_of(std::span<const layout::Footprint> views) {
 }
 
 std::shared_ptr<endpoint::Region> region_for(endpoint::Endpoint& endpoint, const Claim& claim,
-                                             endpoint::Access access) {
+                                             endpoint::Access access,
+                                             const std::shared_ptr<endpoint::RemapWatch>& watch) {
   const std::int64_t size = claim.extent.size();
   if (access == endpoint::Access::Published) {
     if (auto region = endpoint.volume_memory(claim.device).find(claim.data(), size)) return region;
   }
-  if (!claim.device.is_gpu()) return endpoint.register_memory(claim.data(), size, access);
+  if (!claim.device.is_gpu()) return endpoint.register_memory(claim.data(), size, access, watch);
   return endpoint.gpu_regions().of(gpu::find_allocation(claim.data(), size), access);
 }
 
@@ -126,9 +127,13 @@ std::set<Device> gpus_of(std::span<const Request> requests) {
 
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
-                                       endpoint::Access access) {
+                                       endpoint::Access access,
+                                       const std::shared_ptr<endpoint::RemapWatch>& watch) {
   const bool published = access == endpoint::Access::Published;
   const std::vector<Claim> claims = claims_of(views);
+  for (const Claim& claim : claims) {
+    if (watch && !claim.device.is_gpu()) watch->add(claim.data(), claim.extent.size());
+  }
   std::vector<Registered> registered(views.size());
   for (auto first = claims.begin(); first != claims.end();) {
     Claim joined = *first;
@@ -140,7 +145,7 @@ std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
       if (last->extent.begin >= (tight ? end : round_up(end, kPageBytes) + 1)) break;
       joined.extent.end = std::max(end, last->extent.end);
     }
-    const auto region = region_for(endpoint, joined, access);
+    const auto region = region_for(endpoint, joined, access, watch);
     for (; first != last; ++first) {
       registered[first->view] = {
           region, views[first->view].address - std::bit_cast<std::int64_t>(region->data())};

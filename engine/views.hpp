@@ -37,10 +37,12 @@ std::set<Device> gpus_of(std::span<const Request> requests);
 
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
 /// destinations that only the rest of a page parts. On a GPU, a region is a whole allocation.
-/// Volume memory is registered already. The caller keeps it all alive.
+/// Volume memory is registered already. The caller keeps it all alive. One that will use the
+/// regions again, after the user has had the memory back, gives a new `watch`.
 std::vector<Registered> register_views(endpoint::Endpoint& endpoint,
                                        std::span<const layout::Footprint> views,
-                                       endpoint::Access access);
+                                       endpoint::Access access,
+                                       const std::shared_ptr<endpoint::RemapWatch>& watch = {});
 
 /// Whether the two name the same slice of the same key in the same form, wherever they lie.
 bool same_form(const Part& left, const Part& right);

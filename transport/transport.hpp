@@ -168,6 +168,8 @@ class Transport : Immovable {
   virtual void serve_on(const std::string& /*host*/) {}
   /// Zeroed host pages to publish, if this transport serves its own faster than any others.
   virtual std::shared_ptr<std::byte> allocate(std::int64_t /*size*/) { return nullptr; }
+  /// Whether a registration holds on to host pages, and so does not follow their addresses.
+  [[nodiscard]] virtual bool pins_memory() const { return false; }
   virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
                                                         Access access) = 0;
   /// Null if this transport never reaches a GPU. Throws Unsupported, with the reason and the

@@ -26,6 +26,7 @@ class UcxTransport final : public transport::Transport {
   explicit UcxTransport(std::vector<std::string> ports) : ports_(std::move(ports)) {}
 
   [[nodiscard]] std::string_view name() const override { return "ucx"; }
+  [[nodiscard]] bool pins_memory() const override { return !ports_.empty(); }
 
   void serve_on(const std::string& host) override {
     const auto context = context_on(interface_with(host));

@@ -24,6 +24,7 @@ class VerbsTransport final : public transport::Transport {
       : hardware_(std::move(hardware)), probe_target_(hardware_, id_), poller_(hardware_) {}
 
   [[nodiscard]] std::string_view name() const override { return "verbs"; }
+  [[nodiscard]] bool pins_memory() const override { return true; }
 
   std::unique_ptr<transport::Registration> register_memory(transport::RegionId /*id*/,
                                                            const transport::Memory& memory,
