@@ -1,6 +1,10 @@
 #include "endpoint/arena.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <optional>
 #include <set>
 #include <utility>
@@ -11,8 +15,26 @@
 namespace shardwire::endpoint {
 namespace {
 
-/// Bounds the memory that a NIC pins but no block uses.
+/// The most memory that one small block keeps from being freed. On the host that is one huge page.
+/// A GPU's slabs take far longer to make and to import.
+constexpr std::int64_t kSmallHostSlab = 2 * kMiB;
+constexpr std::int64_t kSmallGpuSlab = 64 * kMiB;
+constexpr std::int64_t kFewestBlocksInSlab = 8;
+/// The same for blocks of all sizes, once the process has many slabs.
 constexpr std::int64_t kLargestSharedSlab = 256 * kMiB;
+
+/// Each slab costs its process a file descriptor, and each reader on the host a mapping.
+std::uint64_t most_small_slabs() {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return std::min<std::uint64_t>(files.rlim_cur / 4, 2048);
+}
+
+/// Blocks of one class are within a factor of four of each other, or all within 4 KiB.
+int size_class(std::int64_t size) {
+  const auto pages = static_cast<std::uint64_t>((size - 1) / (4 * kKiB));
+  return static_cast<int>(std::bit_width(pages) + 1) / 2;
+}
 
 }  // namespace
 
@@ -21,6 +43,14 @@ class Arena::Slab : Immovable {
  public:
   explicit Slab(std::shared_ptr<Region> region) : region_(std::move(region)) {
     add(0, region_->size());
+    ++count();
+  }
+  ~Slab() { --count(); }
+
+  /// Of all arenas in this process.
+  static std::atomic<std::uint64_t>& count() {
+    static std::atomic<std::uint64_t> slabs = 0;
+    return slabs;
   }
 
   [[nodiscard]] const std::shared_ptr<Region>& region() const { return region_; }
@@ -82,24 +112,37 @@ Block Arena::allocate(std::int64_t size) {
   };
 
   const std::lock_guard lock(mutex_);
-  std::erase_if(slabs_, [](const auto& entry) { return entry.second.expired(); });
+  auto& alike = shared_[size_class(size)];
   std::int64_t reserved = 0;
-  for (const auto& [start, weak] : slabs_) {
-    const auto slab = weak.lock();
+  for (std::size_t i = alike.size(); i-- > 0;) {
+    const auto slab = alike[i].lock();
     if (!slab) continue;
     if (const auto offset = slab->take(size)) return block_in(slab, *offset);
     reserved += slab->region()->size();
   }
-  // Slabs double the arena, so their number grows with the logarithm of a small one.
-  const std::int64_t wanted = std::clamp(reserved, smallest_slab_, kLargestSharedSlab);
-  const std::int64_t slab_size =
-      round_up(std::max(size, wanted), device_.is_gpu() ? kGpuPageBytes : 4 * kKiB);
-  const auto slab =
-      std::make_shared<Slab>(allocate_region(transports_, slab_size, access_, device_));
-  slabs_.insert_or_assign(slab->region()->data(), slab);
-  if (slab_size == smallest_slab_) spare_ = slab;
+
+  const bool many = Slab::count() >= most_small_slabs();
+  const std::int64_t small_slab = device_.is_gpu() ? kSmallGpuSlab : kSmallHostSlab;
+  const bool shared = many || size <= small_slab / kFewestBlocksInSlab;
+  // Each slab doubles its class, so that a small arena stays small.
+  const std::int64_t wanted =
+      std::clamp(reserved, smallest_slab_, many ? kLargestSharedSlab : small_slab);
+  const auto slab = add_slab(shared ? std::max(size, wanted) : size);
+  if (shared) {
+    std::erase_if(alike, [](const auto& weak) { return weak.expired(); });
+    alike.push_back(slab);
+    if (slab->region()->size() == smallest_slab_) spare_ = slab;
+  }
   slab->take(size);
   return block_in(slab, 0);
+}
+
+std::shared_ptr<Arena::Slab> Arena::add_slab(std::int64_t size) {
+  size = round_up(size, device_.is_gpu() ? kGpuPageBytes : 4 * kKiB);
+  auto slab = std::make_shared<Slab>(allocate_region(transports_, size, access_, device_));
+  std::erase_if(slabs_, [](const auto& entry) { return entry.second.expired(); });
+  slabs_.emplace(slab->region()->data(), slab);
+  return slab;
 }
 
 std::shared_ptr<Region> Arena::find(const std::byte* data, std::int64_t size) const {

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "endpoint/region.hpp"
 
@@ -16,7 +17,9 @@ struct Block {
   [[nodiscard]] std::byte* data() const { return region->data() + offset; }
 };
 
-/// Hands out parts of a few large regions, so that thousands of tensors cost few registrations.
+/// Hands out memory from registered slabs. Only a whole slab can go back to the system, since no
+/// hole can be punched in a memfd that is sealed against writes, nor in what a NIC has pinned. So a
+/// large block gets a slab of its own, and small ones share theirs only with those of a like size.
 class Arena : Immovable {
  public:
   Arena(std::shared_ptr<Transports> transports, Access access, std::int64_t smallest_slab,
@@ -31,12 +34,15 @@ class Arena : Immovable {
  private:
   class Slab;
 
+  std::shared_ptr<Slab> add_slab(std::int64_t size);
+
   std::shared_ptr<Transports> transports_;
   Access access_;
   std::int64_t smallest_slab_;
   Device device_;
   mutable std::mutex mutex_;
-  std::map<const std::byte*, std::weak_ptr<Slab>> slabs_;  ///< Each lives while a block does.
+  std::map<const std::byte*, std::weak_ptr<Slab>> slabs_;   ///< Each lives while a block does.
+  std::map<int, std::vector<std::weak_ptr<Slab>>> shared_;  ///< By size class, oldest first.
   std::shared_ptr<Slab> spare_;  ///< Kept when empty, so that small blocks come and go cheaply.
 };
 

@@ -1,6 +1,6 @@
 shardwire_test(endpoint SOURCES endpoint_test.cpp USES test_support LABELS threads)
 shardwire_test(pages
-  SOURCES remap_test.cpp remap_watch_test.cpp
+  SOURCES freeing_test.cpp remap_test.cpp remap_watch_test.cpp
   USES test_support
   LABELS softroce threads)
 add_dependencies(pages_test test_peer)
