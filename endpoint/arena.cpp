@@ -23,11 +23,13 @@ constexpr std::int64_t kFewestBlocksInSlab = 8;
 /// The same for blocks of all sizes, once the process has many slabs.
 constexpr std::int64_t kLargestSharedSlab = 256 * kMiB;
 
-/// Each slab costs its process a file descriptor, and each reader on the host a mapping.
-std::uint64_t most_small_slabs() {
+/// Each slab costs its process a file descriptor, and each reader on the host a mapping. UCX's are
+/// System V segments, of which the whole host has 4,096.
+std::uint64_t most_small_slabs(const Transports& transports) {
+  const bool from_ucx = transports.preferred_first.front()->name() == "ucx";
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
-  return std::min<std::uint64_t>(files.rlim_cur / 4, 2048);
+  return std::min<std::uint64_t>(files.rlim_cur / 4, from_ucx ? 256 : 2048);
 }
 
 /// Blocks of one class are within a factor of four of each other, or all within 4 KiB.
@@ -121,7 +123,7 @@ Block Arena::allocate(std::int64_t size) {
     reserved += slab->region()->size();
   }
 
-  const bool many = Slab::count() >= most_small_slabs();
+  const bool many = Slab::count() >= most_small_slabs(*transports_);
   const std::int64_t small_slab = device_.is_gpu() ? kSmallGpuSlab : kSmallHostSlab;
   const bool shared = many || size <= small_slab / kFewestBlocksInSlab;
   // Each slab doubles its class, so that a small arena stays small.
