@@ -148,11 +148,9 @@ class UnmapListener::Monitor : Immovable {
   std::thread thread_;
 };
 
-UnmapListener::UnmapListener(Callback callback) {
-  std::list<Callback> added = {std::move(callback)};
-  entry_ = added.begin();
-  monitor_ = Monitor::acquire();
-  monitor_->add(added);
+UnmapListener::UnmapListener(Callback callback)
+    : node_{std::move(callback)}, entry_(node_.begin()), monitor_(Monitor::acquire()) {
+  monitor_->add(node_);
 }
 
 UnmapListener::~UnmapListener() {

@@ -29,8 +29,9 @@ class UnmapListener : Immovable {
   class Monitor;
 
   HomeProcess home_;
-  Monitor* monitor_;
+  std::list<Callback> node_;  ///< Holds the callback until it moves to the monitor's list.
   std::list<Callback>::iterator entry_;
+  Monitor* monitor_;
 };
 
 }  // namespace shardwire::endpoint

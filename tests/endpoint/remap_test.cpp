@@ -1,5 +1,5 @@
 // Host memory that gets other pages at the same address, while a NIC has the old ones pinned.
-#include <algorithm>
+#include <thread>
 
 #include "core/mapping.hpp"
 #include "tests/endpoint/pages_fixture.hpp"
@@ -106,6 +106,25 @@ TEST_P(Remapped, ASourceServesItsNewPages) {
 
 TEST_P(Remapped, ASourceServesItsNewPagesWithUserfaultfdDenied) {
   without_userfaultfd([&] { remap_a_source(); });
+}
+
+TEST_P(Remapped, ATrainerThatRegistersEachVersionAnewDoesNotStarveAReader) {
+  without_userfaultfd([&] {
+    Share share = make_volume().share("model", {part});
+    const auto reader = start_reader();
+    reader->run("subscribe w 64 256 1:R 0");
+    const std::jthread trainer([&](const std::stop_token& stop) {
+      for (version = 1; !stop.stop_requested(); ++version) {
+        share.update(version, [&] { fill(part, version); });
+      }
+    });
+    std::uint64_t pulled = 0;
+    for (int i = 0; i < 5; ++i) {
+      const std::string answer = reader->ask(fmt::format("pull {}", pulled + 1));
+      ASSERT_EQ(answer.find_first_not_of("0123456789"), std::string::npos) << answer;
+      pulled = std::stoull(answer);
+    }
+  });
 }
 
 TEST_P(Remapped, APullFillsTheNewPages) {
