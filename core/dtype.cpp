@@ -12,7 +12,12 @@ struct Traits {
   std::string_view alias;
   std::size_t size;
   bool floating;
+  std::int64_t values = 1;
 };
+
+constexpr Traits only_named(std::string_view name, std::size_t size) {
+  return {name, name, name, size, false};
+}
 
 constexpr std::array<Traits, kAllDTypes.size()> kTraits = {{
     {"bool", "bool", "bool", 1, false},
@@ -33,6 +38,37 @@ constexpr std::array<Traits, kAllDTypes.size()> kTraits = {{
     {"complex128", "c128", "cdouble", 16, false},
     {"float8_e4m3fn", "f8_e4m3", "float8_e4m3", 1, true},
     {"float8_e5m2", "f8_e5m2", "f8_e5m2", 1, true},
+    {"float8_e4m3fnuz", "f8_e4m3fnuz", "f8_e4m3fnuz", 1, false},
+    {"float8_e5m2fnuz", "f8_e5m2fnuz", "f8_e5m2fnuz", 1, false},
+    {"float8_e8m0fnu", "f8_e8m0", "float8_e8m0", 1, false},
+    {"float8_e5m3fnu", "f8_e5m3fnu", "f8_e5m3fnu", 1, false},
+    {"bcomplex32", "bc32", "bc32", 4, false},
+    // Not "f4", "u4" or "i4", by which a user of NumPy means 32 bits.
+    {"float4_e2m1fn_x2", "f4_x2", "f4_x2", 1, false, 2},
+    {"float6_e2m3fn_x4", "f6_e2m3_x4", "f6_e2m3_x4", 3, false, 4},
+    {"float6_e3m2fn_x4", "f6_e3m2_x4", "f6_e3m2_x4", 3, false, 4},
+    only_named("bits1x8", 1),
+    only_named("bits2x4", 1),
+    only_named("bits4x2", 1),
+    only_named("bits8", 1),
+    only_named("bits16", 2),
+    only_named("float4_e2m1fn", 1),
+    only_named("float6_e2m3fn", 1),
+    only_named("float6_e3m2fn", 1),
+    only_named("uint1", 1),
+    only_named("uint2", 1),
+    only_named("uint3", 1),
+    only_named("uint4", 1),
+    only_named("uint5", 1),
+    only_named("uint6", 1),
+    only_named("uint7", 1),
+    only_named("int1", 1),
+    only_named("int2", 1),
+    only_named("int3", 1),
+    only_named("int4", 1),
+    only_named("int5", 1),
+    only_named("int6", 1),
+    only_named("int7", 1),
 }};
 
 const Traits& traits(DType dtype) {
@@ -51,6 +87,10 @@ std::size_t element_size(DType dtype) {
 
 bool is_floating(DType dtype) {
   return traits(dtype).floating;
+}
+
+std::int64_t values_per_element(DType dtype) {
+  return traits(dtype).values;
 }
 
 std::string_view to_string(DType dtype) {

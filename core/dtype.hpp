@@ -6,13 +6,16 @@
 
 namespace shardwire {
 
-inline constexpr std::array kAllDTypes = {
-    DType::Bool,       DType::UInt8,      DType::Int8,      DType::UInt16,    DType::Int16,
-    DType::UInt32,     DType::Int32,      DType::UInt64,    DType::Int64,     DType::Float16,
-    DType::BFloat16,   DType::Float32,    DType::Float64,   DType::Complex32, DType::Complex64,
-    DType::Complex128, DType::Float8E4M3, DType::Float8E5M2};
+inline constexpr auto kAllDTypes = [] {
+  std::array<DType, static_cast<std::size_t>(DType::Int7) + 1> all{};
+  for (std::size_t i = 0; i < all.size(); ++i) all.at(i) = static_cast<DType>(i);
+  return all;
+}();
 
-/// True for the real floating types, FP8 included.
+/// True for the types that can be cast to and from. Other floating formats only move.
 bool is_floating(DType dtype);
+
+/// More than 1 for packed FP4 and FP6.
+std::int64_t values_per_element(DType dtype);
 
 }  // namespace shardwire

@@ -2,7 +2,7 @@ shardwire_module(tools
   SOURCES argument_values.cpp bench_command.cpp checkpoint.cpp checkpoint_files.cpp
           child_process.cpp command_line.cpp console.cpp demo_command.cpp doctor_command.cpp
           get_command.cpp input_file.cpp list_command.cpp machine.cpp metrics_file.cpp model.cpp
-          output_file.cpp pattern.cpp plan_command.cpp progress_bar.cpp record.cpp
+          output_file.cpp packing.cpp pattern.cpp plan_command.cpp progress_bar.cpp record.cpp
           registry_command.cpp reshard.cpp run.cpp safetensors.cpp self_test.cpp serve_command.cpp
           signals.cpp slice_expression.cpp survey_records.cpp survey_tables.cpp
           synthetic_cluster.cpp synthetic_codec.cpp synthetic_volume.cpp bench/cases.cpp

@@ -78,6 +78,14 @@ Shape parse_shape(std::string_view text) {
   return *shape;
 }
 
+std::optional<DType> parse_packed_values(std::string_view text) {
+  const std::string name = lowercase(trim(text));
+  if (name == "f4" || name == "fp4") return DType::Float4E2M1FnX2;
+  if (name == "f6_e2m3" || name == "fp6_e2m3") return DType::Float6E2M3FnX4;
+  if (name == "f6_e3m2" || name == "fp6_e3m2") return DType::Float6E3M2FnX4;
+  return std::nullopt;
+}
+
 SourceMemory parse_memory(std::string_view text) {
   const std::string name = lowercase(trim(text));
   if (name == "volume") return SourceMemory::Volume;

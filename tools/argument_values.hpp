@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,8 @@ std::uint64_t parse_version(std::string_view text);
 Seconds parse_seconds(std::string_view text);
 /// As `to_shape` reads it.
 Shape parse_shape(std::string_view text);
+/// The dtype that packs the values named, such as "F4". None for any other name.
+std::optional<DType> parse_packed_values(std::string_view text);
 SourceMemory parse_memory(std::string_view text);
 std::string parse_transport(std::string_view text);
 std::vector<std::string> parse_transports(std::string_view text);

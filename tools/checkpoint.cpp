@@ -6,7 +6,6 @@
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
-#include "core/log.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
 #include "layout/copies.hpp"
@@ -44,39 +43,23 @@ Tensors open_file(const fs::path& path) {
   }
 }
 
-std::map<std::string, std::string> read_index(const fs::path& path) {
-  const InputFile file(path);
-  try {
-    if (file.size() > safetensors::kMaxHeaderBytes) {
-      invalid("{} is too large for an index", format_bytes(file.size()));
-    }
-    return safetensors::parse_index(file.read_text(0, file.size()));
-  } catch (const Error& error) {
-    throw in_context(path.string(), error);
-  }
-}
-
+/// As in transformers, the index only chooses the files. All their tensors count, and of a name
+/// that several hold, that of the last file.
 Tensors open_indexed(const fs::path& index) {
-  std::map<std::string, Tensors> unclaimed_by_file;
-  Tensors tensors;
-  for (const auto& [name, file] : read_index(index)) {
-    const fs::path relative = fs::path(file).lexically_normal();
-    if (relative.is_absolute() || *relative.begin() == "..") {
+  std::map<std::string, Tensors> files;
+  for (const auto& [name, file] : parse_text_file(index, safetensors::parse_index)) {
+    if (!stays_in_folder(file)) {
       invalid("{} puts '{}' in {}, which is outside its folder", index.string(), name, file);
     }
     // Beside the index itself, not its target: a Hugging Face snapshot is a folder of links.
-    const auto [opened, is_new] = unclaimed_by_file.try_emplace(relative);
-    if (is_new) opened->second = open_file(index.parent_path() / relative);
-    auto claimed = opened->second.extract(name);
-    if (!claimed) invalid("{} puts '{}' in {}, which does not hold it", index.string(), name, file);
-    tensors.insert(std::move(claimed));
+    const auto [opened, is_new] = files.try_emplace(file);
+    if (is_new) opened->second = open_file(index.parent_path() / fs::path(file).lexically_normal());
+    if (!opened->second.contains(name)) {
+      invalid("{} puts '{}' in {}, which does not hold it", index.string(), name, file);
+    }
   }
-  for (const auto& [file, unclaimed] : unclaimed_by_file) {
-    if (unclaimed.empty()) continue;
-    log(LogLevel::Warning,
-        fmt::format("the index leaves out {} of the tensors in {}, such as '{}'; they are skipped",
-                    unclaimed.size(), file, unclaimed.begin()->first));
-  }
+  Tensors tensors;
+  for (auto file = files.rbegin(); file != files.rend(); ++file) tensors.merge(file->second);
   return tensors;
 }
 

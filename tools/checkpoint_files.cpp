@@ -7,6 +7,8 @@
 
 #include "core/fail.hpp"
 #include "core/parsing.hpp"
+#include "tools/input_file.hpp"
+#include "tools/safetensors.hpp"
 
 namespace shardwire::tools {
 namespace {
@@ -21,6 +23,11 @@ constexpr std::size_t kNamesShown = 3;
 bool is_folder(const fs::path& path) {
   std::error_code reported_on_opening;
   return fs::is_directory(path, reported_on_opening);
+}
+
+bool is_file(const fs::path& path) {
+  std::error_code counts_as_absent;
+  return fs::is_regular_file(path, counts_as_absent);
 }
 
 /// Sorted, without hidden ones.
@@ -41,7 +48,7 @@ fs::path choose_snapshot(const fs::path& cached_model) {
   std::string revision;
   std::ifstream(cached_model / "refs" / "main") >> revision;
   if (std::ranges::binary_search(snapshots, revision)) return folder / revision;
-  if (snapshots.size() == 1) return folder / snapshots.front();
+  if (snapshots.size() == 1 && revision.empty()) return folder / snapshots.front();
   if (snapshots.empty()) invalid("{} is empty; download the model first", folder.string());
   invalid("{} has {}, and refs/main names none of them; name the snapshot to serve",
           folder.string(), join(snapshots, ", ", kNamesShown));
@@ -99,17 +106,46 @@ bool is_whole_set(const fs::path& folder, const FileNames& names) {
   invalid("{} has no safetensors file and no index{}", folder.string(), hint);
 }
 
-FileNames choose_files(const fs::path& folder) {
-  for (const std::string_view suffix : {kIndexSuffix, kFileSuffix}) {
-    FileNames names = names_in(folder, suffix);
-    if (names.empty()) continue;
-    const std::string usual = fmt::format("model{}", suffix);
-    if (std::ranges::binary_search(names, usual)) return {usual};
-    if ((suffix == kFileSuffix && is_whole_set(folder, names)) || names.size() == 1) return names;
-    invalid("{} has {} but no model{}; name the index or the file to serve", folder.string(),
-            join(names, ", ", kNamesShown), kIndexSuffix);
+/// The file or index that `from_pretrained` would load, if any.
+std::optional<std::string> choose_as_transformers(const fs::path& folder) {
+  if (const fs::path config = folder / "config.json"; is_file(config)) {
+    if (auto named = parse_text_file(config, safetensors::parse_config)) {
+      if (!stays_in_folder(*named)) {
+        invalid("{} names the weights {}, which are outside its folder", config.string(), *named);
+      }
+      return named;
+    }
   }
-  refuse_folder(folder);
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (is_file(folder / name)) return name;
+  }
+  // Any safetensors file beside these is an adapter, or is left from another save.
+  for (const char* name : {"pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+    if (!is_file(folder / name)) continue;
+    invalid(
+        "{} has no model.safetensors and no model.safetensors.index.json, so its model is {}; "
+        "convert {} to safetensors, or name the file to serve",
+        folder.string(), name, name);
+  }
+  return std::nullopt;
+}
+
+FileNames choose_files(const fs::path& folder) {
+  if (auto chosen = choose_as_transformers(folder)) return {std::move(*chosen)};
+
+  FileNames names = names_in(folder, kIndexSuffix);
+  if (names.size() == 1) {
+    // Of x.safetensors and x.safetensors.index.json, either may be left from an earlier save.
+    const fs::path single = fs::path(names.front()).stem().stem();
+    if (!is_file(folder / single)) return names;
+    names.push_back(single);
+  } else if (names.empty()) {
+    names = names_in(folder, kFileSuffix);
+    if (names.empty()) refuse_folder(folder);
+    if (is_whole_set(folder, names) || names.size() == 1) return names;
+  }
+  invalid("{} has {} but no model{}; name the index or the file to serve", folder.string(),
+          join(names, ", ", kNamesShown), kIndexSuffix);
 }
 
 }  // namespace
@@ -123,6 +159,11 @@ std::vector<fs::path> find_checkpoint_files(const fs::path& path) {
   files.reserve(names.size());
   for (const std::string& name : names) files.push_back(folder / name);
   return files;
+}
+
+bool stays_in_folder(const fs::path& name) {
+  const fs::path normal = name.lexically_normal();
+  return normal.is_relative() && *normal.begin() != "..";
 }
 
 }  // namespace shardwire::tools

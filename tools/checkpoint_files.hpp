@@ -6,7 +6,11 @@
 namespace shardwire::tools {
 
 /// What `path` stands for: one index, or the safetensors files that make up a model. It may be such
-/// a file, a folder of them, or a model's folder in a Hugging Face cache. Refuses to guess.
+/// a file, a folder of them, or a model's folder in a Hugging Face cache. Where transformers'
+/// `from_pretrained` would choose, so does this. Otherwise it refuses to guess.
 std::vector<std::filesystem::path> find_checkpoint_files(const std::filesystem::path& path);
+
+/// Whether a file name from an index or a config lies under the folder that it is relative to.
+bool stays_in_folder(const std::filesystem::path& name);
 
 }  // namespace shardwire::tools

@@ -12,6 +12,7 @@
 #include "tools/bench/cases.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
+#include "tools/packing.hpp"
 #include "tools/synthetic_volume.hpp"
 
 namespace shardwire::tools {
@@ -69,7 +70,15 @@ void add_metrics(CLI::App& app, MetricsFileOptions& metrics) {
 CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
   CLI::Option* shape =
       add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768");
-  add(app, "--dtype", "TYPE", reshard.dtype, parse_dtype, "Of each tensor (default bf16)")
+  // CLI11 runs these in the order in which they were added, so the shape has been read by now.
+  const auto parse_type = [&reshard](std::string_view text) {
+    const std::optional<DType> packed = parse_packed_values(text);
+    if (!packed) return parse_dtype(text);
+    reshard.cuts_values = true;
+    if (!reshard.shape.empty()) reshard.shape = shape_in_elements(reshard.shape, *packed);
+    return *packed;
+  };
+  add(app, "--dtype", "TYPE", reshard.dtype, parse_type, "Of each tensor (default bf16)")
       ->needs(shape);
   shape->needs(add(app, "--from", "LAYOUT", reshard.from, layout::MeshLayout::parse,
                    "How the volumes hold them")
@@ -99,8 +108,7 @@ void describe(CLI::App& app, ServeCommand& command) {
   add(app, "--name", "NAME", command.name, parse_text, "Tensors become NAME/KEY")->required();
   add_registry(app, command.registry);
   add(app, "--layout", "LAYOUT", command.layout, layout::MeshLayout::parse,
-      "How the volumes divide each tensor")
-      ->required();
+      "How the volumes divide each tensor (default: this one holds all)");
   add_rank(app, command.rank, "--layout");
   add_transport(app, command.transport);
   add(app, "--listen", "HOST:PORT", command.listen, parse_address,
@@ -214,6 +222,12 @@ void check_reshard(const Reshard& reshard) {
   check_dims("--from", reshard.from, reshard.shape);
   check_dims("--to", reshard.to, reshard.shape);
   check_rank(reshard.rank, reshard.to);
+  if (!reshard.cuts_values) return;
+  for (const layout::MeshLayout* mesh : {&reshard.from, &reshard.to}) {
+    for (std::int64_t rank = 0; rank < mesh->world_size(); ++rank) {
+      check_cuts(*mesh, rank, reshard.shape, reshard.dtype);
+    }
+  }
 }
 
 /// What no single option can check.

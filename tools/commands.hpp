@@ -33,7 +33,7 @@ struct ServeCommand {
   std::filesystem::path checkpoint;
   std::string name;
   std::string registry;
-  layout::MeshLayout layout;
+  layout::MeshLayout layout{.mesh = {1}, .placements = {Placement{}}};
   std::int64_t rank = 0;
   TransportOptions transport;
   std::string listen;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/printable.hpp"
@@ -7,8 +8,10 @@
 #include "shardwire/client.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
+#include "tools/machine.hpp"
 #include "tools/model.hpp"
 #include "tools/output_file.hpp"
+#include "tools/packing.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/record.hpp"
 #include "tools/retry.hpp"
@@ -55,20 +58,28 @@ struct Download {
   std::int64_t whole_bytes = 0;
 };
 
+SliceExpression::Resolved resolve_in_elements(const SliceExpression& slice, const KeyInfo& info) {
+  if (info.shape.empty()) return slice.resolve(info.shape);
+  const auto [box, result_shape] = slice.resolve(shape_in_values(info.shape, info.dtype));
+  return {box_in_elements(box, info.dtype), shape_in_elements(result_shape, info.dtype)};
+}
+
 Download choose_slices(const GetCommand& command, Matches matches) {
-  // Wider types first, which keeps every tensor in the file aligned.
-  std::ranges::stable_sort(matches.keys, std::greater{},
-                           [](const KeyInfo& info) { return element_size(info.dtype); });
+  // Types of wider alignment first, which keeps every tensor in the file aligned.
+  std::ranges::stable_sort(matches.keys, std::greater{}, [](const KeyInfo& info) {
+    return std::countr_zero(element_size(info.dtype));
+  });
   Download download;
   for (const KeyInfo& info : matches.keys) {
     Part& part = download.parts.emplace_back();
     std::optional<Shape> shape_in_file;
     try {
       if (command.slice) {
-        auto [box, result_shape] = command.slice->resolve(info.shape);
+        auto [box, result_shape] = resolve_in_elements(*command.slice, info);
         part.slice = std::move(box);
         shape_in_file = std::move(result_shape);
       } else if (command.layout) {
+        check_cuts(*command.layout, command.rank, info.shape, info.dtype);
         part.slice = command.layout->slice(command.rank, info.shape.size());
       }
       part.tensor.shape = local_shape(part.slice, info.shape);
@@ -138,6 +149,8 @@ void execute(const GetCommand& command) {
   Download download = choose_slices(command, std::move(matches));
   const std::string header = safetensors::make_header(download.file_tensors);
 
+  check_memory_fits(total_bytes(download.parts),
+                    "without a finer --layout or --slice, the tensors");
   allocate_parts(download.parts);
   const Report report = read(*client, download.parts, command.verify, deadline);
   write(file, header, download.parts);

@@ -6,7 +6,9 @@
 #include <span>
 #include <string>
 
+#include "core/fail.hpp"
 #include "core/file_descriptor.hpp"
+#include "core/text.hpp"
 
 namespace shardwire::tools {
 
@@ -25,5 +27,18 @@ class InputFile {
   FileDescriptor file_;
   std::int64_t size_ = 0;
 };
+
+/// What `parse` makes of a whole file, such as an index. Errors name the file.
+template <class Parser>
+auto parse_text_file(const std::filesystem::path& path, const Parser& parse) {
+  constexpr std::int64_t kLargest = 100'000'000;
+  const InputFile file(path);
+  try {
+    if (file.size() > kLargest) invalid("{} of text are too many", format_bytes(file.size()));
+    return parse(file.read_text(0, file.size()));
+  } catch (const Error& error) {
+    throw in_context(path.string(), error);
+  }
+}
 
 }  // namespace shardwire::tools

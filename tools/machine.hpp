@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-// This machine's memory and caches, which size a benchmark.
+// This machine's memory and caches, which size a benchmark and limit what a command holds.
 namespace shardwire::tools {
 
 std::int64_t installed_memory();

@@ -20,6 +20,8 @@ struct Reshard {
   layout::MeshLayout to;
   std::int64_t rank = 0;
   Method method = Method::Auto;
+  /// The dtype was named as F4 or F6, so the layouts divide values. `shape` still counts elements.
+  bool cuts_values = false;
 };
 
 std::int64_t whole_bytes(const Reshard& reshard);

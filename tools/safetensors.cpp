@@ -11,6 +11,7 @@
 #include "core/printable.hpp"
 #include "core/tensor.hpp"
 #include "core/text.hpp"
+#include "tools/packing.hpp"
 #include "tools/record.hpp"
 
 namespace shardwire::tools::safetensors {
@@ -20,7 +21,7 @@ namespace json = boost::json;
 
 constexpr std::string_view kMetadata = "__metadata__";
 
-constexpr std::array<std::pair<std::string_view, DType>, 16> kDTypes = {{
+constexpr std::array<std::pair<std::string_view, DType>, 22> kDTypes = {{
     {"BOOL", DType::Bool},
     {"U8", DType::UInt8},
     {"I8", DType::Int8},
@@ -37,6 +38,12 @@ constexpr std::array<std::pair<std::string_view, DType>, 16> kDTypes = {{
     {"C64", DType::Complex64},
     {"F8_E4M3", DType::Float8E4M3},
     {"F8_E5M2", DType::Float8E5M2},
+    {"F8_E4M3FNUZ", DType::Float8E4M3Fnuz},
+    {"F8_E5M2FNUZ", DType::Float8E5M2Fnuz},
+    {"F8_E8M0", DType::Float8E8M0Fnu},
+    {"F4", DType::Float4E2M1FnX2},
+    {"F6_E2M3", DType::Float6E2M3FnX4},
+    {"F6_E3M2", DType::Float6E3M2FnX4},
 }};
 
 json::object parse_object(std::string_view text, std::string_view what) {
@@ -54,6 +61,16 @@ json::object parse_object(std::string_view text, std::string_view what) {
   json::value value = parser.release();
   if (!value.is_object()) invalid("the {} is not a JSON object", what);
   return std::move(value.get_object());
+}
+
+/// A file that an editor may have saved.
+json::object parse_file(std::string_view text, std::string_view what) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
+    invalid("the {} is in UTF-16 or is not text; save it as UTF-8", what);
+  }
+  return parse_object(text, what);
 }
 
 const json::value& field(const json::value& entry, std::string_view name) {
@@ -89,8 +106,10 @@ std::string_view dtype_name(const TensorSpec& tensor) {
   for (const auto& [name, dtype] : kDTypes) {
     if (dtype == tensor.dtype) return name;
   }
-  fail(ErrorCode::Unsupported, "'{}' is {}, which a safetensors file cannot hold", tensor.name,
-       to_string(tensor.dtype));
+  fail(
+      ErrorCode::Unsupported,
+      "'{}' is {}, which a safetensors file cannot hold; publish it as integers, or get other keys",
+      tensor.name, to_string(tensor.dtype));
 }
 
 std::int64_t size_of(const TensorSpec& tensor) {
@@ -98,11 +117,13 @@ std::int64_t size_of(const TensorSpec& tensor) {
 }
 
 Entry parse_entry(std::string_view name, const json::value& value) {
-  TensorSpec tensor{std::string(name), dtype_field(value), sizes_field(value, "shape")};
+  const DType dtype = dtype_field(value);
+  const Shape shape = sizes_field(value, "shape");
+  TensorSpec tensor{std::string(name), dtype, shape_in_elements(shape, dtype)};
   const Shape offsets = sizes_field(value, "data_offsets");
   if (offsets.size() != 2 || offsets[1] - offsets[0] != size_of(tensor)) {
-    invalid("{} {} takes {} bytes, but its data_offsets are {}", to_string(tensor.dtype),
-            format_shape(tensor.shape), size_of(tensor), format_shape(offsets));
+    invalid("{} {} takes {} bytes, but its data_offsets are {}", to_string(dtype),
+            format_shape(shape), size_of(tensor), format_shape(offsets));
   }
   return {std::move(tensor), offsets[0]};
 }
@@ -173,7 +194,7 @@ std::string make_header(const Model& tensors) {
     const std::int64_t begin = std::exchange(end, checked_add(end, size_of(tensor)));
     header.add(tensor.name, Record()
                                 .add("dtype", dtype_name(tensor))
-                                .add("shape", tensor.shape)
+                                .add("shape", shape_in_values(tensor.shape, tensor.dtype))
                                 .add("data_offsets", Shape{begin, end}));
   }
   // Spaces align the data, for readers that map the file.
@@ -188,12 +209,7 @@ std::string make_header(const Model& tensors) {
 }
 
 std::map<std::string, std::string> parse_index(std::string_view json) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (json.starts_with(kByteOrderMark)) json.remove_prefix(kByteOrderMark.size());
-  if (json.substr(0, 4).find('\0') != std::string_view::npos) {
-    invalid("the index is in UTF-16 or is not text; save it as UTF-8");
-  }
-  const json::object index = parse_object(json, "index");
+  const json::object index = parse_file(json, "index");
   const json::value* weight_map = index.if_contains("weight_map");
   if (weight_map == nullptr || !weight_map->is_object()) {
     invalid("the index has no \"weight_map\" object");
@@ -209,6 +225,23 @@ std::map<std::string, std::string> parse_index(std::string_view json) {
     files.emplace(name, std::string_view(*file));
   }
   return files;
+}
+
+std::optional<std::string> parse_config(std::string_view json) {
+  constexpr std::string_view kField = "transformers_weights";
+  // Python writes Infinity and NaN, which are not JSON, so a config is parsed only if it matters.
+  std::string letters(json);
+  std::erase(letters, '\0');
+  if (letters.find(kField) == std::string::npos) return std::nullopt;
+
+  const json::object config = parse_file(json, "config");
+  const json::value* value = config.if_contains(kField);
+  if (value == nullptr || value->is_null()) return std::nullopt;
+  const json::string* file = value->if_string();
+  if (file == nullptr || file->empty() || file->find('\0') != json::string::npos) {
+    invalid("its \"{}\" is not a file name", kField);
+  }
+  return std::string(*file);
 }
 
 }  // namespace shardwire::tools::safetensors

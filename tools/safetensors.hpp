@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,7 +18,7 @@ inline constexpr std::int64_t kLengthBytes = 8;
 inline constexpr std::int64_t kMaxHeaderBytes = 100'000'000;
 
 struct Entry {
-  TensorSpec tensor;
+  TensorSpec tensor;        ///< Its shape counts elements, where the header counts packed values.
   std::int64_t offset = 0;  ///< From the end of the header.
 };
 
@@ -33,5 +34,8 @@ std::string make_header(const Model& tensors);
 
 /// The file of each tensor, from the index of a checkpoint that has several.
 std::map<std::string, std::string> parse_index(std::string_view json);
+
+/// The file or index that a model's config.json names as its weights, if it names one.
+std::optional<std::string> parse_config(std::string_view json);
 
 }  // namespace shardwire::tools::safetensors

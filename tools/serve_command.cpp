@@ -1,9 +1,12 @@
+#include "core/fail.hpp"
 #include "core/printable.hpp"
 #include "core/text.hpp"
 #include "shardwire/volume.hpp"
 #include "tools/checkpoint.hpp"
 #include "tools/commands.hpp"
 #include "tools/console.hpp"
+#include "tools/machine.hpp"
+#include "tools/packing.hpp"
 #include "tools/progress_bar.hpp"
 #include "tools/record.hpp"
 #include "tools/retry.hpp"
@@ -11,6 +14,19 @@
 
 namespace shardwire::tools {
 namespace {
+
+std::vector<Part> choose_shards(const ServeCommand& command, const Model& model) {
+  for (const TensorSpec& tensor : model) {
+    try {
+      check_cuts(command.layout, command.rank, tensor.shape, tensor.dtype);
+    } catch (const Error& error) {
+      throw in_context(fmt::format("tensor '{}'", tensor.name), error);
+    }
+  }
+  std::vector<Part> parts = shard_model(model, command.layout, command.rank);
+  check_memory_fits(total_bytes(parts), "without a --layout of more ranks, the shards");
+  return parts;
+}
 
 void load(const Checkpoint& checkpoint, const std::vector<Part>& parts) {
   ProgressBar progress("loading");
@@ -48,7 +64,7 @@ void announce(const ServeCommand& command, const std::string& address, const Mod
 void execute(const ServeCommand& command) {
   std::optional<Checkpoint> checkpoint(command.checkpoint);
   const Model model = checkpoint->model();
-  std::vector<Part> parts = shard_model(model, command.layout, command.rank);
+  std::vector<Part> parts = choose_shards(command, model);
 
   Volume volume = retry_until_present(command.timeout, [&] {
     return Volume(command.registry, {.transport = command.transport, .listen = command.listen});

@@ -119,7 +119,7 @@ typedef struct shardwire_part {
   size_t struct_size;
   const char* key;
   void* data;
-  const char* dtype; /* PyTorch's name, such as "bfloat16". */
+  const char* dtype; /* PyTorch's name, such as "bfloat16". dtype.hpp lists the types. */
   size_t dims;
   const int64_t* shape;
   const int64_t* strides;      /* In elements. NULL means row-major. */

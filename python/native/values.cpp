@@ -102,8 +102,9 @@ void bind_memory(nb::module_& module) {
             return export_array(self, {self->tensor.num_bytes()}, {}, nb::dtype<std::uint8_t>());
           },
           nb::sig("def raw(self) -> typing.Any"))
-      .def("typed", [](const Memory& self, std::uint8_t code, std::uint8_t bits) {
-        return export_array(self, self->tensor.shape, self->tensor.strides, {code, bits, 1});
+      .def("typed", [](const Memory& self, std::uint8_t code, std::uint8_t bits,
+                       std::uint16_t lanes) {
+        return export_array(self, self->tensor.shape, self->tensor.strides, {code, bits, lanes});
       });
 }
 

@@ -5,37 +5,62 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from shardwire._cuda import HOST
-from shardwire._dtypes import DLPACK_TYPES
+from shardwire._dtypes import DLPACK_TYPES, element_size, numpy_record
 from shardwire._errors import InvalidArgument, Unsupported
 from shardwire._native import Memory
 
 Framework = Literal["torch", "numpy", "dlpack"]
 
+_NEED_ML_DTYPES = {
+    "bfloat16",
+    "complex32",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "int2",
+    "int4",
+    "uint2",
+    "uint4",
+}
+"""Listed, so that the dtype of a new array does not depend on what is installed."""
+
 
 def _as_torch(memory: Memory) -> Any:
     import torch
 
-    # By way of bytes, since not every release of torch imports every type from DLPack.
-    storage = torch.utils.dlpack.from_dlpack(memory.raw()).untyped_storage()
+    # By way of bytes, since torch neither imports every type from DLPack nor copies every type.
+    raw = torch.utils.dlpack.from_dlpack(memory.raw())
+    if memory.pinned and raw.is_cpu and torch.cuda.is_available():
+        raw = raw.pin_memory()
+    storage = raw.untyped_storage()
+    if not hasattr(torch, memory.dtype):
+        # Such as FP6, which torch's users hold as bytes along the last dim.
+        size = element_size(memory.dtype)
+        strides = [*(stride * size for stride in memory.strides), 1] if memory.strides else []
+        raw.set_(storage, 0, [*memory.shape, size], strides)
+        return raw.flatten(-2) if memory.shape else raw
     tensor = torch.empty(0, dtype=getattr(torch, memory.dtype), device=storage.device)
     tensor.set_(storage, 0, memory.shape, memory.strides)
-    if memory.pinned and tensor.is_cpu and torch.cuda.is_available():
-        tensor = tensor.pin_memory()
     return tensor.requires_grad_(memory.requires_grad)
 
 
 def _numpy_dtype(name: str) -> Any:
     import numpy
 
-    if hasattr(numpy, name):
-        return numpy.dtype(name)
+    if name not in _NEED_ML_DTYPES:
+        return numpy.dtype(name) if hasattr(numpy, name) else numpy_record(name)
     if importlib.util.find_spec("ml_dtypes") is not None:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
             return numpy.dtype(getattr(ml_dtypes, name))
     raise Unsupported(
-        f"NumPy has no {name}; use framework='torch', or install ml_dtypes for bfloat16 and FP8"
+        f"NumPy has no {name}; use framework='torch', or install an ml_dtypes that has it"
     )
 
 

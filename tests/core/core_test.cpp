@@ -44,6 +44,7 @@ TEST(DType, ReadsItsOwnNamesAndCommonOthers) {
 
 TEST(DType, SizesAndKindsMatchTheNames) {
   for (const DType dtype : kAllDTypes) {
+    if (dtype > DType::Float8E5M2) break;
     const std::string name(to_string(dtype));
     const std::size_t digit = name.find_first_of("123456789");
     const std::size_t bits = digit == std::string::npos ? 8 : std::stoul(name.substr(digit));
@@ -52,8 +53,28 @@ TEST(DType, SizesAndKindsMatchTheNames) {
   }
 }
 
+TEST(DType, TypesThatOnlyMoveTakeWholeBytesAndAreNeverCast) {
+  const std::map<DType, std::pair<std::size_t, std::int64_t>> bytes_and_values = {
+      {DType::BComplex32, {4, 1}},
+      {DType::Bits16, {2, 1}},
+      {DType::Float4E2M1FnX2, {1, 2}},
+      {DType::Float6E2M3FnX4, {3, 4}},
+      {DType::Float6E3M2FnX4, {3, 4}}};
+  for (const DType dtype : kAllDTypes) {
+    if (dtype <= DType::Float8E5M2) continue;
+    const auto listed = bytes_and_values.find(dtype);
+    const bool plain = listed == bytes_and_values.end();
+    EXPECT_EQ(element_size(dtype), plain ? 1 : listed->second.first) << to_string(dtype);
+    EXPECT_EQ(values_per_element(dtype), plain ? 1 : listed->second.second) << to_string(dtype);
+    EXPECT_FALSE(is_floating(dtype)) << to_string(dtype);
+  }
+}
+
 TEST(DType, RefusesUnknownOnes) {
-  EXPECT_TRUE(fails_with(kInvalid, {"'int4'", "bf16"}, [] { parse_dtype("int4"); }));
+  EXPECT_TRUE(fails_with(kInvalid, {"'qint8'", "bf16"}, [] { parse_dtype("qint8"); }));
+  for (const char* numpys : {"f4", "i4", "u4", "i2", "u1"}) {
+    EXPECT_TRUE(fails_with(kInvalid, {numpys}, [&] { parse_dtype(numpys); }));
+  }
   EXPECT_TRUE(fails_with(kInvalid, {"''"}, [] { parse_dtype(""); }));
   EXPECT_TRUE(
       fails_with(ErrorCode::Unsupported, {"200"}, [] { element_size(static_cast<DType>(200)); }));

@@ -342,7 +342,7 @@ TEST_F(Properties, EveryCombinationSurvivesTheWire) {
       }
     }
   }
-  EXPECT_EQ(combinations, 18 * 3 * 8);
+  EXPECT_EQ(combinations, 48 * 3 * 8);
 }
 
 TEST_F(Properties, SparseLayoutsAreRefusedByName) {

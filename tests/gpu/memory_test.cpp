@@ -268,6 +268,26 @@ TEST_F(GpuMemory, AShareSnapshotsAndCastsOnTheGpu) {
   }
 }
 
+TEST_F(GpuMemory, ElementsOfThreeBytesAreTurnedAndCut) {
+  constexpr DType kPacked = DType::Float6E2M3FnX4;
+  TensorView host = allocate_tensor({45, 67}, kPacked);
+  auto* bytes = static_cast<std::uint8_t*>(host.data);
+  for (std::int64_t i = 0; i < host.num_bytes(); ++i) bytes[i] = (i * 37) + (i / 256);
+  TensorView turned = allocate_tensor(host.shape, kPacked, kGpu);
+  gpu::copy_bytes(kGpu, turned.data, bytes, host.num_bytes());
+  turned.strides = host.strides = {1, 45};
+  host.data = bytes + (3 * (2 + (5 * 45)));
+  host.shape = {41, 59};
+  for (const bool copy : {false, true}) {
+    volume.put("w", turned, {.copy = copy});
+    for (const Device device : {kGpu, Device{}}) {
+      const Part out{"w", allocate_tensor(host.shape, kPacked, device), Slice{{2, 5}, host.shape}};
+      client.get(out, {.verify = true});
+      EXPECT_TRUE(bytes_of(out.tensor) == bytes_of(host)) << copy << device.is_gpu();
+    }
+  }
+}
+
 TEST_F(GpuMemory, ThousandsOfViewsMakeFewRegionsAndOneLaunch) {
   constexpr std::int64_t kViews = 2000;
   const Part source = gpu_source("all", {kViews, 8, 8});

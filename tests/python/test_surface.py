@@ -149,7 +149,8 @@ def test_error_codes_agree_in_all_three_languages():
 
 def test_dtypes_and_methods_agree_with_cpp():
     """C names both by strings, which tests/capi compares with C++."""
-    dtypes = [name.lower().replace("8e", "8_e") for name in cpp_enum("dtype.hpp", "DType")]
+    names = cpp_enum("dtype.hpp", "DType")
+    dtypes = [re.sub(r"(?<=Float\d)E|X", r"_\g<0>", name).lower() for name in names]
     assert sorted(map(_dtypes.dtype_name, dtypes)) == sorted(_dtypes.DLPACK_TYPES)
     methods = tuple(name.lower() for name in cpp_enum("options.hpp", "Method"))
     assert typing.get_args(_arguments.Method) == methods

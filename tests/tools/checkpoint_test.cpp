@@ -76,7 +76,7 @@ TEST(Checkpoint, FollowsAnIndexThroughTheLinksOfAHuggingFaceCache) {
       "\xef\xbb\xbf{\r\n\t\"weight_map\" : {\"b\": \"./two.safetensors\",\r\n"
       "\"\\u0061\": \"one.safetensors\"}, \"metadata\": {\"total_size\": 6.2e1}}\r\n");
 
-  const Contents expected = {{"a", first.bytes}, {"b", second.bytes}};
+  const Contents expected = {{"a", first.bytes}, {"b", second.bytes}, {"unlisted", first.bytes}};
   EXPECT_EQ(load(tools::Checkpoint(folder / "snapshot")), expected);
   EXPECT_EQ(load(tools::Checkpoint(folder / "snapshot/model.safetensors.index.json")), expected);
   fs::remove(folder / "blobs/2");
@@ -115,7 +115,40 @@ TEST(Checkpoint, DoesNotGuessWhichFileIsTheModel) {
   for (const char* name : {"a.safetensors", "b.safetensors"}) {
     write_file(folder / name, encode_safetensors(awkward_model()));
   }
+  EXPECT_TRUE(refused(folder.path(), "convert pytorch_model.bin"));
+  fs::remove(folder / "pytorch_model.bin");
   EXPECT_TRUE(refused(folder.path(), "no model.safetensors.index.json"));
+  write_file(folder / "a.safetensors.index.json", R"({"weight_map": {"d.step": "b.safetensors"}})");
+  EXPECT_TRUE(refused(folder.path(), "a.safetensors.index.json, a.safetensors but"));
+  fs::remove(folder / "a.safetensors");
+  EXPECT_EQ(tools::Checkpoint(folder.path()).model().size(), 6);
+}
+
+TEST(Checkpoint, TakesTheWeightsThatTheConfigNames) {
+  const ScratchFolder folder;
+  write_file(folder / "model.safetensors", encode_safetensors({{"w", {"U8", {1}, "m"}}}));
+  write_file(folder / "in/named.safetensors", encode_safetensors({{"w", {"U8", {1}, "n"}}}));
+  const Contents chosen = {
+      {"\xef\xbb\xbf{\"transformers_weights\": \"in/named.safetensors\"}\r\n", "n"},
+      {R"({"transformers_weights": null})", "m"},
+      {R"({"text_config": {"transformers_weights": "in/named.safetensors"}})", "m"},
+      {R"({"time_step_limit": [0.0, Infinity]})", "m"}};
+  for (const auto& [config, bytes] : chosen) {
+    write_file(folder / "config.json", config);
+    EXPECT_EQ(load(tools::Checkpoint(folder.path())).at("w"), bytes) << config;
+  }
+
+  std::string wide;
+  for (const char letter : chosen.rbegin()->first.substr(3)) wide += {letter, '\0'};
+  const Contents refusals = {
+      {R"({"transformers_weights": "../model.safetensors"})", "outside its folder"},
+      {R"({"transformers_weights": 1})", "config.json: its \"transformers_weights\" is not"},
+      {R"({"transformers_weights": "in/named.safetensors")", "not valid JSON"},
+      {wide, "UTF-16"}};
+  for (const auto& [config, words] : refusals) {
+    write_file(folder / "config.json", config);
+    EXPECT_TRUE(refused(folder.path(), words)) << config;
+  }
 }
 
 TEST(Checkpoint, TakesNumberedFilesWithNoIndexOnlyAsAWholeSet) {
@@ -152,6 +185,9 @@ TEST(Checkpoint, FindsTheSnapshotInAModelsCacheFolder) {
   };
   download("1");
   EXPECT_EQ(load(tools::Checkpoint(folder.path())).at("w"), "1");
+  write_file(folder / "refs/main", "2\n");
+  EXPECT_TRUE(refused(folder.path(), "1, and refs/main names none"));
+  fs::remove(folder / "refs/main");
   download("2");
   EXPECT_TRUE(refused(folder.path(), "1, 2, and refs/main names none"));
   write_file(folder / "refs/main", "2\n");
@@ -211,14 +247,18 @@ TEST(Checkpoint, NamesWhatItCannotRead) {
     write_file(folder / "file", contents);
     EXPECT_TRUE(refused(folder / "file", words));
   }
-  write_file(folder / "file", encode_safetensors({{"w", {"F4", {2}, "x"}}}));
-  EXPECT_TRUE(refused(folder / "file", "dtype F4", ErrorCode::Unsupported));
+  write_file(folder / "file", encode_safetensors({{"w", {"F2", {4}, "x"}}}));
+  EXPECT_TRUE(refused(folder / "file", "dtype F2", ErrorCode::Unsupported));
+  write_file(folder / "file", encode_safetensors({{"w", {"F4", {2, 3}, "xyz"}}}));
+  EXPECT_TRUE(
+      refused(folder / "file", "'w': the rows of the shape [2, 3] end inside a packed byte"));
 }
 
 TEST(SafetensorsHeader, KeepsEveryDTypeThatTheFormatHas) {
   for (const DType dtype : kAllDTypes) {
     const tools::Model model = {{"w", dtype, {3}}};
-    if (dtype == DType::Complex32 || dtype == DType::Complex128) {
+    if (dtype == DType::Complex32 || dtype == DType::Complex128 || dtype == DType::Float8E5M3Fnu ||
+        dtype == DType::BComplex32 || dtype >= DType::Bits1x8) {
       EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"'w'", to_string(dtype)},
                              [&] { tools::safetensors::make_header(model); }));
       continue;

@@ -91,6 +91,85 @@ TEST_F(ServeAndGet, ReadsAModelAKeyOrASlice) {
   EXPECT_TRUE(read_safetensors(result) == (FileTensors{{"e.empty", model["e.empty"]}}));
 }
 
+TEST_F(ServeAndGet, OneProcessNeedsNoLayout) {
+  const Arguments alone = {"serve", input.path(), "--name", "m", "--registry", address};
+  EXPECT_TRUE(exits_with(2, {"--rank", "1:R"}, run_command(alone + Arguments{"--rank", "1"})));
+  volumes.emplace_back(alone).ready_address();
+  EXPECT_EQ(run_command(get("m")).record().at("tensors"), "6");
+  EXPECT_TRUE(read_safetensors(result) == model);
+}
+
+/// Of 5 rows of 24 values.
+FileTensors packed_model() {
+  FileTensors model = {{"f4", random_tensor("F4", 1, {5, 12})},
+                       {"f6", random_tensor("F6_E2M3", 1, {5, 18})},
+                       {"f6b", random_tensor("F6_E3M2", 1, {5, 18})},
+                       {"half", random_tensor("F16", 2, {5, 24})}};
+  for (auto& [name, tensor] : model) tensor.shape = {5, 24};
+  return model;
+}
+
+/// Values [start, stop) of each row.
+FileTensors packed_columns(FileTensors tensors, std::int64_t start, std::int64_t stop) {
+  for (auto& [name, tensor] : tensors) {
+    const std::int64_t row_bytes = std::ssize(tensor.bytes) / 5;
+    tensor.shape = {5, row_bytes};
+    tensor = narrow(tensor, 1, start * row_bytes / 24, stop * row_bytes / 24);
+    tensor.shape = {5, stop - start};
+  }
+  return tensors;
+}
+
+TEST_F(ServeAndGet, LayoutsAndSlicesCountPackedValues) {
+  model = packed_model();
+  write_file(checkpoint, encode_safetensors(model));
+  for (int rank = 0; rank < 4; ++rank) serve("2x2:S(0),S(1)", rank);
+  for (int rank = 0; rank < 3; ++rank) {
+    const Arguments third = {"--layout", "3:S(1)", "--rank", std::to_string(rank), "--verify"};
+    EXPECT_EQ(run_command(get("org/model", third)).record().at("useful_bytes"), "160");
+    EXPECT_TRUE(read_safetensors(result) == packed_columns(model, 8 * rank, 8 * (rank + 1)));
+  }
+  EXPECT_EQ(run_command(get("org/model", {"--slice", "..., 4:-8"})).status, 0);
+  EXPECT_TRUE(read_safetensors(result) == packed_columns(model, 4, 16));
+  EXPECT_THAT(read_file(result), HasSubstr(R"("F16","shape":[5,12],"data_offsets":[0,120])"));
+  EXPECT_EQ(run_command(get("org/model/f6", {"--slice", "-1"})).status, 0);
+  EXPECT_TRUE(read_safetensors(result).at("f6") ==
+              (FileTensor{"F6_E2M3", {24}, model["f6"].bytes.substr(4 * 18)}));
+}
+
+TEST_F(ServeAndGet, ACutThroughAPackedByteIsRefused) {
+  write_file(checkpoint, encode_safetensors(packed_model()));
+  for (const char* rank : {"0", "3"}) {
+    EXPECT_TRUE(exits_with(1, {"'f6'", "4:S(1)", "packed byte", "multiple of 4"},
+                           run_command({"serve", checkpoint, "--name", "m", "--registry", address,
+                                        "--layout", "4:S(1)", "--rank", rank})));
+  }
+  serve("1:R", 0);
+  for (const Arguments& cut :
+       {Arguments{"--slice", ":, 1:3"}, Arguments{"--slice", ":, :3"}, Arguments{"--slice", ":, 2"},
+        Arguments{"--layout", "8:S(1)"}, Arguments{"--layout", "4:SS(1,2)"}}) {
+    EXPECT_TRUE(exits_with(1, {"org/model/f4", "packed byte", "multiple"},
+                           run_command(get("org/model/f4", cut))))
+        << cut.back();
+  }
+  EXPECT_THAT(output.names(), IsEmpty());
+}
+
+TEST_F(ServeAndGet, WhatOutgrowsTheMachinesMemoryIsRefused) {
+  constexpr std::int64_t kHuge = 8192 * kGiB;
+  const std::string header = with_length(
+      fmt::format(R"({{"w":{{"dtype":"U8","shape":[{0}],"data_offsets":[0,{0}]}}}})", kHuge));
+  write_file(checkpoint, header);
+  fs::resize_file(checkpoint, header.size() + kHuge);
+  EXPECT_TRUE(exits_with(1, {"--layout", "this machine has"},
+                         run_command({"serve", checkpoint, "--name", "m", "--registry", address})));
+
+  char letter = 'x';
+  Volume volume(address);
+  volume.put("w", {.data = &letter, .shape = {kHuge}, .strides = {0}}, {.copy = false});
+  EXPECT_TRUE(exits_with(1, {"--slice", "this machine has"}, run_command(get("w"))));
+}
+
 TEST_F(ServeAndGet, ReadsKeysThatWerePut) {
   std::string letters = "abcdef";
   Volume volume(address);

@@ -49,6 +49,25 @@ std::vector<std::string> children_of(pid_t parent) {
   return children;
 }
 
+TEST(PackedTypes, AShapeCountsWhatTheDTypeNames) {
+  const auto run = [](const Arguments& first, const char* shape, const char* dtype) {
+    return run_command(first + Arguments{"--dtype", dtype, "--shape", shape, "--from", "2:S(0)",
+                                         "--to", "4:S(1)", "--json"});
+  };
+  const std::map<std::string, std::string> whole_bytes = {
+      {"F4", "128"},      {"float4_e2m1fn_x2", "256"}, {"fp6_e2m3", "192"},    {"F6_E3M2", "192"},
+      {"F8_E8M0", "256"}, {"float6_e2m3fn_x4", "768"}, {"torch.bits16", "512"}};
+  for (const Arguments& command : {Arguments{"plan"}, Arguments{"bench", "--iterations", "1"}}) {
+    for (const auto& [dtype, bytes] : whole_bytes) {
+      const Fields report = run(command, "8x32", dtype.c_str()).record();
+      EXPECT_EQ(report.at("whole_bytes"), bytes) << dtype;
+      EXPECT_EQ(4 * std::stoi(report.at("useful_bytes")), std::stoi(bytes)) << dtype;
+    }
+    EXPECT_TRUE(exits_with(2, {"4:S(1)", "packed byte"}, run(command, "8x12", "F4")));
+    EXPECT_TRUE(exits_with(2, {"[8, 6]", "multiple of 4"}, run(command, "8x6", "F6_E2M3")));
+  }
+}
+
 TEST(Usage, VersionAndHelp) {
   EXPECT_THAT(run_command({"--version"}).out, ContainsRegex("^shardwire [0-9]+\\.[0-9]+\\.[0-9]+"));
   const CommandResult help = run_command({"--help"});
