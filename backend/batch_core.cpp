@@ -97,16 +97,14 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
                      bool write, const PrepareOptions& options)
     : endpoint_(std::move(endpoint)), meter_(write ? endpoint_->writes : endpoint_->reads) {
   const auto start = Clock::now();
+  const Inside inside(gate_);
   const engine::Call call(endpoint_->gate, options.timeout);
   const endpoint::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
   const std::vector<Pairing> pairings = pair_up(entries, write);
   refuse_overlap(pairings, write);
   {
     // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
-    std::deque<OnClose> abandon;
-    for (const Pairing& pairing : pairings) {
-      abandon.emplace_back(pairing.local.closing, [&call] { call.stop_source().request_stop(); });
-    }
+    const engine::Gate::Pass until_a_region_closes(gate_, call.stop_source());
     in_own_words([&] {
       plan_ = (write ? plan_write : plan_read)(endpoint_->endpoint, peer, pairings, options.method,
                                                call.deadline());
@@ -130,7 +128,9 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
     }
     if (!write && local->constant()) invalid("cannot read into memory that is read-only");
     const Window window = local->window();
-    if (regions_.insert(local).second && window.memory) {
+    const bool added = regions_.insert(local).second;
+    if (added) gate_.follow(local->gate());
+    if (added && window.memory) {
       if (const Device user = gpu::user_of(window.memory->data()); user.is_gpu())
         gpus_.insert(user);
       if (local->device().is_gpu()) gpu_memories_.push_back(window.memory);
@@ -142,7 +142,7 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
   return pairings;
 }
 
-Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptions options) {
+Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions options) {
   const std::stop_source stop;
   const Deadline deadline(options.timeout, stop.get_token());
   {
@@ -152,7 +152,8 @@ Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptio
   auto report = std::make_shared<Report>();
   // The pass is taken only when the task begins, so that closing never waits for a free thread.
   auto task = make_process_bound<engine::Task>(
-      [batch = self.get(), options = std::move(options), stop, deadline, report] {
+      [batch = self, options = std::move(options), stop, deadline, report] {
+        const Inside inside(batch->gate_);
         std::optional<engine::Gate::Pass> pass;
         try {
           pass.emplace(batch->gate_, stop);
@@ -167,7 +168,7 @@ Handle<Report> BatchCore::post(const std::shared_ptr<BatchCore>& self, PostOptio
   if (instant || !core.posts.submit([task] { task->run(); })) {
     task->run();
   } else if (core.posts.is_backed_up()) {
-    owner = make_process_bound<QueuedPost>(self, core, task, deadline);
+    owner = make_process_bound<QueuedPost>(std::move(self), core, task, deadline);
   }
   return {std::move(owner), std::move(task), std::move(report)};
 }
@@ -203,11 +204,10 @@ Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline
 }
 
 void BatchCore::close() {
-  if (gate_.in_forked_child()) return;
-  gate_.close();
-  const std::lock_guard lock(closing_);
-  plan_.reset();
-  gpu_memories_.clear();
+  gate_.close([this] {
+    plan_.reset();
+    gpu_memories_.clear();
+  });
 }
 
 }  // namespace shardwire::backend

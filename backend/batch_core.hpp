@@ -3,7 +3,6 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <span>
 #include <vector>
@@ -25,8 +24,9 @@ class BatchCore : Immovable {
   BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries, bool write,
             const PrepareOptions& options);
 
-  static Handle<Report> post(const std::shared_ptr<BatchCore>& self, PostOptions options);
+  static Handle<Report> post(std::shared_ptr<BatchCore> self, PostOptions options);
   Report run(const PostOptions& options);
+  [[nodiscard]] engine::Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -44,7 +44,6 @@ class BatchCore : Immovable {
   Seconds plan_time_{};
   std::set<Device> gpus_;
 
-  std::mutex closing_;
   std::vector<std::shared_ptr<endpoint::Region>> gpu_memories_;
   std::unique_ptr<Plan> plan_;  ///< None once closed.
   std::deque<OnClose> followed_;

@@ -53,7 +53,7 @@ Device Region::device() const {
 }
 
 void Region::close() {
-  core_->close();
+  engine::close_for_user(core_, core_->gate());
 }
 
 RemoteRegion::RemoteRegion(std::shared_ptr<const backend::Descriptor> descriptor)
@@ -78,11 +78,12 @@ Handle<Report> Batch::post(PostOptions options) {
 }
 
 Report Batch::run(const PostOptions& options) {
-  return core_->run(options);
+  const auto core = core_;  // The log handler may destroy this Batch.
+  return core->run(options);
 }
 
 void Batch::close() {
-  core_->close();
+  engine::close_for_user(core_, core_->gate());
 }
 
 Endpoint::Endpoint(const EndpointOptions& options)
@@ -111,8 +112,9 @@ Batch Endpoint::prepare(const std::vector<RegionCopies>& copies, bool write,
   for (const RegionCopies& entry : copies) {
     entries.push_back({entry.local.core_, entry.remote.descriptor_, entry.copies});
   }
-  return Batch(core_->prepares.measure(
-      [&] { return make_process_bound<backend::BatchCore>(core_, entries, write, options); }));
+  const auto core = core_;
+  return Batch(core->prepares.measure(
+      [&] { return make_process_bound<backend::BatchCore>(core, entries, write, options); }));
 }
 
 Batch Endpoint::prepare_read(const std::vector<RegionCopies>& copies,
@@ -168,7 +170,7 @@ Metrics Endpoint::metrics(const Labels& labels) const {
 }
 
 void Endpoint::close() {
-  core_->close();
+  engine::close_for_user(core_, core_->gate);
 }
 
 }  // namespace shardwire

@@ -2,12 +2,12 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <stop_token>
 
 #include "backend/inbox.hpp"
 #include "endpoint/traffic_meter.hpp"
 #include "engine/call.hpp"
+#include "engine/task.hpp"
 
 namespace shardwire::backend {
 
@@ -25,14 +25,13 @@ class EndpointCore : Immovable {
 
   void close() {
     if (gate.in_forked_child()) return;
-    gate.close();
-    std::call_once(closed_, [this] {
+    gate.close([this] {
       closing.request_stop();
       inbox.close();
       endpoint.close();
     });
-    posts.close();
-    overdue_posts->close();
+    engine::close_task_pool(posts);
+    engine::close_task_pool(*overdue_posts);
   }
 
   engine::Gate gate{"endpoint"};
@@ -46,9 +45,6 @@ class EndpointCore : Immovable {
   ThreadPool posts{"shardwire-post", 64};
   /// Ends the posts whose time runs out in that queue. Their timers may outlive this endpoint.
   std::shared_ptr<ThreadPool> overdue_posts = std::make_shared<ThreadPool>("shardwire-post", 64);
-
- private:
-  std::once_flag closed_;
 };
 
 }  // namespace shardwire::backend

@@ -68,8 +68,7 @@ Window RegionCore::window() const {
 }
 
 void RegionCore::close() {
-  if (endpoint_->gate.in_forked_child()) return;
-  std::call_once(closed_, [this] {
+  gate_.close([this] {
     const InterruptScope uninterruptible([] { return false; });
     std::unique_lock lock(mutex_);
     auto window = std::exchange(window_, std::nullopt);

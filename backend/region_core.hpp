@@ -23,6 +23,7 @@ class RegionCore : Immovable {
   [[nodiscard]] bool constant() const { return constant_; }
   /// Refuses a closed region.
   [[nodiscard]] Window window() const;
+  [[nodiscard]] engine::Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -30,6 +31,7 @@ class RegionCore : Immovable {
                                                    bool writable) const;
 
   std::shared_ptr<EndpointCore> endpoint_;
+  engine::Gate gate_{"region", endpoint_->gate};
   std::shared_ptr<void> owner_;
   Device device_;
   bool constant_;
@@ -37,7 +39,6 @@ class RegionCore : Immovable {
   std::stop_source closing_;
   ReleaseSignal released_;
   endpoint::Block word_;
-  std::once_flag closed_;
   mutable std::mutex mutex_;
   std::optional<Window> window_;
   std::optional<OnClose> with_endpoint_;

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include <fmt/core.h>
@@ -17,8 +18,10 @@ namespace {
 
 struct Sink {
   std::mutex mutex;  ///< Held while the handler runs.
-  std::unique_ptr<LogHandler> handler;
+  std::shared_ptr<LogHandler> handler;
 };
+
+thread_local bool handling = false;
 
 Sink& sink() {
   // Never destroyed: threads of objects with static lifetime may log during exit.
@@ -39,16 +42,26 @@ bool asked_for_on_stderr(LogLevel level) {
 }  // namespace
 
 void set_log_handler(LogHandler handler) {
-  auto replacement = handler ? std::make_unique<LogHandler>(std::move(handler)) : nullptr;
-  const std::lock_guard lock(sink().mutex);
+  auto replacement = handler ? std::make_shared<LogHandler>(std::move(handler)) : nullptr;
+  std::unique_lock lock(sink().mutex, std::defer_lock);
+  if (!handling) lock.lock();
   sink().handler.swap(replacement);
 }
 
+bool in_log_handler() {
+  return handling;
+}
+
 void log(LogLevel level, std::string_view message) {
+  if (handling) return;  // The handler takes one message at a time.
   const std::lock_guard lock(sink().mutex);
   if (sink().handler) {
+    handling = true;
+    const std::unique_ptr<bool, void (*)(bool*)> until_handled(&handling,
+                                                               [](bool* flag) { *flag = false; });
+    const auto handler = sink().handler;  // It may replace itself.
     try {
-      (*sink().handler)(level, message);
+      (*handler)(level, message);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // Destructors log too, and there is nowhere else to tell of this.
     }

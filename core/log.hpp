@@ -10,6 +10,8 @@
 namespace shardwire {
 
 void log(LogLevel level, std::string_view message);
+/// Whether this thread is running the user's handler.
+bool in_log_handler();
 
 /// Logs each topic once, so that a fallback on every read does not flood the log.
 class OnceLog {

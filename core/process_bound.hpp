@@ -5,6 +5,9 @@
 #include <memory>
 #include <utility>
 
+#include "core/log.hpp"
+#include "core/reentry.hpp"
+
 namespace shardwire {
 
 /// The process that made an object. A forked child has the object's sockets but not its threads,
@@ -21,7 +24,12 @@ class HomeProcess {
 template <class Object, class... Args>
 std::shared_ptr<Object> make_process_bound(Args&&... args) {
   return {new Object(std::forward<Args>(args)...), [home = HomeProcess()](Object* object) {
-            if (home.is_current()) delete object;
+            if (!home.is_current()) return;
+            if (in_log_handler()) {
+              run_in_background([object] { delete object; });
+            } else {
+              delete object;
+            }
           }};
 }
 

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <thread>
+#include <vector>
 
 #include "core/immovable.hpp"
 
@@ -18,11 +20,15 @@ class ThreadPool : Immovable {
   bool submit(std::function<void()>&& work);
   /// Whether some work has to wait until other work ends.
   [[nodiscard]] bool is_backed_up() const;
-  /// Ends the threads once they have run what is queued.
+  /// Ends the threads once they have run what is queued, and waits for that.
   void close();
+  /// The same, without the wait.
+  void release();
 
  private:
   struct Queue;
+
+  std::vector<std::thread> take_threads();
 
   const char* name_;
   std::size_t max_threads_;

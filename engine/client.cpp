@@ -30,10 +30,12 @@ template <class Pick>
 auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
                  ReadOptions options, Pick pick) {
   const auto call = std::make_shared<Call>(core->gate, options.timeout);
+  call->suspend();
   return engine::ClientCore::start(
       core->fetches, core, call,
-      [client = core.get(), requests = std::move(requests), options = std::move(options),
-       pick](const Deadline& deadline) {
+      [client = core.get(), requests = std::move(requests), options = std::move(options), pick,
+       call](const Deadline& deadline) {
+        call->resume();
         return pick(engine::fetch(*client, requests, options, deadline));
       });
 }
@@ -57,8 +59,9 @@ Client::Client(const std::string& registry, const ClientOptions& options)
     : core_(make_process_bound<engine::ClientCore>(registry, options)) {}
 
 Fetched Client::fetch(const std::vector<Request>& requests, const ReadOptions& options) {
-  const Call call(core_->gate, options.timeout);
-  return engine::fetch(*core_, requests, options, call.deadline());
+  const auto core = core_;  // A callback may destroy this Client.
+  const Call call(core->gate, options.timeout);
+  return engine::fetch(*core, requests, options, call.deadline());
 }
 
 Handle<Fetched> Client::fetch_async(std::vector<Request> requests, ReadOptions options) {
@@ -156,16 +159,18 @@ bool Client::delete_key(const std::string& key, Seconds timeout) {
 
 Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,
                                const SubscribeOptions& options) {
-  return Subscription(
-      make_process_bound<engine::Subscriber>(core_, name, std::move(parts), nullptr, options));
+  const auto core = core_;
+  return Subscription(core->subscriptions.add(
+      make_process_bound<engine::Subscriber>(core, name, std::move(parts), nullptr, options)));
 }
 
 Subscription Client::subscribe(const std::string& name, PartsProvider parts,
                                const SubscribeOptions& options) {
   if (!parts) invalid("subscribe needs parts");
+  const auto core = core_;
   std::vector<Part> first = parts();
-  return Subscription(make_process_bound<engine::Subscriber>(core_, name, std::move(first),
-                                                             std::move(parts), options));
+  return Subscription(core->subscriptions.add(make_process_bound<engine::Subscriber>(
+      core, name, std::move(first), std::move(parts), options)));
 }
 
 Counters Client::counters() const {
@@ -183,14 +188,15 @@ Metrics Client::metrics(const Labels& labels) const {
 }
 
 void Client::close() {
-  core_->close();
+  engine::close_for_user(core_, core_->gate);
 }
 
 Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
     : subscriber_(std::move(subscriber)) {}
 
 Report Subscription::pull(const PullOptions& options) {
-  return subscriber_->pull(options, subscriber_->begin_call(options)->deadline());
+  const auto subscriber = subscriber_;  // A callback may destroy this Subscription.
+  return subscriber->pull(options, subscriber->begin_call(options)->deadline());
 }
 
 Handle<Report> Subscription::pull_async(PullOptions options) {
@@ -215,7 +221,7 @@ std::string Subscription::explain() const {
 }
 
 void Subscription::close() {
-  subscriber_->close();
+  engine::close_for_user(subscriber_, subscriber_->gate());
 }
 
 }  // namespace shardwire

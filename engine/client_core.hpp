@@ -35,14 +35,15 @@ class ClientCore : Immovable {
 
   void close() {
     if (gate.in_forked_child()) return;
-    gate.close();
-    fetches.close();
-    pulls.close();
-    std::call_once(closed_, [this] {
+    gate.close([this] {
       if (relay_volume_) relay_volume_->close();
+      // After their volume, so that none waits for its readers.
+      subscriptions.close();
       directory->close();
       endpoint.close();
     });
+    close_task_pool(fetches);
+    close_task_pool(pulls);
   }
 
   /// Serves the subscriptions that reshare. It starts on first use, which must be within a call.
@@ -58,22 +59,32 @@ class ClientCore : Immovable {
     return relay_volume_;
   }
 
-  /// Runs `body` in the background, as `call`. The handle keeps `owner` alive for it.
+  /// Runs `body` in the background, as `call`. It and the handle both keep `owner` alive.
   template <class Body>
   static auto start(ThreadPool& pool, std::shared_ptr<void> owner,
                     const std::shared_ptr<Call>& call, Body body) {
     using Result = decltype(body(call->deadline()));
+    /// Let go from the last member up, so that closing waits for what the body has captured.
+    struct Work {
+      std::shared_ptr<void> owner;
+      std::unique_ptr<Inside> inside;
+      std::shared_ptr<Call> call;
+      Body body;
+    };
     auto result = std::make_shared<Result>();
-    // The work holds the call open last, so that closing waits for what the body has captured.
-    auto work = std::make_shared<std::pair<std::shared_ptr<Call>, Body>>(call, std::move(body));
     auto task = make_process_bound<Task>(
-        [result, work = std::move(work)] { *result = work->second(work->first->deadline()); },
+        [result, activity = &call->leave_thread(),
+         work = std::make_shared<Work>(Work{owner, nullptr, call, std::move(body)})] {
+          work->inside = std::make_unique<Inside>(*activity);
+          *result = work->body(work->call->deadline());
+        },
         call->stop_source());
-    pool.submit([task] { task->run(); });
+    if (!pool.submit([task] { task->run(); })) task->run();
     return Handle<Result>(std::move(owner), std::move(task), std::move(result));
   }
 
   Gate gate{"client"};
+  Dependents subscriptions;
   Method method;
   Seconds failover_after;
   endpoint::Endpoint endpoint;
@@ -95,7 +106,6 @@ class ClientCore : Immovable {
   VolumeOptions relay_options_;
   std::mutex mutex_;
   std::shared_ptr<VolumeCore> relay_volume_;
-  std::once_flag closed_;
 };
 
 }  // namespace shardwire::engine

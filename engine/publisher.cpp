@@ -208,7 +208,10 @@ void Publisher::wait_pulled(std::int64_t readers, Seconds timeout) {
 }
 
 void Publisher::close() {
-  if (!gate_.close()) return;
+  gate_.close([this] { release(); });
+}
+
+void Publisher::release() {
   const record::MemberT now = state();
   for (Buffer& buffer : buffers_) withdraw(buffer);
   volume_->leases->close_member(now.id);

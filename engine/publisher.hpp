@@ -27,6 +27,7 @@ class Publisher : Immovable {
   void check_version(std::uint64_t version) const;
   void wait_pulled(std::int64_t readers, Seconds timeout);
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  [[nodiscard]] Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -42,6 +43,7 @@ class Publisher : Immovable {
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
 
+  void release();
   void announce_manifest(const Deadline& deadline);
   void announce_state(const record::MemberT& state, bool first, const Deadline& deadline);
 
@@ -50,7 +52,7 @@ class Publisher : Immovable {
   PartsProvider provider_;
   ShareOptions options_;
   Clock::duration patience_;
-  Gate gate_{"share"};
+  Gate gate_{"share", volume_->gate};
 
   Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> fixed_parts_;

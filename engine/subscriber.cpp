@@ -186,12 +186,13 @@ void Subscriber::retract() {
 }
 
 void Subscriber::close() {
-  if (!gate_.close()) return;
-  presence_.reset();
-  relay_.reset();
-  reader_.reset();
-  parts_.clear();
-  provider_ = nullptr;
+  gate_.close([this] {
+    presence_.reset();
+    relay_.reset();
+    reader_.reset();
+    parts_.clear();
+    provider_ = nullptr;
+  });
 }
 
 }  // namespace shardwire::engine

@@ -25,6 +25,7 @@ class Subscriber : Immovable {
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   [[nodiscard]] std::string explain() const;
   void retract();
+  [[nodiscard]] Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -38,7 +39,7 @@ class Subscriber : Immovable {
   PartsProvider provider_;
   SubscribeOptions options_;
   std::uint64_t id_;
-  Gate gate_{"subscription"};
+  Gate gate_{"subscription", client_->gate};
 
   Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;

@@ -14,6 +14,9 @@ void Task::run() {
   auto body = std::exchange(body_, nullptr);
   lock.unlock();
   if (!body) return;
+  const Activity with_callbacks;
+  const Inside throughout(with_callbacks);
+  std::optional<Inside> until_done(std::in_place, *this);
   std::exception_ptr failure;
   try {
     body();
@@ -30,6 +33,7 @@ void Task::run() {
   ended_.notify_all();
   const auto callbacks = std::exchange(callbacks_, {});
   lock.unlock();
+  until_done.reset();
   for (const auto& callback : callbacks) {
     try {
       callback();
@@ -39,7 +43,13 @@ void Task::run() {
   }
 }
 
-void Task::cancel() {
+void Task::cancel(const std::shared_ptr<Task>& task) {
+  if (!task->home_.is_current()) return;
+  task->stop_.request_stop();
+  wait_or_defer(*task, [task] { task->cancel_and_wait(); });
+}
+
+void Task::cancel_and_wait() {
   if (!home_.is_current()) return;
   stop_.request_stop();
   run();
@@ -75,6 +85,14 @@ void Task::rethrow() const {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+void close_task_pool(ThreadPool& pool) {
+  if (Inside::any()) {
+    pool.release();
+  } else {
+    pool.close();
+  }
+}
+
 }  // namespace engine
 
 namespace {
@@ -103,7 +121,7 @@ bool HandleBase::done(Seconds timeout) const {
 }
 
 void HandleBase::cancel() {
-  if (task_) task_->cancel();
+  if (task_) engine::Task::cancel(task_);
 }
 
 void HandleBase::on_done(std::function<void()> callback) {
@@ -117,15 +135,16 @@ int HandleBase::fd() const {
 void HandleBase::finish(std::optional<Seconds> timeout) {
   // The call has a deadline of its own.
   const Deadline deadline(timeout.value_or(Seconds::max()));
-  engine::Task& task = require(task_);
+  const auto kept = task_;  // An `on_done` that runs here may destroy the handle.
+  engine::Task& task = require(kept);
   bool in_time = false;
   try {
     in_time = task.wait(deadline);
   } catch (const Error&) {
-    task.cancel();
+    task.cancel_and_wait();
     throw;
   }
-  if (!in_time) task.cancel();
+  if (!in_time) task.cancel_and_wait();
   try {
     task.rethrow();
   } catch (const Error& error) {

@@ -14,11 +14,13 @@
 #include "core/deadline.hpp"
 #include "core/process_bound.hpp"
 #include "core/readable_flag.hpp"
+#include "core/reentry.hpp"
+#include "core/thread_pool.hpp"
 
 namespace shardwire::engine {
 
 /// The state behind a Handle.
-class Task : Immovable {
+class Task : public Activity {
  public:
   /// `stop` makes `body` end soon, or at once if it has yet to begin.
   Task(std::function<void()> body, std::stop_source stop)
@@ -26,7 +28,9 @@ class Task : Immovable {
 
   /// Runs the body, unless that has begun.
   void run();
-  void cancel();
+  void cancel_and_wait();
+  /// The same for the public interface, where a callback may cancel the task that runs it.
+  static void cancel(const std::shared_ptr<Task>& task);
   bool wait(const Deadline& deadline);
   void on_done(std::function<void()> callback);
   int fd();
@@ -44,5 +48,9 @@ class Task : Immovable {
   std::exception_ptr failure_;
   std::vector<std::function<void()>> callbacks_;
 };
+
+/// Closes a pool that runs tasks, and waits for their `on_done`. A callback does not wait for that,
+/// since two could then wait for each other.
+void close_task_pool(ThreadPool& pool);
 
 }  // namespace shardwire::engine

@@ -75,15 +75,17 @@ TensorView Volume::empty(const Shape& shape, DType dtype, Device device) {
 }
 
 Share Volume::share(const std::string& name, std::vector<Part> parts, const ShareOptions& options) {
-  return Share(
-      make_process_bound<engine::Publisher>(core_, name, std::move(parts), nullptr, options));
+  const auto core = core_;  // A callback may destroy this Volume.
+  return Share(core->shares.add(
+      make_process_bound<engine::Publisher>(core, name, std::move(parts), nullptr, options)));
 }
 
 Share Volume::share(const std::string& name, PartsProvider parts, const ShareOptions& options) {
   if (!parts) invalid("share needs parts");
+  const auto core = core_;
   std::vector<Part> first = parts();
-  return Share(make_process_bound<engine::Publisher>(core_, name, std::move(first),
-                                                     std::move(parts), options));
+  return Share(core->shares.add(make_process_bound<engine::Publisher>(core, name, std::move(first),
+                                                                      std::move(parts), options)));
 }
 
 std::string Volume::address() const {
@@ -99,25 +101,28 @@ Metrics Volume::metrics(const Labels& labels) const {
 }
 
 void Volume::close() {
-  core_->close();
+  engine::close_for_user(core_, core_->gate);
 }
 
 Share::Share(std::shared_ptr<engine::Publisher> publisher) : publisher_(std::move(publisher)) {}
 
 void Share::publish(std::uint64_t version, const CudaStreams& streams) {
-  publisher_->volume().publishes.measure([&] { publisher_->publish(version, streams); });
+  const auto publisher = publisher_;  // A callback may destroy this Share.
+  publisher->volume().publishes.measure([&] { publisher->publish(version, streams); });
 }
 
 void Share::retract() {
-  publisher_->volume().retracts.measure([&] { publisher_->retract(); });
+  const auto publisher = publisher_;
+  publisher->volume().retracts.measure([&] { publisher->retract(); });
 }
 
 void Share::update(std::uint64_t version, const std::function<void()>& body,
                    const CudaStreams& streams) {
-  check_version(version);
-  retract();
+  Share self = *this;
+  self.check_version(version);
+  self.retract();
   body();
-  publish(version, streams);
+  self.publish(version, streams);
 }
 
 void Share::check_version(std::uint64_t version) const {
@@ -125,7 +130,8 @@ void Share::check_version(std::uint64_t version) const {
 }
 
 void Share::wait_pulled(std::int64_t readers, Seconds timeout) {
-  publisher_->volume().waits_for_pulls.measure([&] { publisher_->wait_pulled(readers, timeout); });
+  const auto publisher = publisher_;
+  publisher->volume().waits_for_pulls.measure([&] { publisher->wait_pulled(readers, timeout); });
 }
 
 std::optional<std::uint64_t> Share::version() const {
@@ -133,7 +139,7 @@ std::optional<std::uint64_t> Share::version() const {
 }
 
 void Share::close() {
-  publisher_->close();
+  engine::close_for_user(publisher_, publisher_->gate());
 }
 
 }  // namespace shardwire

@@ -81,13 +81,13 @@ MetricList VolumeCore::read_out() const {
 }
 
 void VolumeCore::close() {
-  if (gate.in_forked_child()) return;
-  gate.close();
-  std::call_once(closed_, [this] {
+  gate.close([this] {
     directory->close();
     endpoint.close();
     leases->close();
     keys.clear();
+    // Last, so that none waits for its readers.
+    shares.close();
   });
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "endpoint/endpoint.hpp"
 #include "engine/call.hpp"
@@ -21,6 +20,7 @@ class VolumeCore : Immovable {
   void close();
 
   Gate gate{"volume"};
+  Dependents shares;
   endpoint::Endpoint endpoint;
   std::shared_ptr<registry::Directory> directory;
   net::HostPort listen_address;
@@ -31,9 +31,6 @@ class VolumeCore : Immovable {
   CallMeter retracts;
   CallMeter waits_for_pulls;
   Histogram reader_wait;
-
- private:
-  std::once_flag closed_;
 };
 
 }  // namespace shardwire::engine

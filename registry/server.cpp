@@ -82,7 +82,10 @@ Server::~Server() {
 }
 
 void Server::close() {
-  if (!home_.is_current()) return;
+  if (home_.is_current()) std::call_once(stopped_, &Server::stop, this);
+}
+
+void Server::stop() {
   closed_ = true;
   // With the thread stopped first, no client sees the others' records vanish one by one.
   network_.reactor->stop();
@@ -320,7 +323,7 @@ Metrics Registry::metrics(const Labels& labels) const {
 }
 
 void Registry::close() {
-  server_->close();
+  wait_or_defer(*server_, [server = server_] { server->close(); });
 }
 
 }  // namespace shardwire

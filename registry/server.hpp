@@ -17,7 +17,7 @@
 namespace shardwire::registry {
 
 /// Serves a Store. A writer's records go when its connection closes or falls silent.
-class Server : Immovable {
+class Server : public Activity {
  public:
   explicit Server(const RegistryOptions& options);
   ~Server();
@@ -46,6 +46,7 @@ class Server : Immovable {
     std::unique_ptr<net::Timer> timer;
   };
 
+  void stop();
   void serve(ClientSession& session, const Bytes& body, const net::Responder& responder);
   bool admit(ClientSession& session, const wire::Presence& presence);
   void part(const ClientSession& session);
@@ -67,6 +68,7 @@ class Server : Immovable {
   net::Network network_;
   Clock::time_point started_ = Clock::now();
   std::atomic<bool> closed_ = false;
+  std::once_flag stopped_;
 
   std::mutex mutex_;
   Store store_;

@@ -151,7 +151,7 @@ class SHARDWIRE_API Client {
 
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
-  /// Cancels the calls in progress and waits for them.
+  /// Cancels the calls in progress and waits for them. Closes its subscriptions too.
   void close();
 
  private:

@@ -52,8 +52,9 @@ class Handle : public HandleBase {
  public:
   /// The call's result, or its error. Past `timeout` it cancels the call and throws Timeout.
   Result wait(std::optional<Seconds> timeout = std::nullopt) {
+    const auto result = result_;  // An `on_done` may destroy the handle.
     finish(timeout);
-    return *result_;
+    return *result;
   }
 
  private:

@@ -10,8 +10,9 @@ namespace shardwire {
 
 enum class LogLevel : std::uint8_t { Debug = 0, Info = 1, Warning = 2 };
 
-/// Called from any thread, for one message at a time. It must not call back into shardwire, nor
-/// wait for a thread that does. A std::exception that it throws is ignored.
+/// Called from any thread, for one message at a time. It may replace itself, and close, cancel or
+/// destroy any object, which then ends in the background. It must make no other call to shardwire,
+/// nor wait for a thread that does. A std::exception that it throws is ignored.
 using LogHandler = std::function<void(LogLevel, std::string_view)>;
 
 /// Once this returns, the handler before it is not running and is not called again.

@@ -112,7 +112,7 @@ class SHARDWIRE_API Volume {
   [[nodiscard]] std::string address() const;
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;
-  /// Withdraws everything. Reads that have not finished fail.
+  /// Withdraws everything, and closes its shares. Reads that have not finished fail.
   void close();
 
  private:

@@ -3,8 +3,6 @@
 #include <cxxabi.h>
 
 #include "core/deadline.hpp"
-#include "core/log.hpp"
-#include "core/thread.hpp"
 #include "python/native/values.hpp"
 
 namespace shardwire::python {
@@ -17,11 +15,6 @@ struct RaisedInPython : std::exception {
 
   Reference exception;
 };
-
-int& depth_in_python() {
-  thread_local int depth = 0;
-  return depth;
-}
 
 /// Runs `step`, and returns what it throws. An exiting interpreter ends any other thread that wants
 /// the GIL by unwinding it, which C++ frames do not survive. Such a thread sleeps instead.
@@ -78,7 +71,6 @@ void run_in_engine(const std::function<void()>& call) {
 
 void run_in_python(const std::function<void()>& call) {
   PyGILState_STATE state{};
-  ++depth_in_python();
   const std::exception_ptr failure = caught([&] {
     state = PyGILState_Ensure();
     try {
@@ -88,18 +80,11 @@ void run_in_python(const std::function<void()>& call) {
     }
   });
   PyGILState_Release(state);
-  --depth_in_python();
   if (failure) std::rethrow_exception(failure);
 }
 
-void run_closing(std::function<void()> close) {
-  if (depth_in_python() > 0) {
-    start_thread("shardwire-close", [close = std::move(close)] {
-      if (caught(close)) log(LogLevel::Warning, "closing in the background failed");
-    }).detach();
-  } else if (const std::exception_ptr failure = caught_without_gil(close)) {
-    std::rethrow_exception(failure);
-  }
+void run_closing(const std::function<void()>& close) {
+  if (const std::exception_ptr failure = caught_without_gil(close)) std::rethrow_exception(failure);
 }
 
 void translate_errors() {

@@ -19,9 +19,8 @@ namespace shardwire::python {
 void run_in_engine(const std::function<void()>& call);
 /// Runs `call` with the GIL, from inside an engine call. What it raises comes out of that call.
 void run_in_python(const std::function<void()>& call);
-/// Runs `close` without the GIL. Under `run_in_python` it goes to another thread, since it may
-/// wait for the very call that this thread is in.
-void run_closing(std::function<void()> close);
+/// Runs `close` without the GIL, to its end whatever signal comes.
+void run_closing(const std::function<void()>& close);
 
 void translate_errors();
 
@@ -52,7 +51,7 @@ class Owned {
     if (inherited()) {
       std::construct_at(&object_);  // Forgets the object without destroying it.
     } else {
-      run_closing([object = std::move(object_)]() mutable { object.reset(); });
+      run_closing([this] { object_.reset(); });
     }
   }
 
@@ -62,13 +61,13 @@ class Owned {
   }
 
   void close(void (Object::*method)()) const {
-    if (!inherited()) run_closing([object = object_, method] { std::invoke(method, *object); });
+    if (!inherited()) run_closing([&] { std::invoke(method, *object_); });
   }
 
  private:
   [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
 
-  std::shared_ptr<Object> object_;
+  std::unique_ptr<Object> object_;
   pid_t process_ = ::getpid();
 };
 

@@ -23,12 +23,30 @@ class Closeable:
     def close(self) -> None:
         """Cancels the calls in progress and lets go of everything. Closing twice is harmless."""
         self._engine.close()
+        self._let_go()
+        for reference in _dependents.pop(self, set()).copy():
+            if (dependent := reference()) is not None:
+                dependent._let_go()
+
+    def _let_go(self) -> None:
+        """Drops what Python holds for an object that has closed."""
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+_dependents: weakref.WeakKeyDictionary[Closeable, set[weakref.ref[Closeable]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def close_with(owner: Closeable, dependent: Closeable) -> None:
+    """The engine closes its half of `dependent` by itself, but cannot let go of Python's."""
+    references = _dependents.setdefault(owner, set())
+    references.add(weakref.ref(dependent, references.discard))
 
 
 class _Process:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwire import _native
 from shardwire._arguments import integer, seconds, version_number
 from shardwire._cuda import native_streams
-from shardwire._lifetime import Closeable
+from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 
 
@@ -56,6 +56,7 @@ class Share(Closeable):
         self._volume = volume
         self._siblings = siblings
         self._provider: Provider | None = provider
+        close_with(volume, self)
 
     def publish(self, version: int, *, stream: object = None) -> None:
         """Offers the parts as `version`, which must rise. Served in place, it retracts first.
@@ -84,6 +85,8 @@ class Share(Closeable):
     def close(self) -> None:
         """Withdraws the share. Served in place, its readers get `patience` to finish."""
         super().close()
+
+    def _let_go(self) -> None:
         self._siblings.discard(self._engine)
         self._provider = None
 

@@ -7,7 +7,7 @@ from shardwire._arguments import flag, optional_version, seconds
 from shardwire._cuda import native_streams
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
-from shardwire._lifetime import Closeable
+from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 from shardwire._results import Report, report_from
 
@@ -42,6 +42,7 @@ class Subscription(Closeable):
         self._engine = native
         self._client = client
         self._provider: Provider | None = provider
+        close_with(client, self)
 
     def pull(
         self,
@@ -92,4 +93,6 @@ class Subscription(Closeable):
     def close(self) -> None:
         """Cancels a pull in progress, and lets go of the destinations."""
         super().close()
+
+    def _let_go(self) -> None:
         self._provider = None

@@ -1,6 +1,9 @@
 #include <array>
+#include <atomic>
+#include <filesystem>
 #include <memory>
 #include <string>
+#include <thread>
 
 #include <gmock/gmock.h>
 
@@ -47,6 +50,35 @@ TEST(MetricsFromC, SeveralObjectsMakeOneText) {
   shardwire_client_destroy(client);
   shardwire_volume_destroy(volume);
   shardwire_registry_destroy(registry);
+}
+
+TEST(LogsFromC, TheHandlerMayDestroyTheObjectThatLogsAndRemoveItself) {
+  struct Objects {
+    shardwire_client* client = nullptr;
+    shardwire_volume* volume = nullptr;
+    std::atomic<bool> destroyed = false;
+  } objects;
+  shardwire_registry* registry = nullptr;
+  ASSERT_EQ(shardwire_registry_create(nullptr, &registry), SHARDWIRE_OK);
+  const char* address = shardwire_registry_address(registry);
+  ASSERT_EQ(shardwire_volume_create(address, nullptr, &objects.volume), SHARDWIRE_OK);
+  ASSERT_EQ(shardwire_client_create(address, nullptr, &objects.client), SHARDWIRE_OK);
+  const auto handler = [](void* context, shardwire_log_level level, const char*) {
+    if (level != SHARDWIRE_LOG_WARNING) return;
+    Objects& own = *static_cast<Objects*>(context);
+    shardwire_client_destroy(own.client);
+    shardwire_volume_destroy(own.volume);
+    shardwire_set_log_handler(nullptr, nullptr);
+    own.destroyed = true;
+  };
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const auto before = threads();
+  ASSERT_EQ(shardwire_set_log_handler(handler, &objects), SHARDWIRE_OK);
+  shardwire_registry_destroy(registry);
+  // The registry has one thread, and each of the others at least three.
+  while (!objects.destroyed || threads() > before - 7) std::this_thread::yield();
 }
 
 TEST(LogsFromC, ReachTheHandlerUntilItIsRemoved) {

@@ -2,6 +2,7 @@ shardwire_test(engine
   SOURCES keys_test.cpp manifest_test.cpp metrics_test.cpp shares_test.cpp threads_test.cpp
   USES test_support
   LABELS threads)
+shardwire_test(closing SOURCES closing_test.cpp USES test_support LABELS threads)
 shardwire_test(conformance
   SOURCES conformance_test.cpp races_test.cpp
   USES test_support
