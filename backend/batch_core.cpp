@@ -15,15 +15,23 @@
 namespace shardwire::backend {
 namespace {
 
-/// Entries may name one region twice, and two local regions may cover the same memory.
+/// The address space that a pairing writes to, and where in it the destination starts.
+std::pair<std::uint64_t, std::int64_t> destination_of(const Pairing& pairing, bool write) {
+  const Descriptor& remote = *pairing.remote;
+  if (!write) {
+    return {0, std::bit_cast<std::int64_t>(pairing.local.memory->data() + pairing.local.offset)};
+  }
+  if (remote.start != 0) return {0, remote.start};
+  return {remote.region, remote.offset};
+}
+
+/// Entries may name one region twice, and two regions may cover the same memory.
 void refuse_overlap(const std::vector<Pairing>& pairings, bool write) {
   std::map<std::uint64_t, std::vector<layout::Footprint>> by_address_space;
   for (const Pairing& pairing : pairings) {
     if (pairing.copies.empty()) continue;
-    const std::int64_t base =
-        write ? pairing.remote->offset
-              : std::bit_cast<std::int64_t>(pairing.local.memory->data() + pairing.local.offset);
-    auto& written = by_address_space[write ? pairing.remote->region : 0];
+    const auto [space, base] = destination_of(pairing, write);
+    auto& written = by_address_space[space];
     for (const StridedCopy& copy : pairing.copies) {
       written.push_back({checked_add(base, copy.destination_offset), copy.run_length});
       for (const StridedCopy::Loop& loop : copy.loops) {

@@ -40,7 +40,8 @@ std::string encode_descriptor(const Descriptor& descriptor) {
                                                        .word_region = descriptor.word_region,
                                                        .word_offset = descriptor.word_offset,
                                                        .writable = descriptor.writable,
-                                                       .on_gpu = descriptor.on_gpu});
+                                                       .on_gpu = descriptor.on_gpu,
+                                                       .start = descriptor.start});
   return wrap_descriptor(body);
 }
 
@@ -71,7 +72,8 @@ Descriptor parse_descriptor(std::string_view bytes) {
           .word_region = message.word_region,
           .word_offset = message.word_offset,
           .writable = message.writable,
-          .on_gpu = message.on_gpu};
+          .on_gpu = message.on_gpu,
+          .start = message.start};
 }
 
 }  // namespace shardwire::backend

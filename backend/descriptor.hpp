@@ -22,6 +22,7 @@ struct Descriptor {
   std::int64_t word_offset = 0;
   bool writable = false;
   bool on_gpu = false;
+  std::int64_t start = 0;  ///< Its address in the owner's process if it is writable, or else 0.
 };
 
 /// An encoded messages::Descriptor, between the magic and the checksum.

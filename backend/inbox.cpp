@@ -1,6 +1,7 @@
 #include "backend/inbox.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <map>
 #include <utility>
@@ -27,7 +28,9 @@ class Inbox::WriterSession final : public net::Session {
  public:
   explicit WriterSession(Inbox& inbox) : inbox_(inbox) {}
   ~WriterSession() override {
-    for (const auto& [number, delivery] : deliveries_) stop(delivery);
+    for (const auto& [number, weak] : deliveries_) {
+      if (const auto delivery = weak.lock()) delivery->stop.request_stop();
+    }
   }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
@@ -35,15 +38,27 @@ class Inbox::WriterSession final : public net::Session {
       start(net::decode<messages::DeliverT>(body), responder);
     } else if (verb == wire::Verb::CancelDelivery) {
       const auto known = deliveries_.find(net::decode<messages::CancelDeliveryT>(body).number);
-      if (known != deliveries_.end()) stop(known->second);
+      if (known == deliveries_.end()) return;
+      if (const auto delivery = known->second.lock()) cancel(*delivery);
     } else {
       refuse(verb);
     }
   }
 
  private:
-  static void stop(const std::weak_ptr<std::stop_source>& delivery) {
-    if (const auto source = delivery.lock()) source->request_stop();
+  /// Whoever takes it answers the writer: a thread that fetches, or a cancel that comes first.
+  struct Delivery {
+    explicit Delivery(net::Responder to) : responder(std::move(to)) {}
+
+    net::Responder responder;
+    std::stop_source stop;
+    std::atomic<bool> taken = false;
+  };
+
+  static void cancel(Delivery& delivery) {
+    delivery.stop.request_stop();
+    if (delivery.taken.exchange(true)) return;
+    delivery.responder.send({encode_outcome({}, Error(ErrorCode::Cancelled, "it was cancelled"))});
   }
 
   void start(messages::DeliverT request, const net::Responder& responder) {
@@ -55,17 +70,18 @@ class Inbox::WriterSession final : public net::Session {
     if (deliveries_.size() == kMaxDeliveriesPerWriter) {
       fail(ErrorCode::LimitExceeded, "one peer may have {} writes in progress", deliveries_.size());
     }
-    const auto source = std::make_shared<std::stop_source>();
-    if (!deliveries_.emplace(request.number, source).second) invalid("a write was sent twice");
+    const auto delivery = std::make_shared<Delivery>(responder);
+    if (!deliveries_.emplace(request.number, delivery).second) invalid("a write was sent twice");
     const bool taken =
-        inbox_.fetchers_.submit([&inbox = inbox_, request = std::move(request), source, responder] {
-          responder.send({inbox.receive(request, *source)});
+        inbox_.fetchers_.submit([&inbox = inbox_, request = std::move(request), delivery] {
+          if (delivery->taken.exchange(true)) return;
+          delivery->responder.send({inbox.receive(request, delivery->stop)});
         });
     if (!taken) throw closed_region_error(false);
   }
 
   Inbox& inbox_;
-  std::map<std::uint64_t, std::weak_ptr<std::stop_source>> deliveries_;  ///< By number.
+  std::map<std::uint64_t, std::weak_ptr<Delivery>> deliveries_;  ///< By number.
 };
 
 std::shared_ptr<net::Session> Inbox::session() {

@@ -40,7 +40,8 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
                  .word_region = word_.region->id(),
                  .word_offset = word_.offset,
                  .writable = options.writable,
-                 .on_gpu = device_.is_gpu()};
+                 .on_gpu = device_.is_gpu(),
+                 .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0};
   endpoint::set_generation(word_.data(), descriptor_.id);
   window_ = window;
   endpoint_->inbox.admit(descriptor_.id, std::move(window));

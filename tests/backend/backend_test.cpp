@@ -5,12 +5,15 @@
 #include <future>
 #include <thread>
 
+#include "backend/delivery.hpp"
 #include "backend/descriptor.hpp"
 #include "core/bytes.hpp"
 #include "core/limits.hpp"
 #include "core/random.hpp"
 #include "gpu/copy.hpp"
 #include "layout/host_copy.hpp"
+#include "net/listening.hpp"
+#include "net/message.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/gpu.hpp"
@@ -224,6 +227,10 @@ TEST_P(TwoEndpoints, ARangeOutOfBoundsIsRefusedWhateverTheDescriptorSays) {
   EXPECT_TRUE(fails_with(kRefused, {"twice"}, [&] { user->prepare_write(two_entries); }));
   EXPECT_TRUE(fails_with(kRefused, {"twice"}, [&] { user->prepare_read(two_entries); }));
   const Region half = owner->register_memory(theirs.data(), kSize / 2, {.writable = true});
+  const std::vector<RegionCopies> one_memory = {
+      {*local, *remote, {{0, 0, 10}}},
+      {*local, user->import_region(half.descriptor()), {{50, 9, 20}}}};
+  EXPECT_TRUE(fails_with(kRefused, {"twice"}, [&] { user->prepare_write(one_memory); }));
   const RemoteRegion grown = altered(half, [](auto& d) { d.size *= 2; });
   for (const Method method : {Method::Auto, Method::Pack}) {
     EXPECT_TRUE(fails_with(kRefused, {"outside"},
@@ -325,6 +332,37 @@ TEST_P(TwoEndpoints, ACancelledWriteHasStoppedAndNotifiesOnlyIfItSucceeded) {
   user->notify(owner->address(), "last");
   EXPECT_EQ(owner->notifications().size(), 1);
   expect_intact_and_serving();
+}
+
+TEST_P(TwoEndpoints, AnOwnerConfirmsTheCancelOfAWriteThatItHasNotBegun) {
+  if (GetParam() != "tcp") GTEST_SKIP() << "one transport will do";
+  // Writes whose bytes never come: their sender's address takes connections, and says nothing.
+  const FileDescriptor mute = net::open_listening_socket(net::resolve({"127.0.0.1"}).front());
+  const backend::Descriptor target = backend::parse_descriptor(region->descriptor());
+  backend::messages::DeliverT stalled;
+  backend::append_parcel(stalled, {1, target.id, {.run_length = 1}});
+  stalled.sender = 1;
+  stalled.sender_address = net::SocketAddress::of_socket(mute.get()).numeric().text();
+  stalled.sender_host = target.owner.host;
+  stalled.timeout_seconds = kLong.count();
+  endpoint::Endpoint other({.transports = {"tcp"}});
+  const auto peer = other.peer(target.owner);
+  constexpr int kFetchThreads = 64;
+  while (stalled.number++ < 2 * kFetchThreads) {
+    peer->call(wire::Verb::Deliver, net::encode(stalled), [](const net::Reply&) {});
+  }
+  backend::deliver_notification(other, target.owner, "all are queued", Deadline(kLong));
+
+  Batch write = user->prepare_write(*local, *remote, {whole});
+  try {
+    write.run({.timeout = Seconds(0.2)});
+    ADD_FAILURE() << "the write did not wait";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.code(), ErrorCode::Timeout) << error.what();
+    EXPECT_FALSE(error.partial());
+  }
+  owner->close();
+  EXPECT_TRUE(theirs == original);
 }
 
 TEST_P(TwoEndpoints, APostTimesOutWhileItWaitsForAThread) {
