@@ -1,4 +1,5 @@
 // Volumes and clients on both back ends, while processes and the registry come and go.
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -364,6 +365,55 @@ TEST(Scale, OneRegistryServesHundredsOfVolumesAndSubscribers) {
     }
     EXPECT_LT(clients.front().counters().at("registry_requests") - requests, 16);
   }
+}
+
+TEST(Scale, ThousandsOfKeysTakeBoundedRegistryTrafficAndReaderMemory) {
+  constexpr std::int64_t kRanks = 16;
+  constexpr std::int64_t kKeys = 2048;
+  const Registry registry;
+  const TransportOptions tcp{.transports = {"tcp"}};
+  const Shape shape = {kRanks, 4};
+  std::vector<std::vector<Part>> sources(kRanks);
+  std::vector<std::vector<Part>> outs(kRanks);
+  std::vector<Share> shares;
+  std::vector<Client> clients;
+  for (std::int64_t rank = 0; rank < kRanks; ++rank) {
+    for (std::int64_t i = 0; i < kKeys; ++i) {
+      const std::string key = fmt::format("model.layers.{}.mlp.experts.{}.weight", i / 64, i % 64);
+      sources[rank].push_back(source_part(key, shape, Slice{{rank, 0}, {1, 4}}, i));
+      outs[rank].push_back(poisoned_part(key, shape, Slice{{rank / 4 * 4, rank % 4}, {4, 1}}));
+    }
+    shares.push_back(
+        Volume(registry.address(), {tcp})
+            .share("model", sources[rank], {.rank = rank, .world_size = kRanks, .copy = true}));
+    clients.emplace_back(registry.address(), ClientOptions{tcp});
+  }
+  for (Share& share : shares) share.publish(1);
+
+  const auto heap_bytes = [] {
+    const struct mallinfo2 heap = ::mallinfo2();
+    return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
+  };
+  const std::int64_t heap_before = heap_bytes();
+  std::vector<Subscription> subscriptions;
+  for (std::int64_t rank = 0; rank < kRanks; ++rank) {
+    subscriptions.push_back(clients[rank].subscribe("model", outs[rank]));
+  }
+  const auto registry_bytes_of_a_pull = [&](std::uint64_t version) {
+    const std::uint64_t before = registry.counters().at("reply_bytes");
+    for (Subscription& subscription : subscriptions) subscription.pull({.version = version});
+    return (registry.counters().at("reply_bytes") - before) / kRanks;
+  };
+
+  // Each reader gets every trainer's manifest once, 2.76 MB in all, and 3.2 KB for a later version.
+  // It and its sources keep 9.5 MB for that. Sanitizers report a heap of 0.
+  EXPECT_LT(registry_bytes_of_a_pull(1), 3'000'000);
+  EXPECT_LT((heap_bytes() - heap_before) / kRanks, 11'000'000);
+  for (std::int64_t rank = 0; rank < kRanks; ++rank) {
+    for (std::int64_t i = 0; i < kKeys; ++i) ASSERT_TRUE(holds(outs[rank][i], i));
+  }
+  for (Share& share : shares) share.publish(2);
+  EXPECT_LT(registry_bytes_of_a_pull(2), 4'000);
 }
 
 }  // namespace
