@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -51,6 +52,8 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   [[nodiscard]] bool lost() const { return control_->closed(); }
   /// Whether the owner has ever answered on this connection.
   [[nodiscard]] bool was_reached() const { return control_->bytes_received() > 0; }
+  /// Whether nothing listens at the owner's address.
+  [[nodiscard]] bool was_refused() const { return control_->dial_errno() == ECONNREFUSED; }
   void close() { control_->close(); }
 
   void call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler);

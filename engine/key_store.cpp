@@ -11,15 +11,18 @@
 #include "endpoint/inquiry.hpp"
 #include "engine/names.hpp"
 #include "engine/put_version.hpp"
+#include "engine/records_generated.h"
 #include "engine/views.hpp"
 #include "gpu/gather.hpp"
 #include "gpu/streams.hpp"
 #include "layout/copies.hpp"
+#include "net/message.hpp"
 
 namespace shardwire::engine {
 namespace {
 
 constexpr Seconds kNoticeLimit{1};
+constexpr Seconds kLongSilence{5};
 constexpr std::string_view kAwaitingReaders =
     "waiting for readers of the memory that this put has replaced";
 
@@ -52,6 +55,25 @@ void check_together(const Part& earlier, const Form& earlier_form, const Part& p
   if (is_plain(earlier) || is_plain(part) || same_slice) {
     invalid("the batch has {} of '{}' twice", layout::to_string(form.shard.selection), part.key);
   }
+}
+
+/// Unlike other requests, this does not dial again an owner that has long been silent since it was
+/// first dialled: that one is frozen, and would cost the put a second time limit.
+void ask_to_withdraw(endpoint::Inquiry<std::uint64_t>& inquiry, std::uint64_t tag,
+                     const std::shared_ptr<endpoint::Peer>& owner, const wire::WithdrawT& request) {
+  // The reply to `request` waits for readers, but one to withdraw nothing comes at once.
+  if (!owner->was_reached()) {
+    owner->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{}), [](const net::Reply&) {});
+  }
+  inquiry.ask(tag, owner,
+              [owner, body = net::encode(request), frozen_at = Clock::now() + kLongSilence](
+                  const auto& to, net::Connection::ReplyHandler handler) {
+                if (!owner->was_reached() && Clock::now() > frozen_at) {
+                  handler({.error = Error(ErrorCode::PeerLost, "it does not answer")});
+                } else {
+                  to->call(wire::Verb::Withdraw, body, std::move(handler));
+                }
+              });
 }
 
 }  // namespace
@@ -195,6 +217,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
     const Form& form = put.source.form;
     put.stored =
         std::make_shared<Stored>(Stored{.record_key = names::put(put.part->key, put.manifest.id),
+                                        .put_at = put.manifest.put_at,
                                         .view = put.source.view,
                                         .in_place = in_place(put)});
     if (put.stored->in_place) {
@@ -244,6 +267,11 @@ std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
 KeyStore::Existing KeyStore::announce(std::span<Put> puts,
                                       const std::vector<std::uint64_t>& overwritten,
                                       const Deadline& deadline) {
+  record::ManifestT contact;
+  contact.owner_id = endpoint_.address().id;
+  contact.owner_address = endpoint_.address().address;
+  contact.owner_host = endpoint_.address().host;
+  directory_.become_holder(names::starting(names::Table::Puts, ""), net::encode(contact));
   registry::Transaction transaction{.erases = retire(overwritten, {})};
   Existing existing;
   std::vector<std::uint64_t> ids;
@@ -292,8 +320,7 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
   }
   endpoint::Inquiry<std::uint64_t> inquiry(endpoint_);
   for (const auto& [id, notice] : notices) {
-    inquiry.ask(id, endpoint_.peer(notice.owner), wire::Verb::Withdraw,
-                net::encode(notice.request));
+    ask_to_withdraw(inquiry, id, endpoint_.peer(notice.owner), notice.request);
   }
   const auto all_answer = [&](bool in_place, const Deadline& by) {
     const auto awaited = [&](const auto& entry) { return entry.second.in_place == in_place; };
@@ -351,6 +378,17 @@ void KeyStore::withdraw(std::span<const std::uint64_t> publications, bool supers
   directory_.submit(
       {.erases = std::move(records)},
       [until_erased = superseded ? nullptr : until_gone](const auto&, const auto&) {});
+}
+
+void KeyStore::withdraw_key(const std::string& key, std::uint64_t revision) {
+  const std::string records = names::puts_of(key);
+  std::vector<std::uint64_t> deleted;
+  std::unique_lock lock(mutex_);
+  for (const auto& [id, stored] : stored_) {
+    if (stored->put_at < revision && stored->record_key.starts_with(records)) deleted.push_back(id);
+  }
+  lock.unlock();
+  withdraw(deleted, false, {});
 }
 
 void KeyStore::clear() {

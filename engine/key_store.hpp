@@ -28,6 +28,8 @@ class KeyStore : Immovable {
   /// `until_gone` is let go once the records are erased, and memory put in place is released.
   void withdraw(std::span<const std::uint64_t> publications, bool superseded,
                 const LeaseTable::Hold& until_gone);
+  /// For a delete at `revision` that did not find this volume in the registry.
+  void withdraw_key(const std::string& key, std::uint64_t revision);
   void clear();
 
  private:
@@ -37,6 +39,7 @@ class KeyStore : Immovable {
     std::shared_ptr<void> keep_alive;
     std::shared_ptr<endpoint::Region> region;
     std::string record_key;
+    std::uint64_t put_at = 0;
     layout::Footprint view;
     bool in_place = false;
   };

@@ -20,7 +20,7 @@
 ///   w/NAME\0READER         Process of a subscription that is open
 ///   v/VOLUME               Process of a volume
 ///   ~/k/KEY\0              the directory's note that the key was deleted
-///   ~restored              its note that some of those have been restored
+///   ~...                   its other records about deletes (registry/tombstones.hpp)
 namespace shardwire::engine::names {
 
 enum class Table : char {

@@ -30,6 +30,8 @@ class ReaderSession final : public net::Session {
         break;
       case wire::Verb::Withdraw: {
         const auto request = net::decode<wire::WithdrawT>(body);
+        if (!is_meant(request.volume, responder)) break;
+        if (!request.key.empty()) keys_.withdraw_key(request.key, request.deleted_at);
         const LeaseTable::Hold reply(nullptr, [responder](void*) { responder.send({}); });
         keys_.withdraw(request.publications, request.superseded, reply);
         break;

@@ -1,5 +1,6 @@
 shardwire_module(registry
   SOURCES codec.cpp directory.cpp ledger.cpp server.cpp server_backend.cpp session.cpp store.cpp
+          tombstones.cpp
           etcd/backend.cpp etcd/gateway.cpp etcd/http.cpp etcd/json.cpp etcd/keyspace.cpp
           etcd/reading.cpp etcd/settings.cpp etcd/writing.cpp
   SCHEMAS etcd/stored.fbs

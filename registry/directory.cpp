@@ -6,7 +6,6 @@
 #include "core/fail.hpp"
 #include "core/mailbox.hpp"
 #include "core/random.hpp"
-#include "registry/ledger.hpp"
 
 namespace shardwire::registry {
 namespace {
@@ -17,9 +16,6 @@ constexpr std::chrono::seconds kLongestWait{30};
 constexpr std::uint64_t kLargeRange = 32;
 constexpr Seconds kPausePerRecord{50e-6};
 constexpr Seconds kLongestPauseAfterChange{0.2};
-
-constexpr std::size_t kTombstonesKept = 1024;
-constexpr std::uint64_t kTombstonesPerPruning = 64;
 
 using Replies = Mailbox<std::pair<std::optional<Error>, Result>>;
 
@@ -69,12 +65,6 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
   if (records < kLargeRange) return;
   deadline.sleep(std::min({kPausePerRecord * static_cast<double>(records), kLongestPauseAfterChange,
                            Seconds(deadline.remaining()) / 2}));
-}
-
-void Directory::forbid_return(const std::string& prefix, const Deadline& deadline) {
-  const std::string tombstones(kTombstones);
-  transact({.writes = {{tombstones + prefix, {}, true}}}, deadline);
-  prune(tombstones, kTombstonesKept, kTombstonesPerPruning, deadline);
 }
 
 void Directory::prune(const std::string& prefix, std::size_t count, std::uint64_t period,

@@ -99,14 +99,15 @@ class Directory : Immovable {
   /// `handler` gets the keys of this process's records that `forbid_return` has ended. Without a
   /// handler none is ended, which spares most processes from reading the tombstones.
   virtual void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) = 0;
+  /// Makes this process a holder (tombstones.hpp) of its records under `prefix`. `contact` tells a
+  /// deleter how to reach it. Only the first call counts.
+  virtual void become_holder(const std::string& prefix, Bytes contact) = 0;
 
   Result transact(Transaction transaction, const Deadline& deadline);
   /// Submits changes that nobody waits for.
   void post(Transaction transaction) { submit(std::move(transaction), nullptr); }
   /// Returns when `reads` would no longer give `seen`, or a while has passed, or at the deadline.
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
-  /// Writers that are away will not bring back the records that they now have under `prefix`.
-  void forbid_return(const std::string& prefix, const Deadline& deadline);
   /// One call in `period`, by chance, erases all but the `count` records under `prefix` that were
   /// written last.
   void prune(const std::string& prefix, std::size_t count, std::uint64_t period,

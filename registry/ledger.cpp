@@ -50,14 +50,25 @@ void Ledger::keep_if_newer(const Record& record) {
 
 void Ledger::keep(const Record& record, std::uint64_t revision) {
   kept_.insert_or_assign(record.key, record).first->second.revision = revision;
-  if (kept_.size() <= 2 * kKeptRecords) return;
-  const auto worth = [](const Record& kept) { return std::pair(kept.keeper, kept.revision); };
-  std::vector<const Record*> ranked;
-  ranked.reserve(kept_.size());
-  for (const auto& [key, kept] : kept_) ranked.push_back(&kept);
-  std::ranges::sort(ranked, {}, [&](const Record* kept) { return worth(*kept); });
-  ranked.resize(ranked.size() - kKeptRecords);
-  for (const Record* kept : ranked) {
+  if (kept_.size() <= std::max(kept_after_trimming_, kKeptRecords) + kKeptRecords) return;
+  std::vector<const Record*> for_absent_holders;
+  std::vector<const Record*> others;
+  for (const auto& [key, kept] : kept_) {
+    if (key.starts_with(kHolders)) continue;
+    const bool needed = key.starts_with(kTombstones) && kept.keeper == Keeper::WriterAndReaders;
+    (needed ? for_absent_holders : others).push_back(&kept);
+  }
+  keep_newest(std::move(for_absent_holders), kMostTombstones);
+  keep_newest(std::move(others), kKeptRecords);
+  kept_after_trimming_ = kept_.size();
+}
+
+void Ledger::keep_newest(std::vector<const Record*> records, std::size_t count) {
+  if (records.size() <= count) return;
+  std::ranges::sort(records, {},
+                    [](const Record* kept) { return std::pair(kept->keeper, kept->revision); });
+  records.resize(records.size() - count);
+  for (const Record* kept : records) {
     doubted_.erase(kept->key);
     kept_.erase(kept_.find(kept->key));
   }

@@ -6,14 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "registry/directory.hpp"
+#include "registry/tombstones.hpp"
 
 namespace shardwire::registry {
-
-/// A tombstone's key is this, and then the prefix under which older records must not return.
-inline constexpr std::string_view kTombstones = "~/";
-/// Written with tombstones that are restored, so that nobody has to watch every delete for those.
-inline constexpr std::string_view kTombstonesRestored = "~restored";
 
 /// The records that one process answers for, and which of them the registry may lack.
 class Ledger {
@@ -27,6 +22,7 @@ class Ledger {
   void note_failure(const Transaction& transaction);
   void doubt_own();
   void doubt_kept();
+  void doubt(const std::string& key) { doubted_.insert(key); }
 
   /// What would settle all doubts.
   [[nodiscard]] Transaction announcement() const;
@@ -39,9 +35,11 @@ class Ledger {
  private:
   void keep_if_newer(const Record& record);
   void keep(const Record& record, std::uint64_t revision);
+  void keep_newest(std::vector<const Record*> records, std::size_t count);
 
   std::map<std::string, Record> own_;   ///< These end with the session.
   std::map<std::string, Record> kept_;  ///< Durable.
+  std::size_t kept_after_trimming_ = 0;
   std::set<std::string> doubted_;
 };
 

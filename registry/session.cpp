@@ -27,6 +27,8 @@ constexpr Clock::duration kLongestPause = 250ms;
 /// A connection that lasts this long was no failed attempt.
 constexpr Clock::duration kSteadyConnection = 1s;
 constexpr Clock::duration kFollowingWait = 60s;
+/// A holder's record that is left behind goes with the next delete, so this wait can be short.
+constexpr Seconds kResignLimit{0.25};
 
 Clock::duration silence_limit() {
   const char* setting = std::getenv("SHARDWIRE_SILENCE_LIMIT");
@@ -103,7 +105,18 @@ class SessionDirectory final : public Directory, Backend::Observer {
     when_forbidden_ = std::move(handler);
   }
 
+  void become_holder(const std::string& prefix, Bytes contact) override {
+    const std::lock_guard lock(mutex_);
+    if (holder_ || stage_ == Stage::Closed) return;
+    const std::string name = fmt::format("{:016x}", random_id());
+    holder_ = {prefix, std::string(kHolders) + name, std::string(kPresentHolders) + name};
+    enqueue({.writes = {{holder_->record, std::move(contact), true}, {holder_->presence, {}}}}, {});
+    if (!std::exchange(follows_tombstones_, true) && stage_ == Stage::Present)
+      await_tombstones({}, 0);
+  }
+
   void close() override {
+    resign();
     Deferred deferred;
     std::unique_lock lock(mutex_);
     if (stage_ == Stage::Closed) return;
@@ -121,6 +134,12 @@ class SessionDirectory final : public Directory, Backend::Observer {
   struct Request {
     std::shared_ptr<const Transaction> transaction;
     Handler handler;  ///< None once it has been told of a failure.
+  };
+
+  struct Holder {
+    std::string prefix;
+    std::string record;
+    std::string presence;
   };
 
   /// Calls out when it is destroyed, which is after the mutex has been released.
@@ -148,6 +167,19 @@ class SessionDirectory final : public Directory, Backend::Observer {
   using Errand = std::function<void(const Result&, Deferred&)>;
 
   static Error closed_error() { return {ErrorCode::Cancelled, "the connection was closed"}; }
+
+  void resign() {
+    std::unique_lock lock(mutex_);
+    const auto holder = std::exchange(holder_, {});
+    if (!holder || stage_ != Stage::Present) return;
+    lock.unlock();
+    try {
+      transact({.erases = {{holder->record, false}, {holder->presence, false}}, .patient = false},
+               Deadline(kResignLimit));
+    } catch (const Error& error) {
+      log(LogLevel::Debug, error.what());
+    }
+  }
 
   void enqueue(Transaction transaction, Handler handler) {
     const auto shared = std::make_shared<const Transaction>(std::move(transaction));
@@ -178,17 +210,41 @@ class SessionDirectory final : public Directory, Backend::Observer {
     }
     stage_ = Stage::Returning;
     // A registry that has lost its contents may get its tombstones back much later.
-    followed_.try_emplace(std::string(kTombstonesRestored), 1, std::make_shared<int>());
-    run_errand({.reads = {{std::string(kTombstones)}}, .urgent = true},
-               [this](const Result& result, Deferred& later) {
-                 returned_at_ = result.revision;
-                 bury(result, later);
-                 announce();
-               });
+    follows_tombstones_ = true;
+    Transaction reading{.reads = {{std::string(kTombstones)}}, .urgent = true};
+    if (holder_) {
+      reading.reads.push_back({std::string(kTombstonesPruned), false});
+      reading.reads.push_back({holder_->record, false});
+      ledger_.doubt(holder_->record);
+    }
+    run_errand(std::move(reading), [this](const Result& result, Deferred& later) {
+      returned_at_ = result.revision;
+      bury(result.ranges.at(0).records, later);
+      if (holder_ && result.ranges.size() == 3 && result.ranges[1].count != 0 &&
+          result.ranges[2].count == 0) {
+        bury_all(later);
+      }
+      announce();
+    });
+  }
+
+  /// Tombstones were erased while nobody knew that this holder was away. Any could have been for
+  /// it.
+  void bury_all(Deferred& deferred) {
+    const Record for_all{.key = std::string(kTombstones) + holder_->prefix,
+                         .revision = returned_at_};
+    if (const std::size_t count = bury({&for_all, 1}, deferred).size(); count > 0) {
+      deferred.log(
+          LogLevel::Warning,
+          fmt::format("dropped {} shard(s) that were put: this volume was away from the "
+                      "registry at {} for more deletes than that remembers; put them again",
+                      count, address_));
+    }
   }
 
   void announce() {
     stage_ = Stage::Present;
+    if (holder_) forget_what_is_being_erased();
     if (Transaction all = ledger_.announcement(); !all.writes.empty() || !all.erases.empty()) {
       run_errand(std::move(all), [this](const Result&, Deferred&) { ledger_.announced(); });
     }
@@ -203,10 +259,23 @@ class SessionDirectory final : public Directory, Backend::Observer {
     }
     for (const auto& [id, request] : pending_) backend_->send(id, request.transaction);
     for (const auto& [key, followers] : followed_) await_news(key, {});
+    if (follows_tombstones_) await_tombstones({}, 0);
   }
 
-  std::vector<std::string> bury(const Result& tombstones, Deferred& deferred) {
-    std::vector<std::string> keys = ledger_.bury(tombstones.ranges.at(0).records, returned_at_);
+  /// A record that was deleted while the registry was away must not be listed even for a moment.
+  void forget_what_is_being_erased() {
+    Transaction erasing;
+    for (const auto& [id, request] : pending_) {
+      if (!request.transaction->conditions.empty()) continue;
+      for (const Range& range : request.transaction->erases) {
+        if (range.key.starts_with(holder_->prefix)) erasing.erases.push_back(range);
+      }
+    }
+    ledger_.note_doubt(erasing, revision_);
+  }
+
+  std::vector<std::string> bury(std::span<const Record> tombstones, Deferred& deferred) {
+    std::vector<std::string> keys = ledger_.bury(tombstones, returned_at_);
     if (!keys.empty() && when_forbidden_) {
       deferred.add([handler = when_forbidden_, keys] { handler(keys); });
     }
@@ -214,26 +283,43 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
   void bury_announced(const Result& tombstones, Deferred& deferred) {
-    Transaction burial;
-    for (std::string& key : bury(tombstones, deferred))
+    Transaction burial{.urgent = true};
+    for (std::string& key : bury(tombstones.ranges.at(0).records, deferred)) {
       burial.erases.push_back({std::move(key), false});
+    }
     if (!burial.erases.empty()) enqueue(std::move(burial), {});
   }
 
   void await_news(const std::string& key, const Result& seen) {
     const std::weak_ptr<const void> followers = followed_.at(key).front();
+    Transaction waiting = wait_for(key, seen);
+    waiting.caller = followers;
+    run_errand(std::move(waiting), [this, key, followers](const Result& result, Deferred&) {
+      if (!followers.expired()) await_news(key, result);
+    });
+  }
+
+  [[nodiscard]] Transaction wait_for(const std::string& key, const Result& seen) const {
     const std::uint64_t count = seen.ranges.empty() ? 0 : seen.ranges.front().count;
-    run_errand({.reads = {{key, false, seen.revision, count}},
-                .epoch = epoch_,
-                .wait = kFollowingWait,
-                .caller = followers},
-               [this, key, followers](const Result& result, Deferred&) {
-                 if (key == kTombstonesRestored && !result.ranges.at(0).records.empty()) {
-                   run_errand({.reads = {{std::string(kTombstones)}}},
-                              std::bind_front(&SessionDirectory::bury_announced, this));
-                 }
-                 if (!followers.expired()) await_news(key, result);
-               });
+    return {.reads = {{key, false, seen.revision, count}}, .epoch = epoch_, .wait = kFollowingWait};
+  }
+
+  /// Urgent, so that what was deleted is gone before a registry that has restarted answers readers.
+  void await_tombstones(const Result& seen, std::uint64_t read_up_to) {
+    Transaction waiting = wait_for(std::string(kTombstonesRestored), seen);
+    waiting.urgent = true;
+    run_errand(std::move(waiting), [this, read_up_to](const Result& news, Deferred&) {
+      if (news.ranges.at(0).records.empty()) {
+        await_tombstones(news, read_up_to);
+        return;
+      }
+      const Range added{std::string(kTombstones), true, read_up_to};
+      run_errand({.reads = {added}, .epoch = epoch_, .urgent = true},
+                 [this, news](const Result& tombstones, Deferred& later) {
+                   bury_announced(tombstones, later);
+                   await_tombstones(news, tombstones.revision);
+                 });
+    });
   }
 
   void answered(std::uint64_t request, std::optional<Error> error, Result result) override {
@@ -317,6 +403,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   std::uint64_t epoch_ = 0;  ///< 0 until a registry has answered.
   std::uint64_t revision_ = 0;
   bool may_have_missed_deletes_ = false;
+  bool follows_tombstones_ = false;
   std::uint64_t returned_at_ = 0;  ///< A later delete finds this process's records by itself.
   Ledger ledger_;
   std::uint64_t last_request_ = 0;
@@ -325,6 +412,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   /// Each follower of a key holds the same token, so it expires with the last of them.
   std::map<std::string, std::vector<std::shared_ptr<const void>>> followed_;
   std::function<void(const std::vector<std::string>&)> when_forbidden_;
+  std::optional<Holder> holder_;
 
   std::unique_ptr<Backend> backend_;
 };

@@ -58,12 +58,13 @@ TEST_F(Metered, AnUpdateShowsHowLongAReaderHeldItUp) {
 
 TEST_F(Metered, TheRegistryIsSeenFromBothEnds) {
   volume.put(source_part("w", {8, 4}));
-  ASSERT_TRUE(eventually([&] { return registry.counters().at("records") == 3; }));
+  // One for each volume and key, and two for a volume that holds keys. That also waits for deletes.
+  ASSERT_TRUE(eventually([&] { return registry.counters().at("records") == 5; }));
   const Counters before = registry.counters();
   EXPECT_EQ(before.at("sessions"), 3);
   const Handle<Report> waiting =
       client.subscribe("m", {poisoned_part("w", {8, 4})}).pull_async({.min_version = 1});
-  EXPECT_TRUE(eventually([&] { return registry.counters().at("waiting_requests") == 1; }));
+  EXPECT_TRUE(eventually([&] { return registry.counters().at("waiting_requests") == 2; }));
   EXPECT_GT(registry.counters().at("reply_bytes"), before.at("reply_bytes"));
   EXPECT_EQ(volume.counters().at("registry_away"), 0);
 

@@ -10,6 +10,7 @@
 #include "net/message.hpp"
 #include "net/token.hpp"
 #include "registry/stored_generated.h"
+#include "registry/tombstones.hpp"
 #include "tests/registry/site.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/peer_process.hpp"
@@ -196,11 +197,11 @@ TEST_P(Directories, APartitionedWriterIsDroppedAndComesBack) {
   }();
   std::promise<Keys> forbidden;
   writer->when_forbidden([&](const Keys& ended) { forbidden.set_value(ended); });
-  directory->forbid_return("k/put again", deadline);
+  forbid_return(*directory, "k/put again", deadline);
   writer->transact({.writes = {{"k/deleted/1", {}}, {"k/put again", {}}}}, deadline);
   relay.cut(true);
   EXPECT_TRUE(eventually([&] { return keys({"k/"}).empty(); }));
-  directory->forbid_return("k/deleted/", deadline);
+  forbid_return(*directory, "k/deleted/", deadline);
   relay.cut(false);
   EXPECT_EQ(forbidden.get_future().get(), Keys{"k/deleted/1"});
   EXPECT_EQ(keys_in(*writer, {"k/"}), Keys{"k/put again"});
@@ -217,11 +218,28 @@ TEST(Tombstones, AreBounded) {
   const Registry registry;
   const auto directory = open_at(registry.address());
   const Deadline deadline(Seconds(120));
-  for (int i = 0; i < 3000; ++i) directory->forbid_return(fmt::format("{:04}", i), deadline);
+  for (int i = 0; i < 3000; ++i) forbid_return(*directory, fmt::format("{:04}", i), deadline);
   const Keys kept = keys_in(*directory, {""});
   EXPECT_GE(kept.size(), 1024);
   EXPECT_LT(kept.size(), 2500);
   EXPECT_EQ(kept.back(), "~/2999");
+}
+
+TEST(Tombstones, AHolderThatStaysAwayIsForgottenInTheEnd) {
+  const Registry registry;
+  const auto directory = open_at(registry.address());
+  const Deadline deadline(Seconds(120));
+  Transaction history{.writes = {{std::string(kHolders) + "crashed", {}, true}}};
+  for (std::size_t i = 0; i < kMostTombstones - 2000; ++i) {
+    history.writes.push_back({fmt::format("~/old{}", i), {}, true, Keeper::Nobody});
+  }
+  directory->transact(std::move(history), deadline);
+  int deletes = 0;
+  while (!forbid_return(*directory, std::to_string(deletes), deadline).absent_holders.empty()) {
+    ASSERT_LT(++deletes, 4000);
+  }
+  EXPECT_GT(deletes, 2000);
+  EXPECT_EQ(keys_in(*directory, {"~/"}).size(), 1024 + 1);
 }
 
 TEST(Etcd, AddressesAndSettingsAreChecked) {

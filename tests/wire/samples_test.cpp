@@ -241,6 +241,9 @@ TEST(Wire, RecordsKeepTheirKeys) {
   EXPECT_EQ(shown(names::volume(6)), "v/0000000000000006");
   EXPECT_EQ(registry::kTombstones, "~/");
   EXPECT_EQ(registry::kTombstonesRestored, "~restored");
+  EXPECT_EQ(registry::kTombstonesPruned, "~.pruned");
+  EXPECT_EQ(registry::kHolders, "~.holder/");
+  EXPECT_EQ(registry::kPresentHolders, "~.present/");
 }
 
 TEST(Wire, TheOpeningExchangeIsUnchanged) {
