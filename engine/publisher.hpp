@@ -31,6 +31,7 @@ class Publisher : Immovable {
   void check_version(std::uint64_t version) const;
   void wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version, Seconds timeout);
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  [[nodiscard]] Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -48,6 +49,7 @@ class Publisher : Immovable {
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
 
+  void release();
   void announce_manifest(const Deadline& deadline);
   void announce_state(bool first, const Deadline& deadline);
   void note_succession(const registry::Result& result);
@@ -58,7 +60,7 @@ class Publisher : Immovable {
   PartsProvider provider_;
   ShareOptions options_;
   Clock::duration patience_;
-  Gate gate_{"share"};
+  Gate gate_{"share", volume_->gate};
 
   Turnstile turnstile_;      ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;  ///< Kept unless a provider is asked for them each time.

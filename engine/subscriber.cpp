@@ -220,13 +220,14 @@ void Subscriber::retract() {
 }
 
 void Subscriber::close() {
-  if (!gate_.close()) return;
-  records_.reset();
-  relay_.reset();
-  reader_.reset();
-  parts_.clear();
-  provider_ = nullptr;
-  options_.parts_changed = nullptr;
+  gate_.close([this] {
+    records_.reset();
+    relay_.reset();
+    reader_.reset();
+    parts_.clear();
+    provider_ = nullptr;
+    options_.parts_changed = nullptr;
+  });
 }
 
 }  // namespace shardwire::engine

@@ -27,6 +27,7 @@ class Subscriber : Immovable {
   [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout);
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory);
   void retract();
+  [[nodiscard]] Gate& gate() { return gate_; }
   void close();
 
  private:
@@ -43,7 +44,7 @@ class Subscriber : Immovable {
   PartsProvider provider_;
   SubscribeOptions options_;
   std::uint64_t id_;
-  Gate gate_{"subscription"};
+  Gate gate_{"subscription", client_->gate};
 
   Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;

@@ -41,6 +41,8 @@ class ReaderSession final : public net::Session {
         break;
       case wire::Verb::Withdraw: {
         const auto request = net::decode<wire::WithdrawT>(body);
+        if (!is_meant(request.volume, responder)) break;
+        if (!request.key.empty()) keys_.withdraw_key(request.key, request.deleted_at);
         const LeaseTable::Hold reply(nullptr, [responder](void*) { responder.send({}); });
         keys_.withdraw(request.publications, request.superseded, reply);
         break;
@@ -93,13 +95,13 @@ MetricList VolumeCore::read_out() const {
 }
 
 void VolumeCore::close() {
-  if (gate.in_forked_child()) return;
-  gate.close();
-  std::call_once(closed_, [this] {
+  gate.close([this] {
     directory->close();
     endpoint.close();
     leases->close();
     keys.clear();
+    // Last, so that none waits for its readers.
+    shares.close();
   });
 }
 

@@ -114,6 +114,7 @@ void describe(CLI::App& app, ServeCommand& command) {
   add(app, "--listen", "HOST:PORT", command.listen, parse_address,
       "Default: a free port on the address that reaches the registry");
   add(app, "--run", "RUN", command.run, parse_text, "Only ranks of the same run combine");
+  app.add_flag("--replace", command.replace, "Takes the name over from a run that is alive");
   add(app, "--version", "N", command.version, parse_version, "The version to publish (default 1)");
   add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
       "Wait this long for the registry to start");

@@ -38,6 +38,7 @@ struct ServeCommand {
   TransportOptions transport;
   std::string listen;
   std::string run;
+  bool replace = false;
   std::uint64_t version = 1;
   MetricsFileOptions metrics;
   std::optional<Seconds> timeout;

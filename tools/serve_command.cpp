@@ -77,8 +77,10 @@ void execute(const ServeCommand& command) {
   // The files may now be deleted, and their space comes back.
   checkpoint.reset();
 
-  const ShareOptions options{
-      .rank = command.rank, .world_size = command.layout.world_size(), .run = command.run};
+  const ShareOptions options{.rank = command.rank,
+                             .world_size = command.layout.world_size(),
+                             .run = command.run,
+                             .replace = command.replace};
   Share share = volume.share(command.name, parts, options);
   share.publish(command.version);
   announce(command, volume.address(), model, total_bytes(parts));

@@ -10,7 +10,7 @@ from shardwire._arguments import integer, optional_version, seconds, version_num
 from shardwire._cuda import native_streams
 from shardwire._errors import Error
 from shardwire._retraction import optimizer_steps
-from shardwire._lifetime import Closeable
+from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 
 
@@ -59,6 +59,7 @@ class Share(Closeable):
         self._volume = volume
         self._siblings = siblings
         self._provider: Provider | None = provider
+        close_with(volume, self)
 
     def publish(self, version: int, *, stream: object = None) -> None:
         """Offers the parts as `version`, which must rise. Served in place, it retracts first.
@@ -97,6 +98,8 @@ class Share(Closeable):
     def close(self) -> None:
         """Withdraws the share. Served in place, its readers get `patience` to finish."""
         super().close()
+
+    def _let_go(self) -> None:
         self._siblings.discard(self._engine)
         self._provider = None
 
