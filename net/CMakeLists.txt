@@ -1,6 +1,7 @@
 shardwire_module(net
-  SOURCES address.cpp authenticator.cpp connection.cpp frame.cpp listener.cpp listening.cpp
-          reactor.cpp socket.cpp token.cpp
+  SOURCES address.cpp authenticator.cpp connection.cpp frame.cpp
+          listener.cpp listening.cpp reactor.cpp socket.cpp
+          token.cpp token_text.cpp
   SCHEMAS wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)
 # Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <filesystem>
@@ -15,6 +16,7 @@
 #include "core/file_descriptor.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
+#include "net/token_text.hpp"
 
 namespace shardwire::net {
 namespace {
@@ -24,6 +26,10 @@ namespace fs = std::filesystem;
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return std::string(trim(value != nullptr ? value : ""));
+}
+
+std::string token_in_environment() {
+  return clean_token(environment("SHARDWIRE_TOKEN"));
 }
 
 fs::path config_folder() {
@@ -47,7 +53,7 @@ std::string token_in(const fs::path& path) {
   if (!file && is_out_of_files()) fail_system("read the token file");
   std::stringstream content;
   content << file.rdbuf();
-  return std::string(trim(content.str()));
+  return clean_token(content.str());
 }
 
 // Written aside and then linked, so that processes which start together all read one whole token.
@@ -86,16 +92,8 @@ std::string read_token_file(const fs::path& path) {
   return token;
 }
 
-}  // namespace
-
-std::string resolve_token(const std::string& given) {
-  if (!given.empty()) return given;
-  if (std::string token = environment("SHARDWIRE_TOKEN"); !token.empty()) return token;
-  return read_token_file(token_path());
-}
-
-std::string advise_on_token(const std::string& token) {
-  if (token == environment("SHARDWIRE_TOKEN")) {
+std::string advise_on_source(const std::string& token) {
+  if (token == token_in_environment()) {
     return "this process used SHARDWIRE_TOKEN; give every process the same one";
   }
   try {
@@ -110,6 +108,27 @@ std::string advise_on_token(const std::string& token) {
   }
   return "this process was given its token as an argument, which overrides SHARDWIRE_TOKEN; give "
          "every process the same one";
+}
+
+}  // namespace
+
+std::string resolve_token(const std::string& given) {
+  if (!given.empty()) {
+    std::string token = clean_token(given);
+    if (token.empty())
+      invalid("the token is blank; give one, or none for SHARDWIRE_TOKEN or the file");
+    return token;
+  }
+  if (std::string token = token_in_environment(); !token.empty()) return token;
+  return read_token_file(token_path());
+}
+
+std::string advise_on_token(const std::string& token) {
+  const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~'; };
+  if (std::ranges::all_of(token, is_plain)) return advise_on_source(token);
+  return advise_on_source(token) +
+         ". This one has bytes other than printable ASCII, and each counts: if it is meant as "
+         "text, save it as one line of UTF-8 with no invisible characters";
 }
 
 }  // namespace shardwire::net
