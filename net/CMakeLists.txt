@@ -1,6 +1,6 @@
 shardwire_module(net
   SOURCES address.cpp authenticator.cpp connection.cpp frame.cpp
-          listener.cpp listening.cpp reactor.cpp socket.cpp
+          listener.cpp listening.cpp message.cpp reactor.cpp socket.cpp
           token.cpp token_text.cpp
   SCHEMAS wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)

@@ -17,13 +17,26 @@ inline Bytes finished_bytes(const flatbuffers::FlatBufferBuilder& builder) {
   return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
 }
 
-/// The root of a message from another process, after every offset in it has been checked.
+// Any number of offsets in a message can point at one table, text or list. To keep the memory that
+// decoding takes in proportion, all that a thread copies out of the message which it verified last
+// is counted, and too much is refused.
+void start_decoding(ByteSpan message);
+void count_copy(const void* source, std::size_t bytes);
+void count_copy_of_table(const void* table, const flatbuffers::TypeTable& type);
+
+/// The root of a message from another process, after every offset in it has been checked. Copy
+/// from it with the `read_` functions below.
 template <class Table>
 const Table& verified(ByteSpan bytes) {
   constexpr flatbuffers::uoffset_t kMaxDepth = 16;
+  constexpr std::size_t kSmallestTable = 8;  // With the offset to it.
   if (bytes.size() <= kMaxMessageBytes) {
-    flatbuffers::Verifier verifier(bytes.data(), bytes.size(), kMaxDepth, kMaxMessageBytes / 8);
-    if (verifier.VerifyBuffer<Table>(nullptr)) return *flatbuffers::GetRoot<Table>(bytes.data());
+    flatbuffers::Verifier verifier(bytes.data(), bytes.size(), kMaxDepth,
+                                   bytes.size() / kSmallestTable);
+    if (verifier.VerifyBuffer<Table>(nullptr)) {
+      start_decoding(bytes);
+      return *flatbuffers::GetRoot<Table>(bytes.data());
+    }
   }
   invalid("a message of {} bytes is damaged", bytes.size());
 }
@@ -37,20 +50,26 @@ Bytes encode(const Message& message) {
 
 template <class Message>
 Message decode(ByteSpan bytes) {
+  using Table = Message::TableType;
+  const auto& table = verified<Table>(bytes);
+  count_copy_of_table(&table, *Table::MiniReflectTypeTable());
   Message message;
-  verified<typename Message::TableType>(bytes).UnPackTo(&message);
+  table.UnPackTo(&message);
   return message;
 }
 
 // Any field may be absent, which reads as empty.
 
 inline std::string read_text(const flatbuffers::String* text) {
-  return text != nullptr ? text->str() : std::string();
+  if (text == nullptr) return {};
+  count_copy(text, text->size());
+  return text->str();
 }
 
 template <class Number>
 std::vector<Number> read_numbers(const flatbuffers::Vector<Number>* numbers) {
   if (numbers == nullptr || numbers->size() == 0) return {};
+  count_copy(numbers, numbers->size() * sizeof(Number));
   // The verifier proves only that a vector is aligned to four bytes.
   std::vector<Number> copy(numbers->size());
   std::memcpy(copy.data(), numbers->Data(), copy.size() * sizeof(Number));

@@ -81,8 +81,7 @@ auto read_list(const flatbuffers::Vector<flatbuffers::Offset<Table>>* list, std:
 }
 
 std::string read_text(const flatbuffers::String* text) {
-  if (text == nullptr) return {};
-  return {text->data(), std::min<std::size_t>(text->size(), kMaxTextBytes)};
+  return net::read_text(text).substr(0, kMaxTextBytes);
 }
 
 PortAddress read_port(const schema::Port* port) {
@@ -153,9 +152,13 @@ auto decode(ByteSpan bytes, Read read) {
   require(bytes.size() <= kMaxEncodedBytes, "it is too long");
   // The message may lie at any offset inside another, and its fields must be aligned.
   const Bytes aligned(bytes.begin(), bytes.end());
-  flatbuffers::Verifier verifier(aligned.data(), aligned.size());
-  require(verifier.VerifyBuffer<Table>(nullptr), "it does not match its schema");
-  return read(flatbuffers::GetRoot<Table>(aligned.data()));
+  const Table* table = nullptr;
+  try {
+    table = &net::verified<Table>(aligned);
+  } catch (const Error&) {
+    require(false, "it does not match its schema");
+  }
+  return read(table);
 }
 
 }  // namespace
