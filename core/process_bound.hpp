@@ -7,8 +7,8 @@
 
 namespace shardwire {
 
-/// The process that made an object. A forked child has the object's sockets but not its threads,
-/// so closing it there would hang the child and disconnect the parent.
+/// The process that made an object. A forked child lacks the object's threads and shares its
+/// memory files, so closing it there would hang the child and harm the parent.
 class HomeProcess {
  public:
   [[nodiscard]] bool is_current() const { return ::getpid() == pid_; }

@@ -1,5 +1,5 @@
 shardwire_module(net
-  SOURCES address.cpp authenticator.cpp connection.cpp frame.cpp
+  SOURCES address.cpp authenticator.cpp close_on_fork.cpp connection.cpp frame.cpp
           listener.cpp listening.cpp message.cpp reactor.cpp socket.cpp
           token.cpp token_text.cpp
   SCHEMAS wire.fbs

@@ -110,18 +110,21 @@ void Reactor::stop() {
 
 struct Watch::State {
   std::shared_ptr<Reactor::Context> context;
+  FileDescriptor socket;
   std::mutex mutex;
   asio::posix::stream_descriptor descriptor{context->io};
 };
 
 Watch::Watch(Reactor& reactor, FileDescriptor socket)
-    : fd_(socket.get()), state_(new State{reactor.context_}) {
+    : fd_(socket.get()), state_(new State{reactor.context_, std::move(socket)}) {
   boost::system::error_code error;
   if (state_->descriptor.assign(fd_, error)) fail_system("watch a socket", error.value());
-  socket.release();
 }
 
-Watch::~Watch() = default;
+// This cancels the waits, and leaves the closing to the FileDescriptor.
+Watch::~Watch() {
+  state_->descriptor.release();
+}
 
 void Watch::when_readable(std::function<void()> handler) {
   const std::lock_guard lock(state_->mutex);

@@ -9,6 +9,8 @@
 #include <climits>
 #include <cstring>
 
+#include "net/close_on_fork.hpp"
+
 namespace shardwire::net {
 namespace {
 
@@ -26,8 +28,14 @@ void set_option(int socket, int level, int name, int value) {
 }  // namespace
 
 FileDescriptor open_socket(const SocketAddress& address) {
-  return FileDescriptor(
-      ::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  return open_closed_on_fork([&] {
+    return ::socket(address.storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
+}
+
+FileDescriptor accept_socket(int listening) {
+  return open_closed_on_fork(
+      [&] { return ::accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 
 void tune_socket(int socket) {

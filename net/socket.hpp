@@ -16,8 +16,10 @@ namespace shardwire::net {
 /// What SCM_RIGHTS allows.
 inline constexpr std::size_t kMaxFilesPerMessage = 253;
 
-/// A non-blocking stream socket, or none, with errno set.
+// A non-blocking stream socket that a forked child does not keep, or none, with errno set.
 FileDescriptor open_socket(const SocketAddress& address);
+FileDescriptor accept_socket(int listening);
+
 /// No delay for small messages, and a bound on how long a vanished host goes unnoticed.
 void tune_socket(int socket);
 /// Raises that bound to `silence`, for a connection whose ends keep their own watch.
