@@ -18,6 +18,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 constexpr std::size_t kProofBytes = 32;
+constexpr std::array<std::uint8_t, 32> kOutOfFilesNonce = {"out of descriptors"};
 
 template <class Value>
 void append(Bytes& bytes, const Value& value) {
@@ -44,6 +45,16 @@ Bytes Authenticator::greeting() const {
   Bytes bytes;
   append(bytes, mine_);
   return bytes;
+}
+
+Bytes Authenticator::greeting_out_of_files() {
+  Bytes bytes;
+  append(bytes, Greeting{.nonce = kOutOfFilesNonce});
+  return bytes;
+}
+
+bool Authenticator::peer_is_out_of_files() const {
+  return theirs_.nonce == kOutOfFilesNonce;
 }
 
 std::size_t Authenticator::expected() const {
@@ -81,6 +92,10 @@ void Authenticator::check_greeting() {
         "it speaks protocol versions {} to {}, and this release {} to {}; upgrade the older one",
         theirs_.lowest_version, theirs_.highest_version, mine_.lowest_version,
         mine_.highest_version);
+  } else if (peer_is_out_of_files()) {
+    // PeerLost, so that a replica takes over.
+    refusal_ = make_error(ErrorCode::PeerLost, "its process is out of file descriptors: {}",
+                          errno_text(EMFILE));
   }
 }
 

@@ -26,6 +26,9 @@ class Authenticator {
   Authenticator(Role role, std::string token);
 
   [[nodiscard]] Bytes greeting() const;
+  /// All that an acceptor with no descriptor to spare says: a greeting with a fixed nonce.
+  static Bytes greeting_out_of_files();
+  [[nodiscard]] bool peer_is_out_of_files() const;
   /// The size of the peer's next message; 0 once the exchange is over.
   [[nodiscard]] std::size_t expected() const;
   /// Takes that message, and returns what to send, even if the peer is being refused.

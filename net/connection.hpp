@@ -94,6 +94,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   [[nodiscard]] bool closed() const;
   /// Why a Unix socket, which answers at once, could not be dialled; else 0.
   [[nodiscard]] int dial_errno() const { return closed() ? dial_errno_ : 0; }
+  /// Whether the peer had no descriptor for this connection. Only on its reactor's one thread.
+  [[nodiscard]] bool turned_away() const { return authenticator_.peer_is_out_of_files(); }
   /// Rises for as long as the peer is heard from, also in the middle of a long message.
   [[nodiscard]] std::uint64_t bytes_received() const { return bytes_received_; }
   /// Only once a reply has come.

@@ -1,18 +1,20 @@
 #include "net/listener.hpp"
 
+#include <sys/eventfd.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
+#include "net/close_on_fork.hpp"
 #include "net/listening.hpp"
 #include "net/socket.hpp"
 
 namespace shardwire::net {
 namespace {
 
-/// With no descriptors left the socket stays readable, and accepting at once again would spin.
+/// After a failure the socket stays readable, and accepting at once again would spin.
 constexpr std::chrono::milliseconds kPauseAfterFailure{100};
 constexpr std::chrono::seconds kProofLimitInACrowd{1};
 
@@ -34,6 +36,10 @@ ListenerLimits within_descriptors(ListenerLimits limits) {
     limits.strangers = std::min<rlim_t>(limits.strangers, (files.rlim_cur / 4) + 1);
   }
   return limits;
+}
+
+FileDescriptor open_spare() {
+  return FileDescriptor(::eventfd(0, EFD_CLOEXEC));
 }
 
 }  // namespace
@@ -63,7 +69,10 @@ Listener::Listener(Network network, FileDescriptor socket, SessionFactory sessio
       sessions_(std::move(sessions)),
       limits_(within_descriptors(limits)),
       address_(SocketAddress::of_socket(socket.get())),
-      watch_(std::make_unique<Watch>(*network_.reactor, std::move(socket))) {}
+      watch_(std::make_unique<Watch>(*network_.reactor, std::move(socket))),
+      spare_(open_spare()) {
+  if (!spare_) fail_system("listen");
+}
 
 Listener::~Listener() {
   close();
@@ -85,9 +94,10 @@ void Listener::accept_waiting() {
   };
   std::unique_lock lock(mutex_);
   if (!watch_) return;
+  if (!spare_) spare_ = open_spare();
   int failure = 0;
   while (failure == 0 && strangers_.size() < limits_.strangers) {
-    FileDescriptor socket{::accept4(watch_->fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+    FileDescriptor socket = accept_socket(watch_->fd());
     if (!socket) {
       failure = errno;
       continue;
@@ -102,13 +112,31 @@ void Listener::accept_waiting() {
     watch_->when_readable(accept_handler());
     return;
   }
-  pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
+  if (is_out_of_files(failure) && turn_away_next()) {
+    watch_->when_readable(accept_handler());
+  } else {
+    pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
+  }
   const auto slow = slow_strangers();
   lock.unlock();
   for (const auto& connection : slow) connection->close();
   if (is_out_of_files(failure)) {
     warnings_.log("files", LogLevel::Warning, "cannot accept connections: " + errno_text(failure));
   }
+}
+
+/// Left in the backlog, a peer would wait with no cause. False if even the spare does not help.
+bool Listener::turn_away_next() {
+  const Bytes greeting = Authenticator::greeting_out_of_files();
+  // Otherwise another listener, or a thread that dials, could take the spare's place.
+  const auto lock = lock_closed_on_fork();
+  spare_ = {};
+  FileDescriptor socket(::accept4(watch_->fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  const bool served = socket || errno == EAGAIN;
+  if (socket) ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
+  socket = {};
+  spare_ = open_spare();
+  return served;
 }
 
 std::vector<std::shared_ptr<Connection>> Listener::slow_strangers() const {
@@ -138,9 +166,10 @@ void Listener::forget(Connection* connection) {
 
 void Listener::close() {
   std::unique_lock lock(mutex_);
-  // A forked child may hold the socket too; shutting it down still frees the port.
+  // A child that is about to exec holds the socket too; shutting it down still frees the port.
   if (watch_) ::shutdown(watch_->fd(), SHUT_RDWR);
   watch_.reset();
+  spare_ = {};
   pause_.reset();
   strangers_.clear();
   const auto connections = std::exchange(connections_, {});

@@ -37,6 +37,7 @@ class Listener : public std::enable_shared_from_this<Listener>, Immovable {
  private:
   std::function<void()> accept_handler();
   void accept_waiting();
+  bool turn_away_next();                                            ///< With the mutex held.
   std::vector<std::shared_ptr<Connection>> slow_strangers() const;  ///< With the mutex held.
   std::shared_ptr<Session> admit(const std::shared_ptr<Connection>& connection);
   void forget(Connection* connection);
@@ -50,6 +51,7 @@ class Listener : public std::enable_shared_from_this<Listener>, Immovable {
 
   std::mutex mutex_;
   std::unique_ptr<Watch> watch_;  ///< None once closed.
+  FileDescriptor spare_;          ///< Makes room to tell a peer that no other is left.
   std::unique_ptr<Timer> pause_;
   std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
   std::unordered_map<Connection*, Clock::time_point> strangers_;  ///< When each was accepted.

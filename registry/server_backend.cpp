@@ -125,9 +125,11 @@ class ServerBackend final : public Backend {
     std::unique_lock lock(mutex_);
     if (closed_ || attempt != attempt_) return;
     ++attempt_;
+    // Calls wait for a registry that is away, but one that is out of descriptors may stay so.
+    const bool turned_away = dialling_ && dialling_->turned_away();
     dialling_.reset();
     lock.unlock();
-    observer_.lost(error);
+    observer_.lost({turned_away ? ErrorCode::LimitExceeded : error.code(), error.what()});
   }
 
   void dial(std::uint64_t attempt) {

@@ -258,6 +258,14 @@ TEST(Wire, TheOpeningExchangeIsUnchanged) {
   EXPECT_FALSE(acceptor.refusal());
 }
 
+TEST(Wire, APeerWithNoDescriptorsIsUnderstood) {
+  const Bytes greeting = to_bytes(raw_sample("greeting_out_of_files"));
+  EXPECT_EQ(net::Authenticator::greeting_out_of_files(), greeting);
+  net::Authenticator dialer(net::Role::Dialer, "sample-token");
+  EXPECT_EQ(dialer.receive(greeting), Bytes{});
+  EXPECT_TRUE(dialer.refusal() && dialer.peer_is_out_of_files());
+}
+
 TEST(Wire, AFrameIsUnchanged) {
   struct Digits final : net::Payload {
     [[nodiscard]] std::int64_t size() const override { return 5; }
