@@ -8,8 +8,8 @@ get_directory_property(project_options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS PROTECT_STACK
-  native/endpoint.cpp native/events.cpp native/interpreter.cpp native/module.cpp
-  native/monitoring.cpp native/values.cpp)
+  native/endpoint.cpp native/events.cpp native/interpreter.cpp native/lingering.cpp
+  native/module.cpp native/monitoring.cpp native/values.cpp)
 target_compile_options(_native PRIVATE ${project_options})
 target_compile_definitions(_native PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE shardwire_backend)

@@ -16,6 +16,7 @@
 #include "net/token.hpp"
 #include "python/native/endpoint.hpp"
 #include "python/native/interpreter.hpp"
+#include "python/native/lingering.hpp"
 #include "python/native/monitoring.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
@@ -93,7 +94,10 @@ void bind_registry(nb::module_& module) {
              new (self) Self(in_engine([&] { return Self(Registry({listen, token})); }));
            })
       .def("address", [](const Self& self) { return self->address(); })
-      .def("close", [](const Self& self) { self.close(&Registry::close); });
+      .def("close", [](const Self& self) { self.close(&Registry::close); })
+      .def("close_at_process_exit", [](const Self& self, double limit) {
+        close_at_process_exit(*self.operator->(), Seconds(limit));
+      });
   bind_meters(registry);
 }
 

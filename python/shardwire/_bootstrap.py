@@ -32,13 +32,11 @@ class _LingeringRegistry(Registry):
     """Rank 0 may reach its end first, and the others' last calls would wait for it to return."""
 
     def close(self) -> None:
-        try:
-            # After an uncaught exception, the launcher should learn of the failure at once.
-            if is_exiting() and not hasattr(sys, "last_value"):
-                # This process's volumes and clients were made later, and so are closed by now.
-                with contextlib.suppress(KeyboardInterrupt):
-                    _falls_idle(self, _native.DEFAULT_PATIENCE)
-        finally:
+        if is_exiting():
+            # Only the process's own exit knows whether the script has failed.
+            with contextlib.suppress(InvalidArgument):  # In a forked child.
+                self._engine.close_at_process_exit(_native.DEFAULT_PATIENCE)
+        else:
             super().close()
 
 
@@ -53,12 +51,16 @@ class Job(Closeable):
     rank: int
     world_size: int
     registry: Registry | None = field(repr=False)
-    """On rank 0 only. At exit it serves on while other processes use it, for at most 30 s."""
+    """On rank 0 only. At a clean exit it serves on while others use it, for at most 30 s."""
 
     def close(self) -> None:
         """On rank 0, stops the registry, unless it is in use: then it serves on until exit."""
         if self.registry is not None and _falls_idle(self.registry, _DEPARTURE_SECONDS):
             self.registry.close()
+
+    def __exit__(self, *exception: object) -> None:
+        if not isinstance(exception[1], SystemExit):  # The exit closes the registry.
+            self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, such as one sent to a worker, leaves the registry behind."""

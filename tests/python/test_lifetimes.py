@@ -57,9 +57,12 @@ print(job.address, flush=True)
 sys.stdin.read()
 exec(sys.argv[1])
 """
+CAUGHT_EXIT = "try: sys.exit(1)\nexcept SystemExit: pass"
 
 
-@pytest.mark.parametrize("ending", ["pass", "job.close()"])
+@pytest.mark.parametrize(
+    "ending", ["pass", "job.close()", "sys.exit(0)", "with job: sys.exit()", CAUGHT_EXIT]
+)
 def test_a_jobs_registry_outlasts_the_other_ranks(ending):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", RANK_0, ending], text=True, **pipes) as first:
@@ -75,8 +78,18 @@ def test_a_jobs_registry_outlasts_the_other_ranks(ending):
         assert "Traceback" not in first.stderr.read()
 
 
-@pytest.mark.parametrize("ending", ["1/0", "job.registry.close(); sys.exit(1)"])
-def test_a_rank_0_that_fails_does_not_wait_for_the_others(ending):
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("1/0", 1),
+        ("job.registry.close(); sys.exit(1)", 1),
+        ("sys.exit(3)", 3),
+        ("raise SystemExit(2)", 2),
+        ("sys.exit('no data')", 1),
+        ("with job: sys.exit(1)", 1),
+    ],
+)
+def test_a_rank_0_that_fails_does_not_wait_for_the_others(ending, status):
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     command = [sys.executable, "-c", RANK_0, f"sw._native.DEFAULT_PATIENCE = 3600; {ending}"]
     with (
@@ -84,7 +97,7 @@ def test_a_rank_0_that_fails_does_not_wait_for_the_others(ending):
         sw.Client(first.stdout.readline().strip()),
     ):
         first.stdin.close()
-        assert first.wait(PATIENCE) == 1
+        assert first.wait(PATIENCE) == status
 
 
 @pytest.mark.parametrize("copy", [False, True])

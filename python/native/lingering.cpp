@@ -1,0 +1,44 @@
+#include "python/native/lingering.hpp"
+
+#include <cstdlib>
+#include <memory>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "core/deadline.hpp"
+#include "core/fail.hpp"
+#include "core/process_bound.hpp"
+#include "net/authenticator.hpp"
+
+namespace shardwire::python {
+namespace {
+
+struct Lingering {
+  Registry registry;
+  Seconds limit;
+  HomeProcess home;
+};
+
+/// Runs after the interpreter has ended, which the registry's thread does not need.
+void linger(int status, void* argument) {
+  const std::unique_ptr<Lingering> lingering(static_cast<Lingering*>(argument));
+  if (!lingering->home.is_current()) return;
+  const auto end = Clock::now() + lingering->limit;
+  while (status == 0 && Clock::now() < end && lingering->registry.counters().at("sessions") > 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  lingering->registry.close();
+}
+
+}  // namespace
+
+void close_at_process_exit(Registry registry, Seconds limit) {
+  // OpenSSL adds its clean-up on first use, and exit handlers that were added later run earlier.
+  net::sign("any token", {});
+  auto lingering = std::make_unique<Lingering>(Lingering{std::move(registry), limit});
+  if (::on_exit(linger, lingering.get()) != 0) fail_system("add an exit handler", ENOMEM);
+  std::ignore = lingering.release();
+}
+
+}  // namespace shardwire::python
