@@ -7,6 +7,7 @@
 #include "core/thread.hpp"
 #include "endpoint/owner_session.hpp"
 #include "gpu/devices.hpp"
+#include "net/listening.hpp"
 #include "net/token.hpp"
 
 namespace shardwire::endpoint {
@@ -35,7 +36,7 @@ Endpoint::~Endpoint() {
 
 net::HostPort Endpoint::will_listen(const net::HostPort& address) {
   std::call_once(placed_, [&] {
-    const std::string host = net::reachable(net::resolve(address).front().numeric()).host;
+    const std::string host = net::reachable(net::resolve_for_listening(address).numeric()).host;
     for (const auto& transport : transports_->preferred_first) transport->serve_on(host);
   });
   return address;

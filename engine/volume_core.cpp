@@ -1,5 +1,7 @@
 #include "engine/volume_core.hpp"
 
+#include "registry/serving_host.hpp"
+
 namespace shardwire::engine {
 namespace {
 
@@ -58,7 +60,7 @@ VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options
     : endpoint(options.transport),
       directory(registry::open_directory(registry, endpoint.network())),
       listen_address(endpoint.will_listen(options.listen.empty()
-                                              ? net::HostPort{directory->local_host()}
+                                              ? net::HostPort{registry::serving_host(*directory)}
                                               : net::HostPort::parse(options.listen))),
       leases(std::make_shared<LeaseTable>(endpoint)),
       keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {

@@ -1,6 +1,6 @@
 shardwire_module(net
-  SOURCES address.cpp authenticator.cpp close_on_fork.cpp connection.cpp frame.cpp
-          listener.cpp listening.cpp message.cpp reactor.cpp socket.cpp
+  SOURCES address.cpp authenticator.cpp close_on_fork.cpp connection.cpp frame.cpp interfaces.cpp
+          links.cpp listener.cpp listening.cpp message.cpp open_ports.cpp reactor.cpp socket.cpp
           token.cpp token_text.cpp
   SCHEMAS wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)

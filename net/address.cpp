@@ -1,7 +1,5 @@
 #include "net/address.hpp"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -15,42 +13,12 @@
 #include <memory>
 
 #include "core/fail.hpp"
-#include "core/log.hpp"
 #include "core/parsing.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
+#include "net/interfaces.hpp"
 
 namespace shardwire::net {
-namespace {
-
-std::string host_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  if (::gethostname(name.data(), name.size() - 1) != 0) fail_system("read the host name");
-  return name.data();
-}
-
-std::vector<SocketAddress> own_addresses() {
-  std::vector<SocketAddress> addresses;
-  try {
-    addresses = resolve({.host = host_name()});
-  } catch (const Error& error) {
-    log(LogLevel::Debug, error.what());
-  }
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) return addresses;
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
-    const int family = entry->ifa_addr->sa_family;
-    if (family != AF_INET && family != AF_INET6) continue;
-    SocketAddress& address = addresses.emplace_back();
-    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    std::memcpy(&address.storage, entry->ifa_addr, address.length);
-  }
-  return addresses;
-}
-
-}  // namespace
 
 HostPort HostPort::parse(std::string_view text) {
   text = trim(text);
@@ -140,17 +108,15 @@ std::vector<SocketAddress> resolve(const HostPort& address) {
 HostPort reachable(HostPort listening) {
   if (!listening.is_wildcard()) return listening;
   const bool ipv4_only = listening.host == "0.0.0.0";
-  const std::vector<SocketAddress> candidates = own_addresses();
-  for (const int family : {ipv4_only ? AF_INET : AF_INET6, AF_INET}) {
-    for (const SocketAddress& candidate : candidates) {
-      if (candidate.storage.ss_family != family) continue;
-      const HostPort own = candidate.numeric();
-      if (own.is_loopback() || own.host.starts_with("fe80:")) continue;
-      listening.host = own.host;
-      return listening;
-    }
-  }
-  return {ipv4_only ? "127.0.0.1" : "::1", listening.port};
+  const auto host =
+      external_host(ipv4_only ? std::vector{AF_INET} : std::vector{AF_INET6, AF_INET});
+  return {host.value_or(ipv4_only ? "127.0.0.1" : "::1"), listening.port};
+}
+
+std::string host_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  if (::gethostname(name.data(), name.size() - 1) != 0) fail_system("read the host name");
+  return name.data();
 }
 
 std::uint64_t host_identity() {

@@ -35,9 +35,10 @@ struct SocketAddress {
 /// One or more addresses. Throws PeerLost for a name that does not resolve.
 std::vector<SocketAddress> resolve(const HostPort& address);
 
-/// `listening` as others can dial it. For a wildcard that is the address of this host's name, or
-/// failing that of its first interface other than loopback.
+/// `listening` as others can dial it. For a wildcard that is the `external_host`, or else loopback.
 HostPort reachable(HostPort listening);
+
+std::string host_name();
 
 /// Equal for processes that can reach each other's abstract sockets.
 std::uint64_t host_identity();

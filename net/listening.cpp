@@ -1,24 +1,40 @@
 #include "net/listening.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "net/socket.hpp"
 
 namespace shardwire::net {
+namespace {
+
+std::string first_label(const std::string& name) {
+  return lowercase(name.substr(0, name.find('.')));
+}
+
+}  // namespace
 
 SocketAddress resolve_for_listening(const HostPort& address) {
-  const SocketAddress resolved = resolve(address).front();
-  const HostPort numeric = resolved.numeric();
+  const std::vector<SocketAddress> resolved = resolve(address);
+  const HostPort numeric = resolved.front().numeric();
   const bool meant = address.is_loopback() || address.host.find(':') != std::string::npos ||
                      lowercase(address.host).find("localhost") != std::string::npos;
-  if (numeric.is_loopback() && !meant) {
-    log(LogLevel::Warning,
-        fmt::format("'{}' resolves to {} here, so no other host can connect; for them, listen on "
-                    "0.0.0.0:{}",
-                    address.host, numeric.host, address.port));
+  if (!numeric.is_loopback() || meant) return resolved.front();
+  // Debian keeps 127.0.1.1 for the names of the host itself.
+  if (first_label(address.host) == first_label(host_name()) || numeric.host == "127.0.1.1") {
+    const bool has_ipv4 = std::ranges::any_of(
+        resolved, [](const SocketAddress& each) { return each.storage.ss_family == AF_INET; });
+    return resolve({has_ipv4 ? "0.0.0.0" : "::", address.port}).front();
   }
-  return resolved;
+  static OnceLog once;
+  once.log(
+      address.host, LogLevel::Warning,
+      fmt::format("'{}' resolves to {} here, so no other host can connect; for them, listen on "
+                  "0.0.0.0:{}",
+                  address.host, numeric.host, address.port));
+  return resolved.front();
 }
 
 FileDescriptor open_listening_socket(const SocketAddress& address) {

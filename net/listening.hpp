@@ -5,8 +5,8 @@
 
 namespace shardwire::net {
 
-/// Where to bind for `address`. Warns of a name that turns out to mean loopback, as a host's own
-/// does in Debian's /etc/hosts.
+/// Where to bind for `address`. This host's own name stands for every interface where it resolves
+/// to loopback, as in Debian's /etc/hosts: other hosts know it by another address.
 SocketAddress resolve_for_listening(const HostPort& address);
 
 /// Non-blocking, and ready to accept.

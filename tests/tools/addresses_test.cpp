@@ -1,8 +1,4 @@
 // Host names and IPv6 addresses, in every flag that takes an address.
-#include <unistd.h>
-
-#include <array>
-#include <climits>
 #include <csignal>
 
 #include <gmock/gmock.h>
@@ -64,15 +60,6 @@ TEST(Addresses, MayBeIpv6) {
 
 TEST(Addresses, MayBeNames) {
   EXPECT_EQ(use_in_every_flag("localhost"), "");
-}
-
-TEST(Addresses, AHostsOwnNameOnLoopbackWorksWithAWarning) {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  ASSERT_EQ(::gethostname(name.data(), name.size() - 1), 0);
-  const std::string host = name.data();
-  if (host.find("localhost") != std::string::npos) GTEST_SKIP() << "this host has no other name";
-  if (const std::string why = obstacle_to(host); !why.empty()) GTEST_SKIP() << why;
-  EXPECT_THAT(use_in_every_flag(host), ::testing::HasSubstr("no other host can connect"));
 }
 
 }  // namespace
