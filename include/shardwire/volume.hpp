@@ -24,7 +24,7 @@ class Publisher;
 
 struct VolumeOptions {
   TransportOptions transport{};
-  /// HOST:PORT. Empty means a free port on the address by which the registry is reached.
+  /// HOST:PORT. Empty means a free port on an address that the registry's other users can reach.
   std::string listen{};
   /// How long replacing or deleting a key that was put in place waits for its readers.
   Seconds patience = kDefaultPatience;

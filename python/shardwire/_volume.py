@@ -48,7 +48,7 @@ class Volume(Closeable, Metered):
 
     `transports` are from "local", "verbs", "tcp" and "ucx", in order of preference; by default,
     those of the first three that work here. `devices` are RDMA devices, by default all. `listen` is
-    HOST:PORT, by default a free port on the address by which the registry is reached. `token` is as
+    HOST:PORT, by default a free port on an address that the registry's users reach. `token` is as
     for a Registry. `patience` is how long replacing or deleting a key that was put in place waits
     for its readers. `require_gpu_direct` refuses a transport that would stage GPU memory on the
     host.
