@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -59,7 +60,7 @@ Tensors open_indexed(const fs::path& index) {
     }
   }
   Tensors tensors;
-  for (auto file = files.rbegin(); file != files.rend(); ++file) tensors.merge(file->second);
+  for (auto& [file, held] : std::views::reverse(files)) tensors.merge(held);
   return tensors;
 }
 
