@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "core/deadline.hpp"
 #include "core/fail.hpp"
@@ -95,9 +96,11 @@ bool Activity::is_part_of(const Activity& other) const {
 void wait_or_defer(const Activity& awaited, std::function<void()> wait) {
   if (in_log_handler()) {
     run_in_background(std::move(wait));
-  } else if (!Inside::any()) {
-    wait();
-  } else if (const Inside::Waiter waiter(awaited); waiter.deadlocks()) {
+    return;
+  }
+  std::optional<Inside::Waiter> waiter;
+  if (Inside::any()) waiter.emplace(awaited);
+  if (waiter && waiter->deadlocks()) {
     innermost()->deferred_.emplace_back(&awaited, std::move(wait));
   } else {
     wait();

@@ -33,7 +33,7 @@ class Overtaking {
   }
 
   bool happens(const std::function<void()>& first, const std::function<void()>& second) {
-    const auto leading = std::async(std::launch::async, first);
+    const std::jthread leading(first);
     reached_.wait();
     const auto following = std::async(std::launch::async, second);
     const bool overtook = following.wait_for(kMoment) == std::future_status::ready;
@@ -154,6 +154,7 @@ void ends(const std::function<void()>& call) {
 enum class Callback : std::uint8_t { Provider, Group, Progress, OnDone };
 enum class Deed : std::uint8_t { Cancel, CloseSubscription, CloseClient, DestroyAll };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to give a fixture parameters.
 class PullCallbacks : public Closing,
                       public ::testing::WithParamInterface<std::tuple<Callback, Deed, bool>> {};
 INSTANTIATE_TEST_SUITE_P(, PullCallbacks,

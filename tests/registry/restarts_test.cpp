@@ -396,6 +396,7 @@ TEST(Scale, ThousandsOfKeysTakeBoundedRegistryTrafficAndReaderMemory) {
   };
   const std::int64_t heap_before = heap_bytes();
   std::vector<Subscription> subscriptions;
+  subscriptions.reserve(kRanks);
   for (std::int64_t rank = 0; rank < kRanks; ++rank) {
     subscriptions.push_back(clients[rank].subscribe("model", outs[rank]));
   }
