@@ -13,10 +13,6 @@
 namespace shardwire::engine {
 namespace {
 
-/// Up to this size, counting each tensor as 16 KiB more, whole digests take under a millisecond.
-constexpr std::int64_t kSmallShareBytes = 2 * kMiB;
-constexpr std::int64_t kBytesPerDigest = 16 * kKiB;
-
 std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
   std::vector<layout::Footprint> views;
   views.reserve(parts.size());
@@ -141,11 +137,9 @@ void Binding::prepare_checks(std::span<const layout::Footprint> views) {
   }
   std::int64_t cost = 0;
   for (const Bound& bound : bound_) {
-    cost += bound.device.is_gpu() ? kSmallShareBytes
-                                  : std::min(bound.part.tensor.num_bytes(), kSmallShareBytes);
-    cost += kBytesPerDigest;
+    cost += digest_cost(bound.device.is_gpu() ? kCheapDigests : bound.part.tensor.num_bytes());
   }
-  is_small_ = cost <= kSmallShareBytes;
+  is_small_ = cost <= kCheapDigests;
   in_place_ = extents_of(views);
 }
 
@@ -168,10 +162,10 @@ std::shared_ptr<const TrackedParts> Binding::track(const std::vector<Part>& part
 
 std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer, std::shared_ptr<Seals> seals,
                                            std::shared_ptr<const TrackedParts> tracked,
-                                           const Error& consequence) const {
+                                           const Error& consequence, bool wary) const {
   const bool exact = is_small_ && tracked != nullptr;
-  return std::make_shared<WriteGuard>(WriteGuard::Subject{samplers_.at(buffer), std::move(seals),
-                                                          std::move(tracked), exact, consequence});
+  return std::make_shared<WriteGuard>(WriteGuard::Subject{
+      samplers_.at(buffer), std::move(seals), std::move(tracked), exact, wary, consequence});
 }
 
 bool Binding::serves(const std::vector<Part>& parts) const {

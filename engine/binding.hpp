@@ -37,7 +37,8 @@ class Binding : Immovable {
   [[nodiscard]] std::shared_ptr<WriteGuard> guard(std::uint32_t buffer,
                                                   std::shared_ptr<Seals> seals,
                                                   std::shared_ptr<const TrackedParts> tracked,
-                                                  const Error& consequence) const;
+                                                  const Error& consequence,
+                                                  bool wary = false) const;
 
   /// Copies those of `parts` that are not served in place into a buffer.
   void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;

@@ -31,7 +31,8 @@ bool is_float_code(DType dtype) {
 bool is_quantised(const Part& part) {
   const DType dtype = part.tensor.dtype;
   if (dtype == DType::Bool || (is_floating(dtype) && !is_float_code(dtype))) return false;
-  return element_size(dtype) % 2 == 1 || has_any(name_in_layer(part.key), {"weight", "packed"});
+  return element_size(dtype) % 2 == 1 ||
+         has_any(name_in_layer(part.key), {"weight", "packed", "codes"});
 }
 
 /// Tells scales by the names that checkpoints give them.
@@ -40,6 +41,12 @@ class Scales {
   explicit Scales(const std::vector<Part>& parts) {
     for (const Part& part : parts) {
       if (is_quantised(part)) quantised_.insert({layer_of(part.key), part.key});
+      // bitsandbytes may pack a weight into any type.
+      if (const std::size_t end = part.key.find(".quant_state"); end != std::string::npos) {
+        const std::string_view weight = std::string_view(part.key).substr(0, end);
+        quantised_.insert(weight);
+        packed_.insert(weight);
+      }
     }
     for (const Part& part : parts) {
       if (is_scale(part)) scaled_.insert(layer_of(part.key));
@@ -50,18 +57,23 @@ class Scales {
     const std::string name = name_in_layer(part.key);
     if (has_any(name, {"weight_scale", "input_scale", "scale_inv", "global_scale"})) return true;
     if (quantised_.empty()) return false;
+    if (has_any(part.key, {"quantizer."})) return true;
     return name == "q_scale" || name == "k_scale" || name == "v_scale" ||
            (quantised_.contains(layer_of(part.key)) &&
             has_any(name, {"scale", "zero", "absmax", "amax", "quant", "scb", "offset"}));
   }
 
-  [[nodiscard]] bool has_scale(const Part& part) const {
-    return scaled_.contains(layer_of(part.key)) || scaled_.contains(part.key);
+  /// Whether it is a float that holds codes, and has a scale.
+  [[nodiscard]] bool is_scaled(const Part& part) const {
+    return packed_.contains(part.key) ||
+           (is_float_code(part.tensor.dtype) &&
+            (scaled_.contains(layer_of(part.key)) || scaled_.contains(part.key)));
   }
 
  private:
   std::set<std::string_view> quantised_;  ///< Keys, and their layers.
   std::set<std::string_view> scaled_;
+  std::set<std::string_view> packed_;
 };
 
 /// A key beats a pattern, and a longer pattern a shorter one. Takes all that match out of `unused`.
@@ -81,7 +93,10 @@ const Overrides::value_type* best_override(const std::string& key, const Overrid
 
 void check_cast_target(std::optional<DType> dtype) {
   if (dtype && !is_floating(*dtype)) {
-    invalid("tensors can be cast only to a floating type, not to {}", to_string(*dtype));
+    invalid(
+        "tensors can be cast only to float16, bfloat16, float32, float64, float8_e4m3fn or "
+        "float8_e5m2, not to {}",
+        to_string(*dtype));
   }
 }
 
@@ -118,7 +133,7 @@ Casts choose_casts(const std::vector<Part>& parts, const ShareOptions& options) 
     const DType asked = (rule != nullptr ? rule->second : options.dtype).value_or(own);
     if (!is_floating(own) || asked == own) continue;
     const bool named = rule != nullptr && rule->first == part.key;
-    if (scales.is_scale(part) || (is_float_code(own) && scales.has_scale(part))) {
+    if (scales.is_scale(part) || scales.is_scaled(part)) {
       if (!named) continue;
       invalid(
           "cannot cast '{}' to {}: quantised tensors and their scales only make sense "

@@ -106,9 +106,7 @@ Destinations::Destinations(endpoint::Endpoint& endpoint, std::span<const Request
     if (!target.region) continue;
     if (target.region->device().is_gpu()) gpu_regions_.insert(target.region);
     const Tracking& tracking = target.value.tensor.tracking;
-    for (std::uint32_t* counter : {tracking.storage_writes, tracking.tensor_writes}) {
-      if (counter != nullptr) write_counters_.push_back(counter);
-    }
+    if (tracking.storage != nullptr) tracked_.emplace_back(tracking, i);
     target.shard.offset = registered[i].offset;
     target.shard.strides = std::move(views[i].strides);
     total_bytes_ = checked_add(total_bytes_, bytes_of(i));
@@ -120,11 +118,19 @@ std::int64_t Destinations::bytes_of(std::size_t target) const {
   return filled.region && filled.twin == target ? filled.value.tensor.num_bytes() : 0;
 }
 
-void Destinations::count_write() const {
+void Destinations::begin_write() const {
+  for (const auto& [tracking, target] : tracked_) {
+    if (!tracking.has_moved()) continue;
+    invalid("the destination of '{}' was freed or moved while the read was waiting; read again",
+            targets_[target].key);
+  }
   // Not an atomic increment, which would stall on each cache miss. Racing writers still change it.
-  for (std::uint32_t* counter : write_counters_) {
-    const std::atomic_ref writes(*counter);
-    writes.store(writes.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  for (const auto& [tracking, target] : tracked_) {
+    for (std::uint32_t* counter : {tracking.storage_writes, tracking.tensor_writes}) {
+      if (counter == nullptr) continue;
+      const std::atomic_ref writes(*counter);
+      writes.store(writes.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    }
   }
 }
 

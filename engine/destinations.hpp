@@ -39,9 +39,10 @@ class Destinations : Immovable {
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
 
-  /// Tells the tensors' framework of a write, so that a backward pass which needs the old values
-  /// fails, as it does after any other change in place.
-  void count_write() const;
+  /// Refuses one that has been freed since it was given. Tells the tensors' framework of a write,
+  /// so that a backward pass which needs the old values fails, as it does after any other change in
+  /// place.
+  void begin_write() const;
 
   /// Whether the keys still have the types that these were made for.
   [[nodiscard]] bool fit(std::span<const Located> located) const;
@@ -50,7 +51,7 @@ class Destinations : Immovable {
 
  private:
   std::vector<Target> targets_;
-  std::vector<std::uint32_t*> write_counters_;
+  std::vector<std::pair<Tracking, std::size_t>> tracked_;  ///< With the target.
   std::int64_t total_bytes_ = 0;
   std::set<std::shared_ptr<endpoint::Region>> gpu_regions_;
   std::shared_ptr<endpoint::RemapWatch> watch_;

@@ -106,22 +106,32 @@ std::vector<std::string> unread_keys(const Run& run, std::span<const std::string
 void check_layers_are_whole(std::span<const WantedKey> wanted, std::span<const std::string> sources,
                             const std::vector<std::string>& unread) {
   if (unread.empty()) return;
-  // A tensor that is read stands for its layer, and for keys below its own, as bitsandbytes has.
+  // A layer with a weight has no parts that a model can do without, not even in modules below it,
+  // as LoRA's are. Others may hold the layers of other ranks, and the root holds anything.
   std::unordered_map<std::string_view, std::string_view> read_in;
+  std::unordered_set<std::string_view> with_weight;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     if (!wanted[i].whole_layer || sources[i].empty()) continue;
-    read_in.emplace(layer_of(sources[i]), sources[i]);
-    read_in.emplace(sources[i], sources[i]);
+    const bool is_weight = sources[i] == "weight" || sources[i].ends_with(".weight");
+    const std::string_view layer = layer_of(sources[i]);
+    if (is_weight || !layer.empty()) read_in.emplace(layer, sources[i]);
+    if (is_weight && !layer.empty()) with_weight.insert(layer);
   }
+  const auto read_beside = [&](std::string_view key) -> std::string_view {
+    std::string_view layer = layer_of(key);
+    if (read_in.contains(layer)) return read_in.at(layer);
+    while (!layer.empty() && !with_weight.contains(layer)) layer = layer_of(layer);
+    return layer.empty() ? "" : read_in.at(layer);
+  };
   std::vector<std::string> skipped = unread;
   std::erase_if(skipped, [&](const std::string& key) {
-    return !read_in.contains(layer_of(key)) || key.ends_with("_extra_state");
+    return read_beside(key).empty() || key.ends_with("_extra_state");
   });
   if (skipped.empty()) return;
   invalid(
       "the model reads '{}', but has no place for {}, so it would compute something else than "
       "the source does; build it with the source's config, or pass strict=False",
-      read_in.at(layer_of(skipped.front())), describe_keys(skipped, kKeysListed));
+      read_beside(skipped.front()), describe_keys(skipped, kKeysListed));
 }
 
 std::string describe_missing(const Run& run, std::span<const std::string> sources,

@@ -192,6 +192,7 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
       provider_ && (!options_.parts_changed || parts_.empty() || options_.parts_changed());
   if (asks) parts_.clear();
   std::vector<Part> provided = asks ? provider_() : std::vector<Part>{};
+  call.deadline().check("waiting for the parts");
   const std::vector<Part>& parts = asks ? provided : parts_;
   if (binding_->is_stale() || (asks && !binding_->serves(parts))) rebind(parts, call.deadline());
   if (asks) tracked_ = binding_->track(parts);

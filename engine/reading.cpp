@@ -47,7 +47,7 @@ Report Reading::run() {
   std::vector<Job> jobs;
   jobs.reserve(errands_.size());
   for (const Errand& errand : errands_) {
-    errand.plan->destinations()->count_write();
+    errand.plan->destinations()->begin_write();
     jobs.push_back({&errand, errand.plan});
   }
   finish(std::move(jobs));
@@ -57,7 +57,7 @@ Report Reading::run() {
 Report Reading::run(const Waves& waves) {
   const Errand& errand = errands_.front();
   pulse_ = waves.pulse;
-  errand.plan->destinations()->count_write();
+  errand.plan->destinations()->begin_write();
   std::size_t first = 0;
   try {
     for (const std::size_t end : waves.ends) {

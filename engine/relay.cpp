@@ -143,7 +143,8 @@ void Relay::offer(const Edition& edition, bool verified) {
       0,
       std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
                               *volume_->endpoint.transports()),
-      tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"});
+      tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"},
+      true);
   {
     const std::lock_guard lock(mutex_);
     served_ = binding_;

@@ -9,6 +9,7 @@
 #include "core/tensor.hpp"
 #include "endpoint/replies.hpp"
 #include "engine/client_core.hpp"
+#include "engine/seals.hpp"
 #include "layout/sample.hpp"
 #include "layout/tiling.hpp"
 #include "net/message.hpp"
@@ -60,7 +61,7 @@ class Replicas::Comparison {
     std::size_t second = 0;
   };
 
-  std::optional<Difference> run(ClientCore& client, std::uint64_t version,
+  std::optional<Difference> run(ClientCore& client, std::uint64_t version, Seconds limit,
                                 const Deadline& deadline) {
     const Suspects::Ranks suspects = client.suspects.current();
     const endpoint::Replies<const Question*> replies;
@@ -78,8 +79,6 @@ class Replicas::Comparison {
         ++awaited;
       }
     }
-    const Seconds limit =
-        exact_ ? client.failover_after : std::min(client.failover_after, kFingerprintLimit);
     for (; awaited > 0; --awaited) {
       const auto reply = replies.try_pop(deadline.within(limit));
       if (!reply) break;
@@ -226,6 +225,9 @@ void Replicas::add(std::span<const Holder* const> holders, std::optional<layout:
     manifests_.insert(holder->manifest);
     overlap.shards.push_back({holder->manifest.get(), holder->entry});
   }
+  const Entry& entry = *holders.front()->entry;
+  digest_cost_ += digest_cost(size_of(entry.selection()) *
+                              static_cast<std::int64_t>(element_size(entry.type().dtype)));
   groups_[owners].push_back(std::move(overlap));
 }
 
@@ -240,12 +242,15 @@ void Replicas::compare(ClientCore& client, std::uint64_t version, bool exact,
     return singles;
   };
   const auto differ = [&](std::span<const Stretch> stretches, bool exactly) {
-    return Comparison(*this, stretches, exactly).run(client, version, deadline);
+    const Seconds limit = exactly && exact ? client.failover_after
+                                           : std::min(client.failover_after, kFingerprintLimit);
+    return Comparison(*this, stretches, exactly).run(client, version, limit, deadline);
   };
 
   auto found = differ(stretches_, false);
   if (found) found = differ(one_by_one({&found->stretch, 1}), false).value_or(*found);
-  if (!found && exact) found = differ(one_by_one(stretches_), true);
+  if (!found && (exact || digest_cost_ <= kCheapDigests))
+    found = differ(one_by_one(stretches_), true);
   if (!found) return;
 
   const auto name = [&](std::size_t position) {

@@ -24,8 +24,8 @@ class Replicas : Immovable {
   explicit Replicas(std::span<const Located> located);
 
   /// Throws VerifyFailed, naming a key and two owners, if their fingerprints differ, or with
-  /// `exact` their digests. An owner that does not answer, or no longer knows the version, is left
-  /// out.
+  /// `exact`, or where those are cheap, their digests. An owner that does not answer, or no longer
+  /// knows the version, is left out.
   void compare(ClientCore& client, std::uint64_t version, bool exact,
                const Deadline& deadline) const;
 
@@ -62,6 +62,7 @@ class Replicas : Immovable {
     std::span<const Overlap> overlaps;
   };
   std::vector<Stretch> stretches_;
+  std::int64_t digest_cost_ = 0;
 };
 
 }  // namespace shardwire::engine

@@ -8,7 +8,7 @@
 
 #include "endpoint/region.hpp"
 #include "engine/manifest.hpp"
-#include "gpu/copy.hpp"
+#include "gpu/kernel.hpp"
 
 namespace shardwire::engine {
 
@@ -26,27 +26,9 @@ class Sampler {
   [[nodiscard]] bool is_stale() const;
 
  private:
-  struct Window {
-    const std::byte* data;
-    std::int64_t stride;
-    std::uint32_t entry;
-    std::uint8_t elements;
-    std::uint8_t element_size;
-  };
-  struct OnGpu {
-    std::vector<gpu::Copy> copies;
-    std::vector<Window> windows;  ///< One for each copy, which may have several like it.
-  };
-
-  static void add(const Window& window, std::uint64_t& fingerprint);
-
   std::vector<std::uint64_t> seeds_;
-  std::vector<Window> on_host_;
-  std::map<Device, OnGpu> on_gpus_;
+  std::map<Device, std::vector<gpu::Window>> windows_;  ///< In order of entry, which is their tag.
   std::set<const endpoint::Region*> gpu_regions_;
 };
-
-/// What sets the fingerprints of one key apart from another's.
-std::uint64_t seed_of(const Entry& entry);
 
 }  // namespace shardwire::engine

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "core/limits.hpp"
 #include "endpoint/transports.hpp"
 #include "engine/located.hpp"
 #include "net/message.hpp"
@@ -18,6 +20,12 @@ namespace shardwire::engine {
 /// is weighted by its place in the whole tensor, so layouts do not matter and parts add up.
 std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, const std::byte* base,
                         const layout::Selection& part);
+
+/// Shards whose `digest_cost` adds up to no more are digested in under a millisecond.
+inline constexpr std::int64_t kCheapDigests = 2 * kMiB;
+constexpr std::int64_t digest_cost(std::int64_t bytes) {
+  return std::min(bytes, kCheapDigests) + (16 * kKiB);
+}
 
 /// The digests of one publication. An entry's seal is the first digest taken of all of it, and the
 /// digest of a part is given out only if the whole still matches that.

@@ -85,6 +85,7 @@ ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Dead
   if (provider_ && (!bound_ || !options_.parts_changed || options_.parts_changed())) {
     bound_ = false;
     bind(provider_());
+    deadline.check("waiting for the parts");
   }
   gpu::await_streams(gpus_, options.read.streams, deadline);
   ShareReader::Wanted wanted{
@@ -157,6 +158,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
 
 Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
                         Clock::time_point planning_since, const Deadline& deadline) {
+  if (options_.before_write) options_.before_write();
   const auto previous = replace_held({});
   try {
     if (relay_) return relay_->pull(*reader_, leases, parts_, options, planning_since, deadline);
@@ -227,6 +229,7 @@ void Subscriber::close() {
     parts_.clear();
     provider_ = nullptr;
     options_.parts_changed = nullptr;
+    options_.before_write = nullptr;
   });
 }
 

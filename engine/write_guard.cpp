@@ -83,7 +83,7 @@ std::optional<std::string> WriteGuard::find_change(std::size_t first, std::size_
     if (subject_.exact) continue;
     const Counts now = counts_of(part.tracking);
     const Counts& then = counts_[&part - subject_.in_place->words.data()];
-    if ((part.fills_storage && now[0] != then[0]) || now[1] != then[1]) {
+    if (((part.fills_storage || subject_.wary) && now[0] != then[0]) || now[1] != then[1]) {
       return blame(part.entry, "changed in place");
     }
   }

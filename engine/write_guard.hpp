@@ -49,6 +49,8 @@ class WriteGuard : Immovable {
     std::shared_ptr<const TrackedParts> in_place;
     /// Compares whole digests, where those cost little.
     bool exact = false;
+    /// Takes any write to a part's storage for a change, where a false alarm does no harm.
+    bool wary = false;
     /// What a reader is told of a change, after "'KEY' was changed".
     Error consequence{ErrorCode::VerifyFailed, ""};
   };

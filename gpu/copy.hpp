@@ -19,6 +19,8 @@ struct Copy {
   DType from = DType::UInt8;
   DType to = DType::UInt8;
   std::byte* overflowed = nullptr;  ///< If given, set to 1 when a finite value becomes infinite.
+  /// If not 0, the source is a table of this many `Window`s to gather, and `copy` is not used.
+  std::uint32_t windows = 0;
 };
 
 /// Loading the kernel may wait for the application's own. So it is done on the application's

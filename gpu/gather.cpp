@@ -1,6 +1,8 @@
 #include "gpu/gather.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -45,25 +47,23 @@ void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostV
   }
 }
 
-void gather_on_host(Device device, std::span<const Copy> copies,
-                    const std::function<void(std::size_t, ByteSpan)>& visit) {
+void gather_on_host(Device device, std::span<const Window> windows,
+                    const std::function<void(const Window&)>& visit) {
   const auto buffer = borrow<BounceBuffer>(device);
-  for (std::size_t next = 0; next < copies.size();) {
-    const std::size_t first = next;
-    std::vector<Copy> packed;
-    for (std::int64_t end = 0; next < copies.size(); ++next) {
-      const std::int64_t offset = std::exchange(end, end + layout::total_bytes(copies[next].copy));
-      if (end > buffer->pages->size()) break;
-      packed.push_back({copies[next].source, buffer->on(device),
-                        layout::packed(copies[next].copy, layout::Side::Destination, offset)});
-    }
-    if (packed.empty()) invalid("a copy is too large to be gathered");
-    run_copies(device, packed);
-    for (std::size_t i = 0; i < packed.size(); ++i) {
-      const StridedCopy& copy = packed[i].copy;
-      visit(first + i,
-            {reinterpret_cast<const std::uint8_t*>(buffer->pages->data()) + copy.destination_offset,
-             static_cast<std::size_t>(layout::total_bytes(copy))});
+  const std::size_t room = buffer->pages->size() / (sizeof(Window) + Window::kBytes);
+  while (!windows.empty()) {
+    const std::span batch = windows.first(std::min(room, windows.size()));
+    windows = windows.subspan(batch.size());
+    std::memcpy(buffer->pages->data(), batch.data(), batch.size_bytes());
+    const Copy gather{.source = buffer->on(device),
+                      .destination = buffer->on(device) + batch.size_bytes(),
+                      .windows = static_cast<std::uint32_t>(batch.size())};
+    run_copies(device, {&gather, 1});
+    auto address = std::bit_cast<std::uint64_t>(buffer->pages->data()) + batch.size_bytes();
+    for (Window window : batch) {
+      window.address = std::exchange(address, address + Window::kBytes);
+      window.stride = window.element_size;
+      visit(window);
     }
   }
 }

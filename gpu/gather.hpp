@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 
-#include "core/bytes.hpp"
 #include "gpu/copy.hpp"
+#include "gpu/kernel.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::gpu {
@@ -18,10 +18,10 @@ using HostVisitor = std::function<void(const StridedCopy& part, const std::byte*
 /// small buffer, part by part; the destination's offsets stay as they were.
 void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostVisitor& visit);
 
-/// Brings the sources of many small copies to the host with few kernel launches. `visit` gets the
-/// number of each copy, and its runs back to back.
-void gather_on_host(Device device, std::span<const Copy> copies,
-                    const std::function<void(std::size_t, ByteSpan)>& visit);
+/// Brings windows of a GPU's memory to the host with few kernel launches. `visit` gets each, as one
+/// that lies on the host.
+void gather_on_host(Device device, std::span<const Window> windows,
+                    const std::function<void(const Window&)>& visit);
 
 /// Carries out the copies. Returns the first that has cast a finite value to infinity, if any.
 std::optional<std::size_t> run_checked_copies(Device device, std::span<Copy> copies);

@@ -34,6 +34,7 @@ struct Move {
     Copy,
     Transpose,  ///< Dim 0 is contiguous at the source, and dim 1 at the destination.
     Cast,
+    Gather,  ///< The source is a table of `Window`s. A unit is one of their bytes.
   };
 
   std::uint64_t source = 0;
@@ -49,6 +50,17 @@ struct Move {
   std::uint8_t width = 1;  ///< Of a unit at the source: 1, 2, 4, 8, or for a Copy 16.
   DType from = DType::UInt8;
   DType to = DType::UInt8;
+};
+
+/// A few elements that lie apart, to be gathered into `kBytes` bytes that end with zeros.
+struct Window {
+  static constexpr std::uint32_t kBytes = 32;
+
+  std::uint64_t address;
+  std::int64_t stride;
+  std::uint32_t tag;  ///< For the caller.
+  std::uint16_t elements;
+  std::uint16_t element_size;
 };
 
 /// A block's shared memory. The extra column spreads a column over all banks.
@@ -157,6 +169,26 @@ SHARDWIRE_KERNEL_CODE void cast_units(const Move& move, std::uint32_t block, std
   }
 }
 
+SHARDWIRE_KERNEL_CODE void gather_units(const Move& move, std::uint32_t block,
+                                        std::uint32_t thread) {
+  const std::uint32_t start = block * kBlockUnits;
+  for (std::uint32_t index = start + thread; index < start + kBlockUnits && index < move.units;
+       index += kBlockThreads) {
+    const std::uint64_t window = move.source + (index / Window::kBytes * sizeof(Window));
+    const std::uint32_t size =
+        unit_at<const std::uint16_t>(window + offsetof(Window, element_size));
+    const std::uint32_t element = index % Window::kBytes / size;
+    std::uint8_t byte = 0;
+    if (element < unit_at<const std::uint16_t>(window + offsetof(Window, elements))) {
+      byte = unit_at<const std::uint8_t>(
+          unit_at<const std::uint64_t>(window + offsetof(Window, address)) +
+          (element * unit_at<const std::int64_t>(window + offsetof(Window, stride))) +
+          (index % Window::kBytes % size));
+    }
+    unit_at<std::uint8_t>(move.destination + index) = byte;
+  }
+}
+
 /// A transpose takes two passes, with a barrier between them. Other moves need only the first.
 enum class Pass : std::uint8_t { Load, Store };
 
@@ -200,6 +232,8 @@ SHARDWIRE_KERNEL_CODE void run_thread(const Move& move, std::uint32_t block, std
   block -= move.first_block;
   if (move.kind == Move::Kind::Cast) {
     cast_units(move, block, thread);
+  } else if (move.kind == Move::Kind::Gather) {
+    gather_units(move, block, thread);
   } else if (move.width == sizeof(Wide)) {
     copy_units<Wide>(move, block, thread);
   } else if (move.width == sizeof(std::uint64_t)) {

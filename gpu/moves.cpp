@@ -46,6 +46,14 @@ bool order_for_tiles(std::vector<Loop>& dims, std::int64_t width) {
 class MovePlanner {
  public:
   void add(const Copy& copy) {
+    if (copy.windows > 0) {
+      const Loop bytes{std::int64_t{copy.windows} * Window::kBytes};
+      add_dims({.source = std::bit_cast<std::uint64_t>(copy.source),
+                .destination = std::bit_cast<std::uint64_t>(copy.destination),
+                .kind = Move::Kind::Gather},
+               {&bytes, 1});
+      return;
+    }
     const StridedCopy simple = layout::simplify(copy.copy);
     for (layout::RunCursor cursor(simple); !cursor.done();) {
       const StridedCopy piece = cursor.take(kMoveBytes);

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "layout/selection.hpp"
-#include "shardwire/strided_copy.hpp"
 
 namespace shardwire::layout {
 
@@ -14,12 +12,12 @@ inline constexpr std::int64_t kWindowBytes = 32;
 /// views with any strides can be compared. The first window starts at the first element, where a
 /// change that is still in progress shows first.
 struct Sample {
-  std::vector<StridedCopy::Loop> windows;  ///< Their source strides lead from one to the next.
-  std::int64_t elements = 0;               ///< In each window, of at most `kWindowBytes` in all.
-  std::int64_t stride = 0;                 ///< Between those.
+  Shape starts;               ///< In bytes from the first element.
+  std::int64_t elements = 0;  ///< In each window, of at most `kWindowBytes` in all.
+  std::int64_t stride = 0;    ///< Between those.
 };
 
-/// One window for each 16 KiB, but from 2 to 32. `strides` are in bytes.
+/// One window for each 16 KiB, but from 4 to 256. `strides` are in bytes.
 Sample sample_of(const Shape& shape, const Shape& strides, std::int64_t element_size);
 
 /// Some hundreds of elements at most, spread over a box.

@@ -1,7 +1,9 @@
 #include "net/authenticator.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <iterator>
 #include <utility>
 
 #include <openssl/crypto.h>
@@ -23,7 +25,8 @@ constexpr std::array<std::uint8_t, 32> kOutOfFilesNonce = {"out of descriptors"}
 template <class Value>
 void append(Bytes& bytes, const Value& value) {
   const auto* first = reinterpret_cast<const std::uint8_t*>(&value);
-  bytes.insert(bytes.end(), first, first + sizeof value);
+  // GCC 12 reports an overflow, which cannot happen, in inserting a range into an empty vector.
+  std::copy_n(first, sizeof value, std::back_inserter(bytes));
 }
 
 }  // namespace

@@ -95,6 +95,8 @@ struct SubscribeOptions {
   /// How long those wait for readers of the version that they end.
   Seconds patience = kDefaultPatience;
   std::function<bool()> parts_changed{};  ///< As in `ShareOptions`.
+  /// Called once a pull's version is ready, which may be long after the provider was. It may throw.
+  std::function<void()> before_write{};
 };
 
 /// Destinations bound to a shared model: planned once, pulled many times.

@@ -251,11 +251,12 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
              });
            })
       .def("subscribe", [](const Self& self, const std::string& name, const nb::callable& parts,
-                           const std::optional<nb::callable>& changed, bool strict, bool reshare,
-                           double patience) {
+                           const std::optional<nb::callable>& changed, const nb::callable& check,
+                           bool strict, bool reshare, double patience) {
         const PartsProvider provider = callback<Parts>(parts);
         const SubscribeOptions options{strict, reshare, Seconds(patience),
-                                       changed ? callback<bool>(*changed) : nullptr};
+                                       changed ? callback<bool>(*changed) : nullptr,
+                                       callback<bool>(check)};
         return in_engine([&] { return Owned(self->subscribe(name, provider, options)); });
       });
 }

@@ -239,10 +239,15 @@ class Client(Closeable, Metered):
         name, strict = text(name, "name"), flag(strict, "strict")
         provider = provider_for(parts, writable=True, served=flag(reshare, "reshare"))
         native = self._engine.subscribe(
-            name, *provider.for_engine(), strict, bool(reshare), duration(patience, "patience")
+            name,
+            *provider.for_engine(),
+            provider.check_for_engine(),
+            strict,
+            bool(reshare),
+            duration(patience, "patience"),
         )
         if reshare:
-            provider.watcher.start(native)
+            provider.watcher.serve(native)
         return Subscription(native, self, provider)
 
     def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:

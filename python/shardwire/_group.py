@@ -77,7 +77,7 @@ def _as_peer_lost() -> Iterator[None]:
 
 
 def job_identity(world_size: int) -> str:
-    """A text that all ranks of this torch.distributed job get, and no other. It takes no collective.
+    """A text that only the ranks of this torch.distributed job get. It takes no collective.
 
     Empty if the ranks of a share of this size cannot all be in the job.
     """

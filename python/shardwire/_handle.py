@@ -24,11 +24,13 @@ class Handle(Closeable, Generic[Result]):
         native: _native.ReportHandle | _native.FetchHandle,
         convert: Callable[[Any], Result],
         owner: object,
+        settle: Callable[[], None] | None = None,
         /,
     ) -> None:
         self._engine = native
         self._convert = convert
         self._owner = owner
+        self._settle = settle
         self._results: list[Result] = []
 
     def wait(self, timeout: float | None = None) -> Result:
@@ -43,7 +45,10 @@ class Handle(Closeable, Generic[Result]):
 
     def done(self, timeout: float = 0) -> bool:
         """Whether the call ends within `timeout`. The call goes on either way."""
-        return self._engine.done(duration(timeout, "timeout"))
+        ended = self._engine.done(duration(timeout, "timeout"))
+        if ended and self._settle is not None:
+            self._settle()
+        return ended
 
     def fileno(self) -> int:
         """For `select` or an event loop: readable once the call has ended."""

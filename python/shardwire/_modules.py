@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from typing import Any, Protocol
@@ -9,6 +10,17 @@ from typing import Any, Protocol
 from shardwire._parts import ModelPart, list_parts
 from shardwire._unwrapping import forget_derived_scale, is_zero3, storage_of, storages_of
 from shardwire._views import is_tensor
+
+_WEIGHT_BUFFERS = (
+    "weight",
+    "bias",
+    "qweight",
+    "qzeros",
+    "scales",
+    "weight_packed",
+    "weight_scale_inv",
+)
+"""Quantised layers keep their weights in buffers. Those are never meant to differ between ranks."""
 
 
 class Module(Protocol):
@@ -22,8 +34,13 @@ def is_module(value: object) -> bool:
     return module is not None and isinstance(value, module.nn.Module)
 
 
-def module_parts(module: Any, *, writable: bool = False) -> list[ModelPart]:
-    """The tensors of a module's state dict."""
+def _storages_of_attributes(module: Any) -> set[Any]:
+    values = (value for layer in module.modules() for value in vars(layer).values())
+    return {storage_of(value) for value in values if is_tensor(value)}
+
+
+def module_parts(module: Any, *, writable: bool = False) -> tuple[list[ModelPart], list[Any]]:
+    """The tensors of a module's state dict, and its parameters."""
     # This comes first: it is what returns FSDP's parameters to their sharded form.
     state = module.state_dict()
     parameters, buffers, unsaved = [], [], []
@@ -39,23 +56,33 @@ def module_parts(module: Any, *, writable: bool = False) -> list[ModelPart]:
         forget_derived_scale(parameter)
 
     of_parameters, of_buffers = set(map(storage_of, parameters)), set(map(storage_of, buffers))
-    parts, unsaved_buffers = [], tuple(unsaved)
+    attributes = functools.cache(lambda: _storages_of_attributes(module))
+    found = []
     for entry in list_parts(state):
         if not is_tensor(entry.tensor):
             continue  # Extra state.
         others = [each for each in storages_of(entry.tensor) if each not in of_parameters]
         is_buffer = bool(others) and others[0] in of_buffers
         is_copy = bool(others) and not is_buffer and not is_zero3(entry.tensor)
-        parts.append(
-            ModelPart(
-                entry.key,
-                entry.tensor,
-                snapshot=is_buffer or (is_copy and entry.key.endswith("_extra_state")),
-                is_copy=is_copy,
-                unsaved_buffers=unsaved_buffers,
-            )
+        if is_copy and entry.key.endswith("_extra_state"):
+            if writable and others[0] not in attributes():
+                unsaved.append(entry.key)  # Only set_extra_state could take it.
+                continue
+            is_buffer, is_copy = True, False
+        found.append((entry, is_buffer, is_copy))
+
+    unsaved_buffers = tuple(unsaved)
+    return [
+        ModelPart(
+            entry.key,
+            entry.tensor,
+            snapshot=is_buffer,
+            is_copy=is_copy,
+            is_frozen=is_buffer and entry.key.rpartition(".")[2] in _WEIGHT_BUFFERS,
+            unsaved_buffers=unsaved_buffers,
         )
-    return parts
+        for entry, is_buffer, is_copy in found
+    ], parameters
 
 
 def warn_of_copies(keys: list[str], effect: str, *, stacklevel: int) -> None:

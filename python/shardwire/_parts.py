@@ -6,7 +6,9 @@ from typing import Any
 
 from shardwire import _native
 from shardwire._arguments import Shape, checked_key, flag, integers
-from shardwire._fsdp import drop_gathered_copies, gathered_groups, gathered_storages
+from shardwire._errors import Error, InvalidArgument
+from shardwire._fsdp import drop_derived_copies, gathered_groups, gathered_storages
+from shardwire._slices import AnySlice, native_slice
 from shardwire._unwrapping import (
     Shard,
     forget_derived_scale,
@@ -15,8 +17,6 @@ from shardwire._unwrapping import (
     plain_tensor,
     storage_of,
 )
-from shardwire._errors import Error, InvalidArgument
-from shardwire._slices import AnySlice, native_slice
 from shardwire._views import is_tensor, view_of
 
 
@@ -41,6 +41,8 @@ class ModelPart(Part):
 
     is_copy: bool = False
     """It is not the model's own memory: `state_dict()` made it."""
+    is_frozen: bool = False
+    """A buffer that holds weights, which ranks must agree on."""
     fallback_key: str = ""
     """As a destination, it reads this key if the source lacks its own."""
     tied_key: str = ""
@@ -119,6 +121,8 @@ def _native_parts(part: Part, writable: bool) -> Iterator[_native.Part]:
     is_copy = model is not None and model.is_copy
     if writable and is_copy:
         raise InvalidArgument(COPY_AS_DESTINATION)
+    if model is not None and model.is_frozen:
+        snapshot, is_copy = False, True
     shape, shards = _shards_of(part, writable)
     for tensor, slice in shards:
         plain = plain_tensor(tensor)
@@ -148,6 +152,6 @@ def native_parts(
         except Error as error:
             verb = "read" if writable else "publish"
             raise type(error)(f"cannot {verb} '{part.key}': {error}") from error.__cause__
-    if writable and gathered:
-        drop_gathered_copies(part.tensor for part in parts)
+    if writable:
+        drop_derived_copies(part.tensor for part in parts)
     return translated

@@ -6,19 +6,25 @@ import dataclasses
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 from shardwire import _native
 from shardwire._errors import InvalidArgument
-from shardwire._fsdp import drop_gathered_copies
+from shardwire._fsdp import drop_derived_copies
 from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
 from shardwire._tracking import extent_words
-from shardwire._unwrapping import is_sharded_tensor, is_zero3, refuse_placeholders, storages_of
-from shardwire._views import is_torch
+from shardwire._unwrapping import (
+    is_sharded_tensor,
+    is_zero3,
+    plain_tensor,
+    refuse_placeholders,
+    storages_of,
+)
+from shardwire._views import is_parameter, is_torch
 
 Model = Parts | Module | Callable[[], Parts | Module]
 
@@ -38,6 +44,24 @@ def _given_parts(given: Parts) -> list[Part]:
     ]
 
 
+class _Addresses:
+    """Notices `parameter.data = ...`, which is how PyTorch offloads, converts and flattens."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        self._plain: list[Any] = []
+        self._wrapped: list[Any] = []
+        for tensor in tensors:
+            if is_parameter(tensor) and not is_zero3(tensor) and not is_sharded_tensor(tensor):
+                (self._plain if plain_tensor(tensor) is tensor else self._wrapped).append(tensor)
+        self._known = self._current()
+
+    def _current(self) -> list[int]:
+        return [each.data_ptr() for each in (*self._plain, *map(plain_tensor, self._wrapped))]
+
+    def have_changed(self) -> bool:
+        return self._current() != self._known
+
+
 class Provider:
     """Gives the engine the parts of a model as they are now."""
 
@@ -46,7 +70,10 @@ class Provider:
         self._served = served
         self._parts: list[Part] = []
         self._unsaved_buffers: tuple[str, ...] = ()
+        self._addresses = _Addresses(())
         self.watcher = Watcher()
+        self.is_unfinished = False
+        """A pull has begun to write, and `finish_pull` has not been called since."""
 
     def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool] | None]:
         """What gives the parts, and what tells if they have changed.
@@ -55,10 +82,23 @@ class Provider:
         """
         return partial(type(self)._provide, weakref.proxy(self)), None
 
+    def check_for_engine(self) -> Callable[[], bool]:
+        """What the engine calls once a pull's version is ready."""
+        return partial(Provider._check_unmoved, weakref.proxy(self))
+
+    def _check_unmoved(self) -> bool:
+        if self._addresses.have_changed():
+            raise InvalidArgument(
+                "the model's parameters got other memory while the pull was waiting; pull again"
+            )
+        self.is_unfinished = True
+        return True
+
     def finish_pull(self) -> tuple[str, ...]:
         """Returns the model's buffers that no pull restores."""
-        # A forward pass may have gathered the old values while the pull was waiting.
-        drop_gathered_copies(part.tensor for part in self._parts)
+        self.is_unfinished = False
+        # A forward pass may have made copies of the old values while the pull was waiting.
+        drop_derived_copies(part.tensor for part in self._parts)
         return self._unsaved_buffers
 
     def _provide(self) -> list[_native.Part]:
@@ -75,11 +115,12 @@ class Provider:
         self._unsaved_buffers = tuple(name for names in lists.values() for name in names)
         if self._writable:
             self._parts = parts
+            self.watcher.set_destinations(parts)
         return native
 
 
 class _BoundParts(Provider):
-    """A dict or Parts: the storage that they had at first, wherever a resize has moved it."""
+    """A dict or Parts: the storage that they had at first, or that a Parameter has now."""
 
     def __init__(self, parts: list[Part], *, writable: bool, served: bool) -> None:
         super().__init__(writable=writable, served=served)
@@ -102,11 +143,10 @@ class _BoundParts(Provider):
         self._native = self._translate(parts)
         storages = (each for part in parts for each in storages_of(part.tensor))
         self._extents = _native.WordWatch([w for each in storages for w in extent_words(each)])
+        self._addresses = _Addresses(part.tensor for part in parts)
 
     def _has_changed(self) -> bool:
-        if self._writable:
-            drop_gathered_copies(part.tensor for part in self._parts)
-        return self._always_changes or self._extents.has_changed()
+        return self._always_changes or self._extents.has_changed() or self._addresses.have_changed()
 
     def _provide(self) -> list[_native.Part]:
         if self._has_changed():
@@ -116,7 +156,7 @@ class _BoundParts(Provider):
 
 def _alias(tensor: Any) -> Any:
     """The same memory, but not affected by `tensor.data = ...`."""
-    if not is_torch(tensor) or is_zero3(tensor) or is_sharded_tensor(tensor):
+    if not is_torch(tensor) or is_parameter(tensor) or is_sharded_tensor(tensor):
         return tensor
     return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
@@ -139,27 +179,33 @@ class _FollowedParts(Provider):
 
         storages = {
             part.key: StorageWeakRef(storage)
-            for part in self._current_parts()
+            for part in self._current()[0]
             for storage in storages_of(part.tensor)
+            if storage.resizable()  # Others are borrowed, as from NumPy.
         }
         for key, storage in storages.items():
             if storage.expired():
                 raise InvalidArgument(f"cannot read '{key}': {COPY_AS_DESTINATION}")
 
-    def _current_parts(self) -> list[Part]:
+    def _current(self) -> tuple[list[Part], list[Any]]:
+        """The parts, and the tensors among which the model's parameters are."""
         current = self._model if is_module(self._model) else self._model()
         if not is_module(current):
-            return _given_parts(current)
-        parts = module_parts(current, writable=self._writable)
+            given = _given_parts(current)
+            return given, [part.tensor for part in given]
+        parts, parameters = module_parts(current, writable=self._writable)
         copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
         self._known_copies.update(copies)
         warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=4)
-        return list(parts)
+        return list(parts), parameters
 
     def _provide(self) -> list[_native.Part]:
         self.watcher.busy_thread = threading.get_ident()
         try:
-            return self._translate(self._current_parts())
+            parts, parameters = self._current()
+            native = self._translate(parts)
+            self._addresses = _Addresses(parameters if self._writable else ())
+            return native
         finally:
             self.watcher.busy_thread = None
 

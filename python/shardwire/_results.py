@@ -49,7 +49,7 @@ class Report(Traffic):
     unread_keys: tuple[str, ...] = ()
     """Of a pull: published, and not read by this subscription."""
     unrestored_buffers: tuple[str, ...] = ()
-    """Of a pull: the module's non-persistent buffers, such as `inv_freq`, which stay as they are."""
+    """Of a pull: the module's non-persistent buffers, such as `inv_freq`, which it leaves alone."""
     run: str = ""
     """Of a pull: the id of the run that published the version, as in `RunInfo`."""
     run_revision: int = 0

@@ -1,4 +1,4 @@
-"""Retracts what is served in place before PyTorch steps it or frees it."""
+"""Ends the engine's use of memory before PyTorch steps it or frees it."""
 
 from __future__ import annotations
 
@@ -9,41 +9,75 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from shardwire import _native
 from shardwire._errors import Cancelled, InvalidArgument
-from shardwire._unwrapping import plain_tensor, storage_of
+from shardwire._parts import Part
+from shardwire._unwrapping import plain_tensor, storage_of, storages_of
 
 _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 """Those of a storage that free its memory. The last two are behind `share_memory_()`."""
 
 
+class _Pull(Protocol):
+    def done(self) -> bool: ...
+    def cancel(self) -> None: ...
+
+
 class Watcher:
-    """Stands for a share, or a subscription that reshares, for as long as that has a provider."""
+    """Stands for a share or a subscription, for as long as that has a provider."""
 
     def __init__(self) -> None:
-        self._native: _native.Share | _native.Subscription | None = None
+        self._served: _native.Share | _native.Subscription | None = None
+        self._destinations: list[Part] = []
+        self._watches_destinations = False
+        self._pulls: weakref.WeakSet[_Pull] = weakref.WeakSet()
         self.busy_thread: int | None = None
-        """The one that is inside the provider, and so inside a call that a retract would wait for."""
+        """The one inside the provider, and so inside a call that a retract would wait for."""
 
-    def start(self, native: _native.Share | _native.Subscription) -> None:
-        self._native = native
+    def serve(self, native: _native.Share | _native.Subscription) -> None:
+        self._served = native
         with _lock:
             _watchers.add(self)
             if sys.modules.get("torch") is not None:
                 _watch_optimizers()
 
+    def set_destinations(self, parts: list[Part]) -> None:
+        self._destinations, self._watches_destinations = parts, False
+
+    def add_pull(self, pull: _Pull) -> None:
+        """It goes on while the caller runs, and is cancelled if that frees a destination."""
+        if not self._watches_destinations:
+            self._watches_destinations = True
+            watch_storages(each for part in self._destinations for each in storages_of(part.tensor))
+        with _lock:
+            _watchers.add(self)
+            self._pulls.add(pull)
+
+    def _pulls_in_progress(self) -> list[_Pull]:
+        with _lock:
+            pulls = list(self._pulls)
+        return [pull for pull in pulls if not pull.done()]
+
+    def stop_writing(self, storage: Any) -> None:
+        pulls = self._pulls_in_progress()
+        if pulls and any(storage in storages_of(part.tensor) for part in self._destinations):
+            for pull in pulls:
+                pull.cancel()
+
     def may_be_serving(self) -> bool:
-        if self.busy_thread == threading.get_ident():
-            return False
-        return not isinstance(self._native, _native.Share) or self._native.version() is not None
+        if isinstance(self._served, _native.Share):
+            return self._served.version() is not None
+        return self._served is not None
 
     def retract_from(self, extents: list[tuple[int, int]]) -> None:
         # One that closes meanwhile serves nothing.
         with contextlib.suppress(InvalidArgument, Cancelled):
-            if self._native is not None and self._native.serves(extents):
-                self._native.retract()
+            if self._served is not None and self._served.serves(extents):
+                for pull in self._pulls_in_progress():
+                    pull.cancel()  # A retract would wait for it.
+                self._served.retract()
 
 
 _lock = threading.Lock()
@@ -56,10 +90,9 @@ def optimizer_steps() -> int:
     return _steps
 
 
-def _serving() -> list[Watcher]:
+def _idle_watchers() -> list[Watcher]:
     with _lock:
-        watchers = list(_watchers)
-    return [watcher for watcher in watchers if watcher.may_be_serving()]
+        return [watcher for watcher in _watchers if watcher.busy_thread != threading.get_ident()]
 
 
 def _extent_of(parameter: Any) -> tuple[int, int]:
@@ -70,7 +103,7 @@ def _extent_of(parameter: Any) -> tuple[int, int]:
 def _before_step(optimizer: Any, *arguments: object) -> None:
     global _steps
     _steps += 1
-    if watchers := _serving():
+    if watchers := [watcher for watcher in _idle_watchers() if watcher.may_be_serving()]:
         stepped = (each for group in optimizer.param_groups for each in group["params"])
         extents = [_extent_of(p) for p in stepped if p.requires_grad or p.grad is not None]
         for watcher in watchers:
@@ -80,7 +113,8 @@ def _before_step(optimizer: Any, *arguments: object) -> None:
 def _move(reference: weakref.ref[Any], method: str, *arguments: Any, **options: Any) -> Any:
     storage = reference()
     assert storage is not None  # The caller has it.
-    for watcher in _serving():
+    for watcher in _idle_watchers():
+        watcher.stop_writing(storage)
         watcher.retract_from([(storage.data_ptr(), storage.nbytes())])
     return getattr(type(storage), method)(storage, *arguments, **options)
 
@@ -96,9 +130,11 @@ def watch_storages(storages: Iterable[Any]) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
+    from torch._compile import _disable_dynamo
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(_before_step)
+    # Unlike torch.compiler.disable, this does not import the compiler now.
+    register_optimizer_step_pre_hook(_disable_dynamo(_before_step))
 
 
 def _forget_parent() -> None:

@@ -87,7 +87,19 @@ class Subscription(Closeable):
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
         options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
-        return Handle(self._engine.pull_async(options), self._finish, self)
+        handle = Handle(self._engine.pull_async(options), self._finish, self, self._settle)
+        if self._provider is not None:
+            self._provider.watcher.add_pull(handle)
+        return handle
+
+    def _settle(self) -> None:
+        """Runs on the caller's thread, however it learns that a pull has ended."""
+        if (
+            self._provider is not None
+            and self._provider.is_unfinished
+            and self._engine.version() is not None
+        ):
+            self._provider.finish_pull()
 
     def _finish(self, fields: dict[str, Any]) -> Report:
         unrestored = () if self._provider is None else self._provider.finish_pull()
@@ -100,7 +112,9 @@ class Subscription(Closeable):
     @property
     def version(self) -> int | None:
         """The version in the destinations. None from a pull's first write until its success."""
-        return self._engine.version()
+        version = self._engine.version()
+        self._settle()
+        return version
 
     def retract(self) -> None:
         """Stops resharing until the next pull. The destinations may then be changed."""

@@ -141,7 +141,7 @@ def refuse_placeholders(parts: list[Any]) -> None:
         and getattr(part.tensor, "shape", None) == (0,)
         and not (is_zero3(part.tensor) or is_dtensor(part.tensor))
     ]
-    weights = [key for key in empty if key.rpartition(".")[2] == "weight"]
+    weights = [key for key in empty if "weight" in key.rpartition(".")[2]]
     if weights or len(empty) == len(parts) > 1:
         raise InvalidArgument(
             f"'{(weights or empty)[0]}' is empty, like the placeholder of a parameter that ZeRO-3 "

@@ -27,6 +27,11 @@ def is_torch(value: object) -> bool:
     return module is not None and isinstance(value, module.Tensor)
 
 
+def is_parameter(value: object) -> bool:
+    module = sys.modules.get("torch")
+    return module is not None and isinstance(value, module.nn.Parameter)
+
+
 def is_lazy(value: object) -> bool:
     """Whether it is a lazy module's parameter or buffer, which raises at almost any question."""
     return is_torch(value) and bool(sys.modules["torch"].nn.parameter.is_lazy(value))

@@ -174,10 +174,10 @@ class Volume(Closeable, Metered):
         """Registers this rank's part of a model, to be published many times as "name/key".
 
         A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
-        on each publish. `dtype` casts floating tensors that are not quantised; `dtype_overrides` maps keys or shell
-        patterns to another type, or to None for no cast. `copy=True` snapshots each version into
-        one of two buffers. Ranks with the same `run` form one. `patience` is how long an update
-        waits for readers before it revokes their version. `digest` is as for `put`.
+        on each publish. `dtype` casts floating tensors that are not quantised; `dtype_overrides`
+        maps keys or shell patterns to another type, or to None for no cast. `copy=True` snapshots
+        each version into one of two buffers. Ranks with the same `run` form one. `patience` is how
+        long an update waits for readers before it revokes their version. `digest` is as for `put`.
 
         A name whose run is alive is refused, unless every rank of the new one passes `replace`.
         """
@@ -203,7 +203,7 @@ class Volume(Closeable, Metered):
             "" if claim.run else job_identity(claim.world_size),
         )
         if not copy:
-            provider.watcher.start(native)
+            provider.watcher.serve(native)
         self._shares.add(native, claim, provider)
         return Share(native, self, self._shares, provider)
 

@@ -5,7 +5,6 @@
 #include <gtest/gtest.h>
 
 #include "core/tensor.hpp"
-#include "layout/run_cursor.hpp"
 #include "tests/layout/reference.hpp"
 
 namespace shardwire::layout {
@@ -14,10 +13,11 @@ namespace {
 /// The offsets of the sampled elements, in order.
 Shape sampled_offsets(const Shape& shape, const Shape& strides, std::int64_t size) {
   const Sample sample = sample_of(shape, strides, size);
-  StridedCopy copy{.run_length = size, .loops = sample.windows};
-  copy.loops.push_back({sample.elements, sample.stride});
   Shape offsets;
-  for (RunCursor run(copy); !run.done(); run.advance(size)) offsets.push_back(run.source_offset());
+  for (const std::int64_t start : sample.starts) {
+    for (std::int64_t i = 0; i < sample.elements; ++i)
+      offsets.push_back(start + (i * sample.stride));
+  }
   return offsets;
 }
 
@@ -39,7 +39,8 @@ TEST(Samples, HoldTheSameElementsWhateverTheStrides) {
 
     Shape expected = sampled_offsets(shape, rows, size);
     ASSERT_EQ(expected.front(), 0);
-    ASSERT_LE(std::ssize(expected) * size, 32 * kWindowBytes);
+    ASSERT_EQ(expected.back(), (count_elements(shape) - 1) * size);
+    ASSERT_LE(std::ssize(expected) * size, 256 * kWindowBytes);
     for (std::int64_t& offset : expected) {
       ASSERT_LT(offset, count_elements(shape) * size);
       const std::int64_t in_rows = std::exchange(offset, 0);
@@ -60,6 +61,20 @@ TEST(Samples, ReachEveryEighthOfALargeMatrix) {
   }
   EXPECT_EQ(rows.size(), 8);
   EXPECT_EQ(columns.size(), 8);
+}
+
+TEST(Samples, ReachEveryExpertAndBothHalvesOfAFusedOne) {
+  for (const std::int64_t experts : {3, 60, 128}) {
+    const Shape shape = {experts, 2, 128, 512};
+    std::set<std::int64_t> reached;
+    std::set<std::int64_t> halves;
+    for (const std::int64_t offset : sampled_offsets(shape, dense_strides(shape, 2), 2)) {
+      reached.insert(offset / (2L * 2 * 128 * 512));
+      halves.insert(offset / (2L * 128 * 512) % 2);
+    }
+    EXPECT_EQ(reached.size(), experts);
+    EXPECT_EQ(halves.size(), 2);
+  }
 }
 
 TEST(Samples, AThinnedBoxIsASmallValidPartOfIt) {

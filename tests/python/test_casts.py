@@ -20,6 +20,11 @@ def every_value(dtype):
     return torch.arange(256**dtype.itemsize).to(INTEGER_OF_SIZE[dtype.itemsize]).view(dtype)
 
 
+def cast(values, target):
+    """From float64, releases of torch after 2.13 round once, and so may differ in the last bit."""
+    return values.float().to(target)
+
+
 @functools.cache
 def inputs(dtype):
     """All values of a narrow type. For a wide one, those at and around every rounding boundary."""
@@ -38,7 +43,7 @@ def inputs(dtype):
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATING, 2)), ids=str)
 def test_casts_match_torch(volume, client, source, target):
     values = inputs(source)
-    overflows = values.to(target).double().isinf() & values.double().isfinite()
+    overflows = cast(values, target).double().isinf() & values.double().isfinite()
     for value in as_integers(values)[overflows][:: max(1, int(overflows.sum()) // 3)]:
         share = volume.share("model", {"w": value.view(source)}, dtype_overrides={"w": target})
         with share, pytest.raises(sw.InvalidArgument, match=r"'w'.*infinity"):
@@ -47,7 +52,7 @@ def test_casts_match_torch(volume, client, source, target):
     with volume.share("model", {"w": values}, dtype_overrides={"w": target}) as share:
         share.publish(1)
         got = client.get("model/w")
-    expected = values.to(target)
+    expected = cast(values, target)
     # A NaN stays one. Its sign and payload are not compared: torch's own vary by code path.
     nan = expected.double().isnan()
     assert torch.equal(got.double().isnan(), nan)
@@ -80,6 +85,8 @@ def test_quantised_tensors_and_their_scales_are_never_cast(volume, client):
         "gptq.scales": torch.rand(4),
         "nf4.weight": torch.ones(8, dtype=torch.uint8),
         "nf4.weight.absmax": torch.rand(4),
+        "packed.weight": torch.randn(8, 1).half(),
+        "packed.weight.quant_state.bitsandbytes__nf4": torch.ones(8, dtype=torch.uint8),
         "attention.k_scale": torch.rand(()),
     }
     cast = {"up.bias": torch.rand(4), "norm.scale": torch.rand(4)}

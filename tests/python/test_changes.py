@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import shardwire as sw
+from processes import eventually
 from tensors import identical
 
 # Small shares are digested whole, and large ones are sampled, so both are tried.
@@ -206,3 +207,36 @@ def test_a_pull_between_forward_and_backward_fails_the_backward(volume, client):
     client.subscribe("m", worker).pull()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_pull_under_autocast_reaches_the_next_forward_pass(volume, client):
+    trainer, worker, batch = layer(8), layer(8, seed=1), torch.ones(2, 8)
+    published(volume, trainer)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        worker(batch)
+        client.subscribe("m", worker).pull()
+        assert identical(worker(batch), trainer(batch))
+
+
+@pytest.mark.parametrize("reshare", [False, True])
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda weight: weight.untyped_storage().resize_(0),
+        lambda weight: weight.share_memory_(),
+        lambda weight: weight.data.resize_(64, 64),
+        lambda weight: setattr(weight, "data", weight.data.clone()),
+    ],
+)
+def test_a_pull_never_writes_where_a_destination_lay_when_it_began(volume, client, reshare, move):
+    worker = layer(8, seed=1)
+    share, policy = published(volume, layer(8)), client.subscribe("m", worker, reshare=reshare)
+    policy.pull()
+    pulling = policy.pull_async(newer=True)
+    eventually(lambda: volume.counters()["leases"] == 1 and not pulling.done(timeout=0.2))
+    move(worker.weight)
+    share.publish(2)
+    with pytest.raises((sw.Cancelled, sw.InvalidArgument)) as caught:
+        pulling.wait()
+    assert not caught.value.partial
+    assert policy.version == 1

@@ -96,7 +96,9 @@ def test_the_report_lists_keys_that_were_not_read(volume, client):
         lambda model: sw.layouts.tensor_parallel(model, {}, rank=0, world_size=1),
     ],
 )
-@pytest.mark.parametrize("extra", ["0.bias", "0.weight_scale_inv", "0.weight.absmax"])
+@pytest.mark.parametrize(
+    "extra", ["0.bias", "0.weight_scale_inv", "0.weight.absmax", "0.lora_A.weight"]
+)
 def test_a_model_may_not_skip_part_of_a_layer(volume, client, whole, extra):
     worker = two_layers(bias=False)
     published(volume, {**two_layers(bias=False).state_dict(), extra: torch.ones(4)})
@@ -117,3 +119,21 @@ def test_the_report_names_buffers_that_no_pull_restores(volume, client, given):
     policy = client.subscribe("m", given(worker))
     assert policy.pull().unrestored_buffers == ("1.inv_freq",)
     assert policy.pull_async().wait().unrestored_buffers == ("1.inv_freq",)
+
+
+def test_keys_beside_the_root_or_a_router_may_be_left_unread(volume, client):
+    worker = nn.ParameterDict({"cls_token": torch.zeros(2)})
+    worker.mlp = nn.ParameterDict({"router": torch.zeros(2)})
+    others = {"mlp.experts.5.weight": torch.ones(2), "step": torch.ones(())}
+    published(volume, worker.state_dict() | others)
+    assert client.subscribe("m", lambda: worker).pull().unread_keys == tuple(others)
+
+
+def test_extra_state_that_no_pull_can_set_is_named(volume, client):
+    class Annotated(nn.Linear):
+        def get_extra_state(self):
+            return torch.ones(3)
+
+    published(volume, Annotated(2, 2))
+    report = client.subscribe("m", Annotated(2, 2)).pull()
+    assert report.unrestored_buffers == report.unread_keys == ("_extra_state",)

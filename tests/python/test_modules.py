@@ -188,3 +188,10 @@ def test_a_module_that_holds_its_own_share_and_volume_is_collected(registry, cli
     gc.collect()
     assert alive() is None
     assert client.keys() == []
+
+
+def test_a_callable_may_wrap_memory_that_it_keeps(volume, client):
+    array = torch.zeros(3).numpy()
+    volume.share("m", {"w": numbered(3)}).publish(1)
+    client.subscribe("m", lambda: {"w": torch.from_numpy(array)}).pull()
+    assert array.tolist() == [0, 1, 2]

@@ -20,7 +20,7 @@ def publish_all(new_volume, parts_by_rank, **options):
 
 def model(seed=0):
     torch.manual_seed(seed)
-    return {f"layer{i}.weight": torch.randn(300, 200) for i in range(5)}
+    return {f"layer{i}.weight": torch.randn(600, 200) for i in range(5)}
 
 
 @pytest.mark.parametrize("options", [{}, {"copy": True}], ids=str)
@@ -55,14 +55,14 @@ def layouts_of(whole):
     return {
         "the same": sw.Part("w", whole.clone()),
         "transposed": sw.Part("w", whole.T.contiguous().T),
-        "a box": sw.Part("w", whole[100:, 50:].clone(), sw.Slice((100, 50), (200, 150)), shape),
-        "flat": sw.Part("w", whole.flatten()[777:].clone(), sw.FlatSlice(777, 60000), shape),
+        "a box": sw.Part("w", whole[100:, 50:].clone(), sw.Slice((100, 50), (2900, 150)), shape),
+        "flat": sw.Part("w", whole.flatten()[777:].clone(), sw.FlatSlice(777, 600000), shape),
     }
 
 
 @pytest.mark.parametrize("layout", ["the same", "transposed", "a box", "flat"])
 def test_any_two_layouts_are_compared(new_volume, client, layout):
-    whole, out = torch.randn(300, 200), torch.zeros(300, 200)
+    whole, out = torch.randn(3000, 200), torch.zeros(3000, 200)
     replica = layouts_of(whole)[layout]
     shares = publish_all(new_volume, [{"w": whole}, replica])
     policy = client.subscribe("m", {"w": out})
@@ -115,3 +115,20 @@ def test_buffers_come_from_the_lowest_rank(registry, new_volume, given):
             worker = nn.BatchNorm1d(4)
             client.subscribe("m", worker).pull(verify=True)
         assert identical(worker.running_mean, expected)
+
+
+def test_small_replicas_are_compared_whole(new_volume, client):
+    replicas = [{"w": torch.ones(64, 64)} for _ in range(2)]
+    replicas[1]["w"][30, 30] = 0
+    _shares = publish_all(new_volume, replicas)
+    with pytest.raises(sw.VerifyFailed, match="rank 0 and rank 1"):
+        client.get("m/w")
+
+
+def test_weights_that_are_kept_in_buffers_must_agree(new_volume, client):
+    replicas = [nn.Module(), nn.Module()]
+    for rank, replica in enumerate(replicas):
+        replica.register_buffer("qweight", torch.full((4,), rank))
+    _shares = publish_all(new_volume, replicas)
+    with pytest.raises(sw.VerifyFailed, match="'qweight'"):
+        client.get("m/qweight")

@@ -166,15 +166,17 @@ def test_a_restarted_job_never_combines_with_the_old(new_volume, client, runs):
     assert old[1].version == 95
 
 
-def test_a_dict_binds_storage(volume, client):
-    source, out = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.zeros(3))
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, torch.Tensor.clone])
+def test_a_dict_binds_a_tensors_storage_and_follows_a_parameter(volume, client, kind):
+    source, out = kind(torch.ones(3)), kind(torch.zeros(3))
     first_storage = out.data
     share = volume.share("model", {"w": source})
     subscription = client.subscribe("model", {"w": out})
     source.data, out.data = torch.full((3,), 9.0), torch.zeros(3)
     share.publish(1)
     subscription.pull()
-    assert (first_storage.tolist(), out.tolist()) == ([1, 1, 1], [0, 0, 0])
+    expected = ([0] * 3, [9] * 3) if kind is torch.nn.Parameter else ([1] * 3, [0] * 3)
+    assert (first_storage.tolist(), out.tolist()) == expected
 
 
 def test_storage_that_was_freed_is_not_touched_until_it_is_back(volume, client):

@@ -49,15 +49,22 @@ def follow_with_fsdp(address, how):
     with sw.Client(address) as client, torch.no_grad():
         policy = client.subscribe("m", worker if how == "module" else state)
         for version in (1, 2):
-            worker(BATCH)
-            if how == "get":
+            if how == "prefetched":
+                worker.reshard()
+                worker.unshard(async_op=True)
+            else:
+                worker(BATCH)
+            if how == "polled":
+                pulling = policy.pull_async(version=version)
+                assert pulling.done(timeout=60)
+            elif how == "get":
                 client.get_batch({f"v{version}.{key}": value for key, value in state.items()})
             else:
                 policy.pull(version=version)
             assert torch.allclose(worker(BATCH), mlp(version)(BATCH))
 
 
-@pytest.mark.parametrize("how", ["module", "state_dict", "get"])
+@pytest.mark.parametrize("how", ["module", "state_dict", "get", "prefetched", "polled"])
 def test_an_fsdp_worker_computes_with_what_it_pulled(ranks, registry, volume, how):
     trainer = mlp(1)
     share = volume.share("m", trainer, copy=True)

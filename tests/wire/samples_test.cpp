@@ -233,7 +233,7 @@ TEST(Wire, RecordsKeepTheirKeys) {
   EXPECT_EQ(shown(names::completed("m")), "s/m|c");
   EXPECT_EQ(shown(names::manifest("m", 1, 2)), "s/m|r/0000000000000001/m/0000000000000002");
   EXPECT_EQ(shown(names::state("m", 1, 2)), "s/m|r/0000000000000001/s/0000000000000002");
-  EXPECT_EQ(shown(names::claim("m", 3)), "r/m|c/0000000000000003");
+  EXPECT_EQ(shown(names::claim("m", 2, 3)), "r/m|c/0000000000000002/0000000000000003");
   EXPECT_EQ(shown(names::run_size("m", 1)), "r/m|n/0000000000000001");
   EXPECT_EQ(shown(names::pulled("m", 1, 4)), "p/m|0000000000000001/0000000000000004");
   EXPECT_EQ(shown(names::relay("m", 4)), "f/m|s/0000000000000004");

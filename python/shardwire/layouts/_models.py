@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
-from shardwire._parts import ModelPart, Part, list_parts
 from shardwire._modules import Module, is_module, module_parts, warn_of_copies
+from shardwire._parts import ModelPart, Part, list_parts
 from shardwire.layouts._attention import fused_qkv, heads_of_rank
 from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._ranges import Segment, joined, scaled, shape_of
@@ -147,7 +147,7 @@ def tensor_parallel(
         raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
     entries: list[ModelPart]
     if is_module(model):
-        entries = module_parts(model)
+        entries, _ = module_parts(model)
         copies = [entry.key for entry in entries if entry.is_copy]
         warn_of_copies(copies, "neither do the Parts", stacklevel=2)
     else:
@@ -159,6 +159,7 @@ def tensor_parallel(
     # The source decides whether the head is tied. The config only says what to do if it has none.
     embedding = next((e.key for e in entries if e.key.endswith(_EMBEDDING)), f"model.{_EMBEDDING}")
     head = next((entry.key for entry in entries if entry.key.endswith(_HEAD)), None)
+    absent_head = embedding.removesuffix(_EMBEDDING).removesuffix("model.") + _HEAD
     is_tied = worker.setting("tie_word_embeddings", default=0)
     parts: list[Part] = []
     for entry in entries:
@@ -170,8 +171,9 @@ def tensor_parallel(
                 piece.global_shape,
                 snapshot=entry.snapshot,
                 is_copy=entry.is_copy,
+                is_frozen=entry.is_frozen,
                 fallback_key=embedding if is_tied and entry.key == head else "",
-                tied_key=_HEAD if is_tied and head is None and entry.key == embedding else "",
+                tied_key=absent_head if is_tied and head is None and entry.key == embedding else "",
                 unsaved_buffers=entry.unsaved_buffers,
             )
             for piece in worker.parts_of(entry.key, entry.tensor)
