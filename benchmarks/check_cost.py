@@ -11,9 +11,9 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-ROUNDS = 41
+ROUNDS = 25
 MODELS = ("270 MB", "18,432 small")
-FORMS = ("dict", "module")
+FORMS = ("dict", "module", "callable")
 
 
 def shapes_of(model: str) -> list[tuple[int, ...]]:
@@ -33,7 +33,8 @@ def serve(site: str | None, model: str, form: str, registry: str | None, pipe: C
     import shardwire as sw
 
     module = torch.nn.ParameterList(torch.randn(shape).bfloat16() for shape in shapes_of(model))
-    parts: Any = module if form == "module" else dict(module.named_parameters())
+    tensors = dict(module.named_parameters())
+    parts: Any = {"dict": tensors, "module": module, "callable": lambda: tensors}[form]
     if registry is None:
         address = sw.Registry().address
         share = sw.Volume(address).share("model", parts)

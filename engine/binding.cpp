@@ -187,6 +187,14 @@ bool Binding::is_stale() const {
   return watch_->is_stale() || std::ranges::any_of(regions_, &endpoint::Region::is_stale);
 }
 
+void Binding::disown_copied(std::vector<Part>& parts) const {
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (!bound_[i].copied) continue;
+    parts[i].tensor.owner.reset();
+    parts[i].tensor.tracking = {};
+  }
+}
+
 void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
                        net::Reactor& reactor) const {
   std::deque<layout::Footprint> views;

@@ -40,6 +40,9 @@ class Binding : Immovable {
                                                   const Error& consequence,
                                                   bool wary = false) const;
 
+  /// Lets go of the memory of those of `parts` that are copied.
+  void disown_copied(std::vector<Part>& parts) const;
+
   /// Copies those of `parts` that are not served in place into a buffer.
   void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;
 

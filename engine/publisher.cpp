@@ -56,7 +56,7 @@ Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::
   check_options(name_, options_);
   rebind(parts, call.deadline());
   tracked_ = binding_->track(parts);
-  if (!provider_ || options_.parts_changed) parts_ = std::move(parts);
+  if (!provider_) parts_ = std::move(parts);
   state_ = join_run(*volume_, name_, options_, incumbents_, call.deadline());
   volume_->leases->open_member(state_.id);
 }
@@ -215,7 +215,11 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
           "or after retract(), or share them with copy=True",
           options_.rank, version));
   buffer.guard->record();
-  if (asks && options_.parts_changed) parts_ = std::move(provided);
+  if (asks && options_.parts_changed) {
+    // So that the caller can still free them, as offloading does.
+    binding_->disown_copied(provided);
+    parts_ = std::move(provided);
+  }
   offer(index, version);
   announce_state(first, call.deadline().within(kAnnounceLimit));
 }

@@ -23,7 +23,7 @@ bool is_poll(const PullOptions& options) {
 
 bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& right) {
   return std::ranges::equal(left, right, [](const Part& a, const Part& b) {
-    return a.tensor.data == b.tensor.data && same_form(a, b);
+    return a.tensor.data == b.tensor.data && same_form(a, b) && !b.tensor.tracking.has_moved();
   });
 }
 

@@ -19,7 +19,7 @@ Sample sample_of(const Shape& shape, const Shape& strides, std::int64_t element_
   if (dims == 0) return {{0}, 1, element_size};
   Sample sample{{}, std::min(shape[dims - 1], kWindowBytes / element_size), strides[dims - 1]};
   const std::int64_t count =
-      std::min(std::clamp<std::int64_t>(elements / (16384 / element_size), 4, 256),
+      std::min(std::clamp<std::int64_t>(elements / (32768 / element_size), 4, 256),
                (elements + sample.elements - 1) / sample.elements);
   sample.starts.resize(count);
 

@@ -17,7 +17,7 @@ struct Sample {
   std::int64_t stride = 0;    ///< Between those.
 };
 
-/// One window for each 16 KiB, but from 4 to 256. `strides` are in bytes.
+/// One window for each 32 KiB, but from 4 to 256. `strides` are in bytes.
 Sample sample_of(const Shape& shape, const Shape& strides, std::int64_t element_size);
 
 /// Some hundreds of elements at most, spread over a box.

@@ -62,7 +62,8 @@ struct ShareOptions {
   bool replace = false;
   /// With no `run`: only ranks with the same job form one.
   std::string job{};
-  /// Asked before a provider is. If it returns false, the provider's last parts still hold.
+  /// Asked before a provider is. If it returns false, the provider's last parts still hold, and
+  /// the caller has kept alive those that are copied.
   std::function<bool()> parts_changed{};
 };
 

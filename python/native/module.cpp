@@ -174,21 +174,13 @@ void bind_volume(nb::module_& module) {
            })
       .def("share",
            [](const Self& self, const std::string& name, const nb::callable& parts,
-              const std::optional<nb::callable>& changed, std::int64_t rank,
-              std::int64_t world_size, const DTypeName& dtype,
-              const std::map<std::string, DTypeName>& overrides, bool copy, const std::string& run,
-              double patience, bool digest, bool replace, const std::string& job) {
-             ShareOptions options{rank,
-                                  world_size,
-                                  dtype_of(dtype),
-                                  {},
-                                  copy,
-                                  run,
-                                  Seconds(patience),
-                                  digest,
-                                  replace,
-                                  job,
-                                  changed ? callback<bool>(*changed) : nullptr};
+              const nb::callable& changed, std::int64_t rank, std::int64_t world_size,
+              const DTypeName& dtype, const std::map<std::string, DTypeName>& overrides, bool copy,
+              const std::string& run, double patience, bool digest, bool replace,
+              const std::string& job) {
+             ShareOptions options{rank,    world_size, dtype_of(dtype),        {},
+                                  copy,    run,        Seconds(patience),      digest,
+                                  replace, job,        callback<bool>(changed)};
              for (const auto& [key, type] : overrides)
                options.dtype_overrides[key] = dtype_of(type);
              const PartsProvider provider = callback<Parts>(parts);
@@ -251,11 +243,10 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
              });
            })
       .def("subscribe", [](const Self& self, const std::string& name, const nb::callable& parts,
-                           const std::optional<nb::callable>& changed, const nb::callable& check,
-                           bool strict, bool reshare, double patience) {
+                           const nb::callable& changed, const nb::callable& check, bool strict,
+                           bool reshare, double patience) {
         const PartsProvider provider = callback<Parts>(parts);
-        const SubscribeOptions options{strict, reshare, Seconds(patience),
-                                       changed ? callback<bool>(*changed) : nullptr,
+        const SubscribeOptions options{strict, reshare, Seconds(patience), callback<bool>(changed),
                                        callback<bool>(check)};
         return in_engine([&] { return Owned(self->subscribe(name, provider, options)); });
       });

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from shardwire._parts import ModelPart, list_parts
-from shardwire._unwrapping import forget_derived_scale, is_zero3, storage_of, storages_of
+from shardwire._unwrapping import is_zero3, storage_of, storages_of
 from shardwire._views import is_tensor
 
 _WEIGHT_BUFFERS = (
@@ -39,10 +40,13 @@ def _storages_of_attributes(module: Any) -> set[Any]:
     return {storage_of(value) for value in values if is_tensor(value)}
 
 
-def module_parts(module: Any, *, writable: bool = False) -> tuple[list[ModelPart], list[Any]]:
-    """The tensors of a module's state dict, and its parameters."""
-    # This comes first: it is what returns FSDP's parameters to their sharded form.
-    state = module.state_dict()
+def module_parts(
+    module: Any, state: Mapping[str, Any], *, writable: bool = False
+) -> tuple[list[ModelPart], list[Any]]:
+    """The tensors of a module's `state`, and its parameters.
+
+    Taking the state dict comes first: it is what returns FSDP's parameters to their sharded form.
+    """
     parameters, buffers, unsaved = [], [], []
     for path, layer in module.named_modules():
         parameters += [each for each in layer._parameters.values() if each is not None]
@@ -52,8 +56,6 @@ def module_parts(module: Any, *, writable: bool = False) -> tuple[list[ModelPart
             buffers.append(buffer)
     if any(map(is_zero3, parameters)):
         state = module.state_dict(keep_vars=True)  # Only the parameters know their partitions.
-    for parameter in parameters if writable else ():
-        forget_derived_scale(parameter)
 
     of_parameters, of_buffers = set(map(storage_of, parameters)), set(map(storage_of, buffers))
     attributes = functools.cache(lambda: _storages_of_attributes(module))

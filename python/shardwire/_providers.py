@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwire import _native
 from shardwire._errors import InvalidArgument
@@ -16,8 +16,10 @@ from shardwire._fsdp import drop_derived_copies
 from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
+from shardwire._signature import signature_of
 from shardwire._tracking import extent_words
 from shardwire._unwrapping import (
+    forget_derived_scale,
     is_sharded_tensor,
     is_zero3,
     plain_tensor,
@@ -49,14 +51,14 @@ class _Addresses:
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._plain: list[Any] = []
-        self._wrapped: list[Any] = []
+        self.wrapped: list[Any] = []
         for tensor in tensors:
             if is_parameter(tensor) and not is_zero3(tensor) and not is_sharded_tensor(tensor):
-                (self._plain if plain_tensor(tensor) is tensor else self._wrapped).append(tensor)
+                (self._plain if plain_tensor(tensor) is tensor else self.wrapped).append(tensor)
         self._known = self._current()
 
     def _current(self) -> list[int]:
-        return [each.data_ptr() for each in (*self._plain, *map(plain_tensor, self._wrapped))]
+        return [each.data_ptr() for each in (*self._plain, *map(plain_tensor, self.wrapped))]
 
     def have_changed(self) -> bool:
         return self._current() != self._known
@@ -75,23 +77,26 @@ class Provider:
         self.is_unfinished = False
         """A pull has begun to write, and `finish_pull` has not been called since."""
 
-    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool] | None]:
+    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool]]:
         """What gives the parts, and what tells if they have changed.
 
         Both refer to this weakly: the garbage collector cannot see a cycle through the engine.
         """
-        return partial(type(self)._provide, weakref.proxy(self)), None
+        weak = weakref.proxy(self)
+        return partial(type(self)._provide, weak), partial(type(self)._has_changed, weak)
 
     def check_for_engine(self) -> Callable[[], bool]:
         """What the engine calls once a pull's version is ready."""
-        return partial(Provider._check_unmoved, weakref.proxy(self))
+        return partial(Provider._begin_write, weakref.proxy(self))
 
-    def _check_unmoved(self) -> bool:
+    def _begin_write(self) -> bool:
         if self._addresses.have_changed():
             raise InvalidArgument(
                 "the model's parameters got other memory while the pull was waiting; pull again"
             )
         self.is_unfinished = True
+        for parameter in self._addresses.wrapped:
+            forget_derived_scale(parameter)
         return True
 
     def finish_pull(self) -> tuple[str, ...]:
@@ -101,7 +106,13 @@ class Provider:
         drop_derived_copies(part.tensor for part in self._parts)
         return self._unsaved_buffers
 
+    def finish_publish(self) -> None:
+        """Lets go of what was held only so that the publish could copy it."""
+
     def _provide(self) -> list[_native.Part]:
+        raise NotImplementedError
+
+    def _has_changed(self) -> bool:
         raise NotImplementedError
 
     def _translate(self, parts: list[Part]) -> list[_native.Part]:
@@ -135,10 +146,6 @@ class _BoundParts(Provider):
         # ZeRO-3 gives a parameter other memory whenever it gathers it.
         self._always_changes = any(is_zero3(part.tensor) for part in parts)
 
-    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool] | None]:
-        provide, _ = super().for_engine()
-        return provide, partial(_BoundParts._has_changed, weakref.proxy(self))
-
     def _rebind(self, parts: list[Part]) -> None:
         self._native = self._translate(parts)
         storages = (each for part in parts for each in storages_of(part.tensor))
@@ -161,6 +168,14 @@ def _alias(tensor: Any) -> Any:
     return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
 
+class _Look(NamedTuple):
+    """What a module or a callable gave at one moment."""
+
+    module: Any
+    given: Mapping[str, Any] | list[Part]
+    signature: list[Any]
+
+
 class _FollowedParts(Provider):
     """A module or a callable: whatever it holds now."""
 
@@ -168,6 +183,9 @@ class _FollowedParts(Provider):
         super().__init__(writable=writable, served=served)
         self._model = model
         self._known_copies: set[str] = set()
+        self._signature: list[Any] | None = None
+        self._looks: dict[int, _Look] = {}
+        """By thread: what a call in progress has seen. Temporaries live only as long as this."""
         if writable and not is_module(model):
             self._refuse_temporaries()
 
@@ -179,7 +197,7 @@ class _FollowedParts(Provider):
 
         storages = {
             part.key: StorageWeakRef(storage)
-            for part in self._current()[0]
+            for part in self._parts_of(self._look())[0]
             for storage in storages_of(part.tensor)
             if storage.resizable()  # Others are borrowed, as from NumPy.
         }
@@ -187,27 +205,45 @@ class _FollowedParts(Provider):
             if storage.expired():
                 raise InvalidArgument(f"cannot read '{key}': {COPY_AS_DESTINATION}")
 
-    def _current(self) -> tuple[list[Part], list[Any]]:
+    def _look(self) -> _Look:
+        with self.watcher.busy():
+            current = self._model if is_module(self._model) else self._model()
+            module = current if is_module(current) else None
+            given = current if module is None else module.state_dict()
+        given = given if isinstance(given, Mapping) else list_parts(given)
+        return _Look(module, given, [id(module), *signature_of(given)])
+
+    def _parts_of(self, look: _Look) -> tuple[list[Part], list[Any]]:
         """The parts, and the tensors among which the model's parameters are."""
-        current = self._model if is_module(self._model) else self._model()
-        if not is_module(current):
-            given = _given_parts(current)
+        if look.module is None or not isinstance(look.given, Mapping):
+            given = _given_parts(look.given)
             return given, [part.tensor for part in given]
-        parts, parameters = module_parts(current, writable=self._writable)
+        parts, parameters = module_parts(look.module, look.given, writable=self._writable)
         copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
         self._known_copies.update(copies)
         warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=4)
         return list(parts), parameters
 
+    def _has_changed(self) -> bool:
+        look = self._look()
+        changed = look.signature != self._signature
+        if changed or not self._writable:
+            self._looks[threading.get_ident()] = look
+        return changed
+
     def _provide(self) -> list[_native.Part]:
-        self.watcher.busy_thread = threading.get_ident()
-        try:
-            parts, parameters = self._current()
-            native = self._translate(parts)
-            self._addresses = _Addresses(parameters if self._writable else ())
-            return native
-        finally:
-            self.watcher.busy_thread = None
+        look = self._looks.pop(threading.get_ident(), None) or self._look()
+        self._signature = None
+        parts, parameters = self._parts_of(look)
+        native = self._translate(parts)
+        self._addresses = _Addresses(parameters if self._writable else ())
+        # ZeRO-3's partitions are not in the state dict.
+        if not any(map(is_zero3, parameters)):
+            self._signature = look.signature
+        return native
+
+    def finish_publish(self) -> None:
+        self._looks.pop(threading.get_ident(), None)
 
 
 def provider_for(model: Any, *, writable: bool, served: bool) -> Provider:

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from shardwire import _native
@@ -35,6 +35,14 @@ class Watcher:
         self._pulls: weakref.WeakSet[_Pull] = weakref.WeakSet()
         self.busy_thread: int | None = None
         """The one inside the provider, and so inside a call that a retract would wait for."""
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self.busy_thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            self.busy_thread = None
 
     def serve(self, native: _native.Share | _native.Subscription) -> None:
         self._served = native

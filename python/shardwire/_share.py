@@ -66,7 +66,11 @@ class Share(Closeable):
 
         For tensors on a GPU it waits for `stream`, by default torch's current one.
         """
-        self._engine.publish(version_number(version), native_streams(stream))
+        try:
+            self._engine.publish(version_number(version), native_streams(stream))
+        finally:
+            if (provider := self._provider) is not None:
+                provider.finish_publish()
 
     def retract(self) -> None:
         """Returns once no reader can succeed on the live memory, which may then be changed."""

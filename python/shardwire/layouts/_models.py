@@ -146,12 +146,13 @@ def tensor_parallel(
     if expert_keys not in ("stacked", "separate"):
         raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
     entries: list[ModelPart]
+    state = model.state_dict() if hasattr(model, "state_dict") else model
     if is_module(model):
-        entries, _ = module_parts(model)
+        entries, _ = module_parts(model, state)
         copies = [entry.key for entry in entries if entry.is_copy]
         warn_of_copies(copies, "neither do the Parts", stacklevel=2)
     else:
-        listed = list_parts(model.state_dict() if hasattr(model, "state_dict") else model)
+        listed = list_parts(state)
         entries = [ModelPart(part.key, part.tensor, snapshot=part.snapshot) for part in listed]
     ids = None if expert_ids is None else tuple(expert_ids)
     worker = _Worker(config, rank, world_size, ids, expert_keys)
