@@ -88,7 +88,7 @@ void Incumbents::check_name(const record::MemberT& newcomer, const Deadline& dea
   }
   invalid(
       "cannot share '{}': the run {} holds that name, and all its ranks are alive ({}). Use "
-      "another name, or take this one over with replace=True{}",
+      "another name, or take this one over with replace=True or --replace{}",
       *name_, run, *holder, same_run ? " and another run" : "");
 }
 

@@ -21,7 +21,7 @@ Bytes sign(const std::string& token, ByteSpan message);
 /// dialer then proves the token with an HMAC of both greetings, and only then does the acceptor.
 class Authenticator {
  public:
-  static constexpr std::uint16_t kProtocolVersion = 1;
+  static constexpr std::uint16_t kProtocolVersion = 2;
 
   Authenticator(Role role, std::string token);
 

@@ -21,7 +21,7 @@ Shape sampled_offsets(const Shape& shape, const Shape& strides, std::int64_t siz
   return offsets;
 }
 
-Shape random_shape(test::Dice& dice) {
+Shape shape_to_sample(test::Dice& dice) {
   Shape shape(dice.between(0, 4));
   for (std::int64_t& size : shape) size = dice.between(1, dice.between(0, 1) == 0 ? 3 : 150);
   return shape;
@@ -30,7 +30,7 @@ Shape random_shape(test::Dice& dice) {
 TEST(Samples, HoldTheSameElementsWhateverTheStrides) {
   test::Dice dice(12);
   for (int round = 0; round < 2000; ++round) {
-    const Shape shape = random_shape(dice);
+    const Shape shape = shape_to_sample(dice);
     const std::int64_t size = std::array{1, 2, 3, 4, 8, 16}.at(dice.between(0, 5));
     std::vector<std::size_t> reversed;
     for (std::size_t dim = shape.size(); dim-- > 0;) reversed.push_back(dim);
@@ -80,7 +80,7 @@ TEST(Samples, ReachEveryExpertAndBothHalvesOfAFusedOne) {
 TEST(Samples, AThinnedBoxIsASmallValidPartOfIt) {
   test::Dice dice(13);
   for (int round = 0; round < 2000; ++round) {
-    Shape shape = random_shape(dice);
+    Shape shape = shape_to_sample(dice);
     Selection box;
     for (std::int64_t& size : shape) box.runs.push_back({{5, size += 5}});
     const Selection thin = thinned(box);

@@ -252,7 +252,7 @@ TEST(ProtocolVersions, AClientSaysWhichAnUnknownPeerSpeaks) {
     return socket;
   });
   EXPECT_TRUE(fails_with(ErrorCode::Unsupported,
-                         {address, "versions 8 to 9", "this release 1 to 1", "upgrade"},
+                         {address, "versions 8 to 9", "this release 2 to 2", "upgrade"},
                          [&] { Client(address, {{.token = "secret"}}); }));
   later_release.wait();
 }
@@ -262,7 +262,7 @@ TEST_F(Connections, AnUnknownVersionLearnsOursAndIsDropped) {
   later_release.send(greeting_of_versions(8, 9));
   const Bytes answer = later_release.receive(41);
   ASSERT_EQ(answer.size(), 40);
-  EXPECT_EQ(Bytes(answer.begin(), answer.begin() + 8), (Bytes{'S', 'H', 'W', 'R', 1, 0, 1, 0}));
+  EXPECT_EQ(Bytes(answer.begin(), answer.begin() + 8), (Bytes{'S', 'H', 'W', 'R', 2, 0, 2, 0}));
   EXPECT_TRUE(later_release.is_dropped());
   EXPECT_EQ(sessions, 0);
 }

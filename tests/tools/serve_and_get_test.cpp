@@ -99,6 +99,15 @@ TEST_F(ServeAndGet, OneProcessNeedsNoLayout) {
   EXPECT_TRUE(read_safetensors(result) == model);
 }
 
+TEST_F(ServeAndGet, ANameThatIsServedIsTakenOverOnlyIfAsked) {
+  serve("1:R", 0, {"--version", "7"});
+  EXPECT_TRUE(exits_with(
+      2, {"holds that name", "--replace"},
+      run_command({"serve", input.path(), "--name", "org/model", "--registry", address})));
+  serve("1:R", 0, {"--version", "3", "--replace"});
+  EXPECT_EQ(run_command(get("org/model")).record().at("version"), "3");
+}
+
 /// Of 5 rows of 24 values.
 FileTensors packed_model() {
   FileTensors model = {{"f4", random_tensor("F4", 1, {5, 12})},
