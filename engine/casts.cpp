@@ -16,7 +16,8 @@ namespace {
 using Overrides = decltype(ShareOptions::dtype_overrides);
 
 bool has_any(std::string_view text, std::initializer_list<std::string_view> words) {
-  return std::ranges::any_of(words, [&](auto word) { return text.find(word) != text.npos; });
+  return std::ranges::any_of(words,
+                             [&](auto word) { return text.find(word) != std::string_view::npos; });
 }
 
 std::string name_in_layer(std::string_view key) {

@@ -43,13 +43,7 @@ class ShareReader::Negotiation {
   std::optional<std::uint64_t> run() {
     for (bool waits = false, at_odds = false;; leases_.begin_waiting()) {
       const std::exception_ptr failure = attempt([&] {
-        const auto start = Clock::now();
-        if (wanted_.is_poll && (waits || at_odds)) {
-          fail(ErrorCode::Timeout, "timed out after 0 s {}", activity());
-        }
-        if (waits) wait();
-        if (at_odds) deadline_.sleep(kFirstSlice);
-        if (waits || at_odds) reader_.waited_ += Clock::now() - start;
+        if (waits || at_odds) pause(at_odds);
         if (view_) deadline_.check(activity());
         try_round();
       });
@@ -81,6 +75,17 @@ class ShareReader::Negotiation {
   }
 
  private:
+  void pause(bool at_odds) {
+    if (wanted_.is_poll) fail(ErrorCode::Timeout, "timed out after 0 s {}", activity());
+    const auto start = Clock::now();
+    if (at_odds) {
+      deadline_.sleep(kFirstSlice);
+    } else {
+      wait();
+    }
+    reader_.waited_ += Clock::now() - start;
+  }
+
   void try_round() {
     for (int tries = 1;; ++tries) {
       const std::size_t lost = leases_.volumes_lost();

@@ -29,6 +29,10 @@ std::int64_t size_of(const layout::Selection& selection) {
   return size;
 }
 
+std::int64_t bytes_of(const Entry& shard) {
+  return size_of(shard.selection()) * static_cast<std::int64_t>(element_size(shard.type().dtype));
+}
+
 /// The first and last index in the flattened tensor of a selection that is not empty.
 layout::Run bounds_of(const layout::Selection& selection, const Shape& shape) {
   if (selection.flat) return {selection.flat->start, selection.flat->stop - 1};
@@ -103,9 +107,7 @@ class Replicas::Comparison {
     if (questions.empty() || questions.back().bytes >= kBytesPerDigestRequest)
       questions.emplace_back();
     Question& question = questions.back();
-    if (exact_)
-      question.bytes +=
-          size_of(entry->selection()) * std::int64_t(element_size(entry->type().dtype));
+    if (exact_) question.bytes += bytes_of(*entry);
 
     wire::DigestPartT part{.manifest = manifest->id,
                            .entry = static_cast<std::uint64_t>(entry - manifest->entries.data())};
@@ -225,9 +227,7 @@ void Replicas::add(std::span<const Holder* const> holders, std::optional<layout:
     manifests_.insert(holder->manifest);
     overlap.shards.push_back({holder->manifest.get(), holder->entry});
   }
-  const Entry& entry = *holders.front()->entry;
-  digest_cost_ += digest_cost(size_of(entry.selection()) *
-                              static_cast<std::int64_t>(element_size(entry.type().dtype)));
+  digest_cost_ += digest_cost(bytes_of(*holders.front()->entry));
   groups_[owners].push_back(std::move(overlap));
 }
 

@@ -30,12 +30,11 @@ bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& r
 }  // namespace
 
 Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
-                       std::vector<Part> parts, PartsProvider provider,
-                       const SubscribeOptions& options)
+                       std::vector<Part> parts, PartsProvider provider, SubscribeOptions options)
     : client_(std::move(client)),
       name_(std::move(name)),
       provider_(std::move(provider)),
-      options_(options),
+      options_(std::move(options)),
       id_(random_id()) {
   const Call call(client_->gate, kDefaultTimeout);
   names::check(name_, "share name");

@@ -16,7 +16,7 @@ class Subscriber : Immovable {
  public:
   /// With a `provider`, `parts` is what it returned first.
   Subscriber(std::shared_ptr<ClientCore> client, std::string name, std::vector<Part> parts,
-             PartsProvider provider, const SubscribeOptions& options);
+             PartsProvider provider, SubscribeOptions options);
 
   [[nodiscard]] ClientCore& client() const { return *client_; }
   [[nodiscard]] std::shared_ptr<Call> begin_call(const PullOptions& options);

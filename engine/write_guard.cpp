@@ -23,7 +23,7 @@ std::array<std::uint32_t, 2> counts_of(const Tracking& tracking) {
 
 TrackedParts::TrackedParts(std::span<const InPlace> parts) {
   // Tied weights count once.
-  std::unordered_map<const void*, std::pair<const void*, std::int64_t>> views;
+  std::unordered_map<const void*, std::pair<const void* const*, std::int64_t>> views;
   for (const auto& [entry, part] : parts) {
     if (part->num_elements() == 0) continue;
     counts_all_writes = counts_all_writes && part->tracking.storage_writes != nullptr;
@@ -32,7 +32,7 @@ TrackedParts::TrackedParts(std::span<const InPlace> parts) {
     owners.push_back(part->owner);
     views[part->data] = {part->tracking.storage, part->num_bytes()};
   }
-  std::unordered_map<const void*, std::int64_t> filled;
+  std::unordered_map<const void* const*, std::int64_t> filled;
   for (const auto& [data, view] : views) filled[view.first] += view.second;
   for (Words& part : words) {
     part.fills_storage = filled[part.tracking.storage] >= part.tracking.storage_bytes;

@@ -4,6 +4,7 @@
 namespace shardwire::test {
 namespace {
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to give a fixture parameters.
 class Changes : public Cluster, public ::testing::WithParamInterface<std::int64_t> {
  public:
   const Shape shape = {GetParam(), 1024};

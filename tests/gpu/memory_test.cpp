@@ -230,7 +230,8 @@ TEST_F(GpuMemory, APutCopiesUnlessToldNotTo) {
   volume.put({"live", source.tensor}, {.copy = false});
   fill(source, 2);
   EXPECT_TRUE(holds({"", client.get("copied")}, 1));
-  EXPECT_TRUE(holds({"", client.get("live")}, 2));
+  EXPECT_TRUE(
+      fails_with(ErrorCode::VerifyFailed, {"'live' was changed"}, [&] { client.get("live"); }));
   EXPECT_TRUE(fails_with(kInvalid, {"'copied'"}, [&] { volume.put(source, {.version = 1}); }));
 
   const Part held{"held", volume.empty({16, 16}, DType::Int32, kGpu)};
@@ -351,7 +352,8 @@ TEST_F(GpuMemory, ThousandsOfViewsMakeFewRegionsAndOneLaunch) {
   EXPECT_EQ(report.staging_bytes, 0);
   // The two allocations, and the reader's room for generation words.
   EXPECT_EQ(regions() - before.first, 3);
-  EXPECT_LE(launches() - before.second, 1);
+  // One copy, and the fingerprints at the publish, the lease and its confirmation.
+  EXPECT_LE(launches() - before.second, 1 + 3);
 }
 
 TEST_F(GpuMemory, FreeingWaitsUntilImportersHaveClosed) {

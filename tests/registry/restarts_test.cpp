@@ -26,10 +26,12 @@ constexpr Seconds kAmple{60};
 
 /// One rank of two, in a volume of its own.
 struct Trainer {
-  Trainer(const std::string& registry, std::int64_t rank, const std::string& run = "")
+  Trainer(const std::string& registry, std::int64_t rank, const std::string& run = "",
+          bool replace = false)
       : volume(registry),
         part(source_part("w", {4, 4}, rank_slice("2:S(0)", rank, {4, 4}))),
-        share(volume.share("model", {part}, {.rank = rank, .world_size = 2, .run = run})) {}
+        share(volume.share("model", {part},
+                           {.rank = rank, .world_size = 2, .run = run, .replace = replace})) {}
 
   void publish(std::uint64_t version) {
     share.update(version, [&] { fill(part, version); });
@@ -41,8 +43,9 @@ struct Trainer {
 };
 
 struct Job {
-  Job(const std::string& registry, std::uint64_t version, const std::string& run = "")
-      : first(registry, 0, run), second(registry, 1, run) {
+  Job(const std::string& registry, std::uint64_t version, const std::string& run = "",
+      bool replace = false)
+      : first(registry, 0, run, replace), second(registry, 1, run, replace) {
     publish(version);
   }
 
@@ -155,7 +158,7 @@ TEST_P(Clusters, CallsOutlastARestartAndPullsAreRemembered) {
 
 TEST_P(Clusters, ASupersededRunStaysSoAfterItsSuccessorAndTheRegistryHaveGone) {
   Job old(address(), 90);
-  Job(address(), 5).publish(6);
+  Job(address(), 5, "", true).publish(6);
   // No reader has seen the new run. This request comes after the news of it.
   eventually([&, rounds = 0]() mutable {
     await_return({&old.first.volume, &old.second.volume});
@@ -163,7 +166,8 @@ TEST_P(Clusters, ASupersededRunStaysSoAfterItsSuccessorAndTheRegistryHaveGone) {
   });
   restart();
   await_return({&old.first.volume, &old.second.volume});
-  old.publish(91);
+  EXPECT_TRUE(
+      fails_with(ErrorCode::InvalidArgument, {"taken the name over"}, [&] { old.publish(91); }));
   EXPECT_TRUE(fails_with(ErrorCode::Incomplete, {"has gone"}, [&] { client.get("model/w"); }));
   const Job next(address(), 7);
   EXPECT_EQ(subscription.pull().version, 7);

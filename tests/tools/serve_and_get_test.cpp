@@ -102,7 +102,7 @@ TEST_F(ServeAndGet, OneProcessNeedsNoLayout) {
 TEST_F(ServeAndGet, ANameThatIsServedIsTakenOverOnlyIfAsked) {
   serve("1:R", 0, {"--version", "7"});
   EXPECT_TRUE(exits_with(
-      2, {"holds that name", "--replace"},
+      1, {"holds that name", "--replace"},
       run_command({"serve", input.path(), "--name", "org/model", "--registry", address})));
   serve("1:R", 0, {"--version", "3", "--replace"});
   EXPECT_EQ(run_command(get("org/model")).record().at("version"), "3");

@@ -252,7 +252,8 @@ TEST(Wire, TheOpeningExchangeIsUnchanged) {
   const std::string theirs = raw_sample("greeting");
   const Bytes greeting = acceptor.greeting();
   const std::string mine(greeting.begin(), greeting.end());
-  EXPECT_EQ(mine.substr(0, 6), theirs.substr(0, 6)) << "the magic, and version 1 as the lowest";
+  EXPECT_EQ(mine.substr(0, 8), theirs.substr(0, 4) + std::string({2, 0, 2, 0}))
+      << "the magic, and version 2 alone";
   const auto proof = [&](char role) {
     return net::sign("sample-token", to_bytes(role + theirs + mine));
   };
