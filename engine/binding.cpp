@@ -162,10 +162,11 @@ std::shared_ptr<const TrackedParts> Binding::track(const std::vector<Part>& part
 
 std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer, std::shared_ptr<Seals> seals,
                                            std::shared_ptr<const TrackedParts> tracked,
-                                           const Error& consequence, bool wary) const {
+                                           const Error& consequence,
+                                           WriteGuard::Scope scope) const {
   const bool exact = is_small_ && tracked != nullptr;
   return std::make_shared<WriteGuard>(WriteGuard::Subject{
-      samplers_.at(buffer), std::move(seals), std::move(tracked), exact, wary, consequence});
+      samplers_.at(buffer), std::move(seals), std::move(tracked), exact, scope, consequence});
 }
 
 bool Binding::serves(const std::vector<Part>& parts) const {

@@ -38,7 +38,7 @@ class Binding : Immovable {
                                                   std::shared_ptr<Seals> seals,
                                                   std::shared_ptr<const TrackedParts> tracked,
                                                   const Error& consequence,
-                                                  bool wary = false) const;
+                                                  WriteGuard::Scope scope) const;
 
   /// Lets go of the memory of those of `parts` that are copied.
   void disown_copied(std::vector<Part>& parts) const;

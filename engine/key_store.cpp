@@ -131,7 +131,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   store(puts, options.copy);
   for (Put& put : puts) {
     put.guard = guard(put);
-    if (put.stored->in_place) put.guard->record();
+    if (put.guard->can_change()) put.guard->record();
     if (options.digest) put.guard->seals().seal_all();
   }
   const Existing announced = announce(puts, overwritten(puts, existing), deadline);
@@ -248,12 +248,14 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
 
 std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
   const endpoint::Region* region = put.stored->region.get();
+  const bool tracked = put.stored->in_place && put.part->tensor.tracking.storage != nullptr;
   const std::array in_place = {TrackedParts::InPlace{0, &put.part->tensor}};
   return std::make_shared<WriteGuard>(WriteGuard::Subject{
       .sampler = std::make_shared<Sampler>(put.manifest, 0, std::span(&region, 1)),
       .seals = std::make_shared<Seals>(std::make_shared<Manifest>(put.manifest), 0,
                                        *endpoint_.transports()),
-      .in_place = put.stored->in_place ? std::make_shared<TrackedParts>(in_place) : nullptr,
+      .in_place = tracked ? std::make_shared<TrackedParts>(in_place) : nullptr,
+      .scope = WriteGuard::Scope::Storage,
       .consequence = {ErrorCode::VerifyFailed,
                       "after it was put with copy=False; put it again, or let put copy it"}});
 }

@@ -213,7 +213,8 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
           ErrorCode::VerifyFailed,
           "after rank {} had published it as version {}; change weights only within update() "
           "or after retract(), or share them with copy=True",
-          options_.rank, version));
+          options_.rank, version),
+      WriteGuard::Scope::Contents);
   buffer.guard->record();
   if (asks && options_.parts_changed) {
     // So that the caller can still free them, as offloading does.

@@ -144,7 +144,7 @@ void Relay::offer(const Edition& edition, bool verified) {
       std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
                               *volume_->endpoint.transports()),
       tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"},
-      true);
+      WriteGuard::Scope::AnyWrite);
   {
     const std::lock_guard lock(mutex_);
     served_ = binding_;

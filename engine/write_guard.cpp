@@ -80,14 +80,16 @@ std::optional<std::string> WriteGuard::find_change(std::size_t first, std::size_
   if (subject_.sampler->is_stale()) return "GPU memory was freed";
   for (const TrackedParts::Words& part : words_of(first, end)) {
     if (part.tracking.has_moved()) return blame(part.entry, "freed or moved");
-    if (subject_.exact) continue;
+    if (subject_.exact || subject_.scope == Scope::Storage) continue;
     const Counts now = counts_of(part.tracking);
     const Counts& then = counts_[&part - subject_.in_place->words.data()];
-    if (((part.fills_storage || subject_.wary) && now[0] != then[0]) || now[1] != then[1]) {
+    if (((part.fills_storage || subject_.scope == Scope::AnyWrite) && now[0] != then[0]) ||
+        now[1] != then[1]) {
       return blame(part.entry, "changed in place");
     }
   }
 
+  if (subject_.scope == Scope::Storage) return {};
   std::optional<std::size_t> changed;
   if (subject_.exact) {
     changed = subject_.seals->find_change(first, end);

@@ -42,6 +42,12 @@ struct TrackedParts {
 /// So the owner checks when it grants a lease, and again once the reader's data has landed.
 class WriteGuard : Immovable {
  public:
+  enum class Scope : std::uint8_t {
+    Storage,   ///< Only that the memory is still there.
+    Contents,  ///< Also that it has not been written to.
+    AnyWrite,  ///< Even that no other view of a storage has been, where a false alarm does no harm.
+  };
+
   struct Subject {
     std::shared_ptr<const Sampler> sampler;
     std::shared_ptr<Seals> seals;
@@ -49,9 +55,8 @@ class WriteGuard : Immovable {
     std::shared_ptr<const TrackedParts> in_place;
     /// Compares whole digests, where those cost little.
     bool exact = false;
-    /// Takes any write to a part's storage for a change, where a false alarm does no harm.
-    bool wary = false;
-    /// What a reader is told of a change, after "'KEY' was changed".
+    Scope scope = Scope::Contents;
+    /// What a reader is told of a change, after "'KEY' was ...".
     Error consequence{ErrorCode::VerifyFailed, ""};
   };
 

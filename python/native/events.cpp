@@ -105,6 +105,7 @@ void bind_events(nb::module_& module) {
   ::pthread_atfork(nullptr, nullptr, [] { events() = new Events; });
   module.def("open_bell", open_bell, "An eventfd that is written to when there are events.");
   module.def("take_events", take_events, "The functions to call, and the (level, text) to log.");
+  module.def("release_dropped", release_dropped, "Frees what the engine has let go of.");
   module.def("capture_logs", [] { set_log_handler(queue_log); });
 }
 

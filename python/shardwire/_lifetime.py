@@ -8,6 +8,7 @@ import threading
 import weakref
 from typing import Protocol, TypeVar
 
+from shardwire import _native
 from shardwire._events import EventThread, deliver_events
 
 _Self = TypeVar("_Self")
@@ -27,6 +28,7 @@ class Closeable:
         for reference in _dependents.pop(self, set()).copy():
             if (dependent := reference()) is not None:
                 dependent._let_go()
+        _native.release_dropped()
 
     def _let_go(self) -> None:
         """Drops what Python holds for an object that has closed."""

@@ -9,6 +9,9 @@ def open_bell() -> int:
 def take_events() -> tuple:
     """The functions to call, and the (level, text) to log."""
 
+def release_dropped() -> None:
+    """Frees what the engine has let go of."""
+
 def capture_logs() -> None: ...
 
 class MemoryFormat(enum.Enum):

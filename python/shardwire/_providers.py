@@ -8,10 +8,10 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardwire import _native
-from shardwire._errors import InvalidArgument
+from shardwire._errors import Cancelled, InvalidArgument
 from shardwire._fsdp import drop_derived_copies
 from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
@@ -30,6 +30,7 @@ from shardwire._views import is_parameter, is_torch
 
 Model = Parts | Module | Callable[[], Parts | Module]
 
+_Result = TypeVar("_Result")
 _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -44,6 +45,18 @@ def _given_parts(given: Parts) -> list[Part]:
         else part
         for part in parts
     ]
+
+
+def _weakly(method: Callable[[], _Result]) -> Callable[[], _Result]:
+    """For the engine to hold: the garbage collector cannot see a cycle that passes through it."""
+    return partial(_call_if_alive, weakref.WeakMethod(method))
+
+
+def _call_if_alive(reference: weakref.WeakMethod[Callable[[], _Result]]) -> _Result:
+    method = reference()
+    if method is None:
+        raise Cancelled("the call was cancelled")
+    return method()
 
 
 class _Addresses:
@@ -78,16 +91,12 @@ class Provider:
         """A pull has begun to write, and `finish_pull` has not been called since."""
 
     def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool]]:
-        """What gives the parts, and what tells if they have changed.
-
-        Both refer to this weakly: the garbage collector cannot see a cycle through the engine.
-        """
-        weak = weakref.proxy(self)
-        return partial(type(self)._provide, weak), partial(type(self)._has_changed, weak)
+        """What gives the parts, and what tells if they have changed."""
+        return _weakly(self._provide), _weakly(self._has_changed)
 
     def check_for_engine(self) -> Callable[[], bool]:
         """What the engine calls once a pull's version is ready."""
-        return partial(Provider._begin_write, weakref.proxy(self))
+        return _weakly(self._begin_write)
 
     def _begin_write(self) -> bool:
         if self._addresses.have_changed():

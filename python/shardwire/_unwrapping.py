@@ -138,6 +138,7 @@ def refuse_placeholders(parts: list[Any]) -> None:
         for part in parts
         if part.slice is None
         and not is_lazy(part.tensor)
+        and not getattr(part.tensor, "is_nested", False)
         and getattr(part.tensor, "shape", None) == (0,)
         and not (is_zero3(part.tensor) or is_dtensor(part.tensor))
     ]

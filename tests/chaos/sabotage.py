@@ -6,10 +6,10 @@ import roles
 
 
 class TearingTrainer(roles.Trainer):
-    """Changes weights that are on offer."""
+    """Publishes weights of two versions as one."""
 
-    def update(self, version):
-        super().update(version)
+    def step(self, version):
+        super().step(version)
         self.weights.write(0, 0, version + 1)
 
 
@@ -31,7 +31,7 @@ class ForgetfulClerk(roles.Clerk):
 
 
 SABOTAGES = {
-    "data": {"trainer0": TearingTrainer, "trainer2": TearingTrainer},
+    "data": {f"trainer{rank}": TearingTrainer for rank in range(roles.TRAINERS)},
     "afterwards": {"reader0": LateReader, "clerk": ForgetfulClerk},
     "crash": {"reader2": CrashingReader},
 }

@@ -104,9 +104,8 @@ TEST_P(Conformance, ABatchCostsOneLookUpAndMessagesPerVolume) {
   client.get_batch(parts);
   for (int i = 0; i < 300; ++i) ASSERT_TRUE(holds(parts[i], i)) << i;
   EXPECT_EQ(client.counters().at("registry_requests") - before.at("registry_requests"), 1);
-  // A staged read also asks for a slot, and for its description. One in place is confirmed too.
-  const int staged = memory() == "caller" ? 9 : 8;
-  const int per_volume = from_gpu() && !gpu_to_gpu() ? staged : 6;
+  // A staged read also asks for a slot, and for its description.
+  const int per_volume = from_gpu() && !gpu_to_gpu() ? 8 : 6;
   EXPECT_LE(client.counters().at("control_messages"), 2 * per_volume);
 }
 

@@ -47,8 +47,7 @@ TEST_F(Keys, ACopyIsTakenAtOnceAndInPlaceIsNot) {
   volume.put(part, {.copy = false});
   fill(part, 2);
   EXPECT_TRUE(holds({"", client.get("copied")}, 1));
-  EXPECT_TRUE(
-      fails_with(ErrorCode::VerifyFailed, {"'live' was changed"}, [&] { client.get("live"); }));
+  EXPECT_TRUE(holds({"", client.get("live")}, 2));
   EXPECT_TRUE(holds({"", client.get("own")}, 3));
 }
 

@@ -230,8 +230,7 @@ TEST_F(GpuMemory, APutCopiesUnlessToldNotTo) {
   volume.put({"live", source.tensor}, {.copy = false});
   fill(source, 2);
   EXPECT_TRUE(holds({"", client.get("copied")}, 1));
-  EXPECT_TRUE(
-      fails_with(ErrorCode::VerifyFailed, {"'live' was changed"}, [&] { client.get("live"); }));
+  EXPECT_TRUE(holds({"", client.get("live")}, 2));
   EXPECT_TRUE(fails_with(kInvalid, {"'copied'"}, [&] { volume.put(source, {.version = 1}); }));
 
   const Part held{"held", volume.empty({16, 16}, DType::Int32, kGpu)};

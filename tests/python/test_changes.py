@@ -99,11 +99,11 @@ def test_other_changes_fail_the_read_before_a_byte_moves(volume, client, width, 
     assert identical(worker.weight, trainer.weight)
 
 
-def test_a_put_in_place_that_changes_fails_the_read(volume, client):
+def test_a_put_in_place_that_is_freed_fails_the_read(volume, client):
     weight = torch.randn(512, 512)
     volume.put("w", weight, copy=False)
-    weight[100, 100] = 0
-    with pytest.raises(sw.VerifyFailed, match=r"'w' was changed.*copy=False"):
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(sw.VerifyFailed, match=r"'w' was freed.*copy=False"):
         client.get("w")
 
 

@@ -60,13 +60,13 @@ def test_a_provider_may_close_its_share_or_volume(volume, client, closed):
 
 @pytest.mark.parametrize("closed", ["handle", "subscription", "client"])
 def test_a_provider_may_end_its_pull(client, closed):
-    objects, started = {}, threading.Event()
+    objects, started, out = {}, threading.Event(), torch.zeros(3)
 
     def parts():
         if threading.current_thread() is not threading.main_thread():
             started.wait()
             objects[closed].close()
-        return {"w": torch.zeros(3)}
+        return {"w": out}
 
     subscription = client.subscribe("m", parts)
     objects.update(handle=subscription.pull_async(), subscription=subscription, client=client)

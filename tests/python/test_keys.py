@@ -80,10 +80,8 @@ def test_put_copies_unless_told_not_to(volume, client):
     volume.put("copied", copied)
     volume.put("in_place", in_place, copy=False)
     copied += 1
-    assert (client.get("copied").sum(), client.get("in_place").sum()) == (0, 0)
     in_place += 1
-    with pytest.raises(sw.VerifyFailed, match="'in_place' was changed"):
-        client.get("in_place")
+    assert (client.get("copied").sum(), client.get("in_place").sum()) == (0, 4)
 
 
 def test_info_wait_and_delete(new_volume, client):

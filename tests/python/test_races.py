@@ -40,6 +40,7 @@ def read_versions(address, transport, rank, last):
     out = np.zeros((ROWS, COLUMNS // 2), np.int64)
     parts = sw.layouts.sharded("w", out, dim=1, rank=rank, world_size=2)
     subscription = sw.Client(address, transports=transport).subscribe("model", parts)
+    _kept.append(subscription)  # The writers count it only while it is open.
     version, pulls, mixed = 0, 0, []
     while version < last:
         version = subscription.pull(min_version=version + 1).version
