@@ -1,6 +1,13 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+function(shardwire_annotate_sendmsg target)
+  if(SHARDWIRE_SANITIZE STREQUAL thread)
+    target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/thread_sanitizer.cpp)
+    target_link_options(${target} PRIVATE LINKER:--wrap=sendmsg)
+  endif()
+endfunction()
+
 # The GoogleTest program NAME_test, with a CTest test NAME.SUITE.CASE for each case. SETS is one more
 # VARIABLE=VALUE for them. LABELS say where else they run: "threads" under ThreadSanitizer, "ucx" on
 # each release of UCX, and "softroce" in the Soft-RoCE guest.
@@ -11,10 +18,7 @@ function(shardwire_test name)
   target_compile_definitions(${name}_test PRIVATE SHARDWIRE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Optimising GoogleTest's macros costs far more time than it saves.
   target_compile_options(${name}_test PRIVATE -O0)
-  if(SHARDWIRE_SANITIZE STREQUAL thread)
-    target_sources(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests/support/thread_sanitizer.cpp)
-    target_link_options(${name}_test PRIVATE LINKER:--wrap=sendmsg)
-  endif()
+  shardwire_annotate_sendmsg(${name}_test)
 
   set(properties TIMEOUT 600 ENVIRONMENT SHARDWIRE_TOKEN=test-token)
   foreach(label IN LISTS ARG_LABELS)

@@ -1,8 +1,11 @@
 #include "python/native/interpreter.hpp"
 
-#include <cxxabi.h>
+#include <unistd.h>
+
+#include <exception>
 
 #include "core/deadline.hpp"
+#include "core/immovable.hpp"
 #include "python/native/values.hpp"
 
 namespace shardwire::python {
@@ -16,14 +19,29 @@ struct RaisedInPython : std::exception {
   Reference exception;
 };
 
-/// Runs `step`, and returns what it throws. An exiting interpreter ends any other thread that wants
-/// the GIL by unwinding it, which C++ frames do not survive. Such a thread sleeps instead.
+/// An exiting interpreter ends any other thread that wants the GIL by unwinding it, which C++
+/// frames do not survive. Such a thread sleeps here instead. Catching the unwinding would abort a
+/// thread that is handling an exception.
+class SleepIfEnded : Immovable {
+ public:
+  ~SleepIfEnded() {
+    if (dismissed_ || std::uncaught_exceptions() != exceptions_) return;
+    while (true) ::pause();
+  }
+  void dismiss() { dismissed_ = true; }
+
+ private:
+  int exceptions_ = std::uncaught_exceptions();
+  bool dismissed_ = false;
+};
+
+/// Runs `step`, and returns what it throws.
 template <class Step>
 std::exception_ptr caught(const Step& step) {
   try {
+    SleepIfEnded guard;
     step();
-  } catch (const abi::__forced_unwind&) {
-    while (true) ::pause();
+    guard.dismiss();
   } catch (...) {
     return std::current_exception();
   }
@@ -49,6 +67,20 @@ void run_signal_handlers() {
 
 void raise(nb::handle exception) {
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
+}
+
+void raise(const Error& error) {
+  const nb::tuple arguments =
+      nb::make_tuple(text(to_string(error.code())), text(error.what()), error.partial());
+  nb::object make;
+  nb::object exception;
+  // Python code runs here, so the thread may lose the GIL for good. Nothing may be freed then.
+  const std::exception_ptr failure = caught([&] {
+    make = nb::module_::import_("shardwire._errors").attr("from_engine");
+    exception = nb::steal(PyObject_CallObject(make.ptr(), arguments.ptr()));
+  });
+  if (failure) std::rethrow_exception(failure);
+  if (exception.is_valid()) raise(exception);
 }
 
 }  // namespace
@@ -94,8 +126,7 @@ void translate_errors() {
     } catch (const RaisedInPython& error) {
       raise(error.exception.get());
     } catch (const Error& error) {
-      const nb::object make = nb::module_::import_("shardwire._errors").attr("from_engine");
-      raise(make(text(to_string(error.code())), text(error.what()), error.partial()));
+      raise(error);
     }
   });
 }

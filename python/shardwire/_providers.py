@@ -230,7 +230,7 @@ class _FollowedParts(Provider):
         parts, parameters = module_parts(look.module, look.given, writable=self._writable)
         copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
         self._known_copies.update(copies)
-        warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=4)
+        warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=5)
         return list(parts), parameters
 
     def _has_changed(self) -> bool:

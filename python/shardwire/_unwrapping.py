@@ -137,7 +137,7 @@ def refuse_placeholders(parts: list[Any]) -> None:
         part.key
         for part in parts
         if part.slice is None
-        and not is_lazy(part.tensor)
+        and not (is_lazy(part.tensor) or is_sharded_tensor(part.tensor))
         and not getattr(part.tensor, "is_nested", False)
         and getattr(part.tensor, "shape", None) == (0,)
         and not (is_zero3(part.tensor) or is_dtensor(part.tensor))

@@ -90,19 +90,25 @@ TEST_P(Conformance, EmptyShardsPublishAndReadAsNoOps) {
 }
 
 TEST_P(Conformance, ABatchCostsOneLookUpAndMessagesPerVolume) {
+#ifdef __SANITIZE_THREAD__
+  constexpr int kKeys = 48;  // An owner locks each region, and the sanitizer tracks 64 locks.
+#else
+  constexpr int kKeys = 300;
+#endif
   const Shape shape = {4, 6};
   std::vector<std::unique_ptr<PeerProcess>> owners;
   for (int rank = 0; rank < 2; ++rank) {
+    const std::string part = part_text("k", shape, "2:S(0)", rank);
     owners.emplace_back(start_owner())
-        ->run(fmt::format("put_many 300 {} {}", part_text("k", shape, "2:S(0)", rank), memory()));
+        ->run(fmt::format("put_many {} {} {}", kKeys, part, memory()));
   }
   std::vector<Part> parts;
-  parts.reserve(300);
-  for (int i = 0; i < 300; ++i) parts.push_back(poisoned_part(fmt::format("k{}", i), shape));
+  parts.reserve(kKeys);
+  for (int i = 0; i < kKeys; ++i) parts.push_back(poisoned_part(fmt::format("k{}", i), shape));
   Client client = make_client();
   const Counters before = client.counters();
   client.get_batch(parts);
-  for (int i = 0; i < 300; ++i) ASSERT_TRUE(holds(parts[i], i)) << i;
+  for (int i = 0; i < kKeys; ++i) ASSERT_TRUE(holds(parts[i], i)) << i;
   EXPECT_EQ(client.counters().at("registry_requests") - before.at("registry_requests"), 1);
   // A staged read also asks for a slot, and for its description.
   const int per_volume = from_gpu() && !gpu_to_gpu() ? 8 : 6;
@@ -258,7 +264,7 @@ TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
 }
 
 TEST_P(Conformance, AReplayTouchesNoNewPage) {
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
   GTEST_SKIP() << "the sanitizer's allocator keeps taking new pages";
 #endif
   if (slow() || transport() == "ucx") GTEST_SKIP() << "emulators and UCX take pages of their own";

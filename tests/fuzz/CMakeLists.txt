@@ -23,17 +23,19 @@ add_unit(layout
 add_unit(messages
   backend/descriptor.cpp backend/parcels.cpp engine/located.cpp engine/manifest.cpp engine/names.cpp
   engine/share_view.cpp engine/succession.cpp
-  net/authenticator.cpp net/connection.cpp net/frame.cpp registry/codec.cpp
+  net/authenticator.cpp net/connection.cpp net/frame.cpp net/message.cpp registry/codec.cpp
   registry/store.cpp transport/copy_list.cpp verbs/address.cpp verbs/pairing.cpp verbs/wire.cpp)
 add_unit(text
-  core/printable.cpp net/address.cpp registry/etcd/settings.cpp tools/argument_values.cpp
-  tools/record.cpp tools/safetensors.cpp tools/slice_expression.cpp verbs/port_request.cpp)
+  core/printable.cpp net/address.cpp net/token_text.cpp registry/etcd/settings.cpp
+  tools/argument_values.cpp tools/packing.cpp tools/record.cpp tools/safetensors.cpp
+  tools/slice_expression.cpp verbs/port_request.cpp)
 
 # What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
 set(plumbing
   core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/meters.cpp core/random.cpp
-  core/thread.cpp core/thread_pool.cpp net/reactor.cpp net/socket.cpp registry/directory.cpp
-  net/token.cpp tools/console.cpp transport/region_table.cpp)
+  core/thread.cpp core/thread_pool.cpp net/close_on_fork.cpp net/interfaces.cpp net/links.cpp
+  net/reactor.cpp net/socket.cpp net/token.cpp registry/directory.cpp tools/console.cpp
+  transport/region_table.cpp)
 list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(plumbing OBJECT ${plumbing})
 set_target_properties(plumbing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

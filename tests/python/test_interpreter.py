@@ -82,6 +82,16 @@ ENDINGS = {
         handle = slow.pull_async(min_version=2)
         entered.wait()
     """,
+    "a daemon thread whose error is being made": """
+        def make_slowly(*arguments):
+            making.set()
+            while True:
+                time.sleep(0.0001)
+        making = threading.Event()
+        sw._errors.from_engine = make_slowly
+        threading.Thread(target=client.get, args=("nothing",), daemon=True).start()
+        making.wait()
+    """,
     "busy daemon threads": """
         def forever(call):
             while True:

@@ -7,3 +7,4 @@ endif()
 
 add_executable(test_peer peer_main.cpp)
 target_link_libraries(test_peer PRIVATE test_support)
+shardwire_annotate_sendmsg(test_peer)
