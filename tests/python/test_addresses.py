@@ -31,7 +31,12 @@ bridge() {
     ip link set "$1-p" master "$1" up
     assign "$@"
 }
-uplink() { ip link add up0 link "$1-p-far" type macvlan; ip link set up0 master "$1" up; }
+uplink() {
+    pair nic
+    ip link set nic up
+    ip link add up0 link nic type macvlan
+    ip link set up0 master "$1" up
+}
 """
 
 ANNOUNCED = """
