@@ -129,8 +129,9 @@ void try_completed(std::string_view input) {
 }
 
 /// As an owner goes about it, up to reading its memory.
+template <class Request>
 void try_digest_request(std::string_view input) {
-  const auto request = unpacked<wire::DigestRequestT>(input);
+  const auto request = unpacked<Request>(input);
   if (!request) return;
   const engine::Entry entry = rows_of_weight(0).entries.front();
   for (const auto& part : request->parts) {
@@ -148,7 +149,9 @@ void try_digest_request(std::string_view input) {
 Cases registry_cases() {
   return {{"wire.Transaction", try_transaction},
           {"wire.TransactionResult", try_result},
-          {"wire.DigestRequest", try_digest_request},
+          {"wire.DigestRequest", try_digest_request<wire::DigestRequestT>},
+          {"wire.FingerprintRequest", try_digest_request<wire::FingerprintRequestT>},
+          {"wire.Confirm", try_unpacking<wire::ConfirmT>},
           {"wire.Digests", try_unpacking<wire::DigestsT>},
           {"wire.LeaseKeys", try_unpacking<wire::LeaseKeysT>},
           {"wire.LeaseShare", try_unpacking<wire::LeaseShareT>},
