@@ -1,10 +1,7 @@
 #pragma once
 
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <linux/userfaultfd.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,6 +12,7 @@
 
 #include "core/fail.hpp"
 #include "core/file_descriptor.hpp"
+#include "tests/support/seccomp.hpp"
 
 // The ways in which an address comes to have other pages.
 namespace shardwire::test {
@@ -68,17 +66,7 @@ inline bool has_userfaultfd() {
 /// Runs `body` as Docker's default profile would. The filter ends with the thread that it is on.
 inline void without_userfaultfd(const std::function<void()>& body) {
   std::async(std::launch::async, [&] {
-    std::array<sock_filter, 4> filter = {{
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    }};
-    sock_fprog program{filter.size(), filter.data()};
-    if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
-        ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) != 0) {
-      fail_system("install a seccomp filter");
-    }
+    deny_system_call(SYS_userfaultfd);
     body();
   }).get();
 }

@@ -16,8 +16,6 @@
 //   forbid_process_reads
 //   counter NAME
 //   page_faults                      answers with how many this process has had
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,23 +30,14 @@
 #include "core/fail.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/peer_process.hpp"
+#include "tests/support/seccomp.hpp"
 #include "tests/support/tensors.hpp"
 
 namespace shardwire::test {
 namespace {
 
 void forbid_process_reads() {
-  std::array<sock_filter, 4> filter = {{
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-  }};
-  sock_fprog program{filter.size(), filter.data()};
-  if (::prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
-      ::syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) != 0) {
-    fail_system("install a seccomp filter");
-  }
+  deny_system_call(SYS_process_vm_readv, SECCOMP_FILTER_FLAG_TSYNC);
 }
 
 class Peer {
