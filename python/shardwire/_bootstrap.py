@@ -18,8 +18,8 @@ _DEPARTURE_SECONDS = 1.0
 """Time for the registry to notice the volumes and clients that have just closed."""
 
 
-def _falls_idle(registry: Registry, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+def _falls_idle(registry: Registry) -> bool:
+    deadline = time.monotonic() + _DEPARTURE_SECONDS
     with contextlib.suppress(InvalidArgument):  # In a forked child, where closing does nothing.
         while registry.counters()["sessions"] > 0:
             if time.monotonic() >= deadline:
@@ -55,7 +55,7 @@ class Job(Closeable):
 
     def close(self) -> None:
         """On rank 0, stops the registry, unless it is in use: then it serves on until exit."""
-        if self.registry is not None and _falls_idle(self.registry, _DEPARTURE_SECONDS):
+        if self.registry is not None and _falls_idle(self.registry):
             self.registry.close()
 
     def __exit__(self, *exception: object) -> None:

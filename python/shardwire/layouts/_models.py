@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
@@ -165,17 +165,14 @@ def tensor_parallel(
     parts: list[Part] = []
     for entry in entries:
         parts += [
-            ModelPart(
-                piece.key,
-                piece.tensor,
-                piece.slice,
-                piece.global_shape,
-                snapshot=entry.snapshot,
-                is_copy=entry.is_copy,
-                is_frozen=entry.is_frozen,
+            replace(
+                entry,
+                key=piece.key,
+                tensor=piece.tensor,
+                slice=piece.slice,
+                global_shape=piece.global_shape,
                 fallback_key=embedding if is_tied and entry.key == head else "",
                 tied_key=absent_head if is_tied and head is None and entry.key == embedding else "",
-                unsaved_buffers=entry.unsaved_buffers,
             )
             for piece in worker.parts_of(entry.key, entry.tensor)
         ]
