@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "core/release_signal.hpp"
+#include "python/native/interpreter.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/log.hpp"
 
@@ -18,11 +20,15 @@ namespace {
 /// Messages beyond this many are only counted while Python does not collect them.
 constexpr std::size_t kMaxWaitingLogs = 4096;
 
+/// A finalizer may be waiting for the very thread that closes.
+constexpr Seconds kLongestRelease{1};
+
 struct Events {
   std::mutex mutex;
   int bell = -1;
   bool rung = false;
   std::vector<PyObject*> dropped;
+  ReleaseSignal releasing;  ///< Held while objects that were taken from `dropped` are freed.
   std::vector<Reference> calls;
   std::vector<std::pair<LogLevel, std::string>> logs;
   std::size_t logs_lost = 0;
@@ -36,6 +42,15 @@ struct Events {
 Events*& events() {
   static auto* instance = new Events;
   return instance;
+}
+
+thread_local bool this_thread_releases = false;
+
+/// Freeing a tensor gives up the GIL, so another thread may be half way through what was dropped.
+void finish_releasing() {
+  release_dropped();
+  if (this_thread_releases) return;
+  run_closing([] { static_cast<void>(events()->releasing.try_wait(Deadline(kLongestRelease))); });
 }
 
 void queue_log(LogLevel level, std::string_view message) {
@@ -91,7 +106,11 @@ void release_dropped() {
   std::unique_lock lock(events()->mutex);
   const auto dropped = std::exchange(events()->dropped, {});
   lock.unlock();
+  if (dropped.empty()) return;
+  const auto hold = events()->releasing.hold();
+  const bool nested = std::exchange(this_thread_releases, true);
   for (PyObject* object : dropped) Py_DECREF(object);
+  this_thread_releases = nested;
 }
 
 void call_later(Reference function) {
@@ -105,7 +124,7 @@ void bind_events(nb::module_& module) {
   ::pthread_atfork(nullptr, nullptr, [] { events() = new Events; });
   module.def("open_bell", open_bell, "An eventfd that is written to when there are events.");
   module.def("take_events", take_events, "The functions to call, and the (level, text) to log.");
-  module.def("release_dropped", release_dropped, "Frees what the engine has let go of.");
+  module.def("release_dropped", finish_releasing, "Frees what the engine has let go of.");
   module.def("capture_logs", [] { set_log_handler(queue_log); });
 }
 

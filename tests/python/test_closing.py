@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import threading
+import time
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -24,6 +26,26 @@ def test_a_volume_lets_go_of_the_memory_of_shares_that_live_on(volume, copy):
     gc.collect()
     assert alive() is None
     assert share.version is None
+
+
+def test_close_waits_for_the_thread_that_is_freeing_its_tensors(volume, client):
+    started, freed = threading.Event(), threading.Event()
+
+    def free_slowly():
+        started.set()
+        time.sleep(0.2)
+        freed.set()
+
+    array = np.zeros(4)
+    weakref.finalize(array, free_slowly)
+    volume.put("w", array, copy=False)
+    del array
+    deleter = threading.Thread(target=client.delete_key, args=["w"])
+    deleter.start()
+    assert started.wait(30)
+    volume.close()
+    assert freed.is_set()
+    deleter.join()
 
 
 @pytest.mark.parametrize("reshare", [False, True])
