@@ -8,8 +8,8 @@
 #include "core/fail.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tools/bench/measure.hpp"
-#include "tools/pattern.hpp"
-#include "tools/record.hpp"
+#include "tools/cli/record.hpp"
+#include "tools/synthetic/pattern.hpp"
 
 namespace shardwire::tools {
 namespace {

@@ -43,7 +43,7 @@ function(shardwire_module name)
     set(header ${SHARDWIRE_GENERATED}/${name}/${stem}_generated.h)
     add_custom_command(OUTPUT ${header}
       COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api --reflect-types
-              --cpp-include net/unaligned_lists.hpp ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
+              --cpp-include net/rpc/unaligned_lists.hpp ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
       COMMAND ${CMAKE_COMMAND} -E copy_if_different ${stem}_generated.h ${header}
       DEPENDS ${schema})
     list(APPEND headers ${header})

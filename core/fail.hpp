@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cerrno>
+#include <exception>
 #include <string_view>
 #include <utility>
 
@@ -38,5 +39,16 @@ Error in_context(std::string_view context, const Error& error);
 
 /// The exception being handled, as an Error.
 Error current_error();
+
+/// Runs `step`, and returns what it throws.
+template <class Step>
+std::exception_ptr attempt(const Step& step) {
+  try {
+    step();
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
+}
 
 }  // namespace shardwire

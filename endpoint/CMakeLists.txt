@@ -1,5 +1,10 @@
 shardwire_module(endpoint
-  SOURCES address_space.cpp arena.cpp batch.cpp cost_model.cpp endpoint.cpp gpu_regions.cpp
-          job_size.cpp owner_session.cpp packer.cpp peer.cpp region.cpp remap_watch.cpp reports.cpp
-          staging.cpp step.cpp traffic_meter.cpp transfer.cpp transports.cpp unmap_listener.cpp
-  USES shardwire_transport shardwire_ucx shardwire_verbs)
+  SOURCES assisted_write.cpp batch_core.cpp descriptor.cpp endpoint.cpp notification_queue.cpp
+          plan.cpp region_core.cpp write_items.cpp write_server.cpp
+  SCHEMAS messages.fbs
+  USES shardwire_datapath)
+
+# Under the sanitizers, GCC 12 takes a new std::stop_source for uninitialised. Other builds check.
+if(SHARDWIRE_SANITIZE)
+  target_compile_options(shardwire_endpoint PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+endif()

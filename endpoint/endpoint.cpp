@@ -1,111 +1,177 @@
-#include "endpoint/endpoint.hpp"
+#include "shardwire/endpoint.hpp"
 
-#include <algorithm>
 #include <utility>
 
-#include "core/random.hpp"
-#include "core/thread.hpp"
-#include "endpoint/owner_session.hpp"
-#include "gpu/devices.hpp"
-#include "net/listening.hpp"
-#include "net/token.hpp"
+#include "endpoint/assisted_write.hpp"
+#include "endpoint/batch_core.hpp"
 
-namespace shardwire::endpoint {
+namespace shardwire {
 namespace {
 
-/// Eight threads fill a socket's memory bandwidth; two keep control messages moving during a copy.
-unsigned reactor_threads() {
-  return std::clamp(usable_processors(), 2U, 8U);
+MetricList read_out_endpoint(const endpoint::EndpointCore& core) {
+  MetricList list;
+  core.endpoint.read_out(list);
+  list.calls("prepare", core.prepares);
+  list.calls("notify", core.notifies);
+  core.reads.read_out("read", list);
+  core.writes.read_out("write", list);
+  return list;
 }
 
 }  // namespace
 
-Endpoint::Endpoint(const TransportOptions& options)
-    : network_{std::make_shared<net::Reactor>(reactor_threads()),
-               net::resolve_token(options.token)},
-      transports_(std::make_shared<Transports>(options, network_)),
-      address_{.id = random_id(), .host = net::host_identity()},
-      gpu_regions_(transports_),
-      scratch_(transports_, Access::Destination, 16 * kKiB),
-      staging_(transports_, Access::Destination, options.staging_bytes),
-      packer_(std::make_shared<Packer>(transports_, network_.reactor, options.staging_bytes)) {}
-
-Endpoint::~Endpoint() {
-  close();
+void endpoint::in_own_words(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    constexpr std::string_view kTheirs = "the volume at";
+    std::string message = error.what();
+    for (auto at = message.find(kTheirs); at != std::string::npos; at = message.find(kTheirs, at)) {
+      message.replace(at, kTheirs.size(), "the endpoint at");
+    }
+    throw Error(error.code(), message, error.partial());
+  }
 }
 
-net::HostPort Endpoint::will_listen(const net::HostPort& address) {
-  std::call_once(placed_, [&] {
-    const std::string host = net::reachable(net::resolve_for_listening(address).numeric()).host;
-    for (const auto& transport : transports_->preferred_first) transport->serve_on(host);
+Region::Region(std::shared_ptr<endpoint::RegionCore> core) : core_(std::move(core)) {}
+
+std::string Region::descriptor() const {
+  static_cast<void>(core_->window());
+  return endpoint::encode_descriptor(core_->descriptor());
+}
+
+std::int64_t Region::size() const {
+  return core_->descriptor().size;
+}
+
+bool Region::writable() const {
+  return core_->descriptor().writable;
+}
+
+Device Region::device() const {
+  return core_->device();
+}
+
+void Region::close() {
+  close_for_user(core_, core_->gate());
+}
+
+RemoteRegion::RemoteRegion(std::shared_ptr<const endpoint::Descriptor> descriptor)
+    : descriptor_(std::move(descriptor)) {}
+
+std::int64_t RemoteRegion::size() const {
+  return descriptor_->size;
+}
+
+bool RemoteRegion::writable() const {
+  return descriptor_->writable;
+}
+
+std::string RemoteRegion::address() const {
+  return descriptor_->owner.address;
+}
+
+Batch::Batch(std::shared_ptr<endpoint::BatchCore> core) : core_(std::move(core)) {}
+
+Handle<Report> Batch::post(PostOptions options) {
+  return endpoint::BatchCore::post(core_, std::move(options));
+}
+
+Report Batch::run(const PostOptions& options) {
+  const auto core = core_;  // The log handler may destroy this Batch.
+  return core->run(options);
+}
+
+void Batch::close() {
+  close_for_user(core_, core_->gate());
+}
+
+Endpoint::Endpoint(const EndpointOptions& options)
+    : core_(make_process_bound<endpoint::EndpointCore>(options)) {}
+
+Region Endpoint::register_memory(void* data, std::int64_t size, const RegionOptions& options) {
+  return Region(make_process_bound<endpoint::RegionCore>(core_, static_cast<std::byte*>(data), size,
+                                                         false, options));
+}
+
+Region Endpoint::register_memory(const void* data, std::int64_t size,
+                                 const RegionOptions& options) {
+  return Region(make_process_bound<endpoint::RegionCore>(
+      core_, static_cast<std::byte*>(const_cast<void*>(data)), size, true, options));
+}
+
+RemoteRegion Endpoint::import_region(std::string_view descriptor) const {
+  const Call call(core_->gate, kDefaultTimeout);
+  return RemoteRegion(
+      std::make_shared<endpoint::Descriptor>(endpoint::parse_descriptor(descriptor)));
+}
+
+Batch Endpoint::prepare(const std::vector<RegionCopies>& copies, bool write,
+                        const PrepareOptions& options) {
+  std::vector<endpoint::BatchCore::Entry> entries;
+  entries.reserve(copies.size());
+  for (const RegionCopies& entry : copies) {
+    entries.push_back({entry.local.core_, entry.remote.descriptor_, entry.copies});
+  }
+  const auto core = core_;
+  return Batch(core->prepares.measure(
+      [&] { return make_process_bound<endpoint::BatchCore>(core, entries, write, options); }));
+}
+
+Batch Endpoint::prepare_read(const std::vector<RegionCopies>& copies,
+                             const PrepareOptions& options) {
+  return prepare(copies, false, options);
+}
+
+Batch Endpoint::prepare_write(const std::vector<RegionCopies>& copies,
+                              const PrepareOptions& options) {
+  return prepare(copies, true, options);
+}
+
+Batch Endpoint::prepare_read(const Region& local, const RemoteRegion& remote,
+                             std::vector<StridedCopy> copies, const PrepareOptions& options) {
+  return prepare({{local, remote, std::move(copies)}}, false, options);
+}
+
+Batch Endpoint::prepare_write(const Region& local, const RemoteRegion& remote,
+                              std::vector<StridedCopy> copies, const PrepareOptions& options) {
+  return prepare({{local, remote, std::move(copies)}}, true, options);
+}
+
+void Endpoint::notify(const std::string& address, std::string_view message, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  // Connections are kept by id, and an address is all that is known of this peer.
+  const datapath::PeerAddress peer{std::hash<std::string>()(address), address,
+                                   core_->endpoint.address().host};
+  endpoint::in_own_words([&] {
+    core_->notifies.measure(
+        [&] { endpoint::deliver_notification(core_->endpoint, peer, message, call.deadline()); });
   });
-  return address;
 }
 
-void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
-  will_listen(address);
-  listener_ = net::Listener::start(
-      network_, address,
-      [transports = transports_, packer = packer_, above = std::move(above)](const auto& peer) {
-        return std::make_shared<OwnerSession>(transports, packer, peer,
-                                              above ? above(peer) : nullptr);
-      });
-  address_.address = net::reachable(listener_->address().numeric()).text();
+std::vector<Notification> Endpoint::notifications(Seconds timeout, std::size_t most) {
+  const Call call(core_->gate, timeout);
+  return core_->inbox.notifications().take(most, call.deadline());
 }
 
-std::shared_ptr<Region> Endpoint::register_memory(std::byte* data, std::int64_t size, Access access,
-                                                  std::shared_ptr<RemapWatch> watch) {
-  return std::make_shared<Region>(transports_, transport::Memory{data, size}, access, nullptr,
-                                  std::move(watch));
+int Endpoint::notification_fd() const {
+  return core_->inbox.notifications().fd();
 }
 
-std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
-  const std::lock_guard lock(mutex_);
-  if (closed_) fail(ErrorCode::Cancelled, "the endpoint was closed");
-  const auto known = peers_.find(address.id);
-  if (known != peers_.end() && !known->second->lost()) return known->second;
-  std::erase_if(peers_, [](const auto& entry) { return entry.second->lost(); });
-  auto peer = Peer::dial(network_, transports_, address);
-  peers_.insert_or_assign(address.id, peer);
-  return peer;
+std::string Endpoint::address() const {
+  return core_->endpoint.address().address;
 }
 
-Arena& Endpoint::volume_memory(Device device) {
-  const std::lock_guard lock(mutex_);
-  const std::int64_t smallest_slab = device.is_gpu() ? kGpuPageBytes : kMiB;
-  return volume_memory_.try_emplace(device, transports_, Access::Published, smallest_slab, device)
-      .first->second;
+Counters Endpoint::counters() const {
+  return read_out_endpoint(*core_).counters();
 }
 
-void Endpoint::read_out(MetricList& list) const {
-  const std::lock_guard lock(mutex_);
-  std::int64_t volume_bytes = 0;
-  for (const auto& [device, arena] : volume_memory_) volume_bytes += arena.reserved_bytes();
-  list.counter("connections_accepted", "Connections that peers have made.",
-               listener_ ? listener_->accepted() : 0);
-  list.counter("control_messages", "Control messages sent to peers.",
-               transports_->control_messages);
-  list.gauge("peers", "Peers that it has dialled and not lost.",
-             std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); }));
-  list.gauge("regions_published", "Memory regions that peers may read.",
-             transports_->published->size());
-  list.counter("regions_registered", "Memory regions that were registered.",
-               transports_->regions_registered);
-  list.gauge("staging_bytes", "Memory reserved for staging.",
-             staging_.reserved_bytes() + packer_->reserved_bytes());
-  list.gauge("volume_memory_bytes", "Memory reserved for copies and `empty` tensors.",
-             volume_bytes);
+Metrics Endpoint::metrics(const Labels& labels) const {
+  return read_out_endpoint(*core_).labelled("endpoint", core_->endpoint.address().id, labels);
 }
 
 void Endpoint::close() {
-  transports_->published->recall_loans();
-  std::unique_lock lock(mutex_);
-  closed_ = true;
-  const auto peers = std::exchange(peers_, {});
-  lock.unlock();
-  if (listener_) listener_->close();
-  for (const auto& [id, peer] : peers) peer->close();
-  network_.reactor->stop();
+  close_for_user(core_, core_->gate);
 }
 
-}  // namespace shardwire::endpoint
+}  // namespace shardwire

@@ -1,11 +1,17 @@
 shardwire_module(engine
-  SOURCES announcer.cpp binding.cpp call.cpp casts.cpp catalog.cpp client.cpp completeness.cpp
-          deletion.cpp destinations.cpp fetch.cpp group.cpp incumbents.cpp key_match.cpp
-          key_names.cpp key_store.cpp lease_set.cpp lease_table.cpp listing.cpp located.cpp
-          manifest.cpp names.cpp negotiation.cpp neighbours.cpp presence.cpp publisher.cpp pulls.cpp
-          put_version.cpp read_plan.cpp reading.cpp relay.cpp replicas.cpp roster.cpp round.cpp
-          sampler.cpp seals.cpp share_reader.cpp share_view.cpp source.cpp subscriber.cpp
-          succession.cpp survey.cpp task.cpp verification.cpp views.cpp volume.cpp volume_core.cpp
-          write_guard.cpp
-  SCHEMAS records.fbs
-  USES shardwire_endpoint shardwire_registry)
+  SOURCES catalog/announcer.cpp catalog/catalog.cpp catalog/key_match.cpp catalog/presence.cpp
+          catalog/pulls.cpp
+          client/client.cpp client/deletion.cpp client/fetch.cpp client/relay.cpp
+          client/subscriber.cpp
+          memory/binding.cpp memory/casts.cpp memory/checked_part.cpp memory/destinations.cpp
+          memory/publication_digests.cpp memory/sampler.cpp memory/views.cpp memory/write_guard.cpp
+          read/group.cpp read/lease_set.cpp read/negotiation.cpp read/read_attempt.cpp
+          read/read_plan.cpp read/reading.cpp read/relay_selector.cpp read/replicas.cpp
+          read/share_reader.cpp read/verification.cpp
+          records/key_names.cpp records/located.cpp records/manifest.cpp records/put_version.cpp
+          records/record_keys.cpp records/run_history.cpp records/share_view.cpp
+          survey/completeness.cpp survey/listing.cpp survey/survey.cpp
+          volume/key_store.cpp volume/lease_table.cpp volume/membership.cpp
+          volume/name_conflicts.cpp volume/publisher.cpp volume/volume.cpp volume/volume_core.cpp
+  SCHEMAS records/records.fbs
+  USES shardwire_datapath shardwire_registry)

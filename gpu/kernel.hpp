@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/float_formats.hpp"
+#include "core/tensor/float_formats.hpp"
 
 #ifdef __CUDACC__
 #define SHARDWIRE_KERNEL_CODE __device__ __forceinline__

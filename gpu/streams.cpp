@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
+#include "core/concurrency/mailbox.hpp"
+#include "core/concurrency/thread_pool.hpp"
 #include "core/fail.hpp"
-#include "core/mailbox.hpp"
-#include "core/thread_pool.hpp"
 #include "gpu/driver.hpp"
 #include "gpu/pool.hpp"
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <set>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "shardwire/device.hpp"
 
 namespace shardwire::gpu {

@@ -6,7 +6,7 @@
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 
 namespace shardwire::layout {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 
 namespace shardwire::layout {
 

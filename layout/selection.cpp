@@ -4,7 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 #include "layout/mesh.hpp"
 

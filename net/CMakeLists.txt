@@ -1,9 +1,10 @@
 shardwire_module(net
-  SOURCES address.cpp authenticator.cpp close_on_fork.cpp connection.cpp frame.cpp interfaces.cpp
-          links.cpp listener.cpp listening.cpp message.cpp open_ports.cpp reactor.cpp socket.cpp
-          token.cpp token_text.cpp
-  SCHEMAS wire.fbs
+  SOURCES address.cpp close_on_fork.cpp interfaces.cpp links.cpp listening.cpp open_ports.cpp
+          socket.cpp
+          auth/authenticator.cpp auth/token.cpp auth/token_text.cpp
+          rpc/connection.cpp rpc/frame.cpp rpc/listener.cpp rpc/message.cpp rpc/reactor.cpp
+  SCHEMAS rpc/wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)
 # Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.
-set_source_files_properties(reactor.cpp PROPERTIES
+set_source_files_properties(rpc/reactor.cpp PROPERTIES
   COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_FENCED_BLOCK)

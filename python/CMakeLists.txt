@@ -12,7 +12,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS PROTECT_STACK
   native/module.cpp native/monitoring.cpp native/values.cpp)
 target_compile_options(_native PRIVATE ${project_options})
 target_compile_definitions(_native PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_native PRIVATE shardwire_backend)
+target_link_libraries(_native PRIVATE shardwire_endpoint shardwire_engine)
 # Only the module's entry point is exported, so nothing clashes with another extension's copy.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 

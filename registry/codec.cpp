@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::registry {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/concurrency/mailbox.hpp"
 #include "core/fail.hpp"
-#include "core/mailbox.hpp"
 #include "core/random.hpp"
 
 namespace shardwire::registry {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "core/bytes.hpp"
-#include "core/deadline.hpp"
-#include "core/meters.hpp"
+#include "core/concurrency/deadline.hpp"
+#include "core/metrics/meters.hpp"
 #include "shardwire/error.hpp"
 
 namespace shardwire::net {

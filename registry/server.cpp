@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "core/random.hpp"
-#include "net/message.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/message.hpp"
 #include "net/socket.hpp"
-#include "net/token.hpp"
 #include "registry/codec.hpp"
 #include "registry/ranges.hpp"
 

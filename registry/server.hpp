@@ -8,8 +8,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "core/process_bound.hpp"
-#include "net/listener.hpp"
+#include "core/concurrency/process_bound.hpp"
+#include "net/rpc/listener.hpp"
 #include "net/wire_generated.h"
 #include "registry/store.hpp"
 #include "shardwire/registry.hpp"

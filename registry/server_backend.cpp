@@ -4,8 +4,8 @@
 
 #include "core/log.hpp"
 #include "core/random.hpp"
-#include "net/connection.hpp"
-#include "net/message.hpp"
+#include "net/rpc/connection.hpp"
+#include "net/rpc/message.hpp"
 #include "net/socket.hpp"
 #include "registry/backend.hpp"
 #include "registry/codec.hpp"

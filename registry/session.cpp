@@ -10,7 +10,7 @@
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/random.hpp"
-#include "net/connection.hpp"
+#include "net/rpc/connection.hpp"
 #include "registry/backend.hpp"
 #include "registry/etcd/settings.hpp"
 #include "registry/ledger.hpp"

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "transport/region_table.hpp"
 
 namespace shardwire::transport {

@@ -8,8 +8,8 @@
 
 #include "core/mapping.hpp"
 #include "core/random.hpp"
-#include "net/listener.hpp"
-#include "net/message.hpp"
+#include "net/rpc/listener.hpp"
+#include "net/rpc/message.hpp"
 #include "net/socket.hpp"
 #include "transport/local_gpu.hpp"
 

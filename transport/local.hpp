@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "net/connection.hpp"
+#include "net/rpc/connection.hpp"
 #include "transport/region_table.hpp"
 
 namespace shardwire::transport {

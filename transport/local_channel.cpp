@@ -6,7 +6,7 @@
 #include "core/log.hpp"
 #include "core/mapping.hpp"
 #include "layout/host_copy.hpp"
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "net/socket.hpp"
 #include "transport/local.hpp"
 #include "transport/local_gpu.hpp"

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "transport/region_table.hpp"
 
 // The part of the local transport that reads GPU memory, through CUDA IPC.

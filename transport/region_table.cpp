@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/log.hpp"
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::transport {
 namespace {

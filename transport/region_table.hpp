@@ -10,8 +10,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/release_signal.hpp"
-#include "net/connection.hpp"
+#include "core/concurrency/release_signal.hpp"
+#include "net/rpc/connection.hpp"
 #include "transport/transport.hpp"
 
 namespace shardwire::transport {

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/thread.hpp"
+#include "core/concurrency/thread.hpp"
 #include "transport/copy_list.hpp"
 #include "transport/run_stream.hpp"
 

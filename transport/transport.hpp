@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/bytes.hpp"
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "core/immovable.hpp"
 #include "shardwire/device.hpp"
 #include "shardwire/error.hpp"

@@ -4,8 +4,8 @@
 #include <list>
 #include <utility>
 
-#include "core/mailbox.hpp"
-#include "core/thread.hpp"
+#include "core/concurrency/mailbox.hpp"
+#include "core/concurrency/thread.hpp"
 #include "ucx/packed.hpp"
 #include "ucx/route.hpp"
 

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <utility>
 
+#include "core/concurrency/thread.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "core/thread.hpp"
 #include "ucx/settings.hpp"
 
 namespace shardwire::ucx {

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "core/random.hpp"
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "ucx/wire_generated.h"
 
 namespace shardwire::ucx {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <utility>
 
+#include "core/concurrency/mailbox.hpp"
+#include "core/concurrency/thread.hpp"
 #include "core/fail.hpp"
-#include "core/mailbox.hpp"
-#include "core/thread.hpp"
 
 namespace shardwire::ucx {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include "core/readable_flag.hpp"
+#include "core/concurrency/readable_flag.hpp"
 #include "ucx/context.hpp"
 
 namespace shardwire::ucx {

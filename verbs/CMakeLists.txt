@@ -1,8 +1,11 @@
 shardwire_module(verbs
-  SOURCES accept.cpp address.cpp channel.cpp connect.cpp device.cpp driver.cpp gpu_direct.cpp
-          hardware.cpp lane.cpp locked_memory.cpp memory.cpp pairing.cpp poller.cpp port_choice.cpp
-          port_request.cpp probe.cpp queue_pair.cpp routes.cpp send_queue.cpp topology.cpp
-          unroller.cpp verbs.cpp wire.cpp
-  SCHEMAS wire.fbs
+  SOURCES accept.cpp channel.cpp connect.cpp gpu_direct.cpp probe.cpp routes.cpp verbs.cpp
+          devices/address.cpp devices/device.cpp devices/driver.cpp devices/hardware.cpp
+          devices/locked_memory.cpp devices/port_choice.cpp devices/port_request.cpp
+          devices/topology.cpp
+          handshake/pairing.cpp handshake/wire.cpp
+          queues/lane.cpp queues/memory.cpp queues/poller.cpp queues/queue_pair.cpp
+          queues/send_queue.cpp queues/unroller.cpp
+  SCHEMAS handshake/wire.fbs
   USES shardwire_gpu shardwire_net ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_verbs SYSTEM PUBLIC ${IBVERBS_INCLUDE_DIR} PRIVATE ${HWLOC_INCLUDE_DIR})

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/fail.hpp"
-#include "verbs/pairing.hpp"
-#include "verbs/queue_pair.hpp"
+#include "verbs/handshake/pairing.hpp"
+#include "verbs/queues/queue_pair.hpp"
 
 namespace shardwire::verbs {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "transport/transport.hpp"
-#include "verbs/hardware.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/devices/hardware.hpp"
+#include "verbs/handshake/wire.hpp"
 
 namespace shardwire::verbs {
 

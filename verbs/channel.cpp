@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "verbs/memory.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/handshake/wire.hpp"
+#include "verbs/queues/memory.hpp"
 
 namespace shardwire::verbs {
 namespace {

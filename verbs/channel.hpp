@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "transport/transport.hpp"
-#include "verbs/address.hpp"
-#include "verbs/lane.hpp"
+#include "verbs/devices/address.hpp"
+#include "verbs/queues/lane.hpp"
 
 namespace shardwire::verbs {
 

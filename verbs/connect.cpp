@@ -11,7 +11,7 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "verbs/channel.hpp"
-#include "verbs/pairing.hpp"
+#include "verbs/handshake/pairing.hpp"
 #include "verbs/probe.hpp"
 #include "verbs/routes.hpp"
 

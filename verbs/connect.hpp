@@ -4,8 +4,8 @@
 #include <string>
 
 #include "transport/transport.hpp"
-#include "verbs/hardware.hpp"
-#include "verbs/poller.hpp"
+#include "verbs/devices/hardware.hpp"
+#include "verbs/queues/poller.hpp"
 
 namespace shardwire::verbs {
 

@@ -5,13 +5,13 @@
 #include <cstring>
 #include <vector>
 
+#include "core/concurrency/mailbox.hpp"
 #include "core/fail.hpp"
-#include "core/mailbox.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/devices.hpp"
-#include "verbs/lane.hpp"
+#include "verbs/queues/lane.hpp"
 
 namespace shardwire::verbs {
 namespace {

@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "gpu/memory.hpp"
-#include "verbs/memory.hpp"
-#include "verbs/poller.hpp"
+#include "verbs/queues/memory.hpp"
+#include "verbs/queues/poller.hpp"
 
 namespace shardwire::verbs {
 

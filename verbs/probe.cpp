@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "core/concurrency/mailbox.hpp"
 #include "core/immovable.hpp"
-#include "core/mailbox.hpp"
 
 namespace shardwire::verbs {
 namespace {

@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "core/mapping.hpp"
-#include "verbs/hardware.hpp"
-#include "verbs/lane.hpp"
-#include "verbs/memory.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/devices/hardware.hpp"
+#include "verbs/handshake/wire.hpp"
+#include "verbs/queues/lane.hpp"
+#include "verbs/queues/memory.hpp"
 
 namespace shardwire::verbs {
 

@@ -4,8 +4,8 @@
 #include <cerrno>
 #include <memory>
 
-#include "core/deadline.hpp"
-#include "core/thread.hpp"
+#include "core/concurrency/deadline.hpp"
+#include "core/concurrency/thread.hpp"
 
 namespace shardwire::verbs {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/immovable.hpp"
-#include "verbs/pairing.hpp"
-#include "verbs/queue_pair.hpp"
+#include "verbs/handshake/pairing.hpp"
+#include "verbs/queues/queue_pair.hpp"
 
 namespace shardwire::verbs {
 

@@ -9,11 +9,11 @@
 #include "gpu/devices.hpp"
 #include "verbs/accept.hpp"
 #include "verbs/connect.hpp"
+#include "verbs/devices/hardware.hpp"
 #include "verbs/gpu_direct.hpp"
-#include "verbs/hardware.hpp"
-#include "verbs/memory.hpp"
-#include "verbs/poller.hpp"
 #include "verbs/probe.hpp"
+#include "verbs/queues/memory.hpp"
+#include "verbs/queues/poller.hpp"
 
 namespace shardwire::verbs {
 namespace {

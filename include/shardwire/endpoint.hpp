@@ -18,12 +18,12 @@
 
 namespace shardwire {
 
-namespace backend {
+namespace endpoint {
 class BatchCore;
 class EndpointCore;
 class RegionCore;
 struct Descriptor;
-}  // namespace backend
+}  // namespace endpoint
 
 inline constexpr std::int64_t kDefaultNotificationBytes = std::int64_t{16} << 20;
 
@@ -76,9 +76,9 @@ class SHARDWIRE_API Region {
 
  private:
   friend class Endpoint;
-  explicit Region(std::shared_ptr<backend::RegionCore> core);
+  explicit Region(std::shared_ptr<endpoint::RegionCore> core);
 
-  std::shared_ptr<backend::RegionCore> core_;
+  std::shared_ptr<endpoint::RegionCore> core_;
 };
 
 /// A peer's region, as its descriptor tells of it. It holds no resource.
@@ -91,9 +91,9 @@ class SHARDWIRE_API RemoteRegion {
 
  private:
   friend class Endpoint;
-  explicit RemoteRegion(std::shared_ptr<const backend::Descriptor> descriptor);
+  explicit RemoteRegion(std::shared_ptr<const endpoint::Descriptor> descriptor);
 
-  std::shared_ptr<const backend::Descriptor> descriptor_;
+  std::shared_ptr<const endpoint::Descriptor> descriptor_;
 };
 
 /// Copies between two regions. Their source is `remote` in a read, and `local` in a write.
@@ -120,9 +120,9 @@ class SHARDWIRE_API Batch {
 
  private:
   friend class Endpoint;
-  explicit Batch(std::shared_ptr<backend::BatchCore> core);
+  explicit Batch(std::shared_ptr<endpoint::BatchCore> core);
 
-  std::shared_ptr<backend::BatchCore> core_;
+  std::shared_ptr<endpoint::BatchCore> core_;
 };
 
 /// The data path alone, with no registry, keys or versions. Copies refer to one endpoint, which its
@@ -165,7 +165,7 @@ class SHARDWIRE_API Endpoint {
  private:
   Batch prepare(const std::vector<RegionCopies>& copies, bool write, const PrepareOptions& options);
 
-  std::shared_ptr<backend::EndpointCore> core_;
+  std::shared_ptr<endpoint::EndpointCore> core_;
 };
 
 }  // namespace shardwire

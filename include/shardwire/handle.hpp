@@ -10,13 +10,13 @@
 
 namespace shardwire {
 
-namespace backend {
+namespace endpoint {
 class BatchCore;
 }
 namespace engine {
 class ClientCore;
+}
 class Task;
-}  // namespace engine
 
 /// What a `Handle` does whatever its result.
 class SHARDWIRE_API HandleBase {
@@ -37,13 +37,13 @@ class SHARDWIRE_API HandleBase {
   [[nodiscard]] int fd() const;
 
  protected:
-  HandleBase(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task)
+  HandleBase(std::shared_ptr<void> owner, std::shared_ptr<Task> task)
       : owner_(std::move(owner)), task_(std::move(task)) {}
   void finish(std::optional<Seconds> timeout);
 
  private:
   std::shared_ptr<void> owner_;
-  std::shared_ptr<engine::Task> task_;
+  std::shared_ptr<Task> task_;
 };
 
 /// A call that runs in the background. Destroying the handle cancels the call.
@@ -58,10 +58,9 @@ class Handle : public HandleBase {
   }
 
  private:
-  friend class backend::BatchCore;
+  friend class endpoint::BatchCore;
   friend class engine::ClientCore;
-  Handle(std::shared_ptr<void> owner, std::shared_ptr<engine::Task> task,
-         std::shared_ptr<Result> result)
+  Handle(std::shared_ptr<void> owner, std::shared_ptr<Task> task, std::shared_ptr<Result> result)
       : HandleBase(std::move(owner), std::move(task)), result_(std::move(result)) {}
 
   std::shared_ptr<Result> result_;

@@ -15,7 +15,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "layout/copies.hpp"
 #include "python/native/interpreter.hpp"
 #include "python/native/monitoring.hpp"

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/concurrency/release_signal.hpp"
 #include "core/fail.hpp"
-#include "core/release_signal.hpp"
 #include "python/native/interpreter.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/log.hpp"

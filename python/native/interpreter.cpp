@@ -4,7 +4,7 @@
 
 #include <exception>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "core/immovable.hpp"
 #include "python/native/values.hpp"
 

@@ -6,10 +6,10 @@
 #include <tuple>
 #include <utility>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
+#include "core/concurrency/process_bound.hpp"
 #include "core/fail.hpp"
-#include "core/process_bound.hpp"
-#include "net/authenticator.hpp"
+#include "net/auth/authenticator.hpp"
 
 namespace shardwire::python {
 namespace {

@@ -13,9 +13,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "engine/group.hpp"
+#include "engine/read/group.hpp"
 #include "net/address.hpp"
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
 #include "python/native/endpoint.hpp"
 #include "python/native/interpreter.hpp"
 #include "python/native/lingering.hpp"

@@ -18,9 +18,7 @@ from shardwire._arguments import (
     transport_options,
     version_number,
 )
-from shardwire._cuda import device_index, native_streams
 from shardwire._errors import InvalidArgument
-from shardwire._frameworks import Framework, wrapper_for
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
@@ -30,6 +28,8 @@ from shardwire._results import Fetched, KeyInfo, Report, key_info_from, report_f
 from shardwire._slices import AnySlice, NativeSlice, native_slice
 from shardwire._subscription import Subscription
 from shardwire._survey import Survey, survey_from
+from shardwire._tensors.cuda import device_index, native_streams
+from shardwire._tensors.frameworks import Framework, wrapper_for
 
 Keys = Iterable[str] | Mapping[str, AnySlice | None]
 

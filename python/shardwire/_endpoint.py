@@ -18,14 +18,14 @@ from shardwire._arguments import (
     text,
     transport_options,
 )
-from shardwire._cuda import native_streams
 from shardwire._errors import InvalidArgument
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._results import Report, report_from
-from shardwire._tracking import UNTRACKED
-from shardwire._views import is_tensor, view_of
+from shardwire._tensors.cuda import native_streams
+from shardwire._tensors.tracking import UNTRACKED
+from shardwire._tensors.views import is_tensor, view_of
 
 _Triple = tuple[int, int, int]
 

@@ -7,9 +7,9 @@ from typing import Any
 from shardwire import _native
 from shardwire._arguments import Shape, checked_key, flag, integers
 from shardwire._errors import Error, InvalidArgument
-from shardwire._fsdp import drop_derived_copies, gathered_groups, gathered_storages
 from shardwire._slices import AnySlice, native_slice
-from shardwire._unwrapping import (
+from shardwire._tensors.fsdp import drop_derived_copies, gathered_groups, gathered_storages
+from shardwire._tensors.unwrapping import (
     Shard,
     forget_derived_scale,
     is_zero3,
@@ -17,7 +17,7 @@ from shardwire._unwrapping import (
     plain_tensor,
     storage_of,
 )
-from shardwire._views import is_tensor, view_of
+from shardwire._tensors.views import is_tensor, view_of
 
 
 @dataclass(frozen=True, eq=False)

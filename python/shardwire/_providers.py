@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardwire import _native
 from shardwire._errors import Cancelled, InvalidArgument
-from shardwire._fsdp import drop_derived_copies
-from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
-from shardwire._signature import signature_of
-from shardwire._tracking import extent_words
-from shardwire._unwrapping import (
+from shardwire._tensors.fsdp import drop_derived_copies
+from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
+from shardwire._tensors.signature import signature_of
+from shardwire._tensors.tracking import extent_words
+from shardwire._tensors.unwrapping import (
     forget_derived_scale,
     is_sharded_tensor,
     is_zero3,
@@ -26,7 +26,7 @@ from shardwire._unwrapping import (
     refuse_placeholders,
     storages_of,
 )
-from shardwire._views import is_parameter, is_torch
+from shardwire._tensors.views import is_parameter, is_torch
 
 Model = Parts | Module | Callable[[], Parts | Module]
 

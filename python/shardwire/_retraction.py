@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from shardwire import _native
 from shardwire._errors import Cancelled, InvalidArgument
 from shardwire._parts import Part
-from shardwire._unwrapping import plain_tensor, storage_of, storages_of
+from shardwire._tensors.unwrapping import plain_tensor, storage_of, storages_of
 
 _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 """Those of a storage that free its memory. The last two are behind `share_memory_()`."""

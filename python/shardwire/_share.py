@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from shardwire import _native
 from shardwire._arguments import integer, optional_version, seconds, version_number
-from shardwire._cuda import native_streams
 from shardwire._errors import Error
 from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 from shardwire._retraction import optimizer_steps
+from shardwire._tensors.cuda import native_streams
 
 
 class Claim(NamedTuple):

@@ -4,12 +4,12 @@ from typing import Any
 
 from shardwire import _native
 from shardwire._arguments import flag, optional_version, seconds
-from shardwire._cuda import native_streams
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 from shardwire._results import Report, report_from
+from shardwire._tensors.cuda import native_streams
 
 
 def _pull_options(

@@ -18,10 +18,7 @@ from shardwire._arguments import (
     text,
     transport_options,
 )
-from shardwire._cuda import HOST, device_index, native_streams
-from shardwire._dtypes import dtype_name, is_numpy_dtype
 from shardwire._errors import InvalidArgument
-from shardwire._frameworks import Framework, wrapper_for
 from shardwire._group import job_identity
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
@@ -29,6 +26,9 @@ from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for
 from shardwire._share import Claim, OpenShares, Share
 from shardwire._slices import AnySlice
+from shardwire._tensors.cuda import HOST, device_index, native_streams
+from shardwire._tensors.dtypes import dtype_name, is_numpy_dtype
+from shardwire._tensors.frameworks import Framework, wrapper_for
 
 
 def _cast_name(dtype: object | None) -> str | None:

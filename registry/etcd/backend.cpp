@@ -7,10 +7,10 @@
 #include <mutex>
 #include <utility>
 
+#include "core/concurrency/thread.hpp"
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/random.hpp"
-#include "core/thread.hpp"
 #include "registry/etcd/writing.hpp"
 
 namespace shardwire::registry {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "core/file_descriptor.hpp"
 #include "registry/etcd/settings.hpp"
 

@@ -7,9 +7,9 @@
 #include <openssl/crypto.h>
 
 #include "core/random.hpp"
-#include "net/authenticator.hpp"
-#include "net/message.hpp"
-#include "net/token.hpp"
+#include "net/auth/authenticator.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/message.hpp"
 #include "registry/backend.hpp"
 #include "registry/revision.hpp"
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/log.hpp"
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::registry::etcd {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "registry/ranges.hpp"
 
 namespace shardwire::registry::etcd {

@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/dtype.hpp"
+#include "core/tensor/dtype.hpp"
 #include "shardwire/shardwire.h"
 #include "shardwire/shardwire.hpp"
 

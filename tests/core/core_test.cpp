@@ -11,12 +11,12 @@
 #include <gtest/gtest.h>
 
 #include "core/checked.hpp"
-#include "core/deadline.hpp"
-#include "core/dtype.hpp"
+#include "core/concurrency/deadline.hpp"
+#include "core/concurrency/mailbox.hpp"
 #include "core/limits.hpp"
-#include "core/mailbox.hpp"
 #include "core/mapping.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/dtype.hpp"
+#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 #include "tests/support/errors.hpp"
 

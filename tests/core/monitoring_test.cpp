@@ -9,7 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "core/meters.hpp"
+#include "core/metrics/meters.hpp"
 #include "tests/support/errors.hpp"
 
 namespace shardwire::test {

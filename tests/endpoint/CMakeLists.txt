@@ -1,6 +1,13 @@
-shardwire_test(endpoint SOURCES endpoint_test.cpp USES test_support LABELS threads)
-shardwire_test(pages
-  SOURCES freeing_test.cpp remap_test.cpp remap_watch_test.cpp
-  USES test_support
+# A reply over tcp holds each of its regions, and ThreadSanitizer's lock-order detector aborts past 64
+# locks. Races are still detected.
+shardwire_test(endpoint
+  SETS TSAN_OPTIONS=detect_deadlocks=0
+  SOURCES endpoint_test.cpp
+  USES shardwire_endpoint test_support
   LABELS softroce threads)
-add_dependencies(pages_test test_peer)
+
+# The same cases once more, with the double in the place of libibverbs.
+add_dependencies(endpoint_test verbs_double)
+add_test(NAME endpoint_on_double COMMAND endpoint_test --gtest_brief=1 --gtest_filter=*/verbs)
+set_tests_properties(endpoint_on_double PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
+  "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_RDMA=1;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:verbs_double>")

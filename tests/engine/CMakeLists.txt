@@ -11,7 +11,7 @@ add_dependencies(conformance_test test_peer)
 shardwire_test(fallback SOURCES fallback_test.cpp USES test_support verbs_double LABELS threads)
 shardwire_test(cluster
   SOURCES changes_test.cpp failover_test.cpp fan_out_test.cpp lease_table_test.cpp resharing_test.cpp
-    runs_test.cpp suspects_test.cpp
+    runs_test.cpp source_health_test.cpp
   USES test_support
   LABELS threads)
 add_dependencies(cluster_test test_peer)

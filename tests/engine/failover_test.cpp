@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "endpoint/endpoint.hpp"
+#include "datapath/peers/data_path.hpp"
 #include "registry/directory.hpp"
 #include "tests/engine/cluster.hpp"
 
@@ -167,7 +167,7 @@ TEST_F(Failover, AVolumeThatComesBackOnItsPortIsANewOne) {
   subscription.pull();
 
   // Its records linger, as they do when a host reboots.
-  const endpoint::Endpoint outsider({});
+  const datapath::Endpoint outsider({});
   const auto directory = registry::open_directory(registry.address(), outsider.network());
   const Deadline deadline(Seconds(60));
   const auto records = directory->transact({.reads = {{"s/model"}}}, deadline).ranges[0].records;

@@ -7,10 +7,10 @@
 
 #include <fmt/core.h>
 
-#include "core/dtype.hpp"
-#include "core/tensor.hpp"
-#include "endpoint/replies.hpp"
-#include "engine/client_core.hpp"
+#include "core/tensor/dtype.hpp"
+#include "core/tensor/tensor.hpp"
+#include "datapath/peers/replies.hpp"
+#include "engine/client/client_core.hpp"
 #include "tests/engine/cluster.hpp"
 
 namespace shardwire::test {
@@ -160,7 +160,7 @@ TEST_F(Keys, AWithdrawalThatIsRepeatedWaitsForReadersToo) {
   engine::ClientCore asker(registry.address(), {});
   const Deadline deadline(Seconds(60));
   const engine::ManifestPtr put = asker.catalog.find({&key, 1}, deadline).puts.at(key).front();
-  const endpoint::Replies<int> replies;
+  const datapath::Replies<int> replies;
   const auto withdraw = [&](int attempt) {
     asker.endpoint.peer(put->owner)
         ->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{.publications = {put->id}}),

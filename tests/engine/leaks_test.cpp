@@ -12,7 +12,7 @@
 #include "core/checked.hpp"
 #include "core/immovable.hpp"
 #include "core/limits.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "tests/engine/cluster.hpp"
 #include "tests/verbs/double/nic.hpp"
 

@@ -1,8 +1,8 @@
 // A volume under more leases and digest requests than real readers could make in a test.
 #include <future>
 
-#include "engine/names.hpp"
-#include "engine/volume_core.hpp"
+#include "engine/records/record_keys.hpp"
+#include "engine/volume/volume_core.hpp"
 #include "tests/engine/cluster.hpp"
 
 namespace shardwire::test {

@@ -1,4 +1,4 @@
-#include "engine/manifest.hpp"
+#include "engine/records/manifest.hpp"
 
 #include <gtest/gtest.h>
 

@@ -4,9 +4,9 @@
 
 #include <fmt/core.h>
 
-#include "engine/names.hpp"
-#include "net/connection.hpp"
-#include "net/token.hpp"
+#include "engine/records/record_keys.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/connection.hpp"
 #include "registry/directory.hpp"
 #include "tests/engine/cluster.hpp"
 #include "tests/engine/pair.hpp"

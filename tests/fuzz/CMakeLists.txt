@@ -17,24 +17,24 @@ target_link_libraries(parsers PUBLIC fmt::fmt Threads::Threads OpenSSL::Crypto B
 add_dependencies(parsers shardwire_schemas)
 
 add_unit(layout
-  layout/copies.cpp layout/coverage.cpp layout/host_copy.cpp layout/line_copy.cpp layout/merge.cpp
-  layout/mesh.cpp layout/notation.cpp layout/planner.cpp layout/run_cursor.cpp layout/selection.cpp
-  layout/tiling.cpp core/dtype.cpp core/parsing.cpp core/tensor.cpp core/text.cpp)
+  layout/copies.cpp layout/planning/coverage.cpp layout/host_copy.cpp layout/line_copy.cpp layout/planning/merge.cpp
+  layout/mesh.cpp layout/notation.cpp layout/planning/planner.cpp layout/run_cursor.cpp layout/selection.cpp
+  layout/planning/tiling.cpp core/tensor/dtype.cpp core/parsing.cpp core/tensor/tensor.cpp core/text.cpp)
 add_unit(messages
-  backend/descriptor.cpp backend/parcels.cpp engine/located.cpp engine/manifest.cpp engine/names.cpp
-  engine/share_view.cpp engine/succession.cpp
-  net/authenticator.cpp net/connection.cpp net/frame.cpp net/message.cpp registry/codec.cpp
-  registry/store.cpp transport/copy_list.cpp verbs/address.cpp verbs/pairing.cpp verbs/wire.cpp)
+  endpoint/descriptor.cpp endpoint/write_items.cpp engine/records/located.cpp engine/records/manifest.cpp engine/records/record_keys.cpp
+  engine/records/share_view.cpp engine/records/run_history.cpp
+  net/auth/authenticator.cpp net/rpc/connection.cpp net/rpc/frame.cpp net/rpc/message.cpp registry/codec.cpp
+  registry/store.cpp transport/copy_list.cpp verbs/devices/address.cpp verbs/handshake/pairing.cpp verbs/handshake/wire.cpp)
 add_unit(text
-  core/printable.cpp net/address.cpp net/token_text.cpp registry/etcd/settings.cpp
-  tools/argument_values.cpp tools/packing.cpp tools/record.cpp tools/safetensors.cpp
-  tools/slice_expression.cpp verbs/port_request.cpp)
+  core/printable.cpp net/address.cpp net/auth/token_text.cpp registry/etcd/settings.cpp
+  tools/cli/argument_values.cpp tools/checkpoint/packing.cpp tools/cli/record.cpp tools/checkpoint/safetensors.cpp
+  tools/cli/slice_expression.cpp verbs/devices/port_request.cpp)
 
 # What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
 set(plumbing
-  core/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/meters.cpp core/random.cpp
-  core/thread.cpp core/thread_pool.cpp net/close_on_fork.cpp net/interfaces.cpp net/links.cpp
-  net/reactor.cpp net/socket.cpp net/token.cpp registry/directory.cpp tools/console.cpp
+  core/concurrency/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/metrics/meters.cpp core/random.cpp
+  core/concurrency/thread.cpp core/concurrency/thread_pool.cpp net/close_on_fork.cpp net/interfaces.cpp net/links.cpp
+  net/rpc/reactor.cpp net/socket.cpp net/auth/token.cpp registry/directory.cpp tools/cli/console.cpp
   transport/region_table.cpp)
 list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(plumbing OBJECT ${plumbing})

@@ -4,7 +4,7 @@
 #include <array>
 #include <future>
 
-#include "net/connection.hpp"
+#include "net/rpc/connection.hpp"
 #include "tests/fuzz/message_cases.hpp"
 
 namespace shardwire::fuzz {

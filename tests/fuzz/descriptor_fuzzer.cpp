@@ -1,6 +1,6 @@
 // The input is tried as a whole descriptor, and then as the body of one whose checksum is right.
 
-#include "backend/descriptor.hpp"
+#include "endpoint/descriptor.hpp"
 #include "net/address.hpp"
 #include "tests/fuzz/fuzzing.hpp"
 
@@ -8,7 +8,7 @@ namespace shardwire::fuzz {
 namespace {
 
 void try_descriptor(std::string_view bytes) {
-  const auto descriptor = accepted([&] { return backend::parse_descriptor(bytes); });
+  const auto descriptor = accepted([&] { return endpoint::parse_descriptor(bytes); });
   if (!descriptor) return;
   require(descriptor->offset >= 0 && descriptor->size >= 0 &&
               descriptor->size <= INT64_MAX - descriptor->offset,
@@ -19,9 +19,9 @@ void try_descriptor(std::string_view bytes) {
   require(owner.host.find('\0') == std::string::npos, "the resolver gets the whole host name");
 
   std::string again = encode_descriptor(*descriptor);
-  require(encode_descriptor(backend::parse_descriptor(again)) == again, "it round-trips");
+  require(encode_descriptor(endpoint::parse_descriptor(again)) == again, "it round-trips");
   again[descriptor->id % again.size()] ^= static_cast<char>(1U << (descriptor->region % 8));
-  require(!accepted([&] { return backend::parse_descriptor(again); }), "a flipped bit shows");
+  require(!accepted([&] { return endpoint::parse_descriptor(again); }), "a flipped bit shows");
 }
 
 }  // namespace
@@ -29,6 +29,6 @@ void try_descriptor(std::string_view bytes) {
 
 int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   shardwire::fuzz::try_descriptor(shardwire::fuzz::as_text(data, size));
-  shardwire::fuzz::try_descriptor(shardwire::backend::wrap_descriptor({data, size}));
+  shardwire::fuzz::try_descriptor(shardwire::endpoint::wrap_descriptor({data, size}));
   return 0;
 }

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
-#include "layout/coverage.hpp"
 #include "layout/mesh.hpp"
+#include "layout/planning/coverage.hpp"
 #include "registry/etcd/settings.hpp"
 #include "tests/fuzz/fuzzing.hpp"
-#include "tools/argument_values.hpp"
-#include "tools/slice_expression.hpp"
-#include "verbs/port_request.hpp"
+#include "tools/cli/argument_values.hpp"
+#include "tools/cli/slice_expression.hpp"
+#include "verbs/devices/port_request.hpp"
 
 namespace shardwire::fuzz {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 #include "tests/fuzz/fuzzing.hpp"
 
 // A case of the message target is named as the sample in tests/wire that seeds it.

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "core/tensor.hpp"
-#include "engine/names.hpp"
-#include "engine/share_view.hpp"
+#include "core/tensor/tensor.hpp"
+#include "engine/records/record_keys.hpp"
+#include "engine/records/share_view.hpp"
 #include "layout/copies.hpp"
 #include "registry/codec.hpp"
 #include "registry/store.hpp"

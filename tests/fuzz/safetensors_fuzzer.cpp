@@ -3,9 +3,9 @@
 #include <set>
 
 #include "core/parsing.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "tests/fuzz/fuzzing.hpp"
-#include "tools/safetensors.hpp"
+#include "tools/checkpoint/safetensors.hpp"
 
 namespace shardwire::fuzz {
 namespace {

@@ -1,12 +1,12 @@
-#include "backend/parcels.hpp"
+#include "endpoint/write_items.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
 #include "tests/fuzz/message_cases.hpp"
 #include "transport/copy_list.hpp"
 #include "ucx/packed.hpp"
-#include "verbs/pairing.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/handshake/pairing.hpp"
+#include "verbs/handshake/wire.hpp"
 
 namespace shardwire::fuzz {
 namespace {
@@ -50,11 +50,11 @@ void try_copy_list(std::string_view input) {
 /// With the checks that the inbox and the transfer make between them.
 void try_delivery(std::string_view input) {
   static const Memory source = patterned_memory();
-  const auto request = unpacked<backend::messages::DeliverT>(input);
+  const auto request = unpacked<endpoint::messages::DeliverT>(input);
   if (!request) return;
-  const auto parcels = accepted([&] { return backend::parcels_of(*request); });
+  const auto parcels = accepted([&] { return endpoint::parcels_of(*request); });
   if (!parcels) return;
-  for (const backend::Parcel& parcel : *parcels) {
+  for (const endpoint::Parcel& parcel : *parcels) {
     const auto copy = accepted([&] {
       layout::check_bounds(parcel.copy, Side::Destination, kRegionBytes);
       if (layout::total_bytes(parcel.copy) > kRegionBytes) invalid("a write exceeds its region");
@@ -118,7 +118,7 @@ void try_ucx_region(std::string_view input) {
 }  // namespace
 
 Cases transport_cases() {
-  namespace messages = backend::messages;
+  namespace messages = endpoint::messages;
   return {{"wire.CopyList", try_copy_list},
           {"wire.ChannelOpened", try_unpacking<wire::ChannelOpenedT>},
           {"wire.ChunkList", try_unpacking<wire::ChunkListT>},
@@ -128,9 +128,9 @@ Cases transport_cases() {
           {"wire.OpenChannel", try_unpacking<wire::OpenChannelT>},
           {"wire.RegionList", try_unpacking<wire::RegionListT>},
           {"wire.Slot", try_unpacking<wire::SlotT>},
-          {"backend.messages.Deliver", try_delivery},
-          {"backend.messages.CancelDelivery", try_unpacking<messages::CancelDeliveryT>},
-          {"backend.messages.Delivered", try_unpacking<messages::DeliveredT>},
+          {"endpoint.messages.Deliver", try_delivery},
+          {"endpoint.messages.CancelDelivery", try_unpacking<messages::CancelDeliveryT>},
+          {"endpoint.messages.Delivered", try_unpacking<messages::DeliveredT>},
           {"verbs.schema.Answer", try_answer},
           {"verbs.schema.Offer", try_offer},
           {"verbs.schema.Region", try_verbs_region},

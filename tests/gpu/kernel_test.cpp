@@ -8,7 +8,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/convert.hpp"
+#include "core/tensor/convert.hpp"
 #include "gpu/memory.hpp"
 #include "gpu/moves.hpp"
 #include "layout/copies.hpp"

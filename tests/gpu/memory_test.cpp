@@ -6,9 +6,9 @@
 
 #include <fmt/core.h>
 
-#include "core/convert.hpp"
 #include "core/limits.hpp"
 #include "core/mapping.hpp"
+#include "core/tensor/convert.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/streams.hpp"
 #include "tests/gpu/fixture.hpp"

@@ -1,14 +1,14 @@
-#include "layout/planner.hpp"
+#include "layout/planning/planner.hpp"
 
 #include <map>
 #include <set>
 
 #include <gtest/gtest.h>
 
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "layout/copies.hpp"
-#include "layout/coverage.hpp"
 #include "layout/mesh.hpp"
+#include "layout/planning/coverage.hpp"
 #include "tests/layout/reference.hpp"
 #include "tests/support/errors.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "tests/layout/reference.hpp"
 
 namespace shardwire::layout {

@@ -1,13 +1,13 @@
 // Messages in which many offsets point at one thing.
-#include "net/message.hpp"
+#include "net/rpc/message.hpp"
 
 #include <gmock/gmock.h>
 
-#include "engine/manifest.hpp"
+#include "engine/records/manifest.hpp"
 #include "engine/records_generated.h"
 #include "registry/codec.hpp"
 #include "tests/support/errors.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/handshake/wire.hpp"
 #include "verbs/wire_generated.h"
 
 namespace shardwire::net {

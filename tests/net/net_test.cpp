@@ -13,10 +13,10 @@
 #include <gmock/gmock.h>
 
 #include "core/random.hpp"
-#include "net/listener.hpp"
-#include "net/message.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/listener.hpp"
+#include "net/rpc/message.hpp"
 #include "net/socket.hpp"
-#include "net/token.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/tensors.hpp"

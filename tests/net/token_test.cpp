@@ -1,4 +1,4 @@
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
 
 #include <cstdlib>
 #include <filesystem>

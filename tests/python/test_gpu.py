@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from processes import PATIENCE, run_script
-from shardwire._cuda import HOST, device_index, native_streams
+from shardwire._tensors.cuda import HOST, device_index, native_streams
 
 CASES = Path(__file__).parent / "gpu"
 BUILD = Path(os.environ.get("SHARDWIRE_TEST_BUILD", CASES.parents[2] / "build/release"))

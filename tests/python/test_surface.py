@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import shardwire as sw
-from shardwire import _arguments, _dtypes, _errors
+from shardwire import _arguments, _errors
 
 RECORDS = Path(__file__).parent / "surface"
 HEADERS = Path(__file__).parents[2] / "include/shardwire"
@@ -151,7 +151,7 @@ def test_dtypes_and_methods_agree_with_cpp():
     """C names both by strings, which tests/capi compares with C++."""
     names = cpp_enum("dtype.hpp", "DType")
     dtypes = [re.sub(r"(?<=Float\d)E|X", r"_\g<0>", name).lower() for name in names]
-    assert sorted(map(_dtypes.dtype_name, dtypes)) == sorted(_dtypes.DLPACK_TYPES)
+    assert sorted(map(dtypes.dtype_name, dtypes)) == sorted(dtypes.DLPACK_TYPES)
     methods = tuple(name.lower() for name in cpp_enum("options.hpp", "Method"))
     assert typing.get_args(_arguments.Method) == methods
 

@@ -5,9 +5,9 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include "net/connection.hpp"
-#include "net/message.hpp"
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/connection.hpp"
+#include "net/rpc/message.hpp"
 #include "registry/codec.hpp"
 #include "shardwire/registry.hpp"
 #include "tests/support/peer_process.hpp"

@@ -6,9 +6,9 @@
 #include <fmt/core.h>
 
 #include "core/random.hpp"
-#include "net/connection.hpp"
-#include "net/message.hpp"
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/connection.hpp"
+#include "net/rpc/message.hpp"
 #include "registry/stored_generated.h"
 #include "registry/tombstones.hpp"
 #include "tests/registry/site.hpp"

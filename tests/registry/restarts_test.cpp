@@ -8,9 +8,9 @@
 #include <fmt/core.h>
 
 #include "core/limits.hpp"
-#include "engine/manifest.hpp"
-#include "net/connection.hpp"
-#include "net/token.hpp"
+#include "engine/records/manifest.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/connection.hpp"
 #include "registry/directory.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/registry/site.hpp"

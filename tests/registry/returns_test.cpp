@@ -1,6 +1,6 @@
 // Processes that come back to a registry which has gone on without them.
-#include "net/connection.hpp"
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
+#include "net/rpc/connection.hpp"
 #include "registry/tombstones.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/registry/site.hpp"

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/random.hpp"
-#include "core/tensor.hpp"
+#include "core/tensor/tensor.hpp"
 #include "gpu/copy.hpp"
 #include "layout/copies.hpp"
 #include "layout/mesh.hpp"

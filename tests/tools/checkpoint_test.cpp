@@ -1,14 +1,14 @@
-#include "tools/checkpoint.hpp"
+#include "tools/checkpoint/checkpoint.hpp"
 
 #include <sys/stat.h>
 
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include "core/dtype.hpp"
+#include "core/tensor/dtype.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/tools/files.hpp"
-#include "tools/safetensors.hpp"
+#include "tools/checkpoint/safetensors.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -13,7 +13,7 @@
 #include <boost/json/parse.hpp>
 #include <boost/json/serialize.hpp>
 
-#include "core/deadline.hpp"
+#include "core/concurrency/deadline.hpp"
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "tests/tools/files.hpp"

@@ -2,11 +2,11 @@
 
 #include "core/printable.hpp"
 #include "tests/support/errors.hpp"
-#include "tools/argument_values.hpp"
-#include "tools/model.hpp"
-#include "tools/pattern.hpp"
-#include "tools/record.hpp"
-#include "tools/slice_expression.hpp"
+#include "tools/checkpoint/model.hpp"
+#include "tools/cli/argument_values.hpp"
+#include "tools/cli/record.hpp"
+#include "tools/cli/slice_expression.hpp"
+#include "tools/synthetic/pattern.hpp"
 
 namespace shardwire::tools {
 namespace {

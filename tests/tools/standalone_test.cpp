@@ -6,14 +6,14 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
-#include "net/token.hpp"
+#include "net/auth/token.hpp"
 #include "tests/tools/command_assertions.hpp"
 #include "tests/tools/files.hpp"
 #include "tools/bench/cases.hpp"
-#include "tools/bench/plain_streams.hpp"
 #include "tools/bench/remote.hpp"
-#include "tools/machine.hpp"
-#include "tools/pattern.hpp"
+#include "tools/cli/machine.hpp"
+#include "tools/synthetic/pattern.hpp"
+#include "tools/synthetic/plain_streams.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -2,7 +2,7 @@ if(NOT TARGET shardwire_ucx_schemas)
   return()
 endif()
 
-shardwire_test(ucx SOURCES ucx_test.cpp USES test_support shardwire_backend
+shardwire_test(ucx SOURCES ucx_test.cpp USES test_support shardwire_endpoint
   SETS SHARDWIRE_TEST_UCX=shm LABELS ucx)
 add_dependencies(ucx_test test_peer)
 add_dependencies(ucx_tests conformance_test)

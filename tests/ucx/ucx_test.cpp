@@ -14,7 +14,7 @@
 
 #include <gmock/gmock.h>
 
-#include "core/mailbox.hpp"
+#include "core/concurrency/mailbox.hpp"
 #include "core/mapping.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"

@@ -4,9 +4,9 @@
 #include <gtest/gtest.h>
 
 #include "tests/support/errors.hpp"
-#include "verbs/pairing.hpp"
-#include "verbs/port_choice.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/devices/port_choice.hpp"
+#include "verbs/handshake/pairing.hpp"
+#include "verbs/handshake/wire.hpp"
 
 namespace shardwire::verbs {
 namespace {

@@ -8,8 +8,8 @@
 #include "shardwire/log.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/verbs/on_double.hpp"
+#include "verbs/handshake/wire.hpp"
 #include "verbs/verbs.hpp"
-#include "verbs/wire.hpp"
 
 namespace shardwire::test {
 namespace {

@@ -17,7 +17,7 @@
 #include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/rig.hpp"
-#include "verbs/hardware.hpp"
+#include "verbs/devices/hardware.hpp"
 
 namespace shardwire::test {
 namespace {

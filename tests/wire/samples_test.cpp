@@ -10,18 +10,18 @@
 #include <flatbuffers/idl.h>
 #include <gtest/gtest.h>
 
-#include "backend/descriptor.hpp"
-#include "backend/parcels.hpp"
-#include "engine/manifest.hpp"
-#include "engine/names.hpp"
-#include "net/authenticator.hpp"
-#include "net/frame.hpp"
-#include "net/message.hpp"
+#include "endpoint/descriptor.hpp"
+#include "endpoint/write_items.hpp"
+#include "engine/records/manifest.hpp"
+#include "engine/records/record_keys.hpp"
+#include "net/auth/authenticator.hpp"
+#include "net/rpc/frame.hpp"
+#include "net/rpc/message.hpp"
 #include "registry/codec.hpp"
 #include "registry/etcd/keyspace.hpp"
 #include "registry/ledger.hpp"
 #include "transport/copy_list.hpp"
-#include "verbs/wire.hpp"
+#include "verbs/handshake/wire.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -161,9 +161,9 @@ TEST_F(Samples, SurviveTheCodecsThatAreWrittenByHand) {
        [](const Bytes& bytes) { return encode(verbs::decode_answer(bytes)); }},
       {"shardwire.verbs.schema.Region",
        [](const Bytes& bytes) { return encode(verbs::decode_region(bytes)); }},
-      {"shardwire.backend.messages.Descriptor", [](const Bytes& bytes) {
+      {"shardwire.endpoint.messages.Descriptor", [](const Bytes& bytes) {
          const std::string again =
-             encode_descriptor(backend::parse_descriptor(backend::wrap_descriptor(bytes)));
+             encode_descriptor(endpoint::parse_descriptor(endpoint::wrap_descriptor(bytes)));
          return Bytes(again.begin() + 4, again.end() - 8);
        }}};
   std::set<std::string> tried;
@@ -181,8 +181,8 @@ TEST(Wire, ListsOfNumbersKeepTheirMeaning) {
   transport::append_copy(list, 2, {8, 0, 100});
   EXPECT_EQ(list.numbers, net::decode<wire::CopyListT>(Sample("wire.CopyList").bytes).numbers);
 
-  const auto parcels = backend::parcels_of(
-      net::decode<backend::messages::DeliverT>(Sample("backend.messages.Deliver").bytes));
+  const auto parcels = endpoint::parcels_of(
+      net::decode<endpoint::messages::DeliverT>(Sample("endpoint.messages.Deliver").bytes));
   EXPECT_EQ(parcels.at(0).copy, (StridedCopy{64, 128, 16, {{4, 32, 48}}}));
 
   const engine::Manifest manifest = engine::decode_manifest(Sample("record.Manifest").bytes);
@@ -290,9 +290,9 @@ TEST(Wire, AFrameIsUnchanged) {
 }
 
 TEST(Wire, ADescriptorsChecksumIsUnchanged) {
-  EXPECT_EQ(backend::wrap_descriptor(Sample("backend.messages.Descriptor").bytes),
+  EXPECT_EQ(endpoint::wrap_descriptor(Sample("endpoint.messages.Descriptor").bytes),
             raw_sample("descriptor"));
-  EXPECT_EQ(backend::parse_descriptor(raw_sample("descriptor")).owner.address,
+  EXPECT_EQ(endpoint::parse_descriptor(raw_sample("descriptor")).owner.address,
             "[2001:db8::1]:7002");
 }
 

@@ -8,9 +8,9 @@
 #include "core/limits.hpp"
 #include "core/parsing.hpp"
 #include "core/text.hpp"
-#include "tools/argument_values.hpp"
-#include "tools/machine.hpp"
-#include "tools/model.hpp"
+#include "tools/checkpoint/model.hpp"
+#include "tools/cli/argument_values.hpp"
+#include "tools/cli/machine.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tools/commands.hpp"
+#include "tools/commands/commands.hpp"
 
 namespace shardwire::tools::bench {
 

@@ -7,7 +7,7 @@
 
 #include "tools/bench/rows.hpp"
 #include "tools/bench/team.hpp"
-#include "tools/synthetic_volume.hpp"
+#include "tools/synthetic/volume.hpp"
 
 // What the machine can do for the same bytes without shardwire. The fastest way is the ceiling.
 namespace shardwire::tools::bench {

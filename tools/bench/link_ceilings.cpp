@@ -3,14 +3,14 @@
 #include <memory>
 
 #include "core/checked.hpp"
+#include "core/concurrency/thread.hpp"
 #include "core/limits.hpp"
-#include "core/thread.hpp"
 #include "layout/copies.hpp"
 #include "tools/bench/ceilings.hpp"
-#include "tools/bench/plain_streams.hpp"
-#include "tools/console.hpp"
-#include "tools/pattern.hpp"
-#include "verbs/hardware.hpp"
+#include "tools/cli/console.hpp"
+#include "tools/synthetic/pattern.hpp"
+#include "tools/synthetic/plain_streams.hpp"
+#include "verbs/devices/hardware.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

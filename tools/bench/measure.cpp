@@ -4,14 +4,14 @@
 #include <latch>
 
 #include "core/checked.hpp"
-#include "core/thread.hpp"
-#include "endpoint/reports.hpp"
+#include "core/concurrency/thread.hpp"
+#include "datapath/reports.hpp"
 #include "net/address.hpp"
 #include "tools/bench/ceilings.hpp"
-#include "tools/machine.hpp"
-#include "tools/pattern.hpp"
-#include "tools/progress_bar.hpp"
-#include "tools/signals.hpp"
+#include "tools/cli/machine.hpp"
+#include "tools/cli/progress_bar.hpp"
+#include "tools/cli/signals.hpp"
+#include "tools/synthetic/pattern.hpp"
 
 namespace shardwire::tools::bench {
 namespace {
@@ -82,7 +82,7 @@ void record_pulls(Result& result, const std::vector<TimedPull>& pulls) {
         pull.called - called + pull.report.wait_seconds + pull.report.plan_seconds;
     began = std::min(began, start);
     ended = std::max(ended, start + pull.report.transfer_seconds);
-    endpoint::accumulate(result.traffic, pull.report);
+    datapath::accumulate(result.traffic, pull.report);
     result.traffic.plan_seconds = std::max(result.traffic.plan_seconds, pull.report.plan_seconds);
     result.traffic.sources.insert(result.traffic.sources.end(), pull.report.sources.begin(),
                                   pull.report.sources.end());

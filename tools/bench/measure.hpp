@@ -6,7 +6,7 @@
 
 #include "shardwire/report.hpp"
 #include "tools/bench/cases.hpp"
-#include "tools/synthetic_cluster.hpp"
+#include "tools/synthetic/cluster.hpp"
 
 namespace shardwire::tools::bench {
 

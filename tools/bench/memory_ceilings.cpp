@@ -15,7 +15,7 @@
 #include "core/limits.hpp"
 #include "core/log.hpp"
 #include "tools/bench/ceilings.hpp"
-#include "tools/pattern.hpp"
+#include "tools/synthetic/pattern.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

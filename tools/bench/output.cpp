@@ -8,7 +8,7 @@
 
 #include "core/parsing.hpp"
 #include "core/text.hpp"
-#include "tools/console.hpp"
+#include "tools/cli/console.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "tools/bench/measure.hpp"
-#include "tools/record.hpp"
+#include "tools/cli/record.hpp"
 
 namespace shardwire::tools::bench {
 

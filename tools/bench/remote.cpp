@@ -4,12 +4,12 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "net/token.hpp"
-#include "tools/console.hpp"
-#include "tools/record.hpp"
-#include "tools/retry.hpp"
-#include "tools/signals.hpp"
-#include "tools/synthetic_codec.hpp"
+#include "net/auth/token.hpp"
+#include "tools/cli/console.hpp"
+#include "tools/cli/record.hpp"
+#include "tools/cli/retry.hpp"
+#include "tools/cli/signals.hpp"
+#include "tools/synthetic/codec.hpp"
 
 namespace shardwire::tools::bench {
 namespace {

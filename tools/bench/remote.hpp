@@ -3,9 +3,9 @@
 #include <optional>
 #include <string>
 
-#include "tools/bench/plain_socket.hpp"
-#include "tools/commands.hpp"
-#include "tools/synthetic_cluster.hpp"
+#include "tools/commands/commands.hpp"
+#include "tools/synthetic/cluster.hpp"
+#include "tools/synthetic/plain_socket.hpp"
 
 // A benchmark across two hosts. For each case, `--connect` opens a connection and sends a job.
 // `--listen` starts its volumes, answers with their facts, and ends them when the peer hangs up.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardwire/tensor.hpp"
-#include "tools/reshard.hpp"
+#include "tools/synthetic/reshard.hpp"
 
 namespace shardwire::tools::bench {
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
-from shardwire._modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._parts import ModelPart, Part, list_parts
+from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
 from shardwire.layouts._attention import fused_qkv, heads_of_rank
 from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._ranges import Segment, joined, scaled, shape_of

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shardwire._arguments import Shape
-from shardwire._dtensor import is_dtensor
 from shardwire._errors import InvalidArgument
 from shardwire._parts import Part
 from shardwire._slices import Slice
+from shardwire._tensors.dtensor import is_dtensor
 
 
 class Segment(NamedTuple):

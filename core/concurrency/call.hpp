@@ -1,0 +1,137 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <vector>
+
+#include "core/concurrency/deadline.hpp"
+#include "core/concurrency/process_bound.hpp"
+#include "core/concurrency/reentry.hpp"
+
+namespace shardwire {
+
+/// Counts the calls on one object, so that closing it can cancel them and wait.
+class Gate : public Activity {
+ public:
+  class Pass : Immovable {
+   public:
+    /// Refuses a closed gate. Closing it later stops `stop`.
+    Pass(Gate& gate, std::stop_source stop);
+    ~Pass();
+
+   private:
+    static Gate& usable(Gate& gate);
+
+    Gate& gate_;
+    std::stop_callback<std::function<void()>> on_close_;
+  };
+
+  /// `what` names the object in errors.
+  explicit Gate(std::string what) : what_(std::move(what)) {}
+  Gate(std::string what, Gate& owner) : Gate(std::move(what)) { follow(owner); }
+
+  /// Shutting `owner`, which must outlive this gate, shuts this one too.
+  void follow(Gate& owner);
+  /// Cancels the calls in progress and refuses new ones. It does not wait.
+  void shut();
+  /// Shuts, waits for the calls, and runs `release` once. Every caller returns after that has.
+  void close(const std::function<void()>& release);
+  [[nodiscard]] bool in_forked_child() const { return !home_.is_current(); }
+
+ private:
+  std::string what_;
+  HomeProcess home_;
+  std::stop_source closing_;
+  std::list<std::stop_callback<std::function<void()>>> followed_;
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  int passes_ = 0;
+  std::once_flag released_;
+};
+
+/// The `close` of the public interface, which a callback may call on the object that runs it.
+template <class Object>
+void close_for_user(std::shared_ptr<Object> object, Gate& gate) {
+  if (gate.in_forked_child()) return;
+  gate.shut();
+  wait_or_defer(gate, [object = std::move(object)] { object->close(); });
+}
+
+/// The shares of a volume, or the subscriptions of a client. It keeps none of them alive.
+class Dependents : Immovable {
+ public:
+  /// Returns `object`, closed if the others have been.
+  template <class Object>
+  std::shared_ptr<Object> add(std::shared_ptr<Object> object) {
+    add({object, [raw = object.get()] { raw->close(); }});
+    return object;
+  }
+  void close();
+
+ private:
+  struct Entry {
+    std::weak_ptr<void> object;
+    std::function<void()> close;
+  };
+  void add(Entry entry);
+
+  std::mutex mutex_;
+  bool closed_ = false;
+  std::vector<Entry> entries_;
+};
+
+/// One call of the public interface: it has a deadline, and holds its objects open.
+class Call : Immovable {
+ public:
+  Call(Gate& gate, Seconds timeout) : Call(gate, nullptr, timeout) {}
+  /// `inner` follows `gate`.
+  Call(Gate& gate, Gate& inner, Seconds timeout) : Call(gate, &inner, timeout) {}
+
+  [[nodiscard]] const Deadline& deadline() const { return deadline_; }
+  [[nodiscard]] std::stop_source stop_source() const { return stop_; }
+
+  /// For a call that goes on in the background. The thread there is to be inside the result.
+  const Activity& leave_thread();
+  /// Lets its objects close while it waits for a thread, since all of those may be closing them.
+  void suspend();
+  /// Throws Cancelled if they have closed.
+  void resume();
+
+ private:
+  Call(Gate& gate, Gate* inner, Seconds timeout);
+  void pass();
+
+  Gate& gate_;
+  Gate* inner_;
+  std::optional<Inside> inside_;
+  std::stop_source stop_;
+  std::optional<Gate::Pass> pass_;
+  std::optional<Gate::Pass> inner_pass_;
+  Deadline deadline_;
+};
+
+/// Lets calls through one at a time. Unlike with a mutex, the wait has a deadline.
+class Turnstile : Immovable {
+ public:
+  class Turn : Immovable {
+   public:
+    Turn(Turnstile& turnstile, const Deadline& deadline);
+    ~Turn();
+
+   private:
+    Turnstile& turnstile_;
+  };
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable_any freed_;
+  bool taken_ = false;
+};
+
+}  // namespace shardwire

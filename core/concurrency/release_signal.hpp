@@ -1,0 +1,44 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+#include "core/concurrency/deadline.hpp"
+
+namespace shardwire {
+
+/// Lets a thread wait until every hold that it handed out has been dropped.
+class ReleaseSignal {
+ public:
+  [[nodiscard]] std::shared_ptr<void> hold() const {
+    const std::lock_guard lock(state_->mutex);
+    ++state_->holds;
+    return {nullptr, [state = state_](void*) {
+              const std::lock_guard release_lock(state->mutex);
+              --state->holds;
+              state->changed.notify_all();
+            }};
+  }
+
+  [[nodiscard]] bool try_wait(const Deadline& deadline) const {
+    std::unique_lock lock(state_->mutex);
+    return deadline.try_wait(state_->changed, lock, [this] { return state_->holds == 0; });
+  }
+
+  void wait(const Deadline& deadline, std::string_view activity) const {
+    if (!try_wait(deadline)) deadline.fail_timeout(activity);
+  }
+
+ private:
+  struct State {
+    std::mutex mutex;
+    std::condition_variable_any changed;
+    int holds = 0;
+  };
+  std::shared_ptr<State> state_ = std::make_shared<State>();
+};
+
+}  // namespace shardwire

@@ -1,0 +1,88 @@
+// Recording takes no lock and allocates nothing. A MetricList reads the meters out.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "core/concurrency/deadline.hpp"
+#include "shardwire/error.hpp"
+#include "shardwire/metrics.hpp"
+
+namespace shardwire {
+
+class Histogram {
+ public:
+  void observe(Seconds time) noexcept;
+
+ private:
+  friend class MetricList;
+  static constexpr std::array kBounds = {10e-6, 25e-6, 50e-6, 100e-6, 250e-6, 500e-6, 1e-3, 2.5e-3,
+                                         5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,  1.0,
+                                         2.5,   5.0,   10.0,  25.0,   50.0,   100.0,  250.0};
+
+  std::array<std::atomic<std::uint64_t>, kBounds.size() + 1> counts_{};
+  std::atomic<double> sum_ = 0;
+};
+
+/// Observes its own lifetime.
+class Timing : Immovable {
+ public:
+  explicit Timing(Histogram& histogram) : histogram_(histogram) {}
+  ~Timing() { histogram_.observe(Clock::now() - start_); }
+
+ private:
+  Histogram& histogram_;
+  Clock::time_point start_ = Clock::now();
+};
+
+/// Times the calls of one kind that succeed, and counts the others by their error code.
+class CallMeter {
+ public:
+  template <class Call>
+  auto measure(const Call& call) {
+    const auto start = Clock::now();
+    try {
+      if constexpr (std::is_void_v<decltype(call())>) {
+        call();
+        time_.observe(Clock::now() - start);
+      } else {
+        auto result = call();
+        time_.observe(Clock::now() - start);
+        return result;
+      }
+    } catch (...) {
+      count_failure();
+      throw;
+    }
+  }
+
+ private:
+  friend class MetricList;
+  void count_failure();
+
+  Histogram time_;
+  std::array<std::atomic<std::uint64_t>, static_cast<int>(ErrorCode::VerifyFailed)> failures_{};
+};
+
+/// The metrics of one object, as its parts add them.
+class MetricList {
+ public:
+  void counter(std::string name, std::string help, std::uint64_t value, Labels labels = {});
+  void gauge(std::string name, std::string help, std::uint64_t value);
+  void histogram(std::string name, std::string help, const Histogram& histogram,
+                 Labels labels = {});
+  void calls(const std::string& call, const CallMeter& meter);
+
+  /// With the labels that tell one object's from another's. `more` are the user's.
+  [[nodiscard]] Metrics labelled(std::string_view role, std::uint64_t id, const Labels& more) &&;
+  /// The counters and gauges, each summed over its labels.
+  [[nodiscard]] Counters counters() const;
+
+ private:
+  Metrics metrics_;
+};
+
+}  // namespace shardwire

@@ -1,0 +1,111 @@
+#include "datapath/peers/data_path.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/concurrency/thread.hpp"
+#include "core/random.hpp"
+#include "datapath/peers/owner_session.hpp"
+#include "gpu/devices.hpp"
+#include "net/auth/token.hpp"
+#include "net/listening.hpp"
+
+namespace shardwire::datapath {
+namespace {
+
+/// Eight threads fill a socket's memory bandwidth; two keep control messages moving during a copy.
+unsigned reactor_threads() {
+  return std::clamp(usable_processors(), 2U, 8U);
+}
+
+}  // namespace
+
+Endpoint::Endpoint(const TransportOptions& options)
+    : network_{std::make_shared<net::Reactor>(reactor_threads()),
+               net::resolve_token(options.token)},
+      transports_(std::make_shared<Transports>(options, network_)),
+      address_{.id = random_id(), .host = net::host_identity()},
+      gpu_regions_(transports_),
+      scratch_(transports_, Access::Destination, 16 * kKiB),
+      staging_(transports_, Access::Destination, options.staging_bytes),
+      packer_(std::make_shared<Packer>(transports_, network_.reactor, options.staging_bytes)) {}
+
+Endpoint::~Endpoint() {
+  close();
+}
+
+net::HostPort Endpoint::will_listen(const net::HostPort& address) {
+  std::call_once(placed_, [&] {
+    const std::string host = net::reachable(net::resolve_for_listening(address).numeric()).host;
+    for (const auto& transport : transports_->preferred_first) transport->serve_on(host);
+  });
+  return address;
+}
+
+void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
+  will_listen(address);
+  listener_ = net::Listener::start(
+      network_, address,
+      [transports = transports_, packer = packer_, above = std::move(above)](const auto& peer) {
+        return std::make_shared<OwnerSession>(transports, packer, peer,
+                                              above ? above(peer) : nullptr);
+      });
+  address_.address = net::reachable(listener_->address().numeric()).text();
+}
+
+std::shared_ptr<Region> Endpoint::register_memory(std::byte* data, std::int64_t size, Access access,
+                                                  std::shared_ptr<RemapWatch> watch) {
+  return std::make_shared<Region>(transports_, transport::Memory{data, size}, access, nullptr,
+                                  std::move(watch));
+}
+
+std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) fail(ErrorCode::Cancelled, "the endpoint was closed");
+  const auto known = peers_.find(address.id);
+  if (known != peers_.end() && !known->second->lost()) return known->second;
+  std::erase_if(peers_, [](const auto& entry) { return entry.second->lost(); });
+  auto peer = Peer::dial(network_, transports_, address);
+  peers_.insert_or_assign(address.id, peer);
+  return peer;
+}
+
+Arena& Endpoint::volume_memory(Device device) {
+  const std::lock_guard lock(mutex_);
+  const std::int64_t smallest_slab = device.is_gpu() ? kGpuPageBytes : kMiB;
+  return volume_memory_.try_emplace(device, transports_, Access::Published, smallest_slab, device)
+      .first->second;
+}
+
+void Endpoint::read_out(MetricList& list) const {
+  const std::lock_guard lock(mutex_);
+  std::int64_t volume_bytes = 0;
+  for (const auto& [device, arena] : volume_memory_) volume_bytes += arena.reserved_bytes();
+  list.counter("connections_accepted", "Connections that peers have made.",
+               listener_ ? listener_->accepted() : 0);
+  list.counter("control_messages", "Control messages sent to peers.",
+               transports_->control_messages);
+  list.gauge("peers", "Peers that it has dialled and not lost.",
+             std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); }));
+  list.gauge("regions_published", "Memory regions that peers may read.",
+             transports_->published->size());
+  list.counter("regions_registered", "Memory regions that were registered.",
+               transports_->regions_registered);
+  list.gauge("staging_bytes", "Memory reserved for staging.",
+             staging_.reserved_bytes() + packer_->reserved_bytes());
+  list.gauge("volume_memory_bytes", "Memory reserved for copies and `empty` tensors.",
+             volume_bytes);
+}
+
+void Endpoint::close() {
+  transports_->published->recall_loans();
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const auto peers = std::exchange(peers_, {});
+  lock.unlock();
+  if (listener_) listener_->close();
+  for (const auto& [id, peer] : peers) peer->close();
+  network_.reactor->stop();
+}
+
+}  // namespace shardwire::datapath

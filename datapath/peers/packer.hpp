@@ -1,0 +1,61 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "datapath/memory/staging.hpp"
+#include "net/rpc/connection.hpp"
+#include "transport/copy_list.hpp"
+
+namespace shardwire::datapath {
+
+/// The owner's half of the pack method: gathers runs into staging slots and lends those to readers.
+///
+/// A reader that keeps a slot too long while others wait loses it. The slot's generation changes
+/// first, so that reader finds out.
+class Packer : public std::enable_shared_from_this<Packer>, Immovable {
+ public:
+  using Reader = const void*;
+
+  Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
+         std::int64_t cap_bytes);
+
+  void request(Reader reader, transport::RequestedCopies copies, const net::Responder& responder);
+  void release(Reader reader, std::uint64_t generation);
+  void forget(Reader reader);
+  [[nodiscard]] std::int64_t reserved_bytes() const { return pool_.reserved_bytes(); }
+
+ private:
+  struct Request {
+    Reader reader;
+    transport::RequestedCopies copies;
+    net::Responder responder;
+  };
+  struct Loan {
+    Reader reader;
+    StagingPool::Slot slot;
+    Clock::time_point since = Clock::time_point::max();  ///< The maximum while it is being filled.
+  };
+
+  using Loans = std::map<std::uint64_t, Loan>;  ///< By generation, so the oldest comes first.
+
+  void serve_waiting();
+  [[nodiscard]] bool within_budget(Reader reader);
+  StagingPool::Slot find_slot(Reader reader);
+  StagingPool::Slot end_loan(Loans::iterator loan);
+  void fill(const Request& request, Region& slot, std::uint64_t generation);
+
+  std::shared_ptr<net::Reactor> reactor_;
+  StagingPool pool_;
+  std::mutex mutex_;
+  std::uint64_t last_generation_ = 0;
+  Loans loans_;
+  std::unordered_map<Reader, std::int64_t> loan_counts_;
+  std::list<Request> waiting_;
+  std::unique_ptr<net::Timer> reclaim_timer_;
+};
+
+}  // namespace shardwire::datapath

@@ -1,0 +1,39 @@
+#include "datapath/reports.hpp"
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+
+namespace shardwire::datapath {
+
+Report empty_report() {
+  return {{.transport = "none", .method = "none"}};
+}
+
+void accumulate(Traffic& total, const Traffic& part) {
+  const auto add_names = [](std::string& names, std::string_view more) {
+    if (names == "none" && !more.empty()) names.clear();
+    while (!more.empty()) {
+      const std::string_view name = more.substr(0, more.find('+'));
+      more.remove_prefix(std::min(more.size(), name.size() + 1));
+      if (names.empty()) {
+        names = name;
+      } else if (name != "none" && names.find(name) == std::string::npos) {
+        names.append("+").append(name);
+      }
+    }
+  };
+  add_names(total.transport, part.transport);
+  add_names(total.method, part.method);
+  total.useful_bytes += part.useful_bytes;
+  total.wire_bytes += part.wire_bytes;
+  total.operations += part.operations;
+  total.staging_bytes += part.staging_bytes;
+}
+
+void add_source(Report& report, const SourceTraffic& source) {
+  accumulate(report, source);
+  report.sources.push_back(source);
+}
+
+}  // namespace shardwire::datapath

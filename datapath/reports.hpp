@@ -1,0 +1,16 @@
+#pragma once
+
+#include "shardwire/report.hpp"
+
+namespace shardwire::datapath {
+
+/// That of a call which has moved nothing.
+Report empty_report();
+
+/// Adds `part` to `total`, joining the names that differ.
+void accumulate(Traffic& total, const Traffic& part);
+
+/// Lists `source` in the report, and adds it to the report's totals.
+void add_source(Report& report, const SourceTraffic& source);
+
+}  // namespace shardwire::datapath

@@ -1,0 +1,35 @@
+#include "datapath/traffic_meter.hpp"
+
+#include <algorithm>
+
+namespace shardwire::datapath {
+
+void TrafficMeter::add(const Report& report) noexcept {
+  transfer_time_.observe(report.transfer_seconds);
+  for (const SourceTraffic& traffic : report.sources) {
+    const auto* known = std::ranges::find(kAllTransports, traffic.transport);
+    if (known == kAllTransports.end()) continue;
+    Totals& totals = by_transport_[known - kAllTransports.begin()];
+    totals.useful_bytes += traffic.useful_bytes;
+    totals.wire_bytes += traffic.wire_bytes;
+    totals.operations += traffic.operations;
+  }
+}
+
+void TrafficMeter::read_out(const std::string& call, MetricList& list) const {
+  list.calls(call, calls);
+  list.histogram("transfer_seconds", "From a call's first byte until all were in place.",
+                 transfer_time_, {{"call", call}});
+  for (std::size_t i = 0; i < by_transport_.size(); ++i) {
+    const Totals& totals = by_transport_[i];
+    const Labels labels = {{"call", call}, {"transport", std::string(kAllTransports[i])}};
+    list.counter("useful_bytes", "Bytes asked for by the calls that succeeded.",
+                 totals.useful_bytes, labels);
+    list.counter("wire_bytes", "Tensor data moved by the calls that succeeded.", totals.wire_bytes,
+                 labels);
+    list.counter("operations", "Their work requests, TCP requests or memory copies.",
+                 totals.operations, labels);
+  }
+}
+
+}  // namespace shardwire::datapath

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "core/log.hpp"
+#include "shardwire/options.hpp"
+#include "transport/transport.hpp"
+
+namespace shardwire::net {
+struct Network;
+class Reactor;
+}  // namespace shardwire::net
+
+namespace shardwire::transport {
+class RegionTable;
+}
+
+namespace shardwire::datapath {
+
+/// In the automatic order.
+inline constexpr std::array<std::string_view, 3> kTransportNames = {"local", "verbs", "tcp"};
+/// Those, and ucx, which is used only when named, since its emulated reads check no bounds.
+inline constexpr std::array<std::string_view, 4> kAllTransports = {"local", "verbs", "tcp", "ucx"};
+
+/// An endpoint's transports. Regions and links share it, since they may outlive the endpoint.
+struct Transports {
+  /// A transport that `options` names must work; of the automatic ones, those that do are kept.
+  Transports(const TransportOptions& options, const net::Network& network);
+
+  /// Throws Unsupported if the transport is not in use here.
+  [[nodiscard]] transport::Transport& find(std::string_view name) const;
+  /// Drops what may hold the last reference to a published region. That can wait for peers, so a
+  /// reactor's thread hands it to another.
+  void dispose(std::shared_ptr<void> holder) const;
+
+  std::shared_ptr<transport::RegionTable> published;
+  std::vector<std::unique_ptr<transport::Transport>> preferred_first;
+  bool automatic;
+  bool require_gpu_direct;
+  std::weak_ptr<net::Reactor> reactor;
+  OnceLog fallbacks;
+  std::atomic<std::uint64_t> regions_registered = 0;
+  std::atomic<std::uint64_t> control_messages = 0;
+};
+
+}  // namespace shardwire::datapath

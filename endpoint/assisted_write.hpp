@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "datapath/peers/data_path.hpp"
+#include "endpoint/write_items.hpp"
+#include "shardwire/report.hpp"
+
+// A write that no NIC can do alone is a delivery: the writer asks the owner to read from it. So
+// writes get every method and GPU path that reads have, and the owner checks and can stop them.
+namespace shardwire::endpoint {
+
+/// The reply for a delivery that ended with `report`, or with `error`.
+Bytes encode_outcome(const Report& report, const std::optional<Error>& error = {});
+
+/// Has `owner` fetch the parcels in `request`. Unless it throws PeerLost, nothing lands afterwards.
+Report deliver(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
+               messages::DeliverT& request, const Deadline& deadline);
+
+/// A delivery of its own: sent with data, it could follow bytes that were fetched after the writer
+/// had given up.
+void deliver_notification(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
+                          std::string_view message, const Deadline& deadline);
+
+}  // namespace shardwire::endpoint

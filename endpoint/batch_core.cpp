@@ -1,0 +1,223 @@
+#include "endpoint/batch_core.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+
+#include "core/checked.hpp"
+#include "core/concurrency/task.hpp"
+#include "gpu/streams.hpp"
+#include "layout/copies.hpp"
+#include "layout/overlap.hpp"
+#include "layout/planning/merge.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+/// The address space that a pairing writes to, and where in it the destination starts.
+std::pair<std::uint64_t, std::int64_t> destination_of(const Pairing& pairing, bool write) {
+  const Descriptor& remote = *pairing.remote;
+  if (!write) {
+    return {0, std::bit_cast<std::int64_t>(pairing.local.memory->data() + pairing.local.offset)};
+  }
+  if (remote.start != 0) return {0, remote.start};
+  return {remote.region, remote.offset};
+}
+
+/// Entries may name one region twice, and two regions may cover the same memory.
+void refuse_overlap(const std::vector<Pairing>& pairings, bool write) {
+  std::map<std::uint64_t, std::vector<layout::Footprint>> by_address_space;
+  for (const Pairing& pairing : pairings) {
+    if (pairing.copies.empty()) continue;
+    const auto [space, base] = destination_of(pairing, write);
+    auto& written = by_address_space[space];
+    for (const StridedCopy& copy : pairing.copies) {
+      written.push_back({checked_add(base, copy.destination_offset), copy.run_length});
+      for (const StridedCopy::Loop& loop : copy.loops) {
+        written.back().shape.push_back(loop.count);
+        written.back().strides.push_back(loop.destination_stride);
+      }
+    }
+  }
+  for (const auto& [space, written] : by_address_space) {
+    if (std::ranges::any_of(written, layout::overlaps_itself) || layout::find_overlap(written)) {
+      invalid("the copies write some bytes of their destination twice");
+    }
+  }
+}
+
+/// Callers that think in address lists give thousands of ranges that are really a few strides.
+std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
+                                            std::int64_t source_size,
+                                            std::int64_t destination_size) {
+  std::vector<layout::PlannedCopy> planned;
+  planned.reserve(copies.size());
+  for (const StridedCopy& copy : copies) {
+    layout::check_bounds(copy, layout::Side::Source, source_size);
+    layout::check_bounds(copy, layout::Side::Destination, destination_size);
+    if (layout::total_bytes(copy) > 0) planned.push_back({0, layout::simplify(copy)});
+  }
+
+  layout::merge_copies(planned);
+  std::vector<StridedCopy> merged;
+  merged.reserve(planned.size());
+  for (layout::PlannedCopy& entry : planned) merged.push_back(std::move(entry.copy));
+  return merged;
+}
+
+const datapath::PeerAddress& only_peer(const std::vector<BatchCore::Entry>& entries,
+                                       const datapath::PeerAddress& self) {
+  if (entries.empty()) invalid("a batch needs at least one pair of regions");
+  const datapath::PeerAddress& peer = entries.front().remote->owner;
+  for (const BatchCore::Entry& entry : entries) {
+    if (entry.remote->owner.id == peer.id) continue;
+    invalid("a batch has regions of the endpoints at {} and {}; prepare one for each", peer.address,
+            entry.remote->owner.address);
+  }
+  if (peer.host != self.host && net::HostPort::parse(peer.address).is_loopback()) {
+    fail(ErrorCode::PeerLost,
+         "the endpoint at {} listens on another host's loopback; give it a `listen` address that "
+         "this host can reach",
+         peer.address);
+  }
+  return peer;
+}
+
+/// A post that waits for a thread. At its deadline it is run out of turn, and so times out.
+class QueuedPost {
+ public:
+  QueuedPost(std::shared_ptr<BatchCore> batch, EndpointCore& core,
+             const std::shared_ptr<Task>& task, const Deadline& deadline)
+      : batch_(std::move(batch)),
+        timer_(*core.endpoint.network().reactor, deadline.remaining(),
+               [threads = core.overdue_posts, task] { threads->submit([task] { task->run(); }); }) {
+  }
+
+ private:
+  std::shared_ptr<BatchCore> batch_;
+  net::Timer timer_;
+};
+
+}  // namespace
+
+BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries,
+                     bool write, const PrepareOptions& options)
+    : endpoint_(std::move(endpoint)), meter_(write ? endpoint_->writes : endpoint_->reads) {
+  const auto start = Clock::now();
+  const Inside inside(gate_);
+  const Call call(endpoint_->gate, options.timeout);
+  const datapath::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
+  const std::vector<Pairing> pairings = pair_up(entries, write);
+  refuse_overlap(pairings, write);
+  {
+    // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
+    const Gate::Pass until_a_region_closes(gate_, call.stop_source());
+    in_own_words([&] {
+      plan_ = (write ? plan_write : plan_read)(endpoint_->endpoint, peer, pairings, options.method,
+                                               call.deadline());
+    });
+  }
+  instant_ = plan_->is_instant();
+  plan_time_ = Clock::now() - start;
+  for (const Pairing& pairing : pairings) {
+    followed_.emplace_back(pairing.local.closing, [this] { close(); });
+  }
+}
+
+std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool write) {
+  std::vector<Pairing> pairings;
+  pairings.reserve(entries.size());
+  for (const auto& [local, remote, copies] : entries) {
+    if (&local->endpoint() != endpoint_.get()) invalid("a local region is of another endpoint");
+    if (write && !remote->writable) {
+      invalid("a region of the endpoint at {} is read-only; its owner must register it as writable",
+              remote->owner.address);
+    }
+    if (!write && local->constant()) invalid("cannot read into memory that is read-only");
+    const Window window = local->window();
+    const bool added = regions_.insert(local).second;
+    if (added) gate_.follow(local->gate());
+    if (added && window.memory) {
+      if (const Device user = gpu::user_of(window.memory->data()); user.is_gpu())
+        gpus_.insert(user);
+      memories_.push_back(window.memory);
+    }
+    pairings.push_back({window, local->constant(), remote,
+                        write ? checked_and_merged(copies, window.size, remote->size)
+                              : checked_and_merged(copies, remote->size, window.size)});
+  }
+  return pairings;
+}
+
+Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions options) {
+  const std::stop_source stop;
+  const Deadline deadline(options.timeout, stop.get_token());
+  {
+    const Gate::Pass still_open(self->gate_, stop);
+  }
+  const bool instant = self->instant_ && self->running_ == 0 && !options.notify;
+  auto report = std::make_shared<Report>();
+  // The pass is taken only when the task begins, so that closing never waits for a free thread.
+  auto task = make_process_bound<Task>(
+      [batch = self, options = std::move(options), stop, deadline, report] {
+        const Inside inside(batch->gate_);
+        std::optional<Gate::Pass> pass;
+        try {
+          pass.emplace(batch->gate_, stop);
+        } catch (const Error& error) {
+          throw Error(ErrorCode::Cancelled, error.what());
+        }
+        *report = batch->carry_out(options, deadline);
+      },
+      stop);
+  EndpointCore& core = *self->endpoint_;
+  std::shared_ptr<void> owner = self;
+  if (instant || !core.posts.submit([task] { task->run(); })) {
+    task->run();
+  } else if (core.posts.is_backed_up()) {
+    owner = make_process_bound<QueuedPost>(std::move(self), core, task, deadline);
+  }
+  return {std::move(owner), std::move(task), std::move(report)};
+}
+
+Report BatchCore::run(const PostOptions& options) {
+  const Call call(gate_, options.timeout);
+  return carry_out(options, call.deadline());
+}
+
+Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline) {
+  Report report = meter_.calls.measure([&] { return take_turn(options, deadline); });
+  meter_.add(report);
+  return report;
+}
+
+Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline) {
+  ++running_;
+  const std::unique_ptr<BatchCore, void (*)(BatchCore*)> counted(
+      this, [](BatchCore* batch) { --batch->running_; });
+  const Turnstile::Turn turn(turnstile_, deadline);
+  instant_ = false;
+  if (std::ranges::any_of(memories_, &datapath::Region::is_stale)) {
+    invalid(
+        "the memory of a local region has been freed or remapped; close a region before freeing "
+        "it");
+  }
+  if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline);
+  const auto start = Clock::now();
+  Report report;
+  in_own_words([&] { report = plan_->run(options.notify, deadline); });
+  report.plan_seconds = std::exchange(plan_time_, {});
+  report.transfer_seconds = Clock::now() - start;
+  instant_ = plan_->is_instant();
+  return report;
+}
+
+void BatchCore::close() {
+  gate_.close([this] {
+    plan_.reset();
+    memories_.clear();
+  });
+}
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "endpoint/plan.hpp"
+#include "endpoint/region_core.hpp"
+
+namespace shardwire::endpoint {
+
+class BatchCore : Immovable {
+ public:
+  /// A RegionCopies, unchecked.
+  struct Entry {
+    std::shared_ptr<RegionCore> local;
+    std::shared_ptr<const Descriptor> remote;
+    std::span<const StridedCopy> copies;
+  };
+
+  BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<Entry>& entries, bool write,
+            const PrepareOptions& options);
+
+  static Handle<Report> post(std::shared_ptr<BatchCore> self, PostOptions options);
+  Report run(const PostOptions& options);
+  [[nodiscard]] Gate& gate() { return gate_; }
+  void close();
+
+ private:
+  std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
+  Report carry_out(const PostOptions& options, const Deadline& deadline);
+  Report take_turn(const PostOptions& options, const Deadline& deadline);
+
+  std::shared_ptr<EndpointCore> endpoint_;
+  datapath::TrafficMeter& meter_;
+  std::set<std::shared_ptr<RegionCore>> regions_;
+  Gate gate_{"batch"};
+  Turnstile turnstile_;
+  std::atomic<int> running_ = 0;
+  std::atomic<bool> instant_ = false;
+  Seconds plan_time_{};
+  std::set<Device> gpus_;
+
+  std::vector<std::shared_ptr<datapath::Region>> memories_;
+  std::unique_ptr<Plan> plan_;  ///< None once closed.
+  std::deque<OnClose> followed_;
+};
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,79 @@
+#include "endpoint/descriptor.hpp"
+
+#include <cstring>
+
+#include "core/checked.hpp"
+#include "core/random.hpp"
+#include "endpoint/messages_generated.h"
+#include "net/address.hpp"
+#include "net/rpc/message.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+constexpr std::string_view kMagic = "SWRD";
+constexpr std::size_t kChecksumBytes = sizeof(std::uint64_t);
+
+std::string checksum_of(std::string_view bytes) {
+  const std::uint64_t sum = mix_bytes(bytes.size(), bytes);
+  std::string text(kChecksumBytes, '\0');
+  std::memcpy(text.data(), &sum, sizeof sum);
+  return text;
+}
+
+}  // namespace
+
+std::string wrap_descriptor(ByteSpan body) {
+  std::string bytes(kMagic);
+  bytes.append(body.begin(), body.end());
+  return bytes + checksum_of(bytes);
+}
+
+std::string encode_descriptor(const Descriptor& descriptor) {
+  const Bytes body = net::encode(messages::DescriptorT{.owner = descriptor.owner.id,
+                                                       .address = descriptor.owner.address,
+                                                       .host = descriptor.owner.host,
+                                                       .id = descriptor.id,
+                                                       .region = descriptor.region,
+                                                       .offset = descriptor.offset,
+                                                       .size = descriptor.size,
+                                                       .word_region = descriptor.word_region,
+                                                       .word_offset = descriptor.word_offset,
+                                                       .writable = descriptor.writable,
+                                                       .on_gpu = descriptor.on_gpu,
+                                                       .start = descriptor.start});
+  return wrap_descriptor(body);
+}
+
+Descriptor parse_descriptor(std::string_view bytes) {
+  if (!bytes.starts_with(kMagic) || bytes.size() < kMagic.size() + kChecksumBytes) {
+    invalid("these {} bytes are not a descriptor; pass what a region's descriptor() returned",
+            bytes.size());
+  }
+  const std::string_view summed = bytes.substr(0, bytes.size() - kChecksumBytes);
+  if (!bytes.ends_with(checksum_of(summed))) {
+    invalid("a descriptor of {} bytes is damaged or cut short; have its owner send it again",
+            bytes.size());
+  }
+  // The copy is aligned, as the verifier demands.
+  const auto message =
+      net::decode<messages::DescriptorT>(Bytes(summed.begin() + kMagic.size(), summed.end()));
+  if (message.offset < 0 || message.size < 0 || message.word_offset < 0) {
+    invalid("a descriptor is damaged: it has a negative size or offset");
+  }
+  checked_add(message.offset, message.size);
+  checked_add(message.word_offset, sizeof message.id);
+  net::HostPort::parse(message.address);
+  return {.owner = {message.owner, message.address, message.host},
+          .id = message.id,
+          .region = message.region,
+          .offset = message.offset,
+          .size = message.size,
+          .word_region = message.word_region,
+          .word_offset = message.word_offset,
+          .writable = message.writable,
+          .on_gpu = message.on_gpu,
+          .start = message.start};
+}
+
+}  // namespace shardwire::endpoint

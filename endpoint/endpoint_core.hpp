@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stop_token>
+
+#include "core/concurrency/call.hpp"
+#include "core/concurrency/task.hpp"
+#include "datapath/traffic_meter.hpp"
+#include "endpoint/write_server.hpp"
+
+namespace shardwire::endpoint {
+
+/// Runs `call`. The layers below call every peer a volume, which this layer's users do not know.
+void in_own_words(const std::function<void()>& call);
+
+class EndpointCore : Immovable {
+ public:
+  explicit EndpointCore(const EndpointOptions& options)
+      : endpoint(options.transport), inbox(endpoint, options.notification_bytes) {
+    endpoint.listen(net::HostPort::parse(options.listen),
+                    [this](const auto&) { return inbox.session(); });
+  }
+  ~EndpointCore() { close(); }
+
+  void close() {
+    if (gate.in_forked_child()) return;
+    gate.close([this] {
+      closing.request_stop();
+      inbox.close();
+      endpoint.close();
+    });
+    close_task_pool(posts);
+    close_task_pool(*overdue_posts);
+  }
+
+  Gate gate{"endpoint"};
+  std::stop_source closing;  ///< Regions and batches follow it.
+  datapath::Endpoint endpoint;
+  Inbox inbox;
+  CallMeter prepares;
+  CallMeter notifies;
+  datapath::TrafficMeter reads;
+  datapath::TrafficMeter writes;
+  ThreadPool posts{"shardwire-post", 64};
+  /// Ends the posts whose time runs out in that queue. Their timers may outlive this endpoint.
+  std::shared_ptr<ThreadPool> overdue_posts = std::make_shared<ThreadPool>("shardwire-post", 64);
+};
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,251 @@
+#include "endpoint/plan.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "datapath/memory/generation.hpp"
+#include "datapath/reports.hpp"
+#include "datapath/transfer/transfer.hpp"
+#include "endpoint/assisted_write.hpp"
+#include "layout/copies.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+using datapath::kGenerationBytes;
+using datapath::PeerAddress;
+using datapath::ReadItem;
+using Bound = datapath::Batch::Bound;
+
+constexpr std::int64_t kInstantBytes = 64 * kKiB;
+constexpr std::size_t kInstantCopies = 64;
+
+/// `copy` from the remote region to the local one, with offsets in their registered memories.
+ReadItem item_for(const Pairing& pairing, StridedCopy copy) {
+  copy.source_offset += pairing.remote->offset;
+  copy.destination_offset += pairing.local.offset;
+  return {pairing.remote->region, pairing.local.memory, std::move(copy)};
+}
+
+/// Runs `step`, which follows others that have moved `report`'s bytes.
+template <class Step>
+void after(const Report& report, const Step& step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    throw Error(error.code(), error.what(), error.partial() || report.useful_bytes > 0);
+  }
+}
+
+/// Whether a NIC had a part in it, which goes on using the old pages of a region that was remapped.
+bool used_pinned_memory(const datapath::Endpoint& endpoint, const Report& report) {
+  return std::ranges::any_of(endpoint.transports()->preferred_first, [&](const auto& transport) {
+    return transport->pins_memory() &&
+           report.transport.find(transport->name()) != std::string::npos;
+  });
+}
+
+/// Finds out whether regions are still open, from their words.
+class OpenCheck {
+ public:
+  OpenCheck(datapath::Endpoint& endpoint, const PeerAddress& peer,
+            const std::vector<Pairing>& pairings)
+      : endpoint_(endpoint) {
+    std::map<std::uint64_t, const Descriptor*> regions;
+    for (const Pairing& pairing : pairings) regions[pairing.remote->id] = pairing.remote.get();
+    words_ = endpoint.scratch().allocate(std::ssize(regions) * kGenerationBytes);
+    std::vector<ReadItem> items;
+    for (const auto& [id, region] : regions) {
+      const std::int64_t offset = words_.offset + (std::ssize(ids_) * kGenerationBytes);
+      items.push_back(
+          {region->word_region, words_.region, {region->word_offset, offset, kGenerationBytes}});
+      ids_.push_back(id);
+    }
+    batch_.emplace(endpoint, peer, std::move(items), Method::Auto);
+  }
+
+  void run(const Deadline& deadline) {
+    datapath::transfer(endpoint_, std::array{&*batch_}, deadline);
+    if (std::memcmp(words_.data(), ids_.data(), ids_.size() * kGenerationBytes) == 0) return;
+    fail(ErrorCode::VersionRevoked,
+         "the endpoint at {} has closed a region or remapped its memory, so its descriptor is "
+         "stale; get a new one",
+         batch_->owner().address);
+  }
+
+ private:
+  datapath::Endpoint& endpoint_;
+  std::vector<std::uint64_t> ids_;
+  datapath::Block words_;
+  std::optional<datapath::Batch> batch_;
+};
+
+class ReadPlan final : public Plan {
+ public:
+  ReadPlan(datapath::Endpoint& endpoint, const PeerAddress& peer,
+           const std::vector<Pairing>& pairings, Method method, const Deadline& deadline)
+      : endpoint_(endpoint),
+        batch_(endpoint, peer, items_for(pairings), method),
+        open_(endpoint, peer, pairings),
+        from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
+    open_.run(deadline);
+    batch_.bind(deadline);
+    note_if_instant();
+    batch_.rest();
+  }
+
+  Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
+    const bool was_instant = std::exchange(instant_, false);
+    Report report = datapath::transfer(endpoint_, std::array{&batch_}, deadline);
+    after(report, [&] {
+      // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
+      if (from_gpu_ || report.transport.find("local") != std::string::npos ||
+          used_pinned_memory(endpoint_, report)) {
+        open_.run(deadline);
+      }
+      if (notification) deliver_notification(endpoint_, batch_.owner(), *notification, deadline);
+    });
+    instant_ = was_instant && report.transport == "local" && report.method == "direct";
+    return report;
+  }
+
+  [[nodiscard]] bool is_instant() const override { return instant_; }
+
+ private:
+  static std::vector<ReadItem> items_for(const std::vector<Pairing>& pairings) {
+    std::vector<ReadItem> items;
+    for (const Pairing& pairing : pairings) {
+      for (const StridedCopy& copy : pairing.copies) items.push_back(item_for(pairing, copy));
+    }
+    return items;
+  }
+
+  void note_if_instant() {
+    const auto in_memory = [](const Bound& bound) {
+      return bound.link->transport->name() == "local" && bound.route.method == Method::Direct &&
+             !bound.device.is_gpu();
+    };
+    instant_ = batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies &&
+               std::ranges::all_of(batch_.bound(), in_memory);
+  }
+
+  datapath::Endpoint& endpoint_;
+  datapath::Batch batch_;
+  OpenCheck open_;
+  bool from_gpu_;
+  bool instant_ = false;
+};
+
+/// Long runs between hosts' memories go one-sidedly where the link can, and the rest is delivered.
+class WritePlan final : public Plan {
+ public:
+  WritePlan(datapath::Endpoint& endpoint, PeerAddress peer, const std::vector<Pairing>& pairings,
+            Method method, const Deadline& deadline)
+      : endpoint_(endpoint), peer_(std::move(peer)), open_(endpoint, peer_, pairings) {
+    open_.run(deadline);
+    rest_.method = static_cast<std::uint8_t>(method);
+    fallback_.method = rest_.method;
+    std::vector<ReadItem> candidates;
+    std::vector<Parcel> parcels;
+    for (const Pairing& pairing : pairings) {
+      const bool candidate = (method == Method::Auto || method == Method::Direct) &&
+                             !pairing.local_is_constant && !pairing.remote->on_gpu;
+      for (const StridedCopy& copy : pairing.copies) {
+        Parcel parcel{pairing.local.memory->id(), pairing.remote->id, copy};
+        parcel.copy.source_offset += pairing.local.offset;
+        if (candidate && !pairing.local.memory->device().is_gpu()) {
+          candidates.push_back(item_for(pairing, layout::simplify(layout::reversed(copy))));
+          parcels.push_back(std::move(parcel));
+        } else {
+          append_parcel(rest_, parcel);
+        }
+      }
+    }
+    choose_one_sided(std::move(candidates), parcels, method, deadline);
+    if (!rest_.sources.empty()) check_reachable();
+  }
+
+  Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
+    Report report = datapath::empty_report();
+    if (one_sided_) report = write_one_sidedly(deadline);
+    after(report, [&] {
+      if (used_pinned_memory(endpoint_, report)) open_.run(deadline);
+      if (!rest_.sources.empty()) {
+        const Report delivered = deliver(endpoint_, peer_, rest_, deadline);
+        datapath::accumulate(report, delivered);
+        report.sources.insert(report.sources.end(), delivered.sources.begin(),
+                              delivered.sources.end());
+      }
+      if (notification) deliver_notification(endpoint_, peer_, *notification, deadline);
+    });
+    return report;
+  }
+
+ private:
+  /// A copy is worth writing one-sidedly if its reverse is worth reading so.
+  void choose_one_sided(std::vector<ReadItem> candidates, const std::vector<Parcel>& parcels,
+                        Method method, const Deadline& deadline) {
+    if (candidates.empty()) return;
+    datapath::Batch reads(endpoint_, peer_, std::move(candidates), method);
+    reads.bind(deadline);
+    std::vector<ReadItem> chosen;
+    for (const Bound& bound : reads.bound()) {
+      const bool direct =
+          bound.model->writable && bound.route.method == Method::Direct && !bound.route.staged;
+      append_parcel(direct ? fallback_ : rest_, parcels[bound.item]);
+      if (direct) chosen.push_back(reads.items()[bound.item]);
+    }
+    if (chosen.empty()) return;
+    one_sided_.emplace(endpoint_, peer_, std::move(chosen), Method::Direct, datapath::Flow::Write);
+  }
+
+  Report write_one_sidedly(const Deadline& deadline) {
+    bool touched = false;
+    try {
+      return datapath::transfer(endpoint_, std::array{&*one_sided_}, deadline);
+    } catch (const Error& error) {
+      if (!transport::is_transport_failure(error)) throw;
+      touched = error.partial();
+    }
+    try {
+      check_reachable();
+      return deliver(endpoint_, peer_, fallback_, deadline);
+    } catch (const Error& error) {
+      throw Error(error.code(), error.what(), touched || error.partial());
+    }
+  }
+
+  void check_reachable() const {
+    const PeerAddress& self = endpoint_.address();
+    if (self.host == peer_.host || !net::HostPort::parse(self.address).is_loopback()) return;
+    invalid(
+        "the endpoint at {} is on another host, and has to fetch this write from {}; give this "
+        "endpoint a `listen` address that it can reach",
+        peer_.address, self.address);
+  }
+
+  datapath::Endpoint& endpoint_;
+  PeerAddress peer_;
+  OpenCheck open_;
+  std::optional<datapath::Batch> one_sided_;
+  messages::DeliverT fallback_;  ///< The same copies, for when their link is down.
+  messages::DeliverT rest_;
+};
+
+}  // namespace
+
+std::unique_ptr<Plan> plan_read(datapath::Endpoint& endpoint, const PeerAddress& peer,
+                                const std::vector<Pairing>& pairings, Method method,
+                                const Deadline& deadline) {
+  return std::make_unique<ReadPlan>(endpoint, peer, pairings, method, deadline);
+}
+
+std::unique_ptr<Plan> plan_write(datapath::Endpoint& endpoint, const PeerAddress& peer,
+                                 const std::vector<Pairing>& pairings, Method method,
+                                 const Deadline& deadline) {
+  return std::make_unique<WritePlan>(endpoint, peer, pairings, method, deadline);
+}
+
+}  // namespace shardwire::endpoint

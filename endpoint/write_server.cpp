@@ -1,0 +1,159 @@
+#include "endpoint/write_server.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "datapath/transfer/transfer.hpp"
+#include "endpoint/assisted_write.hpp"
+#include "layout/copies.hpp"
+#include "net/rpc/message.hpp"
+
+namespace shardwire::endpoint {
+namespace {
+
+constexpr std::size_t kMaxDeliveriesPerWriter = 1024;
+
+Error closed_region_error(bool partial) {
+  return {ErrorCode::VersionRevoked,
+          "the region was closed, so its descriptor is stale; get a new one from its owner",
+          partial};
+}
+
+}  // namespace
+
+class Inbox::WriterSession final : public net::Session {
+ public:
+  explicit WriterSession(Inbox& inbox) : inbox_(inbox) {}
+  ~WriterSession() override {
+    for (const auto& [number, weak] : deliveries_) {
+      if (const auto delivery = weak.lock()) delivery->stop.request_stop();
+    }
+  }
+
+  void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
+    if (verb == wire::Verb::Deliver) {
+      start(net::decode<messages::DeliverT>(body), responder);
+    } else if (verb == wire::Verb::CancelDelivery) {
+      const auto known = deliveries_.find(net::decode<messages::CancelDeliveryT>(body).number);
+      if (known == deliveries_.end()) return;
+      if (const auto delivery = known->second.lock()) cancel(*delivery);
+    } else {
+      refuse(verb);
+    }
+  }
+
+ private:
+  /// Whoever takes it answers the writer: a thread that fetches, or a cancel that comes first.
+  struct Delivery {
+    explicit Delivery(net::Responder to) : responder(std::move(to)) {}
+
+    net::Responder responder;
+    std::stop_source stop;
+    std::atomic<bool> taken = false;
+  };
+
+  static void cancel(Delivery& delivery) {
+    delivery.stop.request_stop();
+    if (delivery.taken.exchange(true)) return;
+    delivery.responder.send({encode_outcome({}, Error(ErrorCode::Cancelled, "it was cancelled"))});
+  }
+
+  void start(messages::DeliverT request, const net::Responder& responder) {
+    if (request.sources.empty()) {
+      responder.send({inbox_.receive(request, {})});
+      return;
+    }
+    std::erase_if(deliveries_, [](const auto& entry) { return entry.second.expired(); });
+    if (deliveries_.size() == kMaxDeliveriesPerWriter) {
+      fail(ErrorCode::LimitExceeded, "one peer may have {} writes in progress", deliveries_.size());
+    }
+    const auto delivery = std::make_shared<Delivery>(responder);
+    if (!deliveries_.emplace(request.number, delivery).second) invalid("a write was sent twice");
+    const bool taken =
+        inbox_.fetchers_.submit([&inbox = inbox_, request = std::move(request), delivery] {
+          if (delivery->taken.exchange(true)) return;
+          delivery->responder.send({inbox.receive(request, delivery->stop)});
+        });
+    if (!taken) throw closed_region_error(false);
+  }
+
+  Inbox& inbox_;
+  std::map<std::uint64_t, std::weak_ptr<Delivery>> deliveries_;  ///< By number.
+};
+
+std::shared_ptr<net::Session> Inbox::session() {
+  return std::make_shared<WriterSession>(*this);
+}
+
+void Inbox::admit(std::uint64_t id, Window window) {
+  const std::lock_guard lock(mutex_);
+  windows_.emplace(id, std::move(window));
+}
+
+void Inbox::dismiss(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  windows_.erase(id);
+}
+
+Window Inbox::writable_window(std::uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto known = windows_.find(id);
+  if (known == windows_.end()) throw closed_region_error(false);
+  Window window = known->second;
+  lock.unlock();
+  if (!window.writable) invalid("the region is read-only; register it as writable");
+  if (window.memory && window.memory->is_stale()) {
+    fail(ErrorCode::VersionRevoked, "the region's memory has been freed or remapped");
+  }
+  return window;
+}
+
+Bytes Inbox::receive(const messages::DeliverT& request, const std::stop_source& stop) {
+  Report report;
+  try {
+    if (!request.sources.empty()) report = fetch(request, stop);
+    if (request.notifies) notifications_.push({request.sender_address, request.notification});
+    return encode_outcome(report);
+  } catch (...) {
+    const Error error = current_error();
+    const bool partial = error.partial() || report.useful_bytes > 0;
+    return encode_outcome({}, Error(error.code(), error.what(), partial));
+  }
+}
+
+Report Inbox::fetch(const messages::DeliverT& request, std::stop_source stop) {
+  if (request.method > static_cast<int>(Method::Pack)) invalid("a write has an unknown method");
+  const Deadline deadline(Seconds(request.timeout_seconds), stop.get_token());
+  std::map<std::uint64_t, Window> windows;
+  std::deque<OnClose> on_close;
+  std::vector<datapath::ReadItem> items;
+  for (Parcel& parcel : parcels_of(request)) {
+    if (!windows.contains(parcel.destination)) {
+      const auto added = windows.emplace(parcel.destination, writable_window(parcel.destination));
+      on_close.emplace_back(added.first->second.closing, [&stop] { stop.request_stop(); });
+    }
+    const Window& window = windows.at(parcel.destination);
+    layout::check_bounds(parcel.copy, layout::Side::Destination, window.size);
+    // Loops that go nowhere could keep a thread, and so the region, busy for ever.
+    if (layout::total_bytes(parcel.copy) > window.size) invalid("a write exceeds its region");
+    StridedCopy copy = layout::simplify(std::move(parcel.copy));
+    if (copy.run_length == 0) continue;
+    copy.destination_offset += window.offset;
+    items.push_back({parcel.source, window.memory, std::move(copy)});
+  }
+  try {
+    deadline.check("before the write began");
+    datapath::Batch batch(endpoint_, {request.sender, request.sender_address, request.sender_host},
+                          std::move(items), static_cast<Method>(request.method));
+    return datapath::transfer(endpoint_, std::array{&batch}, deadline);
+  } catch (const Error& error) {
+    const auto closed = [](const auto& entry) { return entry.second.closing.stop_requested(); };
+    if (std::ranges::any_of(windows, closed)) throw closed_region_error(error.partial());
+    throw in_context("fetching the bytes of a write", error);
+  }
+}
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <stop_token>
+#include <unordered_map>
+
+#include "core/concurrency/thread_pool.hpp"
+#include "datapath/peers/data_path.hpp"
+#include "endpoint/notification_queue.hpp"
+
+namespace shardwire::endpoint {
+
+namespace messages {
+struct DeliverT;
+}
+
+/// Closes an object along with another. Destroying it waits for a close that has begun.
+using OnClose = std::stop_callback<std::function<void()>>;
+
+/// A region as transfers see it. Closing the region waits until every copy of this is gone.
+struct Window {
+  std::shared_ptr<datapath::Region> memory;  ///< None if it is empty.
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
+  bool writable = false;
+  std::stop_token closing;
+};
+
+/// The owner's half of deliveries: it checks them, fetches their bytes, and queues notifications.
+class Inbox : Immovable {
+ public:
+  Inbox(datapath::Endpoint& endpoint, std::int64_t notification_bytes)
+      : endpoint_(endpoint), notifications_(notification_bytes) {}
+
+  std::shared_ptr<net::Session> session();
+  void admit(std::uint64_t id, Window window);
+  void dismiss(std::uint64_t id);
+  NotificationQueue& notifications() { return notifications_; }
+  /// Only once every region is closed.
+  void close() { fetchers_.close(); }
+
+ private:
+  class WriterSession;
+
+  /// Returns the reply.
+  Bytes receive(const messages::DeliverT& request, const std::stop_source& stop);
+  Report fetch(const messages::DeliverT& request, std::stop_source stop);
+  Window writable_window(std::uint64_t id);
+
+  datapath::Endpoint& endpoint_;
+  NotificationQueue notifications_;
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, Window> windows_;
+  /// Not the threads that post, or two endpoints that write to each other could wait in a cycle.
+  ThreadPool fetchers_{"shardwire-inbox", 64};
+};
+
+}  // namespace shardwire::endpoint

@@ -1,0 +1,86 @@
+#include "engine/catalog/catalog.hpp"
+
+#include <array>
+#include <set>
+#include <utility>
+
+#include "engine/catalog/key_match.hpp"
+#include "engine/records/record_keys.hpp"
+
+namespace shardwire::engine {
+
+ShareViewPtr Lookup::share_of(const std::string& key) const {
+  if (shares.empty()) return nullptr;
+  for (const std::string& name : names::ancestors(key)) {
+    if (const auto share = shares.find(name); share != shares.end()) return share->second;
+  }
+  return nullptr;
+}
+
+Located Lookup::locate(const std::string& key) const {
+  const ShareViewPtr share = share_of(key);
+  if (!share) return locate_put(key, puts.at(key));
+  const Run& run = share->run();
+  const std::array wanted = {WantedKey{key.substr(run.name.size() + 1)}};
+  const std::string source = match_keys(run, wanted, false).front();
+  return run.locate(source.empty() ? wanted.front().key : source);
+}
+
+Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline) {
+  std::set<std::string> ancestors;
+  for (const std::string& key : keys) {
+    names::check(key, "key");
+    for (std::string& name : names::ancestors(key)) ancestors.insert(std::move(name));
+  }
+  const std::set<std::string> distinct(keys.begin(), keys.end());
+  return read({distinct.begin(), distinct.end()}, {ancestors.begin(), ancestors.end()}, deadline);
+}
+
+ShareViewPtr Catalog::find_share(const std::string& name, const Deadline& deadline) {
+  return read({}, {name}, deadline).views.front();
+}
+
+Lookup Catalog::read(const std::vector<std::string>& keys,
+                     const std::vector<std::string>& share_names, const Deadline& deadline) {
+  std::vector<ShareViewPtr> views;
+  std::unique_lock lock(mutex_);
+  const std::uint64_t epoch = epoch_;
+  for (const std::string& name : share_names) {
+    const auto known = known_shares_.find(name);
+    views.push_back(known != known_shares_.end() ? known->second
+                                                 : std::make_shared<ShareView>(name));
+  }
+  lock.unlock();
+
+  Lookup lookup;
+  for (bool stale = true, first = true; stale; first = false) {
+    stale = false;
+    lookup = {};
+    for (const ShareViewPtr& view : views) lookup.reads.push_back(view->changes(epoch));
+    for (const std::string& key : keys) lookup.reads.push_back({names::puts_of(key)});
+    lookup.seen = directory_->transact({.reads = lookup.reads, .epoch = epoch}, deadline);
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      auto view = views[i]->updated(lookup.seen, lookup.seen.ranges[i]);
+      stale = stale || !view;
+      if (!view && first && lookup.seen.epoch == epoch) {
+        view = views[i]->without_departed(*directory_, deadline);
+      }
+      views[i] = std::make_shared<ShareView>(view ? std::move(*view) : ShareView(share_names[i]));
+      if (!views[i]->empty()) lookup.shares.emplace(share_names[i], views[i]);
+    }
+  }
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    lookup.puts.emplace(keys[i], read_puts(lookup.seen.ranges[views.size() + i].records));
+  }
+  for (registry::RangeResult& range : lookup.seen.ranges) range.records = {};
+  for (const ShareViewPtr& view : views) view->record_completion(*directory_, deadline);
+  lookup.views = std::move(views);
+
+  lock.lock();
+  epoch_ = lookup.seen.epoch;
+  for (const std::string& name : share_names) known_shares_.erase(name);
+  known_shares_.insert(lookup.shares.begin(), lookup.shares.end());
+  return lookup;
+}
+
+}  // namespace shardwire::engine

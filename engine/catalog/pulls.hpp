@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "engine/catalog/announcer.hpp"
+#include "engine/read/relay_selector.hpp"
+#include "engine/records_generated.h"
+
+// How trainers learn which versions the subscriptions hold.
+namespace shardwire::engine {
+
+/// A subscription's records, which say that it is open and what it holds.
+class PullRecords : Immovable {
+ public:
+  PullRecords(std::shared_ptr<registry::Directory> directory, std::string name,
+              std::uint64_t reader, std::uint64_t client, const std::string& reshares_at);
+  ~PullRecords();
+
+  /// Neither of these fails, or waits long for the registry.
+  void hold(const Edition& edition);
+  void lose();
+
+ private:
+  std::shared_ptr<registry::Directory> directory_;
+  Announcer announcer_;
+  std::string name_;
+  std::uint64_t reader_;
+  std::optional<Edition> held_;
+  std::uint64_t held_since_ = 0;  ///< 0 if the registry has not said.
+  std::uint64_t recorded_run_ = 0;
+};
+
+/// Waits until `readers` subscriptions are open at once, and hold `version` of `run` or a later
+/// one. Pulls from before `since` do not count: a named run may have restarted from an earlier
+/// version.
+void await_pulls(registry::Directory& directory, const std::string& name, std::uint64_t run,
+                 const registry::Result& since, std::int64_t readers, std::uint64_t version,
+                 const Deadline& deadline);
+
+}  // namespace shardwire::engine

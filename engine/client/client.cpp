@@ -1,0 +1,235 @@
+#include "shardwire/client.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <utility>
+
+#include "engine/client/deletion.hpp"
+#include "engine/client/fetch.hpp"
+#include "engine/client/subscriber.hpp"
+#include "engine/survey/listing.hpp"
+#include "engine/survey/survey.hpp"
+
+namespace shardwire {
+namespace {
+
+using Call;
+
+std::vector<Request> requests_for(const std::vector<Part>& parts) {
+  std::vector<Request> requests;
+  requests.reserve(parts.size());
+  for (const Part& part : parts) {
+    requests.push_back({part.key, part.slice, part.tensor, part.global_shape});
+  }
+  return requests;
+}
+
+/// Starts a fetch whose handle gives the part of the result that `pick` takes.
+template <class Pick>
+auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
+                 ReadOptions options, Pick pick) {
+  const auto call = std::make_shared<Call>(core->gate, options.timeout);
+  call->suspend();
+  return engine::ClientCore::start(
+      core->fetches, core, call,
+      [client = core.get(), requests = std::move(requests), options = std::move(options), pick,
+       call](const Deadline& deadline) {
+        call->resume();
+        return pick(engine::fetch(*client, requests, options, deadline));
+      });
+}
+
+MetricList read_out_client(const engine::ClientCore& client) {
+  MetricList list;
+  client.endpoint.read_out(list);
+  client.directory->read_out(list);
+  list.counter("failovers", "Sources that a replica took over from mid-read.", client.failovers);
+  list.counter("plans_built", "Read plans that were built.", client.plans_built);
+  client.get_meter.read_out("get", list);
+  client.pull_meter.read_out("pull", list);
+  list.histogram("lease_wait_seconds", "How long a read waited for volumes to grant its leases.",
+                 client.lease_wait);
+  return list;
+}
+
+}  // namespace
+
+Client::Client(const std::string& registry, const ClientOptions& options)
+    : core_(make_process_bound<engine::ClientCore>(registry, options)) {}
+
+Fetched Client::fetch(const std::vector<Request>& requests, const ReadOptions& options) {
+  const auto core = core_;  // A callback may destroy this Client.
+  const Call call(core->gate, options.timeout);
+  return engine::fetch(*core, requests, options, call.deadline());
+}
+
+Handle<Fetched> Client::fetch_async(std::vector<Request> requests, ReadOptions options) {
+  return start_fetch(core_, std::move(requests), std::move(options),
+                     [](Fetched fetched) { return fetched; });
+}
+
+TensorView Client::get(const std::string& key, const AnySlice& slice, const ReadOptions& options) {
+  return fetch({{key, slice}}, options).values.front().tensor;
+}
+
+Handle<TensorView> Client::get_async(std::string key, AnySlice slice, ReadOptions options) {
+  return start_fetch(core_, {{std::move(key), std::move(slice)}}, std::move(options),
+                     [](const Fetched& fetched) { return fetched.values.front().tensor; });
+}
+
+Report Client::get(const Part& part, const ReadOptions& options) {
+  return get_batch({part}, options);
+}
+
+Handle<Report> Client::get_async(const Part& part, ReadOptions options) {
+  return get_batch_async({part}, std::move(options));
+}
+
+Report Client::get_batch(const std::vector<Part>& parts, const ReadOptions& options) {
+  return fetch(requests_for(parts), options).report;
+}
+
+Handle<Report> Client::get_batch_async(const std::vector<Part>& parts, ReadOptions options) {
+  return start_fetch(core_, requests_for(parts), std::move(options),
+                     [](const Fetched& fetched) { return fetched.report; });
+}
+
+std::vector<std::byte> Client::get_bytes(const std::string& key, const ReadOptions& options) {
+  const Value value = fetch({{key}}, options).values.front();
+  if (value.kind != ValueKind::Bytes) invalid("'{}' is a tensor, not bytes; use get", key);
+  const auto* first = static_cast<const std::byte*>(value.tensor.data);
+  return {first, first + value.tensor.num_bytes()};
+}
+
+KeyInfo Client::info(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  const engine::Located located = core_->catalog.find({&key, 1}, call.deadline()).locate(key);
+  located.require();
+  return describe(key, located);
+}
+
+KeyInfo Client::wait(const std::string& key, Seconds timeout, std::uint64_t min_version) {
+  const Call call(core_->gate, timeout);
+  // With no time to wait, there is still time to look once.
+  const Deadline first_look(std::max(timeout, Seconds{1}), call.stop_source().get_token());
+  for (const Deadline* look = &first_look;; look = &call.deadline()) {
+    const engine::Lookup lookup = core_->catalog.find({&key, 1}, *look);
+    const engine::Located located = lookup.locate(key);
+    if (!located.problem && located.version >= min_version) return describe(key, located);
+    core_->directory->await_change(lookup.reads, lookup.seen, call.deadline());
+    call.deadline().check(located.problem
+                              ? fmt::format("waiting for a key: {}", located.problem->what())
+                              : fmt::format("waiting for version {} of '{}', which is at {}",
+                                            min_version, key, located.version));
+  }
+}
+
+bool Client::exists(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  return !core_->catalog.find({&key, 1}, call.deadline()).locate(key).problem;
+}
+
+std::vector<std::string> Client::keys(const std::string& prefix, Seconds timeout) {
+  std::vector<std::string> keys;
+  for (KeyInfo& info : list(prefix, timeout)) {
+    if (info.readable()) keys.push_back(std::move(info.key));
+  }
+  return keys;
+}
+
+std::size_t Client::num_keys(Seconds timeout) {
+  return keys("", timeout).size();
+}
+
+std::vector<KeyInfo> Client::list(const std::string& prefix, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  return engine::Listing(*core_->directory, prefix, {}, call.deadline()).keys();
+}
+
+Survey Client::survey(const std::string& prefix, const SurveyOptions& options) {
+  const Call call(core_->gate, options.timeout);
+  return engine::survey(*core_->directory, prefix, options.keys, call.deadline());
+}
+
+bool Client::delete_key(const std::string& key, Seconds timeout) {
+  const Call call(core_->gate, timeout);
+  return engine::delete_key(*core_, key, call.deadline());
+}
+
+Subscription Client::subscribe(const std::string& name, std::vector<Part> parts,
+                               const SubscribeOptions& options) {
+  const auto core = core_;
+  return Subscription(core->subscriptions.add(
+      make_process_bound<engine::Subscriber>(core, name, std::move(parts), nullptr, options)));
+}
+
+Subscription Client::subscribe(const std::string& name, PartsProvider parts,
+                               const SubscribeOptions& options) {
+  if (!parts) invalid("subscribe needs parts");
+  const auto core = core_;
+  std::vector<Part> first = parts();
+  return Subscription(core->subscriptions.add(make_process_bound<engine::Subscriber>(
+      core, name, std::move(first), std::move(parts), options)));
+}
+
+Counters Client::counters() const {
+  return read_out_client(*core_).counters();
+}
+
+Metrics Client::metrics(const Labels& labels) const {
+  const std::uint64_t id = core_->endpoint.address().id;
+  Metrics metrics = read_out_client(*core_).labelled("client", id, labels);
+  if (const auto relay = core_->started_relay_volume()) {
+    std::ranges::move(relay->read_out().labelled("reshare", id, labels),
+                      std::back_inserter(metrics));
+  }
+  return metrics;
+}
+
+void Client::close() {
+  close_for_user(core_, core_->gate);
+}
+
+Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
+    : subscriber_(std::move(subscriber)) {}
+
+Report Subscription::pull(const PullOptions& options) {
+  const auto subscriber = subscriber_;  // A callback may destroy this Subscription.
+  return subscriber->pull(options, subscriber->begin_call(options)->deadline());
+}
+
+Handle<Report> Subscription::pull_async(PullOptions options) {
+  const auto call = subscriber_->begin_call(options);
+  return engine::ClientCore::start(
+      subscriber_->client().pulls, subscriber_, call,
+      [subscriber = subscriber_.get(), options = std::move(options)](const Deadline& deadline) {
+        return subscriber->pull(options, deadline);
+      });
+}
+
+std::optional<std::uint64_t> Subscription::version() const {
+  return subscriber_->version();
+}
+
+std::optional<std::uint64_t> Subscription::available(Seconds timeout) const {
+  return subscriber_->available(timeout);
+}
+
+bool Subscription::serves(std::span<const std::span<const std::byte>> memory) const {
+  return subscriber_->serves(memory);
+}
+
+void Subscription::retract() {
+  subscriber_->retract();
+}
+
+std::string Subscription::explain() const {
+  return subscriber_->explain();
+}
+
+void Subscription::close() {
+  close_for_user(subscriber_, subscriber_->gate());
+}
+
+}  // namespace shardwire

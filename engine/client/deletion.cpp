@@ -1,0 +1,112 @@
+#include "engine/client/deletion.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/log.hpp"
+#include "datapath/peers/inquiry.hpp"
+#include "engine/records/record_keys.hpp"
+#include "engine/records_generated.h"
+#include "net/rpc/message.hpp"
+#include "registry/tombstones.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr Seconds kAbsentOwnerLimit{1};
+
+/// Returns once every owner has answered, with the first failure among them.
+std::optional<Error> withdraw_from_owners(datapath::Endpoint& endpoint, const std::string& key,
+                                          const std::vector<ManifestPtr>& puts,
+                                          const Deadline& deadline) {
+  std::map<std::shared_ptr<datapath::Peer>, wire::WithdrawT> by_owner;
+  for (const ManifestPtr& put : puts) {
+    by_owner[endpoint.peer(put->owner)].publications.push_back(put->id);
+  }
+  datapath::Inquiry<const datapath::Peer*> inquiry(endpoint);
+  for (const auto& [owner, request] : by_owner) {
+    inquiry.ask(owner.get(), owner, wire::Verb::Withdraw, net::encode(request));
+  }
+  std::optional<Error> failure;
+  for (std::size_t i = 0; i < by_owner.size(); ++i) {
+    const auto reply = inquiry.try_pop(deadline);
+    if (!reply) deadline.fail_timeout(fmt::format("deleting '{}'", key));
+    if (!failure) failure = reply->second.error;
+  }
+  return failure;
+}
+
+/// Whether the volume that was dialled has ended for good.
+bool has_gone(const datapath::Peer& owner, const net::Reply& reply, std::uint64_t own_host) {
+  const datapath::PeerAddress& address = owner.address();
+  if (address.host != own_host && net::HostPort::parse(address.address).is_loopback()) return false;
+  if (reply.error) return owner.was_refused() || reply.error->code() == ErrorCode::AuthFailed;
+  return !reply.body().empty() && net::decode<wire::LeaseStateT>(reply.body()).stranger;
+}
+
+/// A volume that the registry does not list may still answer. Once it has dropped the key, no
+/// restart of the registry can bring that back. The tombstone is for those that do not answer.
+void tell_absent_owners(ClientCore& client, const std::string& key,
+                        const registry::Tombstone& tombstone, const Deadline& deadline) {
+  std::map<std::uint64_t, std::pair<std::string, std::shared_ptr<datapath::Peer>>> asked;
+  std::set<std::uint64_t> awaited;
+  const datapath::Suspects::Ranks suspects = client.suspects.current();
+  const datapath::Replies<std::uint64_t> replies;
+  for (const registry::Record& holder : tombstone.absent_holders) {
+    try {
+      const auto contact = net::decode<record::ManifestT>(holder.value);
+      const std::uint64_t id = contact.owner_id;
+      const auto owner = client.endpoint.peer({id, contact.owner_address, contact.owner_host});
+      const wire::WithdrawT request{.key = key, .deleted_at = tombstone.revision, .volume = id};
+      asked[id] = {holder.key, owner};
+      owner->call(wire::Verb::Withdraw, net::encode(request), replies.handler(id));
+      // One that is frozen holds up one delete only.
+      if (!suspects.contains(id)) awaited.insert(id);
+    } catch (const Error& error) {
+      log(LogLevel::Debug, error.what());
+    }
+  }
+  registry::Transaction forgetting;
+  const Deadline soon =
+      deadline.within(std::min(kAbsentOwnerLimit, Seconds(deadline.remaining()) / 2));
+  while (!awaited.empty()) {
+    const auto reply = replies.try_pop(soon);
+    if (!reply) break;
+    awaited.erase(reply->first);
+    const auto& [record_key, owner] = asked.at(reply->first);
+    if (has_gone(*owner, reply->second, client.endpoint.address().host)) {
+      forgetting.erases.push_back({record_key, false});
+    }
+  }
+  for (const std::uint64_t silent : awaited) client.suspects.add(silent);
+  if (!forgetting.erases.empty()) client.directory->transact(std::move(forgetting), deadline);
+}
+
+}  // namespace
+
+bool delete_key(ClientCore& client, const std::string& key, const Deadline& deadline) {
+  names::check(key, "key");
+  // First, so that an owner which returns meanwhile is either looked up or sees this.
+  const auto tombstone = registry::forbid_return(*client.directory, names::puts_of(key), deadline);
+  const Lookup lookup = client.catalog.find({&key, 1}, deadline);
+  if (const auto share = lookup.share_of(key)) {
+    invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);
+  }
+  tell_absent_owners(client, key, tombstone, deadline);
+  const std::vector<ManifestPtr>& puts = lookup.puts.at(key);
+  if (const auto failure = withdraw_from_owners(client.endpoint, key, puts, deadline)) {
+    throw in_context(fmt::format("cannot delete '{}'", key), *failure);
+  }
+  if (puts.empty()) return false;
+  // An owner that is cut off from the registry has dropped the key, but is still listed with it.
+  registry::Transaction unlisting;
+  for (const ManifestPtr& put : puts) {
+    unlisting.erases.push_back({names::put(key, put->id), false});
+  }
+  client.directory->transact(std::move(unlisting), deadline);
+  return true;
+}
+
+}  // namespace shardwire::engine

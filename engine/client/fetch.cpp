@@ -1,0 +1,186 @@
+#include "engine/client/fetch.hpp"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "engine/read/share_reader.hpp"
+#include "gpu/streams.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A withdrawn put's record leaves the registry a moment after its lease is refused.
+constexpr Seconds kRetryPause{0.001};
+constexpr Seconds kLongestRetryPause{0.1};
+
+std::vector<std::string> keys_of(const std::vector<Request>& requests) {
+  std::vector<std::string> keys;
+  keys.reserve(requests.size());
+  for (const Request& request : requests) keys.push_back(request.key);
+  return keys;
+}
+
+/// The requests of a fetch that are leased together: those of one share, or all that were put.
+struct Bundle {
+  explicit Bundle(ClientCore& client) : leases(client) {}
+
+  std::vector<std::size_t> positions;
+  std::vector<Request> requests;
+  ShareViewPtr view;
+  std::unique_ptr<ShareReader> share;
+  std::optional<std::uint64_t> share_version;
+  std::vector<Located> located;
+  std::unique_ptr<ReadPlan> puts;
+  std::unique_ptr<Replicas> replicas;
+  LeaseSet leases;
+
+  [[nodiscard]] Errand errand() {
+    if (share) return share->errand(leases, share_version.value());
+    return {puts.get(), &leases, 0,
+            [this](std::size_t target, const Suppliers&) { return located[target].holders; },
+            replicas.get()};
+  }
+};
+
+/// False if it is worth another try: with other puts, or with a replica for a volume that failed.
+bool try_lease_puts(Bundle& bundle, Seconds& answer_limit, const Deadline& deadline) {
+  const std::size_t lost = bundle.leases.volumes_lost();
+  try {
+    return bundle.leases.ask_for_puts(*bundle.puts, answer_limit, deadline);
+  } catch (const Error& error) {
+    const bool silent = error.code() == ErrorCode::Timeout && !deadline.expired();
+    if (!silent && (error.code() != ErrorCode::PeerLost || bundle.leases.volumes_lost() == lost))
+      throw;
+    if (silent) answer_limit *= 2;
+    bundle.leases.release();
+    return false;
+  }
+}
+
+void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadline& deadline) {
+  Seconds answer_limit = client.failover_after;
+  for (Seconds pause{}; true; pause = std::min(pause * 2 + kRetryPause, kLongestRetryPause)) {
+    bundle.located.clear();
+    for (const Request& request : bundle.requests) {
+      bundle.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
+    }
+    bundle.puts.reset();
+    bundle.puts = std::make_unique<ReadPlan>(
+        client, std::make_shared<Destinations>(client.endpoint, bundle.requests, bundle.located),
+        bundle.located);
+    bundle.replicas = std::make_unique<Replicas>(bundle.located);
+    ++client.plans_built;
+    if (try_lease_puts(bundle, answer_limit, deadline)) return;
+    deadline.sleep(pause);
+    deadline.check("waiting for a version that its volumes still offer");
+    lookup = client.catalog.find(keys_of(bundle.requests), deadline);
+  }
+}
+
+/// Waits for one share at a time, and with no other lease held: its trainer may have to retract
+/// something else before it can publish.
+void lease_all(ClientCore& client, std::map<std::string, Bundle>& bundles, const Lookup& lookup,
+               const Deadline& deadline) {
+  std::vector<Bundle*> shares;
+  for (auto& [name, bundle] : bundles) {
+    if (!bundle.view) continue;
+    bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests);
+    shares.push_back(&bundle);
+  }
+  const auto granted = [&](Bundle* bundle) {
+    const ShareReader::Wanted wanted{.waits_for_ranks = false,
+                                     .waits_for_version = bundle == shares.front()};
+    bundle->share_version = bundle->share->acquire(bundle->leases, wanted,
+                                                   std::exchange(bundle->view, nullptr), deadline);
+    return bundle->share_version.has_value();
+  };
+  while (true) {
+    const auto refused = std::ranges::find_if_not(shares, granted);
+    if (refused == shares.end()) break;
+    std::iter_swap(shares.begin(), refused);
+    for (Bundle* other : std::span(shares).subspan(1)) other->leases.release();
+    deadline.check("waiting for all the shares to be readable at once");
+  }
+  if (const auto puts = bundles.find(""); puts != bundles.end()) {
+    lease_puts(client, puts->second, lookup, deadline);
+  }
+}
+
+/// A plan checks the keys that share a destination, and it sees only its own bundle.
+void check_no_ties_between(const std::map<std::string, Bundle>& bundles) {
+  if (bundles.size() < 2) return;
+  std::map<const void*, std::pair<const Bundle*, const Request*>> by_address;
+  for (const auto& [name, bundle] : bundles) {
+    for (const Request& request : bundle.requests) {
+      if (!request.out || request.out->num_elements() == 0) continue;
+      const auto [first_bundle, first] =
+          by_address.try_emplace(request.out->data, &bundle, &request).first->second;
+      if (first_bundle != &bundle) {
+        invalid("the destinations of '{}' and '{}' overlap", first->key, request.key);
+      }
+    }
+  }
+}
+
+Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
+                      const ReadOptions& options, const Deadline& deadline) {
+  const auto start = Clock::now();
+  check_destinations(requests);
+  deadline.check("before the read could start");
+  gpu::await_streams(gpus_of(requests), options.streams, deadline);
+  const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
+  std::map<std::string, Bundle> bundles;
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const ShareViewPtr view = lookup.share_of(requests[i].key);
+    if (view && !view->run().complete()) lookup.locate(requests[i].key).require();
+    Bundle& bundle = bundles.try_emplace(view ? view->run().name : "", client).first->second;
+    bundle.view = view;
+    bundle.positions.push_back(i);
+    bundle.requests.push_back(requests[i]);
+  }
+  check_no_ties_between(bundles);
+
+  lease_all(client, bundles, lookup, deadline);
+  std::vector<Errand> errands;
+  errands.reserve(bundles.size());
+  for (auto& [name, bundle] : bundles) errands.push_back(bundle.errand());
+
+  Fetched fetched{std::vector<Value>(requests.size()),
+                  Reading(client, errands, options, start, deadline).run()};
+  auto errand = errands.begin();
+  for (const auto& [name, bundle] : bundles) {
+    const auto& targets = (errand++)->plan->destinations()->targets();
+    for (std::size_t i = 0; i < bundle.positions.size(); ++i) {
+      Value& value = fetched.values[bundle.positions[i]] = targets[i].value;
+      value.version = bundle.share_version.value_or(value.version);
+      fetched.report.version = std::max(fetched.report.version, value.version);
+    }
+  }
+  return fetched;
+}
+
+}  // namespace
+
+Fetched fetch(ClientCore& client, const std::vector<Request>& requests, const ReadOptions& options,
+              const Deadline& deadline) {
+  try {
+    Fetched fetched = client.get_meter.traffic.calls.measure(
+        [&] { return fetch_unnamed(client, requests, options, deadline); });
+    client.get_meter.add(fetched.report);
+    return fetched;
+  } catch (const Error& error) {
+    // Errors about a key name it already; those about a peer do not.
+    const ErrorCode code = error.code();
+    if (requests.empty() || code == ErrorCode::InvalidArgument || code == ErrorCode::KeyNotFound ||
+        code == ErrorCode::Incomplete) {
+      throw;
+    }
+    const std::string others =
+        requests.size() > 1 ? fmt::format(" and {} more", requests.size() - 1) : "";
+    throw in_context(fmt::format("cannot read '{:.200}'{}", requests.front().key, others), error);
+  }
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/client/client_core.hpp"
+
+namespace shardwire::engine {
+
+/// One read of any mix of keys that were put and keys of shares.
+Fetched fetch(ClientCore& client, const std::vector<Request>& requests, const ReadOptions& options,
+              const Deadline& deadline);
+
+}  // namespace shardwire::engine

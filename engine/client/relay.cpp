@@ -1,0 +1,245 @@
+#include "engine/client/relay.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/log.hpp"
+#include "core/random.hpp"
+#include "engine/records/record_keys.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// More waves let the next worker start sooner, and each costs a few round trips.
+constexpr std::int64_t kMostWaves = 64;
+constexpr std::int64_t kSmallestWaveBytes = 256 * kKiB;
+constexpr std::chrono::milliseconds kPulsePeriod{50};
+/// After this many have failed in one pull, the trainers are the better bet.
+constexpr std::size_t kMostFailures = 8;
+
+std::vector<std::size_t> wave_ends(const Destinations& destinations) {
+  const std::int64_t size = std::max(destinations.total_bytes() / kMostWaves, kSmallestWaveBytes);
+  const std::size_t count = destinations.targets().size();
+  std::vector<std::size_t> ends;
+  std::int64_t bytes = 0;
+  for (std::size_t end = 1; end <= count; ++end) {
+    bytes += destinations.bytes_of(end - 1);
+    if (bytes < size && end < count) continue;
+    ends.push_back(end);
+    bytes = 0;
+  }
+  return ends;
+}
+
+std::uint64_t layout_of(const Manifest& manifest) {
+  std::uint64_t hash = 0;
+  for (const Entry& entry : manifest.entries) {
+    hash = mix_bytes(hash, entry.key);
+    hash = mix_bits(hash + (entry.selection().flat ? 2 : 1));
+    for (const std::int64_t number : flatten(entry.selection())) hash = mix_bits(hash + number);
+  }
+  return hash;
+}
+
+}  // namespace
+
+Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience)
+    : client_(client),
+      volume_(client.relay_volume()),
+      name_(std::move(name)),
+      patience_(checked_duration(patience, "patience")),
+      id_(reader),
+      neighbours_(client, name_) {
+  // Should what it serves be superseded, it will tell a registry that has forgotten.
+  volume_->directory->follow(names::completed(name_));
+}
+
+Relay::~Relay() {
+  volume_->directory->unfollow(names::completed(name_));
+  withdraw(patience_);
+  if (announced_manifest_ != 0) {
+    volume_->directory->post({.erases = {{names::relay_manifest(name_, announced_manifest_)}}});
+  }
+  await_readers();
+}
+
+std::optional<Edition> Relay::held(bool verified) {
+  if (state_.member == 0 || bound_.expired() || binding_->is_stale()) return {};
+  if (attempt([&] { guard_->check(); })) return {};
+  if (verified && (!state_.verified || guard_->seals().find_change())) return {};
+  return Edition{state_.completed_at, state_.run, state_.version};
+}
+
+Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
+                   const ReadOptions& options, Clock::time_point planning_since,
+                   const Deadline& deadline) {
+  const Edition edition = reader.edition();
+  Errand errand = reader.errand(leases, edition.version);
+  errand.holders = [&, leased = errand.holders](std::size_t target, const Suppliers& avoid) {
+    std::vector<Holder> holders = leased(target, avoid);
+    for (Holder& holder : neighbours_.choose(edition, avoid, deadline).holders(parts[target].key)) {
+      if (avoid.size() < kMostFailures) holder.standing = Standing::Relay;
+      holders.push_back(std::move(holder));
+    }
+    return holders;
+  };
+  Reading reading(client_, {&errand, 1}, options, planning_since, deadline);
+  reading.check_sources();
+
+  // Not before the next version is leased, and not after others have begun to wait for this one.
+  retract(deadline);
+  bind(errand.plan->destinations(), parts);
+  const Reading::Waves waves{wave_ends(*errand.plan->destinations()),
+                             [&](std::size_t end, const auto& sums) {
+                               seal(*errand.plan->destinations(), sums);
+                               serve(end);
+                             },
+                             [this] { pulse(); }};
+  try {
+    offer(edition, options.verify);
+    join(waves.ends.size(), deadline);
+    return reading.run(waves);
+  } catch (...) {
+    withdraw({});
+    await_readers();
+    throw;
+  }
+}
+
+void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
+                 const std::vector<Part>& parts) {
+  if (bound_.lock() == destinations && !binding_->is_stale()) return;
+  const auto& targets = destinations->targets();
+  std::vector<Part> served;
+  std::vector<std::size_t> served_targets;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    bool repeats = false;
+    for (std::size_t k = i; k > 0 && parts[k - 1].key == parts[i].key; --k) {
+      repeats = repeats || targets[k - 1].shard.selection == targets[i].shard.selection;
+    }
+    if (!targets[i].type || repeats) continue;
+    served.push_back({parts[i].key, parts[i].tensor, parts[i].slice, targets[i].type->shape});
+    served.back().tensor.properties = {};
+    served_targets.push_back(i);
+  }
+  binding_ = std::make_shared<Binding>(volume_->endpoint, served, ShareOptions{});
+  tracked_ = binding_->track(served);
+  bound_ = destinations;
+  entry_targets_ = std::move(served_targets);
+  state_.manifest = binding_->manifest().id;
+  state_.layout = layout_of(binding_->manifest());
+}
+
+void Relay::offer(const Edition& edition, bool verified) {
+  state_.member = random_id();
+  state_.volume = volume_->endpoint.address().id;
+  state_.run = edition.run;
+  state_.completed_at = edition.completed_at;
+  state_.version = edition.version;
+  state_.verified = verified;
+  entries_served_ = 0;
+  // Its readers turn to another source when they hear this.
+  guard_ = binding_->guard(
+      0,
+      std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
+                              *volume_->endpoint.transports()),
+      tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"},
+      WriteGuard::Scope::AnyWrite);
+  {
+    const std::lock_guard lock(mutex_);
+    served_ = binding_;
+  }
+  volume_->leases->open_member(state_.member);
+  volume_->leases->offer(state_.member,
+                         {.member = state_.member,
+                          .version = state_.version,
+                          .manifest = state_.manifest,
+                          .entries_arrived = 0},
+                         binding_, guard_);
+}
+
+void Relay::join(std::size_t waves, const Deadline& deadline) {
+  registry::Directory& directory = *volume_->directory;
+  if (announced_manifest_ != state_.manifest) {
+    directory.post({.erases = {{names::relay_manifest(name_, announced_manifest_)}},
+                    .writes = {{names::relay_manifest(name_, state_.manifest),
+                                encode(binding_->manifest())}}});
+    announced_manifest_ = state_.manifest;
+  }
+  std::vector<registry::Record> records;
+  try {
+    // One step and one try, so that of any two workers only one sees the other.
+    records = directory
+                  .transact({.writes = {{names::relay(name_, id_), net::encode(state_)}},
+                             .reads = {{names::relays(name_)}},
+                             .patient = false},
+                            deadline.within(client_.failover_after))
+                  .ranges.front()
+                  .records;
+  } catch (const Error& error) {
+    if (!registry::is_outage(error)) throw;
+    log(LogLevel::Warning,
+        fmt::format("reading '{}' without other workers: {}", name_, error.what()));
+  }
+  neighbours_.joined(std::move(records), state_.member, waves);
+}
+
+/// So the digests that readers get from here go back to the trainers'.
+void Relay::seal(const Destinations& destinations, const Reading::Sums& sums) {
+  if (sums.empty()) return;
+  for (std::size_t entry = entries_served_; entry < entry_targets_.size(); ++entry) {
+    const Destinations::Target& target = destinations.targets()[entry_targets_[entry]];
+    const auto sum = sums.find(target.twin);
+    if (sum == sums.end()) continue;
+    // Of tied keys one is read. Its digest holds for another only at the same place in the tensor.
+    const Destinations::Target& read = destinations.targets()[target.twin];
+    const bool alike = read.type == target.type && read.shard.selection == target.shard.selection;
+    guard_->seals().seal(entry, alike ? std::optional(sum->second) : std::nullopt);
+  }
+}
+
+void Relay::serve(std::size_t targets) {
+  entries_served_ = std::ranges::lower_bound(entry_targets_, targets) - entry_targets_.begin();
+  guard_->record(entries_served_);
+  volume_->leases->advance(state_.member, entries_served_);
+}
+
+void Relay::pulse() {
+  const auto now = Clock::now();
+  if (state_.member == 0 || now < pulsed_at_ + kPulsePeriod) return;
+  pulsed_at_ = now;
+  volume_->leases->advance(state_.member, entries_served_);
+}
+
+void Relay::withdraw(Clock::duration patience) {
+  const std::uint64_t member = std::exchange(state_.member, 0);
+  if (member == 0) return;
+  volume_->directory->post({.erases = {{names::relay(name_, id_)}}});
+  volume_->leases->close_member(member);
+  volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
+  guard_.reset();
+}
+
+void Relay::retract(const Deadline& deadline) {
+  std::optional<Timing> timing;
+  if (state_.member != 0) timing.emplace(volume_->reader_wait);
+  withdraw(patience_);
+  released_.wait(deadline, "waiting for the workers that read the last version from this one");
+  const std::lock_guard lock(mutex_);
+  served_.reset();
+}
+
+bool Relay::serves(std::span<const std::span<const std::byte>> memory) const {
+  std::unique_lock lock(mutex_);
+  const auto binding = served_.lock();
+  lock.unlock();
+  return binding && binding->overlaps(memory);
+}
+
+/// The caller may free its memory next, so not even an interrupt ends this wait.
+void Relay::await_readers() const {
+  const InterruptScope uninterruptible([] { return false; });
+  released_.wait(Deadline(Seconds::max()), "waiting for readers");
+}
+
+}  // namespace shardwire::engine

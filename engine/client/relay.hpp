@@ -1,0 +1,70 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/concurrency/release_signal.hpp"
+#include "engine/memory/binding.hpp"
+#include "engine/read/share_reader.hpp"
+
+namespace shardwire::engine {
+
+/// The fan-out of a subscription that reshares. It fills the destinations in waves, in the order of
+/// their keys, and serves each wave to other subscriptions once it is proven.
+class Relay : Immovable {
+ public:
+  Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience);
+  ~Relay();
+
+  [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
+  [[nodiscard]] std::uint64_t member() const { return state_.member; }
+  /// What the destinations hold, if a pull of it would change nothing.
+  std::optional<Edition> held(bool verified);
+
+  /// Pulls the edition that `reader` has leased. `parts` are its destinations, sorted by key.
+  Report pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
+              const ReadOptions& options, Clock::time_point planning_since,
+              const Deadline& deadline);
+  /// Any thread may ask.
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
+  /// Returns once no reader can succeed on the destinations.
+  void retract(const Deadline& deadline);
+
+ private:
+  void bind(const std::shared_ptr<const Destinations>& destinations,
+            const std::vector<Part>& parts);
+  void offer(const Edition& edition, bool verified);
+  void join(std::size_t waves, const Deadline& deadline);
+  void seal(const Destinations& destinations, const Reading::Sums& sums);
+  void serve(std::size_t targets);
+  void pulse();
+  void withdraw(Clock::duration patience);
+  void await_readers() const;
+
+  ClientCore& client_;
+  std::shared_ptr<VolumeCore> volume_;
+  std::string name_;
+  Clock::duration patience_;
+  std::uint64_t id_;
+  Neighbours neighbours_;
+
+  std::weak_ptr<const Destinations> bound_;
+  std::shared_ptr<Binding> binding_;
+  std::vector<std::size_t> entry_targets_;  ///< The target of each entry of the manifest.
+  std::uint64_t announced_manifest_ = 0;
+
+  record::RelayT
+      state_;  ///< Its member, which also names the publication, is 0 while there is none.
+  std::shared_ptr<const TrackedParts> tracked_;
+  std::shared_ptr<WriteGuard> guard_;
+  std::size_t entries_served_ = 0;
+  Clock::time_point pulsed_at_;
+  ReleaseSignal released_;
+
+  mutable std::mutex mutex_;
+  std::weak_ptr<const Binding> served_;
+};
+
+}  // namespace shardwire::engine

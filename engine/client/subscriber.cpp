@@ -1,0 +1,235 @@
+#include "engine/client/subscriber.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/random.hpp"
+#include "core/text.hpp"
+#include "datapath/reports.hpp"
+#include "engine/read/group.hpp"
+#include "engine/records/key_names.hpp"
+#include "engine/records/record_keys.hpp"
+#include "gpu/streams.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr Seconds kNameLookupLimit{0.3};
+
+bool is_poll(const PullOptions& options) {
+  return options.read.timeout == Seconds{0};
+}
+
+bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& right) {
+  return std::ranges::equal(left, right, [](const Part& a, const Part& b) {
+    return a.tensor.data == b.tensor.data && same_form(a, b) && !b.tensor.tracking.has_moved();
+  });
+}
+
+}  // namespace
+
+Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
+                       std::vector<Part> parts, PartsProvider provider, SubscribeOptions options)
+    : client_(std::move(client)),
+      name_(std::move(name)),
+      provider_(std::move(provider)),
+      options_(std::move(options)),
+      id_(random_id()) {
+  const Call call(client_->gate, kDefaultTimeout);
+  names::check(name_, "share name");
+  bind(std::move(parts));
+  if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
+  records_.emplace(client_->directory, name_, id_, client_->endpoint.address().id,
+                   relay_ ? client_->relay_volume()->endpoint.address().address : "");
+}
+
+std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
+  try {
+    return std::make_shared<Call>(client_->gate, gate_,
+                                  is_poll(options) ? kDefaultTimeout : options.read.timeout);
+  } catch (...) {
+    Group(options).abstain(current_error().code());
+    throw;
+  }
+}
+
+void Subscriber::bind(std::vector<Part> parts) {
+  if (options_.reshare) std::ranges::stable_sort(parts, {}, &Part::key);
+  if (!reader_ || !same_destinations(parts, parts_)) {
+    reader_ = std::make_unique<ShareReader>(*client_, name_, parts, options_.strict);
+    parts_ = std::move(parts);
+    gpus_ = gpus_of(parts_);
+    replace_held({});
+    if (records_) records_->lose();
+  }
+  bound_ = true;
+}
+
+Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
+  try {
+    ReadMeter& meter = client_->pull_meter;
+    Report report = meter.traffic.calls.measure([&] { return pull_unnamed(options, deadline); });
+    meter.add(report);
+    return report;
+  } catch (const Error& error) {
+    throw in_context(fmt::format("cannot pull '{}'", name_), error);
+  }
+}
+
+ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Deadline& deadline) {
+  if (options.version && (options.min_version || options.newer)) {
+    invalid("give version or {}, not both", options.newer ? "newer" : "min_version");
+  }
+  if (provider_ && (!bound_ || !options_.parts_changed || options_.parts_changed())) {
+    bound_ = false;
+    bind(provider_());
+    deadline.check("waiting for the parts");
+  }
+  gpu::await_streams(gpus_, options.read.streams, deadline);
+  ShareReader::Wanted wanted{
+      .min_version = options.version.value_or(options.min_version.value_or(0)),
+      .exact = options.version.has_value(),
+      .is_poll = is_poll(options),
+      .newer_than = options.newer ? held_ : std::nullopt};
+  if (!relay_) return wanted;
+  wanted.neighbours = &relay_->neighbours();
+  wanted.neighbours->reset(options.read.verify);
+  wanted.own_member = relay_->member();
+  wanted.held = relay_->held(options.read.verify);
+  return wanted;
+}
+
+Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& deadline) {
+  const auto start = Clock::now();
+  const Group group(options);
+  // A poll takes as long as its transfer needs, but waits for no process that does not answer.
+  const Deadline agreed_by = is_poll(options) ? deadline.within(client_->failover_after) : deadline;
+  std::optional<Turnstile::Turn> turn;
+  ShareReader::Wanted wanted;
+  const std::exception_ptr unready = attempt([&] {
+    deadline.check("before the pull could start");
+    turn.emplace(turnstile_, agreed_by);
+    wanted = wanted_by(options, deadline);
+  });
+  wanted.group = group;
+  const auto ready = Clock::now();
+  // This also keeps a rank from holding leases while another has not even called.
+  group.exchange(Group::Step::Start, {}, unready, agreed_by);
+  Clock::duration waited = group.is_alone() ? Clock::duration{} : Clock::now() - ready;
+
+  LeaseSet leases(*client_);
+  try {
+    reader_->acquire(leases, wanted, nullptr, agreed_by);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::Timeout || !reader_->name_is_unknown()) throw;
+    throw Error(error.code(), error.what() + describe_other_names());
+  }
+  waited += reader_->waited();
+  const Edition edition = reader_->edition();
+
+  Report report = datapath::empty_report();
+  const std::exception_ptr failure = attempt([&] {
+    // Others may be reading it, and it has not changed.
+    if (wanted.held != edition) report = move(leases, options.read, start + waited, deadline);
+  });
+  leases.release();
+  if (const auto ended =
+          attempt([&] { group.exchange(Group::Step::End, {}, failure, deadline); })) {
+    if (!held_) records_->lose();
+    std::rethrow_exception(ended);
+  }
+
+  report.version = edition.version;
+  report.run = format_id(edition.run);
+  report.run_revision = edition.completed_at;
+  report.wait_seconds = waited;
+  report.missing_keys = reader_->missing_keys();
+  report.unread_keys = reader_->unread_keys();
+  {
+    const std::lock_guard lock(mutex_);
+    held_ = edition;
+    last_report_ = report;
+  }
+  records_->hold(edition);
+  return report;
+}
+
+Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
+                        Clock::time_point planning_since, const Deadline& deadline) {
+  if (options_.before_write) options_.before_write();
+  const auto previous = replace_held({});
+  try {
+    if (relay_) return relay_->pull(*reader_, leases, parts_, options, planning_since, deadline);
+    const Errand errand = reader_->errand(leases, reader_->edition().version);
+    return Reading(*client_, {&errand, 1}, options, planning_since, deadline).run();
+  } catch (const Error& error) {
+    if (!error.partial()) replace_held(previous);
+    throw;
+  }
+}
+
+std::string Subscriber::describe_other_names() const {
+  std::set<std::string> others;
+  attempt([&] {
+    const registry::Result rosters = client_->directory->transact(
+        {.reads = {{names::starting(names::Table::Rosters, "")}}}, Deadline(kNameLookupLimit));
+    for (const auto& record : rosters.ranges.front().records)
+      others.insert(names::name_in(record.key));
+  });
+  others.erase(name_);
+  return describe_nearest(name_, {others.begin(), others.end()});
+}
+
+std::optional<Edition> Subscriber::replace_held(std::optional<Edition> edition) {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(held_, edition);
+}
+
+std::optional<std::uint64_t> Subscriber::version() const {
+  const std::lock_guard lock(mutex_);
+  return held_ ? std::optional(held_->version) : std::nullopt;
+}
+
+std::optional<std::uint64_t> Subscriber::available(Seconds timeout) {
+  const Call call(client_->gate, gate_, timeout);
+  const ShareViewPtr view = client_->catalog.find_share(name_, call.deadline());
+  return view->run().complete() ? view->run().offered : std::nullopt;
+}
+
+bool Subscriber::serves(std::span<const std::span<const std::byte>> memory) {
+  bool served = false;
+  // One that is closed serves nothing.
+  attempt([&] {
+    const Call call(client_->gate, gate_, kDefaultTimeout);
+    served = relay_ && relay_->serves(memory);
+  });
+  return served;
+}
+
+std::string Subscriber::explain() const {
+  const std::lock_guard lock(mutex_);
+  if (!last_report_) return fmt::format("'{}' has not been pulled yet\n", name_);
+  return fmt::format("'{}' version {}\n{}", name_, last_report_->version,
+                     shardwire::explain(*last_report_));
+}
+
+void Subscriber::retract() {
+  const Call call(client_->gate, gate_, options_.patience + kDefaultTimeout);
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  if (relay_) relay_->retract(call.deadline());
+}
+
+void Subscriber::close() {
+  gate_.close([this] {
+    records_.reset();
+    relay_.reset();
+    reader_.reset();
+    parts_.clear();
+    provider_ = nullptr;
+    options_.parts_changed = nullptr;
+    options_.before_write = nullptr;
+  });
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "datapath/peers/data_path.hpp"
+#include "engine/memory/checked_part.hpp"
+#include "engine/memory/views.hpp"
+#include "engine/memory/write_guard.hpp"
+#include "layout/copies.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+/// A rank's parts as a manifest and registered memory. Those that are cast or copied get a place
+/// in each snapshot buffer; the rest are served where they lie.
+class Binding : Immovable {
+ public:
+  Binding(datapath::Endpoint& endpoint, const std::vector<Part>& parts,
+          const ShareOptions& options);
+
+  [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  /// Whether this binding serves `parts` too: only what is copied may have moved.
+  [[nodiscard]] bool serves(const std::vector<Part>& parts) const;
+  /// Whether memory that it serves in place may have been freed or remapped since.
+  [[nodiscard]] bool is_stale() const;
+  [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
+
+  /// Whether it serves any of these bytes in place.
+  [[nodiscard]] bool overlaps(std::span<const std::span<const std::byte>> memory) const;
+
+  /// The tracking of `parts`, which it `serves`. None if all are copied.
+  [[nodiscard]] std::shared_ptr<const TrackedParts> track(const std::vector<Part>& parts) const;
+  /// For a new publication in `buffer`. It must not outlive the binding's use.
+  [[nodiscard]] std::shared_ptr<WriteGuard> guard(std::uint32_t buffer,
+                                                  std::shared_ptr<Seals> seals,
+                                                  std::shared_ptr<const TrackedParts> tracked,
+                                                  const Error& consequence,
+                                                  WriteGuard::Scope scope) const;
+
+  /// Lets go of the memory of those of `parts` that are copied.
+  void disown_copied(std::vector<Part>& parts) const;
+
+  /// Copies those of `parts` that are not served in place into a buffer.
+  void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;
+
+ private:
+  struct Bound {
+    Part part;  ///< Holds the memory only if it is served in place.
+    bool copied = false;
+    std::size_t twin = 0;     ///< The first part that is the same view.
+    bool takes_copy = false;  ///< False where it shares its twin's.
+    std::size_t entry = 0;
+    Device device;
+  };
+
+  /// Returns the size of a buffer on each device.
+  std::map<Device, std::int64_t> lay_out_copies(std::vector<Source>& sources,
+                                                const std::vector<DType>& dtypes);
+  void fill_manifest(std::vector<Source> sources, const std::vector<Registered>& registered);
+  void prepare_checks(std::span<const layout::Footprint> views);
+
+  std::vector<Bound> bound_;
+  std::vector<std::shared_ptr<datapath::Region>> regions_;
+  std::shared_ptr<datapath::RemapWatch> watch_ = std::make_shared<datapath::RemapWatch>();
+  /// A copy stays on its tensor's device, so a buffer has a block on each.
+  std::vector<std::map<Device, datapath::Block>> buffers_;
+  std::set<Device> gpus_;
+  Manifest manifest_;
+  std::vector<layout::Extent> in_place_;                  ///< In order, and apart.
+  std::vector<std::shared_ptr<const Sampler>> samplers_;  ///< By buffer.
+  bool is_small_ = false;
+};
+
+}  // namespace shardwire::engine

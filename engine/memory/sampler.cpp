@@ -1,0 +1,92 @@
+#include "engine/memory/sampler.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "core/random.hpp"
+#include "gpu/gather.hpp"
+#include "layout/sample.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// Nearly every window misses the cache, so this many are fetched ahead.
+constexpr std::ptrdiff_t kWindowsAhead = 16;
+
+static_assert(gpu::Window::kBytes == layout::kWindowBytes);
+
+std::uint64_t with_window(std::uint64_t fingerprint, const gpu::Window& window) {
+  std::array<std::uint64_t, layout::kWindowBytes / sizeof(std::uint64_t)> words{};
+  const auto* data = std::bit_cast<const std::byte*>(window.address);
+  const std::size_t size = window.element_size;
+  if (window.stride == window.element_size && window.elements * size == sizeof words) {
+    std::memcpy(words.data(), data, sizeof words);
+  } else {
+    std::byte* bytes = std::as_writable_bytes(std::span(words)).data();
+    for (std::int64_t i = 0; i < window.elements; ++i) {
+      std::memcpy(bytes + (i * size), data + (i * window.stride), size);
+    }
+  }
+  // The words are mixed side by side, which a processor does at once.
+  std::uint64_t sum = 0;
+  for (std::uint64_t place = fingerprint; const std::uint64_t word : words) {
+    sum += mix_bits(word + (place += 0x9e3779b97f4a7c15U));
+  }
+  return fingerprint + sum;
+}
+
+}  // namespace
+
+Sampler::Sampler(const Manifest& manifest, std::uint32_t buffer,
+                 std::span<const datapath::Region* const> regions) {
+  for (const Entry& entry : manifest.entries) {
+    const auto index = static_cast<std::uint32_t>(seeds_.size());
+    seeds_.push_back(mix_bytes(0, entry.key));
+    const auto size = static_cast<std::int64_t>(element_size(entry.type().dtype));
+    const layout::Sample sample =
+        layout::sample_of(layout::local_shape(entry.selection()), entry.form->shard.strides, size);
+    if (sample.elements == 0) continue;
+
+    const datapath::Region& region = *regions[entry.place];
+    const std::byte* data =
+        region.data() + manifest.buffers[buffer][entry.place].offset + entry.offset;
+    if (region.device().is_gpu()) gpu_regions_.insert(&region);
+    std::vector<gpu::Window>& windows = windows_[region.device()];
+    for (const std::int64_t start : sample.starts) {
+      windows.push_back({std::bit_cast<std::uint64_t>(data + start), sample.stride, index,
+                         static_cast<std::uint16_t>(sample.elements),
+                         static_cast<std::uint16_t>(size)});
+    }
+  }
+}
+
+void Sampler::measure(std::size_t first, std::span<std::uint64_t> fingerprints) const {
+  std::ranges::copy(std::span(seeds_).subspan(first, fingerprints.size()), fingerprints.begin());
+  const auto add = [&](const gpu::Window& window) {
+    std::uint64_t& fingerprint = fingerprints[window.tag - first];
+    fingerprint = with_window(fingerprint, window);
+  };
+  for (const auto& [device, all] : windows_) {
+    const std::span windows(
+        std::ranges::lower_bound(all, first, {}, &gpu::Window::tag),
+        std::ranges::lower_bound(all, first + fingerprints.size(), {}, &gpu::Window::tag));
+    if (device.is_gpu()) {
+      gpu::gather_on_host(device, windows, add);
+      continue;
+    }
+    for (auto window = windows.begin(); window != windows.end(); ++window) {
+      if (windows.end() - window > kWindowsAhead) {
+        __builtin_prefetch(std::bit_cast<const void*>(window[kWindowsAhead].address));
+      }
+      add(*window);
+    }
+  }
+}
+
+bool Sampler::is_stale() const {
+  return std::ranges::any_of(gpu_regions_, &datapath::Region::is_stale);
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <vector>
+
+#include "core/concurrency/deadline.hpp"
+#include "shardwire/client.hpp"
+#include "shardwire/error.hpp"
+
+namespace shardwire::engine {
+
+/// Where one rank of a group stands.
+struct Vote {
+  std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
+  std::uint64_t run = 0;           ///< 0 while it has none.
+  std::uint64_t version = 0;
+  bool ready = false;
+
+  [[nodiscard]] bool same_start(const Vote& other) const {
+    return completed_at == other.completed_at && run == other.run;
+  }
+};
+
+/// The ranks that pull together. With no collective, this rank alone.
+///
+/// A rank that runs out of time leaves its collective pending, which the others may still match. So
+/// each vote says which step of a pull it belongs to, and steps of different pulls never combine.
+class Group {
+ public:
+  enum class Step : std::uint8_t { Start, Round, End, Leaving };
+
+  Group() = default;
+  explicit Group(const PullOptions& options);
+
+  [[nodiscard]] bool is_alone() const { return !all_gather_; }
+
+  /// Returns every rank's vote. If any rank brings a failure, all throw: that rank its own, and the
+  /// others an error with its code that names it.
+  std::vector<Vote> exchange(Step step, const Vote& vote, const std::exception_ptr& failure,
+                             const Deadline& deadline) const;
+  /// Fails the others' pull, for a rank that cannot even begin its own.
+  void abstain(ErrorCode code) const;
+
+ private:
+  AsyncAllGather all_gather_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,221 @@
+#include "engine/read/lease_set.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "core/random.hpp"
+#include "datapath/memory/generation.hpp"
+#include "datapath/peers/inquiry.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// Adds its lifetime to a total.
+class Stopwatch : Immovable {
+ public:
+  explicit Stopwatch(Clock::duration& total) : total_(total) {}
+  ~Stopwatch() { total_ += Clock::now() - start_; }
+
+ private:
+  Clock::duration& total_;
+  Clock::time_point start_ = Clock::now();
+};
+
+std::uint64_t whole_milliseconds(Seconds duration) {
+  return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
+}
+
+}  // namespace
+
+Lease::Lease(datapath::Endpoint& endpoint, const ReadPlan::Supplier& supplier)
+    : endpoint_(endpoint),
+      peer_(endpoint.peer(supplier.owner)),
+      id_(random_id()),
+      member_(supplier.member) {}
+
+Lease::~Lease() {
+  peer_->notify(wire::Verb::Release, net::encode(wire::ReleaseT{.leases = {id_}}));
+}
+
+bool Lease::covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const {
+  if (!state_.granted) return false;
+  if (member_ != 0) {
+    return state_.version == version && state_.manifest == supplier.manifests.front()->id;
+  }
+  return std::ranges::all_of(
+      supplier.manifests, [&](const ManifestPtr& put) { return publications_.contains(put->id); });
+}
+
+void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
+                net::Connection::ReplyHandler handler, Seconds silence_limit) {
+  const bool arriving = std::exchange(state_, {}).arriving;
+  const std::uint64_t volume = peer_->address().id;
+  if (member_ != 0) {
+    const wire::LeaseShareT request{.lease = id_,
+                                    .member = member_,
+                                    .min_version = min_version,
+                                    .volume = volume,
+                                    .entries = arriving ? supplier.entries_needed : 0,
+                                    .silence_limit_ms = whole_milliseconds(silence_limit)};
+    peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
+    return;
+  }
+  for (const ManifestPtr& put : supplier.manifests) publications_.insert(put->id);
+  const wire::LeaseKeysT request{
+      .lease = id_, .publications = {publications_.begin(), publications_.end()}, .volume = volume};
+  peer_->call(wire::Verb::LeaseKeys, net::encode(request), std::move(handler));
+}
+
+void Lease::accept(const net::Reply& reply) {
+  const std::string& address = peer_->address().address;
+  // Another call has hung up on the same stranger.
+  if (reply.error && reply.error->code() == ErrorCode::Cancelled) {
+    fail(ErrorCode::PeerLost, "lost the volume at {}", address);
+  }
+  const auto state = net::decode<wire::LeaseStateT>(reply.body());
+  if (state.stranger) {
+    peer_->close();
+    fail(ErrorCode::PeerLost, "the volume at {} has gone, and another has its address", address);
+  }
+  state_ = state;
+  word_read_.reset();
+}
+
+datapath::Batch& Lease::generation_read() {
+  if (!word_read_) {
+    word_ = endpoint_.scratch().allocate(datapath::kGenerationBytes);
+    const datapath::ReadItem item{state_.word_region,
+                                  word_.region,
+                                  {state_.word_offset, word_.offset, datapath::kGenerationBytes}};
+    word_read_ = std::make_unique<datapath::Batch>(endpoint_, peer_->address(), std::vector{item},
+                                                   Method::Direct);
+  }
+  return *word_read_;
+}
+
+void Lease::check_generation() const {
+  if (std::memcmp(word_.data(), &state_.generation, datapath::kGenerationBytes) == 0) return;
+  fail(ErrorCode::VersionRevoked,
+       "the volume at {} took this version back before the read had finished; read again, or "
+       "give the volume more patience",
+       peer_->address().address);
+}
+
+LeaseSet::~LeaseSet() {
+  if (waited_ > Clock::duration::zero()) client_.lease_wait.observe(waited_);
+}
+
+Lease& LeaseSet::at(const ReadPlan::Supplier& supplier) {
+  return leases_.try_emplace(supplier.id(), client_.endpoint, supplier).first->second;
+}
+
+void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
+                   const Deadline& deadline) {
+  const Stopwatch stopwatch(waited_);
+  // The leases that the plan still needs are kept, so that asking again leaves no gap.
+  std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
+  datapath::Inquiry<Lease*> inquiry(client_.endpoint);
+  std::set<Lease*> awaited;
+  for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
+    auto kept = earlier.extract(supplier.id());
+    if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
+    Lease& lease = at(supplier);
+    lease.publications_.clear();
+    inquiry.ask(&lease, lease.peer_,
+                [this, &lease, &supplier, min_version](const auto& peer, auto handler) {
+                  lease.peer_ = peer;
+                  lease.ask(supplier, min_version, std::move(handler), silence_limit_);
+                });
+    awaited.insert(&lease);
+  }
+  earlier.clear();
+
+  std::optional<Error> failure;
+  const Deadline limit = deadline.within(answer_limit);
+  while (!awaited.empty()) {
+    const auto reply = inquiry.try_pop(limit);
+    if (!reply) break;
+    Lease& lease = *reply->first;
+    awaited.erase(&lease);
+    try {
+      lease.accept(reply->second);
+    } catch (const Error& error) {
+      if (lease.peer_->lost()) {
+        client_.suspects.add(lease.peer_->address().id);
+        lost_.insert(lease.peer_->address().id);
+      }
+      if (!failure) failure = error;
+    }
+  }
+  if (!deadline.expired()) {
+    for (const Lease* silent : awaited) client_.suspects.add(silent->peer_->address().id);
+  }
+  if (failure) throw Error(*failure);
+  if (awaited.empty()) return;
+  limit.fail_timeout("waiting for the volume at " + (*awaited.begin())->peer_->address().address);
+}
+
+bool LeaseSet::ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline) {
+  ask(plan, 0, answer_limit, deadline);
+  if (granted()) return true;
+  // Asking for nothing turns a lease into a reservation, so the next attempt cannot miss there.
+  for (const auto& [supplier, lease] : leases_) {
+    if (!lease.state_.granted) continue;
+    lease.peer_->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id_}));
+  }
+  return false;
+}
+
+std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
+                                        Seconds answer_limit, const Deadline& deadline) {
+  ask(plan, min_version, answer_limit, deadline);
+  std::uint64_t highest = min_version;
+  for (const auto& [supplier, lease] : leases_) highest = std::max(highest, lease.state_.version);
+  return highest;
+}
+
+void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
+  const Stopwatch stopwatch(waited_);
+  const datapath::Replies<std::size_t> replies;
+  std::size_t waiting = 0;
+  for (const auto& [supplier, lease] : leases_) {
+    if (lease.state_.granted) continue;
+    const wire::LeaseShareT request{.lease = lease.id_,
+                                    .member = lease.member_,
+                                    .min_version = version,
+                                    .wait = true,
+                                    .silence_limit_ms = whole_milliseconds(silence_limit_)};
+    lease.peer_->call(wire::Verb::LeaseShare, net::encode(request), replies.handler(waiting++));
+  }
+  for (; waiting > 0; --waiting) {
+    const auto reply = replies.try_pop(deadline);
+    if (!reply || reply->second.error) return;
+    const auto state = net::decode<wire::LeaseStateT>(reply->second.body());
+    if (!state.granted || state.version != version) return;
+  }
+}
+
+void LeaseSet::begin_read() {
+  if (std::exchange(silence_limit_, {}) == Seconds{}) return;
+  for (const auto& [supplier, lease] : leases_) {
+    lease.peer_->notify(wire::Verb::BeginRead, net::encode(wire::ReleaseT{.leases = {lease.id_}}));
+  }
+}
+
+bool LeaseSet::holds(SupplierId supplier) const {
+  const auto lease = leases_.find(supplier);
+  return lease != leases_.end() && lease->second.state_.granted;
+}
+
+bool LeaseSet::holds_none() const {
+  return std::ranges::none_of(leases_,
+                              [](const auto& entry) { return entry.second.state_.granted; });
+}
+
+bool LeaseSet::granted() const {
+  return std::ranges::all_of(leases_,
+                             [](const auto& entry) { return entry.second.state_.granted; });
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,316 @@
+// ShareReader::acquire: how a reader, its group and its sources come to one version.
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "engine/read/group.hpp"
+#include "engine/read/share_reader.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A wait ends after a slice, to notice a new run and to hear from the group. Slices double.
+constexpr Seconds kFirstSlice{0.05};
+constexpr Seconds kLongestSlice{1};
+/// A rank whose time runs out waits only briefly for the others' votes.
+constexpr Seconds kLongestSliceInGroup{0.2};
+/// How long the registry gets to confirm that a volume which does not answer has gone.
+constexpr Seconds kDepartureLimit{1};
+constexpr int kMaxTries = 8;
+
+std::vector<std::uint64_t> manifest_ids(const Run& run) {
+  std::vector<std::uint64_t> ids;
+  ids.reserve(run.members.size());
+  for (const Member& member : run.members) ids.push_back(member.manifest->id);
+  return ids;
+}
+
+}  // namespace
+
+/// Rounds of asking every source for the target version, and raising the target to the highest
+/// answer. A reader therefore holds a version only while it waits for sources that have yet to
+/// reach it, and those wait only for readers of lower versions: no wait is part of a cycle.
+class ShareReader::Negotiation {
+ public:
+  Negotiation(ShareReader& reader, LeaseSet& leases, const Wanted& wanted, ShareViewPtr view,
+              const Deadline& deadline)
+      : reader_(reader),
+        leases_(leases),
+        wanted_(wanted),
+        deadline_(deadline),
+        given_view_(std::move(view)) {}
+
+  std::optional<std::uint64_t> run() {
+    for (bool waits = false, at_odds = false;; leases_.begin_waiting()) {
+      const std::exception_ptr failure = attempt([&] {
+        if (waits || at_odds) pause(at_odds);
+        if (view_) deadline_.check(activity());
+        try_round();
+      });
+      const auto voted = Clock::now();
+      const std::vector<Vote> votes =
+          wanted_.group.exchange(Group::Step::Round, vote_, failure, deadline_);
+      if (!wanted_.group.is_alone()) reader_.waited_ += Clock::now() - voted;
+      const auto agrees = [&](const Vote& other) {
+        return other.ready && other.same_start(vote_) && other.version == vote_.version;
+      };
+      if (std::ranges::all_of(votes, agrees)) {
+        leases_.begin_read();
+        reader_.edition_ = {vote_.completed_at, vote_.run, vote_.version};
+        return vote_.version;
+      }
+      if (!wanted_.waits_for_version) return {};
+      waits = !vote_.ready;
+      // Nobody has a reason to wait then, and only a change in the registry brings them together.
+      at_odds =
+          std::ranges::all_of(votes, &Vote::ready) &&
+          !std::ranges::all_of(votes, [&](const Vote& other) { return other.same_start(vote_); });
+      for (const Vote& other : votes) {
+        if (!other.same_start(vote_) || other.version <= vote_.version) continue;
+        vote_.version = other.version;
+        raised_ = vote_;
+        waits = false;
+      }
+    }
+  }
+
+ private:
+  void pause(bool at_odds) {
+    if (wanted_.is_poll) fail(ErrorCode::Timeout, "timed out after 0 s {}", activity());
+    const auto start = Clock::now();
+    if (at_odds) {
+      deadline_.sleep(kFirstSlice);
+    } else {
+      wait();
+    }
+    reader_.waited_ += Clock::now() - start;
+  }
+
+  void try_round() {
+    for (int tries = 1;; ++tries) {
+      const std::size_t lost = leases_.volumes_lost();
+      try {
+        round();
+        return;
+      } catch (const Error& error) {
+        if (error.code() == ErrorCode::Timeout && view_) {
+          // Which request the deadline fell on is chance, so the reason for the wait is given too.
+          fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
+        }
+        if (error.code() != ErrorCode::PeerLost || !view_ || tries == kMaxTries) throw;
+        // A new plan avoids the volume that was lost, if it has a replica.
+        if (leases_.volumes_lost() == lost && !run_changes_soon()) throw;
+      }
+    }
+  }
+
+  bool run_changes_soon() {
+    leases_.release();
+    const Deadline soon = deadline_.within(kDepartureLimit);
+    const std::vector<std::uint64_t> before = manifest_ids(view_->run());
+    while (!soon.expired()) {
+      view_->await_change(*reader_.client_.directory, soon);
+      if (deadline_.expired()) break;
+      view_ = reader_.client_.catalog.find_share(reader_.name_, deadline_);
+      if (manifest_ids(view_->run()) != before) return true;
+    }
+    return false;
+  }
+
+  void round() {
+    vote_.ready = false;
+    silent_ = false;
+    view_ = given_view_ ? std::exchange(given_view_, nullptr)
+                        : reader_.client_.catalog.find_share(reader_.name_, deadline_);
+    reader_.name_is_unknown_ = view_->was_never_shared();
+    try {
+      ask_trainers();
+    } catch (const Error& error) {
+      const ErrorCode code = error.code();
+      if ((code != ErrorCode::VersionRevoked && code != ErrorCode::PeerLost) || !ask_neighbours()) {
+        throw;
+      }
+    }
+    if (!vote_.ready) ask_neighbours();
+  }
+
+  bool ask_neighbours() {
+    if (wanted_.neighbours == nullptr) return false;
+    const Run& run = view_->run();
+    std::uint64_t lowest = wanted_.min_version;
+    if (run.complete()) {
+      if (!wanted_.exact && !run.diminished) lowest = std::max(lowest, run.version());
+      if (lowest > run.reached) return false;
+    }
+    auto editions = wanted_.neighbours->look(*view_, wanted_.own_member, deadline_);
+    if (wanted_.held && wanted_.held->completed_at >= view_->last_completion()) {
+      const Edition held = *wanted_.held;
+      editions.insert(std::ranges::lower_bound(editions, held, std::greater{}), held);
+    }
+    const auto chosen = std::ranges::find_if(editions, [&](const Edition& edition) {
+      if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) return false;
+      if (edition.version < lowest_wanted(edition.completed_at, edition.run)) return false;
+      if (raised_.same_start({edition.completed_at, edition.run}) &&
+          edition.version < raised_.version)
+        return false;
+      return edition == wanted_.held || lease_neighbours(edition);
+    });
+    if (chosen == editions.end()) return false;
+    vote_ = {chosen->completed_at, chosen->run, chosen->version, true};
+    return true;
+  }
+
+  bool lease_neighbours(const Edition& edition) {
+    // The reservations at the trainers last until this succeeds.
+    LeaseSet leases(reader_.client_);
+    Suppliers avoid;
+    for (int tries = 0; tries < kMaxTries; ++tries) {
+      const Run& run = wanted_.neighbours->choose(edition, avoid, deadline_);
+      if (run.members.empty() || reader_.plan_for(run)) return false;
+      try {
+        leases.ask_for_version(*reader_.plan_, edition.version, reader_.client_.failover_after,
+                               deadline_);
+      } catch (const Error& error) {
+        const bool silent = error.code() == ErrorCode::Timeout && !deadline_.expired();
+        const bool changed = error.code() == ErrorCode::VersionRevoked;
+        if (!silent && !changed && error.code() != ErrorCode::PeerLost) throw;
+      }
+      const std::size_t avoided = avoid.size();
+      for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
+        if (!leases.at(supplier).covers(supplier, edition.version)) avoid.insert(supplier.id());
+      }
+      if (avoid.size() > avoided) continue;
+      leases_.replace_with(leases);
+      return true;
+    }
+    return false;
+  }
+
+  [[nodiscard]] std::uint64_t lowest_wanted(std::uint64_t completed_at, std::uint64_t run) const {
+    const auto& held = wanted_.newer_than;
+    if (!held || held->completed_at != completed_at || held->run != run) return wanted_.min_version;
+    return std::max({wanted_.min_version, held->version, held->version + 1});
+  }
+
+  void ask_trainers() {
+    const Run& run = view_->run();
+    if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
+      if (!wanted_.waits_for_ranks) {
+        fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
+      }
+      unreadable_ = *why;
+      leases_.release();
+      reader_.plan_.reset();
+      vote_ = {};
+      return;
+    }
+    // A version that was retracted may be restored. With no lease held, starting over is safe.
+    const bool starts_over = wanted_.group.is_alone() && leases_.holds_none();
+    if (starts_over || !vote_.same_start({run.completed_at, run.id})) {
+      const std::uint64_t lowest = lowest_wanted(run.completed_at, run.id);
+      vote_ = {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())};
+    }
+    while (true) {
+      const std::optional<std::uint64_t> answer = ask();
+      if (!answer) return;
+      const std::uint64_t highest = *answer;
+      if (wanted_.exact && highest > wanted_.min_version) {
+        fail(ErrorCode::VersionRevoked, "version {} is no longer offered; the next is {} or later",
+             wanted_.min_version, highest);
+      }
+      if (highest == vote_.version) break;
+      vote_.version = highest;
+      deadline_.check("catching up with the trainers");
+    }
+    vote_.ready = leases_.granted() && leases_fit(run);
+  }
+
+  /// None if a volume is silent for long: a restarted job may have replaced it by now.
+  std::optional<std::uint64_t> ask() {
+    try {
+      return leases_.ask_for_version(*reader_.plan_, vote_.version, answer_limit_, deadline_);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
+      silent_ = true;
+      answer_limit_ *= 2;
+      leases_.release();
+      return {};
+    }
+  }
+
+  /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
+  [[nodiscard]] bool leases_fit(const Run& run) const {
+    for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
+      if (!leases_.at(supplier).covers(supplier, vote_.version)) return false;
+    }
+    std::set<std::int64_t> ranks;
+    std::set<std::int64_t> arrived;
+    for (const auto& [state, manifest] : run.members) {
+      ranks.insert(state->rank);
+      if (state->latest >= vote_.version || leases_.holds({manifest->owner.id, state->id})) {
+        arrived.insert(state->rank);
+      }
+    }
+    return arrived == ranks;
+  }
+
+  void wait() {
+    if (silent_) return;
+    const Deadline slice = deadline_.within(slice_);
+    slice_ = std::min(slice_ * 2, wanted_.group.is_alone() ? kLongestSlice : kLongestSliceInGroup);
+    if (!leases_.granted()) {
+      leases_.await_version(vote_.version, slice);
+      return;
+    }
+    if (vote_.run != 0 && holds_replaced_manifest()) {
+      leases_.release();
+      return;
+    }
+    // Other workers' records lie outside the range that is watched.
+    const bool needs_slices =
+        !wanted_.group.is_alone() || wanted_.neighbours != nullptr || vote_.run != 0;
+    view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
+  }
+
+  /// A lease can outlive its manifest, which no look-up will then return.
+  [[nodiscard]] bool holds_replaced_manifest() const {
+    const auto current =
+        manifest_ids(reader_.client_.catalog.find_share(reader_.name_, deadline_)->run());
+    return std::ranges::any_of(leases_.all(), [&](const auto& entry) {
+      return std::ranges::find(current, entry.second.state().manifest) == current.end();
+    });
+  }
+
+  [[nodiscard]] std::string activity() const {
+    const Run& run = view_->run();
+    if (vote_.run == 0) return "waiting for the trainers: " + unreadable_;
+    if (silent_) return "waiting for a volume that does not answer";
+    const bool restarted = wanted_.min_version > run.reached + 1 && !wanted_.exact;
+    return fmt::format(
+        "waiting for version {}{}; all ranks have reached {}{}", vote_.version,
+        wanted_.exact ? "" : " or later", run.reached,
+        restarted ? " (newer=True also follows a job that has restarted from an earlier step)"
+                  : "");
+  }
+
+  ShareReader& reader_;
+  LeaseSet& leases_;
+  const Wanted& wanted_;
+  const Deadline& deadline_;
+  ShareViewPtr given_view_;
+  ShareViewPtr view_;
+  Vote vote_;
+  Vote raised_;  ///< By another rank of the group.
+  Seconds slice_ = kFirstSlice;
+  Seconds answer_limit_ = std::min(kLongestSlice, reader_.client_.failover_after);
+  std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.
+  bool silent_ = false;
+};
+
+std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted& wanted,
+                                                  ShareViewPtr view, const Deadline& deadline) {
+  waited_ = {};
+  return Negotiation(*this, leases, wanted, std::move(view), deadline).run();
+}
+
+}  // namespace shardwire::engine

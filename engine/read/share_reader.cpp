@@ -1,0 +1,138 @@
+#include "engine/read/share_reader.hpp"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "core/text.hpp"
+#include "engine/memory/casts.hpp"
+#include "engine/records/record_keys.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// However many destinations are one view, the list of each stays short.
+constexpr std::size_t kMostFallbacks = 8;
+
+/// Each rank knows only its own keys, so a pattern that no rank's keys match shows only here.
+void check_overrides(const Run& run) {
+  std::set<std::string> patterns;
+  for (const Member& member : run.members) {
+    patterns.insert(member.manifest->unmatched_overrides.begin(),
+                    member.manifest->unmatched_overrides.end());
+  }
+  if (patterns.empty()) return;
+  const std::vector<std::string> keys = run.keys();
+  for (const std::string& pattern : patterns) {
+    const auto matches = [&](const std::string& key) { return override_matches(pattern, key); };
+    if (std::ranges::none_of(keys, matches)) refuse_unmatched(pattern, keys);
+  }
+}
+
+}  // namespace
+
+ShareReader::ShareReader(ClientCore& client, std::string name, std::vector<Request> requests)
+    : client_(client), name_(std::move(name)), requests_(std::move(requests)) {
+  for (const Request& request : requests_) keys_.push_back({request.key.substr(name_.size() + 1)});
+}
+
+ShareReader::ShareReader(ClientCore& client, std::string name, const std::vector<Part>& parts,
+                         bool strict)
+    : client_(client), name_(std::move(name)), strict_(strict), is_subscription_(true) {
+  for (const Part& part : parts) {
+    names::check(part.key, "key");
+    requests_.push_back({name_ + '/' + part.key, part.slice, part.tensor, part.global_shape});
+    keys_.push_back({.key = part.key, .whole_layer = part.whole_layer});
+    if (!part.fallback_key.empty()) keys_.back().fallbacks.push_back(part.fallback_key);
+  }
+  // A checkpoint has tied weights under only one of their keys.
+  const std::vector<std::size_t> twins = check_destinations(requests_);
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (twins[i] == i || parts[i].slice != parts[twins[i]].slice) continue;
+    keys_[twins[i]].fallbacks.push_back(parts[i].key);
+  }
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (twins[i] == i || parts[i].slice != parts[twins[i]].slice) continue;
+    const WantedKey& first = keys_[twins[i]];
+    keys_[i].fallbacks.push_back(first.key);
+    std::ranges::copy(first.fallbacks | std::views::take(kMostFallbacks),
+                      std::back_inserter(keys_[i].fallbacks));
+  }
+}
+
+Errand ShareReader::errand(LeaseSet& leases, std::uint64_t version) const {
+  return {plan_.get(), &leases, version,
+          [this](std::size_t target, const Suppliers&) { return run_.holders(sources_[target]); },
+          replicas_.get()};
+}
+
+std::vector<std::string> ShareReader::sources_in(const Run& run) const {
+  std::vector<std::string> sources = match_keys(run, keys_, !run.diminished);
+  // A key may have gone with a rank, so here a fallback holds only if it did before.
+  for (std::size_t i = 0; run.diminished && run.id == run_.id && i < sources_.size(); ++i) {
+    if (sources[i].empty() && run.has(sources_[i])) sources[i] = sources_[i];
+  }
+  return sources;
+}
+
+void ShareReader::check_keys(const Run& run, const std::vector<std::string>& sources,
+                             const std::vector<std::string>& missing) {
+  if (!missing.empty() && (strict_ || missing.size() == requests_.size())) {
+    throw Error(ErrorCode::KeyNotFound, describe_missing(run, sources, missing));
+  }
+  if (!run.diminished) check_overrides(run);
+  if (!is_subscription_ || (run.is_of_workers && run.id == run_.id)) return;
+  unread_keys_ = engine::unread_keys(run, sources);
+  if (strict_) check_layers_are_whole(keys_, sources, unread_keys_);
+}
+
+std::optional<std::string> ShareReader::plan_for(const Run& run) {
+  const auto same = [](const Member& left, const Member& right) {
+    return left.state->id == right.state->id && left.manifest->id == right.manifest->id;
+  };
+  if (plan_ && std::ranges::equal(run.members, run_.members, same) && !plan_->is_stale()) {
+    run_ = run;
+    return {};
+  }
+  std::vector<std::string> sources = sources_in(run);
+  std::vector<Located> located;
+  std::vector<std::string> missing;
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    const Located& found =
+        located.emplace_back(run.locate(sources[i].empty() ? keys_[i].key : sources[i]));
+    if (found.holders.empty()) {
+      missing.push_back(keys_[i].key);
+    } else if (found.problem &&
+               (!run.diminished || found.problem->code() != ErrorCode::Incomplete)) {
+      found.require();
+    }
+  }
+  // A key may have gone with a rank, unless it was missing before too.
+  if (run.diminished && !missing.empty() && (run.id != run_.id || missing != missing_keys_)) {
+    return fmt::format("{}, and {}", run.missing, describe_missing(run, sources, missing));
+  }
+  check_keys(run, sources, missing);
+
+  plan_.reset();
+  if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
+    destinations_.reset();
+    destinations_ = std::make_shared<Destinations>(client_.endpoint, requests_, located,
+                                                   std::make_shared<datapath::RemapWatch>());
+  }
+  try {
+    plan_ = std::make_unique<ReadPlan>(client_, destinations_, located);
+  } catch (const Error& error) {
+    if (!run.diminished || error.code() != ErrorCode::Incomplete) throw;
+    return fmt::format("{} ({})", run.missing, error.what());
+  }
+  // Workers hold what they were given by trainers that had been compared.
+  replicas_ = run.is_of_workers ? nullptr : std::make_unique<Replicas>(located);
+  run_ = run;
+  sources_ = std::move(sources);
+  missing_keys_ = std::move(missing);
+  ++client_.plans_built;
+  return {};
+}
+
+}  // namespace shardwire::engine

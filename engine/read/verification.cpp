@@ -1,0 +1,74 @@
+#include "engine/read/verification.hpp"
+
+#include "core/tensor/tensor.hpp"
+#include "engine/memory/publication_digests.hpp"
+#include "net/rpc/message.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr std::int64_t kShardBytesPerRequest = 256 * kMiB;
+
+}  // namespace
+
+Verification::Verification(const ReadPlan::Supplier& supplier, const Destinations& destinations)
+    : destinations_(&destinations),
+      address_(supplier.owner.address),
+      pieces_(supplier.pieces()),
+      expected_(pieces_.size()) {}
+
+std::map<std::size_t, Bytes> Verification::requests(std::uint64_t lease) const {
+  std::map<std::size_t, Bytes> requests;
+  for (std::size_t next = 0; next < pieces_.size();) {
+    const std::size_t first = next;
+    wire::DigestRequestT request;
+    request.lease = lease;
+    for (std::int64_t bytes = 0; next < pieces_.size(); ++next) {
+      const Piece& piece = pieces_[next];
+      if (next == first || piece.entry != pieces_[next - 1].entry) {
+        if (bytes >= kShardBytesPerRequest) break;
+        bytes +=
+            count_bytes(layout::local_shape(piece.entry->selection()), piece.entry->type().dtype);
+      }
+      request.parts.push_back(std::make_unique<wire::DigestPartT>(wire::DigestPartT{
+          .manifest = piece.manifest->id,
+          .entry = static_cast<std::uint64_t>(piece.entry - piece.manifest->entries.data()),
+          .selection = flatten(piece.part)}));
+    }
+    requests.emplace(first, net::encode(request));
+  }
+  return requests;
+}
+
+void Verification::accept(std::size_t first_piece, const net::Reply& reply) {
+  const auto sums = net::decode<wire::DigestsT>(reply.body()).sums;
+  if (sums.size() > pieces_.size() - first_piece) {
+    invalid("the volume at {} sent too many digests", address_);
+  }
+  for (std::size_t i = 0; i < sums.size(); ++i) expected_[first_piece + i] = sums[i];
+}
+
+void Verification::measure(const std::function<void()>& between) {
+  landed_.reserve(pieces_.size());
+  for (const Piece& piece : pieces_) {
+    const Destinations::Target& target = destinations_->targets()[piece.target];
+    landed_.push_back(
+        digest_of(piece.entry->type(), target.shard, target.region->data(), piece.part));
+    between();
+  }
+}
+
+void Verification::conclude(std::map<std::size_t, std::uint64_t>& sums) const {
+  for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    const Piece& piece = pieces_[i];
+    if (expected_[i] != landed_[i]) {
+      fail(ErrorCode::VerifyFailed,
+           "{} of '{}' does not match its digest from the volume at {}: it was changed there "
+           "outside an update, or damaged on the way",
+           layout::to_string(piece.part), destinations_->targets()[piece.target].key, address_);
+    }
+    sums[piece.target] += landed_[i];
+  }
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,109 @@
+#include "engine/records/located.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "layout/planning/coverage.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A whole tensor without a version takes the number of the newest before it. Its volume could not
+/// know of those whose volumes were away, so each reader makes up for that.
+void inherit_numbers(std::vector<ManifestPtr>& puts) {
+  for (ManifestPtr& put : puts) {
+    if (put->version.serial == 0 || put->version.number == puts.front()->version.number) continue;
+    std::vector<ManifestPtr> earlier = puts;
+    std::erase_if(earlier, [&](const ManifestPtr& other) { return other->put_at >= put->put_at; });
+    const Located replaced = locate_put(put->entries.front().key, earlier);
+    if (replaced.problem || replaced.version <= put->version.number) continue;
+    const auto renumbered = std::make_shared<Manifest>(*put);
+    renumbered->version.number = replaced.version;
+    put = renumbered;
+  }
+}
+
+}  // namespace
+
+void Located::require() const {
+  if (problem) throw Error(*problem);
+}
+
+Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_t version) {
+  Located located{std::move(holders), version};
+  if (located.holders.empty()) {
+    located.problem = make_error(ErrorCode::KeyNotFound, "there is no key '{}'", key);
+    return located;
+  }
+  const TensorType& type = located.first().type();
+  std::vector<const layout::Selection*> shards;
+  for (const Holder& holder : located.holders) {
+    if (holder.entry->type() != type) {
+      located.problem = make_error(ErrorCode::InvalidArgument,
+                                   "the shards of '{}' disagree: {} at {}, but {} at {}", key,
+                                   to_string(type), located.holders.front().manifest->owner.address,
+                                   to_string(holder.entry->type()), holder.manifest->owner.address);
+      return located;
+    }
+    shards.push_back(&holder.entry->selection());
+  }
+  if (const auto gaps = layout::find_gaps(type.shape, shards); !gaps.empty()) {
+    located.problem =
+        make_error(ErrorCode::Incomplete, "'{}' is incomplete at version {}: no shard holds {}",
+                   key, version, layout::describe_gaps(gaps, type.shape));
+  }
+  return located;
+}
+
+std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records) {
+  std::vector<ManifestPtr> puts;
+  for (const registry::Record& record : records) {
+    puts.push_back(std::make_shared<Manifest>(decode_manifest(record.value)));
+    if (puts.back()->entries.size() != 1) invalid("the record of a put must hold one shard");
+  }
+  const auto sort = [&] { std::ranges::stable_sort(puts, std::greater{}, &Manifest::version); };
+  sort();
+  inherit_numbers(puts);
+  sort();
+  return puts;
+}
+
+std::vector<Holder> take_newest(std::span<const ManifestPtr>& puts) {
+  const PutVersion version = puts.front()->version;
+  std::vector<Holder> holders;
+  for (; !puts.empty() && puts.front()->version == version; puts = puts.subspan(1)) {
+    holders.push_back({puts.front(), &puts.front()->entries.front()});
+  }
+  return holders;
+}
+
+Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts) {
+  Located newest = locate(key, {}, 0);
+  for (std::span rest(puts); !rest.empty();) {
+    const std::uint64_t version = rest.front()->version.number;
+    Located located = locate(key, take_newest(rest), version);
+    if (!located.problem) return located;
+    if (newest.holders.empty()) newest = std::move(located);
+  }
+  return newest;
+}
+
+KeyInfo describe(const std::string& key, const Located& located) {
+  const Form& first = *located.first().form;
+  KeyInfo info{.key = key,
+               .kind = first.type.kind,
+               .dtype = first.type.dtype,
+               .shape = first.type.shape,
+               .properties = first.properties,
+               .version = located.version,
+               .missing = located.problem ? located.problem->what() : ""};
+  for (const Holder& holder : located.holders) {
+    const layout::Selection& selection = holder.entry->selection();
+    info.shards.push_back({holder.manifest->owner.address, layout::to_string(selection),
+                           layout::local_shape(selection)});
+  }
+  return info;
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,252 @@
+#include "engine/records/share_view.hpp"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "core/text.hpp"
+#include "engine/records/record_keys.hpp"
+#include "engine/records/run_history.hpp"
+#include "net/rpc/message.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr std::size_t kRanksListed = 8;
+
+/// Works out how far a run's members have come together.
+void summarise(Run& run) {
+  struct Rank {
+    std::uint64_t since = UINT64_MAX;
+    std::uint64_t latest = 0;
+    std::set<std::uint64_t> offered;
+  };
+  const std::int64_t world_size = run.members.front().state->world_size;
+  std::map<std::int64_t, Rank> ranks;
+  for (const Member& member : run.members) {
+    Rank& rank = ranks[member.state->rank];
+    rank.since = std::min(rank.since, member.state->since);
+    rank.latest = std::max(rank.latest, member.state->latest);
+    rank.offered.insert(member.state->offered.begin(), member.state->offered.end());
+  }
+  // Only the first few are named, and a run may have a million.
+  const std::int64_t size = std::clamp<std::int64_t>(world_size, 0, kMaxWorldSize);
+  const std::int64_t lacking = size - std::distance(ranks.lower_bound(0), ranks.lower_bound(size));
+  std::vector<std::string> absent;
+  for (std::int64_t rank = 0; rank < size && absent.size() < kRanksListed; ++rank) {
+    if (!ranks.contains(rank)) absent.push_back(std::to_string(rank));
+  }
+  run.reached = UINT64_MAX;
+  std::set<std::uint64_t> common = ranks.begin()->second.offered;
+  for (const auto& entry : ranks) {
+    const Rank& rank = entry.second;
+    run.completed_at = std::max(run.completed_at, rank.since);
+    run.reached = std::min(run.reached, rank.latest);
+    std::erase_if(common, [&](std::uint64_t version) { return !rank.offered.contains(version); });
+  }
+  if (!common.empty()) run.offered = *common.rbegin();
+  if (absent.empty()) return;
+  run.completed_at = 0;
+  run.missing = fmt::format("of its {} ranks, nothing is published by rank {}", world_size,
+                            join(absent, ", "));
+  if (const auto more = lacking - std::ssize(absent))
+    run.missing += fmt::format(" and {} more", more);
+}
+
+std::uint64_t last_joined(const Run& run) {
+  std::uint64_t since = 0;
+  for (const Member& member : run.members) since = std::max(since, member.state->since);
+  return since;
+}
+
+}  // namespace
+
+std::vector<Holder> Run::holders(std::string_view key) const {
+  std::vector<Holder> holders;
+  holders.reserve(members.size());
+  // Ranks mostly hold the same keys, so one search serves them all.
+  std::size_t position = 0;
+  for (const Member& member : members) {
+    const std::span<const Entry> found = member.manifest->find(key, position);
+    if (!found.empty()) position = found.data() - member.manifest->entries.data();
+    for (const Entry& entry : found) {
+      holders.push_back(
+          {member.manifest, &entry, member.state->id, Standing::Listed, member.state->rank});
+    }
+  }
+  return holders;
+}
+
+Located Run::locate(const std::string& key) const {
+  Located located = engine::locate(name + '/' + key, holders(key), version());
+  if (diminished && located.problem && located.problem->code() != ErrorCode::InvalidArgument) {
+    located.problem = make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read: {} ({})", name,
+                                 key, missing, located.problem->what());
+  }
+  if (!complete()) {
+    located.problem =
+        make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
+                   located.holders.empty() || !located.problem
+                       ? ""
+                       : fmt::format(" ({})", located.problem->what()));
+  }
+  if (complete() && located.problem && located.problem->code() == ErrorCode::Incomplete &&
+      members.front().state->world_size == 1) {
+    located.problem = make_error(
+        ErrorCode::Incomplete,
+        "{}; the run has one rank, so if there are more, give share() their rank and world_size",
+        located.problem->what());
+  }
+  return located;
+}
+
+bool Run::has(std::string_view key) const {
+  return std::ranges::any_of(
+      members, [&](const Member& member) { return !member.manifest->find(key).empty(); });
+}
+
+std::vector<std::string> Run::keys() const {
+  std::vector<std::string> keys;
+  const Manifest* last = nullptr;
+  for (const Member& member : members) {
+    const std::vector<Entry>& entries = member.manifest->entries;
+    // Most ranks have the keys of the one before.
+    if (last != nullptr && std::ranges::equal(entries, last->entries, {}, &Entry::key, &Entry::key))
+      continue;
+    last = member.manifest.get();
+    const auto known = std::ssize(keys);
+    for (const Entry& entry : entries) keys.push_back(entry.key);
+    std::inplace_merge(keys.begin(), keys.begin() + known, keys.end());
+    keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  }
+  return keys;
+}
+
+ShareView::ShareView(std::string name)
+    : run_{.name = std::move(name), .missing = "no rank has published, and none shares this name"} {
+}
+
+registry::Range ShareView::changes(std::uint64_t epoch) const {
+  return {.key = names::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
+}
+
+std::optional<ShareView> ShareView::updated(const registry::Result& result,
+                                            const registry::RangeResult& range) const {
+  const bool whole = range.records.size() == range.count;
+  if (!whole && result.epoch != epoch_) return {};
+  ShareView view = whole ? ShareView(run_.name) : *this;
+  view.epoch_ = result.epoch;
+  view.revision_ = result.revision;
+  for (const registry::Record& record : range.records) {
+    view.record_keys_.insert(record.key);
+    const names::ShareRecord kind = names::kind_of(record.key);
+    if (kind == names::ShareRecord::Completed) {
+      view.completed_ = net::decode<record::CompletedT>(record.value);
+    } else if (kind == names::ShareRecord::Manifest) {
+      view.manifests_[record.key] = std::make_shared<Manifest>(decode_manifest(record.value));
+    } else if (kind == names::ShareRecord::State) {
+      const auto state = net::decode<record::MemberT>(record.value);
+      view.states_[state.id] = std::make_shared<record::MemberT>(state);
+    }
+  }
+  if (view.record_keys_.size() != range.count) return {};
+  if (!range.records.empty()) view.choose_run();
+  return view;
+}
+
+ShareView ShareView::without_departed(registry::Directory& directory,
+                                      const Deadline& deadline) const {
+  std::set<std::uint64_t> runs;
+  for (const auto& [member, state] : states_) runs.insert(state->run);
+  registry::Transaction roll_call;
+  for (const std::uint64_t run : runs) roll_call.reads.push_back({names::states(run_.name, run)});
+  const registry::Result result = directory.transact(std::move(roll_call), deadline);
+  std::set<std::string_view> present;
+  for (const registry::RangeResult& range : result.ranges) {
+    for (const registry::Record& record : range.records) present.insert(record.key);
+  }
+  ShareView view = *this;
+  for (const auto& [member, state] : states_) {
+    const std::string state_key = names::state(run_.name, state->run, member);
+    if (present.contains(state_key)) continue;
+    const std::string manifest_key = names::manifest(run_.name, state->run, member);
+    view.states_.erase(member);
+    view.manifests_.erase(manifest_key);
+    view.record_keys_.erase(state_key);
+    view.record_keys_.erase(manifest_key);
+  }
+  view.run_ = ShareView(run_.name).run_;
+  view.choose_run();
+  return view;
+}
+
+std::vector<Member> ShareView::members() const {
+  std::vector<Member> members;
+  for (const auto& [member, state] : states_) {
+    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
+    members.push_back({state, manifest != manifests_.end() ? manifest->second : nullptr});
+  }
+  return members;
+}
+
+void ShareView::choose_run() {
+  // By id, and by whether its members are superseded: new ranks do not revive those.
+  std::map<std::pair<std::uint64_t, bool>, Run> runs;
+  for (const auto& [member, state] : states_) {
+    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
+    if (state->since == 0 || manifest == manifests_.end()) continue;
+    const std::pair key(state->run, is_superseded(completed_, *state));
+    Run& run = runs.try_emplace(key, Run{run_.name, state->run}).first->second;
+    run.members.push_back({state, manifest->second});
+  }
+  if (runs.empty()) {
+    if (!empty()) {
+      run_.missing = "no rank has published; those that share it have yet to call publish()";
+    } else if (!was_never_shared()) {
+      run_.missing = "it was published, but its trainers have all ended";
+    }
+    return;
+  }
+  for (auto& [key, run] : runs) {
+    const auto [id, superseded] = key;
+    summarise(run);
+    const auto saw_completion = [&](const Member& member) {
+      return member.state->since <= completed_.revision;
+    };
+    if (!superseded && !run.complete() && id == completed_.run &&
+        std::ranges::any_of(run.members, saw_completion)) {
+      run.completed_at = completed_.revision;
+      run.diminished = true;
+    }
+    // A run that has been superseded stays so, even when its successor has gone.
+    if (superseded ||
+        (run.complete() && id != completed_.run && run.completed_at < completed_.revision)) {
+      run.completed_at = 0;
+      run.missing = "its newest run has gone, or has lost a rank";
+    }
+  }
+  run_ = std::move(std::ranges::max_element(runs, {}, [](const auto& entry) {
+                     return std::pair(entry.second.completed_at, last_joined(entry.second));
+                   })->second);
+  if (!run_.complete()) return;
+  // A rank that has restarted may reuse a version, even while its dead self is still listed.
+  run_.completed_at =
+      std::max(last_joined(run_), run_.id == completed_.run ? completed_.revision : 0);
+}
+
+void ShareView::record_completion(registry::Directory& directory, const Deadline& deadline) const {
+  if (run_.completed_at <= completed_.revision) return;
+  Completion completion{run_.id, run_.completed_at, run_.completed_at};
+  for (const Member& member : run_.members) {
+    completion.began_at = std::min(completion.began_at, member.state->since);
+  }
+  record_succession(directory, run_.name, completion, {}, deadline);
+}
+
+void ShareView::await_change(registry::Directory& directory, const Deadline& deadline) const {
+  const registry::Result seen{
+      .revision = revision_, .epoch = epoch_, .ranges = {{.count = record_keys_.size()}}};
+  directory.await_change({changes(epoch_)}, seen, deadline);
+}
+
+}  // namespace shardwire::engine

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "engine/records/located.hpp"
+#include "engine/records_generated.h"
+
+namespace shardwire::engine {
+
+struct Member {
+  std::shared_ptr<const record::MemberT> state;
+  ManifestPtr manifest;
+};
+
+/// The ranks of one run that have published.
+struct Run {
+  std::string name;
+  std::uint64_t id = 0;
+  std::vector<Member> members;
+  /// The revision by which every member had published; 0 while `missing` says who has not.
+  std::uint64_t completed_at = 0;
+  std::string missing;
+  /// It was complete, and has lost ranks since. It serves what those that are left hold.
+  bool diminished = false;
+  bool is_of_workers = false;  ///< Its members are workers that stand in for the trainers.
+  std::uint64_t reached = 0;   ///< Every rank has published this version or a later one.
+  std::optional<std::uint64_t> offered;  ///< The newest that every rank still offers.
+
+  [[nodiscard]] bool complete() const { return completed_at != 0; }
+  [[nodiscard]] std::uint64_t version() const { return offered.value_or(reached); }
+  /// `key` comes without the share's name.
+  [[nodiscard]] Located locate(const std::string& key) const;
+  /// The same shards, with nothing proved about them.
+  [[nodiscard]] std::vector<Holder> holders(std::string_view key) const;
+  [[nodiscard]] bool has(std::string_view key) const;
+  /// In order.
+  [[nodiscard]] std::vector<std::string> keys() const;
+};
+
+/// A share's records as one look-up saw them. Later look-ups fetch only what has changed.
+class ShareView {
+ public:
+  explicit ShareView(std::string name);
+
+  /// The read that brings this view up to date, if the directory is still in `epoch`.
+  [[nodiscard]] registry::Range changes(std::uint64_t epoch) const;
+  /// The view after that read. None if records were erased, which takes a read from scratch.
+  [[nodiscard]] std::optional<ShareView> updated(const registry::Result& result,
+                                                 const registry::RangeResult& range) const;
+
+  /// This view less the members that have left. It spares reading the others' manifests again.
+  [[nodiscard]] ShareView without_departed(registry::Directory& directory,
+                                           const Deadline& deadline) const;
+
+  [[nodiscard]] bool empty() const { return states_.empty(); }
+  [[nodiscard]] bool was_never_shared() const { return empty() && completed_.revision == 0; }
+  /// Those of all runs. One that has yet to publish may have no manifest.
+  [[nodiscard]] std::vector<Member> members() const;
+  /// The last run to complete; failing that the one that published last, which is incomplete.
+  [[nodiscard]] const Run& run() const { return run_; }
+  /// The revision by which the last run to complete did so, even if it has gone.
+  [[nodiscard]] std::uint64_t last_completion() const {
+    return run_.complete() ? run_.completed_at : completed_.revision;
+  }
+  /// Records that the run is complete, if its ranks have not. Otherwise an older run could be
+  /// served again after this one has been read.
+  void record_completion(registry::Directory& directory, const Deadline& deadline) const;
+  /// Returns once the records may have changed, or at the deadline.
+  void await_change(registry::Directory& directory, const Deadline& deadline) const;
+
+ private:
+  void choose_run();
+
+  std::uint64_t epoch_ = 0;
+  std::uint64_t revision_ = 0;
+  record::CompletedT completed_;
+  std::map<std::uint64_t, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
+  std::map<std::string, ManifestPtr> manifests_;                            ///< By record key.
+  std::set<std::string> record_keys_;
+  Run run_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,55 @@
+#include "engine/survey/listing.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardwire::engine {
+
+Listing::Listing(registry::Directory& directory, std::string prefix, std::vector<names::Table> more,
+                 const Deadline& deadline)
+    : prefix_(std::move(prefix)) {
+  using names::Table;
+  if (!prefix_.empty()) names::check(prefix_, "prefix");
+  more.insert(more.end(), {Table::Puts, Table::Shares});
+  std::vector<registry::Range> reads;
+  std::vector<Groups*> read_into;
+  for (const Table table : more) {
+    reads.push_back({names::starting(table, table == Table::Volumes ? "" : prefix_)});
+    if (table != Table::Puts && table != Table::Volumes) {
+      for (const std::string& name : names::ancestors(prefix_)) {
+        reads.push_back({names::of(table, name)});
+      }
+    }
+    read_into.resize(reads.size(), &tables_[table]);
+  }
+
+  registry::Result result = directory.transact({.reads = std::move(reads)}, deadline);
+  for (std::size_t i = 0; i < read_into.size(); ++i) {
+    for (registry::Record& record : result.ranges.at(i).records) {
+      registry::RangeResult& group = (*read_into[i])[names::name_in(record.key)];
+      group.records.push_back(std::move(record));
+      ++group.count;
+    }
+  }
+  for (const auto& [name, group] : std::exchange(tables_[Table::Shares], {})) {
+    shares_.emplace(name, ShareView(name).updated(result, group).value());
+  }
+}
+
+std::vector<KeyInfo> Listing::keys() const {
+  std::vector<KeyInfo> listed;
+  for (const auto& [key, group] : table(names::Table::Puts)) {
+    listed.push_back(describe(key, locate_put(key, read_puts(group.records))));
+  }
+  for (const auto& [name, view] : shares_) {
+    for (const std::string& key : view.run().keys()) {
+      const std::string full_key = (name + '/').append(key);
+      if (!full_key.starts_with(prefix_)) continue;
+      listed.push_back(describe(full_key, view.run().locate(key)));
+    }
+  }
+  std::ranges::sort(listed, {}, &KeyInfo::key);
+  return listed;
+}
+
+}  // namespace shardwire::engine

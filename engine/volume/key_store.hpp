@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "core/concurrency/release_signal.hpp"
+#include "datapath/peers/data_path.hpp"
+#include "engine/memory/checked_part.hpp"
+#include "engine/records/located.hpp"
+#include "engine/volume/lease_table.hpp"
+#include "shardwire/volume.hpp"
+
+namespace shardwire::engine {
+
+/// The keys that were put on one volume.
+class KeyStore : Immovable {
+ public:
+  KeyStore(datapath::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
+           Clock::duration patience);
+
+  /// The last `byte_values` of `parts` are byte values.
+  void put(std::span<const Part> parts, std::size_t byte_values, const PutOptions& options,
+           const Deadline& deadline);
+  /// `until_gone` is let go once the records are erased, and memory put in place is released.
+  void withdraw(std::span<const std::uint64_t> publications, bool superseded,
+                const LeaseTable::Hold& until_gone);
+  /// For a delete at `revision` that did not find this volume in the registry.
+  void withdraw_key(const std::string& key, std::uint64_t revision);
+  void clear();
+
+ private:
+  /// The memory of one publication.
+  struct Stored {
+    std::vector<LeaseTable::Hold> until_released;  ///< First, so that it is let go last.
+    std::shared_ptr<void> keep_alive;
+    std::shared_ptr<datapath::Region> region;
+    std::string record_key;
+    std::uint64_t put_at = 0;
+    layout::Footprint view;
+    bool in_place = false;
+  };
+  struct Put {
+    const Part* part;
+    Source source;
+    Manifest manifest;
+    std::shared_ptr<Stored> stored;
+    std::shared_ptr<WriteGuard> guard;
+  };
+  using Existing = std::map<std::string, std::vector<ManifestPtr>>;
+
+  Existing look_up(std::span<const Put> puts, std::uint64_t& revision, const Deadline& deadline);
+  std::shared_ptr<Stored> find(std::uint64_t publication);
+  ManifestPtr repeated(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
+  void store(std::span<Put> puts, bool copy);
+  [[nodiscard]] std::shared_ptr<WriteGuard> guard(const Put& put) const;
+  std::vector<std::uint64_t> overwritten(std::span<const Put> puts, const Existing& existing);
+  Existing announce(std::span<Put> puts, const std::vector<std::uint64_t>& overwritten,
+                    const Deadline& deadline);
+  void sweep(const Existing& existing, const ReleaseSignal& released, const Deadline& deadline);
+  std::vector<registry::Range> retire(std::span<const std::uint64_t> publications,
+                                      const LeaseTable::Withdrawal& withdrawal);
+
+  datapath::Endpoint& endpoint_;
+  registry::Directory& directory_;
+  LeaseTable& leases_;
+  Clock::duration patience_;
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Stored>> stored_;
+  /// Put in place and withdrawn, but perhaps still being read.
+  std::unordered_map<std::uint64_t, std::weak_ptr<Stored>> draining_;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "datapath/peers/data_path.hpp"
+#include "engine/memory/write_guard.hpp"
+#include "net/rpc/connection.hpp"
+#include "net/rpc/message.hpp"
+
+namespace shardwire::engine {
+
+/// One version of one rank of a share.
+struct ShareVersion {
+  std::uint64_t member = 0;
+  std::uint64_t version = 0;
+  std::uint64_t manifest = 0;
+  std::uint32_t buffer = 0;
+  /// For a worker that serves while it receives: only so many of the manifest's may be read yet.
+  std::optional<std::size_t> entries_arrived;
+};
+
+/// Which publications a volume offers, and which readers hold them.
+///
+/// Each lease has a word in published memory that holds its generation until the lease ends. A
+/// reader that finds it unchanged after its data has landed knows that nothing was overwritten,
+/// however long it took and however many publications it read.
+class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
+ public:
+  using Reader = const void*;
+  /// Keeps something alive. Its release is the only signal that this table gives.
+  using Hold = std::shared_ptr<void>;
+
+  explicit LeaseTable(datapath::Endpoint& endpoint);
+  static constexpr std::int64_t kMaxLeases = 16384;
+
+  // For the owner.
+
+  /// Offers a put. `memory` is held until the publication is withdrawn and has no readers.
+  void offer(std::uint64_t publication, Hold memory, std::shared_ptr<WriteGuard> guard);
+  void open_member(std::uint64_t member);
+  /// Offers a version of a share, and turns the reservations that it meets into leases.
+  void offer(std::uint64_t publication, const ShareVersion& version, Hold memory,
+             std::shared_ptr<WriteGuard> guard);
+  /// Raises `entries_arrived`, and answers all who wait for entries: it is a sign of life too.
+  void advance(std::uint64_t publication, std::size_t entries_arrived);
+  void close_member(std::uint64_t member);
+
+  struct Withdrawal {
+    Clock::duration patience{};  ///< After this, the leases that remain are revoked.
+    /// A newer version replaces these, so a reader that has just been refused may still have them.
+    bool superseded = false;
+    Hold until_released;  ///< Let go after the memory is.
+  };
+  void withdraw(std::span<const std::uint64_t> publications, Withdrawal withdrawal);
+  /// Revokes and withdraws everything.
+  void close();
+
+  // For readers.
+
+  /// How the owner can ask the reader for a sign of life. It is known until `forget`.
+  void meet(Reader reader, std::weak_ptr<net::Connection> connection);
+  void lease_keys(Reader reader, const wire::LeaseKeysT& request, const net::Responder& responder);
+  void lease_share(Reader reader, const wire::LeaseShareT& request,
+                   const net::Responder& responder);
+  void digest(Reader reader, wire::DigestRequestT request, const net::Responder& responder);
+  void confirm(Reader reader, const wire::ConfirmT& request, const net::Responder& responder);
+  void fingerprint(wire::FingerprintRequestT request, const net::Responder& responder);
+  void begin_read(Reader reader, std::span<const std::uint64_t> leases);
+  void release(Reader reader, std::span<const std::uint64_t> leases);
+  void forget(Reader reader);
+
+  void read_out(MetricList& list) const;
+
+ private:
+  struct Retirement;
+  struct Publication {
+    std::shared_ptr<Retirement> retirement;  ///< First, so that it is destroyed last.
+    std::uint64_t id = 0;
+    Hold memory;
+    std::shared_ptr<WriteGuard> guard;
+    ShareVersion share;
+  };
+  /// Dropping the last reference may block or call out, so it is done without the mutex.
+  using Publications = std::vector<std::shared_ptr<Publication>>;
+
+  struct Lease {
+    Publications held;
+    std::optional<std::int64_t> word;  ///< Set while it is granted.
+    std::uint64_t generation = 0;
+    Hold lasting;  ///< Digests are worked on until this is let go.
+    /// Set while its reader is only waiting. One that is silent for so long is not waited for.
+    Clock::duration silence_limit{};
+    std::unique_ptr<net::Timer> ping_timer;
+
+    // A reservation:
+    std::uint64_t member = 0;
+    std::uint64_t min_version = 0;
+    std::optional<net::Responder> waiting;
+    Clock::time_point keeps_superseded_until;
+  };
+  using Fingerprints = std::shared_ptr<const std::vector<std::uint64_t>>;
+  struct MemberState {
+    std::map<std::uint64_t, std::shared_ptr<Publication>> offered;  ///< By version.
+    std::uint64_t next_version = 0;                                 ///< No lower one can come.
+    /// By version and manifest. Replicas are compared after some of them have moved on.
+    std::map<std::pair<std::uint64_t, std::uint64_t>, Fingerprints> recent;
+  };
+  using LeaseKey = std::pair<Reader, std::uint64_t>;
+
+  [[nodiscard]] std::shared_ptr<Publication> make_publication(Publication publication) const;
+  Lease& lease_for(Reader reader, std::uint64_t id);
+  void grant(Lease& lease, Publications publications);
+  void end(Lease& lease, Publications& dropped);
+  [[nodiscard]] wire::LeaseStateT state_of(const Lease& lease) const;
+  void reply(const Lease& lease, const net::Responder& responder) const;
+  /// For a lease that a reader has asked for: refuses it if the memory has changed.
+  void reply_if_unchanged(const Lease& lease, const net::Responder& responder) const;
+  /// Replies with the result of `work`, which gets the publications and may take long.
+  using Work = std::function<Bytes(const Publications&, const std::function<void()>& check_lease)>;
+  void answer_later(const Publications& publications, const std::weak_ptr<void>& lasting,
+                    const net::Responder& responder, Work work) const;
+  const Lease& granted(Reader reader, std::uint64_t id) const;
+  void ping(const LeaseKey& key, Lease& lease);
+  void reply_on_arrival(Lease& lease, std::size_t entries, const net::Responder& responder) const;
+  void revoke(const Retirement* retirement);
+
+  std::shared_ptr<datapath::Transports> transports_;
+  datapath::Block words_;
+  std::shared_ptr<net::Reactor> reactor_;
+
+  mutable std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Publication>> offered_;
+  std::unordered_map<std::uint64_t, MemberState> members_;
+  std::map<LeaseKey, Lease> leases_;
+  std::unordered_map<Reader, std::weak_ptr<net::Connection>> connections_;
+  std::vector<std::int64_t> free_words_;
+  std::int64_t words_used_ = 0;
+  std::uint64_t last_generation_ = 0;
+  std::uint64_t revoked_ = 0;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,282 @@
+#include "engine/volume/publisher.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/random.hpp"
+#include "engine/catalog/pulls.hpp"
+#include "engine/records/record_keys.hpp"
+#include "engine/records/run_history.hpp"
+#include "engine/volume/membership.hpp"
+#include "gpu/streams.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+constexpr Seconds kAnnounceLimit{10};
+constexpr Seconds kLeaveLimit{2};
+
+void check_options(const std::string& name, const ShareOptions& options) {
+  names::check(name, "share name");
+  if (name.ends_with('/')) invalid("the share name '{}' cannot end in '/'", name);
+  if (options.world_size < 1 || options.world_size > kMaxWorldSize) {
+    invalid("world_size must be from 1 to {}, not {}", kMaxWorldSize, options.world_size);
+  }
+  if (options.rank < 0 || options.rank >= options.world_size) {
+    invalid("rank must be from 0 to {}, not {}", options.world_size - 1, options.rank);
+  }
+}
+
+void check_full_keys(const std::string& name, const std::vector<Part>& parts) {
+  for (const Part& part : parts) names::check(name + '/' + part.key, "key with its share's name");
+}
+
+/// Training does not wait for a registry that is away. The directory makes up for it later.
+template <class Step>
+void try_announcing(const std::string& name, std::string_view what, const Step& step) {
+  try {
+    step();
+  } catch (const Error& error) {
+    if (!registry::is_outage(error)) throw;
+    log(LogLevel::Warning,
+        fmt::format("{} of '{}' is not announced yet: {}", what, name, error.what()));
+  }
+}
+
+}  // namespace
+
+Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::vector<Part> parts,
+                     PartsProvider provider, ShareOptions options)
+    : volume_(std::move(volume)),
+      name_(std::move(name)),
+      provider_(std::move(provider)),
+      options_(std::move(options)),
+      patience_(checked_duration(options_.patience, "patience")) {
+  const Call call(volume_->gate, kDefaultTimeout);
+  check_options(name_, options_);
+  rebind(parts, call.deadline());
+  tracked_ = binding_->track(parts);
+  if (!provider_) parts_ = std::move(parts);
+  state_ = join_run(*volume_, name_, options_, incumbents_, call.deadline());
+  volume_->leases->open_member(state_.id);
+}
+
+Publisher::~Publisher() {
+  close();
+}
+
+Seconds Publisher::longest_call() const {
+  return options_.patience + kDefaultTimeout;
+}
+
+record::MemberT Publisher::state() const {
+  const std::lock_guard lock(mutex_);
+  return state_;
+}
+
+void Publisher::refuse_replaced() const {
+  invalid(
+      "cannot publish '{}': another run has taken the name over, so no worker reads this one; "
+      "share it again to take it back",
+      name_);
+}
+
+void Publisher::check_version(std::uint64_t version) const {
+  const std::lock_guard lock(mutex_);
+  if (replaced_) refuse_replaced();
+  if (state_.since != 0 && version <= state_.latest) {
+    invalid("cannot publish version {} of '{}': versions must rise, and the last was {}", version,
+            name_, state_.latest);
+  }
+}
+
+std::optional<std::uint64_t> Publisher::version() const {
+  const record::MemberT now = state();
+  if (now.offered.empty()) return {};
+  return now.offered.back();
+}
+
+bool Publisher::serves(std::span<const std::span<const std::byte>> memory) const {
+  std::unique_lock lock(mutex_);
+  const auto binding = served_.lock();
+  lock.unlock();
+  return binding && binding->overlaps(memory);
+}
+
+void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
+  Buffer& filled = buffers_.at(buffer);
+  filled.version = version;
+  filled.publication = random_id();
+  std::unique_lock lock(mutex_);
+  state_.since = first_announced_.revision;
+  state_.latest = version;
+  state_.offered.push_back(version);
+  served_ = binding_;
+  lock.unlock();
+  volume_->leases->offer(filled.publication, {state_.id, version, binding_->manifest().id, buffer},
+                         binding_, filled.guard);
+}
+
+void Publisher::withdraw(Buffer& buffer) {
+  if (!buffer.version) return;
+  volume_->leases->withdraw({&buffer.publication, 1}, {patience_, false, buffer.released.hold()});
+  const std::lock_guard lock(mutex_);
+  std::erase(state_.offered, *buffer.version);
+  buffer.version.reset();
+}
+
+void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
+  std::optional<Timing> timing;
+  if (buffer.version) timing.emplace(volume_->reader_wait);
+  withdraw(buffer);
+  buffer.released.wait(deadline, "waiting for readers");
+  const std::lock_guard lock(mutex_);
+  served_.reset();
+}
+
+void Publisher::retract() {
+  const Call call(volume_->gate, gate_, longest_call());
+  if (options_.copy) return;
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  // The registry is not told: a reader that comes now is given a reservation.
+  vacate(buffers_[0], call.deadline());
+}
+
+bool Publisher::restore(const CudaStreams& streams) {
+  const Call call(volume_->gate, gate_, longest_call());
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const Buffer& buffer = buffers_[0];
+  if (version()) return true;
+  if (options_.copy || !buffer.guard || binding_->is_stale()) return false;
+  gpu::await_streams(binding_->gpus(), streams, call.deadline());
+  if (!buffer.guard->is_provably_unchanged()) return false;
+  // The registry still lists this version.
+  offer(0, state().latest);
+  return true;
+}
+
+void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline) {
+  check_full_keys(name_, parts);
+  auto binding = std::make_shared<Binding>(volume_->endpoint, parts, options_);
+  for (Buffer& buffer : buffers_) {
+    // Readers of a snapshot keep its memory, and the new binding has its own.
+    if (!options_.copy) vacate(buffer, deadline);
+    withdraw(buffer);
+    buffer = {};
+  }
+  binding_ = std::move(binding);
+}
+
+void Publisher::announce_manifest(const Deadline& deadline) {
+  const Manifest& manifest = binding_->manifest();
+  if (announced_manifest_ == manifest.id) return;
+  const record::MemberT now = state();
+  const std::string key = names::manifest(name_, now.run, now.id);
+  registry::Transaction transaction{.writes = {{key, encode(manifest)}}};
+  if (first_announced_.revision == 0) {
+    first_announced_ = volume_->directory->transact(std::move(transaction), deadline);
+  } else {
+    announcer_.send(std::move(transaction));
+  }
+  announced_manifest_ = manifest.id;
+}
+
+void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
+  const Call call(volume_->gate, gate_, longest_call());
+  const Turnstile::Turn turn(turnstile_, call.deadline());
+  check_version(version);
+  const bool first = state().since == 0;
+  if (first) incumbents_.check_name(state(), call.deadline());
+
+  const bool asks =
+      provider_ && (!options_.parts_changed || parts_.empty() || options_.parts_changed());
+  if (asks) parts_.clear();
+  std::vector<Part> provided = asks ? provider_() : std::vector<Part>{};
+  call.deadline().check("waiting for the parts");
+  const std::vector<Part>& parts = asks ? provided : parts_;
+  if (binding_->is_stale() || (asks && !binding_->serves(parts))) rebind(parts, call.deadline());
+  if (asks) tracked_ = binding_->track(parts);
+  announce_manifest(call.deadline());
+
+  const std::uint32_t index = options_.copy && buffers_[1].version < buffers_[0].version ? 1 : 0;
+  Buffer& buffer = buffers_.at(index);
+  vacate(buffer, call.deadline());
+  buffer.guard.reset();
+  gpu::await_streams(binding_->gpus(), streams, call.deadline());
+  binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
+  auto seals = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), index,
+                                       *volume_->endpoint.transports());
+  if (options_.digest) seals->seal_all();
+  buffer.guard = binding_->guard(
+      index, std::move(seals), tracked_,
+      make_error(
+          ErrorCode::VerifyFailed,
+          "after rank {} had published it as version {}; change weights only within update() "
+          "or after retract(), or share them with copy=True",
+          options_.rank, version),
+      WriteGuard::Scope::Contents);
+  buffer.guard->record();
+  if (asks && options_.parts_changed) {
+    // So that the caller can still free them, as offloading does.
+    binding_->disown_copied(provided);
+    parts_ = std::move(provided);
+  }
+  offer(index, version);
+  announce_state(first, call.deadline().within(kAnnounceLimit));
+}
+
+void Publisher::announce_state(bool first, const Deadline& deadline) {
+  const record::MemberT now = state();
+  registry::Transaction transaction{.writes = {state_record(name_, now)},
+                                    .reads = {{names::completed(name_), false}}};
+  try_announcing(name_, fmt::format("version {}", now.latest), [&] {
+    const auto result = first ? volume_->directory->transact(std::move(transaction), deadline)
+                              : announcer_.send(std::move(transaction));
+    if (result && !result->ranges.empty()) note_succession(*result);
+    if (run_recorded_ || !result || !announcer_.is_up_to_date()) return;
+    run_recorded_ = record_completion(*volume_->directory, name_, now, deadline);
+  });
+}
+
+void Publisher::note_succession(const registry::Result& result) {
+  const std::lock_guard lock(mutex_);
+  replaced_ = is_superseded(completed_in(result.ranges.front()), state_);
+  if (replaced_) refuse_replaced();
+}
+
+void Publisher::wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version,
+                            Seconds timeout) {
+  const Call call(volume_->gate, gate_, timeout);
+  const record::MemberT now = state();
+  if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
+  await_pulls(*volume_->directory, name_, now.run, first_announced_, readers,
+              version.value_or(now.latest), call.deadline());
+}
+
+void Publisher::close() {
+  gate_.close([this] { release(); });
+}
+
+void Publisher::release() {
+  const record::MemberT now = state();
+  for (Buffer& buffer : buffers_) withdraw(buffer);
+  volume_->leases->close_member(now.id);
+  try {
+    leave_run(*volume_->directory, name_, now, Deadline(kLeaveLimit));
+  } catch (const Error& error) {
+    log(LogLevel::Debug, error.what());
+  }
+  if (!options_.copy) {
+    // The caller may free its memory next, so not even an interrupt ends this wait.
+    const InterruptScope uninterruptible([] { return false; });
+    buffers_[0].released.wait(Deadline(Seconds::max()), "waiting for readers");
+  }
+  buffers_ = {};
+  binding_.reset();
+  tracked_.reset();
+  parts_.clear();
+  options_.parts_changed = nullptr;
+  provider_ = nullptr;
+}
+
+}  // namespace shardwire::engine

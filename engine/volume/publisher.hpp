@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "core/concurrency/release_signal.hpp"
+#include "engine/catalog/announcer.hpp"
+#include "engine/memory/binding.hpp"
+#include "engine/records_generated.h"
+#include "engine/volume/name_conflicts.hpp"
+#include "engine/volume/volume_core.hpp"
+
+namespace shardwire::engine {
+
+/// The state behind a Share.
+class Publisher : Immovable {
+ public:
+  /// With a `provider`, `parts` is what it returned first.
+  Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::vector<Part> parts,
+            PartsProvider provider, ShareOptions options);
+  ~Publisher();
+
+  [[nodiscard]] VolumeCore& volume() const { return *volume_; }
+  void publish(std::uint64_t version, const CudaStreams& streams);
+  void retract();
+  bool restore(const CudaStreams& streams);
+  [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
+  void check_version(std::uint64_t version) const;
+  void wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version, Seconds timeout);
+  [[nodiscard]] std::optional<std::uint64_t> version() const;
+  [[nodiscard]] Gate& gate() { return gate_; }
+  void close();
+
+ private:
+  struct Buffer {
+    std::optional<std::uint64_t> version;  ///< Set while it is on offer.
+    std::uint64_t publication = 0;
+    std::shared_ptr<WriteGuard> guard;  ///< Of the last version that it held.
+    ReleaseSignal released;
+  };
+
+  [[nodiscard]] Seconds longest_call() const;
+  [[nodiscard]] record::MemberT state() const;
+  void offer(std::uint32_t buffer, std::uint64_t version);
+  void withdraw(Buffer& buffer);
+  void vacate(Buffer& buffer, const Deadline& deadline);
+  void rebind(const std::vector<Part>& parts, const Deadline& deadline);
+
+  void release();
+  void announce_manifest(const Deadline& deadline);
+  void announce_state(bool first, const Deadline& deadline);
+  void note_succession(const registry::Result& result);
+  [[noreturn]] void refuse_replaced() const;
+
+  std::shared_ptr<VolumeCore> volume_;
+  std::string name_;
+  PartsProvider provider_;
+  ShareOptions options_;
+  Clock::duration patience_;
+  Gate gate_{"share", volume_->gate};
+
+  Turnstile turnstile_;      ///< Guards what follows, up to the mutex.
+  std::vector<Part> parts_;  ///< Kept unless a provider is asked for them each time.
+  std::shared_ptr<Binding> binding_;
+  std::shared_ptr<const TrackedParts> tracked_;
+  Incumbents incumbents_{*volume_, name_, options_};
+  Announcer announcer_{*volume_->directory};
+  std::uint64_t announced_manifest_ = 0;
+  bool run_recorded_ = false;
+  registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
+  std::array<Buffer, 2> buffers_;
+
+  mutable std::mutex mutex_;
+  record::MemberT state_;
+  std::weak_ptr<const Binding> served_;  ///< While a version is on offer.
+  bool replaced_ = false;
+};
+
+}  // namespace shardwire::engine

@@ -1,0 +1,154 @@
+// The only file that includes Asio, which is slow to compile.
+#include "net/rpc/reactor.hpp"
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/system/system_error.hpp>
+
+#include "core/concurrency/thread.hpp"
+#include "core/fail.hpp"
+#include "core/log.hpp"
+
+namespace shardwire::net {
+namespace {
+
+namespace asio = boost::asio;
+
+auto unless_aborted(std::function<void()> handler) {
+  return [handler = std::move(handler)](const boost::system::error_code& error) {
+    if (error != asio::error::operation_aborted) handler();
+  };
+}
+
+thread_local bool runs_handlers = false;
+
+/// Runs `loop` to its end, going on after a handler has thrown.
+void run_handlers(const std::function<void()>& loop) {
+  for (bool ended = false; !ended;) {
+    try {
+      loop();
+      ended = true;
+    } catch (...) {
+      log(LogLevel::Warning, fmt::format("a background task failed: {}", current_error().what()));
+    }
+  }
+}
+
+}  // namespace
+
+struct Reactor::Context {
+  asio::io_context io;
+  asio::executor_work_guard<asio::io_context::executor_type> keep_running{io.get_executor()};
+
+  /// Asio opens its descriptors for the first timer or socket, and throws an exception of its own.
+  Context() {
+    try {
+      const asio::steady_timer first{io};
+    } catch (const boost::system::system_error& error) {
+      fail_system("start an event loop", error.code().value());
+    }
+  }
+};
+
+struct Reactor::Threads {
+  std::mutex mutex;
+  std::vector<std::thread> running;
+};
+
+Reactor::Reactor(unsigned threads)
+    : thread_count_(threads),
+      context_(std::make_shared<Context>()),
+      threads_(std::make_unique<Threads>()) {
+  try {
+    while (threads_->running.size() < threads) {
+      threads_->running.push_back(start_thread("shardwire-io", [context = context_] {
+        runs_handlers = true;
+        run_handlers([&] { context->io.run(); });
+      }));
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Reactor::~Reactor() {
+  stop();
+}
+
+void Reactor::post(std::function<void()> work) {
+  asio::post(context_->io, std::move(work));
+}
+
+void Reactor::post_blocking(std::function<void()> work) {
+  // NOLINTNEXTLINE(bugprone-use-after-move): a closed pool does not take it.
+  if (!blocking_.submit(std::move(work))) post(std::move(work));
+}
+
+bool Reactor::is_this_thread() {
+  return runs_handlers;
+}
+
+void Reactor::stop() {
+  blocking_.close();
+  context_->io.stop();
+  const std::lock_guard lock(threads_->mutex);
+  if (threads_->running.empty()) return;
+  for (std::thread& thread : std::exchange(threads_->running, {})) join_or_detach(thread);
+  // Queued work may own sockets, which own the context: running it breaks that cycle.
+  context_->io.restart();
+  run_handlers([this] { context_->io.poll(); });
+  context_->io.stop();
+}
+
+struct Watch::State {
+  std::shared_ptr<Reactor::Context> context;
+  FileDescriptor socket;
+  std::mutex mutex;
+  asio::posix::stream_descriptor descriptor{context->io};
+};
+
+Watch::Watch(Reactor& reactor, FileDescriptor socket)
+    : fd_(socket.get()), state_(new State{reactor.context_, std::move(socket)}) {
+  boost::system::error_code error;
+  if (state_->descriptor.assign(fd_, error)) fail_system("watch a socket", error.value());
+}
+
+// This cancels the waits, and leaves the closing to the FileDescriptor.
+Watch::~Watch() {
+  state_->descriptor.release();
+}
+
+void Watch::when_readable(std::function<void()> handler) {
+  const std::lock_guard lock(state_->mutex);
+  state_->descriptor.async_wait(asio::posix::descriptor_base::wait_read,
+                                unless_aborted(std::move(handler)));
+}
+
+void Watch::when_writable(std::function<void()> handler) {
+  const std::lock_guard lock(state_->mutex);
+  state_->descriptor.async_wait(asio::posix::descriptor_base::wait_write,
+                                unless_aborted(std::move(handler)));
+}
+
+struct Timer::State {
+  std::shared_ptr<Reactor::Context> context;
+  asio::steady_timer timer{context->io};
+};
+
+Timer::Timer(Reactor& reactor, Clock::duration delay, std::function<void()> handler)
+    : state_(new State{reactor.context_}) {
+  state_->timer.expires_after(delay);
+  state_->timer.async_wait(unless_aborted(std::move(handler)));
+}
+
+Timer::~Timer() = default;
+
+}  // namespace shardwire::net

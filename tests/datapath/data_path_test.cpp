@@ -1,0 +1,215 @@
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <future>
+#include <random>
+
+#include "core/concurrency/mailbox.hpp"
+#include "core/random.hpp"
+#include "datapath/transfer/transfer.hpp"
+#include "net/rpc/message.hpp"
+#include "shardwire/slice.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/peer_process.hpp"
+
+namespace {
+
+std::atomic<std::size_t>& longest_process_read() {
+  static std::atomic<std::size_t> bytes = SIZE_MAX;
+  return bytes;
+}
+
+}  // namespace
+
+// Stands in for the C library's, to make the short counts that the kernel gives only at 2 GiB.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+ssize_t process_vm_readv(pid_t pid, const iovec* local, unsigned long local_count,
+                         const iovec* remote, unsigned long remote_count,
+                         unsigned long flags) noexcept {
+  std::vector<iovec> clipped(local, local + local_count);
+  std::size_t room = longest_process_read();
+  for (iovec& piece : clipped) room -= piece.iov_len = std::min(piece.iov_len, room);
+  return ::syscall(SYS_process_vm_readv, pid, clipped.data(), local_count, remote, remote_count,
+                   flags);
+}
+
+namespace shardwire::datapath {
+namespace {
+
+using test::fails_with;
+
+class Endpoints : public ::testing::Test {
+ public:
+  static constexpr std::int64_t kSize = 100'000;
+
+  void SetUp() override {
+    owner.listen({"127.0.0.1"});
+    fill_random(source);
+  }
+
+  static std::shared_ptr<Region> register_bytes(Endpoint& endpoint, Bytes& bytes, Access access) {
+    return endpoint.register_memory(reinterpret_cast<std::byte*>(bytes.data()), kSize, access);
+  }
+
+  void read(const StridedCopy& copy, RegionId from) {
+    Batch batch(reader, owner.address(), {{from, destination, copy}}, Method::Direct);
+    transfer(reader, std::array{&batch}, deadline);
+  }
+
+  Bytes source = Bytes(kSize);
+  Bytes target = Bytes(kSize);
+  Endpoint owner{{.transports = {"local", "tcp"}, .token = "secret"}};
+  Endpoint reader{{.transports = {"local"}, .token = "secret"}};
+  std::shared_ptr<Region> published = register_bytes(owner, source, Access::Published);
+  std::shared_ptr<Region> destination = register_bytes(reader, target, Access::Destination);
+  Deadline deadline{Seconds(60)};
+};
+
+TEST_F(Endpoints, ARequestOutsideARegionIsRefusedAndTheOwnerKeepsServing) {
+  const auto peer = reader.peer(owner.address());
+  const auto request = [&](wire::Verb verb, RegionId region, const Shape& numbers) {
+    return [=, this] {
+      peer->call(verb, net::encode(wire::CopyListT{.regions = {region}, .numbers = numbers}),
+                 deadline);
+    };
+  };
+  for (const wire::Verb verb : {wire::Verb::ReadCopies, wire::Verb::Pack}) {
+    for (const Shape& numbers : std::vector<Shape>{{kSize, 1, 0},
+                                                   {kSize - 1, 2, 0},
+                                                   {-1, 1, 0},
+                                                   {0, -1, 0},
+                                                   {INT64_MAX, 2, 0},
+                                                   {2, INT64_MAX, 0},
+                                                   {0, 1, 1, 2, kSize},
+                                                   {0, 1, 1, 2, -1},
+                                                   {0, 1, 1, -2, 1},
+                                                   {0, 1, 1, 3, INT64_MAX},
+                                                   {0, 4, 1, INT64_MAX, 0},
+                                                   {0, 1, INT64_MAX}}) {
+      EXPECT_TRUE(
+          fails_with(ErrorCode::InvalidArgument, {}, request(verb, published->id(), numbers)))
+          << ::testing::PrintToString(numbers);
+    }
+    EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {},
+                           request(verb, published->id(), {0, 1, 1, 1L << 40, 0})));
+    EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {}, request(verb, 2, {0, 1, 0})));
+  }
+  read({.run_length = kSize}, published->id());
+  EXPECT_TRUE(target == source);
+}
+
+TEST_F(Endpoints, AReadOutlivesAConnectionThatDiedUnnoticed) {
+  Mailbox<std::weak_ptr<net::Connection>> accepted;
+  Endpoint server{{.transports = {"tcp"}, .token = "secret"}};
+  server.listen({"127.0.0.1"}, [&](const auto& connection) {
+    accepted.push(connection);
+    return std::shared_ptr<net::Session>();
+  });
+  Endpoint client{{.transports = {"tcp"}, .token = "secret"}};
+  const auto from = register_bytes(server, source, Access::Published);
+  const auto into = register_bytes(client, target, Access::Destination);
+  const auto peer = client.peer(server.address());
+  peer->call(wire::Verb::Describe, net::encode(wire::RegionListT{.transport = "tcp"}), deadline);
+
+  // With all its threads held, the client cannot notice that the connection has ended.
+  std::promise<void> resume;
+  const auto resumed = resume.get_future().share();
+  const auto held = std::make_shared<std::atomic<unsigned>>(0);
+  net::Reactor& reactor = *client.network().reactor;
+  const unsigned threads = reactor.threads();
+  for (unsigned i = 0; i < threads; ++i) {
+    reactor.post([held, resumed] {
+      ++*held;
+      resumed.wait();
+    });
+  }
+  EXPECT_TRUE(test::eventually([&] { return *held == threads; }));
+  accepted.pop(deadline, "waiting for the connection").lock()->close();
+
+  Batch batch(client, server.address(), {{from->id(), into, {.run_length = kSize}}},
+              Method::Direct);
+  auto reading =
+      std::async(std::launch::async, [&] { transfer(client, std::array{&batch}, deadline); });
+  EXPECT_TRUE(test::eventually([&] { return client.transports()->control_messages > 1; }));
+  resume.set_value();
+  reading.get();
+  EXPECT_TRUE(peer->lost());
+  EXPECT_TRUE(target == source);
+}
+
+TEST_F(Endpoints, AReaderChecksBothEndsBeforeItReads) {
+  for (const StridedCopy& copy :
+       {StridedCopy{1, 0, kSize}, StridedCopy{0, 1, kSize}, StridedCopy{INT64_MAX, 0, 2}}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {}, [&] { read(copy, published->id()); }));
+  }
+  const auto unpublished = register_bytes(owner, source, Access::Destination);
+  EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {"no longer published"},
+                         [&] { read({.run_length = 1}, unpublished->id()); }));
+  EXPECT_TRUE(target == Bytes(kSize));
+}
+
+TEST_F(Endpoints, AnotherHostsLoopbackAddressIsNamedAsTheCause) {
+  const PeerAddress remote{.id = 7, .address = owner.address().address, .host = 7};
+  owner.close();
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"another host's loopback"},
+                         [&] { reader.peer(remote)->call(wire::Verb::Describe, {}, deadline); }));
+}
+
+TEST_F(Endpoints, ShortProcessReadsAreResumed) {
+  longest_process_read() = 37;
+  read({3, 5, 50, {{100, 900, 70}}}, published->id());
+  longest_process_read() = SIZE_MAX;
+  Bytes expected(kSize);
+  for (std::size_t row = 0; row < 100; ++row) {
+    std::memcpy(&expected[5 + (row * 70)], &source[3 + (row * 900)], 50);
+  }
+  EXPECT_TRUE(target == expected);
+}
+
+TEST_F(Endpoints, TheArenaNeverHandsOutAByteTwiceAndTakesAllBack) {
+  std::mt19937 random(1);
+  std::map<std::byte*, std::pair<std::int64_t, Block>> live;
+  for (int round = 0; round < 3000; ++round) {
+    const std::int64_t size = 1 + (random() % (round % 50 == 0 ? 3 * kMiB : 5000));
+    Block block = owner.volume_memory().allocate(size);
+    ASSERT_LE(block.offset + size, block.region->size());
+    const auto after = live.lower_bound(block.data());
+    ASSERT_TRUE(after == live.end() || block.data() + size <= after->first);
+    ASSERT_TRUE(after == live.begin() ||
+                std::prev(after)->first + std::prev(after)->second.first <= block.data());
+    ASSERT_EQ(owner.volume_memory().find(block.data(), size)->id(), block.region->id());
+    live[block.data()] = {size, block};
+    if (live.size() > 200) live.erase(std::next(live.begin(), random() % 200));
+  }
+  live.clear();
+  EXPECT_LE(owner.volume_memory().reserved_bytes(), kMiB);
+}
+
+TEST(CostModel, LongRunsGoDirectAndShortOnesDoNot) {
+  const auto method = [](const StridedCopy& copy, const transport::LinkModel& link) {
+    return choose_route(copy, link, Method::Auto).method;
+  };
+  const StridedCopy long_runs{0, 0, 64 * kKiB, {{512, 256 * kKiB, 64 * kKiB}}};
+  const StridedCopy short_runs{0, 0, 384, {{1024, 1536, 384}}};
+  const StridedCopy small_gaps{0, 0, 1500, {{1024, 1536, 1500}}};
+  const StridedCopy transposed{0, 0, 2, {{1024, 2048, 2}, {1024, 2, 2048}}};
+  for (const auto& link : {transport::kVerbsLink, transport::kProcessLink, transport::kTcpLink}) {
+    EXPECT_EQ(method(long_runs, link), Method::Direct);
+    EXPECT_EQ(method(short_runs, link), Method::Pack);
+  }
+  EXPECT_EQ(method(short_runs, transport::kMappedLink), Method::Direct);
+  EXPECT_EQ(method(small_gaps, transport::kVerbsLink), Method::Span);
+  EXPECT_EQ(method(transposed, transport::kVerbsLink), Method::Span);
+
+  const Traffic direct = estimate_traffic({&short_runs, 1}, transport::kVerbsLink, Method::Direct);
+  const Traffic span = estimate_traffic({&short_runs, 1}, transport::kVerbsLink, Method::Span);
+  EXPECT_EQ(direct.operations, 1024);
+  EXPECT_EQ(direct.wire_bytes, 1024 * 384);
+  EXPECT_EQ(span.wire_bytes, (1023 * 1536) + 384);
+}
+
+}  // namespace
+}  // namespace shardwire::datapath

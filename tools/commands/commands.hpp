@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layout/mesh.hpp"
+#include "shardwire/options.hpp"
+#include "shardwire/registry.hpp"
+#include "tools/cli/metrics_file.hpp"
+#include "tools/cli/slice_expression.hpp"
+#include "tools/commands/survey_output.hpp"
+#include "tools/synthetic/reshard.hpp"
+#include "tools/synthetic/volume.hpp"
+
+// One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
+namespace shardwire::tools {
+
+struct DemoCommand {
+  TransportOptions transport;
+  bool json = false;
+};
+
+struct RegistryCommand {
+  RegistryOptions options;
+  MetricsFileOptions metrics;
+  bool json = false;
+};
+
+struct ServeCommand {
+  std::filesystem::path checkpoint;
+  std::string name;
+  std::string registry;
+  layout::MeshLayout layout{.mesh = {1}, .placements = {Placement{}}};
+  std::int64_t rank = 0;
+  TransportOptions transport;
+  std::string listen;
+  std::string run;
+  bool replace = false;
+  std::uint64_t version = 1;
+  MetricsFileOptions metrics;
+  std::optional<Seconds> timeout;
+  bool json = false;
+};
+
+struct GetCommand {
+  std::string name;
+  std::string registry;
+  std::optional<SliceExpression> slice;
+  std::optional<layout::MeshLayout> layout;
+  std::int64_t rank = 0;
+  TransportOptions transport;
+  Method method = Method::Auto;
+  std::optional<Seconds> timeout;
+  std::filesystem::path output;
+  bool verify = false;
+  bool json = false;
+};
+
+struct ListCommand {
+  std::string registry;
+  std::string prefix;
+  Sections sections;  ///< Empty unless they were chosen.
+  bool json = false;
+};
+
+struct PlanCommand {
+  Reshard reshard;
+  std::string transport = "local";
+  bool json = false;
+};
+
+struct BenchCommand {
+  Reshard reshard;  ///< A case of its own if it has a shape. Its rank and method apply to all.
+  std::optional<std::int64_t> tensors;
+  std::vector<std::string> cases;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> runs;
+  TransportOptions transport;
+  std::vector<std::string> volume_devices;  ///< Empty means the reader's, or the listener's.
+  SourceMemory memory = SourceMemory::Volume;
+  std::int64_t gpu = 0;
+  std::optional<std::int64_t> volume_gpu;
+  std::int64_t readers = 1;
+  std::optional<std::int64_t> iterations;
+  bool ceilings = true;
+  std::string listen;
+  std::string connect;
+  std::optional<Seconds> timeout;
+  bool csv = false;
+  bool json = false;
+};
+
+struct DoctorCommand {
+  TransportOptions transport;
+  bool self_test = false;
+  bool json = false;
+};
+
+void execute(const DemoCommand& command);
+void execute(const RegistryCommand& command);
+void execute(const ServeCommand& command);
+void execute(const GetCommand& command);
+void execute(const ListCommand& command);
+void execute(const PlanCommand& command);
+void execute(const BenchCommand& command);
+void execute(const DoctorCommand& command);
+
+}  // namespace shardwire::tools

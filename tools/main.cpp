@@ -1,5 +1,0 @@
-#include "tools/run.hpp"
-
-int main(int argc, char** argv) {
-  return shardwire::tools::run(argc, argv);
-}

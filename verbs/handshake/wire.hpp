@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/bytes.hpp"
+#include "verbs/devices/address.hpp"
+#include "verbs/devices/topology.hpp"
+#include "verbs/handshake/chunks.hpp"
+
+// The messages of wire.fbs, which explains their fields.
+namespace shardwire::verbs {
+
+struct QueueEnd {
+  std::uint32_t number = 0;
+  std::uint32_t first_packet = 0;
+  std::uint8_t reads_in_flight = 0;
+};
+
+struct QueueRequest {
+  PortAddress reader_port;
+  std::uint32_t owner_port = 0;
+  QueueEnd reader;
+};
+
+struct Offer {
+  std::vector<QueueRequest> queues;
+};
+
+struct QueueReply {
+  std::optional<QueueEnd> owner;
+  std::string refusal;
+};
+
+struct RegionKeys {
+  std::uint64_t owner = 0;
+  std::vector<Chunks> devices;
+  bool writable = false;
+  bool on_gpu = false;
+  std::vector<Distance> distances;
+
+  [[nodiscard]] Distance distance(std::uint32_t device) const {
+    return device < distances.size() ? std::min(distances[device], Distance::Far) : Distance::Far;
+  }
+};
+
+struct Answer {
+  std::uint64_t owner = 0;
+  std::vector<PortAddress> ports;
+  std::vector<QueueReply> queues;
+  RegionKeys probe;
+};
+
+Bytes encode(const Offer& offer);
+Bytes encode(const Answer& answer);
+Bytes encode(const RegionKeys& region);
+
+// These throw InvalidArgument for anything malformed.
+Offer decode_offer(ByteSpan bytes);
+Answer decode_answer(ByteSpan bytes);
+RegionKeys decode_region(ByteSpan bytes);
+
+}  // namespace shardwire::verbs

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/transport.hpp"
+#include "verbs/queues/poller.hpp"
+#include "verbs/queues/queue_pair.hpp"
+#include "verbs/queues/send_queue.hpp"
+#include "verbs/queues/unroller.hpp"
+
+namespace shardwire::verbs {
+
+/// Runs jobs, in order, on one queue pair. Any thread may call it. After a failure it stays broken.
+class Lane final : public Poller::Watcher {
+ public:
+  static std::shared_ptr<Lane> create(Poller& poller, const Port& port, std::string peer);
+  Lane(Poller& poller, const Port& port, std::string peer);
+  ~Lane() override;
+
+  [[nodiscard]] const QueueEnd& end() const { return queue_.pair().end(); }
+  [[nodiscard]] std::uint32_t scatter_entries() const { return queue_.scatter_entries(); }
+  /// Fixed once it is connected.
+  [[nodiscard]] const RequestRules& rules() const { return rules_; }
+  [[nodiscard]] bool healthy() const { return healthy_; }
+  /// The jobs that have not ended.
+  [[nodiscard]] std::size_t backlog() const { return backlog_; }
+
+  void connect(const Path& path, const QueueEnd& peer);
+  /// Makes a failure of this lane break `lanes` too, whose jobs then end as bystanders.
+  void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
+  void read(transport::JobId id, transport::Job job);
+  void cancel(transport::JobId id);
+  /// Ends every job with PeerLost as soon as the device allows.
+  void abandon(const std::string& reason);
+
+  [[nodiscard]] const Device& device() const override { return *device_; }
+  void on_completions() override;
+  void on_alarm() override;
+  void on_fatal_event(ibv_event_type event) override;
+
+ private:
+  struct Task {
+    transport::JobId id = 0;
+    transport::Job job;
+    transport::Outcome outcome;
+    std::uint64_t last_request = 0;
+    bool fully_posted = false;
+    /// Once cancelled: when to stop waiting for its requests, and break the lane.
+    std::optional<Clock::time_point> grace_end;
+  };
+  using Tasks = std::list<Task>;
+
+  /// Makes a change under the lock, moves every job on, and then reports those that have ended.
+  template <class Change>
+  void update(Change change);
+
+  void on_sibling_failure();
+  void take_completions();
+  void post_more();
+  void retire(Tasks& ended);
+  void fail_request(const SendQueue::Failure& failure);
+  /// Stops posting and drains. `bystanders` says that the cause is not this lane's link.
+  void break_down(const std::string& reason, bool bystanders);
+  void force_drain();
+  [[nodiscard]] Error error(ErrorCode code, std::string_view reason) const;
+
+  Poller* poller_;
+  const Device* device_;
+  std::string peer_;
+  std::atomic<bool> healthy_ = true;
+  std::atomic<std::size_t> backlog_ = 0;
+
+  std::mutex mutex_;
+  SendQueue queue_;
+  RequestRules rules_;
+  std::vector<std::weak_ptr<Lane>> siblings_;
+  Tasks waiting_;
+  Tasks running_;
+  Tasks withdrawn_;
+  /// What is left to post of the last running task.
+  std::optional<Unroller> unroller_;
+  /// Once broken: how a job ends that has no error of its own.
+  std::optional<transport::Outcome> breakdown_;
+  Clock::time_point drain_end_;
+};
+
+}  // namespace shardwire::verbs
