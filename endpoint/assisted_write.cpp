@@ -13,7 +13,7 @@ namespace {
 /// How long an owner has to confirm that a cancelled delivery has stopped.
 constexpr Seconds kStopPatience{5};
 
-std::uint64_t next_delivery_number() {
+std::uint64_t next_write_number() {
   static std::atomic<std::uint64_t> last = 0;
   return ++last;
 }
@@ -23,7 +23,7 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
     const bool lost = reply.error->code() == ErrorCode::PeerLost;
     throw Error(reply.error->code(), reply.error->what(), has_data && lost);
   }
-  const auto outcome = net::decode<messages::DeliveredT>(reply.body());
+  const auto outcome = net::decode<messages::WriteResultT>(reply.body());
   if (outcome.error_code != 0) {
     const Error error =
         net::from_wire({.code = outcome.error_code, .message = outcome.error_message});
@@ -39,9 +39,9 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
 }
 
 /// Stops a delivery because of `reason`. It may turn out to have succeeded.
-Report stop_delivery(datapath::Peer& peer, std::uint64_t number, Mailbox<net::Reply>& replies,
-                     const Error& reason, bool has_data) {
-  peer.notify(wire::Verb::CancelDelivery, net::encode(messages::CancelDeliveryT{.number = number}));
+Report stop_write(datapath::Peer& peer, std::uint64_t number, Mailbox<net::Reply>& replies,
+                  const Error& reason, bool has_data) {
+  peer.notify(wire::Verb::CancelWrite, net::encode(messages::CancelWriteT{.number = number}));
   const InterruptScope uninterruptible([] { return false; });
   const auto reply = replies.try_pop(Deadline(kStopPatience));
   if (!reply && !has_data) {
@@ -66,7 +66,7 @@ Report stop_delivery(datapath::Peer& peer, std::uint64_t number, Mailbox<net::Re
 }  // namespace
 
 Bytes encode_outcome(const Report& report, const std::optional<Error>& error) {
-  messages::DeliveredT outcome;
+  messages::WriteResultT outcome;
   for (const SourceTraffic& part : report.sources) {
     outcome.traffic.push_back(std::make_unique<messages::TrafficT>(
         messages::TrafficT{.transport = part.transport,
@@ -84,37 +84,37 @@ Bytes encode_outcome(const Report& report, const std::optional<Error>& error) {
   return net::encode(outcome);
 }
 
-Report deliver(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
-               messages::DeliverT& request, const Deadline& deadline) {
+Report request_write(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                     messages::AssistedWriteT& request, const Deadline& deadline) {
   const bool has_data = !request.sources.empty();
   const std::string activity =
       (has_data ? "writing to the endpoint at " : "notifying the endpoint at ") + owner.address;
   deadline.check(activity);
-  request.number = next_delivery_number();
-  request.sender = endpoint.address().id;
-  request.sender_address = endpoint.address().address;
-  request.sender_host = endpoint.address().host;
+  request.number = next_write_number();
+  request.sender = data_path.address().id;
+  request.sender_address = data_path.address().address;
+  request.sender_host = data_path.address().host;
   request.timeout_seconds = Seconds(deadline.remaining()).count();
 
-  const auto peer = endpoint.peer(owner);
+  const auto peer = data_path.peer(owner);
   const auto replies = std::make_shared<Mailbox<net::Reply>>();
-  peer->call(wire::Verb::Deliver, net::encode(request),
+  peer->call(wire::Verb::AssistedWrite, net::encode(request),
              [replies](net::Reply reply) { replies->push(std::move(reply)); });
   net::Reply reply;
   try {
     reply = replies->pop(deadline, activity);
   } catch (const Error& reason) {
-    return stop_delivery(*peer, request.number, *replies, reason, has_data);
+    return stop_write(*peer, request.number, *replies, reason, has_data);
   }
   return decode_outcome(reply, owner.address, has_data);
 }
 
-void deliver_notification(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
-                          std::string_view message, const Deadline& deadline) {
-  messages::DeliverT request;
+void send_notification(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                       std::string_view message, const Deadline& deadline) {
+  messages::AssistedWriteT request;
   request.notifies = true;
   request.notification = message;
-  deliver(endpoint, owner, request, deadline);
+  request_write(data_path, owner, request, deadline);
 }
 
 }  // namespace shardwire::endpoint

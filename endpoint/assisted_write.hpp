@@ -14,13 +14,13 @@ namespace shardwire::endpoint {
 /// The reply for a delivery that ended with `report`, or with `error`.
 Bytes encode_outcome(const Report& report, const std::optional<Error>& error = {});
 
-/// Has `owner` fetch the parcels in `request`. Unless it throws PeerLost, nothing lands afterwards.
-Report deliver(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
-               messages::DeliverT& request, const Deadline& deadline);
+/// Has `owner` fetch the items in `request`. Unless it throws PeerLost, nothing lands afterwards.
+Report request_write(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                     messages::AssistedWriteT& request, const Deadline& deadline);
 
 /// A delivery of its own: sent with data, it could follow bytes that were fetched after the writer
 /// had given up.
-void deliver_notification(datapath::Endpoint& endpoint, const datapath::PeerAddress& owner,
-                          std::string_view message, const Deadline& deadline);
+void send_notification(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                       std::string_view message, const Deadline& deadline);
 
 }  // namespace shardwire::endpoint

@@ -90,7 +90,7 @@ class QueuedPost {
   QueuedPost(std::shared_ptr<BatchCore> batch, EndpointCore& core,
              const std::shared_ptr<Task>& task, const Deadline& deadline)
       : batch_(std::move(batch)),
-        timer_(*core.endpoint.network().reactor, deadline.remaining(),
+        timer_(*core.data_path.network().reactor, deadline.remaining(),
                [threads = core.overdue_posts, task] { threads->submit([task] { task->run(); }); }) {
   }
 
@@ -105,16 +105,16 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
                      bool write, const PrepareOptions& options)
     : endpoint_(std::move(endpoint)), meter_(write ? endpoint_->writes : endpoint_->reads) {
   const auto start = Clock::now();
-  const Inside inside(gate_);
-  const Call call(endpoint_->gate, options.timeout);
-  const datapath::PeerAddress& peer = only_peer(entries, endpoint_->endpoint.address());
+  const Inside inside(calls_);
+  const Call call(endpoint_->calls, options.timeout);
+  const datapath::PeerAddress& peer = only_peer(entries, endpoint_->data_path.address());
   const std::vector<Pairing> pairings = pair_up(entries, write);
   refuse_overlap(pairings, write);
   {
     // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
-    const Gate::Pass until_a_region_closes(gate_, call.stop_source());
+    const CallTracker::Ticket until_a_region_closes(calls_, call.stop_source());
     in_own_words([&] {
-      plan_ = (write ? plan_write : plan_read)(endpoint_->endpoint, peer, pairings, options.method,
+      plan_ = (write ? plan_write : plan_read)(endpoint_->data_path, peer, pairings, options.method,
                                                call.deadline());
     });
   }
@@ -137,7 +137,7 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
     if (!write && local->constant()) invalid("cannot read into memory that is read-only");
     const Window window = local->window();
     const bool added = regions_.insert(local).second;
-    if (added) gate_.follow(local->gate());
+    if (added) calls_.follow(local->calls());
     if (added && window.memory) {
       if (const Device user = gpu::user_of(window.memory->data()); user.is_gpu())
         gpus_.insert(user);
@@ -154,17 +154,17 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
   const std::stop_source stop;
   const Deadline deadline(options.timeout, stop.get_token());
   {
-    const Gate::Pass still_open(self->gate_, stop);
+    const CallTracker::Ticket still_open(self->calls_, stop);
   }
   const bool instant = self->instant_ && self->running_ == 0 && !options.notify;
   auto report = std::make_shared<Report>();
   // The pass is taken only when the task begins, so that closing never waits for a free thread.
   auto task = make_process_bound<Task>(
       [batch = self, options = std::move(options), stop, deadline, report] {
-        const Inside inside(batch->gate_);
-        std::optional<Gate::Pass> pass;
+        const Inside inside(batch->calls_);
+        std::optional<CallTracker::Ticket> ticket;
         try {
-          pass.emplace(batch->gate_, stop);
+          ticket.emplace(batch->calls_, stop);
         } catch (const Error& error) {
           throw Error(ErrorCode::Cancelled, error.what());
         }
@@ -182,21 +182,21 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
 }
 
 Report BatchCore::run(const PostOptions& options) {
-  const Call call(gate_, options.timeout);
+  const Call call(calls_, options.timeout);
   return carry_out(options, call.deadline());
 }
 
 Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline) {
-  Report report = meter_.calls.measure([&] { return take_turn(options, deadline); });
+  Report report = meter_.calls.measure([&] { return run_alone(options, deadline); });
   meter_.add(report);
   return report;
 }
 
-Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline) {
+Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline) {
   ++running_;
   const std::unique_ptr<BatchCore, void (*)(BatchCore*)> counted(
       this, [](BatchCore* batch) { --batch->running_; });
-  const Turnstile::Turn turn(turnstile_, deadline);
+  const TimedMutex::Lock alone(call_mutex_, deadline);
   instant_ = false;
   if (std::ranges::any_of(memories_, &datapath::Region::is_stale)) {
     invalid(
@@ -214,7 +214,7 @@ Report BatchCore::take_turn(const PostOptions& options, const Deadline& deadline
 }
 
 void BatchCore::close() {
-  gate_.close([this] {
+  calls_.close([this] {
     plan_.reset();
     memories_.clear();
   });

@@ -26,19 +26,19 @@ class BatchCore : Immovable {
 
   static Handle<Report> post(std::shared_ptr<BatchCore> self, PostOptions options);
   Report run(const PostOptions& options);
-  [[nodiscard]] Gate& gate() { return gate_; }
+  [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
  private:
   std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
   Report carry_out(const PostOptions& options, const Deadline& deadline);
-  Report take_turn(const PostOptions& options, const Deadline& deadline);
+  Report run_alone(const PostOptions& options, const Deadline& deadline);
 
   std::shared_ptr<EndpointCore> endpoint_;
   datapath::TrafficMeter& meter_;
   std::set<std::shared_ptr<RegionCore>> regions_;
-  Gate gate_{"batch"};
-  Turnstile turnstile_;
+  CallTracker calls_{"batch"};
+  TimedMutex call_mutex_;
   std::atomic<int> running_ = 0;
   std::atomic<bool> instant_ = false;
   Seconds plan_time_{};

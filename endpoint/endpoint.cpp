@@ -10,7 +10,7 @@ namespace {
 
 MetricList read_out_endpoint(const endpoint::EndpointCore& core) {
   MetricList list;
-  core.endpoint.read_out(list);
+  core.data_path.read_out(list);
   list.calls("prepare", core.prepares);
   list.calls("notify", core.notifies);
   core.reads.read_out("read", list);
@@ -53,7 +53,7 @@ Device Region::device() const {
 }
 
 void Region::close() {
-  close_for_user(core_, core_->gate());
+  close_for_user(core_, core_->calls());
 }
 
 RemoteRegion::RemoteRegion(std::shared_ptr<const endpoint::Descriptor> descriptor)
@@ -83,7 +83,7 @@ Report Batch::run(const PostOptions& options) {
 }
 
 void Batch::close() {
-  close_for_user(core_, core_->gate());
+  close_for_user(core_, core_->calls());
 }
 
 Endpoint::Endpoint(const EndpointOptions& options)
@@ -101,7 +101,7 @@ Region Endpoint::register_memory(const void* data, std::int64_t size,
 }
 
 RemoteRegion Endpoint::import_region(std::string_view descriptor) const {
-  const Call call(core_->gate, kDefaultTimeout);
+  const Call call(core_->calls, kDefaultTimeout);
   return RemoteRegion(
       std::make_shared<endpoint::Descriptor>(endpoint::parse_descriptor(descriptor)));
 }
@@ -139,27 +139,27 @@ Batch Endpoint::prepare_write(const Region& local, const RemoteRegion& remote,
 }
 
 void Endpoint::notify(const std::string& address, std::string_view message, Seconds timeout) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   // Connections are kept by id, and an address is all that is known of this peer.
   const datapath::PeerAddress peer{std::hash<std::string>()(address), address,
-                                   core_->endpoint.address().host};
+                                   core_->data_path.address().host};
   endpoint::in_own_words([&] {
     core_->notifies.measure(
-        [&] { endpoint::deliver_notification(core_->endpoint, peer, message, call.deadline()); });
+        [&] { endpoint::send_notification(core_->data_path, peer, message, call.deadline()); });
   });
 }
 
 std::vector<Notification> Endpoint::notifications(Seconds timeout, std::size_t most) {
-  const Call call(core_->gate, timeout);
-  return core_->inbox.notifications().take(most, call.deadline());
+  const Call call(core_->calls, timeout);
+  return core_->write_server.notifications().take(most, call.deadline());
 }
 
 int Endpoint::notification_fd() const {
-  return core_->inbox.notifications().fd();
+  return core_->write_server.notifications().fd();
 }
 
 std::string Endpoint::address() const {
-  return core_->endpoint.address().address;
+  return core_->data_path.address().address;
 }
 
 Counters Endpoint::counters() const {
@@ -167,11 +167,11 @@ Counters Endpoint::counters() const {
 }
 
 Metrics Endpoint::metrics(const Labels& labels) const {
-  return read_out_endpoint(*core_).labelled("endpoint", core_->endpoint.address().id, labels);
+  return read_out_endpoint(*core_).labelled("endpoint", core_->data_path.address().id, labels);
 }
 
 void Endpoint::close() {
-  close_for_user(core_, core_->gate);
+  close_for_user(core_, core_->calls);
 }
 
 }  // namespace shardwire

@@ -17,27 +17,27 @@ void in_own_words(const std::function<void()>& call);
 class EndpointCore : Immovable {
  public:
   explicit EndpointCore(const EndpointOptions& options)
-      : endpoint(options.transport), inbox(endpoint, options.notification_bytes) {
-    endpoint.listen(net::HostPort::parse(options.listen),
-                    [this](const auto&) { return inbox.session(); });
+      : data_path(options.transport), write_server(data_path, options.notification_bytes) {
+    data_path.listen(net::HostPort::parse(options.listen),
+                     [this](const auto&) { return write_server.session(); });
   }
   ~EndpointCore() { close(); }
 
   void close() {
-    if (gate.in_forked_child()) return;
-    gate.close([this] {
+    if (calls.in_forked_child()) return;
+    calls.close([this] {
       closing.request_stop();
-      inbox.close();
-      endpoint.close();
+      write_server.close();
+      data_path.close();
     });
     close_task_pool(posts);
     close_task_pool(*overdue_posts);
   }
 
-  Gate gate{"endpoint"};
+  CallTracker calls{"endpoint"};
   std::stop_source closing;  ///< Regions and batches follow it.
-  datapath::Endpoint endpoint;
-  Inbox inbox;
+  datapath::DataPath data_path;
+  WriteServer write_server;
   CallMeter prepares;
   CallMeter notifies;
   datapath::TrafficMeter reads;

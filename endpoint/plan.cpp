@@ -17,7 +17,7 @@ namespace {
 using datapath::kGenerationBytes;
 using datapath::PeerAddress;
 using datapath::ReadItem;
-using Bound = datapath::Batch::Bound;
+using Bound = datapath::PeerBatch::Bound;
 
 constexpr std::int64_t kInstantBytes = 64 * kKiB;
 constexpr std::size_t kInstantCopies = 64;
@@ -40,8 +40,8 @@ void after(const Report& report, const Step& step) {
 }
 
 /// Whether a NIC had a part in it, which goes on using the old pages of a region that was remapped.
-bool used_pinned_memory(const datapath::Endpoint& endpoint, const Report& report) {
-  return std::ranges::any_of(endpoint.transports()->preferred_first, [&](const auto& transport) {
+bool used_pinned_memory(const datapath::DataPath& data_path, const Report& report) {
+  return std::ranges::any_of(data_path.transports()->preferred_first, [&](const auto& transport) {
     return transport->pins_memory() &&
            report.transport.find(transport->name()) != std::string::npos;
   });
@@ -50,12 +50,12 @@ bool used_pinned_memory(const datapath::Endpoint& endpoint, const Report& report
 /// Finds out whether regions are still open, from their words.
 class OpenCheck {
  public:
-  OpenCheck(datapath::Endpoint& endpoint, const PeerAddress& peer,
+  OpenCheck(datapath::DataPath& data_path, const PeerAddress& peer,
             const std::vector<Pairing>& pairings)
-      : endpoint_(endpoint) {
+      : data_path_(data_path) {
     std::map<std::uint64_t, const Descriptor*> regions;
     for (const Pairing& pairing : pairings) regions[pairing.remote->id] = pairing.remote.get();
-    words_ = endpoint.scratch().allocate(std::ssize(regions) * kGenerationBytes);
+    words_ = data_path.scratch().allocate(std::ssize(regions) * kGenerationBytes);
     std::vector<ReadItem> items;
     for (const auto& [id, region] : regions) {
       const std::int64_t offset = words_.offset + (std::ssize(ids_) * kGenerationBytes);
@@ -63,11 +63,11 @@ class OpenCheck {
           {region->word_region, words_.region, {region->word_offset, offset, kGenerationBytes}});
       ids_.push_back(id);
     }
-    batch_.emplace(endpoint, peer, std::move(items), Method::Auto);
+    batch_.emplace(data_path, peer, std::move(items), Method::Auto);
   }
 
   void run(const Deadline& deadline) {
-    datapath::transfer(endpoint_, std::array{&*batch_}, deadline);
+    datapath::transfer(data_path_, std::array{&*batch_}, deadline);
     if (std::memcmp(words_.data(), ids_.data(), ids_.size() * kGenerationBytes) == 0) return;
     fail(ErrorCode::VersionRevoked,
          "the endpoint at {} has closed a region or remapped its memory, so its descriptor is "
@@ -76,19 +76,19 @@ class OpenCheck {
   }
 
  private:
-  datapath::Endpoint& endpoint_;
+  datapath::DataPath& data_path_;
   std::vector<std::uint64_t> ids_;
   datapath::Block words_;
-  std::optional<datapath::Batch> batch_;
+  std::optional<datapath::PeerBatch> batch_;
 };
 
 class ReadPlan final : public Plan {
  public:
-  ReadPlan(datapath::Endpoint& endpoint, const PeerAddress& peer,
+  ReadPlan(datapath::DataPath& data_path, const PeerAddress& peer,
            const std::vector<Pairing>& pairings, Method method, const Deadline& deadline)
-      : endpoint_(endpoint),
-        batch_(endpoint, peer, items_for(pairings), method),
-        open_(endpoint, peer, pairings),
+      : data_path_(data_path),
+        batch_(data_path, peer, items_for(pairings), method),
+        open_(data_path, peer, pairings),
         from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
     open_.run(deadline);
     batch_.bind(deadline);
@@ -98,14 +98,14 @@ class ReadPlan final : public Plan {
 
   Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
     const bool was_instant = std::exchange(instant_, false);
-    Report report = datapath::transfer(endpoint_, std::array{&batch_}, deadline);
+    Report report = datapath::transfer(data_path_, std::array{&batch_}, deadline);
     after(report, [&] {
       // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
       if (from_gpu_ || report.transport.find("local") != std::string::npos ||
-          used_pinned_memory(endpoint_, report)) {
+          used_pinned_memory(data_path_, report)) {
         open_.run(deadline);
       }
-      if (notification) deliver_notification(endpoint_, batch_.owner(), *notification, deadline);
+      if (notification) send_notification(data_path_, batch_.owner(), *notification, deadline);
     });
     instant_ = was_instant && report.transport == "local" && report.method == "direct";
     return report;
@@ -131,8 +131,8 @@ class ReadPlan final : public Plan {
                std::ranges::all_of(batch_.bound(), in_memory);
   }
 
-  datapath::Endpoint& endpoint_;
-  datapath::Batch batch_;
+  datapath::DataPath& data_path_;
+  datapath::PeerBatch batch_;
   OpenCheck open_;
   bool from_gpu_;
   bool instant_ = false;
@@ -141,29 +141,29 @@ class ReadPlan final : public Plan {
 /// Long runs between hosts' memories go one-sidedly where the link can, and the rest is delivered.
 class WritePlan final : public Plan {
  public:
-  WritePlan(datapath::Endpoint& endpoint, PeerAddress peer, const std::vector<Pairing>& pairings,
+  WritePlan(datapath::DataPath& data_path, PeerAddress peer, const std::vector<Pairing>& pairings,
             Method method, const Deadline& deadline)
-      : endpoint_(endpoint), peer_(std::move(peer)), open_(endpoint, peer_, pairings) {
+      : data_path_(data_path), peer_(std::move(peer)), open_(data_path, peer_, pairings) {
     open_.run(deadline);
     rest_.method = static_cast<std::uint8_t>(method);
     fallback_.method = rest_.method;
     std::vector<ReadItem> candidates;
-    std::vector<Parcel> parcels;
+    std::vector<WriteItem> write_items;
     for (const Pairing& pairing : pairings) {
       const bool candidate = (method == Method::Auto || method == Method::Direct) &&
                              !pairing.local_is_constant && !pairing.remote->on_gpu;
       for (const StridedCopy& copy : pairing.copies) {
-        Parcel parcel{pairing.local.memory->id(), pairing.remote->id, copy};
-        parcel.copy.source_offset += pairing.local.offset;
+        WriteItem item{pairing.local.memory->id(), pairing.remote->id, copy};
+        item.copy.source_offset += pairing.local.offset;
         if (candidate && !pairing.local.memory->device().is_gpu()) {
           candidates.push_back(item_for(pairing, layout::simplify(layout::reversed(copy))));
-          parcels.push_back(std::move(parcel));
+          write_items.push_back(std::move(item));
         } else {
-          append_parcel(rest_, parcel);
+          append_item(rest_, item);
         }
       }
     }
-    choose_one_sided(std::move(candidates), parcels, method, deadline);
+    choose_one_sided(std::move(candidates), write_items, method, deadline);
     if (!rest_.sources.empty()) check_reachable();
   }
 
@@ -171,54 +171,54 @@ class WritePlan final : public Plan {
     Report report = datapath::empty_report();
     if (one_sided_) report = write_one_sidedly(deadline);
     after(report, [&] {
-      if (used_pinned_memory(endpoint_, report)) open_.run(deadline);
+      if (used_pinned_memory(data_path_, report)) open_.run(deadline);
       if (!rest_.sources.empty()) {
-        const Report delivered = deliver(endpoint_, peer_, rest_, deadline);
+        const Report delivered = request_write(data_path_, peer_, rest_, deadline);
         datapath::accumulate(report, delivered);
         report.sources.insert(report.sources.end(), delivered.sources.begin(),
                               delivered.sources.end());
       }
-      if (notification) deliver_notification(endpoint_, peer_, *notification, deadline);
+      if (notification) send_notification(data_path_, peer_, *notification, deadline);
     });
     return report;
   }
 
  private:
   /// A copy is worth writing one-sidedly if its reverse is worth reading so.
-  void choose_one_sided(std::vector<ReadItem> candidates, const std::vector<Parcel>& parcels,
+  void choose_one_sided(std::vector<ReadItem> candidates, const std::vector<WriteItem>& write_items,
                         Method method, const Deadline& deadline) {
     if (candidates.empty()) return;
-    datapath::Batch reads(endpoint_, peer_, std::move(candidates), method);
+    datapath::PeerBatch reads(data_path_, peer_, std::move(candidates), method);
     reads.bind(deadline);
     std::vector<ReadItem> chosen;
     for (const Bound& bound : reads.bound()) {
       const bool direct =
           bound.model->writable && bound.route.method == Method::Direct && !bound.route.staged;
-      append_parcel(direct ? fallback_ : rest_, parcels[bound.item]);
+      append_item(direct ? fallback_ : rest_, write_items[bound.item]);
       if (direct) chosen.push_back(reads.items()[bound.item]);
     }
     if (chosen.empty()) return;
-    one_sided_.emplace(endpoint_, peer_, std::move(chosen), Method::Direct, datapath::Flow::Write);
+    one_sided_.emplace(data_path_, peer_, std::move(chosen), Method::Direct, datapath::Flow::Write);
   }
 
   Report write_one_sidedly(const Deadline& deadline) {
     bool touched = false;
     try {
-      return datapath::transfer(endpoint_, std::array{&*one_sided_}, deadline);
+      return datapath::transfer(data_path_, std::array{&*one_sided_}, deadline);
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
       touched = error.partial();
     }
     try {
       check_reachable();
-      return deliver(endpoint_, peer_, fallback_, deadline);
+      return request_write(data_path_, peer_, fallback_, deadline);
     } catch (const Error& error) {
       throw Error(error.code(), error.what(), touched || error.partial());
     }
   }
 
   void check_reachable() const {
-    const PeerAddress& self = endpoint_.address();
+    const PeerAddress& self = data_path_.address();
     if (self.host == peer_.host || !net::HostPort::parse(self.address).is_loopback()) return;
     invalid(
         "the endpoint at {} is on another host, and has to fetch this write from {}; give this "
@@ -226,26 +226,26 @@ class WritePlan final : public Plan {
         peer_.address, self.address);
   }
 
-  datapath::Endpoint& endpoint_;
+  datapath::DataPath& data_path_;
   PeerAddress peer_;
   OpenCheck open_;
-  std::optional<datapath::Batch> one_sided_;
-  messages::DeliverT fallback_;  ///< The same copies, for when their link is down.
-  messages::DeliverT rest_;
+  std::optional<datapath::PeerBatch> one_sided_;
+  messages::AssistedWriteT fallback_;  ///< The same copies, for when their link is down.
+  messages::AssistedWriteT rest_;
 };
 
 }  // namespace
 
-std::unique_ptr<Plan> plan_read(datapath::Endpoint& endpoint, const PeerAddress& peer,
+std::unique_ptr<Plan> plan_read(datapath::DataPath& data_path, const PeerAddress& peer,
                                 const std::vector<Pairing>& pairings, Method method,
                                 const Deadline& deadline) {
-  return std::make_unique<ReadPlan>(endpoint, peer, pairings, method, deadline);
+  return std::make_unique<ReadPlan>(data_path, peer, pairings, method, deadline);
 }
 
-std::unique_ptr<Plan> plan_write(datapath::Endpoint& endpoint, const PeerAddress& peer,
+std::unique_ptr<Plan> plan_write(datapath::DataPath& data_path, const PeerAddress& peer,
                                  const std::vector<Pairing>& pairings, Method method,
                                  const Deadline& deadline) {
-  return std::make_unique<WritePlan>(endpoint, peer, pairings, method, deadline);
+  return std::make_unique<WritePlan>(data_path, peer, pairings, method, deadline);
 }
 
 }  // namespace shardwire::endpoint

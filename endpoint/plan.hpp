@@ -28,10 +28,10 @@ class Plan : Immovable {
   [[nodiscard]] virtual bool is_instant() const { return false; }
 };
 
-std::unique_ptr<Plan> plan_read(datapath::Endpoint& endpoint, const datapath::PeerAddress& peer,
+std::unique_ptr<Plan> plan_read(datapath::DataPath& data_path, const datapath::PeerAddress& peer,
                                 const std::vector<Pairing>& pairings, Method method,
                                 const Deadline& deadline);
-std::unique_ptr<Plan> plan_write(datapath::Endpoint& endpoint, const datapath::PeerAddress& peer,
+std::unique_ptr<Plan> plan_write(datapath::DataPath& data_path, const datapath::PeerAddress& peer,
                                  const std::vector<Pairing>& pairings, Method method,
                                  const Deadline& deadline);
 

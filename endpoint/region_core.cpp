@@ -12,13 +12,13 @@ namespace shardwire::endpoint {
 RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, std::int64_t size,
                        bool constant, const RegionOptions& options)
     : endpoint_(std::move(endpoint)), owner_(options.owner), constant_(constant) {
-  const Call call(endpoint_->gate, kDefaultTimeout);
+  const Call call(endpoint_->calls, kDefaultTimeout);
   if (size < 0) invalid("a region cannot have {} bytes", size);
   if (size > 0 && data == nullptr) invalid("a region of {} bytes cannot start at null", size);
   if (constant && options.writable) invalid("read-only memory cannot be registered as writable");
   checked_add(std::bit_cast<std::int64_t>(data), size);
 
-  word_ = endpoint_->endpoint.volume_memory().allocate(datapath::kGenerationBytes);
+  word_ = endpoint_->data_path.volume_memory().allocate(datapath::kGenerationBytes);
   Window window{.size = size, .writable = options.writable, .closing = closing_.get_token()};
   if (size > 0) {
     device_ = device_of(data);
@@ -32,7 +32,7 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     window.memory = {held, held->memory.get()};
     window.offset = data - window.memory->data();
   }
-  descriptor_ = {.owner = endpoint_->endpoint.address(),
+  descriptor_ = {.owner = endpoint_->data_path.address(),
                  .id = random_id(),
                  .region = window.memory ? window.memory->id() : 0,
                  .offset = window.offset,
@@ -44,14 +44,14 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
                  .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0};
   datapath::set_generation(word_.data(), descriptor_.id);
   window_ = window;
-  endpoint_->inbox.admit(descriptor_.id, std::move(window));
+  endpoint_->write_server.admit(descriptor_.id, std::move(window));
   with_endpoint_.emplace(endpoint_->closing.get_token(), [this] { close(); });
 }
 
 std::shared_ptr<datapath::Region> RegionCore::register_bytes(std::byte* data, std::int64_t size,
                                                              bool writable) const {
   using datapath::Access;
-  datapath::Endpoint& endpoint = endpoint_->endpoint;
+  datapath::DataPath& endpoint = endpoint_->data_path;
   // A GPU's memory is registered by the allocation, so a NIC that could write this region could
   // write its neighbours. All writes to it are deliveries.
   if (device_.is_gpu()) {
@@ -66,20 +66,20 @@ std::shared_ptr<datapath::Region> RegionCore::register_bytes(std::byte* data, st
 }
 
 Window RegionCore::window() const {
-  if (endpoint_->gate.in_forked_child()) invalid("the region was made before a fork");
+  if (endpoint_->calls.in_forked_child()) invalid("the region was made before a fork");
   const std::lock_guard lock(mutex_);
   if (!window_) invalid("the region is closed");
   return *window_;
 }
 
 void RegionCore::close() {
-  gate_.close([this] {
+  calls_.close([this] {
     const InterruptScope uninterruptible([] { return false; });
     std::unique_lock lock(mutex_);
     auto window = std::exchange(window_, std::nullopt);
     lock.unlock();
     datapath::set_generation(word_.data(), 0);
-    endpoint_->inbox.dismiss(descriptor_.id);
+    endpoint_->write_server.dismiss(descriptor_.id);
     closing_.request_stop();
     window.reset();
     released_.wait(Deadline(Seconds::max()), "draining transfers");

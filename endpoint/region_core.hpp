@@ -23,7 +23,7 @@ class RegionCore : Immovable {
   [[nodiscard]] bool constant() const { return constant_; }
   /// Refuses a closed region.
   [[nodiscard]] Window window() const;
-  [[nodiscard]] Gate& gate() { return gate_; }
+  [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
  private:
@@ -31,7 +31,7 @@ class RegionCore : Immovable {
                                                    bool writable) const;
 
   std::shared_ptr<EndpointCore> endpoint_;
-  Gate gate_{"region", endpoint_->gate};
+  CallTracker calls_{"region", endpoint_->calls};
   std::shared_ptr<void> owner_;
   Device device_;
   bool constant_;

@@ -6,10 +6,10 @@
 
 namespace shardwire::endpoint {
 
-void append_parcel(messages::DeliverT& request, const Parcel& parcel) {
-  const StridedCopy& copy = parcel.copy;
-  request.sources.push_back(parcel.source);
-  request.destinations.push_back(parcel.destination);
+void append_item(messages::AssistedWriteT& request, const WriteItem& item) {
+  const StridedCopy& copy = item.copy;
+  request.sources.push_back(item.source);
+  request.destinations.push_back(item.destination);
   request.numbers.insert(request.numbers.end(), {copy.source_offset, copy.destination_offset,
                                                  copy.run_length, std::ssize(copy.loops)});
   for (const auto& loop : copy.loops) {
@@ -18,23 +18,23 @@ void append_parcel(messages::DeliverT& request, const Parcel& parcel) {
   }
 }
 
-std::vector<Parcel> parcels_of(const messages::DeliverT& request) {
+std::vector<WriteItem> items_of(const messages::AssistedWriteT& request) {
   if (request.sources.size() != request.destinations.size()) invalid("a write is malformed");
   std::size_t position = 0;
   const auto next = [&] {
     if (position == request.numbers.size()) invalid("a list of copies is cut short");
     return request.numbers[position++];
   };
-  std::vector<Parcel> parcels;
-  parcels.reserve(request.sources.size());
+  std::vector<WriteItem> write_items;
+  write_items.reserve(request.sources.size());
   for (std::size_t i = 0; i < request.sources.size(); ++i) {
     StridedCopy copy{next(), next(), next()};
     for (std::int64_t loops = next(); loops > 0; --loops) {
       copy.loops.push_back({next(), next(), next()});
     }
-    parcels.push_back({request.sources[i], request.destinations[i], std::move(copy)});
+    write_items.push_back({request.sources[i], request.destinations[i], std::move(copy)});
   }
-  return parcels;
+  return write_items;
 }
 
 }  // namespace shardwire::endpoint

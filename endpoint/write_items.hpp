@@ -9,14 +9,14 @@
 namespace shardwire::endpoint {
 
 /// One copy of a delivery.
-struct Parcel {
+struct WriteItem {
   transport::RegionId source = 0;
   std::uint64_t destination = 0;  ///< A descriptor's id. The copy counts from that region's start.
   StridedCopy copy;
 };
 
-void append_parcel(messages::DeliverT& request, const Parcel& parcel);
+void append_item(messages::AssistedWriteT& request, const WriteItem& item);
 /// Refuses a malformed list. It does not check bounds.
-std::vector<Parcel> parcels_of(const messages::DeliverT& request);
+std::vector<WriteItem> items_of(const messages::AssistedWriteT& request);
 
 }  // namespace shardwire::endpoint

@@ -24,22 +24,22 @@ Error closed_region_error(bool partial) {
 
 }  // namespace
 
-class Inbox::WriterSession final : public net::Session {
+class WriteServer::WriterSession final : public net::Session {
  public:
-  explicit WriterSession(Inbox& inbox) : inbox_(inbox) {}
+  explicit WriterSession(WriteServer& write_server) : server_(write_server) {}
   ~WriterSession() override {
-    for (const auto& [number, weak] : deliveries_) {
-      if (const auto delivery = weak.lock()) delivery->stop.request_stop();
+    for (const auto& [number, weak] : writes_) {
+      if (const auto write = weak.lock()) write->stop.request_stop();
     }
   }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
-    if (verb == wire::Verb::Deliver) {
-      start(net::decode<messages::DeliverT>(body), responder);
-    } else if (verb == wire::Verb::CancelDelivery) {
-      const auto known = deliveries_.find(net::decode<messages::CancelDeliveryT>(body).number);
-      if (known == deliveries_.end()) return;
-      if (const auto delivery = known->second.lock()) cancel(*delivery);
+    if (verb == wire::Verb::AssistedWrite) {
+      start(net::decode<messages::AssistedWriteT>(body), responder);
+    } else if (verb == wire::Verb::CancelWrite) {
+      const auto known = writes_.find(net::decode<messages::CancelWriteT>(body).number);
+      if (known == writes_.end()) return;
+      if (const auto write = known->second.lock()) cancel(*write);
     } else {
       refuse(verb);
     }
@@ -47,58 +47,58 @@ class Inbox::WriterSession final : public net::Session {
 
  private:
   /// Whoever takes it answers the writer: a thread that fetches, or a cancel that comes first.
-  struct Delivery {
-    explicit Delivery(net::Responder to) : responder(std::move(to)) {}
+  struct PendingWrite {
+    explicit PendingWrite(net::Responder to) : responder(std::move(to)) {}
 
     net::Responder responder;
     std::stop_source stop;
     std::atomic<bool> taken = false;
   };
 
-  static void cancel(Delivery& delivery) {
-    delivery.stop.request_stop();
-    if (delivery.taken.exchange(true)) return;
-    delivery.responder.send({encode_outcome({}, Error(ErrorCode::Cancelled, "it was cancelled"))});
+  static void cancel(PendingWrite& write) {
+    write.stop.request_stop();
+    if (write.taken.exchange(true)) return;
+    write.responder.send({encode_outcome({}, Error(ErrorCode::Cancelled, "it was cancelled"))});
   }
 
-  void start(messages::DeliverT request, const net::Responder& responder) {
+  void start(messages::AssistedWriteT request, const net::Responder& responder) {
     if (request.sources.empty()) {
-      responder.send({inbox_.receive(request, {})});
+      responder.send({server_.receive(request, {})});
       return;
     }
-    std::erase_if(deliveries_, [](const auto& entry) { return entry.second.expired(); });
-    if (deliveries_.size() == kMaxDeliveriesPerWriter) {
-      fail(ErrorCode::LimitExceeded, "one peer may have {} writes in progress", deliveries_.size());
+    std::erase_if(writes_, [](const auto& entry) { return entry.second.expired(); });
+    if (writes_.size() == kMaxDeliveriesPerWriter) {
+      fail(ErrorCode::LimitExceeded, "one peer may have {} writes in progress", writes_.size());
     }
-    const auto delivery = std::make_shared<Delivery>(responder);
-    if (!deliveries_.emplace(request.number, delivery).second) invalid("a write was sent twice");
+    const auto write = std::make_shared<PendingWrite>(responder);
+    if (!writes_.emplace(request.number, write).second) invalid("a write was sent twice");
     const bool taken =
-        inbox_.fetchers_.submit([&inbox = inbox_, request = std::move(request), delivery] {
-          if (delivery->taken.exchange(true)) return;
-          delivery->responder.send({inbox.receive(request, delivery->stop)});
+        server_.fetchers_.submit([&write_server = server_, request = std::move(request), write] {
+          if (write->taken.exchange(true)) return;
+          write->responder.send({write_server.receive(request, write->stop)});
         });
     if (!taken) throw closed_region_error(false);
   }
 
-  Inbox& inbox_;
-  std::map<std::uint64_t, std::weak_ptr<Delivery>> deliveries_;  ///< By number.
+  WriteServer& server_;
+  std::map<std::uint64_t, std::weak_ptr<PendingWrite>> writes_;  ///< By number.
 };
 
-std::shared_ptr<net::Session> Inbox::session() {
+std::shared_ptr<net::Session> WriteServer::session() {
   return std::make_shared<WriterSession>(*this);
 }
 
-void Inbox::admit(std::uint64_t id, Window window) {
+void WriteServer::admit(std::uint64_t id, Window window) {
   const std::lock_guard lock(mutex_);
   windows_.emplace(id, std::move(window));
 }
 
-void Inbox::dismiss(std::uint64_t id) {
+void WriteServer::dismiss(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
   windows_.erase(id);
 }
 
-Window Inbox::writable_window(std::uint64_t id) {
+Window WriteServer::writable_window(std::uint64_t id) {
   std::unique_lock lock(mutex_);
   const auto known = windows_.find(id);
   if (known == windows_.end()) throw closed_region_error(false);
@@ -111,7 +111,7 @@ Window Inbox::writable_window(std::uint64_t id) {
   return window;
 }
 
-Bytes Inbox::receive(const messages::DeliverT& request, const std::stop_source& stop) {
+Bytes WriteServer::receive(const messages::AssistedWriteT& request, const std::stop_source& stop) {
   Report report;
   try {
     if (!request.sources.empty()) report = fetch(request, stop);
@@ -124,31 +124,32 @@ Bytes Inbox::receive(const messages::DeliverT& request, const std::stop_source& 
   }
 }
 
-Report Inbox::fetch(const messages::DeliverT& request, std::stop_source stop) {
+Report WriteServer::fetch(const messages::AssistedWriteT& request, std::stop_source stop) {
   if (request.method > static_cast<int>(Method::Pack)) invalid("a write has an unknown method");
   const Deadline deadline(Seconds(request.timeout_seconds), stop.get_token());
   std::map<std::uint64_t, Window> windows;
   std::deque<OnClose> on_close;
   std::vector<datapath::ReadItem> items;
-  for (Parcel& parcel : parcels_of(request)) {
-    if (!windows.contains(parcel.destination)) {
-      const auto added = windows.emplace(parcel.destination, writable_window(parcel.destination));
+  for (WriteItem& item : items_of(request)) {
+    if (!windows.contains(item.destination)) {
+      const auto added = windows.emplace(item.destination, writable_window(item.destination));
       on_close.emplace_back(added.first->second.closing, [&stop] { stop.request_stop(); });
     }
-    const Window& window = windows.at(parcel.destination);
-    layout::check_bounds(parcel.copy, layout::Side::Destination, window.size);
+    const Window& window = windows.at(item.destination);
+    layout::check_bounds(item.copy, layout::Side::Destination, window.size);
     // Loops that go nowhere could keep a thread, and so the region, busy for ever.
-    if (layout::total_bytes(parcel.copy) > window.size) invalid("a write exceeds its region");
-    StridedCopy copy = layout::simplify(std::move(parcel.copy));
+    if (layout::total_bytes(item.copy) > window.size) invalid("a write exceeds its region");
+    StridedCopy copy = layout::simplify(std::move(item.copy));
     if (copy.run_length == 0) continue;
     copy.destination_offset += window.offset;
-    items.push_back({parcel.source, window.memory, std::move(copy)});
+    items.push_back({item.source, window.memory, std::move(copy)});
   }
   try {
     deadline.check("before the write began");
-    datapath::Batch batch(endpoint_, {request.sender, request.sender_address, request.sender_host},
-                          std::move(items), static_cast<Method>(request.method));
-    return datapath::transfer(endpoint_, std::array{&batch}, deadline);
+    datapath::PeerBatch batch(data_path_,
+                              {request.sender, request.sender_address, request.sender_host},
+                              std::move(items), static_cast<Method>(request.method));
+    return datapath::transfer(data_path_, std::array{&batch}, deadline);
   } catch (const Error& error) {
     const auto closed = [](const auto& entry) { return entry.second.closing.stop_requested(); };
     if (std::ranges::any_of(windows, closed)) throw closed_region_error(error.partial());

@@ -13,7 +13,7 @@
 namespace shardwire::endpoint {
 
 namespace messages {
-struct DeliverT;
+struct AssistedWriteT;
 }
 
 /// Closes an object along with another. Destroying it waits for a close that has begun.
@@ -29,10 +29,10 @@ struct Window {
 };
 
 /// The owner's half of deliveries: it checks them, fetches their bytes, and queues notifications.
-class Inbox : Immovable {
+class WriteServer : Immovable {
  public:
-  Inbox(datapath::Endpoint& endpoint, std::int64_t notification_bytes)
-      : endpoint_(endpoint), notifications_(notification_bytes) {}
+  WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes)
+      : data_path_(data_path), notifications_(notification_bytes) {}
 
   std::shared_ptr<net::Session> session();
   void admit(std::uint64_t id, Window window);
@@ -45,11 +45,11 @@ class Inbox : Immovable {
   class WriterSession;
 
   /// Returns the reply.
-  Bytes receive(const messages::DeliverT& request, const std::stop_source& stop);
-  Report fetch(const messages::DeliverT& request, std::stop_source stop);
+  Bytes receive(const messages::AssistedWriteT& request, const std::stop_source& stop);
+  Report fetch(const messages::AssistedWriteT& request, std::stop_source stop);
   Window writable_window(std::uint64_t id);
 
-  datapath::Endpoint& endpoint_;
+  datapath::DataPath& data_path_;
   NotificationQueue notifications_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, Window> windows_;

@@ -91,30 +91,30 @@ std::optional<std::vector<Cuts>> as_plain_cuts(const std::vector<Cuts>& cuts) {
 }
 
 /// The cut's piece of [0, length), as `torch.chunk` makes it: late ones are short or empty.
-Run chunk(std::int64_t length, const Cut& cut) {
+Interval chunk(std::int64_t length, const Cut& cut) {
   const std::int64_t size = divide_up(length, cut.parts);
   if (size == 0 || cut.coordinate > length / size) return {length, length};
   const std::int64_t start = cut.coordinate * size;
   return {start, start + std::min(size, length - start)};
 }
 
-void append(std::vector<Run>& runs, Run run) {
-  if (run.size() == 0) return;
-  if (!runs.empty() && runs.back().stop == run.start) {
-    runs.back().stop = run.stop;
+void append(std::vector<Interval>& intervals, Interval interval) {
+  if (interval.size() == 0) return;
+  if (!intervals.empty() && intervals.back().stop == interval.start) {
+    intervals.back().stop = interval.stop;
   } else {
-    runs.push_back(run);
+    intervals.push_back(interval);
   }
 }
 
 /// The positions in a list of `length` that `cut` keeps.
-std::vector<Run> kept_positions(std::int64_t length, const Cut& cut) {
-  std::vector<Run> kept;
+std::vector<Interval> kept_positions(std::int64_t length, const Cut& cut) {
+  std::vector<Interval> kept;
   if (length == 0) return kept;
   const std::int64_t group = divide_up(length, cut.split_factor);
   const std::int64_t full_groups = length / group;
   const std::int64_t tail = full_groups * group;
-  const Run piece = chunk(group, cut);
+  const Interval piece = chunk(group, cut);
   if (piece.size() == group) {
     append(kept, {0, tail});
   } else if (piece.size() > 0) {
@@ -126,21 +126,23 @@ std::vector<Run> kept_positions(std::int64_t length, const Cut& cut) {
       append(kept, {start + piece.start, start + piece.stop});
     }
   }
-  const Run last = chunk(length - tail, cut);
+  const Interval last = chunk(length - tail, cut);
   append(kept, {tail + last.start, tail + last.stop});
   return kept;
 }
 
 /// The indices at `positions` of the list that `held` spells out.
-std::vector<Run> indices_at(std::span<const Run> held, std::span<const Run> positions) {
-  std::vector<Run> indices;
-  auto run = held.begin();
+std::vector<Interval> indices_at(std::span<const Interval> held,
+                                 std::span<const Interval> positions) {
+  std::vector<Interval> indices;
+  auto interval = held.begin();
   std::int64_t run_position = 0;
-  for (Run wanted : positions) {
+  for (Interval wanted : positions) {
     while (wanted.size() > 0) {
-      for (; wanted.start >= run_position + run->size(); ++run) run_position += run->size();
-      const std::int64_t start = run->start + (wanted.start - run_position);
-      const std::int64_t size = std::min(wanted.size(), run->stop - start);
+      for (; wanted.start >= run_position + interval->size(); ++interval)
+        run_position += interval->size();
+      const std::int64_t start = interval->start + (wanted.start - run_position);
+      const std::int64_t size = std::min(wanted.size(), interval->stop - start);
       append(indices, {start, start + size});
       wanted.start += size;
     }
@@ -150,21 +152,22 @@ std::vector<Run> indices_at(std::span<const Run> held, std::span<const Run> posi
 
 }  // namespace
 
-std::vector<std::vector<Run>> mesh_runs(const MeshSlice& slice, const Shape& global_shape) {
+std::vector<std::vector<Interval>> mesh_runs(const MeshSlice& slice, const Shape& global_shape) {
   count_elements(global_shape);  // Refuses a malformed shape.
   count_ranks(slice.mesh, slice.placements);
   check_coordinate(slice);
   std::vector<Cuts> cuts = cuts_by_dim(slice, global_shape);
   if (auto plain = as_plain_cuts(cuts)) cuts = std::move(*plain);
 
-  std::vector<std::vector<Run>> runs(global_shape.size());
-  for (std::size_t dim = 0; dim < runs.size(); ++dim) {
-    append(runs[dim], {0, global_shape[dim]});
+  std::vector<std::vector<Interval>> intervals(global_shape.size());
+  for (std::size_t dim = 0; dim < intervals.size(); ++dim) {
+    append(intervals[dim], {0, global_shape[dim]});
     for (const Cut& cut : cuts[dim]) {
-      runs[dim] = indices_at(runs[dim], kept_positions(count_indices(runs[dim]), cut));
+      intervals[dim] =
+          indices_at(intervals[dim], kept_positions(count_indices(intervals[dim]), cut));
     }
   }
-  return runs;
+  return intervals;
 }
 
 std::int64_t MeshLayout::world_size() const {

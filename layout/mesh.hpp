@@ -9,8 +9,8 @@
 
 namespace shardwire::layout {
 
-/// The runs that a rank holds in each dim, by DTensor's rule.
-std::vector<std::vector<Run>> mesh_runs(const MeshSlice& slice, const Shape& global_shape);
+/// The intervals that a rank holds in each dim, by DTensor's rule.
+std::vector<std::vector<Interval>> mesh_runs(const MeshSlice& slice, const Shape& global_shape);
 
 /// A mesh and its placements, as in "4:S(0)" or "2x2:SS(0,2),S(0)".
 struct MeshLayout {

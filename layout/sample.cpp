@@ -48,8 +48,8 @@ Selection thinned(const Selection& box) {
   Selection thin = box;
   std::int64_t left = 32;
   std::int64_t width = 16;
-  for (auto runs = thin.runs.rbegin(); runs != thin.runs.rend(); ++runs, width = 1) {
-    const Run whole = runs->front();
+  for (auto runs = thin.intervals.rbegin(); runs != thin.intervals.rend(); ++runs, width = 1) {
+    const Interval whole = runs->front();
     const std::int64_t length = std::min(width, whole.size());
     // Runs may not touch.
     const auto count = std::clamp<std::int64_t>(std::min(left, whole.size() / (2 * length)), 1, 4);

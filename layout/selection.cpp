@@ -21,7 +21,7 @@ Selection resolve(const Slice& box, const Shape& global_shape) {
             format_shape(global_shape));
   }
   Selection selection;
-  selection.runs.resize(global_shape.size());
+  selection.intervals.resize(global_shape.size());
   for (std::size_t dim = 0; dim < global_shape.size(); ++dim) {
     const std::int64_t offset = box.offsets[dim];
     const std::int64_t size = box.shape[dim];
@@ -29,7 +29,7 @@ Selection resolve(const Slice& box, const Shape& global_shape) {
       invalid("the slice with offsets {} and shape {} is out of range in dim {} of the shape {}",
               format_shape(box.offsets), format_shape(box.shape), dim, format_shape(global_shape));
     }
-    if (size > 0) selection.runs[dim] = {{offset, offset + size}};
+    if (size > 0) selection.intervals[dim] = {{offset, offset + size}};
   }
   return selection;
 }
@@ -39,37 +39,40 @@ Selection resolve(const Whole& /*whole*/, const Shape& global_shape) {
 }
 
 Selection resolve(const MeshSlice& slice, const Shape& global_shape) {
-  return {.runs = mesh_runs(slice, global_shape)};
+  return {.intervals = mesh_runs(slice, global_shape)};
 }
 
 Selection resolve(const FlatSlice& slice, const Shape& /*global_shape*/) {
-  return {.flat = Run{slice.start, slice.stop}};
+  return {.flat = Interval{slice.start, slice.stop}};
 }
 
-void validate_runs(std::span<const Run> runs, std::size_t dim, const Shape& global_shape) {
+void validate_runs(std::span<const Interval> intervals, std::size_t dim,
+                   const Shape& global_shape) {
   std::int64_t previous_stop = -1;
-  for (const Run& run : runs) {
-    if (run.start < 0 || run.stop > global_shape[dim]) {
-      invalid("the run {}:{} is out of range in dim {} of the shape {}", run.start, run.stop, dim,
-              format_shape(global_shape));
+  for (const Interval& interval : intervals) {
+    if (interval.start < 0 || interval.stop > global_shape[dim]) {
+      invalid("the run {}:{} is out of range in dim {} of the shape {}", interval.start,
+              interval.stop, dim, format_shape(global_shape));
     }
-    if (run.start <= previous_stop || run.stop <= run.start) {
-      invalid("the run {}:{} in dim {} is empty, or does not lie past the one before it", run.start,
-              run.stop, dim);
+    if (interval.start <= previous_stop || interval.stop <= interval.start) {
+      invalid("the run {}:{} in dim {} is empty, or does not lie past the one before it",
+              interval.start, interval.stop, dim);
     }
-    previous_stop = run.stop;
+    previous_stop = interval.stop;
   }
 }
 
-std::string format_runs(std::span<const Run> runs) {
-  if (runs.empty()) return "0:0";
-  const auto format = [](const Run& run) { return fmt::format("{}:{}", run.start, run.stop); };
-  if (runs.size() > kRunsShown) {
-    return fmt::format("{}+{}+...+{} ({} runs)", format(runs[0]), format(runs[1]),
-                       format(runs.back()), runs.size());
+std::string format_runs(std::span<const Interval> intervals) {
+  if (intervals.empty()) return "0:0";
+  const auto format = [](const Interval& interval) {
+    return fmt::format("{}:{}", interval.start, interval.stop);
+  };
+  if (intervals.size() > kRunsShown) {
+    return fmt::format("{}+{}+...+{} ({} runs)", format(intervals[0]), format(intervals[1]),
+                       format(intervals.back()), intervals.size());
   }
   std::vector<std::string> texts;
-  for (const Run& run : runs) texts.push_back(format(run));
+  for (const Interval& interval : intervals) texts.push_back(format(interval));
   return join(texts, "+");
 }
 
@@ -87,21 +90,21 @@ void validate(const Selection& selection, const Shape& global_shape) {
   const std::int64_t elements = count_elements(global_shape);
   if (selection.flat) {
     const auto [start, stop] = *selection.flat;
-    if (!selection.runs.empty()) invalid("a selection has both runs and a flat range");
+    if (!selection.intervals.empty()) invalid("a selection has both runs and a flat range");
     if (start < 0 || stop < start || stop > elements) {
       invalid("the flat slice {}:{} is out of range for the {} elements of the shape {}", start,
               stop, elements, format_shape(global_shape));
     }
     return;
   }
-  if (selection.runs.size() != global_shape.size()) {
-    invalid("a selection of {} dims does not fit the shape {}", selection.runs.size(),
+  if (selection.intervals.size() != global_shape.size()) {
+    invalid("a selection of {} dims does not fit the shape {}", selection.intervals.size(),
             format_shape(global_shape));
   }
   std::int64_t boxes = 1;
   for (std::size_t dim = 0; dim < global_shape.size(); ++dim) {
-    validate_runs(selection.runs[dim], dim, global_shape);
-    boxes *= std::ssize(selection.runs[dim]);  // No more than the elements, so no overflow.
+    validate_runs(selection.intervals[dim], dim, global_shape);
+    boxes *= std::ssize(selection.intervals[dim]);  // No more than the elements, so no overflow.
   }
   if (boxes > kMaxBoxesPerShard) {
     fail(ErrorCode::LimitExceeded, "the slice {} has {} boxes; a shard may have {}",
@@ -109,23 +112,23 @@ void validate(const Selection& selection, const Shape& global_shape) {
   }
 }
 
-std::int64_t count_indices(std::span<const Run> runs) {
+std::int64_t count_indices(std::span<const Interval> intervals) {
   std::int64_t count = 0;
-  for (const Run& run : runs) count += run.size();
+  for (const Interval& interval : intervals) count += interval.size();
   return count;
 }
 
 Shape local_shape(const Selection& selection) {
   if (selection.flat) return {selection.flat->size()};
   Shape shape;
-  shape.reserve(selection.runs.size());
-  for (const auto& runs : selection.runs) shape.push_back(count_indices(runs));
+  shape.reserve(selection.intervals.size());
+  for (const auto& intervals : selection.intervals) shape.push_back(count_indices(intervals));
   return shape;
 }
 
 bool is_whole(const Selection& selection, const Shape& global_shape) {
   if (selection.flat) return selection.flat->size() == count_elements(global_shape);
-  return std::ranges::equal(selection.runs, global_shape, {}, count_indices);
+  return std::ranges::equal(selection.intervals, global_shape, {}, count_indices);
 }
 
 std::string to_string(const Selection& selection) {
@@ -133,8 +136,8 @@ std::string to_string(const Selection& selection) {
     return fmt::format("flat[{}:{}]", selection.flat->start, selection.flat->stop);
   }
   std::vector<std::string> dims;
-  dims.reserve(selection.runs.size());
-  for (const auto& runs : selection.runs) dims.push_back(format_runs(runs));
+  dims.reserve(selection.intervals.size());
+  for (const auto& intervals : selection.intervals) dims.push_back(format_runs(intervals));
   return fmt::format("[{}]", join(dims, ", "));
 }
 

@@ -11,20 +11,20 @@
 namespace shardwire::layout {
 
 /// Indices [start, stop).
-struct Run {
+struct Interval {
   std::int64_t start = 0;
   std::int64_t stop = 0;
 
   [[nodiscard]] std::int64_t size() const { return stop - start; }
-  auto operator<=>(const Run&) const = default;
+  auto operator<=>(const Interval&) const = default;
 };
 
 /// Which elements of a tensor a slice names, in a form that no longer depends on its spelling.
 struct Selection {
-  /// For each dim, the runs in local order: rising, not empty, and not touching. The selection is
-  /// their Cartesian product. Unused if `flat` is set.
-  std::vector<std::vector<Run>> runs;
-  std::optional<Run> flat;
+  /// For each dim, the intervals in local order: rising, not empty, and not touching. The selection
+  /// is their Cartesian product. Unused if `flat` is set.
+  std::vector<std::vector<Interval>> intervals;
+  std::optional<Interval> flat;
 
   bool operator==(const Selection&) const = default;
 };
@@ -34,11 +34,11 @@ Selection select(const AnySlice& slice, const Shape& global_shape);
 /// Refuses a selection that `select` could not have made. For those that come from a peer.
 void validate(const Selection& selection, const Shape& global_shape);
 
-/// The number of indices in `runs`.
-std::int64_t count_indices(std::span<const Run> runs);
+/// The number of indices in `intervals`.
+std::int64_t count_indices(std::span<const Interval> intervals);
 Shape local_shape(const Selection& selection);
 bool is_whole(const Selection& selection, const Shape& global_shape);
-/// "[0:4, 0:8]", "[0:1+6:7, 0:3]" or "flat[100:900]", shortened if there are many runs.
+/// "[0:4, 0:8]", "[0:1+6:7, 0:3]" or "flat[100:900]", shortened if there are many intervals.
 std::string to_string(const Selection& selection);
 
 }  // namespace shardwire::layout

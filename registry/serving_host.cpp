@@ -4,7 +4,7 @@
 
 #include "net/interfaces.hpp"
 #include "net/open_ports.hpp"
-#include "registry/etcd/settings.hpp"
+#include "registry/etcd_settings.hpp"
 
 namespace shardwire::registry {
 namespace {

@@ -12,7 +12,7 @@
 #include "core/random.hpp"
 #include "net/rpc/connection.hpp"
 #include "registry/backend.hpp"
-#include "registry/etcd/settings.hpp"
+#include "registry/etcd_settings.hpp"
 #include "registry/ledger.hpp"
 
 namespace shardwire::registry {

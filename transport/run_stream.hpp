@@ -35,7 +35,7 @@ class RunStream : Immovable {
   void exchange(std::span<std::byte> buffer, bool large);
 
  private:
-  struct Piece {
+  struct Stretch {
     std::byte* base;
     StridedCopy copy;  ///< Dense on the other side, so that runs which touch on this one merge.
   };
@@ -43,11 +43,11 @@ class RunStream : Immovable {
   layout::RunCursor& cursor();
 
   layout::Side side_;
-  std::vector<Piece> pieces_;
+  std::vector<Stretch> stretches_;
   std::int64_t size_ = 0;
   std::int64_t runs_ = 0;
   std::int64_t position_ = 0;
-  std::size_t piece_ = 0;
+  std::size_t stretch_ = 0;
   std::optional<layout::RunCursor> cursor_;
   std::vector<iovec> iovecs_;
 };

@@ -7,7 +7,7 @@
 #include "core/concurrency/mailbox.hpp"
 #include "core/concurrency/thread.hpp"
 #include "ucx/packed.hpp"
-#include "ucx/route.hpp"
+#include "ucx/peer_worker.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -84,11 +84,11 @@ class UcxChannel final : public transport::Channel {
                const Deadline& deadline) {
     Bytes own_address;
     on_thread([&] {
-      route_ = std::make_unique<Route>(context);
-      own_address = route_->worker().address();
+      link_ = std::make_unique<PeerWorker>(context);
+      own_address = link_->worker().address();
     });
     const auto answer = net::decode<wire::PackedT>(handshake(net::encode(seal(own_address))));
-    on_thread([&] { route_->connect(unseal(&answer)); });
+    on_thread([&] { link_->connect(unseal(&answer)); });
     // A write of nothing is a flush, which ends once UCX has set the connection up.
     const auto flushed = std::make_shared<Mailbox<transport::Outcome>>();
     read({.write = true, .done = [flushed](auto outcome) { flushed->push(std::move(outcome)); }});
@@ -109,9 +109,9 @@ class UcxChannel final : public transport::Channel {
         const auto details = net::decode<wire::RegionT>(region.details);
         const Bytes packed = unseal(details.key.get());
         // On a broken channel the first job fails, which makes the caller connect anew.
-        const bool usable = route_ && route_->status() == UCS_OK;
+        const bool usable = link_ && link_->status() == UCS_OK;
         Key key{.address = details.address, .on_gpu = details.on_gpu};
-        if (usable) key = route_->unpack(packed, key);
+        if (usable) key = link_->unpack(packed, key);
         imported.push_back(
             std::make_shared<ImportedMemory>(region, details.writable, key, forgetting(key)));
       }
@@ -165,28 +165,28 @@ class UcxChannel final : public transport::Channel {
   std::function<void()> forgetting(const Key& key) {
     return [this, inbox = inbox_, key] {
       inbox->post([this, key] {
-        if (route_) route_->forget(key);
+        if (link_) link_->forget(key);
       });
     };
   }
 
   void run() {
     for (inbox_->run_tasks(); !stopping_; inbox_->run_tasks()) {
-      if (route_) advance_jobs();
-      if (route_) {
-        route_->worker().turn(inbox_->bell(), works_.empty() ? -1 : kBusyCheckMilliseconds);
+      if (link_) advance_jobs();
+      if (link_) {
+        link_->worker().turn(inbox_->bell(), works_.empty() ? -1 : kBusyCheckMilliseconds);
       } else {
         inbox_->bell().wait(-1, -1);
       }
     }
-    route_.reset();
+    link_.reset();
   }
 
   void admit(JobId id, transport::Job job) {
     const auto writable = [](const auto& segment) { return segment.source->model().writable; };
     if (job.write && !std::ranges::all_of(job.segments, writable)) {
       job.done({make_error(ErrorCode::InvalidArgument, "the region of {} is read-only", peer_)});
-    } else if (!route_) {
+    } else if (!link_) {
       job.done(broken_);
     } else {
       works_.push_back({.id = id, .job = std::move(job)});
@@ -196,7 +196,7 @@ class UcxChannel final : public transport::Channel {
   void advance_jobs() {
     bool overdue = false;
     for (auto work = works_.begin(); work != works_.end();) {
-      if (route_->advance(*work)) {
+      if (link_->advance(*work)) {
         work->job.done({.error = std::move(work->error), .operations = work->operations});
         work = works_.erase(work);
       } else {
@@ -204,16 +204,16 @@ class UcxChannel final : public transport::Channel {
         ++work;
       }
     }
-    if (route_->status() != UCS_OK) {
-      break_off(explain(route_->status()), false);
+    if (link_->status() != UCS_OK) {
+      break_off(explain(link_->status()), false);
     } else if (overdue) {
       break_off("the channel was closed to stop another transfer", true);
     }
   }
 
   void break_off(std::string_view reason, bool bystander) {
-    if (!route_) return;
-    route_.reset();
+    if (!link_) return;
+    link_.reset();
     if (hang_up_) hang_up_();
     healthy_ = false;
     broken_ = {make_error(ErrorCode::PeerLost, "lost {} over UCX: {}", peer_, reason), bystander};
@@ -229,7 +229,7 @@ class UcxChannel final : public transport::Channel {
 
   // Only the channel's thread touches these.
   std::list<Work> works_;
-  std::unique_ptr<Route> route_;  ///< None once broken.
+  std::unique_ptr<PeerWorker> link_;  ///< None once broken.
   transport::Outcome broken_;
   std::function<void()> hang_up_;
   bool stopping_ = false;

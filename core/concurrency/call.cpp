@@ -6,39 +6,40 @@
 
 namespace shardwire {
 
-Gate::Pass::Pass(Gate& gate, std::stop_source stop)
-    : gate_(usable(gate)), on_close_(gate.closing_.get_token(), [stop = std::move(stop)]() mutable {
-        stop.request_stop();
-      }) {
-  const std::lock_guard lock(gate_.mutex_);
-  if (gate_.closing_.stop_requested()) invalid("the {} is closed", gate_.what_);
-  ++gate_.passes_;
+CallTracker::Ticket::Ticket(CallTracker& calls, std::stop_source stop)
+    : calls_(usable(calls)),
+      on_close_(calls.closing_.get_token(),
+                [stop = std::move(stop)]() mutable { stop.request_stop(); }) {
+  const std::lock_guard lock(calls_.mutex_);
+  if (calls_.closing_.stop_requested()) invalid("the {} is closed", calls_.what_);
+  ++calls_.tickets_;
 }
 
-Gate& Gate::Pass::usable(Gate& gate) {
-  if (gate.in_forked_child()) invalid("the {} was made before a fork; make a new one", gate.what_);
-  return gate;
+CallTracker& CallTracker::Ticket::usable(CallTracker& calls) {
+  if (calls.in_forked_child())
+    invalid("the {} was made before a fork; make a new one", calls.what_);
+  return calls;
 }
 
-Gate::Pass::~Pass() {
-  const std::lock_guard lock(gate_.mutex_);
-  if (--gate_.passes_ == 0) gate_.idle_.notify_all();
+CallTracker::Ticket::~Ticket() {
+  const std::lock_guard lock(calls_.mutex_);
+  if (--calls_.tickets_ == 0) calls_.idle_.notify_all();
 }
 
-void Gate::follow(Gate& owner) {
+void CallTracker::follow(CallTracker& owner) {
   add_to(owner);
   followed_.emplace_back(owner.closing_.get_token(), [this] { shut(); });
 }
 
-void Gate::shut() {
+void CallTracker::shut() {
   closing_.request_stop();
 }
 
-void Gate::close(const std::function<void()>& release) {
+void CallTracker::close(const std::function<void()>& release) {
   if (in_forked_child()) return;
   shut();
   std::unique_lock lock(mutex_);
-  idle_.wait(lock, [this] { return passes_ == 0; });
+  idle_.wait(lock, [this] { return tickets_ == 0; });
   lock.unlock();
   // What is let go may have a deleter of the user's, which may close too.
   const Inside inside(*this);
@@ -66,49 +67,49 @@ void Dependents::close() {
   }
 }
 
-Call::Call(Gate& gate, Gate* inner, Seconds timeout)
-    : gate_(gate),
+Call::Call(CallTracker& calls, CallTracker* inner, Seconds timeout)
+    : calls_(calls),
       inner_(inner),
-      inside_(std::in_place, inner != nullptr ? *inner : gate),
+      inside_(std::in_place, inner != nullptr ? *inner : calls),
       deadline_(timeout, stop_.get_token()) {
-  pass();
+  take_tickets();
 }
 
-void Call::pass() {
-  pass_.emplace(gate_, stop_);
-  if (inner_ != nullptr) inner_pass_.emplace(*inner_, stop_);
+void Call::take_tickets() {
+  ticket_.emplace(calls_, stop_);
+  if (inner_ != nullptr) inner_ticket_.emplace(*inner_, stop_);
 }
 
 const Activity& Call::leave_thread() {
   inside_.reset();
-  return inner_ != nullptr ? *inner_ : gate_;
+  return inner_ != nullptr ? *inner_ : calls_;
 }
 
 void Call::suspend() {
-  inner_pass_.reset();
-  pass_.reset();
+  inner_ticket_.reset();
+  ticket_.reset();
 }
 
 void Call::resume() {
   try {
-    pass();
+    take_tickets();
   } catch (const Error& error) {
     throw Error(ErrorCode::Cancelled, error.what());
   }
 }
 
-Turnstile::Turn::Turn(Turnstile& turnstile, const Deadline& deadline) : turnstile_(turnstile) {
-  std::unique_lock lock(turnstile_.mutex_);
+TimedMutex::Lock::Lock(TimedMutex& mutex, const Deadline& deadline) : call_mutex_(mutex) {
+  std::unique_lock lock(call_mutex_.mutex_);
   deadline.wait(
-      turnstile_.freed_, lock, [this] { return !turnstile_.taken_; },
+      call_mutex_.freed_, lock, [this] { return !call_mutex_.taken_; },
       "waiting for an earlier call on the same object");
-  turnstile_.taken_ = true;
+  call_mutex_.taken_ = true;
 }
 
-Turnstile::Turn::~Turn() {
-  const std::lock_guard lock(turnstile_.mutex_);
-  turnstile_.taken_ = false;
-  turnstile_.freed_.notify_all();
+TimedMutex::Lock::~Lock() {
+  const std::lock_guard lock(call_mutex_.mutex_);
+  call_mutex_.taken_ = false;
+  call_mutex_.freed_.notify_all();
 }
 
 }  // namespace shardwire

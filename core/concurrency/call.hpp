@@ -17,27 +17,29 @@
 namespace shardwire {
 
 /// Counts the calls on one object, so that closing it can cancel them and wait.
-class Gate : public Activity {
+class CallTracker : public Activity {
  public:
-  class Pass : Immovable {
+  class Ticket : Immovable {
    public:
     /// Refuses a closed gate. Closing it later stops `stop`.
-    Pass(Gate& gate, std::stop_source stop);
-    ~Pass();
+    Ticket(CallTracker& calls, std::stop_source stop);
+    ~Ticket();
 
    private:
-    static Gate& usable(Gate& gate);
+    static CallTracker& usable(CallTracker& calls);
 
-    Gate& gate_;
+    CallTracker& calls_;
     std::stop_callback<std::function<void()>> on_close_;
   };
 
   /// `what` names the object in errors.
-  explicit Gate(std::string what) : what_(std::move(what)) {}
-  Gate(std::string what, Gate& owner) : Gate(std::move(what)) { follow(owner); }
+  explicit CallTracker(std::string what) : what_(std::move(what)) {}
+  CallTracker(std::string what, CallTracker& owner) : CallTracker(std::move(what)) {
+    follow(owner);
+  }
 
   /// Shutting `owner`, which must outlive this gate, shuts this one too.
-  void follow(Gate& owner);
+  void follow(CallTracker& owner);
   /// Cancels the calls in progress and refuses new ones. It does not wait.
   void shut();
   /// Shuts, waits for the calls, and runs `release` once. Every caller returns after that has.
@@ -51,16 +53,16 @@ class Gate : public Activity {
   std::list<std::stop_callback<std::function<void()>>> followed_;
   std::mutex mutex_;
   std::condition_variable idle_;
-  int passes_ = 0;
+  int tickets_ = 0;
   std::once_flag released_;
 };
 
 /// The `close` of the public interface, which a callback may call on the object that runs it.
 template <class Object>
-void close_for_user(std::shared_ptr<Object> object, Gate& gate) {
-  if (gate.in_forked_child()) return;
-  gate.shut();
-  wait_or_defer(gate, [object = std::move(object)] { object->close(); });
+void close_for_user(std::shared_ptr<Object> object, CallTracker& calls) {
+  if (calls.in_forked_child()) return;
+  calls.shut();
+  wait_or_defer(calls, [object = std::move(object)] { object->close(); });
 }
 
 /// The shares of a volume, or the subscriptions of a client. It keeps none of them alive.
@@ -89,9 +91,9 @@ class Dependents : Immovable {
 /// One call of the public interface: it has a deadline, and holds its objects open.
 class Call : Immovable {
  public:
-  Call(Gate& gate, Seconds timeout) : Call(gate, nullptr, timeout) {}
-  /// `inner` follows `gate`.
-  Call(Gate& gate, Gate& inner, Seconds timeout) : Call(gate, &inner, timeout) {}
+  Call(CallTracker& calls, Seconds timeout) : Call(calls, nullptr, timeout) {}
+  /// `inner` follows `calls`.
+  Call(CallTracker& calls, CallTracker& inner, Seconds timeout) : Call(calls, &inner, timeout) {}
 
   [[nodiscard]] const Deadline& deadline() const { return deadline_; }
   [[nodiscard]] std::stop_source stop_source() const { return stop_; }
@@ -104,28 +106,28 @@ class Call : Immovable {
   void resume();
 
  private:
-  Call(Gate& gate, Gate* inner, Seconds timeout);
-  void pass();
+  Call(CallTracker& calls, CallTracker* inner, Seconds timeout);
+  void take_tickets();
 
-  Gate& gate_;
-  Gate* inner_;
+  CallTracker& calls_;
+  CallTracker* inner_;
   std::optional<Inside> inside_;
   std::stop_source stop_;
-  std::optional<Gate::Pass> pass_;
-  std::optional<Gate::Pass> inner_pass_;
+  std::optional<CallTracker::Ticket> ticket_;
+  std::optional<CallTracker::Ticket> inner_ticket_;
   Deadline deadline_;
 };
 
 /// Lets calls through one at a time. Unlike with a mutex, the wait has a deadline.
-class Turnstile : Immovable {
+class TimedMutex : Immovable {
  public:
-  class Turn : Immovable {
+  class Lock : Immovable {
    public:
-    Turn(Turnstile& turnstile, const Deadline& deadline);
-    ~Turn();
+    Lock(TimedMutex& mutex, const Deadline& deadline);
+    ~Lock();
 
    private:
-    Turnstile& turnstile_;
+    TimedMutex& call_mutex_;
   };
 
  private:

@@ -20,7 +20,7 @@ unsigned reactor_threads() {
 
 }  // namespace
 
-Endpoint::Endpoint(const TransportOptions& options)
+DataPath::DataPath(const TransportOptions& options)
     : network_{std::make_shared<net::Reactor>(reactor_threads()),
                net::resolve_token(options.token)},
       transports_(std::make_shared<Transports>(options, network_)),
@@ -30,11 +30,11 @@ Endpoint::Endpoint(const TransportOptions& options)
       staging_(transports_, Access::Destination, options.staging_bytes),
       packer_(std::make_shared<Packer>(transports_, network_.reactor, options.staging_bytes)) {}
 
-Endpoint::~Endpoint() {
+DataPath::~DataPath() {
   close();
 }
 
-net::HostPort Endpoint::will_listen(const net::HostPort& address) {
+net::HostPort DataPath::will_listen(const net::HostPort& address) {
   std::call_once(placed_, [&] {
     const std::string host = net::reachable(net::resolve_for_listening(address).numeric()).host;
     for (const auto& transport : transports_->preferred_first) transport->serve_on(host);
@@ -42,7 +42,7 @@ net::HostPort Endpoint::will_listen(const net::HostPort& address) {
   return address;
 }
 
-void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
+void DataPath::listen(const net::HostPort& address, net::SessionFactory above) {
   will_listen(address);
   listener_ = net::Listener::start(
       network_, address,
@@ -53,13 +53,13 @@ void Endpoint::listen(const net::HostPort& address, net::SessionFactory above) {
   address_.address = net::reachable(listener_->address().numeric()).text();
 }
 
-std::shared_ptr<Region> Endpoint::register_memory(std::byte* data, std::int64_t size, Access access,
+std::shared_ptr<Region> DataPath::register_memory(std::byte* data, std::int64_t size, Access access,
                                                   std::shared_ptr<RemapWatch> watch) {
   return std::make_shared<Region>(transports_, transport::Memory{data, size}, access, nullptr,
                                   std::move(watch));
 }
 
-std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
+std::shared_ptr<Peer> DataPath::peer(const PeerAddress& address) {
   const std::lock_guard lock(mutex_);
   if (closed_) fail(ErrorCode::Cancelled, "the endpoint was closed");
   const auto known = peers_.find(address.id);
@@ -70,14 +70,14 @@ std::shared_ptr<Peer> Endpoint::peer(const PeerAddress& address) {
   return peer;
 }
 
-Arena& Endpoint::volume_memory(Device device) {
+Arena& DataPath::volume_memory(Device device) {
   const std::lock_guard lock(mutex_);
   const std::int64_t smallest_slab = device.is_gpu() ? kGpuPageBytes : kMiB;
   return volume_memory_.try_emplace(device, transports_, Access::Published, smallest_slab, device)
       .first->second;
 }
 
-void Endpoint::read_out(MetricList& list) const {
+void DataPath::read_out(MetricList& list) const {
   const std::lock_guard lock(mutex_);
   std::int64_t volume_bytes = 0;
   for (const auto& [device, arena] : volume_memory_) volume_bytes += arena.reserved_bytes();
@@ -97,7 +97,7 @@ void Endpoint::read_out(MetricList& list) const {
              volume_bytes);
 }
 
-void Endpoint::close() {
+void DataPath::close() {
   transports_->published->recall_loans();
   std::unique_lock lock(mutex_);
   closed_ = true;

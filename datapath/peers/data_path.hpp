@@ -17,11 +17,11 @@ namespace shardwire::datapath {
 class Packer;
 
 /// The data path, which knows no keys, versions or registry: it registers memory, serves what is
-/// published, and reaches other endpoints for a Batch to read from.
-class Endpoint : Immovable {
+/// published, and reaches other endpoints for a PeerBatch to read from.
+class DataPath : Immovable {
  public:
-  explicit Endpoint(const TransportOptions& options);
-  ~Endpoint();
+  explicit DataPath(const TransportOptions& options);
+  ~DataPath();
 
   /// Needed only to publish memory before `listen`. Returns `address`.
   net::HostPort will_listen(const net::HostPort& address);

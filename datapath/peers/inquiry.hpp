@@ -20,7 +20,7 @@ class Inquiry : Immovable {
  public:
   using Send = std::function<void(const std::shared_ptr<Peer>&, net::Connection::ReplyHandler)>;
 
-  explicit Inquiry(Endpoint& endpoint) : endpoint_(endpoint) {}
+  explicit Inquiry(DataPath& data_path) : data_path_(data_path) {}
 
   /// Each request needs a tag of its own. A second `send` happens within `try_pop`.
   void ask(Tag tag, std::shared_ptr<Peer> peer, Send send) {
@@ -40,7 +40,7 @@ class Inquiry : Immovable {
       const auto first = first_tries_.extract(reply->first);
       if (!first || !reply->second.error || !first.mapped().peer->lost()) return reply;
       const Try& failed = first.mapped();
-      failed.send(endpoint_.peer(failed.peer->address()), replies_.handler(reply->first));
+      failed.send(data_path_.peer(failed.peer->address()), replies_.handler(reply->first));
     }
     return {};
   }
@@ -51,7 +51,7 @@ class Inquiry : Immovable {
     Send send;
   };
 
-  Endpoint& endpoint_;
+  DataPath& data_path_;
   Replies<Tag> replies_;
   std::map<Tag, Try> first_tries_;
 };

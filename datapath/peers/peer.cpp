@@ -44,7 +44,7 @@ class Peer::Notices final : public net::Session {
       for (auto& [transport, state] : peer->links_) {
         if (!state.link) continue;
         if (auto entry = state.link->imported.extract(id)) {
-          *dropped.emplace_back(std::move(entry.mapped())).farewell = reply;
+          *dropped.emplace_back(std::move(entry.mapped())).unmap_ack = reply;
         }
       }
     }
@@ -153,14 +153,14 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
                                  const Deadline& deadline) {
   std::vector<Import> imports(regions.size());
   std::vector<std::size_t> unknown;
-  std::vector<std::shared_ptr<void>> farewells(regions.size());
+  std::vector<std::shared_ptr<void>> unmap_acks(regions.size());
   std::unique_lock lock(mutex_);
   for (std::size_t i = 0; i < regions.size(); ++i) {
     const Link::Entry& entry = link.imported[regions[i]];
     imports[i].memory = entry.memory;
     if (entry.memory) continue;
     unknown.push_back(i);
-    farewells[i] = entry.farewell;
+    unmap_acks[i] = entry.unmap_ack;
   }
   if (unknown.empty()) return imports;
   lock.unlock();
@@ -175,7 +175,7 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
   // An entry that has gone meanwhile was withdrawn, and must not be cached.
   lock.lock();
   for (const std::size_t i : unknown) {
-    if (imports[i].memory) imports[i].memory->attach(farewells[i]);
+    if (imports[i].memory) imports[i].memory->attach(unmap_acks[i]);
     const auto entry = link.imported.find(regions[i]);
     if (entry == link.imported.end() || entry->second.memory) continue;
     entry->second.memory = imports[i].memory;

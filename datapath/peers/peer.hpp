@@ -27,7 +27,7 @@ struct Link {
 
   struct Entry {
     /// Takes the reply to the owner's withdrawal, which goes out once every import has been closed.
-    std::shared_ptr<std::shared_ptr<void>> farewell = std::make_shared<std::shared_ptr<void>>();
+    std::shared_ptr<std::shared_ptr<void>> unmap_ack = std::make_shared<std::shared_ptr<void>>();
     std::shared_ptr<transport::RemoteMemory> memory;  ///< None while the import is in progress.
   };
   std::unordered_map<RegionId, Entry> imported;  ///< Guarded by the peer's mutex.

@@ -13,7 +13,7 @@
 namespace shardwire::datapath {
 namespace {
 
-auto way(const Batch::Bound& bound) {
+auto way(const PeerBatch::Bound& bound) {
   return std::tuple(bound.link, bound.route.method, bound.route.staged, bound.device,
                     bound.model->readable, bound.model->gpu_kernel);
 }
@@ -30,13 +30,13 @@ void check_method(const transport::LinkModel& model, Method method) {
 
 }  // namespace
 
-bool same_way(const Batch::Bound& left, const Batch::Bound& right) {
+bool same_way(const PeerBatch::Bound& left, const PeerBatch::Bound& right) {
   return way(left) == way(right);
 }
 
-Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method,
-             Flow flow)
-    : endpoint_(&endpoint),
+PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, std::vector<ReadItem> items,
+                     Method method, Flow flow)
+    : data_path_(&data_path),
       owner_(std::move(owner)),
       items_(std::move(items)),
       method_(method),
@@ -51,17 +51,17 @@ Batch::Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items,
   }
 }
 
-void Batch::rest() {
+void PeerBatch::rest() {
   held_memories_.clear();
   held_links_.clear();
 }
 
-void Batch::avoid(transport::Transport& transport, const Error& reason) {
+void PeerBatch::avoid(transport::Transport& transport, const Error& reason) {
   avoided_.insert_or_assign(&transport, Peer::Refusal{reason, Clock::now() + kAvoidedFor});
   stale_ = true;
 }
 
-bool Batch::resume() {
+bool PeerBatch::resume() {
   // A better transport gets its next try between runs, since trying it needs the owner's CPU.
   const bool due = held_links_.empty() && Clock::now() >= rebind_at_;
   if (due || stale_ || bound_.size() != items_.size() || !peer_ || peer_->lost()) return false;
@@ -76,7 +76,7 @@ bool Batch::resume() {
                              [](const auto& link) { return link->channel->healthy(); });
 }
 
-void Batch::bind(const Deadline& deadline) {
+void PeerBatch::bind(const Deadline& deadline) {
   if (resume()) return;
   try {
     bind_anew(deadline);
@@ -88,13 +88,13 @@ void Batch::bind(const Deadline& deadline) {
   }
 }
 
-void Batch::bind_anew(const Deadline& deadline) {
+void PeerBatch::bind_anew(const Deadline& deadline) {
   rest();
   bound_.clear();
   bound_.reserve(items_.size());
   memories_.clear();
   links_.clear();
-  peer_ = endpoint_->peer(owner_);
+  peer_ = data_path_->peer(owner_);
   stale_ = false;
   rebind_at_ = Clock::time_point::max();
   std::erase_if(avoided_, [](const auto& entry) { return entry.second.retry_at <= Clock::now(); });
@@ -103,11 +103,12 @@ void Batch::bind_anew(const Deadline& deadline) {
   std::iota(unbound.begin(), unbound.end(), 0);
   std::vector<std::string> reasons;
   ErrorCode code = ErrorCode::Unsupported;
-  Transports& transports = *endpoint_->transports();
+  Transports& transports = *data_path_->transports();
   for (const auto& transport : transports.preferred_first) {
     if (unbound.empty()) break;
     const bool last = transport == transports.preferred_first.back();
-    if (!last && transport->name() == "local" && owner_.host != endpoint_->address().host) continue;
+    if (!last && transport->name() == "local" && owner_.host != data_path_->address().host)
+      continue;
     std::optional<Error> refusal = known_refusal(*transport, last);
     if (!refusal) refusal = bind_over(*transport, unbound, deadline);
     if (!refusal) continue;
@@ -125,7 +126,7 @@ void Batch::bind_anew(const Deadline& deadline) {
 }
 
 /// The last transport is tried whatever it said before, since there is nothing to fall back on.
-std::optional<Error> Batch::known_refusal(transport::Transport& transport, bool last) {
+std::optional<Error> PeerBatch::known_refusal(transport::Transport& transport, bool last) {
   std::optional<Peer::Refusal> refusal = last ? std::nullopt : peer_->recent_refusal(transport);
   if (const auto avoided = avoided_.find(&transport); avoided != avoided_.end()) {
     refusal = avoided->second;
@@ -135,8 +136,9 @@ std::optional<Error> Batch::known_refusal(transport::Transport& transport, bool 
   return refusal->error;
 }
 
-std::optional<Error> Batch::bind_over(transport::Transport& transport,
-                                      std::vector<std::size_t>& unbound, const Deadline& deadline) {
+std::optional<Error> PeerBatch::bind_over(transport::Transport& transport,
+                                          std::vector<std::size_t>& unbound,
+                                          const Deadline& deadline) {
   std::vector<RegionId> regions;
   regions.reserve(unbound.size());
   for (const std::size_t index : unbound) regions.push_back(items_[index].source);
@@ -179,8 +181,8 @@ std::optional<Error> Batch::bind_over(transport::Transport& transport,
   return refusal;
 }
 
-void Batch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
-                      const Deadline& deadline) {
+void PeerBatch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
+                          const Deadline& deadline) {
   const ReadItem& item = items_[index];
   layout::check_bounds(item.copy, layout::Side::Source, source.size());
   const Device device = item.destination ? item.destination->device() : Device{};
@@ -203,7 +205,7 @@ void Batch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& so
   if (flow_ == Flow::Write && (!model.writable || bound.route.staged)) {
     fail(ErrorCode::Unsupported, "it cannot write this memory one-sidedly");
   }
-  if (stages_gpu && endpoint_->transports()->require_gpu_direct) {
+  if (stages_gpu && data_path_->transports()->require_gpu_direct) {
     fail(ErrorCode::Unsupported,
          "require_gpu_direct is set, but the way from the owner's memory to {} leads through "
          "staging",

@@ -21,7 +21,7 @@ struct ReadItem {
 enum class Flow : std::uint8_t { Read, Write };
 
 /// Reads from one peer, prepared once and run any number of times, by one Transfer at a time.
-class Batch : Immovable {
+class PeerBatch : Immovable {
  public:
   /// An item together with the way it is read.
   struct Bound {
@@ -34,8 +34,8 @@ class Batch : Immovable {
     Device device;  ///< Of the destination.
   };
 
-  Batch(Endpoint& endpoint, PeerAddress owner, std::vector<ReadItem> items, Method method,
-        Flow flow = Flow::Read);
+  PeerBatch(DataPath& data_path, PeerAddress owner, std::vector<ReadItem> items, Method method,
+            Flow flow = Flow::Read);
 
   /// Picks each item's transport and route, unless that is done and every link is still healthy.
   void bind(const Deadline& deadline);
@@ -66,7 +66,7 @@ class Batch : Immovable {
   void bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
                  const Deadline& deadline);
 
-  Endpoint* endpoint_;
+  DataPath* data_path_;
   PeerAddress owner_;
   std::vector<ReadItem> items_;
   Method method_;
@@ -86,6 +86,6 @@ class Batch : Immovable {
 };
 
 /// Whether the two can be read in one job.
-bool same_way(const Batch::Bound& left, const Batch::Bound& right);
+bool same_way(const PeerBatch::Bound& left, const PeerBatch::Bound& right);
 
 }  // namespace shardwire::datapath

@@ -15,27 +15,27 @@ namespace {
 using layout::Side;
 
 /// The piece's copy with its source in a staging slot.
-StridedCopy from_slot(const Step::Piece& piece) {
-  if (piece.bound->route.method != Method::Span) {
-    return layout::packed(piece.copy, Side::Source, piece.slot_offset);
+StridedCopy from_slot(const Step::Item& item) {
+  if (item.bound->route.method != Method::Span) {
+    return layout::packed(item.copy, Side::Source, item.slot_offset);
   }
-  StridedCopy copy = piece.copy;
-  copy.source_offset = piece.slot_offset;
+  StridedCopy copy = item.copy;
+  copy.source_offset = item.slot_offset;
   return copy;
 }
 
 /// The piece's copy with its destination in a staging slot.
-StridedCopy into_slot(const Step::Piece& piece) {
-  if (piece.bound->route.method != Method::Span) {
-    return layout::packed(piece.copy, Side::Destination, piece.slot_offset);
+StridedCopy into_slot(const Step::Item& item) {
+  if (item.bound->route.method != Method::Span) {
+    return layout::packed(item.copy, Side::Destination, item.slot_offset);
   }
-  return {piece.copy.source_offset, piece.slot_offset,
-          layout::extent(piece.copy, Side::Source).size()};
+  return {item.copy.source_offset, item.slot_offset,
+          layout::extent(item.copy, Side::Source).size()};
 }
 
 }  // namespace
 
-bool uses_owner_slot(const Batch::Bound& bound) {
+bool uses_owner_slot(const PeerBatch::Bound& bound) {
   return bound.route.method == Method::Pack && !bound.model->owner_gathers;
 }
 
@@ -45,14 +45,14 @@ std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* pa
     return {{packed, staging, {.run_length = wire_bytes}}};
   }
   std::vector<transport::Segment> segments;
-  segments.reserve(pieces.size());
-  for (const Piece& piece : pieces) {
+  segments.reserve(items.size());
+  for (const Item& item : items) {
     if (packed != nullptr) {
-      segments.push_back({packed, piece.bound->destination, from_slot(piece)});
+      segments.push_back({packed, item.bound->destination, from_slot(item)});
     } else if (staging != nullptr) {
-      segments.push_back({piece.bound->source, staging, into_slot(piece)});
+      segments.push_back({item.bound->source, staging, into_slot(item)});
     } else {
-      segments.push_back({piece.bound->source, piece.bound->destination, piece.copy});
+      segments.push_back({item.bound->source, item.bound->destination, item.copy});
     }
   }
   return segments;
@@ -60,53 +60,53 @@ std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* pa
 
 Bytes Step::pack_request() const {
   wire::CopyListT request;
-  for (const Piece& piece : pieces) {
-    transport::append_copy(request, piece.bound->source->id(), piece.copy);
+  for (const Item& item : items) {
+    transport::append_copy(request, item.bound->source->id(), item.copy);
   }
   return net::encode(request);
 }
 
-std::vector<std::uint64_t> Step::unpack(const Batch& batch, Region& slot, bool large) const {
+std::vector<std::uint64_t> Step::unpack(const PeerBatch& batch, Region& slot, bool large) const {
   if (const Device device = way().device; device.is_gpu()) {
     const std::byte* pinned = slot.pinned_on(device);
     std::vector<gpu::Copy> copies;
-    copies.reserve(pieces.size());
-    for (const Piece& piece : pieces) {
+    copies.reserve(items.size());
+    for (const Item& item : items) {
       copies.push_back(
-          {pinned, batch.items()[piece.bound->item].destination->data(), from_slot(piece)});
+          {pinned, batch.items()[item.bound->item].destination->data(), from_slot(item)});
     }
     gpu::run_copies(device, copies);
     return {};
   }
   std::vector<std::uint64_t> digests;
-  for (std::size_t i = 0; i < pieces.size(); ++i) {
-    const StridedCopy copy = from_slot(pieces[i]);
-    if (const auto& destination = batch.items()[pieces[i].bound->item].destination) {
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const StridedCopy copy = from_slot(items[i]);
+    if (const auto& destination = batch.items()[items[i].bound->item].destination) {
       layout::copy_on_host(copy, slot.data(), destination->data(),
                            large ? layout::Reuse::Later : layout::Reuse::Soon);
     } else {
-      digests.resize(pieces.size());
+      digests.resize(items.size());
       digests[i] = layout::digest_on_host(copy, slot.data());
     }
   }
   return digests;
 }
 
-const Batch::Bound* StepCutter::upcoming() const {
+const PeerBatch::Bound* StepCutter::upcoming() const {
   return position_ < batch_->bound().size() ? &batch_->bound()[position_] : nullptr;
 }
 
 Step StepCutter::next() {
-  const Batch::Bound& first = *upcoming();
+  const PeerBatch::Bound& first = *upcoming();
   const bool spans = first.route.method == Method::Span;
   const std::int64_t capacity =
       first.route.staged || uses_owner_slot(first)
           ? kSlotBytes
           : job_capacity(*first.model, batch_->useful_bytes() - cut_bytes_);
   Step step;
-  while (step.pieces.size() < first.model->job_segments &&
+  while (step.items.size() < first.model->job_segments &&
          !is_nearly_full(step.wire_bytes, capacity)) {
-    const Batch::Bound* bound = upcoming();
+    const PeerBatch::Bound* bound = upcoming();
     if (bound == nullptr || !same_way(*bound, first)) break;
     if (!cursor_) cursor_.emplace(batch_->items()[bound->item].copy);
     const std::int64_t room = capacity - step.wire_bytes;
@@ -114,7 +114,7 @@ Step StepCutter::next() {
         spans ? cursor_->take_span(room, bound->route.span_depth) : cursor_->take(room);
     const std::int64_t useful = layout::total_bytes(copy);
     const std::int64_t wire = spans ? layout::extent(copy, Side::Source).size() : useful;
-    step.pieces.push_back({bound, std::move(copy), step.wire_bytes});
+    step.items.push_back({bound, std::move(copy), step.wire_bytes});
     step.useful_bytes += useful;
     step.wire_bytes += wire;
     if (cursor_->done()) {

@@ -40,21 +40,21 @@ class BorrowedSlot : Immovable {
 };
 
 struct Event {
-  std::uint64_t flight = 0;
+  std::uint64_t active = 0;
   transport::Outcome outcome;
   std::unique_ptr<BorrowedSlot> borrowed;
   std::vector<std::uint64_t> digests;
 };
 
 /// One batch's progress.
-struct Lane {
-  explicit Lane(Batch& lane_batch) : batch(&lane_batch), cutter(lane_batch) {}
+struct BatchProgress {
+  explicit BatchProgress(PeerBatch& of) : batch(&of), cutter(of) {}
 
-  Batch* batch;
+  PeerBatch* batch;
   StepCutter cutter;
-  int flights = 0;
+  int active_steps = 0;
   int failures = 0;
-  bool restarting = false;  ///< Its link failed, and its flights are ending.
+  bool restarting = false;  ///< Its link failed, and its steps are ending.
   bool starved = false;     ///< It waits for a staging slot.
   bool dropped = false;     ///< The transfer goes on without it.
   std::int64_t useful_bytes = 0;
@@ -64,12 +64,12 @@ struct Lane {
 };
 
 /// A step on its way.
-struct Flight {
-  /// A flight that is Idle waits for the owner to pack, or for the driver: it writes nothing.
+struct ActiveStep {
+  /// A step that is Idle waits for the owner to pack, or for the driver: it writes nothing.
   enum class Stage : std::uint8_t { Idle, Reading, Checking, Unpacking };
 
   std::uint64_t id = 0;
-  Lane* lane = nullptr;
+  BatchProgress* progress = nullptr;
   Step step;
   Stage stage = Stage::Idle;
   transport::JobId job = 0;
@@ -85,11 +85,11 @@ struct Flight {
 
 class Transfer : Immovable {
  public:
-  Transfer(Endpoint& endpoint, std::span<Batch* const> batches, const Deadline& deadline,
+  Transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
            const Triage& triage)
-      : endpoint_(endpoint), deadline_(deadline), triage_(triage) {
-    for (Batch* batch : batches) {
-      lanes_.emplace_back(*batch);
+      : data_path_(data_path), deadline_(deadline), triage_(triage) {
+    for (PeerBatch* batch : batches) {
+      batches_.emplace_back(*batch);
       total_bytes_ += batch->useful_bytes();
     }
   }
@@ -97,28 +97,28 @@ class Transfer : Immovable {
   /// Drains: this outranks every deadline.
   ~Transfer() {
     abandon(nullptr);
-    while (!flights_.empty()) flights_.erase(events_->pop_uninterruptibly().flight);
+    while (!active_.empty()) active_.erase(events_->pop_uninterruptibly().active);
     try {
       if (touched_ && !flushed_) flush_gpus();
     } catch (const Error& error) {
       log(LogLevel::Warning, error.what());
     }
-    for (const Lane& lane : lanes_) lane.batch->rest();
+    for (const BatchProgress& progress : batches_) progress.batch->rest();
   }
 
   [[nodiscard]] bool touched() const { return touched_; }
 
-  Report run(const Progress& progress) {
-    for (Lane& lane : lanes_) bind(lane);
+  Report run(const Progress& on_progress) {
+    for (BatchProgress& progress : batches_) bind(progress);
     deadline_.check("before the first read");
-    for (Lane& lane : lanes_) start(lane);
-    while (!flights_.empty() || !starved_.empty()) {
+    for (BatchProgress& progress : batches_) start(progress);
+    while (!active_.empty() || !starved_.empty()) {
       if (auto event = next_event()) handle(std::move(*event));
-      for (Lane* lane : std::exchange(starved_, {})) {
-        lane->starved = false;
-        fill(*lane);
+      for (BatchProgress* progress : std::exchange(starved_, {})) {
+        progress->starved = false;
+        fill(*progress);
       }
-      if (progress && done_bytes_ != reported_bytes_) progress(done_bytes_, total_bytes_);
+      if (on_progress && done_bytes_ != reported_bytes_) on_progress(done_bytes_, total_bytes_);
       reported_bytes_ = done_bytes_;
       if (done_bytes_ < total_bytes_) check_deadline();
     }
@@ -129,38 +129,39 @@ class Transfer : Immovable {
 
  private:
   std::optional<Event> next_event() {
-    if (flights_.empty()) return events_->try_pop(deadline_.within(kStagingPoll));
+    if (active_.empty()) return events_->try_pop(deadline_.within(kStagingPoll));
     if (!triage_.drops) return events_->try_pop(deadline_);
     auto event = events_->try_pop(deadline_.within(triage_.silence_limit));
     if (event || deadline_.expired()) return event;
-    for (Lane& lane : lanes_) {
-      if (lane.flights > 0) gives_up(lane, triage_.silence_of(lane.batch->owner()));
+    for (BatchProgress& progress : batches_) {
+      if (progress.active_steps > 0)
+        gives_up(progress, triage_.silence_of(progress.batch->owner()));
     }
     return {};
   }
 
-  bool gives_up(Lane& lane, const Error& error) {
-    if (!lane.dropped && triage_.drops && triage_.drops(*lane.batch, error)) drop(lane);
-    return lane.dropped;
+  bool gives_up(BatchProgress& progress, const Error& error) {
+    if (!progress.dropped && triage_.drops && triage_.drops(*progress.batch, error)) drop(progress);
+    return progress.dropped;
   }
 
-  void drop(Lane& lane) {
-    lane.dropped = lane.restarting = true;
-    forget_progress(lane);
-    total_bytes_ -= lane.batch->useful_bytes();
-    abandon(&lane);
+  void drop(BatchProgress& progress) {
+    progress.dropped = progress.restarting = true;
+    forget_progress(progress);
+    total_bytes_ -= progress.batch->useful_bytes();
+    abandon(&progress);
   }
 
-  void bind(Lane& lane) {
-    const auto step = [&](const Deadline& limit) { lane.batch->bind(limit); };
-    if (!triage_.survives(*lane.batch, deadline_, step)) drop(lane);
+  void bind(BatchProgress& progress) {
+    const auto step = [&](const Deadline& limit) { progress.batch->bind(limit); };
+    if (!triage_.survives(*progress.batch, deadline_, step)) drop(progress);
   }
 
   /// What a NIC has written to a GPU may still be on its way there.
   void flush_gpus() const {
     std::set<Device> written;
-    for (const Lane& lane : lanes_) {
-      for (const Batch::Bound& bound : lane.batch->bound()) {
+    for (const BatchProgress& progress : batches_) {
+      for (const PeerBatch::Bound& bound : progress.batch->bound()) {
         if (bound.device.is_gpu() && !bound.route.staged && !bound.model->gpu_kernel)
           written.insert(bound.device);
       }
@@ -173,79 +174,80 @@ class Transfer : Immovable {
       deadline_.check({});
       return;
     }
-    const auto slow = std::ranges::find_if(lanes_, [](const Lane& lane) {
-      return !lane.dropped && lane.useful_bytes < lane.batch->useful_bytes();
+    const auto slow = std::ranges::find_if(batches_, [](const BatchProgress& progress) {
+      return !progress.dropped && progress.useful_bytes < progress.batch->useful_bytes();
     });
     const char* doing = slow->batch->flow() == Flow::Write ? "writing to" : "reading from";
     deadline_.fail_timeout(fmt::format("{} the volume at {}", doing, slow->batch->owner().address));
   }
 
-  void forget_progress(Lane& lane) {
-    done_bytes_ -= std::exchange(lane.useful_bytes, 0);
-    for (SourceTraffic& traffic : lane.traffic) traffic.useful_bytes = 0;
+  void forget_progress(BatchProgress& progress) {
+    done_bytes_ -= std::exchange(progress.useful_bytes, 0);
+    for (SourceTraffic& traffic : progress.traffic) traffic.useful_bytes = 0;
   }
 
-  void start(Lane& lane) {
-    if (lane.dropped) return;
-    forget_progress(lane);
-    std::ranges::fill(lane.batch->digests(), 0);
-    lane.cutter = StepCutter(*lane.batch);
-    lane.restarting = false;
-    fill(lane);
+  void start(BatchProgress& progress) {
+    if (progress.dropped) return;
+    forget_progress(progress);
+    std::ranges::fill(progress.batch->digests(), 0);
+    progress.cutter = StepCutter(*progress.batch);
+    progress.restarting = false;
+    fill(progress);
   }
 
-  void fill(Lane& lane) {
-    if (lane.dropped) return;
-    while (const Batch::Bound* next = lane.cutter.upcoming()) {
-      if (lane.restarting || lane.starved || lane.flights >= next->model->window) return;
+  void fill(BatchProgress& progress) {
+    if (progress.dropped) return;
+    while (const PeerBatch::Bound* next = progress.cutter.upcoming()) {
+      if (progress.restarting || progress.starved || progress.active_steps >= next->model->window)
+        return;
       StagingPool::Slot staging;
       if (next->route.staged) {
-        staging = endpoint_.staging().try_take();
-        lane.starved = !staging;
-        if (lane.starved) {
-          starved_.push_back(&lane);
+        staging = data_path_.staging().try_take();
+        progress.starved = !staging;
+        if (progress.starved) {
+          starved_.push_back(&progress);
           return;
         }
       }
-      launch({.id = ++last_flight_,
-              .lane = &lane,
-              .step = lane.cutter.next(),
+      launch({.id = ++last_step_,
+              .progress = &progress,
+              .step = progress.cutter.next(),
               .staging = std::move(staging)});
     }
   }
 
-  void launch(Flight fresh) {
-    Flight& flight = flights_.emplace(fresh.id, std::move(fresh)).first->second;
-    Lane& lane = *flight.lane;
-    ++lane.flights;
-    lane.staging_bytes += flight.staging_bytes();
-    lane.most_staging_bytes = std::max(lane.most_staging_bytes, lane.staging_bytes);
-    staging_bytes_ += flight.staging_bytes();
+  void launch(ActiveStep fresh) {
+    ActiveStep& active = active_.emplace(fresh.id, std::move(fresh)).first->second;
+    BatchProgress& progress = *active.progress;
+    ++progress.active_steps;
+    progress.staging_bytes += active.staging_bytes();
+    progress.most_staging_bytes = std::max(progress.most_staging_bytes, progress.staging_bytes);
+    staging_bytes_ += active.staging_bytes();
     most_staging_bytes_ = std::max(most_staging_bytes_, staging_bytes_);
-    if (uses_owner_slot(flight.step.way())) {
-      request_pack(flight);
+    if (uses_owner_slot(active.step.way())) {
+      request_pack(active);
     } else {
-      or_fall_back(flight, [&] { read_data(flight); });
+      or_fall_back(active, [&] { read_data(active); });
     }
   }
 
   /// Staging is registered on first use, so a transport can refuse it in the middle of a batch.
-  void or_fall_back(Flight& flight, const std::function<void()>& start_stage) {
+  void or_fall_back(ActiveStep& active, const std::function<void()>& start_stage) {
     try {
       start_stage();
     } catch (const Error& error) {
       if (!is_transport_failure(error)) throw;
-      flight.lane->batch->avoid(*flight.step.way().link->transport, error);
-      events_->push({flight.id, {Error(ErrorCode::PeerLost, error.what()), true}});
+      active.progress->batch->avoid(*active.step.way().link->transport, error);
+      events_->push({active.id, {Error(ErrorCode::PeerLost, error.what()), true}});
     }
   }
 
-  void request_pack(Flight& flight) {
-    const std::shared_ptr<Peer>& peer = flight.lane->batch->peer();
+  void request_pack(ActiveStep& active) {
+    const std::shared_ptr<Peer>& peer = active.progress->batch->peer();
     peer->call(
-        wire::Verb::Pack, flight.step.pack_request(),
-        [events = events_, id = flight.id, owner = std::weak_ptr(peer)](const net::Reply& reply) {
-          Event event{.flight = id};
+        wire::Verb::Pack, active.step.pack_request(),
+        [events = events_, id = active.id, owner = std::weak_ptr(peer)](const net::Reply& reply) {
+          Event event{.active = id};
           try {
             event.borrowed =
                 std::make_unique<BorrowedSlot>(owner, net::decode<wire::SlotT>(reply.body()));
@@ -256,171 +258,173 @@ class Transfer : Immovable {
         });
   }
 
-  static void import_borrowed(Flight& flight, const Deadline& deadline) {
-    const RegionId region = flight.borrowed->slot().region;
-    const Import import =
-        flight.lane->batch->peer()->import(*flight.step.way().link, {&region, 1}, deadline).front();
+  static void import_borrowed(ActiveStep& active, const Deadline& deadline) {
+    const RegionId region = active.borrowed->slot().region;
+    const Import import = active.progress->batch->peer()
+                              ->import(*active.step.way().link, {&region, 1}, deadline)
+                              .front();
     if (import.refusal) throw Error(*import.refusal);
     if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
-    flight.packed = import.memory;
+    active.packed = import.memory;
   }
 
-  void submit(Flight& flight, Flight::Stage stage, std::vector<transport::Segment> segments) {
-    const Batch::Bound& way = flight.step.way();
-    flight.job = way.link->channel->read(
+  void submit(ActiveStep& active, ActiveStep::Stage stage,
+              std::vector<transport::Segment> segments) {
+    const PeerBatch::Bound& way = active.step.way();
+    active.job = way.link->channel->read(
         {.segments = std::move(segments),
          .gather = way.route.method == Method::Pack && way.model->owner_gathers,
-         .large = total_bytes_ >= kLargerThanCaches && !flight.staging,
-         .write = flight.lane->batch->flow() == Flow::Write,
-         .done = [events = events_, id = flight.id](transport::Outcome outcome) {
-           events->push({.flight = id, .outcome = std::move(outcome)});
+         .large = total_bytes_ >= kLargerThanCaches && !active.staging,
+         .write = active.progress->batch->flow() == Flow::Write,
+         .done = [events = events_, id = active.id](transport::Outcome outcome) {
+           events->push({.active = id, .outcome = std::move(outcome)});
          }});
-    flight.stage = stage;
+    active.stage = stage;
   }
 
-  void read_data(Flight& flight) {
-    transport::Transport& transport = *flight.step.way().link->transport;
-    const auto* staging = flight.staging ? flight.staging->registration(transport) : nullptr;
+  void read_data(ActiveStep& active) {
+    transport::Transport& transport = *active.step.way().link->transport;
+    const auto* staging = active.staging ? active.staging->registration(transport) : nullptr;
     touched_ = touched_ || staging == nullptr;
-    submit(flight, Flight::Stage::Reading, flight.step.segments(flight.packed.get(), staging));
+    submit(active, ActiveStep::Stage::Reading, active.step.segments(active.packed.get(), staging));
   }
 
-  void read_generation(Flight& flight) {
-    flight.generation = endpoint_.scratch().allocate(kGenerationBytes);
-    const auto* word = flight.generation.region->registration(*flight.step.way().link->transport);
-    submit(flight, Flight::Stage::Checking,
-           {{flight.packed.get(), word, {kSlotBytes, flight.generation.offset, kGenerationBytes}}});
+  void read_generation(ActiveStep& active) {
+    active.generation = data_path_.scratch().allocate(kGenerationBytes);
+    const auto* word = active.generation.region->registration(*active.step.way().link->transport);
+    submit(active, ActiveStep::Stage::Checking,
+           {{active.packed.get(), word, {kSlotBytes, active.generation.offset, kGenerationBytes}}});
   }
 
-  void unpack(Flight& flight) {
-    const Batch& batch = *flight.lane->batch;
-    touched_ = touched_ || batch.items()[flight.step.way().item].destination;
+  void unpack(ActiveStep& active) {
+    const PeerBatch& batch = *active.progress->batch;
+    touched_ = touched_ || batch.items()[active.step.way().item].destination;
     const auto post =
-        flight.step.way().device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
-    std::invoke(post, *endpoint_.network().reactor,
-                [events = events_, &flight, &batch, large = total_bytes_ >= kLargerThanCaches] {
-                  Event event{.flight = flight.id};
+        active.step.way().device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
+    std::invoke(post, *data_path_.network().reactor,
+                [events = events_, &active, &batch, large = total_bytes_ >= kLargerThanCaches] {
+                  Event event{.active = active.id};
                   try {
-                    event.digests = flight.step.unpack(batch, *flight.staging, large);
+                    event.digests = active.step.unpack(batch, *active.staging, large);
                   } catch (...) {
                     event.outcome.error = current_error();
                   }
                   events->push(std::move(event));
                 });
-    flight.stage = Flight::Stage::Unpacking;
+    active.stage = ActiveStep::Stage::Unpacking;
   }
 
   void handle(Event event) {
-    const auto entry = flights_.find(event.flight);
-    if (entry == flights_.end()) return;
-    Flight& flight = entry->second;
-    Lane& lane = *flight.lane;
-    const Flight::Stage ended = std::exchange(flight.stage, Flight::Stage::Idle);
-    if (!event.outcome.error && !lane.restarting) {
-      if (!advance(flight, ended, std::move(event))) return;
-      land(flight);
-      fill(lane);
+    const auto entry = active_.find(event.active);
+    if (entry == active_.end()) return;
+    ActiveStep& active = entry->second;
+    BatchProgress& progress = *active.progress;
+    const ActiveStep::Stage ended = std::exchange(active.stage, ActiveStep::Stage::Idle);
+    if (!event.outcome.error && !progress.restarting) {
+      if (!advance(active, ended, std::move(event))) return;
+      land(active);
+      fill(progress);
       return;
     }
-    land(flight);
-    if (!lane.restarting) begin_restart(lane, event.outcome);
-    if (lane.flights > 0 || lane.dropped) return;
-    deadline_.sleep(kFirstBackoff * lane.failures);
-    bind(lane);
-    start(lane);
+    land(active);
+    if (!progress.restarting) begin_restart(progress, event.outcome);
+    if (progress.active_steps > 0 || progress.dropped) return;
+    deadline_.sleep(kFirstBackoff * progress.failures);
+    bind(progress);
+    start(progress);
   }
 
-  /// Starts the flight's next stage. Returns true if there is none.
-  bool advance(Flight& flight, Flight::Stage ended, Event event) {
-    SourceTraffic& traffic = traffic_of(flight);
-    if (ended == Flight::Stage::Idle) {
-      flight.borrowed = std::move(event.borrowed);
+  /// Starts the step's next stage. Returns true if there is none.
+  bool advance(ActiveStep& active, ActiveStep::Stage ended, Event event) {
+    SourceTraffic& traffic = traffic_of(active);
+    if (ended == ActiveStep::Stage::Idle) {
+      active.borrowed = std::move(event.borrowed);
       const auto step = [&](const Deadline& limit) {
-        or_fall_back(flight, [&] {
-          import_borrowed(flight, limit);
-          read_data(flight);
+        or_fall_back(active, [&] {
+          import_borrowed(active, limit);
+          read_data(active);
         });
       };
-      if (!triage_.survives(*flight.lane->batch, deadline_, step)) drop(*flight.lane);
+      if (!triage_.survives(*active.progress->batch, deadline_, step)) drop(*active.progress);
       return false;
     }
-    if (ended == Flight::Stage::Reading) {
-      traffic.wire_bytes += flight.step.wire_bytes;
+    if (ended == ActiveStep::Stage::Reading) {
+      traffic.wire_bytes += active.step.wire_bytes;
       traffic.operations += event.outcome.operations;
-      if (flight.borrowed) {
-        or_fall_back(flight, [&] { read_generation(flight); });
+      if (active.borrowed) {
+        or_fall_back(active, [&] { read_generation(active); });
         return false;
       }
     }
-    if (ended == Flight::Stage::Checking) {
-      const std::uint64_t lent = std::exchange(flight.borrowed, nullptr)->slot().generation;
-      if (std::memcmp(flight.generation.data(), &lent, sizeof lent) != 0) {
-        request_pack(flight);
+    if (ended == ActiveStep::Stage::Checking) {
+      const std::uint64_t lent = std::exchange(active.borrowed, nullptr)->slot().generation;
+      if (std::memcmp(active.generation.data(), &lent, sizeof lent) != 0) {
+        request_pack(active);
         return false;
       }
     }
-    if (flight.staging && ended != Flight::Stage::Unpacking) {
-      unpack(flight);
+    if (active.staging && ended != ActiveStep::Stage::Unpacking) {
+      unpack(active);
       return false;
     }
     for (std::size_t i = 0; i < event.digests.size(); ++i) {
-      flight.lane->batch->digests()[flight.step.pieces[i].bound->item] += event.digests[i];
+      active.progress->batch->digests()[active.step.items[i].bound->item] += event.digests[i];
     }
-    traffic.useful_bytes += flight.step.useful_bytes;
-    flight.lane->useful_bytes += flight.step.useful_bytes;
-    done_bytes_ += flight.step.useful_bytes;
+    traffic.useful_bytes += active.step.useful_bytes;
+    active.progress->useful_bytes += active.step.useful_bytes;
+    done_bytes_ += active.step.useful_bytes;
     return true;
   }
 
-  void land(const Flight& flight) {
-    --flight.lane->flights;
-    flight.lane->staging_bytes -= flight.staging_bytes();
-    staging_bytes_ -= flight.staging_bytes();
-    const std::uint64_t id = flight.id;
-    flights_.erase(id);
+  void land(const ActiveStep& active) {
+    --active.progress->active_steps;
+    active.progress->staging_bytes -= active.staging_bytes();
+    staging_bytes_ -= active.staging_bytes();
+    const std::uint64_t id = active.id;
+    active_.erase(id);
   }
 
-  void begin_restart(Lane& lane, const transport::Outcome& outcome) {
+  void begin_restart(BatchProgress& progress, const transport::Outcome& outcome) {
     const Error error = outcome.error.value_or(Error(ErrorCode::System, "a read failed"));
-    if (!outcome.bystander) ++lane.failures;
-    if (error.code() != ErrorCode::PeerLost || lane.failures >= kMaxAttempts) {
-      if (gives_up(lane, error)) return;
+    if (!outcome.bystander) ++progress.failures;
+    if (error.code() != ErrorCode::PeerLost || progress.failures >= kMaxAttempts) {
+      if (gives_up(progress, error)) return;
       throw Error(error);
     }
     log(LogLevel::Debug, fmt::format("reading again after: {}", error.what()));
-    lane.restarting = true;
-    abandon(&lane);
+    progress.restarting = true;
+    abandon(&progress);
   }
 
-  /// Ends the flights of one lane, or of all. Those that can still write stay until their event.
-  void abandon(const Lane* lane) {
-    std::vector<const Flight*> idle;
-    for (const auto& [id, flight] : flights_) {
-      if (lane != nullptr && flight.lane != lane) continue;
-      if (flight.stage == Flight::Stage::Idle) {
-        idle.push_back(&flight);
-      } else if (flight.stage != Flight::Stage::Unpacking) {
-        flight.step.way().link->channel->cancel(flight.job);
+  /// Ends the steps of one lane, or of all. Those that can still write stay until their event.
+  void abandon(const BatchProgress* progress) {
+    std::vector<const ActiveStep*> idle;
+    for (const auto& [id, active] : active_) {
+      if (progress != nullptr && active.progress != progress) continue;
+      if (active.stage == ActiveStep::Stage::Idle) {
+        idle.push_back(&active);
+      } else if (active.stage != ActiveStep::Stage::Unpacking) {
+        active.step.way().link->channel->cancel(active.job);
       }
     }
-    for (const Flight* flight : idle) land(*flight);
+    for (const ActiveStep* active : idle) land(*active);
   }
 
-  static SourceTraffic& traffic_of(const Flight& flight) {
-    const std::string_view transport = flight.step.way().link->transport->name();
-    const std::string_view method = to_string(flight.step.way().route.method);
-    for (SourceTraffic& traffic : flight.lane->traffic) {
+  static SourceTraffic& traffic_of(const ActiveStep& active) {
+    const std::string_view transport = active.step.way().link->transport->name();
+    const std::string_view method = to_string(active.step.way().route.method);
+    for (SourceTraffic& traffic : active.progress->traffic) {
       if (traffic.transport == transport && traffic.method == method) return traffic;
     }
-    return flight.lane->traffic.emplace_back(SourceTraffic{
-        {std::string(transport), std::string(method)}, flight.lane->batch->owner().address});
+    return active.progress->traffic.emplace_back(SourceTraffic{
+        {std::string(transport), std::string(method)}, active.progress->batch->owner().address});
   }
 
   Report report() {
     Report total = empty_report();
-    for (Lane& lane : lanes_) {
-      for (SourceTraffic& traffic : lane.traffic) {
-        if (traffic.method != "direct") traffic.staging_bytes = lane.most_staging_bytes;
+    for (BatchProgress& progress : batches_) {
+      for (SourceTraffic& traffic : progress.traffic) {
+        if (traffic.method != "direct") traffic.staging_bytes = progress.most_staging_bytes;
         add_source(total, traffic);
       }
     }
@@ -428,14 +432,14 @@ class Transfer : Immovable {
     return total;
   }
 
-  Endpoint& endpoint_;
+  DataPath& data_path_;
   const Deadline& deadline_;
   const Triage& triage_;
-  std::deque<Lane> lanes_;
-  std::vector<Lane*> starved_;
+  std::deque<BatchProgress> batches_;
+  std::vector<BatchProgress*> starved_;
   std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
-  std::unordered_map<std::uint64_t, Flight> flights_;
-  std::uint64_t last_flight_ = 0;
+  std::unordered_map<std::uint64_t, ActiveStep> active_;
+  std::uint64_t last_step_ = 0;
   bool touched_ = false;
   bool flushed_ = false;
   std::int64_t total_bytes_ = 0;
@@ -447,11 +451,11 @@ class Transfer : Immovable {
 
 }  // namespace
 
-Report transfer(Endpoint& endpoint, std::span<Batch* const> batches, const Deadline& deadline,
-                const Progress& progress, const Triage& triage) {
-  Transfer transfer(endpoint, batches, deadline, triage);
+Report transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
+                const Progress& on_progress, const Triage& triage) {
+  Transfer transfer(data_path, batches, deadline, triage);
   try {
-    return transfer.run(progress);
+    return transfer.run(on_progress);
   } catch (const Error& error) {
     throw Error(error.code(), error.what(), transfer.touched());
   }

@@ -12,7 +12,7 @@ struct Triage {
   Seconds silence_limit{};
   /// Whether to do without the batch. If not, a failure ends the transfer, and a silence, which
   /// comes as a Timeout, is sat out.
-  std::function<bool(const Batch&, const Error&)> drops;
+  std::function<bool(const PeerBatch&, const Error&)> drops;
 
   [[nodiscard]] Error silence_of(const PeerAddress& owner) const {
     return make_error(ErrorCode::Timeout, "the volume at {} was silent for {:g} s", owner.address,
@@ -21,7 +21,7 @@ struct Triage {
 
   /// Runs a step that waits for the batch's owner, and may be repeated. False if it drops the
   /// batch.
-  bool survives(const Batch& batch, const Deadline& deadline,
+  bool survives(const PeerBatch& batch, const Deadline& deadline,
                 const std::function<void(const Deadline&)>& step) const {
     for (bool patient = !drops;; patient = true) {
       try {

@@ -11,7 +11,7 @@ namespace shardwire::engine {
 
 ShareViewPtr Lookup::share_of(const std::string& key) const {
   if (shares.empty()) return nullptr;
-  for (const std::string& name : names::ancestors(key)) {
+  for (const std::string& name : record_keys::ancestors(key)) {
     if (const auto share = shares.find(name); share != shares.end()) return share->second;
   }
   return nullptr;
@@ -20,7 +20,7 @@ ShareViewPtr Lookup::share_of(const std::string& key) const {
 Located Lookup::locate(const std::string& key) const {
   const ShareViewPtr share = share_of(key);
   if (!share) return locate_put(key, puts.at(key));
-  const Run& run = share->run();
+  const TrainingRun& run = share->run();
   const std::array wanted = {WantedKey{key.substr(run.name.size() + 1)}};
   const std::string source = match_keys(run, wanted, false).front();
   return run.locate(source.empty() ? wanted.front().key : source);
@@ -29,8 +29,8 @@ Located Lookup::locate(const std::string& key) const {
 Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline) {
   std::set<std::string> ancestors;
   for (const std::string& key : keys) {
-    names::check(key, "key");
-    for (std::string& name : names::ancestors(key)) ancestors.insert(std::move(name));
+    record_keys::check(key, "key");
+    for (std::string& name : record_keys::ancestors(key)) ancestors.insert(std::move(name));
   }
   const std::set<std::string> distinct(keys.begin(), keys.end());
   return read({distinct.begin(), distinct.end()}, {ancestors.begin(), ancestors.end()}, deadline);
@@ -57,7 +57,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
     stale = false;
     lookup = {};
     for (const ShareViewPtr& view : views) lookup.reads.push_back(view->changes(epoch));
-    for (const std::string& key : keys) lookup.reads.push_back({names::puts_of(key)});
+    for (const std::string& key : keys) lookup.reads.push_back({record_keys::puts_of(key)});
     lookup.seen = directory_->transact({.reads = lookup.reads, .epoch = epoch}, deadline);
     for (std::size_t i = 0; i < views.size(); ++i) {
       auto view = views[i]->updated(lookup.seen, lookup.seen.ranges[i]);

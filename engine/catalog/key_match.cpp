@@ -26,62 +26,64 @@ bool differ_by_a_prefix(const std::string& left, const std::string& right) {
   return left.ends_with('.' + right) || right.ends_with('.' + left);
 }
 
-std::vector<std::string> keys_besides(const Run& run, std::span<const std::string> sources) {
-  const std::unordered_set<std::string_view> read(sources.begin(), sources.end());
+std::vector<std::string> keys_besides(const TrainingRun& run,
+                                      std::span<const std::string> source_keys) {
+  const std::unordered_set<std::string_view> read(source_keys.begin(), source_keys.end());
   std::vector<std::string> others = run.keys();
   std::erase_if(others, [&](const std::string& key) { return read.contains(key); });
   return others;
 }
 
 /// Gives those that have no source yet the only unread key that differs from theirs by wrappers.
-void match_unwrapped(const Run& run, std::span<const WantedKey> wanted,
-                     std::vector<std::string>& sources) {
+void match_unwrapped(const TrainingRun& run, std::span<const WantedKey> wanted,
+                     std::vector<std::string>& source_keys) {
   std::unordered_map<std::string, std::vector<std::string>> by_bare_name;
-  for (std::string& key : keys_besides(run, sources)) {
+  for (std::string& key : keys_besides(run, source_keys)) {
     by_bare_name[unwrapped(key)].push_back(std::move(key));
   }
   // "module" may also be a module's own name, so two destinations never get one key this way.
   std::unordered_map<std::string, std::set<std::string_view>> askers;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (sources[i].empty()) askers[unwrapped(wanted[i].key)].insert(wanted[i].key);
+    if (source_keys[i].empty()) askers[unwrapped(wanted[i].key)].insert(wanted[i].key);
   }
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (!sources[i].empty()) continue;
+    if (!source_keys[i].empty()) continue;
     const auto found = by_bare_name.find(unwrapped(wanted[i].key));
     if (found != by_bare_name.end() && found->second.size() == 1 &&
         askers[found->first].size() == 1)
-      sources[i] = found->second.front();
+      source_keys[i] = found->second.front();
   }
 }
 
 }  // namespace
 
-std::vector<std::string> match_keys(const Run& run, std::span<const WantedKey> wanted,
+std::vector<std::string> match_keys(const TrainingRun& run, std::span<const WantedKey> wanted,
                                     bool falls_back) {
-  std::vector<std::string> sources;
-  sources.reserve(wanted.size());
-  for (const WantedKey& each : wanted) sources.push_back(run.has(each.key) ? each.key : "");
-  if (std::ranges::none_of(sources, &std::string::empty)) return sources;
-  match_unwrapped(run, wanted, sources);
-  if (!falls_back) return sources;
+  std::vector<std::string> source_keys;
+  source_keys.reserve(wanted.size());
+  for (const WantedKey& each : wanted) source_keys.push_back(run.has(each.key) ? each.key : "");
+  if (std::ranges::none_of(source_keys, &std::string::empty)) return source_keys;
+  match_unwrapped(run, wanted, source_keys);
+  if (!falls_back) return source_keys;
 
   std::unordered_map<std::string_view, std::string> matched;
-  for (std::size_t i = 0; i < wanted.size(); ++i) matched.emplace(wanted[i].key, sources[i]);
+  for (std::size_t i = 0; i < wanted.size(); ++i) matched.emplace(wanted[i].key, source_keys[i]);
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     for (const std::string& fallback : wanted[i].fallbacks) {
-      if (!sources[i].empty()) break;
+      if (!source_keys[i].empty()) break;
       const auto [known, added] = matched.try_emplace(fallback);
       if (added) known->second = match_keys(run, std::array{WantedKey{fallback}}, false).front();
-      sources[i] = known->second;
+      source_keys[i] = known->second;
     }
   }
-  return sources;
+  return source_keys;
 }
 
-std::vector<std::string> unread_keys(const Run& run, std::span<const std::string> sources) {
-  std::vector<std::string> unread = keys_besides(run, sources);
+std::vector<std::string> unread_keys(const TrainingRun& run,
+                                     std::span<const std::string> source_keys) {
+  std::vector<std::string> unread = keys_besides(run, source_keys);
   if (unread.empty()) return unread;
-  std::unordered_set<std::string_view> read(sources.begin(), sources.end());
+  std::unordered_set<std::string_view> read(source_keys.begin(), source_keys.end());
   // Tied weights are tied on every rank that has both, so most ranks need not be looked at.
   std::unordered_set<std::string_view> undecided(unread.begin(), unread.end());
   std::set<std::string> tied;
@@ -94,8 +96,9 @@ std::vector<std::string> unread_keys(const Run& run, std::span<const std::string
     for (const Entry& entry : member->manifest->entries) {
       if (count_elements(layout::local_shape(entry.selection())) == 0) continue;
       if (undecided.erase(entry.key) == 0) continue;
-      const auto twin = read_at.find({entry.place, entry.offset});
-      if (twin != read_at.end() && *twin->second->form == *entry.form) tied.insert(entry.key);
+      const auto alias_of = read_at.find({entry.place, entry.offset});
+      if (alias_of != read_at.end() && *alias_of->second->form == *entry.form)
+        tied.insert(entry.key);
     }
   }
   undecided.clear();
@@ -103,7 +106,8 @@ std::vector<std::string> unread_keys(const Run& run, std::span<const std::string
   return unread;
 }
 
-void check_layers_are_whole(std::span<const WantedKey> wanted, std::span<const std::string> sources,
+void check_layers_are_whole(std::span<const WantedKey> wanted,
+                            std::span<const std::string> source_keys,
                             const std::vector<std::string>& unread) {
   if (unread.empty()) return;
   // A layer with a weight has no parts that a model can do without, not even in modules below it,
@@ -111,10 +115,10 @@ void check_layers_are_whole(std::span<const WantedKey> wanted, std::span<const s
   std::unordered_map<std::string_view, std::string_view> read_in;
   std::unordered_set<std::string_view> with_weight;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (!wanted[i].whole_layer || sources[i].empty()) continue;
-    const bool is_weight = sources[i] == "weight" || sources[i].ends_with(".weight");
-    const std::string_view layer = layer_of(sources[i]);
-    if (is_weight || !layer.empty()) read_in.emplace(layer, sources[i]);
+    if (!wanted[i].whole_layer || source_keys[i].empty()) continue;
+    const bool is_weight = source_keys[i] == "weight" || source_keys[i].ends_with(".weight");
+    const std::string_view layer = layer_of(source_keys[i]);
+    if (is_weight || !layer.empty()) read_in.emplace(layer, source_keys[i]);
     if (is_weight && !layer.empty()) with_weight.insert(layer);
   }
   const auto read_beside = [&](std::string_view key) -> std::string_view {
@@ -134,9 +138,9 @@ void check_layers_are_whole(std::span<const WantedKey> wanted, std::span<const s
       read_beside(skipped.front()), describe_keys(skipped, kKeysListed));
 }
 
-std::string describe_missing(const Run& run, std::span<const std::string> sources,
+std::string describe_missing(const TrainingRun& run, std::span<const std::string> source_keys,
                              const std::vector<std::string>& missing) {
-  const std::vector<std::string> unasked = keys_besides(run, sources);
+  const std::vector<std::string> unasked = keys_besides(run, source_keys);
   const auto like = std::ranges::find_if(
       unasked, [&](const std::string& key) { return differ_by_a_prefix(key, missing.front()); });
   if (like != unasked.end()) {

@@ -21,7 +21,7 @@ void announce_process(registry::Directory& directory, const std::string& key, st
 }
 
 void announce_volume(registry::Directory& directory, const datapath::PeerAddress& volume) {
-  announce_process(directory, names::volume(volume.id), volume.id, volume.address);
+  announce_process(directory, record_keys::volume(volume.id), volume.id, volume.address);
 }
 
 }  // namespace shardwire::engine

@@ -30,7 +30,7 @@ std::int64_t most_at_once(const std::map<std::string, Holding>& holdings,
                           const std::vector<registry::Record>& open, std::uint64_t start) {
   std::vector<std::pair<std::uint64_t, int>> changes;
   for (const registry::Record& record : open) {
-    const auto holding = holdings.find(names::reader_in(record.key));
+    const auto holding = holdings.find(record_keys::reader_in(record.key));
     if (holding != holdings.end()) changes.emplace_back(holding->second.from, 1);
   }
   for (const auto& [reader, holding] : holdings) {
@@ -52,31 +52,33 @@ PullRecords::PullRecords(std::shared_ptr<registry::Directory> directory, std::st
       announcer_(*directory_),
       name_(std::move(name)),
       reader_(reader) {
-  announce_process(*directory_, names::reader(name_, reader_), client, reshares_at);
+  announce_process(*directory_, record_keys::reader(name_, reader_), client, reshares_at);
 }
 
 PullRecords::~PullRecords() {
-  registry::Transaction closing{.erases = {{names::reader(name_, reader_), false}}};
+  registry::Transaction closing{.erases = {{record_keys::reader(name_, reader_), false}}};
   if (held_ && held_since_ != 0) {
     const record::PulledT last{.version = held_->version, .held_since = held_since_};
-    closing.writes = {{names::pulled(name_, held_->run, reader_), net::encode(last), true}};
+    closing.writes = {{record_keys::pulled(name_, held_->run, reader_), net::encode(last), true}};
   }
   announcer_.send(std::move(closing));
 }
 
 /// The record is durable, so that a survey shows what a reader that has gone had pulled.
-void PullRecords::hold(const Edition& edition) {
-  if (held_ && held_->run != edition.run) lose();
-  held_ = edition;
+void PullRecords::hold(const RunVersion& run_version) {
+  if (held_ && held_->run != run_version.run) lose();
+  held_ = run_version;
   const auto result = announcer_.send(
-      {.writes = {{names::pulled(name_, edition.run, reader_),
-                   net::encode(record::PulledT{.version = edition.version}), true}}});
+      {.writes = {{record_keys::pulled(name_, run_version.run, reader_),
+                   net::encode(record::PulledT{.version = run_version.version}), true}}});
   held_since_ = result && announcer_.is_up_to_date() ? result->revision : 0;
-  if (std::exchange(recorded_run_, edition.run) == edition.run || !announcer_.is_up_to_date())
+  if (std::exchange(recorded_run_, run_version.run) == run_version.run ||
+      !announcer_.is_up_to_date())
     return;
   try {
     const InterruptScope uninterruptible([] { return false; });
-    directory_->prune(names::pulls(name_), kPullsKept, kRecordsPerPruning, Deadline(kPruningLimit));
+    directory_->prune(record_keys::pulls(name_), kPullsKept, kRecordsPerPruning,
+                      Deadline(kPruningLimit));
   } catch (const Error& error) {
     log(LogLevel::Debug, error.what());
   }
@@ -86,7 +88,7 @@ void PullRecords::lose() {
   const auto held = std::exchange(held_, {});
   if (!held) return;
   announcer_.send(
-      {.writes = {{names::pulled(name_, held->run, reader_),
+      {.writes = {{record_keys::pulled(name_, held->run, reader_),
                    net::encode(record::PulledT{.version = held->version, .lost = true}), true}}});
 }
 
@@ -99,30 +101,30 @@ void await_pulls(registry::Directory& directory, const std::string& name, std::u
   }
   // Each read brings only the pulls that are new, and who is open only once that can matter.
   registry::Result seen{.revision = since.revision, .epoch = since.epoch};
-  std::map<std::string, Holding> holders;
+  std::map<std::string, Holding> locations;
   std::uint64_t start = 0;
   while (true) {
-    const bool enough = std::ssize(holders) >= readers;
+    const bool enough = std::ssize(locations) >= readers;
     const std::vector<registry::Range> reads = {
-        {names::pulls(name, run), true, seen.revision},
-        {.key = names::readers(name), .count_only = !enough}};
+        {record_keys::pulls(name, run), true, seen.revision},
+        {.key = record_keys::readers(name), .count_only = !enough}};
     seen = directory.transact({.reads = reads, .epoch = seen.epoch}, deadline);
     if (start == 0) start = seen.revision;
     for (const registry::Record& record : seen.ranges.front().records) {
       if (record.revision <= since.revision) continue;  // Restored after a restart.
       const auto pulled = net::decode<record::PulledT>(record.value);
       if (pulled.version >= version && !pulled.lost) {
-        holders[names::reader_in(record.key)] = pulled.held_since != 0
-                                                    ? Holding{pulled.held_since, record.revision}
-                                                    : Holding{record.revision};
+        locations[record_keys::reader_in(record.key)] =
+            pulled.held_since != 0 ? Holding{pulled.held_since, record.revision}
+                                   : Holding{record.revision};
       } else {
-        holders.erase(names::reader_in(record.key));
+        locations.erase(record_keys::reader_in(record.key));
       }
     }
-    if (!enough && std::ssize(holders) >= readers) continue;
+    if (!enough && std::ssize(locations) >= readers) continue;
     const std::int64_t holding =
-        enough ? most_at_once(holders, seen.ranges.back().records, start)
-               : std::min<std::int64_t>(std::ssize(holders),
+        enough ? most_at_once(locations, seen.ranges.back().records, start)
+               : std::min<std::int64_t>(std::ssize(locations),
                                         static_cast<std::int64_t>(seen.ranges.back().count));
     if (holding >= readers) return;
     directory.await_change(reads, seen, deadline);

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "engine/catalog/announcer.hpp"
-#include "engine/read/relay_selector.hpp"
+#include "engine/records/share_view.hpp"
 #include "engine/records_generated.h"
 
 // How trainers learn which versions the subscriptions hold.
@@ -20,7 +20,7 @@ class PullRecords : Immovable {
   ~PullRecords();
 
   /// Neither of these fails, or waits long for the registry.
-  void hold(const Edition& edition);
+  void hold(const RunVersion& run_version);
   void lose();
 
  private:
@@ -28,7 +28,7 @@ class PullRecords : Immovable {
   Announcer announcer_;
   std::string name_;
   std::uint64_t reader_;
-  std::optional<Edition> held_;
+  std::optional<RunVersion> held_;
   std::uint64_t held_since_ = 0;  ///< 0 if the registry has not said.
   std::uint64_t recorded_run_ = 0;
 };

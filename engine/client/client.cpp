@@ -14,8 +14,6 @@
 namespace shardwire {
 namespace {
 
-using Call;
-
 std::vector<Request> requests_for(const std::vector<Part>& parts) {
   std::vector<Request> requests;
   requests.reserve(parts.size());
@@ -29,7 +27,7 @@ std::vector<Request> requests_for(const std::vector<Part>& parts) {
 template <class Pick>
 auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
                  ReadOptions options, Pick pick) {
-  const auto call = std::make_shared<Call>(core->gate, options.timeout);
+  const auto call = std::make_shared<Call>(core->calls, options.timeout);
   call->suspend();
   return engine::ClientCore::start(
       core->fetches, core, call,
@@ -42,7 +40,7 @@ auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Re
 
 MetricList read_out_client(const engine::ClientCore& client) {
   MetricList list;
-  client.endpoint.read_out(list);
+  client.data_path.read_out(list);
   client.directory->read_out(list);
   list.counter("failovers", "Sources that a replica took over from mid-read.", client.failovers);
   list.counter("plans_built", "Read plans that were built.", client.plans_built);
@@ -60,7 +58,7 @@ Client::Client(const std::string& registry, const ClientOptions& options)
 
 Fetched Client::fetch(const std::vector<Request>& requests, const ReadOptions& options) {
   const auto core = core_;  // A callback may destroy this Client.
-  const Call call(core->gate, options.timeout);
+  const Call call(core->calls, options.timeout);
   return engine::fetch(*core, requests, options, call.deadline());
 }
 
@@ -103,14 +101,14 @@ std::vector<std::byte> Client::get_bytes(const std::string& key, const ReadOptio
 }
 
 KeyInfo Client::info(const std::string& key, Seconds timeout) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   const engine::Located located = core_->catalog.find({&key, 1}, call.deadline()).locate(key);
   located.require();
   return describe(key, located);
 }
 
 KeyInfo Client::wait(const std::string& key, Seconds timeout, std::uint64_t min_version) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   // With no time to wait, there is still time to look once.
   const Deadline first_look(std::max(timeout, Seconds{1}), call.stop_source().get_token());
   for (const Deadline* look = &first_look;; look = &call.deadline()) {
@@ -126,7 +124,7 @@ KeyInfo Client::wait(const std::string& key, Seconds timeout, std::uint64_t min_
 }
 
 bool Client::exists(const std::string& key, Seconds timeout) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   return !core_->catalog.find({&key, 1}, call.deadline()).locate(key).problem;
 }
 
@@ -143,17 +141,17 @@ std::size_t Client::num_keys(Seconds timeout) {
 }
 
 std::vector<KeyInfo> Client::list(const std::string& prefix, Seconds timeout) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   return engine::Listing(*core_->directory, prefix, {}, call.deadline()).keys();
 }
 
 Survey Client::survey(const std::string& prefix, const SurveyOptions& options) {
-  const Call call(core_->gate, options.timeout);
+  const Call call(core_->calls, options.timeout);
   return engine::survey(*core_->directory, prefix, options.keys, call.deadline());
 }
 
 bool Client::delete_key(const std::string& key, Seconds timeout) {
-  const Call call(core_->gate, timeout);
+  const Call call(core_->calls, timeout);
   return engine::delete_key(*core_, key, call.deadline());
 }
 
@@ -178,7 +176,7 @@ Counters Client::counters() const {
 }
 
 Metrics Client::metrics(const Labels& labels) const {
-  const std::uint64_t id = core_->endpoint.address().id;
+  const std::uint64_t id = core_->data_path.address().id;
   Metrics metrics = read_out_client(*core_).labelled("client", id, labels);
   if (const auto relay = core_->started_relay_volume()) {
     std::ranges::move(relay->read_out().labelled("reshare", id, labels),
@@ -188,7 +186,7 @@ Metrics Client::metrics(const Labels& labels) const {
 }
 
 void Client::close() {
-  close_for_user(core_, core_->gate);
+  close_for_user(core_, core_->calls);
 }
 
 Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
@@ -229,7 +227,7 @@ std::string Subscription::explain() const {
 }
 
 void Subscription::close() {
-  close_for_user(subscriber_, subscriber_->gate());
+  close_for_user(subscriber_, subscriber_->calls());
 }
 
 }  // namespace shardwire

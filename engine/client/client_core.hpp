@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -8,39 +7,30 @@
 #include "core/concurrency/call.hpp"
 #include "core/concurrency/task.hpp"
 #include "core/concurrency/thread_pool.hpp"
-#include "core/fail.hpp"
-#include "datapath/peers/data_path.hpp"
-#include "datapath/transfer/suspects.hpp"
-#include "engine/catalog/catalog.hpp"
 #include "engine/client/read_meter.hpp"
+#include "engine/read/read_context.hpp"
 #include "engine/volume/volume_core.hpp"
 #include "shardwire/client.hpp"
 
 namespace shardwire::engine {
 
 /// What a Client and its subscriptions have in common.
-class ClientCore : Immovable {
+class ClientCore : public ReadContext {
  public:
   ClientCore(const std::string& registry, const ClientOptions& options)
-      : method(options.method),
-        failover_after(checked_duration(options.failover_after, "failover_after")),
-        endpoint(options.transport),
-        directory(registry::open_directory(registry, endpoint.network())),
-        catalog(*directory),
+      : ReadContext(registry, options),
         registry_(registry),
-        relay_options_{options.transport, options.listen} {
-    if (failover_after == Seconds{0}) invalid("failover_after must be more than 0 seconds");
-  }
+        relay_options_{options.transport, options.listen} {}
   ~ClientCore() { close(); }
 
   void close() {
-    if (gate.in_forked_child()) return;
-    gate.close([this] {
+    if (calls.in_forked_child()) return;
+    calls.close([this] {
       if (relay_volume_) relay_volume_->close();
       // After their volume, so that none waits for its readers.
       subscriptions.close();
       directory->close();
-      endpoint.close();
+      data_path.close();
     });
     close_task_pool(fetches);
     close_task_pool(pulls);
@@ -83,19 +73,10 @@ class ClientCore : Immovable {
     return Handle<Result>(std::move(owner), std::move(task), std::move(result));
   }
 
-  Gate gate{"client"};
+  CallTracker calls{"client"};
   Dependents subscriptions;
-  Method method;
-  Seconds failover_after;
-  datapath::Endpoint endpoint;
-  std::shared_ptr<registry::Directory> directory;
-  Catalog catalog;
-  datapath::Suspects suspects;
-  std::atomic<std::uint64_t> plans_built = 0;
-  std::atomic<std::uint64_t> failovers = 0;
   ReadMeter get_meter;
   ReadMeter pull_meter;
-  Histogram lease_wait;
 
   ThreadPool fetches{"shardwire-call", 64};
   /// A pull may wait for hours, so none queues behind another.

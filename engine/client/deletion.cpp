@@ -18,14 +18,14 @@ namespace {
 constexpr Seconds kAbsentOwnerLimit{1};
 
 /// Returns once every owner has answered, with the first failure among them.
-std::optional<Error> withdraw_from_owners(datapath::Endpoint& endpoint, const std::string& key,
+std::optional<Error> withdraw_from_owners(datapath::DataPath& data_path, const std::string& key,
                                           const std::vector<ManifestPtr>& puts,
                                           const Deadline& deadline) {
   std::map<std::shared_ptr<datapath::Peer>, wire::WithdrawT> by_owner;
   for (const ManifestPtr& put : puts) {
-    by_owner[endpoint.peer(put->owner)].publications.push_back(put->id);
+    by_owner[data_path.peer(put->owner)].publications.push_back(put->id);
   }
-  datapath::Inquiry<const datapath::Peer*> inquiry(endpoint);
+  datapath::Inquiry<const datapath::Peer*> inquiry(data_path);
   for (const auto& [owner, request] : by_owner) {
     inquiry.ask(owner.get(), owner, wire::Verb::Withdraw, net::encode(request));
   }
@@ -43,7 +43,7 @@ bool has_gone(const datapath::Peer& owner, const net::Reply& reply, std::uint64_
   const datapath::PeerAddress& address = owner.address();
   if (address.host != own_host && net::HostPort::parse(address.address).is_loopback()) return false;
   if (reply.error) return owner.was_refused() || reply.error->code() == ErrorCode::AuthFailed;
-  return !reply.body().empty() && net::decode<wire::LeaseStateT>(reply.body()).stranger;
+  return !reply.body().empty() && net::decode<wire::LeaseStateT>(reply.body()).wrong_volume;
 }
 
 /// A volume that the registry does not list may still answer. Once it has dropped the key, no
@@ -58,7 +58,7 @@ void tell_absent_owners(ClientCore& client, const std::string& key,
     try {
       const auto contact = net::decode<record::ManifestT>(holder.value);
       const std::uint64_t id = contact.owner_id;
-      const auto owner = client.endpoint.peer({id, contact.owner_address, contact.owner_host});
+      const auto owner = client.data_path.peer({id, contact.owner_address, contact.owner_host});
       const wire::WithdrawT request{.key = key, .deleted_at = tombstone.revision, .volume = id};
       asked[id] = {holder.key, owner};
       owner->call(wire::Verb::Withdraw, net::encode(request), replies.handler(id));
@@ -76,7 +76,7 @@ void tell_absent_owners(ClientCore& client, const std::string& key,
     if (!reply) break;
     awaited.erase(reply->first);
     const auto& [record_key, owner] = asked.at(reply->first);
-    if (has_gone(*owner, reply->second, client.endpoint.address().host)) {
+    if (has_gone(*owner, reply->second, client.data_path.address().host)) {
       forgetting.erases.push_back({record_key, false});
     }
   }
@@ -87,23 +87,24 @@ void tell_absent_owners(ClientCore& client, const std::string& key,
 }  // namespace
 
 bool delete_key(ClientCore& client, const std::string& key, const Deadline& deadline) {
-  names::check(key, "key");
+  record_keys::check(key, "key");
   // First, so that an owner which returns meanwhile is either looked up or sees this.
-  const auto tombstone = registry::forbid_return(*client.directory, names::puts_of(key), deadline);
+  const auto tombstone =
+      registry::forbid_return(*client.directory, record_keys::puts_of(key), deadline);
   const Lookup lookup = client.catalog.find({&key, 1}, deadline);
   if (const auto share = lookup.share_of(key)) {
     invalid("cannot delete '{}': the name '{}' is shared; close the share", key, share->run().name);
   }
   tell_absent_owners(client, key, tombstone, deadline);
   const std::vector<ManifestPtr>& puts = lookup.puts.at(key);
-  if (const auto failure = withdraw_from_owners(client.endpoint, key, puts, deadline)) {
+  if (const auto failure = withdraw_from_owners(client.data_path, key, puts, deadline)) {
     throw in_context(fmt::format("cannot delete '{}'", key), *failure);
   }
   if (puts.empty()) return false;
   // An owner that is cut off from the registry has dropped the key, but is still listed with it.
   registry::Transaction unlisting;
   for (const ManifestPtr& put : puts) {
-    unlisting.erases.push_back({names::put(key, put->id), false});
+    unlisting.erases.push_back({record_keys::put(key, put->id), false});
   }
   client.directory->transact(std::move(unlisting), deadline);
   return true;

@@ -23,8 +23,8 @@ std::vector<std::string> keys_of(const std::vector<Request>& requests) {
 }
 
 /// The requests of a fetch that are leased together: those of one share, or all that were put.
-struct Bundle {
-  explicit Bundle(ClientCore& client) : leases(client) {}
+struct RequestGroup {
+  explicit RequestGroup(ClientCore& client) : leases(client) {}
 
   std::vector<std::size_t> positions;
   std::vector<Request> requests;
@@ -36,88 +36,88 @@ struct Bundle {
   std::unique_ptr<Replicas> replicas;
   LeaseSet leases;
 
-  [[nodiscard]] Errand errand() {
-    if (share) return share->errand(leases, share_version.value());
+  [[nodiscard]] LeasedPlan leased_plan() {
+    if (share) return share->leased_plan(leases, share_version.value());
     return {puts.get(), &leases, 0,
-            [this](std::size_t target, const Suppliers&) { return located[target].holders; },
+            [this](std::size_t target, const SourceIds&) { return located[target].locations; },
             replicas.get()};
   }
 };
 
 /// False if it is worth another try: with other puts, or with a replica for a volume that failed.
-bool try_lease_puts(Bundle& bundle, Seconds& answer_limit, const Deadline& deadline) {
-  const std::size_t lost = bundle.leases.volumes_lost();
+bool try_lease_puts(RequestGroup& group, Seconds& answer_limit, const Deadline& deadline) {
+  const std::size_t lost = group.leases.volumes_lost();
   try {
-    return bundle.leases.ask_for_puts(*bundle.puts, answer_limit, deadline);
+    return group.leases.ask_for_puts(*group.puts, answer_limit, deadline);
   } catch (const Error& error) {
     const bool silent = error.code() == ErrorCode::Timeout && !deadline.expired();
-    if (!silent && (error.code() != ErrorCode::PeerLost || bundle.leases.volumes_lost() == lost))
+    if (!silent && (error.code() != ErrorCode::PeerLost || group.leases.volumes_lost() == lost))
       throw;
     if (silent) answer_limit *= 2;
-    bundle.leases.release();
+    group.leases.release();
     return false;
   }
 }
 
-void lease_puts(ClientCore& client, Bundle& bundle, Lookup lookup, const Deadline& deadline) {
+void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const Deadline& deadline) {
   Seconds answer_limit = client.failover_after;
   for (Seconds pause{}; true; pause = std::min(pause * 2 + kRetryPause, kLongestRetryPause)) {
-    bundle.located.clear();
-    for (const Request& request : bundle.requests) {
-      bundle.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
+    group.located.clear();
+    for (const Request& request : group.requests) {
+      group.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
     }
-    bundle.puts.reset();
-    bundle.puts = std::make_unique<ReadPlan>(
-        client, std::make_shared<Destinations>(client.endpoint, bundle.requests, bundle.located),
-        bundle.located);
-    bundle.replicas = std::make_unique<Replicas>(bundle.located);
+    group.puts.reset();
+    group.puts = std::make_unique<ReadPlan>(
+        client, std::make_shared<Destinations>(client.data_path, group.requests, group.located),
+        group.located);
+    group.replicas = std::make_unique<Replicas>(group.located);
     ++client.plans_built;
-    if (try_lease_puts(bundle, answer_limit, deadline)) return;
+    if (try_lease_puts(group, answer_limit, deadline)) return;
     deadline.sleep(pause);
     deadline.check("waiting for a version that its volumes still offer");
-    lookup = client.catalog.find(keys_of(bundle.requests), deadline);
+    lookup = client.catalog.find(keys_of(group.requests), deadline);
   }
 }
 
 /// Waits for one share at a time, and with no other lease held: its trainer may have to retract
 /// something else before it can publish.
-void lease_all(ClientCore& client, std::map<std::string, Bundle>& bundles, const Lookup& lookup,
-               const Deadline& deadline) {
-  std::vector<Bundle*> shares;
-  for (auto& [name, bundle] : bundles) {
-    if (!bundle.view) continue;
-    bundle.share = std::make_unique<ShareReader>(client, name, bundle.requests);
-    shares.push_back(&bundle);
+void lease_all(ClientCore& client, std::map<std::string, RequestGroup>& groups,
+               const Lookup& lookup, const Deadline& deadline) {
+  std::vector<RequestGroup*> shares;
+  for (auto& [name, group] : groups) {
+    if (!group.view) continue;
+    group.share = std::make_unique<ShareReader>(client, name, group.requests);
+    shares.push_back(&group);
   }
-  const auto granted = [&](Bundle* bundle) {
+  const auto granted = [&](RequestGroup* group) {
     const ShareReader::Wanted wanted{.waits_for_ranks = false,
-                                     .waits_for_version = bundle == shares.front()};
-    bundle->share_version = bundle->share->acquire(bundle->leases, wanted,
-                                                   std::exchange(bundle->view, nullptr), deadline);
-    return bundle->share_version.has_value();
+                                     .waits_for_version = group == shares.front()};
+    group->share_version =
+        group->share->acquire(group->leases, wanted, std::exchange(group->view, nullptr), deadline);
+    return group->share_version.has_value();
   };
   while (true) {
     const auto refused = std::ranges::find_if_not(shares, granted);
     if (refused == shares.end()) break;
     std::iter_swap(shares.begin(), refused);
-    for (Bundle* other : std::span(shares).subspan(1)) other->leases.release();
+    for (RequestGroup* other : std::span(shares).subspan(1)) other->leases.release();
     deadline.check("waiting for all the shares to be readable at once");
   }
-  if (const auto puts = bundles.find(""); puts != bundles.end()) {
+  if (const auto puts = groups.find(""); puts != groups.end()) {
     lease_puts(client, puts->second, lookup, deadline);
   }
 }
 
 /// A plan checks the keys that share a destination, and it sees only its own bundle.
-void check_no_ties_between(const std::map<std::string, Bundle>& bundles) {
-  if (bundles.size() < 2) return;
-  std::map<const void*, std::pair<const Bundle*, const Request*>> by_address;
-  for (const auto& [name, bundle] : bundles) {
-    for (const Request& request : bundle.requests) {
+void check_no_ties_between(const std::map<std::string, RequestGroup>& groups) {
+  if (groups.size() < 2) return;
+  std::map<const void*, std::pair<const RequestGroup*, const Request*>> by_address;
+  for (const auto& [name, group] : groups) {
+    for (const Request& request : group.requests) {
       if (!request.out || request.out->num_elements() == 0) continue;
-      const auto [first_bundle, first] =
-          by_address.try_emplace(request.out->data, &bundle, &request).first->second;
-      if (first_bundle != &bundle) {
+      const auto [first_group, first] =
+          by_address.try_emplace(request.out->data, &group, &request).first->second;
+      if (first_group != &group) {
         invalid("the destinations of '{}' and '{}' overlap", first->key, request.key);
       }
     }
@@ -131,30 +131,30 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
   deadline.check("before the read could start");
   gpu::await_streams(gpus_of(requests), options.streams, deadline);
   const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
-  std::map<std::string, Bundle> bundles;
+  std::map<std::string, RequestGroup> groups;
   for (std::size_t i = 0; i < requests.size(); ++i) {
     const ShareViewPtr view = lookup.share_of(requests[i].key);
     if (view && !view->run().complete()) lookup.locate(requests[i].key).require();
-    Bundle& bundle = bundles.try_emplace(view ? view->run().name : "", client).first->second;
-    bundle.view = view;
-    bundle.positions.push_back(i);
-    bundle.requests.push_back(requests[i]);
+    RequestGroup& group = groups.try_emplace(view ? view->run().name : "", client).first->second;
+    group.view = view;
+    group.positions.push_back(i);
+    group.requests.push_back(requests[i]);
   }
-  check_no_ties_between(bundles);
+  check_no_ties_between(groups);
 
-  lease_all(client, bundles, lookup, deadline);
-  std::vector<Errand> errands;
-  errands.reserve(bundles.size());
-  for (auto& [name, bundle] : bundles) errands.push_back(bundle.errand());
+  lease_all(client, groups, lookup, deadline);
+  std::vector<LeasedPlan> leased_plans;
+  leased_plans.reserve(groups.size());
+  for (auto& [name, group] : groups) leased_plans.push_back(group.leased_plan());
 
   Fetched fetched{std::vector<Value>(requests.size()),
-                  Reading(client, errands, options, start, deadline).run()};
-  auto errand = errands.begin();
-  for (const auto& [name, bundle] : bundles) {
-    const auto& targets = (errand++)->plan->destinations()->targets();
-    for (std::size_t i = 0; i < bundle.positions.size(); ++i) {
-      Value& value = fetched.values[bundle.positions[i]] = targets[i].value;
-      value.version = bundle.share_version.value_or(value.version);
+                  Reading(client, leased_plans, options, start, deadline).run()};
+  auto leased = leased_plans.begin();
+  for (const auto& [name, group] : groups) {
+    const auto& targets = (leased++)->plan->destinations()->targets();
+    for (std::size_t i = 0; i < group.positions.size(); ++i) {
+      Value& value = fetched.values[group.positions[i]] = targets[i].value;
+      value.version = group.share_version.value_or(value.version);
       fetched.report.version = std::max(fetched.report.version, value.version);
     }
   }

@@ -49,54 +49,56 @@ Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds
       name_(std::move(name)),
       patience_(checked_duration(patience, "patience")),
       id_(reader),
-      neighbours_(client, name_) {
+      relays_(client, name_) {
   // Should what it serves be superseded, it will tell a registry that has forgotten.
-  volume_->directory->follow(names::completed(name_));
+  volume_->directory->follow(record_keys::completed(name_));
 }
 
 Relay::~Relay() {
-  volume_->directory->unfollow(names::completed(name_));
+  volume_->directory->unfollow(record_keys::completed(name_));
   withdraw(patience_);
   if (announced_manifest_ != 0) {
-    volume_->directory->post({.erases = {{names::relay_manifest(name_, announced_manifest_)}}});
+    volume_->directory->post(
+        {.erases = {{record_keys::relay_manifest(name_, announced_manifest_)}}});
   }
   await_readers();
 }
 
-std::optional<Edition> Relay::held(bool verified) {
+std::optional<RunVersion> Relay::held(bool verified) {
   if (state_.member == 0 || bound_.expired() || binding_->is_stale()) return {};
   if (attempt([&] { guard_->check(); })) return {};
-  if (verified && (!state_.verified || guard_->seals().find_change())) return {};
-  return Edition{state_.completed_at, state_.run, state_.version};
+  if (verified && (!state_.verified || guard_->digests().find_change())) return {};
+  return RunVersion{state_.completed_at, state_.run, state_.version};
 }
 
 Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
                    const ReadOptions& options, Clock::time_point planning_since,
                    const Deadline& deadline) {
-  const Edition edition = reader.edition();
-  Errand errand = reader.errand(leases, edition.version);
-  errand.holders = [&, leased = errand.holders](std::size_t target, const Suppliers& avoid) {
-    std::vector<Holder> holders = leased(target, avoid);
-    for (Holder& holder : neighbours_.choose(edition, avoid, deadline).holders(parts[target].key)) {
-      if (avoid.size() < kMostFailures) holder.standing = Standing::Relay;
-      holders.push_back(std::move(holder));
+  const RunVersion run_version = reader.run_version();
+  LeasedPlan leased = reader.leased_plan(leases, run_version.version);
+  leased.locations = [&, leased = leased.locations](std::size_t target, const SourceIds& avoid) {
+    std::vector<ShardLocation> locations = leased(target, avoid);
+    for (ShardLocation& location :
+         relays_.choose(run_version, avoid, deadline).locations(parts[target].key)) {
+      if (avoid.size() < kMostFailures) location.priority = SourcePriority::Relay;
+      locations.push_back(std::move(location));
     }
-    return holders;
+    return locations;
   };
-  Reading reading(client_, {&errand, 1}, options, planning_since, deadline);
+  Reading reading(client_, {&leased, 1}, options, planning_since, deadline);
   reading.check_sources();
 
   // Not before the next version is leased, and not after others have begun to wait for this one.
   retract(deadline);
-  bind(errand.plan->destinations(), parts);
-  const Reading::Waves waves{wave_ends(*errand.plan->destinations()),
+  bind(leased.plan->destinations(), parts);
+  const Reading::Waves waves{wave_ends(*leased.plan->destinations()),
                              [&](std::size_t end, const auto& sums) {
-                               seal(*errand.plan->destinations(), sums);
+                               record(*leased.plan->destinations(), sums);
                                serve(end);
                              },
-                             [this] { pulse(); }};
+                             [this] { heartbeat(); }};
   try {
-    offer(edition, options.verify);
+    offer(run_version, options.verify);
     join(waves.ends.size(), deadline);
     return reading.run(waves);
   } catch (...) {
@@ -122,7 +124,7 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
     served.back().tensor.properties = {};
     served_targets.push_back(i);
   }
-  binding_ = std::make_shared<Binding>(volume_->endpoint, served, ShareOptions{});
+  binding_ = std::make_shared<Binding>(volume_->data_path, served, ShareOptions{});
   tracked_ = binding_->track(served);
   bound_ = destinations;
   entry_targets_ = std::move(served_targets);
@@ -130,19 +132,19 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
   state_.layout = layout_of(binding_->manifest());
 }
 
-void Relay::offer(const Edition& edition, bool verified) {
+void Relay::offer(const RunVersion& run_version, bool verified) {
   state_.member = random_id();
-  state_.volume = volume_->endpoint.address().id;
-  state_.run = edition.run;
-  state_.completed_at = edition.completed_at;
-  state_.version = edition.version;
+  state_.volume = volume_->data_path.address().id;
+  state_.run = run_version.run;
+  state_.completed_at = run_version.completed_at;
+  state_.version = run_version.version;
   state_.verified = verified;
   entries_served_ = 0;
   // Its readers turn to another source when they hear this.
   guard_ = binding_->guard(
       0,
-      std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), 0,
-                              *volume_->endpoint.transports()),
+      std::make_shared<PublicationDigests>(ManifestPtr(binding_, &binding_->manifest()), 0,
+                                           *volume_->data_path.transports()),
       tracked_, {ErrorCode::VersionRevoked, "at a worker, which therefore no longer reshares it"},
       WriteGuard::Scope::AnyWrite);
   {
@@ -161,8 +163,8 @@ void Relay::offer(const Edition& edition, bool verified) {
 void Relay::join(std::size_t waves, const Deadline& deadline) {
   registry::Directory& directory = *volume_->directory;
   if (announced_manifest_ != state_.manifest) {
-    directory.post({.erases = {{names::relay_manifest(name_, announced_manifest_)}},
-                    .writes = {{names::relay_manifest(name_, state_.manifest),
+    directory.post({.erases = {{record_keys::relay_manifest(name_, announced_manifest_)}},
+                    .writes = {{record_keys::relay_manifest(name_, state_.manifest),
                                 encode(binding_->manifest())}}});
     announced_manifest_ = state_.manifest;
   }
@@ -170,8 +172,8 @@ void Relay::join(std::size_t waves, const Deadline& deadline) {
   try {
     // One step and one try, so that of any two workers only one sees the other.
     records = directory
-                  .transact({.writes = {{names::relay(name_, id_), net::encode(state_)}},
-                             .reads = {{names::relays(name_)}},
+                  .transact({.writes = {{record_keys::relay(name_, id_), net::encode(state_)}},
+                             .reads = {{record_keys::relays(name_)}},
                              .patient = false},
                             deadline.within(client_.failover_after))
                   .ranges.front()
@@ -181,20 +183,20 @@ void Relay::join(std::size_t waves, const Deadline& deadline) {
     log(LogLevel::Warning,
         fmt::format("reading '{}' without other workers: {}", name_, error.what()));
   }
-  neighbours_.joined(std::move(records), state_.member, waves);
+  relays_.joined(std::move(records), state_.member, waves);
 }
 
 /// So the digests that readers get from here go back to the trainers'.
-void Relay::seal(const Destinations& destinations, const Reading::Sums& sums) {
+void Relay::record(const Destinations& destinations, const Reading::Sums& sums) {
   if (sums.empty()) return;
   for (std::size_t entry = entries_served_; entry < entry_targets_.size(); ++entry) {
     const Destinations::Target& target = destinations.targets()[entry_targets_[entry]];
-    const auto sum = sums.find(target.twin);
+    const auto sum = sums.find(target.alias_of);
     if (sum == sums.end()) continue;
     // Of tied keys one is read. Its digest holds for another only at the same place in the tensor.
-    const Destinations::Target& read = destinations.targets()[target.twin];
+    const Destinations::Target& read = destinations.targets()[target.alias_of];
     const bool alike = read.type == target.type && read.shard.selection == target.shard.selection;
-    guard_->seals().seal(entry, alike ? std::optional(sum->second) : std::nullopt);
+    guard_->digests().record(entry, alike ? std::optional(sum->second) : std::nullopt);
   }
 }
 
@@ -204,17 +206,17 @@ void Relay::serve(std::size_t targets) {
   volume_->leases->advance(state_.member, entries_served_);
 }
 
-void Relay::pulse() {
+void Relay::heartbeat() {
   const auto now = Clock::now();
-  if (state_.member == 0 || now < pulsed_at_ + kPulsePeriod) return;
-  pulsed_at_ = now;
+  if (state_.member == 0 || now < last_heartbeat_ + kPulsePeriod) return;
+  last_heartbeat_ = now;
   volume_->leases->advance(state_.member, entries_served_);
 }
 
 void Relay::withdraw(Clock::duration patience) {
   const std::uint64_t member = std::exchange(state_.member, 0);
   if (member == 0) return;
-  volume_->directory->post({.erases = {{names::relay(name_, id_)}}});
+  volume_->directory->post({.erases = {{record_keys::relay(name_, id_)}}});
   volume_->leases->close_member(member);
   volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
   guard_.reset();

@@ -18,12 +18,12 @@ class Relay : Immovable {
   Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience);
   ~Relay();
 
-  [[nodiscard]] Neighbours& neighbours() { return neighbours_; }
+  [[nodiscard]] RelaySelector& relays() { return relays_; }
   [[nodiscard]] std::uint64_t member() const { return state_.member; }
   /// What the destinations hold, if a pull of it would change nothing.
-  std::optional<Edition> held(bool verified);
+  std::optional<RunVersion> held(bool verified);
 
-  /// Pulls the edition that `reader` has leased. `parts` are its destinations, sorted by key.
+  /// Pulls the run version that `reader` has leased. `parts` are its destinations, sorted by key.
   Report pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
               const ReadOptions& options, Clock::time_point planning_since,
               const Deadline& deadline);
@@ -35,11 +35,11 @@ class Relay : Immovable {
  private:
   void bind(const std::shared_ptr<const Destinations>& destinations,
             const std::vector<Part>& parts);
-  void offer(const Edition& edition, bool verified);
+  void offer(const RunVersion& run_version, bool verified);
   void join(std::size_t waves, const Deadline& deadline);
-  void seal(const Destinations& destinations, const Reading::Sums& sums);
+  void record(const Destinations& destinations, const Reading::Sums& sums);
   void serve(std::size_t targets);
-  void pulse();
+  void heartbeat();
   void withdraw(Clock::duration patience);
   void await_readers() const;
 
@@ -48,7 +48,7 @@ class Relay : Immovable {
   std::string name_;
   Clock::duration patience_;
   std::uint64_t id_;
-  Neighbours neighbours_;
+  RelaySelector relays_;
 
   std::weak_ptr<const Destinations> bound_;
   std::shared_ptr<Binding> binding_;
@@ -60,7 +60,7 @@ class Relay : Immovable {
   std::shared_ptr<const TrackedParts> tracked_;
   std::shared_ptr<WriteGuard> guard_;
   std::size_t entries_served_ = 0;
-  Clock::time_point pulsed_at_;
+  Clock::time_point last_heartbeat_;
   ReleaseSignal released_;
 
   mutable std::mutex mutex_;

@@ -36,17 +36,17 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
       provider_(std::move(provider)),
       options_(std::move(options)),
       id_(random_id()) {
-  const Call call(client_->gate, kDefaultTimeout);
-  names::check(name_, "share name");
+  const Call call(client_->calls, kDefaultTimeout);
+  record_keys::check(name_, "share name");
   bind(std::move(parts));
   if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
-  records_.emplace(client_->directory, name_, id_, client_->endpoint.address().id,
-                   relay_ ? client_->relay_volume()->endpoint.address().address : "");
+  records_.emplace(client_->directory, name_, id_, client_->data_path.address().id,
+                   relay_ ? client_->relay_volume()->data_path.address().address : "");
 }
 
 std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
   try {
-    return std::make_shared<Call>(client_->gate, gate_,
+    return std::make_shared<Call>(client_->calls, calls_,
                                   is_poll(options) ? kDefaultTimeout : options.read.timeout);
   } catch (...) {
     Group(options).abstain(current_error().code());
@@ -93,8 +93,8 @@ ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Dead
       .is_poll = is_poll(options),
       .newer_than = options.newer ? held_ : std::nullopt};
   if (!relay_) return wanted;
-  wanted.neighbours = &relay_->neighbours();
-  wanted.neighbours->reset(options.read.verify);
+  wanted.relays = &relay_->relays();
+  wanted.relays->reset(options.read.verify);
   wanted.own_member = relay_->member();
   wanted.held = relay_->held(options.read.verify);
   return wanted;
@@ -105,11 +105,11 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   const Group group(options);
   // A poll takes as long as its transfer needs, but waits for no process that does not answer.
   const Deadline agreed_by = is_poll(options) ? deadline.within(client_->failover_after) : deadline;
-  std::optional<Turnstile::Turn> turn;
+  std::optional<TimedMutex::Lock> alone;
   ShareReader::Wanted wanted;
   const std::exception_ptr unready = attempt([&] {
     deadline.check("before the pull could start");
-    turn.emplace(turnstile_, agreed_by);
+    alone.emplace(call_mutex_, agreed_by);
     wanted = wanted_by(options, deadline);
   });
   wanted.group = group;
@@ -126,12 +126,12 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
     throw Error(error.code(), error.what() + describe_other_names());
   }
   waited += reader_->waited();
-  const Edition edition = reader_->edition();
+  const RunVersion run_version = reader_->run_version();
 
   Report report = datapath::empty_report();
   const std::exception_ptr failure = attempt([&] {
     // Others may be reading it, and it has not changed.
-    if (wanted.held != edition) report = move(leases, options.read, start + waited, deadline);
+    if (wanted.held != run_version) report = move(leases, options.read, start + waited, deadline);
   });
   leases.release();
   if (const auto ended =
@@ -140,18 +140,18 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
     std::rethrow_exception(ended);
   }
 
-  report.version = edition.version;
-  report.run = format_id(edition.run);
-  report.run_revision = edition.completed_at;
+  report.version = run_version.version;
+  report.run = format_id(run_version.run);
+  report.run_revision = run_version.completed_at;
   report.wait_seconds = waited;
   report.missing_keys = reader_->missing_keys();
   report.unread_keys = reader_->unread_keys();
   {
     const std::lock_guard lock(mutex_);
-    held_ = edition;
+    held_ = run_version;
     last_report_ = report;
   }
-  records_->hold(edition);
+  records_->hold(run_version);
   return report;
 }
 
@@ -161,8 +161,8 @@ Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
   const auto previous = replace_held({});
   try {
     if (relay_) return relay_->pull(*reader_, leases, parts_, options, planning_since, deadline);
-    const Errand errand = reader_->errand(leases, reader_->edition().version);
-    return Reading(*client_, {&errand, 1}, options, planning_since, deadline).run();
+    const LeasedPlan leased = reader_->leased_plan(leases, reader_->run_version().version);
+    return Reading(*client_, {&leased, 1}, options, planning_since, deadline).run();
   } catch (const Error& error) {
     if (!error.partial()) replace_held(previous);
     throw;
@@ -172,18 +172,19 @@ Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
 std::string Subscriber::describe_other_names() const {
   std::set<std::string> others;
   attempt([&] {
-    const registry::Result rosters = client_->directory->transact(
-        {.reads = {{names::starting(names::Table::Rosters, "")}}}, Deadline(kNameLookupLimit));
-    for (const auto& record : rosters.ranges.front().records)
-      others.insert(names::name_in(record.key));
+    const registry::Result memberships = client_->directory->transact(
+        {.reads = {{record_keys::starting(record_keys::Table::Memberships, "")}}},
+        Deadline(kNameLookupLimit));
+    for (const auto& record : memberships.ranges.front().records)
+      others.insert(record_keys::name_in(record.key));
   });
   others.erase(name_);
   return describe_nearest(name_, {others.begin(), others.end()});
 }
 
-std::optional<Edition> Subscriber::replace_held(std::optional<Edition> edition) {
+std::optional<RunVersion> Subscriber::replace_held(std::optional<RunVersion> run_version) {
   const std::lock_guard lock(mutex_);
-  return std::exchange(held_, edition);
+  return std::exchange(held_, run_version);
 }
 
 std::optional<std::uint64_t> Subscriber::version() const {
@@ -192,7 +193,7 @@ std::optional<std::uint64_t> Subscriber::version() const {
 }
 
 std::optional<std::uint64_t> Subscriber::available(Seconds timeout) {
-  const Call call(client_->gate, gate_, timeout);
+  const Call call(client_->calls, calls_, timeout);
   const ShareViewPtr view = client_->catalog.find_share(name_, call.deadline());
   return view->run().complete() ? view->run().offered : std::nullopt;
 }
@@ -201,7 +202,7 @@ bool Subscriber::serves(std::span<const std::span<const std::byte>> memory) {
   bool served = false;
   // One that is closed serves nothing.
   attempt([&] {
-    const Call call(client_->gate, gate_, kDefaultTimeout);
+    const Call call(client_->calls, calls_, kDefaultTimeout);
     served = relay_ && relay_->serves(memory);
   });
   return served;
@@ -215,13 +216,13 @@ std::string Subscriber::explain() const {
 }
 
 void Subscriber::retract() {
-  const Call call(client_->gate, gate_, options_.patience + kDefaultTimeout);
-  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const Call call(client_->calls, calls_, options_.patience + kDefaultTimeout);
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
   if (relay_) relay_->retract(call.deadline());
 }
 
 void Subscriber::close() {
-  gate_.close([this] {
+  calls_.close([this] {
     records_.reset();
     relay_.reset();
     reader_.reset();

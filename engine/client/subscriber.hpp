@@ -27,7 +27,7 @@ class Subscriber : Immovable {
   [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout);
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory);
   void retract();
-  [[nodiscard]] Gate& gate() { return gate_; }
+  [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
  private:
@@ -37,16 +37,16 @@ class Subscriber : Immovable {
   Report move(LeaseSet& leases, const ReadOptions& options, Clock::time_point planning_since,
               const Deadline& deadline);
   [[nodiscard]] std::string describe_other_names() const;
-  std::optional<Edition> replace_held(std::optional<Edition> edition);
+  std::optional<RunVersion> replace_held(std::optional<RunVersion> run_version);
 
   std::shared_ptr<ClientCore> client_;
   std::string name_;
   PartsProvider provider_;
   SubscribeOptions options_;
   std::uint64_t id_;
-  Gate gate_{"subscription", client_->gate};
+  CallTracker calls_{"subscription", client_->calls};
 
-  Turnstile turnstile_;  ///< Guards what follows, up to the mutex.
+  TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;
   std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
@@ -55,7 +55,7 @@ class Subscriber : Immovable {
   bool bound_ = false;  ///< The provider's last parts are those in `parts_`.
 
   mutable std::mutex mutex_;
-  std::optional<Edition> held_;
+  std::optional<RunVersion> held_;
   std::optional<Report> last_report_;
 };
 

@@ -22,72 +22,72 @@ std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
 
 }  // namespace
 
-Binding::Binding(datapath::Endpoint& endpoint, const std::vector<Part>& parts,
+Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
                  const ShareOptions& options)
-    : gpus_(gpus_of(parts)), manifest_{.id = random_id(), .owner = endpoint.address()} {
-  std::vector<Source> sources;
-  sources.reserve(parts.size());
-  for (const Part& part : parts) sources.push_back(check_source(part));
+    : gpus_(gpus_of(parts)), manifest_{.id = random_id(), .owner = data_path.address()} {
+  std::vector<CheckedPart> checked_parts;
+  checked_parts.reserve(parts.size());
+  for (const Part& part : parts) checked_parts.push_back(check_part(part));
   Casts casts = choose_casts(parts, options);
   manifest_.unmatched_overrides = std::move(casts.unmatched);
   std::vector<layout::Footprint> views = footprints_of(parts);
-  const std::vector<std::size_t> twins = find_twins(views);
+  const std::vector<std::size_t> aliases = find_aliases(views);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
     const bool copied =
         options.copy || part.snapshot || part.temporary || casts.dtypes[i] != part.tensor.dtype;
-    sources[i].form.per_rank = part.snapshot;
+    checked_parts[i].form.per_rank = part.snapshot;
     bound_.push_back(
-        {.part = part, .copied = copied, .twin = twins[i], .device = device_of(views[i])});
+        {.part = part, .copied = copied, .alias_of = aliases[i], .device = device_of(views[i])});
     if (!copied) continue;
     bound_.back().part.tensor.owner.reset();
     views[i] = no_view();
   }
-  const auto sizes = lay_out_copies(sources, casts.dtypes);
+  const auto sizes = lay_out_copies(checked_parts, casts.dtypes);
   buffers_.resize(options.copy ? 2 : 1);
   for (auto& buffer : buffers_) {
     for (const auto& [device, size] : sizes)
-      buffer[device] = endpoint.volume_memory(device).allocate(size);
+      buffer[device] = data_path.volume_memory(device).allocate(size);
   }
-  fill_manifest(std::move(sources),
-                register_views(endpoint, views, datapath::Access::Published, watch_));
+  fill_manifest(std::move(checked_parts),
+                register_views(data_path, views, datapath::Access::Published, watch_));
   prepare_checks(views);
 }
 
-std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<Source>& sources,
+std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<CheckedPart>& checked_parts,
                                                        const std::vector<DType>& dtypes) {
   std::map<Device, std::int64_t> ends;
-  for (std::size_t i = 0; i < sources.size(); ++i) {
+  for (std::size_t i = 0; i < checked_parts.size(); ++i) {
     Bound& bound = bound_[i];
     if (!bound.copied) continue;
-    const std::int64_t size = sources[i].store_as(dtypes[i]);
-    Source& source = sources[i];
-    const Source& twin = sources[bound.twin];
+    const std::int64_t size = checked_parts[i].store_as(dtypes[i]);
+    CheckedPart& checked = checked_parts[i];
+    const CheckedPart& alias_of = checked_parts[bound.alias_of];
     // Tied weights are copied once.
-    if (bound_[bound.twin].takes_copy && twin.form.type.dtype == source.form.type.dtype &&
-        bound_[bound.twin].part.tensor.dtype == bound.part.tensor.dtype &&
-        twin.form.shard.strides == source.form.shard.strides) {
-      source.offset = twin.offset;
+    if (bound_[bound.alias_of].takes_copy && alias_of.form.type.dtype == checked.form.type.dtype &&
+        bound_[bound.alias_of].part.tensor.dtype == bound.part.tensor.dtype &&
+        alias_of.form.shard.strides == checked.form.shard.strides) {
+      checked.offset = alias_of.offset;
     } else if (size > 0) {
       std::int64_t& end = ends[bound.device];
       bound.takes_copy = true;
-      source.offset = end;
+      checked.offset = end;
       end = round_up(checked_add(end, size), kCacheLineBytes);
     }
   }
   return ends;
 }
 
-void Binding::fill_manifest(std::vector<Source> sources,
+void Binding::fill_manifest(std::vector<CheckedPart> checked_parts,
                             const std::vector<Registered>& registered) {
   // The blocks of a buffer come first.
   const auto& blocks = buffers_.front();
   std::vector<Place> places(blocks.size());
   std::unordered_map<datapath::RegionId, std::uint32_t> place_of_region;
-  for (std::size_t i = 0; i < sources.size(); ++i) {
+  for (std::size_t i = 0; i < checked_parts.size(); ++i) {
     if (const auto block = blocks.find(bound_[i].device);
         bound_[i].copied && block != blocks.end()) {
-      sources[i].place = std::distance(blocks.begin(), block);
+      checked_parts[i].place = std::distance(blocks.begin(), block);
     }
     const auto& region = registered[i].region;
     if (!region) continue;
@@ -96,8 +96,8 @@ void Binding::fill_manifest(std::vector<Source> sources,
       places.push_back({region->id()});
       regions_.push_back(region);
     }
-    sources[i].place = place->second;
-    sources[i].offset = registered[i].offset;
+    checked_parts[i].place = place->second;
+    checked_parts[i].offset = registered[i].offset;
   }
   for (const auto& buffer : buffers_) {
     auto place = places.begin();
@@ -105,12 +105,12 @@ void Binding::fill_manifest(std::vector<Source> sources,
     manifest_.buffers.push_back(places);
   }
 
-  std::vector<std::size_t> order(sources.size());
+  std::vector<std::size_t> order(checked_parts.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {},
                            [&](std::size_t i) -> const std::string& { return bound_[i].part.key; });
   for (const std::size_t i : order) {
-    Entry entry = sources[i].entry(bound_[i].part.key);
+    Entry entry = checked_parts[i].entry(bound_[i].part.key);
     for (const Entry& earlier : manifest_.find(entry.key)) {
       if (earlier.type() != entry.type()) {
         invalid("the parts have '{}' as {} and as {}", entry.key, to_string(earlier.type()),
@@ -160,13 +160,14 @@ std::shared_ptr<const TrackedParts> Binding::track(const std::vector<Part>& part
   return std::make_shared<TrackedParts>(in_place);
 }
 
-std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer, std::shared_ptr<Seals> seals,
+std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer,
+                                           std::shared_ptr<PublicationDigests> digests,
                                            std::shared_ptr<const TrackedParts> tracked,
                                            const Error& consequence,
                                            WriteGuard::Scope scope) const {
   const bool exact = is_small_ && tracked != nullptr;
   return std::make_shared<WriteGuard>(WriteGuard::Subject{
-      samplers_.at(buffer), std::move(seals), std::move(tracked), exact, scope, consequence});
+      samplers_.at(buffer), std::move(digests), std::move(tracked), exact, scope, consequence});
 }
 
 bool Binding::serves(const std::vector<Part>& parts) const {
@@ -181,7 +182,7 @@ bool Binding::serves(const std::vector<Part>& parts) const {
     moved = true;
   }
   return !moved ||
-         std::ranges::equal(find_twins(footprints_of(parts)), bound_, {}, {}, &Bound::twin);
+         std::ranges::equal(find_aliases(footprints_of(parts)), bound_, {}, {}, &Bound::alias_of);
 }
 
 bool Binding::is_stale() const {

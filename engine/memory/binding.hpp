@@ -18,7 +18,7 @@ namespace shardwire::engine {
 /// in each snapshot buffer; the rest are served where they lie.
 class Binding : Immovable {
  public:
-  Binding(datapath::Endpoint& endpoint, const std::vector<Part>& parts,
+  Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
           const ShareOptions& options);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
@@ -35,7 +35,7 @@ class Binding : Immovable {
   [[nodiscard]] std::shared_ptr<const TrackedParts> track(const std::vector<Part>& parts) const;
   /// For a new publication in `buffer`. It must not outlive the binding's use.
   [[nodiscard]] std::shared_ptr<WriteGuard> guard(std::uint32_t buffer,
-                                                  std::shared_ptr<Seals> seals,
+                                                  std::shared_ptr<PublicationDigests> digests,
                                                   std::shared_ptr<const TrackedParts> tracked,
                                                   const Error& consequence,
                                                   WriteGuard::Scope scope) const;
@@ -50,16 +50,17 @@ class Binding : Immovable {
   struct Bound {
     Part part;  ///< Holds the memory only if it is served in place.
     bool copied = false;
-    std::size_t twin = 0;     ///< The first part that is the same view.
-    bool takes_copy = false;  ///< False where it shares its twin's.
+    std::size_t alias_of = 0;  ///< The first part that is the same view.
+    bool takes_copy = false;   ///< False where it shares its twin's.
     std::size_t entry = 0;
     Device device;
   };
 
   /// Returns the size of a buffer on each device.
-  std::map<Device, std::int64_t> lay_out_copies(std::vector<Source>& sources,
+  std::map<Device, std::int64_t> lay_out_copies(std::vector<CheckedPart>& checked_parts,
                                                 const std::vector<DType>& dtypes);
-  void fill_manifest(std::vector<Source> sources, const std::vector<Registered>& registered);
+  void fill_manifest(std::vector<CheckedPart> checked_parts,
+                     const std::vector<Registered>& registered);
   void prepare_checks(std::span<const layout::Footprint> views);
 
   std::vector<Bound> bound_;

@@ -46,22 +46,22 @@ std::vector<std::size_t> dim_order_for(const Part& part, std::size_t rank) {
   return std::ranges::is_sorted(order) ? std::vector<std::size_t>{} : order;
 }
 
-Source check_unnamed(const Part& part, ValueKind kind) {
+CheckedPart check_unnamed(const Part& part, ValueKind kind) {
   const bool whole = std::holds_alternative<Whole>(part.slice);
   if (!whole && !part.global_shape) invalid("a slice needs the tensor's global shape");
-  Source source{.view = footprint_of(part.tensor)};
-  Form& form = source.form;
+  CheckedPart checked{.view = footprint_of(part.tensor)};
+  Form& form = checked.form;
   form.type = {kind, part.tensor.dtype, part.global_shape.value_or(part.tensor.shape)};
   count_bytes(form.type.shape, form.type.dtype);
   form.properties = part.tensor.properties;
-  form.shard = {layout::select(part.slice, form.type.shape), 0, source.view.strides};
+  form.shard = {layout::select(part.slice, form.type.shape), 0, checked.view.strides};
   if (const Shape local = layout::local_shape(form.shard.selection); local != part.tensor.shape) {
     invalid("the tensor has shape {}, but the slice {} of {} has shape {}",
             format_shape(part.tensor.shape), layout::to_string(form.shard.selection),
             format_shape(form.type.shape), format_shape(local));
   }
   form.dim_order = dim_order_for(part, form.type.shape.size());
-  return source;
+  return checked;
 }
 
 /// A piece of a snapshot. Its destination offsets count in elements of the source's size.
@@ -71,10 +71,10 @@ struct SnapshotPiece {
 
   /// False if a cast has overflowed.
   [[nodiscard]] bool take(layout::Reuse reuse) const {
-    const auto* source = std::bit_cast<const std::byte*>(snapshot->view->address);
+    const auto* checked = std::bit_cast<const std::byte*>(snapshot->view->address);
     const DType to = snapshot->form->type.dtype;
     if (snapshot->from == to) {
-      layout::copy_on_host(copy, source, snapshot->destination, reuse);
+      layout::copy_on_host(copy, checked, snapshot->destination, reuse);
       return true;
     }
     const std::int64_t from_size = snapshot->view->element_size;
@@ -82,7 +82,7 @@ struct SnapshotPiece {
     for (layout::RunCursor run(copy); !run.done(); run.advance(run.length())) {
       std::byte* destination =
           snapshot->destination + (run.destination_offset() / from_size * to_size);
-      if (!convert_floats(source + run.source_offset(), snapshot->from, destination, to,
+      if (!convert_floats(checked + run.source_offset(), snapshot->from, destination, to,
                           run.length() / from_size)) {
         return false;
       }
@@ -121,7 +121,7 @@ struct Work {
 
 }  // namespace
 
-std::int64_t Source::store_as(DType dtype) {
+std::int64_t CheckedPart::store_as(DType dtype) {
   form.type.dtype = dtype;
   const bool ordered = form.dim_order.size() == view.shape.size();
   form.shard.strides = dense_strides(view.shape, static_cast<std::int64_t>(element_size(dtype)),
@@ -129,12 +129,12 @@ std::int64_t Source::store_as(DType dtype) {
   return count_bytes(view.shape, dtype);
 }
 
-Entry Source::entry(std::string key) const {
+Entry CheckedPart::entry(std::string key) const {
   return {std::move(key), std::make_shared<const Form>(form), offset, place};
 }
 
-Source check_source(const Part& part, ValueKind kind) {
-  names::check(part.key, "key");
+CheckedPart check_part(const Part& part, ValueKind kind) {
+  record_keys::check(part.key, "key");
   try {
     return check_unnamed(part, kind);
   } catch (const Error& error) {

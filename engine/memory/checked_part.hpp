@@ -10,7 +10,7 @@
 namespace shardwire::engine {
 
 /// A part that is fit to publish.
-struct Source {
+struct CheckedPart {
   Form form;  ///< As it would be served in place.
   layout::Footprint view;
   std::int64_t offset = 0;
@@ -22,7 +22,7 @@ struct Source {
 };
 
 /// Refuses a part whose tensor does not fit its slice, naming its key.
-Source check_source(const Part& part, ValueKind kind = ValueKind::Tensor);
+CheckedPart check_part(const Part& part, ValueKind kind = ValueKind::Tensor);
 
 /// A copy to make: from `view`, of type `from`, to `destination` as `form` describes it.
 /// Both lie on one device.

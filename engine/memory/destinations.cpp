@@ -63,18 +63,18 @@ std::vector<std::size_t> check_destinations(std::span<const Request> requests) {
     });
     owners.push_back(&request);
   }
-  std::vector<std::size_t> twins = find_twins(views);
+  std::vector<std::size_t> aliases = find_aliases(views);
   for (std::size_t i = 0; i < views.size(); ++i) {
-    if (twins[i] != i) views[i] = no_view();
+    if (aliases[i] != i) views[i] = no_view();
   }
   if (const auto pair = layout::find_overlap(views)) {
     invalid("the destinations of '{}' and '{}' overlap", owners[pair->first]->key,
             owners[pair->second]->key);
   }
-  return twins;
+  return aliases;
 }
 
-Destinations::Destinations(datapath::Endpoint& endpoint, std::span<const Request> requests,
+Destinations::Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
                            std::span<const Located> located,
                            std::shared_ptr<datapath::RemapWatch> watch)
     : targets_(requests.size()), watch_(std::move(watch)) {
@@ -83,7 +83,7 @@ Destinations::Destinations(datapath::Endpoint& endpoint, std::span<const Request
     const Request& request = requests[i];
     Target& target = targets_[i];
     target.key = request.key;
-    if (located[i].holders.empty()) continue;
+    if (located[i].locations.empty()) continue;
     const Form& source = *located[i].first().form;
     reading(request.key, [&] {
       if (request.global_shape && *request.global_shape != source.type.shape) {
@@ -97,11 +97,11 @@ Destinations::Destinations(datapath::Endpoint& endpoint, std::span<const Request
       views[i] = footprint_of(target.value.tensor);
     });
   }
-  const auto registered = register_views(endpoint, views, datapath::Access::Destination, watch_);
-  const std::vector<std::size_t> twins = find_twins(views);
+  const auto registered = register_views(data_path, views, datapath::Access::Destination, watch_);
+  const std::vector<std::size_t> aliases = find_aliases(views);
   for (std::size_t i = 0; i < requests.size(); ++i) {
     Target& target = targets_[i];
-    target.twin = twins[i];
+    target.alias_of = aliases[i];
     target.region = registered[i].region;
     if (!target.region) continue;
     if (target.region->device().is_gpu()) gpu_regions_.insert(target.region);
@@ -115,7 +115,7 @@ Destinations::Destinations(datapath::Endpoint& endpoint, std::span<const Request
 
 std::int64_t Destinations::bytes_of(std::size_t target) const {
   const Target& filled = targets_[target];
-  return filled.region && filled.twin == target ? filled.value.tensor.num_bytes() : 0;
+  return filled.region && filled.alias_of == target ? filled.value.tensor.num_bytes() : 0;
 }
 
 void Destinations::begin_write() const {
@@ -136,7 +136,7 @@ void Destinations::begin_write() const {
 
 bool Destinations::fit(std::span<const Located> located) const {
   return std::ranges::equal(targets_, located, [](const Target& target, const Located& source) {
-    return source.holders.empty() ? !target.type : target.type == source.first().type();
+    return source.locations.empty() ? !target.type : target.type == source.first().type();
   });
 }
 

@@ -25,12 +25,12 @@ class Destinations : Immovable {
     Value value;
     layout::Shard shard;                       ///< Its offset counts from the region.
     std::shared_ptr<datapath::Region> region;  ///< None if there is nothing to fill.
-    std::size_t twin = 0;                      ///< The first target that is the same view.
+    std::size_t alias_of = 0;                  ///< The first target that is the same view.
   };
 
-  /// `located[i]` is where `requests[i]` lies; one with no holders is left out. Refuses a request
+  /// `located[i]` is where `requests[i]` lies; one with no locations is left out. Refuses a request
   /// that does not fit its source. Those that are kept for later calls need a new `watch`.
-  Destinations(datapath::Endpoint& endpoint, std::span<const Request> requests,
+  Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
                std::span<const Located> located, std::shared_ptr<datapath::RemapWatch> watch = {});
 
   /// In the order of the requests.

@@ -31,7 +31,7 @@ std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, cons
   return sum;
 }
 
-std::uint64_t Seals::measure(std::size_t entry, const layout::Selection* part) const {
+std::uint64_t PublicationDigests::measure(std::size_t entry, const layout::Selection* part) const {
   const Entry& held = manifest_->entries[entry];
   if (count_elements(layout::local_shape(held.selection())) == 0) return 0;
   const Place& place = manifest_->buffers[buffer_][held.place];
@@ -42,37 +42,38 @@ std::uint64_t Seals::measure(std::size_t entry, const layout::Selection* part) c
                    part != nullptr ? *part : held.selection());
 }
 
-std::uint64_t Seals::measure_part(std::size_t entry, const layout::Selection& part) const {
+std::uint64_t PublicationDigests::measure_part(std::size_t entry,
+                                               const layout::Selection& part) const {
   layout::validate(part, manifest_->entries.at(entry).type().shape);
   return measure(entry, &part);
 }
 
-void Seals::seal_all() {
-  for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) seal(entry);
+void PublicationDigests::record_all() {
+  for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) record(entry);
 }
 
-void Seals::seal(std::size_t entry, std::optional<std::uint64_t> digest) {
+void PublicationDigests::record(std::size_t entry, std::optional<std::uint64_t> digest) {
   const std::lock_guard lock(mutex_);
   known_.try_emplace(entry, Known{digest ? *digest : measure(entry, nullptr)});
 }
 
-bool Seals::seals_all() {
+bool PublicationDigests::has_all() {
   const std::lock_guard lock(mutex_);
   return known_.size() == manifest_->entries.size();
 }
 
-std::optional<std::size_t> Seals::find_change(std::size_t first, std::size_t end) {
+std::optional<std::size_t> PublicationDigests::find_change(std::size_t first, std::size_t end) {
   const std::lock_guard lock(mutex_);
   for (auto known = known_.lower_bound(first); known != known_.end() && known->first < end;
        ++known) {
-    if (measure(known->first, nullptr) != known->second.seal) return known->first;
+    if (measure(known->first, nullptr) != known->second.whole) return known->first;
   }
   return {};
 }
 
-std::vector<std::uint64_t> Seals::digests(std::size_t entry,
-                                          std::span<const layout::Selection> parts,
-                                          const std::function<void()>& before_pass) {
+std::vector<std::uint64_t> PublicationDigests::part_digests(
+    std::size_t entry, std::span<const layout::Selection> parts,
+    const std::function<void()>& before_pass) {
   if (entry >= manifest_->entries.size()) invalid("a manifest has no entry {}", entry);
   const Entry& held = manifest_->entries[entry];
   const auto pass = [&](const layout::Selection* part) {
@@ -89,14 +90,14 @@ std::vector<std::uint64_t> Seals::digests(std::size_t entry,
   for (const layout::Selection& part : parts) {
     layout::validate(part, held.type().shape);
     if (part == held.selection()) {
-      sums.push_back(known.seal);
-    } else if (const auto kept = known.parts.find(part.runs); kept != known.parts.end()) {
+      sums.push_back(known.whole);
+    } else if (const auto kept = known.parts.find(part.intervals); kept != known.parts.end()) {
       sums.push_back(kept->second);
     } else {
-      sums.push_back(measured[part.runs] = pass(&part));
+      sums.push_back(measured[part.intervals] = pass(&part));
     }
   }
-  if (sealed_before && !measured.empty() && pass(nullptr) != known.seal) {
+  if (sealed_before && !measured.empty() && pass(nullptr) != known.whole) {
     fail(ErrorCode::VerifyFailed,
          "'{}' has changed since it was published; change it only within an update", held.key);
   }
@@ -104,21 +105,22 @@ std::vector<std::uint64_t> Seals::digests(std::size_t entry,
   return sums;
 }
 
-wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held,
+wire::DigestsT answer(const wire::DigestRequestT& request,
+                      std::span<PublicationDigests* const> held,
                       const std::function<void()>& before_pass) {
-  std::map<std::uint64_t, Seals*> by_manifest;
-  for (Seals* seals : held) by_manifest.emplace(seals->manifest().id, seals);
+  std::map<std::uint64_t, PublicationDigests*> by_manifest;
+  for (PublicationDigests* digests : held) by_manifest.emplace(digests->manifest().id, digests);
   wire::DigestsT reply;
   for (auto next = request.parts.begin(); next != request.parts.end();) {
     const wire::DigestPartT& first = **next;
-    const auto seals = by_manifest.find(first.manifest);
-    if (seals == by_manifest.end()) invalid("a digest was asked for of something not leased");
+    const auto digests = by_manifest.find(first.manifest);
+    if (digests == by_manifest.end()) invalid("a digest was asked for of something not leased");
     std::vector<layout::Selection> parts;
     for (; next != request.parts.end(); ++next) {
       if ((*next)->manifest != first.manifest || (*next)->entry != first.entry) break;
       parts.push_back(unflatten((*next)->selection, false));
     }
-    std::ranges::copy(seals->second->digests(first.entry, parts, before_pass),
+    std::ranges::copy(digests->second->part_digests(first.entry, parts, before_pass),
                       std::back_inserter(reply.sums));
   }
   return reply;

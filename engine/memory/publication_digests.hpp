@@ -29,17 +29,18 @@ constexpr std::int64_t digest_cost(std::int64_t bytes) {
 
 /// The digests of one publication. An entry's seal is the first digest taken of all of it, and the
 /// digest of a part is given out only if the whole still matches that.
-class Seals : Immovable {
+class PublicationDigests : Immovable {
  public:
-  Seals(ManifestPtr manifest, std::uint32_t buffer, const datapath::Transports& transports)
+  PublicationDigests(ManifestPtr manifest, std::uint32_t buffer,
+                     const datapath::Transports& transports)
       : manifest_(std::move(manifest)), buffer_(buffer), regions_(transports.published) {}
 
   [[nodiscard]] const Manifest& manifest() const { return *manifest_; }
 
-  void seal_all();
+  void record_all();
   /// Without a digest, it takes one.
-  void seal(std::size_t entry, std::optional<std::uint64_t> digest = {});
-  bool seals_all();
+  void record(std::size_t entry, std::optional<std::uint64_t> digest = {});
+  bool has_all();
   /// The first of these entries that is sealed and has changed.
   std::optional<std::size_t> find_change(std::size_t first = 0, std::size_t end = SIZE_MAX);
 
@@ -48,13 +49,14 @@ class Seals : Immovable {
 
   /// One for each of `parts`. Throws VerifyFailed if it finds that the entry has changed.
   /// `before_pass` may throw, to end the work.
-  std::vector<std::uint64_t> digests(std::size_t entry, std::span<const layout::Selection> parts,
-                                     const std::function<void()>& before_pass);
+  std::vector<std::uint64_t> part_digests(std::size_t entry,
+                                          std::span<const layout::Selection> parts,
+                                          const std::function<void()>& before_pass);
 
  private:
   struct Known {
-    std::uint64_t seal = 0;
-    std::map<std::vector<std::vector<layout::Run>>, std::uint64_t> parts;
+    std::uint64_t whole = 0;
+    std::map<std::vector<std::vector<layout::Interval>>, std::uint64_t> parts;
   };
 
   /// Of all of the entry, if no part is given.
@@ -68,7 +70,8 @@ class Seals : Immovable {
 };
 
 /// Answers a reader from the publications that its lease holds.
-wire::DigestsT answer(const wire::DigestRequestT& request, std::span<Seals* const> held,
+wire::DigestsT answer(const wire::DigestRequestT& request,
+                      std::span<PublicationDigests* const> held,
                       const std::function<void()>& before_pass);
 
 }  // namespace shardwire::engine

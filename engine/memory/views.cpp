@@ -72,15 +72,15 @@ std::vector<Claim> claims_of(std::span<const layout::Footprint> views) {
   return claims;
 }
 
-std::shared_ptr<datapath::Region> region_for(datapath::Endpoint& endpoint, const Claim& claim,
+std::shared_ptr<datapath::Region> region_for(datapath::DataPath& data_path, const Claim& claim,
                                              datapath::Access access,
                                              const std::shared_ptr<datapath::RemapWatch>& watch) {
   const std::int64_t size = claim.extent.size();
   if (access == datapath::Access::Published) {
-    if (auto region = endpoint.volume_memory(claim.device).find(claim.data(), size)) return region;
+    if (auto region = data_path.volume_memory(claim.device).find(claim.data(), size)) return region;
   }
-  if (!claim.device.is_gpu()) return endpoint.register_memory(claim.data(), size, access, watch);
-  return endpoint.gpu_regions().of(gpu::find_allocation(claim.data(), size), access);
+  if (!claim.device.is_gpu()) return data_path.register_memory(claim.data(), size, access, watch);
+  return data_path.gpu_regions().of(gpu::find_allocation(claim.data(), size), access);
 }
 
 }  // namespace
@@ -99,16 +99,16 @@ layout::Footprint footprint_of(const TensorView& view) {
   return footprint;
 }
 
-std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views) {
+std::vector<std::size_t> find_aliases(std::span<const layout::Footprint> views) {
   std::vector<std::size_t> order = indices_of_filled(views);
   std::ranges::stable_sort(order,
                            [&](auto left, auto right) { return views[left] < views[right]; });
-  std::vector<std::size_t> twins(views.size());
-  std::iota(twins.begin(), twins.end(), 0);
+  std::vector<std::size_t> aliases(views.size());
+  std::iota(aliases.begin(), aliases.end(), 0);
   for (std::size_t i = 1; i < order.size(); ++i) {
-    if (views[order[i]] == views[order[i - 1]]) twins[order[i]] = twins[order[i - 1]];
+    if (views[order[i]] == views[order[i - 1]]) aliases[order[i]] = aliases[order[i - 1]];
   }
-  return twins;
+  return aliases;
 }
 
 std::vector<layout::Extent> extents_of(std::span<const layout::Footprint> views) {
@@ -137,7 +137,7 @@ std::set<Device> gpus_of(std::span<const Request> requests) {
       requests, [](const Request& request) { return request.out ? request.out->data : nullptr; });
 }
 
-std::vector<Registered> register_views(datapath::Endpoint& endpoint,
+std::vector<Registered> register_views(datapath::DataPath& data_path,
                                        std::span<const layout::Footprint> views,
                                        datapath::Access access,
                                        const std::shared_ptr<datapath::RemapWatch>& watch) {
@@ -157,7 +157,7 @@ std::vector<Registered> register_views(datapath::Endpoint& endpoint,
       if (last->extent.begin >= (tight ? end : round_up(end, kPageBytes) + 1)) break;
       joined.extent.end = std::max(end, last->extent.end);
     }
-    const auto region = region_for(endpoint, joined, access, watch);
+    const auto region = region_for(data_path, joined, access, watch);
     for (; first != last; ++first) {
       registered[first->view] = {
           region, views[first->view].address - std::bit_cast<std::int64_t>(region->data())};

@@ -21,7 +21,7 @@ inline layout::Footprint no_view() {
 }
 
 /// For each view, the first one that is the same, which may be itself. Empty views are all apart.
-std::vector<std::size_t> find_twins(std::span<const layout::Footprint> views);
+std::vector<std::size_t> find_aliases(std::span<const layout::Footprint> views);
 
 /// Where a view's first element lies in a registered region. An empty view has no region.
 struct Registered {
@@ -43,7 +43,7 @@ std::set<Device> gpus_of(std::span<const Request> requests);
 /// destinations that only the rest of a page parts. On a GPU, a region is a whole allocation.
 /// Volume memory is registered already. The caller keeps it all alive. One that will use the
 /// regions again, after the user has had the memory back, gives a new `watch`.
-std::vector<Registered> register_views(datapath::Endpoint& endpoint,
+std::vector<Registered> register_views(datapath::DataPath& data_path,
                                        std::span<const layout::Footprint> views,
                                        datapath::Access access,
                                        const std::shared_ptr<datapath::RemapWatch>& watch = {});

@@ -42,9 +42,8 @@ TrackedParts::TrackedParts(std::span<const InPlace> parts) {
 
 WriteGuard::WriteGuard(Subject subject)
     : subject_(std::move(subject)),
-      fingerprints_(
-          std::make_shared<std::vector<std::uint64_t>>(subject_.seals->manifest().entries.size())) {
-}
+      fingerprints_(std::make_shared<std::vector<std::uint64_t>>(
+          subject_.digests->manifest().entries.size())) {}
 
 std::span<const TrackedParts::Words> WriteGuard::words_of(std::size_t first,
                                                           std::size_t end) const {
@@ -62,7 +61,7 @@ void WriteGuard::record(std::size_t end) {
   subject_.sampler->measure(recorded_,
                             std::span(*fingerprints_).subspan(recorded_, end - recorded_));
   for (std::size_t entry = recorded_; subject_.exact && entry < end; ++entry) {
-    subject_.seals->seal(entry);
+    subject_.digests->record(entry);
   }
   recorded_ = end;
 }
@@ -74,7 +73,7 @@ std::shared_ptr<const std::vector<std::uint64_t>> WriteGuard::fingerprints() {
 
 std::optional<std::string> WriteGuard::find_change(std::size_t first, std::size_t end) const {
   const auto blame = [&](std::size_t entry, std::string_view what) {
-    return fmt::format("'{}' was {}", subject_.seals->manifest().entries[entry].key, what);
+    return fmt::format("'{}' was {}", subject_.digests->manifest().entries[entry].key, what);
   };
   // First, so that memory which has been freed is not touched.
   if (subject_.sampler->is_stale()) return "GPU memory was freed";
@@ -92,7 +91,7 @@ std::optional<std::string> WriteGuard::find_change(std::size_t first, std::size_
   if (subject_.scope == Scope::Storage) return {};
   std::optional<std::size_t> changed;
   if (subject_.exact) {
-    changed = subject_.seals->find_change(first, end);
+    changed = subject_.digests->find_change(first, end);
   } else {
     std::vector<std::uint64_t> now(end - first);
     subject_.sampler->measure(first, now);
@@ -123,7 +122,7 @@ bool WriteGuard::is_provably_unchanged() {
   const std::lock_guard lock(mutex_);
   if (change_ || find_change(0, recorded_)) return false;
   if (subject_.exact) return true;
-  if (subject_.seals->seals_all()) return !subject_.seals->find_change();
+  if (subject_.digests->has_all()) return !subject_.digests->find_change();
   const auto counts_now = [](const auto& part) { return counts_of(part.tracking); };
   return subject_.in_place->counts_all_writes &&
          std::ranges::equal(subject_.in_place->words, counts_, {}, counts_now);
@@ -144,13 +143,14 @@ wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFinge
       reply.sums.push_back(std::reduce(some.begin(), some.end()));
       continue;
     }
-    const std::vector<Entry>& entries = guard->seals().manifest().entries;
+    const std::vector<Entry>& entries = guard->digests().manifest().entries;
     if (part->entry >= entries.size()) invalid("a manifest has no entry {}", part->entry);
     guard->check(part->entry, part->entry + 1);
     const std::array box = {part->entries > 0 ? entries[part->entry].selection()
                                               : unflatten(part->selection, false)};
-    reply.sums.push_back(request.exact ? guard->seals().digests(part->entry, box, [] {}).front()
-                                       : guard->seals().measure_part(part->entry, box.front()));
+    reply.sums.push_back(request.exact
+                             ? guard->digests().part_digests(part->entry, box, [] {}).front()
+                             : guard->digests().measure_part(part->entry, box.front()));
   }
   return reply;
 }

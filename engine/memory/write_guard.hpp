@@ -50,7 +50,7 @@ class WriteGuard : Immovable {
 
   struct Subject {
     std::shared_ptr<const Sampler> sampler;
-    std::shared_ptr<Seals> seals;
+    std::shared_ptr<PublicationDigests> digests;
     /// None if all of it is a copy, which cannot change.
     std::shared_ptr<const TrackedParts> in_place;
     /// Compares whole digests, where those cost little.
@@ -62,7 +62,7 @@ class WriteGuard : Immovable {
 
   explicit WriteGuard(Subject subject);
 
-  [[nodiscard]] Seals& seals() const { return *subject_.seals; }
+  [[nodiscard]] PublicationDigests& digests() const { return *subject_.digests; }
   [[nodiscard]] bool can_change() const { return subject_.in_place != nullptr; }
   /// Takes the entries before `end` as they are now, unless it has already.
   void record(std::size_t end = SIZE_MAX);

@@ -28,26 +28,26 @@ std::uint64_t whole_milliseconds(Seconds duration) {
 
 }  // namespace
 
-Lease::Lease(datapath::Endpoint& endpoint, const ReadPlan::Supplier& supplier)
-    : endpoint_(endpoint),
-      peer_(endpoint.peer(supplier.owner)),
+Lease::Lease(datapath::DataPath& data_path, const PlanSource& source)
+    : data_path_(data_path),
+      peer_(data_path.peer(source.owner)),
       id_(random_id()),
-      member_(supplier.member) {}
+      member_(source.member) {}
 
 Lease::~Lease() {
   peer_->notify(wire::Verb::Release, net::encode(wire::ReleaseT{.leases = {id_}}));
 }
 
-bool Lease::covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const {
+bool Lease::covers(const PlanSource& source, std::uint64_t version) const {
   if (!state_.granted) return false;
   if (member_ != 0) {
-    return state_.version == version && state_.manifest == supplier.manifests.front()->id;
+    return state_.version == version && state_.manifest == source.manifests.front()->id;
   }
   return std::ranges::all_of(
-      supplier.manifests, [&](const ManifestPtr& put) { return publications_.contains(put->id); });
+      source.manifests, [&](const ManifestPtr& put) { return publications_.contains(put->id); });
 }
 
-void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
+void Lease::ask(const PlanSource& source, std::uint64_t min_version,
                 net::Connection::ReplyHandler handler, Seconds silence_limit) {
   const bool arriving = std::exchange(state_, {}).arriving;
   const std::uint64_t volume = peer_->address().id;
@@ -56,12 +56,12 @@ void Lease::ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
                                     .member = member_,
                                     .min_version = min_version,
                                     .volume = volume,
-                                    .entries = arriving ? supplier.entries_needed : 0,
+                                    .entries = arriving ? source.entries_needed : 0,
                                     .silence_limit_ms = whole_milliseconds(silence_limit)};
     peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
     return;
   }
-  for (const ManifestPtr& put : supplier.manifests) publications_.insert(put->id);
+  for (const ManifestPtr& put : source.manifests) publications_.insert(put->id);
   const wire::LeaseKeysT request{
       .lease = id_, .publications = {publications_.begin(), publications_.end()}, .volume = volume};
   peer_->call(wire::Verb::LeaseKeys, net::encode(request), std::move(handler));
@@ -74,7 +74,7 @@ void Lease::accept(const net::Reply& reply) {
     fail(ErrorCode::PeerLost, "lost the volume at {}", address);
   }
   const auto state = net::decode<wire::LeaseStateT>(reply.body());
-  if (state.stranger) {
+  if (state.wrong_volume) {
     peer_->close();
     fail(ErrorCode::PeerLost, "the volume at {} has gone, and another has its address", address);
   }
@@ -82,14 +82,14 @@ void Lease::accept(const net::Reply& reply) {
   word_read_.reset();
 }
 
-datapath::Batch& Lease::generation_read() {
+datapath::PeerBatch& Lease::generation_read() {
   if (!word_read_) {
-    word_ = endpoint_.scratch().allocate(datapath::kGenerationBytes);
+    word_ = data_path_.scratch().allocate(datapath::kGenerationBytes);
     const datapath::ReadItem item{state_.word_region,
                                   word_.region,
                                   {state_.word_offset, word_.offset, datapath::kGenerationBytes}};
-    word_read_ = std::make_unique<datapath::Batch>(endpoint_, peer_->address(), std::vector{item},
-                                                   Method::Direct);
+    word_read_ = std::make_unique<datapath::PeerBatch>(data_path_, peer_->address(),
+                                                       std::vector{item}, Method::Direct);
   }
   return *word_read_;
 }
@@ -103,29 +103,29 @@ void Lease::check_generation() const {
 }
 
 LeaseSet::~LeaseSet() {
-  if (waited_ > Clock::duration::zero()) client_.lease_wait.observe(waited_);
+  if (waited_ > Clock::duration::zero()) context_.lease_wait.observe(waited_);
 }
 
-Lease& LeaseSet::at(const ReadPlan::Supplier& supplier) {
-  return leases_.try_emplace(supplier.id(), client_.endpoint, supplier).first->second;
+Lease& LeaseSet::at(const PlanSource& source) {
+  return leases_.try_emplace(source.id(), context_.data_path, source).first->second;
 }
 
 void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
                    const Deadline& deadline) {
   const Stopwatch stopwatch(waited_);
   // The leases that the plan still needs are kept, so that asking again leaves no gap.
-  std::map<SupplierId, Lease> earlier = std::exchange(leases_, {});
-  datapath::Inquiry<Lease*> inquiry(client_.endpoint);
+  std::map<SourceId, Lease> earlier = std::exchange(leases_, {});
+  datapath::Inquiry<Lease*> inquiry(context_.data_path);
   std::set<Lease*> awaited;
-  for (const ReadPlan::Supplier& supplier : plan.suppliers()) {
-    auto kept = earlier.extract(supplier.id());
+  for (const PlanSource& source : plan.sources()) {
+    auto kept = earlier.extract(source.id());
     if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
-    Lease& lease = at(supplier);
+    Lease& lease = at(source);
     lease.publications_.clear();
     inquiry.ask(&lease, lease.peer_,
-                [this, &lease, &supplier, min_version](const auto& peer, auto handler) {
+                [this, &lease, &source, min_version](const auto& peer, auto handler) {
                   lease.peer_ = peer;
-                  lease.ask(supplier, min_version, std::move(handler), silence_limit_);
+                  lease.ask(source, min_version, std::move(handler), silence_limit_);
                 });
     awaited.insert(&lease);
   }
@@ -142,14 +142,14 @@ void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answ
       lease.accept(reply->second);
     } catch (const Error& error) {
       if (lease.peer_->lost()) {
-        client_.suspects.add(lease.peer_->address().id);
+        context_.suspects.add(lease.peer_->address().id);
         lost_.insert(lease.peer_->address().id);
       }
       if (!failure) failure = error;
     }
   }
   if (!deadline.expired()) {
-    for (const Lease* silent : awaited) client_.suspects.add(silent->peer_->address().id);
+    for (const Lease* silent : awaited) context_.suspects.add(silent->peer_->address().id);
   }
   if (failure) throw Error(*failure);
   if (awaited.empty()) return;
@@ -160,7 +160,7 @@ bool LeaseSet::ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const De
   ask(plan, 0, answer_limit, deadline);
   if (granted()) return true;
   // Asking for nothing turns a lease into a reservation, so the next attempt cannot miss there.
-  for (const auto& [supplier, lease] : leases_) {
+  for (const auto& [source, lease] : leases_) {
     if (!lease.state_.granted) continue;
     lease.peer_->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id_}));
   }
@@ -171,7 +171,7 @@ std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_
                                         Seconds answer_limit, const Deadline& deadline) {
   ask(plan, min_version, answer_limit, deadline);
   std::uint64_t highest = min_version;
-  for (const auto& [supplier, lease] : leases_) highest = std::max(highest, lease.state_.version);
+  for (const auto& [source, lease] : leases_) highest = std::max(highest, lease.state_.version);
   return highest;
 }
 
@@ -179,7 +179,7 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
   const Stopwatch stopwatch(waited_);
   const datapath::Replies<std::size_t> replies;
   std::size_t waiting = 0;
-  for (const auto& [supplier, lease] : leases_) {
+  for (const auto& [source, lease] : leases_) {
     if (lease.state_.granted) continue;
     const wire::LeaseShareT request{.lease = lease.id_,
                                     .member = lease.member_,
@@ -198,13 +198,13 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
 
 void LeaseSet::begin_read() {
   if (std::exchange(silence_limit_, {}) == Seconds{}) return;
-  for (const auto& [supplier, lease] : leases_) {
+  for (const auto& [source, lease] : leases_) {
     lease.peer_->notify(wire::Verb::BeginRead, net::encode(wire::ReleaseT{.leases = {lease.id_}}));
   }
 }
 
-bool LeaseSet::holds(SupplierId supplier) const {
-  const auto lease = leases_.find(supplier);
+bool LeaseSet::holds(SourceId source) const {
+  const auto lease = leases_.find(source);
   return lease != leases_.end() && lease->second.state_.granted;
 }
 

@@ -11,60 +11,60 @@
 
 namespace shardwire::engine {
 
-/// A lease or a reservation at one supplier. It ends when this is destroyed.
+/// A lease or a reservation at one source. It ends when this is destroyed.
 class Lease : Immovable {
  public:
-  Lease(datapath::Endpoint& endpoint, const ReadPlan::Supplier& supplier);
+  Lease(datapath::DataPath& data_path, const PlanSource& source);
   ~Lease();
 
   [[nodiscard]] std::uint64_t id() const { return id_; }
   [[nodiscard]] datapath::Peer& peer() const { return *peer_; }
   /// From the last reply.
   [[nodiscard]] const wire::LeaseStateT& state() const { return state_; }
-  /// Whether all that a plan reads from the supplier is held, at `version` if it is of a share.
-  [[nodiscard]] bool covers(const ReadPlan::Supplier& supplier, std::uint64_t version) const;
+  /// Whether all that a plan reads from the source is held, at `version` if it is of a share.
+  [[nodiscard]] bool covers(const PlanSource& source, std::uint64_t version) const;
 
-  /// False while the supplier is a worker that has yet to receive some of that.
-  [[nodiscard]] bool has_arrived(const ReadPlan::Supplier& supplier) const {
-    return !state_.arriving || state_.entries >= supplier.entries_needed;
+  /// False while the source is a worker that has yet to receive some of that.
+  [[nodiscard]] bool has_arrived(const PlanSource& source) const {
+    return !state_.arriving || state_.entries >= source.entries_needed;
   }
 
-  /// Asks for the supplier's puts on top of those it holds, or for `min_version` or later. A
+  /// Asks for the source's puts on top of those it holds, or for `min_version` or later. A
   /// worker that it holds already replies once all has arrived, or with a sign of life. A reader
   /// that is only waiting gives the `silence_limit` after which the owner need not wait for it.
-  void ask(const ReadPlan::Supplier& supplier, std::uint64_t min_version,
+  void ask(const PlanSource& source, std::uint64_t min_version,
            net::Connection::ReplyHandler handler, Seconds silence_limit = {});
   /// Takes the reply to that, or throws its error.
   void accept(const net::Reply& reply);
 
   /// The read of its generation word. Binding it needs the owner; running it does not.
-  datapath::Batch& generation_read();
+  datapath::PeerBatch& generation_read();
   /// After that has run: throws unless the lease has lasted.
   void check_generation() const;
 
  private:
   friend class LeaseSet;
 
-  datapath::Endpoint& endpoint_;
+  datapath::DataPath& data_path_;
   std::shared_ptr<datapath::Peer> peer_;
   std::uint64_t id_;
   std::uint64_t member_;
   std::set<std::uint64_t> publications_;
   wire::LeaseStateT state_;
   datapath::Block word_;
-  std::unique_ptr<datapath::Batch> word_read_;
+  std::unique_ptr<datapath::PeerBatch> word_read_;
 };
 
 /// A reader's leases and reservations on one version.
 class LeaseSet : Immovable {
  public:
-  explicit LeaseSet(ClientCore& client) : client_(client) {}
+  explicit LeaseSet(ReadContext& context) : context_(context) {}
   ~LeaseSet();
 
   // These keep only the plan's leases. A volume that is lost, or silent for `answer_limit`, becomes
   // a suspect, and they throw PeerLost or Timeout.
 
-  /// Asks each of the plan's suppliers for the puts that the plan reads. True if all agree.
+  /// Asks each of the plan's sources for the puts that the plan reads. True if all agree.
   bool ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline);
   /// Asks each for `min_version` or later. Returns the highest that any has granted or reserved.
   std::uint64_t ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
@@ -73,15 +73,15 @@ class LeaseSet : Immovable {
   /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
   void await_version(std::uint64_t version, const Deadline& deadline);
   /// From now on the owners are told that this reader is only waiting, until `begin_read`.
-  void begin_waiting() { silence_limit_ = client_.failover_after; }
+  void begin_waiting() { silence_limit_ = context_.failover_after; }
   void begin_read();
   void release() { leases_.clear(); }
   void replace_with(LeaseSet& other) { leases_ = std::exchange(other.leases_, {}); }
 
   /// A new one has yet to be asked for.
-  Lease& at(const ReadPlan::Supplier& supplier);
-  [[nodiscard]] const std::map<SupplierId, Lease>& all() const { return leases_; }
-  [[nodiscard]] bool holds(SupplierId supplier) const;
+  Lease& at(const PlanSource& source);
+  [[nodiscard]] const std::map<SourceId, Lease>& all() const { return leases_; }
+  [[nodiscard]] bool holds(SourceId source) const;
   [[nodiscard]] bool granted() const;
   [[nodiscard]] bool holds_none() const;
   /// How many different volumes it has found lost. While that rises, a new plan may do better.
@@ -91,8 +91,8 @@ class LeaseSet : Immovable {
   void ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
            const Deadline& deadline);
 
-  ClientCore& client_;
-  std::map<SupplierId, Lease> leases_;
+  ReadContext& context_;
+  std::map<SourceId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
   std::set<std::uint64_t> lost_;
   Seconds silence_limit_{};

@@ -18,7 +18,7 @@ constexpr Seconds kLongestSliceInGroup{0.2};
 constexpr Seconds kDepartureLimit{1};
 constexpr int kMaxTries = 8;
 
-std::vector<std::uint64_t> manifest_ids(const Run& run) {
+std::vector<std::uint64_t> manifest_ids(const TrainingRun& run) {
   std::vector<std::uint64_t> ids;
   ids.reserve(run.members.size());
   for (const Member& member : run.members) ids.push_back(member.manifest->id);
@@ -56,7 +56,7 @@ class ShareReader::Negotiation {
       };
       if (std::ranges::all_of(votes, agrees)) {
         leases_.begin_read();
-        reader_.edition_ = {vote_.completed_at, vote_.run, vote_.version};
+        reader_.run_version_ = {vote_.completed_at, vote_.run, vote_.version};
         return vote_.version;
       }
       if (!wanted_.waits_for_version) return {};
@@ -109,9 +109,9 @@ class ShareReader::Negotiation {
     const Deadline soon = deadline_.within(kDepartureLimit);
     const std::vector<std::uint64_t> before = manifest_ids(view_->run());
     while (!soon.expired()) {
-      view_->await_change(*reader_.client_.directory, soon);
+      view_->await_change(*reader_.context_.directory, soon);
       if (deadline_.expired()) break;
-      view_ = reader_.client_.catalog.find_share(reader_.name_, deadline_);
+      view_ = reader_.context_.catalog.find_share(reader_.name_, deadline_);
       if (manifest_ids(view_->run()) != before) return true;
     }
     return false;
@@ -121,54 +121,56 @@ class ShareReader::Negotiation {
     vote_.ready = false;
     silent_ = false;
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
-                        : reader_.client_.catalog.find_share(reader_.name_, deadline_);
+                        : reader_.context_.catalog.find_share(reader_.name_, deadline_);
     reader_.name_is_unknown_ = view_->was_never_shared();
     try {
       ask_trainers();
     } catch (const Error& error) {
       const ErrorCode code = error.code();
-      if ((code != ErrorCode::VersionRevoked && code != ErrorCode::PeerLost) || !ask_neighbours()) {
+      if ((code != ErrorCode::VersionRevoked && code != ErrorCode::PeerLost) || !ask_relays()) {
         throw;
       }
     }
-    if (!vote_.ready) ask_neighbours();
+    if (!vote_.ready) ask_relays();
   }
 
-  bool ask_neighbours() {
-    if (wanted_.neighbours == nullptr) return false;
-    const Run& run = view_->run();
+  bool ask_relays() {
+    if (wanted_.relays == nullptr) return false;
+    const TrainingRun& run = view_->run();
     std::uint64_t lowest = wanted_.min_version;
     if (run.complete()) {
-      if (!wanted_.exact && !run.diminished) lowest = std::max(lowest, run.version());
+      if (!wanted_.exact && !run.lost_ranks) lowest = std::max(lowest, run.version());
       if (lowest > run.reached) return false;
     }
-    auto editions = wanted_.neighbours->look(*view_, wanted_.own_member, deadline_);
+    auto run_versions = wanted_.relays->look(*view_, wanted_.own_member, deadline_);
     if (wanted_.held && wanted_.held->completed_at >= view_->last_completion()) {
-      const Edition held = *wanted_.held;
-      editions.insert(std::ranges::lower_bound(editions, held, std::greater{}), held);
+      const RunVersion held = *wanted_.held;
+      run_versions.insert(std::ranges::lower_bound(run_versions, held, std::greater{}), held);
     }
-    const auto chosen = std::ranges::find_if(editions, [&](const Edition& edition) {
-      if (edition.version < lowest || (wanted_.exact && edition.version != lowest)) return false;
-      if (edition.version < lowest_wanted(edition.completed_at, edition.run)) return false;
-      if (raised_.same_start({edition.completed_at, edition.run}) &&
-          edition.version < raised_.version)
+    const auto chosen = std::ranges::find_if(run_versions, [&](const RunVersion& run_version) {
+      if (run_version.version < lowest || (wanted_.exact && run_version.version != lowest))
         return false;
-      return edition == wanted_.held || lease_neighbours(edition);
+      if (run_version.version < lowest_wanted(run_version.completed_at, run_version.run))
+        return false;
+      if (raised_.same_start({run_version.completed_at, run_version.run}) &&
+          run_version.version < raised_.version)
+        return false;
+      return run_version == wanted_.held || lease_relays(run_version);
     });
-    if (chosen == editions.end()) return false;
+    if (chosen == run_versions.end()) return false;
     vote_ = {chosen->completed_at, chosen->run, chosen->version, true};
     return true;
   }
 
-  bool lease_neighbours(const Edition& edition) {
+  bool lease_relays(const RunVersion& run_version) {
     // The reservations at the trainers last until this succeeds.
-    LeaseSet leases(reader_.client_);
-    Suppliers avoid;
+    LeaseSet leases(reader_.context_);
+    SourceIds avoid;
     for (int tries = 0; tries < kMaxTries; ++tries) {
-      const Run& run = wanted_.neighbours->choose(edition, avoid, deadline_);
+      const TrainingRun& run = wanted_.relays->choose(run_version, avoid, deadline_);
       if (run.members.empty() || reader_.plan_for(run)) return false;
       try {
-        leases.ask_for_version(*reader_.plan_, edition.version, reader_.client_.failover_after,
+        leases.ask_for_version(*reader_.plan_, run_version.version, reader_.context_.failover_after,
                                deadline_);
       } catch (const Error& error) {
         const bool silent = error.code() == ErrorCode::Timeout && !deadline_.expired();
@@ -176,8 +178,8 @@ class ShareReader::Negotiation {
         if (!silent && !changed && error.code() != ErrorCode::PeerLost) throw;
       }
       const std::size_t avoided = avoid.size();
-      for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
-        if (!leases.at(supplier).covers(supplier, edition.version)) avoid.insert(supplier.id());
+      for (const PlanSource& source : reader_.plan_->sources()) {
+        if (!leases.at(source).covers(source, run_version.version)) avoid.insert(source.id());
       }
       if (avoid.size() > avoided) continue;
       leases_.replace_with(leases);
@@ -193,7 +195,7 @@ class ShareReader::Negotiation {
   }
 
   void ask_trainers() {
-    const Run& run = view_->run();
+    const TrainingRun& run = view_->run();
     if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
@@ -239,9 +241,9 @@ class ShareReader::Negotiation {
   }
 
   /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
-  [[nodiscard]] bool leases_fit(const Run& run) const {
-    for (const ReadPlan::Supplier& supplier : reader_.plan_->suppliers()) {
-      if (!leases_.at(supplier).covers(supplier, vote_.version)) return false;
+  [[nodiscard]] bool leases_fit(const TrainingRun& run) const {
+    for (const PlanSource& source : reader_.plan_->sources()) {
+      if (!leases_.at(source).covers(source, vote_.version)) return false;
     }
     std::set<std::int64_t> ranks;
     std::set<std::int64_t> arrived;
@@ -268,21 +270,21 @@ class ShareReader::Negotiation {
     }
     // Other workers' records lie outside the range that is watched.
     const bool needs_slices =
-        !wanted_.group.is_alone() || wanted_.neighbours != nullptr || vote_.run != 0;
-    view_->await_change(*reader_.client_.directory, needs_slices ? slice : deadline_);
+        !wanted_.group.is_alone() || wanted_.relays != nullptr || vote_.run != 0;
+    view_->await_change(*reader_.context_.directory, needs_slices ? slice : deadline_);
   }
 
   /// A lease can outlive its manifest, which no look-up will then return.
   [[nodiscard]] bool holds_replaced_manifest() const {
     const auto current =
-        manifest_ids(reader_.client_.catalog.find_share(reader_.name_, deadline_)->run());
+        manifest_ids(reader_.context_.catalog.find_share(reader_.name_, deadline_)->run());
     return std::ranges::any_of(leases_.all(), [&](const auto& entry) {
       return std::ranges::find(current, entry.second.state().manifest) == current.end();
     });
   }
 
   [[nodiscard]] std::string activity() const {
-    const Run& run = view_->run();
+    const TrainingRun& run = view_->run();
     if (vote_.run == 0) return "waiting for the trainers: " + unreadable_;
     if (silent_) return "waiting for a volume that does not answer";
     const bool restarted = wanted_.min_version > run.reached + 1 && !wanted_.exact;
@@ -302,7 +304,7 @@ class ShareReader::Negotiation {
   Vote vote_;
   Vote raised_;  ///< By another rank of the group.
   Seconds slice_ = kFirstSlice;
-  Seconds answer_limit_ = std::min(kLongestSlice, reader_.client_.failover_after);
+  Seconds answer_limit_ = std::min(kLongestSlice, reader_.context_.failover_after);
   std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.
   bool silent_ = false;
 };

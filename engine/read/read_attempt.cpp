@@ -20,39 +20,39 @@ bool is_fault_of_source(const Error& error) {
 
 }  // namespace
 
-std::vector<Need> Reading::Round::Leg::needs() const {
+std::vector<Need> Reading::ReadAttempt::SourceRead::needs() const {
   std::vector<Need> needs;
-  for (Piece& piece : supplier().pieces()) needs.push_back({piece.target, std::move(piece.part)});
+  for (Piece& piece : source().pieces()) needs.push_back({piece.target, std::move(piece.part)});
   return needs;
 }
 
-Reading::Round::Round(Reading& reading, std::span<const Job> jobs)
+Reading::ReadAttempt::ReadAttempt(Reading& reading, std::span<const PendingPlan> plans)
     : reading_(reading),
       deadline_(reading.deadline_),
-      fills_(jobs.front().plan->purpose() == ReadPlan::Purpose::Fill),
-      triage_{reading.client_.failover_after,
-              [this](const datapath::Batch& batch, const Error& error) {
-                return drops(*leg_of_.at(&batch), error);
+      fills_(plans.front().plan->purpose() == ReadPlan::Purpose::Fill),
+      triage_{reading.context_.failover_after,
+              [this](const datapath::PeerBatch& batch, const Error& error) {
+                return drops(*read_of_.at(&batch), error);
               }} {
-  for (const Job& job : jobs) {
-    for (std::size_t i = 0; i < job.plan->suppliers().size(); ++i) {
-      legs_.push_back({&job, i, &job.errand->leases->at(job.plan->suppliers()[i])});
+  for (const PendingPlan& pending : plans) {
+    for (std::size_t i = 0; i < pending.plan->sources().size(); ++i) {
+      reads_.push_back({&pending, i, &pending.leased->leases->at(pending.plan->sources()[i])});
     }
   }
   // Readers start at different sources, so that none is a hot spot.
-  if (legs_.empty()) return;
-  const std::size_t first = mix_bits(reading.client_.endpoint.address().id) % legs_.size();
-  std::ranges::rotate(legs_, legs_.begin() + static_cast<std::ptrdiff_t>(first));
+  if (reads_.empty()) return;
+  const std::size_t first = mix_bits(reading.context_.data_path.address().id) % reads_.size();
+  std::ranges::rotate(reads_, reads_.begin() + static_cast<std::ptrdiff_t>(first));
 }
 
 /// However it ends, a plan keeps no memory of the owners, who may be waiting to free it.
-Reading::Round::~Round() {
-  for (const Leg& leg : legs_) {
-    if (leg.batch != nullptr) leg.batch->rest();
+Reading::ReadAttempt::~ReadAttempt() {
+  for (const SourceRead& read : reads_) {
+    if (read.batch != nullptr) read.batch->rest();
   }
 }
 
-std::vector<Reading::Job> Reading::Round::run() {
+std::vector<Reading::PendingPlan> Reading::ReadAttempt::run() {
   lease();
   bind();
   const bool verifies = fills_ && reading_.options_.verify;
@@ -61,40 +61,40 @@ std::vector<Reading::Job> Reading::Round::run() {
   move();
   if (verifies) gather_digests(digests);
   prove();
-  for (Leg* leg : moved_) count(*leg);
+  for (SourceRead* read : moved_) count(*read);
   if (fills_) reading_.add_traffic(moved_traffic_);
   return replacements();
 }
 
-void Reading::Round::lease() {
+void Reading::ReadAttempt::lease() {
   const Answers answers;
-  for (Leg& leg : legs_) {
-    const std::uint64_t version = leg.job->errand->version;
-    if (!leg.lease->covers(leg.supplier(), version) || !leg.lease->has_arrived(leg.supplier())) {
-      leg.lease->ask(leg.supplier(), version, expect(answers, leg));
+  for (SourceRead& read : reads_) {
+    const std::uint64_t version = read.pending->leased->version;
+    if (!read.lease->covers(read.source(), version) || !read.lease->has_arrived(read.source())) {
+      read.lease->ask(read.source(), version, expect(answers, read));
     }
   }
   // A worker that is held up by its own source gives up on that first.
-  const Seconds limit = triage_.silence_limit * (reading_.pulse_ ? 2 : 1);
-  collect(answers, limit, [&](Leg& leg, std::size_t, const net::Reply& reply) {
-    const std::uint64_t version = leg.job->errand->version;
-    leg.lease->accept(reply);
-    if (!leg.lease->covers(leg.supplier(), version)) {
+  const Seconds limit = triage_.silence_limit * (reading_.heartbeat_ ? 2 : 1);
+  collect(answers, limit, [&](SourceRead& read, std::size_t, const net::Reply& reply) {
+    const std::uint64_t version = read.pending->leased->version;
+    read.lease->accept(reply);
+    if (!read.lease->covers(read.source(), version)) {
       fail(ErrorCode::VersionRevoked, "the replica at {} no longer offers this version; read again",
-           leg.supplier().owner.address);
+           read.source().owner.address);
     }
-    if (!leg.lease->has_arrived(leg.supplier())) {
-      leg.lease->ask(leg.supplier(), version, expect(answers, leg));
+    if (!read.lease->has_arrived(read.source())) {
+      read.lease->ask(read.source(), version, expect(answers, read));
     }
   });
 }
 
-void Reading::Round::bind() {
-  for (Leg* leg : standing()) {
-    pulse();
-    leg->batch = &leg->job->plan->batch(leg->number, leg->lease->state().buffer);
-    for (datapath::Batch* batch : {&leg->lease->generation_read(), leg->batch}) {
-      leg_of_[batch] = leg;
+void Reading::ReadAttempt::bind() {
+  for (SourceRead* read : remaining()) {
+    heartbeat();
+    read->batch = &read->pending->plan->batch(read->number, read->lease->state().buffer);
+    for (datapath::PeerBatch* batch : {&read->lease->generation_read(), read->batch}) {
+      read_of_[batch] = read;
       const auto step = [&](const Deadline& limit) { batch->bind(limit); };
       if (!triage_.survives(*batch, deadline_, step)) break;
     }
@@ -102,220 +102,224 @@ void Reading::Round::bind() {
 }
 
 /// First, so that the owners work on them while the bytes move.
-void Reading::Round::ask_for_digests(const Answers& answers) {
-  for (Leg* leg : standing()) {
-    leg->verification.emplace(leg->supplier(), *leg->job->plan->destinations());
-    for (auto& [first_piece, request] : leg->verification->requests(leg->lease->id())) {
-      leg->lease->peer().call(wire::Verb::Digest, std::move(request),
-                              expect(answers, *leg, first_piece));
+void Reading::ReadAttempt::ask_for_digests(const Answers& answers) {
+  for (SourceRead* read : remaining()) {
+    read->verification.emplace(read->source(), *read->pending->plan->destinations());
+    for (auto& [first_piece, request] : read->verification->requests(read->lease->id())) {
+      read->lease->peer().call(wire::Verb::Digest, std::move(request),
+                               expect(answers, *read, first_piece));
     }
   }
 }
 
-void Reading::Round::gather_digests(const Answers& answers) {
-  for (Leg* leg : standing()) {
-    leg->verification->measure([this] {
+void Reading::ReadAttempt::gather_digests(const Answers& answers) {
+  for (SourceRead* read : remaining()) {
+    read->verification->measure([this] {
       deadline_.check("verifying");
-      pulse();
+      heartbeat();
     });
   }
-  collect(answers, triage_.silence_limit, [](Leg& leg, std::size_t first, const net::Reply& reply) {
-    leg.verification->accept(first, reply);
-  });
+  collect(answers, triage_.silence_limit,
+          [](SourceRead& read, std::size_t first, const net::Reply& reply) {
+            read.verification->accept(first, reply);
+          });
 }
 
-void Reading::Round::move() {
-  std::vector<datapath::Batch*> batches;
-  for (const Leg* leg : standing()) batches.push_back(leg->batch);
+void Reading::ReadAttempt::move() {
+  std::vector<datapath::PeerBatch*> batches;
+  for (const SourceRead* read : remaining()) batches.push_back(read->batch);
   datapath::Progress progress;
-  if (fills_ && (reading_.options_.progress || reading_.pulse_)) {
+  if (fills_ && (reading_.options_.progress || reading_.heartbeat_)) {
     progress = [this](std::uint64_t done, std::uint64_t) {
-      pulse();
+      heartbeat();
       if (!reading_.options_.progress) return;
       reading_.options_.progress(reading_.proven_bytes_ + done, reading_.total_bytes_);
     };
   }
   if (fills_ && !reading_.filling_since_) reading_.filling_since_ = Clock::now();
   moved_traffic_ =
-      datapath::transfer(reading_.client_.endpoint, batches, deadline_, progress, triage_);
-  const auto writes = [](const datapath::Batch* batch) { return batch->useful_bytes() > 0; };
+      datapath::transfer(reading_.context_.data_path, batches, deadline_, progress, triage_);
+  const auto writes = [](const datapath::PeerBatch* batch) { return batch->useful_bytes() > 0; };
   if (fills_ && std::ranges::any_of(batches, writes)) reading_.touched_ = true;
-  moved_ = standing();
+  moved_ = remaining();
 }
 
-void Reading::Round::prove() {
+void Reading::ReadAttempt::prove() {
   const Answers confirmations;
-  std::set<Leg*> awaited;
-  std::vector<datapath::Batch*> words;
-  for (Leg* leg : standing()) {
-    words.push_back(&leg->lease->generation_read());
-    if (!leg->lease->state().can_change) continue;
-    const wire::ConfirmT request{.lease = leg->lease->id(),
-                                 .first_entry = leg->supplier().first_entry,
-                                 .end_entry = leg->supplier().entries_needed};
-    leg->lease->peer().call(wire::Verb::Confirm, net::encode(request),
-                            confirmations.handler({leg, 0}));
-    awaited.insert(leg);
+  std::set<SourceRead*> awaited;
+  std::vector<datapath::PeerBatch*> words;
+  for (SourceRead* read : remaining()) {
+    words.push_back(&read->lease->generation_read());
+    if (!read->lease->state().can_change) continue;
+    const wire::ConfirmT request{.lease = read->lease->id(),
+                                 .first_entry = read->source().first_entry,
+                                 .end_entry = read->source().entries_needed};
+    read->lease->peer().call(wire::Verb::Confirm, net::encode(request),
+                             confirmations.handler({read, 0}));
+    awaited.insert(read);
   }
   try {
-    datapath::transfer(reading_.client_.endpoint, words, deadline_, {}, triage_);
+    datapath::transfer(reading_.context_.data_path, words, deadline_, {}, triage_);
   } catch (const Error& error) {
     throw Error(error.code(), error.what());  // A word is no destination.
   }
-  for (Leg* leg : standing()) or_drop(*leg, [&] { leg->lease->check_generation(); });
+  for (SourceRead* read : remaining()) or_drop(*read, [&] { read->lease->check_generation(); });
   gather_confirmations(confirmations, std::move(awaited));
 }
 
 /// An owner that is frozen changes nothing, and a read that it has leased does not depend on it. So
 /// where there is no answer, the check at the start of the lease stands.
-void Reading::Round::gather_confirmations(const Answers& answers, std::set<Leg*> awaited) {
-  std::erase_if(awaited, [](const Leg* leg) { return leg->dropped; });
+void Reading::ReadAttempt::gather_confirmations(const Answers& answers,
+                                                std::set<SourceRead*> awaited) {
+  std::erase_if(awaited, [](const SourceRead* read) { return read->dropped; });
   for (auto heard_at = Clock::now(); !awaited.empty();) {
-    const std::string& address = (*awaited.begin())->supplier().owner.address;
+    const std::string& address = (*awaited.begin())->source().owner.address;
     if (const auto answer = answers.try_pop(deadline_.within(kSilenceCheckPeriod))) {
       heard_at = Clock::now();
-      Leg& leg = *answer->first.first;
-      if (awaited.erase(&leg) > 0) or_drop(leg, [&] { static_cast<void>(answer->second.body()); });
+      SourceRead& read = *answer->first.first;
+      if (awaited.erase(&read) > 0)
+        or_drop(read, [&] { static_cast<void>(answer->second.body()); });
     } else if (Clock::now() - heard_at >= triage_.silence_limit) {
       log(LogLevel::Warning, fmt::format("the volume at {} has not confirmed a read", address));
       return;
     } else {
       deadline_.check("waiting for the volume at " + address);
-      pulse();
+      heartbeat();
     }
   }
 }
 
-void Reading::Round::count(Leg& leg) {
-  auto bytes = static_cast<std::uint64_t>(leg.batch->useful_bytes());
-  if (leg.dropped) {
+void Reading::ReadAttempt::count(SourceRead& read) {
+  auto bytes = static_cast<std::uint64_t>(read.batch->useful_bytes());
+  if (read.dropped) {
     // It has sent all its bytes, but they were of no use.
     for (SourceTraffic& traffic : moved_traffic_.sources) {
-      if (traffic.source != leg.supplier().owner.address) continue;
+      if (traffic.source != read.source().owner.address) continue;
       const std::uint64_t wasted = std::min(bytes, traffic.useful_bytes);
       traffic.useful_bytes -= wasted;
       bytes -= wasted;
     }
   } else if (fills_) {
-    if (leg.verification) or_drop(leg, [&] { leg.verification->conclude(reading_.sums_); });
+    if (read.verification) or_drop(read, [&] { read.verification->conclude(reading_.sums_); });
     reading_.proven_bytes_ += bytes;
   } else {
-    const std::vector<std::uint64_t>& sums = leg.batch->digests();
+    const std::vector<std::uint64_t>& sums = read.batch->digests();
     for (std::size_t i = 0; i < sums.size(); ++i) {
-      reading_.sums_[leg.supplier().target_of(i)] += sums[i];
+      reading_.sums_[read.source().target_of(i)] += sums[i];
     }
   }
 }
 
-std::vector<Reading::Job> Reading::Round::replacements() {
-  std::map<const Job*, std::vector<Need>> lost;
-  for (const Leg& leg : legs_) {
-    if (leg.dropped) std::ranges::move(leg.needs(), std::back_inserter(lost[leg.job]));
+std::vector<Reading::PendingPlan> Reading::ReadAttempt::replacements() {
+  std::map<const PendingPlan*, std::vector<Need>> lost;
+  for (const SourceRead& read : reads_) {
+    if (read.dropped) std::ranges::move(read.needs(), std::back_inserter(lost[read.pending]));
   }
-  std::vector<Job> jobs;
-  jobs.reserve(lost.size());
+  std::vector<PendingPlan> plans;
+  plans.reserve(lost.size());
   try {
-    for (const auto& [job, needs] : lost) {
-      jobs.push_back(reading_.plan(*job->errand, job->plan->purpose(), needs));
+    for (const auto& [pending, needs] : lost) {
+      plans.push_back(reading_.plan(*pending->leased, pending->plan->purpose(), needs));
     }
   } catch (const Error& error) {
     throw Error(error.code() == ErrorCode::Incomplete ? failure() : error);
   }
-  return jobs;
+  return plans;
 }
 
-std::vector<Reading::Round::Leg*> Reading::Round::standing() {
-  std::vector<Leg*> legs;
-  for (Leg& leg : legs_) {
-    if (!leg.dropped) legs.push_back(&leg);
+std::vector<Reading::ReadAttempt::SourceRead*> Reading::ReadAttempt::remaining() {
+  std::vector<SourceRead*> reads;
+  for (SourceRead& read : reads_) {
+    if (!read.dropped) reads.push_back(&read);
   }
-  return legs;
+  return reads;
 }
 
-net::Connection::ReplyHandler Reading::Round::expect(const Answers& answers, Leg& leg,
-                                                     std::size_t number) {
-  ++leg.replies_awaited;
+net::Connection::ReplyHandler Reading::ReadAttempt::expect(const Answers& answers, SourceRead& read,
+                                                           std::size_t number) {
+  ++read.replies_awaited;
   ++replies_awaited_;
-  return answers.handler({&leg, number});
+  return answers.handler({&read, number});
 }
 
-void Reading::Round::collect(const Answers& answers, Seconds silence_limit, const TakeReply& take) {
-  for (Leg& leg : legs_) leg.heard_at = Clock::now();
+void Reading::ReadAttempt::collect(const Answers& answers, Seconds silence_limit,
+                                   const TakeReply& take) {
+  for (SourceRead& read : reads_) read.heard_at = Clock::now();
   for (bool stuck = false; replies_awaited_ > 0;) {
-    if (!stuck) pulse();
+    if (!stuck) heartbeat();
     const Deadline period = deadline_.within(kSilenceCheckPeriod);
     while (replies_awaited_ > 0) {
       // Even past the period, what has come is taken first: this thread may have been the slow one.
       const auto answer = answers.try_pop(period);
       if (!answer) break;
-      Leg& leg = *answer->first.first;
-      if (leg.dropped) continue;
-      --leg.replies_awaited;
+      SourceRead& read = *answer->first.first;
+      if (read.dropped) continue;
+      --read.replies_awaited;
       --replies_awaited_;
-      leg.heard_at = Clock::now();
+      read.heard_at = Clock::now();
       stuck = false;
-      or_drop(leg, [&] { take(leg, answer->first.second, answer->second); });
+      or_drop(read, [&] { take(read, answer->first.second, answer->second); });
     }
     if (!notice_silences(silence_limit)) stuck = true;
   }
 }
 
-bool Reading::Round::notice_silences(Seconds limit) {
+bool Reading::ReadAttempt::notice_silences(Seconds limit) {
   bool replaced = true;
-  for (Leg& leg : legs_) {
-    if (leg.replies_awaited == 0) continue;
-    const datapath::PeerAddress& owner = leg.supplier().owner;
+  for (SourceRead& read : reads_) {
+    if (read.replies_awaited == 0) continue;
+    const datapath::PeerAddress& owner = read.source().owner;
     deadline_.check("waiting for the volume at " + owner.address);
-    if (Clock::now() - leg.heard_at < limit) continue;
-    leg.heard_at = Clock::now();
+    if (Clock::now() - read.heard_at < limit) continue;
+    read.heard_at = Clock::now();
     const auto silence = datapath::Triage{limit}.silence_of(owner);
-    replaced = drops(leg, silence) && replaced;
+    replaced = drops(read, silence) && replaced;
   }
   return replaced;
 }
 
-void Reading::Round::pulse() const {
-  if (reading_.pulse_) reading_.pulse_();
+void Reading::ReadAttempt::heartbeat() const {
+  if (reading_.heartbeat_) reading_.heartbeat_();
 }
 
-void Reading::Round::or_drop(Leg& leg, const std::function<void()>& step) {
+void Reading::ReadAttempt::or_drop(SourceRead& read, const std::function<void()>& step) {
   try {
     step();
   } catch (const Error& error) {
-    if (!drops(leg, error)) throw;
+    if (!drops(read, error)) throw;
   }
 }
 
-bool Reading::Round::drops(Leg& leg, const Error& cause) {
-  const ReadPlan::Supplier& supplier = leg.supplier();
+bool Reading::ReadAttempt::drops(SourceRead& read, const Error& cause) {
+  const PlanSource& source = read.source();
   // Damage is for the caller to hear of, but its next read turns to another source.
-  if (cause.code() == ErrorCode::VerifyFailed) reading_.client_.suspects.add(supplier.owner.id);
+  if (cause.code() == ErrorCode::VerifyFailed) reading_.context_.suspects.add(source.owner.id);
   if (!is_fault_of_source(cause)) return false;
   const bool silent = cause.code() == ErrorCode::Timeout;
-  const bool lost = leg.lease->peer().lost();
-  if (silent || lost) reading_.client_.suspects.add(supplier.owner.id);
+  const bool lost = read.lease->peer().lost();
+  if (silent || lost) reading_.context_.suspects.add(source.owner.id);
   // Its leases and regions went with the connection, so a refusal of those says nothing new.
-  const Error error = lost && cause.code() == ErrorCode::VersionRevoked
-                          ? make_error(ErrorCode::PeerLost, "lost the volume at {} mid-read",
-                                       supplier.owner.address)
-                          : cause;
+  const Error error =
+      lost && cause.code() == ErrorCode::VersionRevoked
+          ? make_error(ErrorCode::PeerLost, "lost the volume at {} mid-read", source.owner.address)
+          : cause;
 
-  Suppliers without = silent ? reading_.silent_ : Suppliers{};
-  without.insert(supplier.id());
+  SourceIds without = silent ? reading_.silent_ : SourceIds{};
+  without.insert(source.id());
   try {
-    reading_.plan(*leg.job->errand, leg.job->plan->purpose(), leg.needs(), without);
+    reading_.plan(*read.pending->leased, read.pending->plan->purpose(), read.needs(), without);
   } catch (const Error& refusal) {
     if (refusal.code() != ErrorCode::Incomplete) throw;
     if (silent) return false;
     throw Error(failure_.value_or(error));
   }
   log(LogLevel::Warning, fmt::format("going on with a replica: {}", error.what()));
-  (silent ? reading_.silent_ : reading_.failed_).insert(supplier.id());
+  (silent ? reading_.silent_ : reading_.failed_).insert(source.id());
   ++reading_.failovers_;
-  ++reading_.client_.failovers;
+  ++reading_.context_.failovers;
   if (!failure_) failure_ = error;
-  leg.dropped = true;
-  replies_awaited_ -= std::exchange(leg.replies_awaited, 0);
+  read.dropped = true;
+  replies_awaited_ -= std::exchange(read.replies_awaited, 0);
   return true;
 }
 

@@ -13,19 +13,20 @@ namespace {
 
 /// Whether two keys are one tensor at every volume.
 bool same_memory(const Located& left, const Located& right) {
-  return std::ranges::equal(left.holders, right.holders, [](const Holder& a, const Holder& b) {
-    const bool empty = count_elements(layout::local_shape(a.entry->selection())) == 0;
-    return a.entry->type() == b.entry->type() && a.entry->form->shard == b.entry->form->shard &&
-           a.entry->offset == b.entry->offset &&
-           (empty || a.manifest->buffers.front()[a.entry->place] ==
-                         b.manifest->buffers.front()[b.entry->place]);
-  });
+  return std::ranges::equal(
+      left.locations, right.locations, [](const ShardLocation& a, const ShardLocation& b) {
+        const bool empty = count_elements(layout::local_shape(a.entry->selection())) == 0;
+        return a.entry->type() == b.entry->type() && a.entry->form->shard == b.entry->form->shard &&
+               a.entry->offset == b.entry->offset &&
+               (empty || a.manifest->buffers.front()[a.entry->place] ==
+                             b.manifest->buffers.front()[b.entry->place]);
+      });
 }
 
 layout::Selection selection_of(layout::Box box) {
   layout::Selection selection;
-  selection.runs.reserve(box.size());
-  for (const layout::Run& run : box) selection.runs.push_back({run});
+  selection.intervals.reserve(box.size());
+  for (const layout::Interval& interval : box) selection.intervals.push_back({interval});
   return selection;
 }
 
@@ -37,12 +38,12 @@ std::vector<layout::Selection> selections_of(std::span<const layout::Box> boxes)
     elements += count_elements(layout::local_shape(selection_of(box)));
   }
   for (std::size_t dim = 0; dim < boxes.front().size(); ++dim) {
-    std::set<layout::Run> runs;
-    for (const layout::Box box : boxes) runs.insert(box[dim]);
-    auto& joined = grid.runs.emplace_back();
-    for (const layout::Run& run : runs) {
-      if (joined.empty() || joined.back().stop < run.start) joined.push_back(run);
-      joined.back().stop = std::max(joined.back().stop, run.stop);
+    std::set<layout::Interval> intervals;
+    for (const layout::Box box : boxes) intervals.insert(box[dim]);
+    auto& joined = grid.intervals.emplace_back();
+    for (const layout::Interval& interval : intervals) {
+      if (joined.empty() || joined.back().stop < interval.start) joined.push_back(interval);
+      joined.back().stop = std::max(joined.back().stop, interval.stop);
     }
   }
   if (count_elements(layout::local_shape(grid)) == elements) return {grid};
@@ -62,16 +63,16 @@ std::vector<Need> needs_between(const Destinations& destinations, std::size_t fi
   return needs;
 }
 
-ReadPlan::ReadPlan(ClientCore& client, std::shared_ptr<const Destinations> destinations,
-                   Purpose purpose, std::span<const Need> needs, const FindHolders& holders)
-    : client_(client),
+ReadPlan::ReadPlan(ReadContext& context, std::shared_ptr<const Destinations> destinations,
+                   Purpose purpose, std::span<const Need> needs, const FindLocations& locations)
+    : context_(context),
       destinations_(std::move(destinations)),
       purpose_(purpose),
-      suspects_(client.suspects.current()),
-      planner_(client.endpoint.address().id) {
+      suspects_(context.suspects.current()),
+      planner_(context.data_path.address().id) {
   for (const Need& need : needs) {
     try {
-      add_copies(need, holders(need.target));
+      add_copies(need, locations(need.target));
     } catch (const Error& error) {
       const std::string& key = destinations_->targets()[need.target].key;
       throw in_context(fmt::format("cannot read '{}'", key), error);
@@ -80,113 +81,115 @@ ReadPlan::ReadPlan(ClientCore& client, std::shared_ptr<const Destinations> desti
   list_manifests_once();
 }
 
-ReadPlan::ReadPlan(ClientCore& client, const std::shared_ptr<const Destinations>& destinations,
+ReadPlan::ReadPlan(ReadContext& context, const std::shared_ptr<const Destinations>& destinations,
                    std::span<const Located> located)
-    : ReadPlan(client, destinations, Purpose::Fill, needs_between(*destinations, 0, located.size()),
-               [&](std::size_t target) { return located[target].holders; }) {
+    : ReadPlan(context, destinations, Purpose::Fill,
+               needs_between(*destinations, 0, located.size()),
+               [&](std::size_t target) { return located[target].locations; }) {
   const auto& targets = destinations->targets();
   std::set<std::size_t> summed;
   for (std::size_t i = 0; i < targets.size(); ++i) {
-    const std::size_t twin = targets[i].twin;
-    if (twin == i ||
-        (targets[twin].shard == targets[i].shard && same_memory(located[twin], located[i]))) {
+    const std::size_t alias_of = targets[i].alias_of;
+    if (alias_of == i || (targets[alias_of].shard == targets[i].shard &&
+                          same_memory(located[alias_of], located[i]))) {
       continue;
     }
-    ties_.emplace_back(twin, i);
-    summed.insert({twin, i});
+    ties_.emplace_back(alias_of, i);
+    summed.insert({alias_of, i});
   }
   if (summed.empty()) return;
   std::vector<Need> needs;
   needs.reserve(summed.size());
   for (const std::size_t target : summed) needs.push_back({target});
   tie_sums_ =
-      std::make_unique<ReadPlan>(client, destinations, Purpose::Sum, needs,
-                                 [&](std::size_t target) { return located[target].holders; });
+      std::make_unique<ReadPlan>(context, destinations, Purpose::Sum, needs,
+                                 [&](std::size_t target) { return located[target].locations; });
   // They are leased together.
-  for (const Supplier& supplier : tie_sums_->suppliers_) {
-    for (const ManifestPtr& manifest : supplier.manifests) {
-      supplier_of({.manifest = manifest, .member = supplier.member});
+  for (const PlanSource& source : tie_sums_->sources_) {
+    for (const ManifestPtr& manifest : source.manifests) {
+      source_of({.manifest = manifest, .member = source.member});
     }
   }
   list_manifests_once();
 }
 
 void ReadPlan::list_manifests_once() {
-  for (Supplier& supplier : suppliers_) {
-    auto& manifests = supplier.manifests;
+  for (PlanSource& source : sources_) {
+    auto& manifests = source.manifests;
     std::ranges::sort(manifests);
     manifests.erase(std::unique(manifests.begin(), manifests.end()), manifests.end());
   }
 }
 
 bool ReadPlan::is_stale() const {
-  return destinations_->is_stale() || suspects_ != client_.suspects.current();
+  return destinations_->is_stale() || suspects_ != context_.suspects.current();
 }
 
-ReadPlan::Supplier& ReadPlan::supplier_of(const Holder& holder) {
-  const auto [entry, added] = supplier_numbers_.try_emplace(holder.supplier(), suppliers_.size());
+PlanSource& ReadPlan::source_of(const ShardLocation& location) {
+  const auto [entry, added] = source_numbers_.try_emplace(location.source(), sources_.size());
   if (added) {
-    suppliers_.emplace_back();
-    suppliers_.back().owner = holder.manifest->owner;
-    suppliers_.back().member = holder.member;
+    sources_.emplace_back();
+    sources_.back().owner = location.manifest->owner;
+    sources_.back().member = location.member;
   }
-  Supplier& supplier = suppliers_[entry->second];
-  if (supplier.manifests.empty() || supplier.manifests.back() != holder.manifest) {
-    supplier.manifests.push_back(holder.manifest);
+  PlanSource& source = sources_[entry->second];
+  if (source.manifests.empty() || source.manifests.back() != location.manifest) {
+    source.manifests.push_back(location.manifest);
   }
-  return supplier;
+  return source;
 }
 
-void ReadPlan::add_copies(const Need& need, const std::vector<Holder>& holders) {
+void ReadPlan::add_copies(const Need& need, const std::vector<ShardLocation>& locations) {
   const Destinations::Target& target = destinations_->targets()[need.target];
   const TensorType& type = target.type.value();
-  std::vector<layout::Source> sources;
-  sources.reserve(holders.size());
-  for (const Holder& holder : holders) {
-    const datapath::PeerAddress& owner = holder.manifest->owner;
-    if (holder.entry->type() != type) {
-      invalid("it is {} at {}, but {} elsewhere", to_string(holder.entry->type()), owner.address,
+  std::vector<layout::Source> shards;
+  shards.reserve(locations.size());
+  for (const ShardLocation& location : locations) {
+    const datapath::PeerAddress& owner = location.manifest->owner;
+    if (location.entry->type() != type) {
+      invalid("it is {} at {}, but {} elsewhere", to_string(location.entry->type()), owner.address,
               to_string(type));
     }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
     const int suspicion = datapath::Suspects::rank_of(suspects_, owner.id);
-    const int standing =
-        static_cast<int>(suspicion != 0 ? Standing::Suspect : holder.standing) + suspicion;
-    const int far = owner.host == client_.endpoint.address().host ? 0 : 1;
-    int distance = (2 * standing) + far;
-    if (holder.entry->form->per_rank) {
+    const int priority =
+        static_cast<int>(suspicion != 0 ? SourcePriority::Suspect : location.priority) + suspicion;
+    const int far = owner.host == context_.data_path.address().host ? 0 : 1;
+    int distance = (2 * priority) + far;
+    if (location.entry->form->per_rank) {
       // Every reader must choose alike, so neither nearness nor its own leases count.
-      const int tier = suspicion != 0 ? 2 : static_cast<int>(holder.standing != Standing::Relay);
-      distance = static_cast<int>((tier * kMaxWorldSize) + (holder.rank & (kMaxWorldSize - 1)));
+      const int tier =
+          suspicion != 0 ? 2 : static_cast<int>(location.priority != SourcePriority::Relay);
+      distance = static_cast<int>((tier * kMaxWorldSize) + (location.rank & (kMaxWorldSize - 1)));
     }
-    sources.push_back({&holder.entry->form->shard, number, distance});
+    shards.push_back({&location.entry->form->shard, number, distance});
   }
-  const auto note = [&](layout::Box box, std::size_t source) {
-    const Holder& holder = holders[source];
-    Supplier& supplier = supplier_of(holder);
-    const std::size_t entry = holder.entry - holder.manifest->entries.data();
-    supplier.first_entry = std::min(supplier.first_entry, entry);
-    supplier.entries_needed = std::max(supplier.entries_needed, entry + 1);
-    supplier.boxes_.push_back(
-        {need.target, holder.manifest.get(), holder.entry, supplier.box_runs_.size()});
-    supplier.box_runs_.insert(supplier.box_runs_.end(), box.begin(), box.end());
+  const auto note = [&](layout::Box box, std::size_t shard) {
+    const ShardLocation& location = locations[shard];
+    PlanSource& source = source_of(location);
+    const std::size_t entry = location.entry - location.manifest->entries.data();
+    source.first_entry = std::min(source.first_entry, entry);
+    source.entries_needed = std::max(source.entries_needed, entry + 1);
+    source.boxes_.push_back(
+        {need.target, location.manifest.get(), location.entry, source.box_intervals_.size()});
+    source.box_intervals_.insert(source.box_intervals_.end(), box.begin(), box.end());
   };
   const auto unit = static_cast<std::int64_t>(element_size(type.dtype));
   const layout::Selection& wanted = need.part ? *need.part : target.shard.selection;
   for (layout::PlannedCopy& planned :
-       planner_.plan(type.shape, unit, target.shard, sources, wanted, std::cref(note))) {
-    const Holder& holder = holders[planned.source];
-    planned.copy.source_offset = checked_add(planned.copy.source_offset, holder.entry->offset);
-    supplier_of(holder).items_.push_back(
-        {holder.manifest.get(), holder.entry->place, std::move(planned.copy), need.target});
+       planner_.plan(type.shape, unit, target.shard, shards, wanted, std::cref(note))) {
+    const ShardLocation& location = locations[planned.source];
+    planned.copy.source_offset = checked_add(planned.copy.source_offset, location.entry->offset);
+    source_of(location).items_.push_back(
+        {location.manifest.get(), location.entry->place, std::move(planned.copy), need.target});
   }
 }
 
-std::vector<Piece> ReadPlan::Supplier::pieces() const {
+std::vector<Piece> PlanSource::pieces() const {
   std::map<std::tuple<std::size_t, const Manifest*, const Entry*>, std::vector<layout::Box>> groups;
   for (const Chosen& box : boxes_) {
     groups[{box.target, box.manifest, box.entry}].push_back(
-        std::span(box_runs_).subspan(box.first_run, box.entry->type().shape.size()));
+        std::span(box_intervals_).subspan(box.first_interval, box.entry->type().shape.size()));
   }
   std::vector<Piece> pieces;
   for (const auto& [origin, boxes] : groups) {
@@ -198,21 +201,21 @@ std::vector<Piece> ReadPlan::Supplier::pieces() const {
   return pieces;
 }
 
-datapath::Batch& ReadPlan::batch(std::size_t supplier, std::uint32_t buffer) {
-  Supplier& from = suppliers_[supplier];
-  std::unique_ptr<datapath::Batch>& batch = from.batches_[buffer];
+datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
+  PlanSource& from = sources_[source];
+  std::unique_ptr<datapath::PeerBatch>& batch = from.batches_[buffer];
   if (batch) return *batch;
   std::vector<datapath::ReadItem> items;
   items.reserve(from.items_.size());
-  for (const Supplier::Item& item : from.items_) {
+  for (const PlanSource::Item& item : from.items_) {
     if (buffer >= item.manifest->buffers.size()) invalid("a lease names an unknown buffer");
     const Place& place = item.manifest->buffers[buffer][item.place];
     const auto& region = destinations_->targets()[item.target].region;
     items.push_back({place.region, purpose_ == Purpose::Fill ? region : nullptr, item.copy});
     items.back().copy.source_offset = checked_add(item.copy.source_offset, place.offset);
   }
-  batch = std::make_unique<datapath::Batch>(client_.endpoint, from.owner, std::move(items),
-                                            client_.method);
+  batch = std::make_unique<datapath::PeerBatch>(context_.data_path, from.owner, std::move(items),
+                                                context_.method);
   return *batch;
 }
 

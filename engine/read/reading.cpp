@@ -9,32 +9,34 @@
 namespace shardwire::engine {
 namespace {
 
-constexpr int kMaxRounds = 32;
+constexpr int kMaxAttempts = 32;
 constexpr Seconds kFirstBackoff{0.002};
 constexpr Seconds kLongestBackoff{0.1};
 
 }  // namespace
 
-Reading::Reading(ClientCore& client, std::span<const Errand> errands, const ReadOptions& options,
-                 Clock::time_point planning_since, const Deadline& deadline)
-    : client_(client),
-      errands_(errands),
+Reading::Reading(ReadContext& context, std::span<const LeasedPlan> leased_plans,
+                 const ReadOptions& options, Clock::time_point planning_since,
+                 const Deadline& deadline)
+    : context_(context),
+      leased_plans_(leased_plans),
       options_(options),
       deadline_(deadline),
       planning_since_(planning_since) {
-  for (const Errand& errand : errands) total_bytes_ += errand.plan->destinations()->total_bytes();
+  for (const LeasedPlan& leased : leased_plans)
+    total_bytes_ += leased.plan->destinations()->total_bytes();
 }
 
 void Reading::check_sources() {
-  for (const Errand& errand : errands_) {
-    if (errand.replicas != nullptr) {
-      errand.replicas->compare(client_, errand.version, options_.verify, deadline_);
+  for (const LeasedPlan& leased : leased_plans_) {
+    if (leased.replicas != nullptr) {
+      leased.replicas->compare(context_, leased.version, options_.verify, deadline_);
     }
-    if (errand.plan->ties().empty()) continue;
-    finish({{&errand, errand.plan->tie_sums()}});
+    if (leased.plan->ties().empty()) continue;
+    finish({{&leased, leased.plan->tie_sums()}});
     Sums sums = std::exchange(sums_, {});
-    const auto& targets = errand.plan->destinations()->targets();
-    for (const auto& [first, second] : errand.plan->ties()) {
+    const auto& targets = leased.plan->destinations()->targets();
+    for (const auto& [first, second] : leased.plan->ties()) {
       if (sums[first] == sums[second]) continue;
       invalid("'{}' and '{}' have one destination, but differ at the source", targets[first].key,
               targets[second].key);
@@ -44,26 +46,26 @@ void Reading::check_sources() {
 
 Report Reading::run() {
   check_sources();
-  std::vector<Job> jobs;
-  jobs.reserve(errands_.size());
-  for (const Errand& errand : errands_) {
-    errand.plan->destinations()->begin_write();
-    jobs.push_back({&errand, errand.plan});
+  std::vector<PendingPlan> plans;
+  plans.reserve(leased_plans_.size());
+  for (const LeasedPlan& leased : leased_plans_) {
+    leased.plan->destinations()->begin_write();
+    plans.push_back({&leased, leased.plan});
   }
-  finish(std::move(jobs));
+  finish(std::move(plans));
   return report();
 }
 
 Report Reading::run(const Waves& waves) {
-  const Errand& errand = errands_.front();
-  pulse_ = waves.pulse;
-  errand.plan->destinations()->begin_write();
+  const LeasedPlan& leased = leased_plans_.front();
+  heartbeat_ = waves.heartbeat;
+  leased.plan->destinations()->begin_write();
   std::size_t first = 0;
   try {
     for (const std::size_t end : waves.ends) {
       const auto needs =
-          needs_between(*errand.plan->destinations(), std::exchange(first, end), end);
-      finish({plan(errand, ReadPlan::Purpose::Fill, needs)});
+          needs_between(*leased.plan->destinations(), std::exchange(first, end), end);
+      finish({plan(leased, ReadPlan::Purpose::Fill, needs)});
       waves.proven(end, std::exchange(sums_, {}));
     }
   } catch (const Error& error) {
@@ -76,16 +78,17 @@ Report Reading::run(const Waves& waves) {
   return report();
 }
 
-void Reading::finish(std::vector<Job> jobs) {
+void Reading::finish(std::vector<PendingPlan> plans) {
   Seconds backoff = kFirstBackoff;
   try {
-    for (int rounds = 1; !jobs.empty(); ++rounds) {
-      const std::vector<Job> current = std::move(jobs);
-      Round round(*this, current);
-      jobs = round.run();
-      if (jobs.empty()) break;
-      if (!first_failure_) first_failure_ = round.failure();
-      if (rounds == kMaxRounds) throw in_context("replica after replica failed", round.failure());
+    for (int attempts = 1; !plans.empty(); ++attempts) {
+      const std::vector<PendingPlan> current = std::move(plans);
+      ReadAttempt attempt(*this, current);
+      plans = attempt.run();
+      if (plans.empty()) break;
+      if (!first_failure_) first_failure_ = attempt.failure();
+      if (attempts == kMaxAttempts)
+        throw in_context("replica after replica failed", attempt.failure());
       deadline_.sleep(std::exchange(backoff, std::min(2 * backoff, kLongestBackoff)));
     }
   } catch (const Error& error) {
@@ -97,31 +100,31 @@ void Reading::finish(std::vector<Job> jobs) {
   }
 }
 
-Reading::Job Reading::plan(const Errand& errand, ReadPlan::Purpose purpose,
-                           std::span<const Need> needs, const Suppliers& also) {
-  Suppliers avoid = also;
+Reading::PendingPlan Reading::plan(const LeasedPlan& leased, ReadPlan::Purpose purpose,
+                                   std::span<const Need> needs, const SourceIds& also) {
+  SourceIds avoid = also;
   avoid.insert(failed_.begin(), failed_.end());
   avoid.insert(silent_.begin(), silent_.end());
-  const auto holders_of = [&](std::size_t target) {
-    std::vector<Holder> holders = errand.holders(target, avoid);
-    std::erase_if(holders, [&](const Holder& holder) {
-      return failed_.contains(holder.supplier()) || also.contains(holder.supplier());
+  const auto locations_of = [&](std::size_t target) {
+    std::vector<ShardLocation> locations = leased.locations(target, avoid);
+    std::erase_if(locations, [&](const ShardLocation& location) {
+      return failed_.contains(location.source()) || also.contains(location.source());
     });
-    for (Holder& holder : holders) {
-      if (holder.standing == Standing::Listed && errand.leases->holds(holder.supplier())) {
-        holder.standing = Standing::Leased;
+    for (ShardLocation& location : locations) {
+      if (location.priority == SourcePriority::Listed && leased.leases->holds(location.source())) {
+        location.priority = SourcePriority::Leased;
       }
     }
-    return holders;
+    return locations;
   };
-  auto made =
-      std::make_shared<ReadPlan>(client_, errand.plan->destinations(), purpose, needs, holders_of);
-  return {&errand, made.get(), made};
+  auto made = std::make_shared<ReadPlan>(context_, leased.plan->destinations(), purpose, needs,
+                                         locations_of);
+  return {&leased, made.get(), made};
 }
 
-void Reading::add_traffic(const Report& round) {
-  staging_bytes_ = std::max(staging_bytes_, round.staging_bytes);
-  for (const SourceTraffic& more : round.sources) {
+void Reading::add_traffic(const Report& attempt) {
+  staging_bytes_ = std::max(staging_bytes_, attempt.staging_bytes);
+  for (const SourceTraffic& more : attempt.sources) {
     const auto [entry, added] =
         traffic_.try_emplace({more.source, more.transport, more.method}, more);
     if (added) continue;

@@ -15,26 +15,26 @@
 
 namespace shardwire::engine {
 
-using Suppliers = std::set<SupplierId>;
+using SourceIds = std::set<SourceId>;
 
 /// A plan whose leases are granted, and where else its version can be had.
-struct Errand {
+struct LeasedPlan {
   ReadPlan* plan = nullptr;
   LeaseSet* leases = nullptr;
   std::uint64_t version = 0;  ///< Of a share.
   /// The shards of a target's key in this very version. It need not leave out those to `avoid`.
-  std::function<std::vector<Holder>(std::size_t target, const Suppliers& avoid)> holders;
+  std::function<std::vector<ShardLocation>(std::size_t target, const SourceIds& avoid)> locations;
   const Replicas* replicas = nullptr;  ///< To be compared first, if any.
 };
 
 /// The part of a read that moves bytes.
 ///
-/// What a supplier has sent counts only once its generation word is found unchanged afterwards. If
+/// What a source has sent counts only once its generation word is found unchanged afterwards. If
 /// it fails before that, all of its pieces are read again from replicas, and the others' are kept.
 class Reading : Immovable {
  public:
-  Reading(ClientCore& client, std::span<const Errand> errands, const ReadOptions& options,
-          Clock::time_point planning_since, const Deadline& deadline);
+  Reading(ReadContext& context, std::span<const LeasedPlan> leased_plans,
+          const ReadOptions& options, Clock::time_point planning_since, const Deadline& deadline);
 
   /// Digests by target.
   using Sums = std::map<std::size_t, std::uint64_t>;
@@ -44,7 +44,7 @@ class Reading : Immovable {
     /// Called after each, with its end, and its digests if it was verified.
     std::function<void(std::size_t, const Sums&)> proven;
     /// Called often while the read gets on, or waits for a source that it can do without.
-    std::function<void()> pulse;
+    std::function<void()> heartbeat;
   };
 
   /// Refuses replicas that differ. Where one view is to receive keys that are not one tensor at the
@@ -52,39 +52,39 @@ class Reading : Immovable {
   void check_sources();
   /// Does that, and then fills all destinations.
   Report run();
-  /// Fills those of the only errand, from whichever of its holders are best at the time.
+  /// Fills those of the only leased plan, from whichever of its locations are best at the time.
   Report run(const Waves& waves);
 
  private:
-  class Round;
-  struct Job {
-    const Errand* errand = nullptr;
+  class ReadAttempt;
+  struct PendingPlan {
+    const LeasedPlan* leased = nullptr;
     ReadPlan* plan = nullptr;
-    std::shared_ptr<ReadPlan> made;  ///< The same, if it is not the errand's.
+    std::shared_ptr<ReadPlan> made;  ///< The same, if it is not the leased plan's.
   };
 
-  void finish(std::vector<Job> jobs);
-  /// A plan that does without the suppliers that have failed, and without those `also` named.
-  Job plan(const Errand& errand, ReadPlan::Purpose purpose, std::span<const Need> needs,
-           const Suppliers& also = {});
-  void add_traffic(const Report& round);
+  void finish(std::vector<PendingPlan> plans);
+  /// A plan that does without the sources that have failed, and without those `also` named.
+  PendingPlan plan(const LeasedPlan& leased, ReadPlan::Purpose purpose, std::span<const Need> needs,
+                   const SourceIds& also = {});
+  void add_traffic(const Report& attempt);
   Report report();
 
-  ClientCore& client_;
-  std::span<const Errand> errands_;
+  ReadContext& context_;
+  std::span<const LeasedPlan> leased_plans_;
   const ReadOptions& options_;
   const Deadline& deadline_;
   Clock::time_point planning_since_;
   std::optional<Clock::time_point> filling_since_;
 
-  Suppliers failed_;
-  Suppliers silent_;  ///< These may only be slow, so they remain as a last resort.
+  SourceIds failed_;
+  SourceIds silent_;  ///< These may only be slow, so they remain as a last resort.
   std::optional<Error> first_failure_;
   bool touched_ = false;
   std::uint64_t total_bytes_ = 0;
   std::uint64_t proven_bytes_ = 0;
   Sums sums_;
-  std::function<void()> pulse_;
+  std::function<void()> heartbeat_;
   std::map<std::tuple<std::string, std::string, std::string>, SourceTraffic> traffic_;
   std::uint64_t staging_bytes_ = 0;
   std::uint64_t failovers_ = 0;

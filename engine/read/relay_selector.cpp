@@ -13,7 +13,7 @@ namespace {
 /// Each link of a chain adds the time of one wave.
 constexpr std::size_t kLongestChain = 16;
 
-Edition edition_of(const record::RelayT& relay) {
+RunVersion run_version_of(const record::RelayT& relay) {
   return {relay.completed_at, relay.run, relay.version};
 }
 
@@ -27,12 +27,12 @@ std::size_t parent_of(std::size_t position, std::size_t chain) {
 
 }  // namespace
 
-void Neighbours::reset(bool verified) {
+void RelaySelector::reset(bool verified) {
   verified_ = verified;
   learn({}, 0);
 }
 
-void Neighbours::learn(std::vector<registry::Record> records, std::uint64_t self) {
+void RelaySelector::learn(std::vector<registry::Record> records, std::uint64_t self) {
   std::ranges::stable_sort(records, {}, &registry::Record::revision);
   relays_.clear();
   chosen_for_.reset();
@@ -46,33 +46,36 @@ void Neighbours::learn(std::vector<registry::Record> records, std::uint64_t self
   }
 }
 
-std::vector<Edition> Neighbours::look(const ShareView& view, std::uint64_t self,
-                                      const Deadline& deadline) {
-  auto result = client_.directory->transact({.reads = {{names::relays(name_)}}}, deadline);
+std::vector<RunVersion> RelaySelector::look(const ShareView& view, std::uint64_t self,
+                                            const Deadline& deadline) {
+  auto result = context_.directory->transact({.reads = {{record_keys::relays(name_)}}}, deadline);
   learn(std::move(result.ranges.front().records), self);
-  std::set<Edition, std::greater<>> editions;
-  for (const record::RelayT& relay : relays_) editions.insert(edition_of(relay));
-  if (editions.empty()) return {};
-  const std::uint64_t newest = std::max(view.last_completion(), editions.begin()->completed_at);
-  std::erase_if(editions, [&](const Edition& edition) { return edition.completed_at != newest; });
-  return {editions.begin(), editions.end()};
+  std::set<RunVersion, std::greater<>> run_versions;
+  for (const record::RelayT& relay : relays_) run_versions.insert(run_version_of(relay));
+  if (run_versions.empty()) return {};
+  const std::uint64_t newest = std::max(view.last_completion(), run_versions.begin()->completed_at);
+  std::erase_if(run_versions,
+                [&](const RunVersion& run_version) { return run_version.completed_at != newest; });
+  return {run_versions.begin(), run_versions.end()};
 }
 
-void Neighbours::joined(std::vector<registry::Record> records, std::uint64_t self,
-                        std::size_t waves) {
+void RelaySelector::joined(std::vector<registry::Record> records, std::uint64_t self,
+                           std::size_t waves) {
   learn(std::move(records), self);
   chain_length_ = std::clamp<std::size_t>(waves, 1, kLongestChain);
 }
 
-std::vector<record::RelayT> Neighbours::pick(const Edition& edition, const Suppliers& avoid) const {
-  const datapath::Suspects::Ranks suspects = client_.suspects.current();
+std::vector<record::RelayT> RelaySelector::pick(const RunVersion& run_version,
+                                                const SourceIds& avoid) const {
+  const datapath::Suspects::Ranks suspects = context_.suspects.current();
   const auto suspicion = [&](const record::RelayT* relay) {
     return datapath::Suspects::rank_of(suspects, relay->volume);
   };
   // The least suspected of each layout.
   std::map<std::uint64_t, std::vector<const record::RelayT*>> by_layout;
   for (const record::RelayT& relay : relays_) {
-    if (edition_of(relay) != edition || avoid.contains({relay.volume, relay.member})) continue;
+    if (run_version_of(relay) != run_version || avoid.contains({relay.volume, relay.member}))
+      continue;
     auto& alike = by_layout[relay.layout];
     if (!alike.empty() && suspicion(&relay) < suspicion(alike.front())) alike.clear();
     if (alike.empty() || suspicion(&relay) == suspicion(alike.front())) alike.push_back(&relay);
@@ -87,21 +90,21 @@ std::vector<record::RelayT> Neighbours::pick(const Edition& edition, const Suppl
   return picks;
 }
 
-void Neighbours::fetch_manifests(const std::vector<record::RelayT>& picks,
-                                 const Deadline& deadline) {
+void RelaySelector::fetch_manifests(const std::vector<record::RelayT>& picks,
+                                    const Deadline& deadline) {
   std::map<std::uint64_t, ManifestPtr> earlier = std::exchange(manifests_, {});
   std::vector<registry::Range> reads;
   for (const record::RelayT& relay : picks) {
     if (auto kept = earlier.extract(relay.manifest)) {
       manifests_.insert(std::move(kept));
     } else {
-      reads.push_back({names::relay_manifest(name_, relay.manifest), false});
+      reads.push_back({record_keys::relay_manifest(name_, relay.manifest), false});
     }
   }
   if (reads.empty()) return;
   try {
-    const registry::Result result = client_.directory->transact(
-        {.reads = std::move(reads), .patient = false}, deadline.within(client_.failover_after));
+    const registry::Result result = context_.directory->transact(
+        {.reads = std::move(reads), .patient = false}, deadline.within(context_.failover_after));
     for (const registry::RangeResult& range : result.ranges) {
       if (range.records.empty()) continue;
       const auto manifest =
@@ -116,12 +119,13 @@ void Neighbours::fetch_manifests(const std::vector<record::RelayT>& picks,
   }
 }
 
-const Run& Neighbours::choose(const Edition& edition, const Suppliers& avoid,
-                              const Deadline& deadline) {
-  if (chosen_for_ && chosen_for_->first == edition && chosen_for_->second == avoid) return chosen_;
+const TrainingRun& RelaySelector::choose(const RunVersion& run_version, const SourceIds& avoid,
+                                         const Deadline& deadline) {
+  if (chosen_for_ && chosen_for_->first == run_version && chosen_for_->second == avoid)
+    return chosen_;
   std::vector<record::RelayT> picks;
   for (bool some_have_gone = true; some_have_gone;) {
-    picks = pick(edition, avoid);
+    picks = pick(run_version, avoid);
     fetch_manifests(picks, deadline);
     some_have_gone = false;
     for (const record::RelayT& picked : picks) {
@@ -131,18 +135,18 @@ const Run& Neighbours::choose(const Edition& edition, const Suppliers& avoid,
     }
   }
   chosen_ = {.name = name_,
-             .id = edition.run,
-             .completed_at = edition.completed_at,
+             .id = run_version.run,
+             .completed_at = run_version.completed_at,
              .missing = "only other workers offer it",
-             .diminished = true,
+             .lost_ranks = true,
              .is_of_workers = true,
-             .reached = edition.version};
+             .reached = run_version.version};
   for (const record::RelayT& relay : picks) {
     chosen_.members.push_back(
         {std::make_shared<record::MemberT>(record::MemberT{.id = relay.member}),
          manifests_.at(relay.manifest)});
   }
-  chosen_for_.emplace(edition, avoid);
+  chosen_for_.emplace(run_version, avoid);
   return chosen_;
 }
 

@@ -8,8 +8,8 @@
 #include "core/limits.hpp"
 #include "core/tensor/tensor.hpp"
 #include "datapath/peers/replies.hpp"
-#include "engine/client/client_core.hpp"
 #include "engine/memory/publication_digests.hpp"
+#include "engine/read/read_context.hpp"
 #include "layout/planning/tiling.hpp"
 #include "layout/sample.hpp"
 #include "net/rpc/message.hpp"
@@ -25,7 +25,7 @@ constexpr std::int64_t kBytesPerDigestRequest = 256 * kMiB;
 std::int64_t size_of(const layout::Selection& selection) {
   if (selection.flat) return selection.flat->size();
   std::int64_t size = 1;
-  for (const auto& runs : selection.runs) size *= layout::count_indices(runs);
+  for (const auto& runs : selection.intervals) size *= layout::count_indices(runs);
   return size;
 }
 
@@ -34,12 +34,12 @@ std::int64_t bytes_of(const Entry& shard) {
 }
 
 /// The first and last index in the flattened tensor of a selection that is not empty.
-layout::Run bounds_of(const layout::Selection& selection, const Shape& shape) {
+layout::Interval bounds_of(const layout::Selection& selection, const Shape& shape) {
   if (selection.flat) return {selection.flat->start, selection.flat->stop - 1};
-  layout::Run bounds;
+  layout::Interval bounds;
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    bounds = {(bounds.start * shape[dim]) + selection.runs[dim].front().start,
-              (bounds.stop * shape[dim]) + selection.runs[dim].back().stop - 1};
+    bounds = {(bounds.start * shape[dim]) + selection.intervals[dim].front().start,
+              (bounds.stop * shape[dim]) + selection.intervals[dim].back().stop - 1};
   }
   return bounds;
 }
@@ -65,9 +65,9 @@ class Replicas::Comparison {
     std::size_t second = 0;
   };
 
-  std::optional<Difference> run(ClientCore& client, std::uint64_t version, Seconds limit,
+  std::optional<Difference> run(ReadContext& context, std::uint64_t version, Seconds limit,
                                 const Deadline& deadline) {
-    const datapath::Suspects::Ranks suspects = client.suspects.current();
+    const datapath::Suspects::Ranks suspects = context.suspects.current();
     const datapath::Replies<const Question*> replies;
     std::size_t awaited = 0;
     for (auto& [number, questions] : questions_) {
@@ -77,7 +77,7 @@ class Replicas::Comparison {
         question.request.member = owner.member;
         question.request.version = version;
         question.request.exact = exact_;
-        client.endpoint.peer(owner.address)
+        context.data_path.peer(owner.address)
             ->call(wire::Verb::Fingerprint, net::encode(question.request),
                    replies.handler(&question));
         ++awaited;
@@ -151,11 +151,12 @@ class Replicas::Comparison {
 Replicas::Replicas(std::span<const Located> located) {
   std::set<const Entry*> seen;
   for (const Located& key : located) {
-    if (key.holders.size() < 2) continue;
+    if (key.locations.size() < 2) continue;
     std::int64_t held = 0;
-    for (const Holder& holder : key.holders) held += size_of(holder.entry->selection());
+    for (const ShardLocation& location : key.locations)
+      held += size_of(location.entry->selection());
     if (!key.problem && held == count_elements(key.first().type().shape)) continue;
-    if (seen.insert(&key.first()).second) add_key(key.holders);
+    if (seen.insert(&key.first()).second) add_key(key.locations);
   }
 
   const auto follows = [](const Overlap& left, const Overlap& right) {
@@ -177,25 +178,25 @@ Replicas::Replicas(std::span<const Located> located) {
   }
 }
 
-void Replicas::add_key(const std::vector<Holder>& holders) {
-  const Shape& shape = holders.front().entry->type().shape;
-  using Holders = std::vector<const Holder*>;
+void Replicas::add_key(const std::vector<ShardLocation>& locations) {
+  const Shape& shape = locations.front().entry->type().shape;
+  using Locations = std::vector<const ShardLocation*>;
   // In order of the first element, so that only neighbours in the list can overlap.
-  std::map<layout::Run, std::vector<Holders>> by_bounds;
-  for (const Holder& holder : holders) {
-    const layout::Selection& selection = holder.entry->selection();
-    if (holder.entry->form->per_rank || size_of(selection) == 0) continue;
-    std::vector<Holders>& alike = by_bounds[bounds_of(selection, shape)];
+  std::map<layout::Interval, std::vector<Locations>> by_bounds;
+  for (const ShardLocation& location : locations) {
+    const layout::Selection& selection = location.entry->selection();
+    if (location.entry->form->per_rank || size_of(selection) == 0) continue;
+    std::vector<Locations>& alike = by_bounds[bounds_of(selection, shape)];
     const auto same = std::ranges::find_if(
-        alike, [&](const Holders& others) { return others[0]->entry->selection() == selection; });
-    (same != alike.end() ? *same : alike.emplace_back()).push_back(&holder);
+        alike, [&](const Locations& others) { return others[0]->entry->selection() == selection; });
+    (same != alike.end() ? *same : alike.emplace_back()).push_back(&location);
   }
 
-  std::vector<std::pair<layout::Run, const Holder*>> distinct;
+  std::vector<std::pair<layout::Interval, const ShardLocation*>> distinct;
   std::int64_t held = 0;
   for (auto& [bounds, alike] : by_bounds) {
-    for (Holders& same : alike) {
-      std::ranges::stable_sort(same, {}, &Holder::rank);
+    for (Locations& same : alike) {
+      std::ranges::stable_sort(same, {}, &ShardLocation::rank);
       if (same.size() > 1) add(same, {});
       distinct.emplace_back(bounds, same.front());
       held += size_of(same.front()->entry->selection());
@@ -217,21 +218,22 @@ void Replicas::add_key(const std::vector<Holder>& holders) {
   }
 }
 
-void Replicas::add(std::span<const Holder* const> holders, std::optional<layout::Selection> box) {
+void Replicas::add(std::span<const ShardLocation* const> locations,
+                   std::optional<layout::Selection> box) {
   std::vector<std::size_t> owners;
   Overlap overlap{.box = std::move(box)};
-  for (const Holder* holder : holders) {
-    const auto [known, added] = owner_numbers_.try_emplace(holder->supplier(), owners_.size());
-    if (added) owners_.push_back({holder->manifest->owner, holder->member, holder->rank});
+  for (const ShardLocation* location : locations) {
+    const auto [known, added] = owner_numbers_.try_emplace(location->source(), owners_.size());
+    if (added) owners_.push_back({location->manifest->owner, location->member, location->rank});
     owners.push_back(known->second);
-    manifests_.insert(holder->manifest);
-    overlap.shards.push_back({holder->manifest.get(), holder->entry});
+    manifests_.insert(location->manifest);
+    overlap.shards.push_back({location->manifest.get(), location->entry});
   }
-  digest_cost_ += digest_cost(bytes_of(*holders.front()->entry));
+  digest_cost_ += digest_cost(bytes_of(*locations.front()->entry));
   groups_[owners].push_back(std::move(overlap));
 }
 
-void Replicas::compare(ClientCore& client, std::uint64_t version, bool exact,
+void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
                        const Deadline& deadline) const {
   if (stretches_.empty()) return;
   const auto one_by_one = [](std::span<const Stretch> stretches) {
@@ -242,9 +244,9 @@ void Replicas::compare(ClientCore& client, std::uint64_t version, bool exact,
     return singles;
   };
   const auto differ = [&](std::span<const Stretch> stretches, bool exactly) {
-    const Seconds limit = exactly && exact ? client.failover_after
-                                           : std::min(client.failover_after, kFingerprintLimit);
-    return Comparison(*this, stretches, exactly).run(client, version, limit, deadline);
+    const Seconds limit = exactly && exact ? context.failover_after
+                                           : std::min(context.failover_after, kFingerprintLimit);
+    return Comparison(*this, stretches, exactly).run(context, version, limit, deadline);
   };
 
   auto found = differ(stretches_, false);

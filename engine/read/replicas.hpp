@@ -14,7 +14,7 @@
 
 namespace shardwire::engine {
 
-class ClientCore;
+struct ReadContext;
 
 /// The places where shards of some keys overlap. A read takes each from whichever owner suits it,
 /// which is right only if they all hold the same bytes.
@@ -26,7 +26,7 @@ class Replicas : Immovable {
   /// Throws VerifyFailed, naming a key and two owners, if their fingerprints differ, or with
   /// `exact`, or where those are cheap, their digests. An owner that does not answer, or no longer
   /// knows the version, is left out.
-  void compare(ClientCore& client, std::uint64_t version, bool exact,
+  void compare(ReadContext& context, std::uint64_t version, bool exact,
                const Deadline& deadline) const;
 
  private:
@@ -49,11 +49,11 @@ class Replicas : Immovable {
   /// Overlaps by the owners that have them. One sum from each owner stands for a whole group.
   using Groups = std::map<std::vector<std::size_t>, std::vector<Overlap>>;
 
-  void add_key(const std::vector<Holder>& holders);
-  void add(std::span<const Holder* const> holders, std::optional<layout::Selection> box);
+  void add_key(const std::vector<ShardLocation>& locations);
+  void add(std::span<const ShardLocation* const> locations, std::optional<layout::Selection> box);
 
   std::vector<Owner> owners_;
-  std::map<SupplierId, std::size_t> owner_numbers_;
+  std::map<SourceId, std::size_t> owner_numbers_;
   std::set<ManifestPtr> manifests_;
   Groups groups_;
   /// The same, with whole shards that follow each other at all owners joined into stretches.

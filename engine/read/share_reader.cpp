@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kMostFallbacks = 8;
 
 /// Each rank knows only its own keys, so a pattern that no rank's keys match shows only here.
-void check_overrides(const Run& run) {
+void check_overrides(const TrainingRun& run) {
   std::set<std::string> patterns;
   for (const Member& member : run.members) {
     patterns.insert(member.manifest->unmatched_overrides.begin(),
@@ -32,62 +32,63 @@ void check_overrides(const Run& run) {
 
 }  // namespace
 
-ShareReader::ShareReader(ClientCore& client, std::string name, std::vector<Request> requests)
-    : client_(client), name_(std::move(name)), requests_(std::move(requests)) {
+ShareReader::ShareReader(ReadContext& context, std::string name, std::vector<Request> requests)
+    : context_(context), name_(std::move(name)), requests_(std::move(requests)) {
   for (const Request& request : requests_) keys_.push_back({request.key.substr(name_.size() + 1)});
 }
 
-ShareReader::ShareReader(ClientCore& client, std::string name, const std::vector<Part>& parts,
+ShareReader::ShareReader(ReadContext& context, std::string name, const std::vector<Part>& parts,
                          bool strict)
-    : client_(client), name_(std::move(name)), strict_(strict), is_subscription_(true) {
+    : context_(context), name_(std::move(name)), strict_(strict), is_subscription_(true) {
   for (const Part& part : parts) {
-    names::check(part.key, "key");
+    record_keys::check(part.key, "key");
     requests_.push_back({name_ + '/' + part.key, part.slice, part.tensor, part.global_shape});
     keys_.push_back({.key = part.key, .whole_layer = part.whole_layer});
     if (!part.fallback_key.empty()) keys_.back().fallbacks.push_back(part.fallback_key);
   }
   // A checkpoint has tied weights under only one of their keys.
-  const std::vector<std::size_t> twins = check_destinations(requests_);
+  const std::vector<std::size_t> aliases = check_destinations(requests_);
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (twins[i] == i || parts[i].slice != parts[twins[i]].slice) continue;
-    keys_[twins[i]].fallbacks.push_back(parts[i].key);
+    if (aliases[i] == i || parts[i].slice != parts[aliases[i]].slice) continue;
+    keys_[aliases[i]].fallbacks.push_back(parts[i].key);
   }
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (twins[i] == i || parts[i].slice != parts[twins[i]].slice) continue;
-    const WantedKey& first = keys_[twins[i]];
+    if (aliases[i] == i || parts[i].slice != parts[aliases[i]].slice) continue;
+    const WantedKey& first = keys_[aliases[i]];
     keys_[i].fallbacks.push_back(first.key);
     std::ranges::copy(first.fallbacks | std::views::take(kMostFallbacks),
                       std::back_inserter(keys_[i].fallbacks));
   }
 }
 
-Errand ShareReader::errand(LeaseSet& leases, std::uint64_t version) const {
-  return {plan_.get(), &leases, version,
-          [this](std::size_t target, const Suppliers&) { return run_.holders(sources_[target]); },
-          replicas_.get()};
+LeasedPlan ShareReader::leased_plan(LeaseSet& leases, std::uint64_t version) const {
+  return {
+      plan_.get(), &leases, version,
+      [this](std::size_t target, const SourceIds&) { return run_.locations(source_keys_[target]); },
+      replicas_.get()};
 }
 
-std::vector<std::string> ShareReader::sources_in(const Run& run) const {
-  std::vector<std::string> sources = match_keys(run, keys_, !run.diminished);
+std::vector<std::string> ShareReader::source_keys_in(const TrainingRun& run) const {
+  std::vector<std::string> source_keys = match_keys(run, keys_, !run.lost_ranks);
   // A key may have gone with a rank, so here a fallback holds only if it did before.
-  for (std::size_t i = 0; run.diminished && run.id == run_.id && i < sources_.size(); ++i) {
-    if (sources[i].empty() && run.has(sources_[i])) sources[i] = sources_[i];
+  for (std::size_t i = 0; run.lost_ranks && run.id == run_.id && i < source_keys_.size(); ++i) {
+    if (source_keys[i].empty() && run.has(source_keys_[i])) source_keys[i] = source_keys_[i];
   }
-  return sources;
+  return source_keys;
 }
 
-void ShareReader::check_keys(const Run& run, const std::vector<std::string>& sources,
+void ShareReader::check_keys(const TrainingRun& run, const std::vector<std::string>& source_keys,
                              const std::vector<std::string>& missing) {
   if (!missing.empty() && (strict_ || missing.size() == requests_.size())) {
-    throw Error(ErrorCode::KeyNotFound, describe_missing(run, sources, missing));
+    throw Error(ErrorCode::KeyNotFound, describe_missing(run, source_keys, missing));
   }
-  if (!run.diminished) check_overrides(run);
+  if (!run.lost_ranks) check_overrides(run);
   if (!is_subscription_ || (run.is_of_workers && run.id == run_.id)) return;
-  unread_keys_ = engine::unread_keys(run, sources);
-  if (strict_) check_layers_are_whole(keys_, sources, unread_keys_);
+  unread_keys_ = engine::unread_keys(run, source_keys);
+  if (strict_) check_layers_are_whole(keys_, source_keys, unread_keys_);
 }
 
-std::optional<std::string> ShareReader::plan_for(const Run& run) {
+std::optional<std::string> ShareReader::plan_for(const TrainingRun& run) {
   const auto same = [](const Member& left, const Member& right) {
     return left.state->id == right.state->id && left.manifest->id == right.manifest->id;
   };
@@ -95,43 +96,43 @@ std::optional<std::string> ShareReader::plan_for(const Run& run) {
     run_ = run;
     return {};
   }
-  std::vector<std::string> sources = sources_in(run);
+  std::vector<std::string> source_keys = source_keys_in(run);
   std::vector<Located> located;
   std::vector<std::string> missing;
   for (std::size_t i = 0; i < requests_.size(); ++i) {
     const Located& found =
-        located.emplace_back(run.locate(sources[i].empty() ? keys_[i].key : sources[i]));
-    if (found.holders.empty()) {
+        located.emplace_back(run.locate(source_keys[i].empty() ? keys_[i].key : source_keys[i]));
+    if (found.locations.empty()) {
       missing.push_back(keys_[i].key);
     } else if (found.problem &&
-               (!run.diminished || found.problem->code() != ErrorCode::Incomplete)) {
+               (!run.lost_ranks || found.problem->code() != ErrorCode::Incomplete)) {
       found.require();
     }
   }
   // A key may have gone with a rank, unless it was missing before too.
-  if (run.diminished && !missing.empty() && (run.id != run_.id || missing != missing_keys_)) {
-    return fmt::format("{}, and {}", run.missing, describe_missing(run, sources, missing));
+  if (run.lost_ranks && !missing.empty() && (run.id != run_.id || missing != missing_keys_)) {
+    return fmt::format("{}, and {}", run.missing, describe_missing(run, source_keys, missing));
   }
-  check_keys(run, sources, missing);
+  check_keys(run, source_keys, missing);
 
   plan_.reset();
   if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
     destinations_.reset();
-    destinations_ = std::make_shared<Destinations>(client_.endpoint, requests_, located,
+    destinations_ = std::make_shared<Destinations>(context_.data_path, requests_, located,
                                                    std::make_shared<datapath::RemapWatch>());
   }
   try {
-    plan_ = std::make_unique<ReadPlan>(client_, destinations_, located);
+    plan_ = std::make_unique<ReadPlan>(context_, destinations_, located);
   } catch (const Error& error) {
-    if (!run.diminished || error.code() != ErrorCode::Incomplete) throw;
+    if (!run.lost_ranks || error.code() != ErrorCode::Incomplete) throw;
     return fmt::format("{} ({})", run.missing, error.what());
   }
   // Workers hold what they were given by trainers that had been compared.
   replicas_ = run.is_of_workers ? nullptr : std::make_unique<Replicas>(located);
   run_ = run;
-  sources_ = std::move(sources);
+  source_keys_ = std::move(source_keys);
   missing_keys_ = std::move(missing);
-  ++client_.plans_built;
+  ++context_.plans_built;
   return {};
 }
 

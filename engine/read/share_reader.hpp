@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "engine/catalog/key_match.hpp"
-#include "engine/client/client_core.hpp"
 #include "engine/read/group.hpp"
+#include "engine/read/read_context.hpp"
 #include "engine/read/reading.hpp"
 #include "engine/read/relay_selector.hpp"
 
@@ -17,9 +17,9 @@ namespace shardwire::engine {
 class ShareReader : Immovable {
  public:
   /// The requests' keys start with the share's name.
-  ShareReader(ClientCore& client, std::string name, std::vector<Request> requests);
+  ShareReader(ReadContext& context, std::string name, std::vector<Request> requests);
   /// For a subscription, whose keys do not.
-  ShareReader(ClientCore& client, std::string name, const std::vector<Part>& parts, bool strict);
+  ShareReader(ReadContext& context, std::string name, const std::vector<Part>& parts, bool strict);
 
   struct Wanted {
     std::uint64_t min_version = 0;
@@ -27,12 +27,12 @@ class ShareReader : Immovable {
     bool waits_for_ranks = true;  ///< Otherwise a run that is not complete is an error.
     bool waits_for_version = true;
     bool is_poll = false;  ///< A version that is not ready is then a Timeout.
-    std::optional<Edition> newer_than;
+    std::optional<RunVersion> newer_than;
     Group group;
     // For a subscription that reshares:
-    Neighbours* neighbours = nullptr;  ///< They stand in where the trainers do not offer a version.
+    RelaySelector* relays = nullptr;  ///< They stand in where the trainers do not offer a version.
     std::uint64_t own_member = 0;
-    std::optional<Edition> held;  ///< It needs no leases for this one.
+    std::optional<RunVersion> held;  ///< It needs no leases for this one.
   };
   /// Returns the version that `leases` then hold; none only if it may not wait for one. `view`, if
   /// given, saves the first look-up.
@@ -40,8 +40,8 @@ class ShareReader : Immovable {
                                        const Deadline& deadline);
 
   // After `acquire`:
-  [[nodiscard]] Errand errand(LeaseSet& leases, std::uint64_t version) const;
-  [[nodiscard]] const Edition& edition() const { return edition_; }
+  [[nodiscard]] LeasedPlan leased_plan(LeaseSet& leases, std::uint64_t version) const;
+  [[nodiscard]] const RunVersion& run_version() const { return run_version_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
   [[nodiscard]] const std::vector<std::string>& unread_keys() const { return unread_keys_; }
   /// Also after a failure: whether the last look-up found that no trainer has ever used the name.
@@ -51,25 +51,25 @@ class ShareReader : Immovable {
 
  private:
   class Negotiation;
-  /// Returns why not, if the run is diminished and no longer holds all that is asked for.
-  std::optional<std::string> plan_for(const Run& run);
+  /// Returns why not, if the run is short of ranks and no longer holds all that is asked for.
+  std::optional<std::string> plan_for(const TrainingRun& run);
   /// The run's key for each request, or an empty one.
-  [[nodiscard]] std::vector<std::string> sources_in(const Run& run) const;
-  void check_keys(const Run& run, const std::vector<std::string>& sources,
+  [[nodiscard]] std::vector<std::string> source_keys_in(const TrainingRun& run) const;
+  void check_keys(const TrainingRun& run, const std::vector<std::string>& source_keys,
                   const std::vector<std::string>& missing);
 
-  ClientCore& client_;
+  ReadContext& context_;
   std::string name_;
   std::vector<Request> requests_;
   std::vector<WantedKey> keys_;
   bool strict_ = true;
   bool is_subscription_ = false;
 
-  Run run_;  ///< The one that was planned for.
-  Edition edition_;
+  TrainingRun run_;  ///< The one that was planned for.
+  RunVersion run_version_;
   Clock::duration waited_{};
   bool name_is_unknown_ = false;
-  std::vector<std::string> sources_;
+  std::vector<std::string> source_keys_;
   std::vector<std::string> missing_keys_;
   std::vector<std::string> unread_keys_;
   std::unique_ptr<Replicas> replicas_;

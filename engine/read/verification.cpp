@@ -11,10 +11,10 @@ constexpr std::int64_t kShardBytesPerRequest = 256 * kMiB;
 
 }  // namespace
 
-Verification::Verification(const ReadPlan::Supplier& supplier, const Destinations& destinations)
+Verification::Verification(const PlanSource& source, const Destinations& destinations)
     : destinations_(&destinations),
-      address_(supplier.owner.address),
-      pieces_(supplier.pieces()),
+      address_(source.owner.address),
+      pieces_(source.pieces()),
       expected_(pieces_.size()) {}
 
 std::map<std::size_t, Bytes> Verification::requests(std::uint64_t lease) const {

@@ -10,10 +10,10 @@
 
 namespace shardwire::engine {
 
-/// Compares the pieces that one supplier has sent with its digests of them.
+/// Compares the pieces that one source has sent with its digests of them.
 class Verification {
  public:
-  Verification(const ReadPlan::Supplier& supplier, const Destinations& destinations);
+  Verification(const PlanSource& source, const Destinations& destinations);
 
   /// Requests for the digests, by the number of their first piece. Each is answered soon enough to
   /// tell an owner that works from one that is frozen.

@@ -30,23 +30,24 @@ void Located::require() const {
   if (problem) throw Error(*problem);
 }
 
-Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_t version) {
-  Located located{std::move(holders), version};
-  if (located.holders.empty()) {
+Located locate(const std::string& key, std::vector<ShardLocation> locations,
+               std::uint64_t version) {
+  Located located{std::move(locations), version};
+  if (located.locations.empty()) {
     located.problem = make_error(ErrorCode::KeyNotFound, "there is no key '{}'", key);
     return located;
   }
   const TensorType& type = located.first().type();
   std::vector<const layout::Selection*> shards;
-  for (const Holder& holder : located.holders) {
-    if (holder.entry->type() != type) {
-      located.problem = make_error(ErrorCode::InvalidArgument,
-                                   "the shards of '{}' disagree: {} at {}, but {} at {}", key,
-                                   to_string(type), located.holders.front().manifest->owner.address,
-                                   to_string(holder.entry->type()), holder.manifest->owner.address);
+  for (const ShardLocation& location : located.locations) {
+    if (location.entry->type() != type) {
+      located.problem = make_error(
+          ErrorCode::InvalidArgument, "the shards of '{}' disagree: {} at {}, but {} at {}", key,
+          to_string(type), located.locations.front().manifest->owner.address,
+          to_string(location.entry->type()), location.manifest->owner.address);
       return located;
     }
-    shards.push_back(&holder.entry->selection());
+    shards.push_back(&location.entry->selection());
   }
   if (const auto gaps = layout::find_gaps(type.shape, shards); !gaps.empty()) {
     located.problem =
@@ -69,13 +70,13 @@ std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records) {
   return puts;
 }
 
-std::vector<Holder> take_newest(std::span<const ManifestPtr>& puts) {
+std::vector<ShardLocation> take_newest(std::span<const ManifestPtr>& puts) {
   const PutVersion version = puts.front()->version;
-  std::vector<Holder> holders;
+  std::vector<ShardLocation> locations;
   for (; !puts.empty() && puts.front()->version == version; puts = puts.subspan(1)) {
-    holders.push_back({puts.front(), &puts.front()->entries.front()});
+    locations.push_back({puts.front(), &puts.front()->entries.front()});
   }
-  return holders;
+  return locations;
 }
 
 Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts) {
@@ -84,7 +85,7 @@ Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts)
     const std::uint64_t version = rest.front()->version.number;
     Located located = locate(key, take_newest(rest), version);
     if (!located.problem) return located;
-    if (newest.holders.empty()) newest = std::move(located);
+    if (newest.locations.empty()) newest = std::move(located);
   }
   return newest;
 }
@@ -98,9 +99,9 @@ KeyInfo describe(const std::string& key, const Located& located) {
                .properties = first.properties,
                .version = located.version,
                .missing = located.problem ? located.problem->what() : ""};
-  for (const Holder& holder : located.holders) {
-    const layout::Selection& selection = holder.entry->selection();
-    info.shards.push_back({holder.manifest->owner.address, layout::to_string(selection),
+  for (const ShardLocation& location : located.locations) {
+    const layout::Selection& selection = location.entry->selection();
+    info.shards.push_back({location.manifest->owner.address, layout::to_string(selection),
                            layout::local_shape(selection)});
   }
   return info;

@@ -14,40 +14,40 @@ namespace shardwire::engine {
 using ManifestPtr = std::shared_ptr<const Manifest>;
 
 /// A volume's id, and the member of a share there; 0 for its puts.
-using SupplierId = std::pair<std::uint64_t, std::uint64_t>;
+using SourceId = std::pair<std::uint64_t, std::uint64_t>;
 
 /// Of replicas, the first in this order is read, and then the nearest.
-enum class Standing : std::uint8_t { Relay, Leased, Listed, Suspect };
+enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect };
 
-struct Holder {
+struct ShardLocation {
   ManifestPtr manifest;
   const Entry* entry = nullptr;
   std::uint64_t member = 0;  ///< 0 for a put.
-  Standing standing = Standing::Listed;
+  SourcePriority priority = SourcePriority::Listed;
   std::int64_t rank = 0;
 
-  [[nodiscard]] SupplierId supplier() const { return {manifest->owner.id, member}; }
+  [[nodiscard]] SourceId source() const { return {manifest->owner.id, member}; }
 };
 
 /// The shards of one version of one key.
 struct Located {
-  std::vector<Holder> holders;
+  std::vector<ShardLocation> locations;
   std::uint64_t version = 0;
   /// Why it cannot be read: unknown, not covered, or its shards disagree.
   std::optional<Error> problem;
 
-  [[nodiscard]] const Entry& first() const { return *holders.front().entry; }
+  [[nodiscard]] const Entry& first() const { return *locations.front().entry; }
   /// Throws the problem, if there is one.
   void require() const;
 };
 
-/// Proves that `holders` agree on a type and cover the key.
-Located locate(const std::string& key, std::vector<Holder> holders, std::uint64_t version);
+/// Proves that `locations` agree on a type and cover the key.
+Located locate(const std::string& key, std::vector<ShardLocation> locations, std::uint64_t version);
 
 /// The manifests of a key's put records, newest version first.
 std::vector<ManifestPtr> read_puts(std::span<const registry::Record> records);
 /// Takes the shards of the newest version off the front of those. There must be one.
-std::vector<Holder> take_newest(std::span<const ManifestPtr>& puts);
+std::vector<ShardLocation> take_newest(std::span<const ManifestPtr>& puts);
 
 /// The newest complete version among them, or failing that the newest.
 Located locate_put(const std::string& key, const std::vector<ManifestPtr>& puts);

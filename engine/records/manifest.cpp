@@ -157,9 +157,9 @@ class EntryReader {
 Shape flatten(const layout::Selection& selection) {
   if (selection.flat) return {selection.flat->start, selection.flat->stop};
   Shape numbers;
-  for (const auto& runs : selection.runs) {
+  for (const auto& runs : selection.intervals) {
     numbers.push_back(std::ssize(runs));
-    for (const layout::Run& run : runs) numbers.insert(numbers.end(), {run.start, run.stop});
+    for (const layout::Interval& run : runs) numbers.insert(numbers.end(), {run.start, run.stop});
   }
   return numbers;
 }
@@ -170,10 +170,10 @@ layout::Selection unflatten(const Shape& numbers, bool flat) {
     if (position == numbers.size()) invalid("a manifest's slice is cut short");
     return numbers[position++];
   };
-  if (flat) return {.flat = layout::Run{next(), next()}};
+  if (flat) return {.flat = layout::Interval{next(), next()}};
   layout::Selection selection;
   while (position < numbers.size()) {
-    auto& runs = selection.runs.emplace_back();
+    auto& runs = selection.intervals.emplace_back();
     for (std::int64_t count = next(); count > 0; --count) runs.push_back({next(), next()});
   }
   return selection;

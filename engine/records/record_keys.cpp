@@ -6,7 +6,7 @@
 #include "core/limits.hpp"
 #include "core/text.hpp"
 
-namespace shardwire::engine::names {
+namespace shardwire::engine::record_keys {
 namespace {
 
 constexpr std::size_t kIdLetters = 16;
@@ -72,7 +72,7 @@ std::string run(std::string_view name, std::uint64_t run) {
 }
 
 std::string manifests(std::string_view name, std::uint64_t run) {
-  return names::run(name, run) + "m/";
+  return record_keys::run(name, run) + "m/";
 }
 
 std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member) {
@@ -80,7 +80,7 @@ std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t mem
 }
 
 std::string states(std::string_view name, std::uint64_t run) {
-  return names::run(name, run) + "s/";
+  return record_keys::run(name, run) + "s/";
 }
 
 std::string state(std::string_view name, std::uint64_t run, std::uint64_t member) {
@@ -97,20 +97,20 @@ ShareRecord kind_of(std::string_view record_key) {
   return ShareRecord::OfALaterRelease;
 }
 
-std::string roster(std::string_view name) {
-  return of(Table::Rosters, name);
+std::string membership(std::string_view name) {
+  return of(Table::Memberships, name);
 }
 
 std::string newest_run(std::string_view name, std::uint64_t job) {
-  return roster(name) + "u/" + format_id(job);
+  return membership(name) + "u/" + format_id(job);
 }
 
 std::string run_size(std::string_view name, std::uint64_t run) {
-  return roster(name) + "n/" + format_id(run);
+  return membership(name) + "n/" + format_id(run);
 }
 
 std::string claims(std::string_view name, std::uint64_t job) {
-  return roster(name) + "c/" + format_id(job) + '/';
+  return membership(name) + "c/" + format_id(job) + '/';
 }
 
 std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank) {
@@ -162,4 +162,4 @@ std::string reader_in(std::string_view record_key) {
       record_key.substr(record_key.size() - std::min(record_key.size(), kIdLetters)));
 }
 
-}  // namespace shardwire::engine::names
+}  // namespace shardwire::engine::record_keys

@@ -21,12 +21,12 @@
 ///   v/VOLUME               Process of a volume
 ///   ~/k/KEY\0              the directory's note that the key was deleted
 ///   ~...                   its other records about deletes (registry/tombstones.hpp)
-namespace shardwire::engine::names {
+namespace shardwire::engine::record_keys {
 
 enum class Table : char {
   Puts = 'k',
   Shares = 's',
-  Rosters = 'r',
+  Memberships = 'r',
   Pulls = 'p',
   Relays = 'f',
   Readers = 'w',
@@ -63,7 +63,7 @@ std::string state(std::string_view name, std::uint64_t run, std::uint64_t member
 enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
 ShareRecord kind_of(std::string_view record_key);
 
-std::string roster(std::string_view name);
+std::string membership(std::string_view name);
 std::string newest_run(std::string_view name, std::uint64_t job);
 std::string run_size(std::string_view name, std::uint64_t run);
 std::string claims(std::string_view name, std::uint64_t job);
@@ -84,4 +84,4 @@ std::string volume(std::uint64_t volume);
 std::string run_in_pull(std::string_view record_key);
 std::string reader_in(std::string_view record_key);
 
-}  // namespace shardwire::engine::names
+}  // namespace shardwire::engine::record_keys

@@ -53,10 +53,10 @@ bool is_superseded(const record::CompletedT& completed, const record::MemberT& m
   return member.since <= superseded_at(completed, member.run);
 }
 
-void record_succession(registry::Directory& directory, const std::string& name,
-                       const Completion& completion, registry::RangeResult last,
-                       const Deadline& deadline) {
-  const std::string key = names::completed(name);
+void record_completed_run(registry::Directory& directory, const std::string& name,
+                          const Completion& completion, registry::RangeResult last,
+                          const Deadline& deadline) {
+  const std::string key = record_keys::completed(name);
   for (auto completed = completed_in(last); merge_completion(completed, completion);
        completed = completed_in(last)) {
     // Dated by the completion and not by this write, so that a later run's record wins when it is

@@ -14,15 +14,15 @@ struct Completion {
   std::uint64_t completed_at = 0;
 };
 
-/// The record in a read of `names::completed`, or a blank one.
+/// The record in a read of `record_keys::completed`, or a blank one.
 record::CompletedT completed_in(const registry::RangeResult& read);
 
 /// Whether the member's run was superseded while it was in it. The run's name may be in use again.
 bool is_superseded(const record::CompletedT& completed, const record::MemberT& member);
 
-/// Makes share `name` remember this. `last` is the latest read of `names::completed`, if any.
-void record_succession(registry::Directory& directory, const std::string& name,
-                       const Completion& completion, registry::RangeResult last,
-                       const Deadline& deadline);
+/// Makes share `name` remember this. `last` is the latest read of `record_keys::completed`, if any.
+void record_completed_run(registry::Directory& directory, const std::string& name,
+                          const Completion& completion, registry::RangeResult last,
+                          const Deadline& deadline);
 
 }  // namespace shardwire::engine

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kRanksListed = 8;
 
 /// Works out how far a run's members have come together.
-void summarise(Run& run) {
+void summarise(TrainingRun& run) {
   struct Rank {
     std::uint64_t since = UINT64_MAX;
     std::uint64_t latest = 0;
@@ -53,7 +53,7 @@ void summarise(Run& run) {
     run.missing += fmt::format(" and {} more", more);
 }
 
-std::uint64_t last_joined(const Run& run) {
+std::uint64_t last_joined(const TrainingRun& run) {
   std::uint64_t since = 0;
   for (const Member& member : run.members) since = std::max(since, member.state->since);
   return since;
@@ -61,32 +61,32 @@ std::uint64_t last_joined(const Run& run) {
 
 }  // namespace
 
-std::vector<Holder> Run::holders(std::string_view key) const {
-  std::vector<Holder> holders;
-  holders.reserve(members.size());
+std::vector<ShardLocation> TrainingRun::locations(std::string_view key) const {
+  std::vector<ShardLocation> locations;
+  locations.reserve(members.size());
   // Ranks mostly hold the same keys, so one search serves them all.
   std::size_t position = 0;
   for (const Member& member : members) {
     const std::span<const Entry> found = member.manifest->find(key, position);
     if (!found.empty()) position = found.data() - member.manifest->entries.data();
     for (const Entry& entry : found) {
-      holders.push_back(
-          {member.manifest, &entry, member.state->id, Standing::Listed, member.state->rank});
+      locations.push_back(
+          {member.manifest, &entry, member.state->id, SourcePriority::Listed, member.state->rank});
     }
   }
-  return holders;
+  return locations;
 }
 
-Located Run::locate(const std::string& key) const {
-  Located located = engine::locate(name + '/' + key, holders(key), version());
-  if (diminished && located.problem && located.problem->code() != ErrorCode::InvalidArgument) {
+Located TrainingRun::locate(const std::string& key) const {
+  Located located = engine::locate(name + '/' + key, locations(key), version());
+  if (lost_ranks && located.problem && located.problem->code() != ErrorCode::InvalidArgument) {
     located.problem = make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read: {} ({})", name,
                                  key, missing, located.problem->what());
   }
   if (!complete()) {
     located.problem =
         make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
-                   located.holders.empty() || !located.problem
+                   located.locations.empty() || !located.problem
                        ? ""
                        : fmt::format(" ({})", located.problem->what()));
   }
@@ -100,12 +100,12 @@ Located Run::locate(const std::string& key) const {
   return located;
 }
 
-bool Run::has(std::string_view key) const {
+bool TrainingRun::has(std::string_view key) const {
   return std::ranges::any_of(
       members, [&](const Member& member) { return !member.manifest->find(key).empty(); });
 }
 
-std::vector<std::string> Run::keys() const {
+std::vector<std::string> TrainingRun::keys() const {
   std::vector<std::string> keys;
   const Manifest* last = nullptr;
   for (const Member& member : members) {
@@ -127,7 +127,7 @@ ShareView::ShareView(std::string name)
 }
 
 registry::Range ShareView::changes(std::uint64_t epoch) const {
-  return {.key = names::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
+  return {.key = record_keys::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
 }
 
 std::optional<ShareView> ShareView::updated(const registry::Result& result,
@@ -139,12 +139,12 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
   view.revision_ = result.revision;
   for (const registry::Record& record : range.records) {
     view.record_keys_.insert(record.key);
-    const names::ShareRecord kind = names::kind_of(record.key);
-    if (kind == names::ShareRecord::Completed) {
+    const record_keys::ShareRecord kind = record_keys::kind_of(record.key);
+    if (kind == record_keys::ShareRecord::Completed) {
       view.completed_ = net::decode<record::CompletedT>(record.value);
-    } else if (kind == names::ShareRecord::Manifest) {
+    } else if (kind == record_keys::ShareRecord::Manifest) {
       view.manifests_[record.key] = std::make_shared<Manifest>(decode_manifest(record.value));
-    } else if (kind == names::ShareRecord::State) {
+    } else if (kind == record_keys::ShareRecord::State) {
       const auto state = net::decode<record::MemberT>(record.value);
       view.states_[state.id] = std::make_shared<record::MemberT>(state);
     }
@@ -159,7 +159,8 @@ ShareView ShareView::without_departed(registry::Directory& directory,
   std::set<std::uint64_t> runs;
   for (const auto& [member, state] : states_) runs.insert(state->run);
   registry::Transaction roll_call;
-  for (const std::uint64_t run : runs) roll_call.reads.push_back({names::states(run_.name, run)});
+  for (const std::uint64_t run : runs)
+    roll_call.reads.push_back({record_keys::states(run_.name, run)});
   const registry::Result result = directory.transact(std::move(roll_call), deadline);
   std::set<std::string_view> present;
   for (const registry::RangeResult& range : result.ranges) {
@@ -167,9 +168,9 @@ ShareView ShareView::without_departed(registry::Directory& directory,
   }
   ShareView view = *this;
   for (const auto& [member, state] : states_) {
-    const std::string state_key = names::state(run_.name, state->run, member);
+    const std::string state_key = record_keys::state(run_.name, state->run, member);
     if (present.contains(state_key)) continue;
-    const std::string manifest_key = names::manifest(run_.name, state->run, member);
+    const std::string manifest_key = record_keys::manifest(run_.name, state->run, member);
     view.states_.erase(member);
     view.manifests_.erase(manifest_key);
     view.record_keys_.erase(state_key);
@@ -183,7 +184,7 @@ ShareView ShareView::without_departed(registry::Directory& directory,
 std::vector<Member> ShareView::members() const {
   std::vector<Member> members;
   for (const auto& [member, state] : states_) {
-    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
+    const auto manifest = manifests_.find(record_keys::manifest(run_.name, state->run, member));
     members.push_back({state, manifest != manifests_.end() ? manifest->second : nullptr});
   }
   return members;
@@ -191,12 +192,12 @@ std::vector<Member> ShareView::members() const {
 
 void ShareView::choose_run() {
   // By id, and by whether its members are superseded: new ranks do not revive those.
-  std::map<std::pair<std::uint64_t, bool>, Run> runs;
+  std::map<std::pair<std::uint64_t, bool>, TrainingRun> runs;
   for (const auto& [member, state] : states_) {
-    const auto manifest = manifests_.find(names::manifest(run_.name, state->run, member));
+    const auto manifest = manifests_.find(record_keys::manifest(run_.name, state->run, member));
     if (state->since == 0 || manifest == manifests_.end()) continue;
     const std::pair key(state->run, is_superseded(completed_, *state));
-    Run& run = runs.try_emplace(key, Run{run_.name, state->run}).first->second;
+    TrainingRun& run = runs.try_emplace(key, TrainingRun{run_.name, state->run}).first->second;
     run.members.push_back({state, manifest->second});
   }
   if (runs.empty()) {
@@ -216,7 +217,7 @@ void ShareView::choose_run() {
     if (!superseded && !run.complete() && id == completed_.run &&
         std::ranges::any_of(run.members, saw_completion)) {
       run.completed_at = completed_.revision;
-      run.diminished = true;
+      run.lost_ranks = true;
     }
     // A run that has been superseded stays so, even when its successor has gone.
     if (superseded ||
@@ -240,7 +241,7 @@ void ShareView::record_completion(registry::Directory& directory, const Deadline
   for (const Member& member : run_.members) {
     completion.began_at = std::min(completion.began_at, member.state->since);
   }
-  record_succession(directory, run_.name, completion, {}, deadline);
+  record_completed_run(directory, run_.name, completion, {}, deadline);
 }
 
 void ShareView::await_change(registry::Directory& directory, const Deadline& deadline) const {

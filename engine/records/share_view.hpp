@@ -12,13 +12,22 @@
 
 namespace shardwire::engine {
 
+/// One version of one run. Only bytes of the same run version may combine.
+struct RunVersion {
+  std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
+  std::uint64_t run = 0;
+  std::uint64_t version = 0;
+
+  auto operator<=>(const RunVersion&) const = default;
+};
+
 struct Member {
   std::shared_ptr<const record::MemberT> state;
   ManifestPtr manifest;
 };
 
 /// The ranks of one run that have published.
-struct Run {
+struct TrainingRun {
   std::string name;
   std::uint64_t id = 0;
   std::vector<Member> members;
@@ -26,7 +35,7 @@ struct Run {
   std::uint64_t completed_at = 0;
   std::string missing;
   /// It was complete, and has lost ranks since. It serves what those that are left hold.
-  bool diminished = false;
+  bool lost_ranks = false;
   bool is_of_workers = false;  ///< Its members are workers that stand in for the trainers.
   std::uint64_t reached = 0;   ///< Every rank has published this version or a later one.
   std::optional<std::uint64_t> offered;  ///< The newest that every rank still offers.
@@ -36,7 +45,7 @@ struct Run {
   /// `key` comes without the share's name.
   [[nodiscard]] Located locate(const std::string& key) const;
   /// The same shards, with nothing proved about them.
-  [[nodiscard]] std::vector<Holder> holders(std::string_view key) const;
+  [[nodiscard]] std::vector<ShardLocation> locations(std::string_view key) const;
   [[nodiscard]] bool has(std::string_view key) const;
   /// In order.
   [[nodiscard]] std::vector<std::string> keys() const;
@@ -62,7 +71,7 @@ class ShareView {
   /// Those of all runs. One that has yet to publish may have no manifest.
   [[nodiscard]] std::vector<Member> members() const;
   /// The last run to complete; failing that the one that published last, which is incomplete.
-  [[nodiscard]] const Run& run() const { return run_; }
+  [[nodiscard]] const TrainingRun& run() const { return run_; }
   /// The revision by which the last run to complete did so, even if it has gone.
   [[nodiscard]] std::uint64_t last_completion() const {
     return run_.complete() ? run_.completed_at : completed_.revision;
@@ -82,7 +91,7 @@ class ShareView {
   std::map<std::uint64_t, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
   std::map<std::string, ManifestPtr> manifests_;                            ///< By record key.
   std::set<std::string> record_keys_;
-  Run run_;
+  TrainingRun run_;
 };
 
 }  // namespace shardwire::engine

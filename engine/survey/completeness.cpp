@@ -18,17 +18,18 @@ namespace {
 
 /// `shape` is the key's, for when there is no holder to tell it.
 std::optional<Gap> gap_among(const std::string& key, std::uint64_t version, const Shape& shape,
-                             std::vector<Holder> holders) {
-  const Located located = locate(key, std::move(holders), version);
+                             std::vector<ShardLocation> locations) {
+  const Located located = locate(key, std::move(locations), version);
   if (!located.problem) return {};
-  Gap gap{key, version, located.holders.empty() ? shape : located.first().type().shape};
+  Gap gap{key, version, located.locations.empty() ? shape : located.first().type().shape};
   if (located.problem->code() == ErrorCode::InvalidArgument) {
     gap.conflict = located.problem->what();
     return gap;
   }
   std::vector<const layout::Selection*> shards;
-  shards.reserve(located.holders.size());
-  for (const Holder& holder : located.holders) shards.push_back(&holder.entry->selection());
+  shards.reserve(located.locations.size());
+  for (const ShardLocation& location : located.locations)
+    shards.push_back(&location.entry->selection());
   gap.regions = layout::find_gaps(gap.shape, shards);
   if (gap.regions.empty()) return {};
   return gap;
@@ -43,7 +44,7 @@ bool has_published(const Member& member) {
 VersionInfo describe_version(const std::string& name, std::int64_t world_size,
                              const std::vector<Member>& members, const KeyTypes& types,
                              std::uint64_t version) {
-  Run offering{.name = name};
+  TrainingRun offering{.name = name};
   std::set<std::int64_t> offer;
   std::set<std::int64_t> passed;
   for (const Member& member : members) {
@@ -61,7 +62,7 @@ VersionInfo describe_version(const std::string& name, std::int64_t world_size,
     (passed.contains(rank) ? info.passed_ranks : info.missing_ranks).push_back(rank);
   }
   for (const auto& [key, type] : types) {
-    auto gap = gap_among((name + '/').append(key), version, type->shape, offering.holders(key));
+    auto gap = gap_among((name + '/').append(key), version, type->shape, offering.locations(key));
     if (gap) info.gaps.push_back(std::move(*gap));
   }
   return info;
@@ -69,8 +70,9 @@ VersionInfo describe_version(const std::string& name, std::int64_t world_size,
 
 RunState state_of(const ShareView& share, const std::vector<Member>& members,
                   std::int64_t world_size) {
-  if (const Run& read = share.run(); read.complete() && read.id == members.front().state->run) {
-    return read.diminished ? RunState::Diminished : RunState::Current;
+  if (const TrainingRun& read = share.run();
+      read.complete() && read.id == members.front().state->run) {
+    return read.lost_ranks ? RunState::Diminished : RunState::Current;
   }
   std::set<std::int64_t> published;
   for (const Member& member : members) {

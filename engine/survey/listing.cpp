@@ -5,19 +5,19 @@
 
 namespace shardwire::engine {
 
-Listing::Listing(registry::Directory& directory, std::string prefix, std::vector<names::Table> more,
-                 const Deadline& deadline)
+Listing::Listing(registry::Directory& directory, std::string prefix,
+                 std::vector<record_keys::Table> more, const Deadline& deadline)
     : prefix_(std::move(prefix)) {
-  using names::Table;
-  if (!prefix_.empty()) names::check(prefix_, "prefix");
+  using record_keys::Table;
+  if (!prefix_.empty()) record_keys::check(prefix_, "prefix");
   more.insert(more.end(), {Table::Puts, Table::Shares});
   std::vector<registry::Range> reads;
   std::vector<Groups*> read_into;
   for (const Table table : more) {
-    reads.push_back({names::starting(table, table == Table::Volumes ? "" : prefix_)});
+    reads.push_back({record_keys::starting(table, table == Table::Volumes ? "" : prefix_)});
     if (table != Table::Puts && table != Table::Volumes) {
-      for (const std::string& name : names::ancestors(prefix_)) {
-        reads.push_back({names::of(table, name)});
+      for (const std::string& name : record_keys::ancestors(prefix_)) {
+        reads.push_back({record_keys::of(table, name)});
       }
     }
     read_into.resize(reads.size(), &tables_[table]);
@@ -26,7 +26,7 @@ Listing::Listing(registry::Directory& directory, std::string prefix, std::vector
   registry::Result result = directory.transact({.reads = std::move(reads)}, deadline);
   for (std::size_t i = 0; i < read_into.size(); ++i) {
     for (registry::Record& record : result.ranges.at(i).records) {
-      registry::RangeResult& group = (*read_into[i])[names::name_in(record.key)];
+      registry::RangeResult& group = (*read_into[i])[record_keys::name_in(record.key)];
       group.records.push_back(std::move(record));
       ++group.count;
     }
@@ -38,7 +38,7 @@ Listing::Listing(registry::Directory& directory, std::string prefix, std::vector
 
 std::vector<KeyInfo> Listing::keys() const {
   std::vector<KeyInfo> listed;
-  for (const auto& [key, group] : table(names::Table::Puts)) {
+  for (const auto& [key, group] : table(record_keys::Table::Puts)) {
     listed.push_back(describe(key, locate_put(key, read_puts(group.records))));
   }
   for (const auto& [name, view] : shares_) {

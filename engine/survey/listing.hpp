@@ -16,18 +16,18 @@ class Listing {
   using Groups = std::map<std::string, registry::RangeResult>;
 
   /// Reads the puts and shares, and `more` tables as well.
-  Listing(registry::Directory& directory, std::string prefix, std::vector<names::Table> more,
+  Listing(registry::Directory& directory, std::string prefix, std::vector<record_keys::Table> more,
           const Deadline& deadline);
 
   [[nodiscard]] const std::string& prefix() const { return prefix_; }
-  [[nodiscard]] const Groups& table(names::Table table) const { return tables_.at(table); }
+  [[nodiscard]] const Groups& table(record_keys::Table table) const { return tables_.at(table); }
   [[nodiscard]] const std::map<std::string, ShareView>& shares() const { return shares_; }
   /// Those that start with the prefix, in order.
   [[nodiscard]] std::vector<KeyInfo> keys() const;
 
  private:
   std::string prefix_;
-  std::map<names::Table, Groups> tables_;
+  std::map<record_keys::Table, Groups> tables_;
   std::map<std::string, ShareView> shares_;
 };
 

@@ -13,7 +13,7 @@
 namespace shardwire::engine {
 namespace {
 
-using names::Table;
+using record_keys::Table;
 
 /// Adds up what each volume holds.
 class Census {
@@ -58,9 +58,9 @@ void each_record(const Listing& listing, Table table, const Visit& visit) {
 }
 
 std::vector<ModelInfo> models_in(const Listing& listing, Census& census) {
-  std::map<std::string, registry::Record> rosters;
-  each_record(listing, Table::Rosters, [&](const std::string&, const registry::Record& record) {
-    rosters.emplace(record.key, record);
+  std::map<std::string, registry::Record> memberships;
+  each_record(listing, Table::Memberships, [&](const std::string&, const registry::Record& record) {
+    memberships.emplace(record.key, record);
   });
   std::vector<ModelInfo> models;
   for (const auto& [name, view] : listing.shares()) {
@@ -73,7 +73,8 @@ std::vector<ModelInfo> models_in(const Listing& listing, Census& census) {
     ModelInfo model{name};
     for (auto& [id, members] : runs) {
       RunInfo& run = model.runs.emplace_back(describe_run(view, std::move(members)));
-      if (const auto size = rosters.find(names::run_size(name, id)); size != rosters.end()) {
+      if (const auto size = memberships.find(record_keys::run_size(name, id));
+          size != memberships.end()) {
         run.name = net::decode<record::RunSizeT>(size->second.value).name;
       }
     }
@@ -89,23 +90,23 @@ std::vector<ReaderInfo> readers_in(const Listing& listing) {
   std::map<Identity, std::uint64_t> pulled_at;
   each_record(listing, Table::Readers, [&](const std::string& name, const auto& record) {
     const auto process = net::decode<record::ProcessT>(record.value);
-    readers[{name, names::reader_in(record.key)}] = {.connected = true,
-                                                     .client = format_id(process.id),
-                                                     .host = process.host,
-                                                     .pid = process.pid,
-                                                     .reshares_at = process.address};
+    readers[{name, record_keys::reader_in(record.key)}] = {.connected = true,
+                                                           .client = format_id(process.id),
+                                                           .host = process.host,
+                                                           .pid = process.pid,
+                                                           .reshares_at = process.address};
   });
   each_record(listing, Table::Pulls, [&](const std::string& name, const auto& record) {
     // It has a record for each run that it has pulled from.
-    const Identity identity{name, names::reader_in(record.key)};
+    const Identity identity{name, record_keys::reader_in(record.key)};
     if (record.revision < pulled_at[identity]) return;
     pulled_at[identity] = record.revision;
     readers[identity].version = net::decode<record::PulledT>(record.value).version;
-    readers[identity].run = names::run_in_pull(record.key);
+    readers[identity].run = record_keys::run_in_pull(record.key);
   });
   each_record(listing, Table::Relays, [&](const std::string& name, const auto& record) {
-    const auto reader = readers.find({name, names::reader_in(record.key)});
-    if (reader == readers.end() || !record.key.starts_with(names::relays(name))) return;
+    const auto reader = readers.find({name, record_keys::reader_in(record.key)});
+    if (reader == readers.end() || !record.key.starts_with(record_keys::relays(name))) return;
     reader->second.offers = net::decode<record::RelayT>(record.value).version;
   });
 
@@ -126,7 +127,7 @@ Survey survey(registry::Directory& directory, const std::string& prefix, bool wi
               const Deadline& deadline) {
   const Listing listing(
       directory, prefix,
-      {Table::Rosters, Table::Pulls, Table::Relays, Table::Readers, Table::Volumes}, deadline);
+      {Table::Memberships, Table::Pulls, Table::Relays, Table::Readers, Table::Volumes}, deadline);
   Census census;
   Survey survey{.models = models_in(listing, census), .readers = readers_in(listing)};
   for (const auto& [key, group] : listing.table(Table::Puts)) {

@@ -78,13 +78,13 @@ void ask_to_withdraw(datapath::Inquiry<std::uint64_t>& inquiry, std::uint64_t ta
 
 }  // namespace
 
-KeyStore::KeyStore(datapath::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
-                   Clock::duration patience)
-    : endpoint_(endpoint), directory_(directory), leases_(leases), patience_(patience) {
+KeyStore::KeyStore(datapath::DataPath& data_path, registry::Directory& directory,
+                   LeaseTable& leases, Clock::duration patience)
+    : data_path_(data_path), directory_(directory), leases_(leases), patience_(patience) {
   // These were deleted while the registry did not list this volume.
   directory.when_forbidden([this](const std::vector<std::string>& record_keys) {
     std::vector<std::uint64_t> deleted(record_keys.size());
-    std::ranges::transform(record_keys, deleted.begin(), names::publication_in);
+    std::ranges::transform(record_keys, deleted.begin(), record_keys::publication_in);
     withdraw(deleted, false, {});
   });
 }
@@ -97,12 +97,12 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   std::unordered_map<std::string_view, std::vector<std::size_t>> by_key;
   for (const Part& part : parts) {
     const bool bytes = puts.size() >= parts.size() - byte_values;
-    Source source = check_source(part, bytes ? ValueKind::Bytes : ValueKind::Tensor);
+    CheckedPart checked = check_part(part, bytes ? ValueKind::Bytes : ValueKind::Tensor);
     for (const std::size_t i : by_key[part.key]) {
-      check_together(*puts[i].part, puts[i].source.form, part, source.form);
+      check_together(*puts[i].part, puts[i].checked.form, part, checked.form);
     }
     by_key[part.key].push_back(puts.size());
-    puts.push_back({&part, std::move(source), {.id = random_id(), .owner = endpoint_.address()}});
+    puts.push_back({&part, std::move(checked), {.id = random_id(), .owner = data_path_.address()}});
   }
   if (puts.empty()) return;
   gpu::await_streams(gpus_of(parts), options.streams, deadline);
@@ -113,7 +113,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     check_shard_count(put.part->key, existing.at(put.part->key).size() + shards.at(put.part->key));
     put.manifest.put_at = revision;
     put.manifest.version =
-        choose_put_version(put.part->key, put.source.form.type, is_plain(*put.part),
+        choose_put_version(put.part->key, put.checked.form.type, is_plain(*put.part),
                            options.version, existing.at(put.part->key), revision);
   }
   std::vector<std::uint64_t> moved;
@@ -124,7 +124,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
     // The earlier put serves on, unless that would tie the key to memory which this one lets go.
     const auto stored = find(earlier->id);
     const bool serves_on =
-        stored && (!stored->in_place || (!options.copy && stored->view == put.source.view));
+        stored && (!stored->in_place || (!options.copy && stored->view == put.checked.view));
     if (!serves_on) moved.push_back(earlier->id);
     return serves_on;
   });
@@ -132,7 +132,7 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   for (Put& put : puts) {
     put.guard = guard(put);
     if (put.guard->can_change()) put.guard->record();
-    if (options.digest) put.guard->seals().seal_all();
+    if (options.digest) put.guard->digests().record_all();
   }
   const Existing announced = announce(puts, overwritten(puts, existing), deadline);
   const ReleaseSignal released;
@@ -147,14 +147,14 @@ KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& r
   std::map<std::string, std::string> key_by_ancestor;
   for (const Put& put : puts) {
     existing.try_emplace(put.part->key);
-    for (std::string& name : names::ancestors(put.part->key)) {
+    for (std::string& name : record_keys::ancestors(put.part->key)) {
       key_by_ancestor.try_emplace(std::move(name), put.part->key);
     }
   }
   std::vector<registry::Range> reads;
-  for (const auto& [key, manifests] : existing) reads.push_back({names::puts_of(key)});
+  for (const auto& [key, manifests] : existing) reads.push_back({record_keys::puts_of(key)});
   for (const auto& [name, key] : key_by_ancestor) {
-    reads.push_back({.key = names::members(name), .count_only = true});
+    reads.push_back({.key = record_keys::members(name), .count_only = true});
   }
   const registry::Result result = directory_.transact({.reads = std::move(reads)}, deadline);
   revision = result.revision;
@@ -176,7 +176,7 @@ std::shared_ptr<KeyStore::Stored> KeyStore::find(std::uint64_t publication) {
 ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& existing,
                                bool versioned) {
   if (put.manifest.version.serial != 0) return nullptr;
-  const layout::Selection& selection = put.source.form.shard.selection;
+  const layout::Selection& selection = put.checked.form.shard.selection;
   for (const ManifestPtr& earlier : existing) {
     if (earlier->version != put.manifest.version ||
         earlier->entries.front().selection() != selection) {
@@ -189,7 +189,7 @@ ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& e
       invalid("{} of '{}' was put before, so it needs a version above 0",
               layout::to_string(selection), put.part->key);
     }
-    if (!same_bytes(put.source.view, stored->view)) {
+    if (!same_bytes(put.checked.view, stored->view)) {
       invalid("version {} of '{}' was put before with other contents; use a higher version",
               put.manifest.version.number, put.part->key);
     }
@@ -200,50 +200,50 @@ ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& e
 
 void KeyStore::store(std::span<Put> puts, bool copy) {
   std::vector<layout::Footprint> views;
-  for (const Put& put : puts) views.push_back(put.source.view);
-  const std::vector<std::size_t> twins = find_twins(views);
+  for (const Put& put : puts) views.push_back(put.checked.view);
+  const std::vector<std::size_t> aliases = find_aliases(views);
   // Nothing keeps a byte value's memory alive, so it is always copied.
   const auto in_place = [&](const Put& put) {
-    return !copy && put.source.form.type.kind == ValueKind::Tensor;
+    return !copy && put.checked.form.type.kind == ValueKind::Tensor;
   };
   for (std::size_t i = 0; i < puts.size(); ++i) {
     if (!in_place(puts[i])) views[i] = no_view();
   }
-  std::vector<Registered> places = register_views(endpoint_, views, datapath::Access::Published);
+  std::vector<Registered> places = register_views(data_path_, views, datapath::Access::Published);
 
   std::vector<Snapshot> snapshots;
   for (std::size_t i = 0; i < puts.size(); ++i) {
     Put& put = puts[i];
-    const Form& form = put.source.form;
-    put.stored =
-        std::make_shared<Stored>(Stored{.record_key = names::put(put.part->key, put.manifest.id),
-                                        .put_at = put.manifest.put_at,
-                                        .view = put.source.view,
-                                        .in_place = in_place(put)});
+    const Form& form = put.checked.form;
+    put.stored = std::make_shared<Stored>(
+        Stored{.record_key = record_keys::put(put.part->key, put.manifest.id),
+               .put_at = put.manifest.put_at,
+               .view = put.checked.view,
+               .in_place = in_place(put)});
     if (put.stored->in_place) {
       put.stored->keep_alive = put.part->tensor.owner;
-    } else if (const std::int64_t size = put.source.store_as(form.type.dtype); size > 0) {
+    } else if (const std::int64_t size = put.checked.store_as(form.type.dtype); size > 0) {
       // Tied weights are stored once.
-      if (twins[i] != i && !puts[twins[i]].stored->in_place &&
-          puts[twins[i]].source.form.shard.strides == form.shard.strides) {
-        places[i] = places[twins[i]];
+      if (aliases[i] != i && !puts[aliases[i]].stored->in_place &&
+          puts[aliases[i]].checked.form.shard.strides == form.shard.strides) {
+        places[i] = places[aliases[i]];
       } else {
         const datapath::Block block =
-            endpoint_.volume_memory(device_of(put.source.view)).allocate(size);
+            data_path_.volume_memory(device_of(put.checked.view)).allocate(size);
         places[i] = {block.region, block.offset};
-        snapshots.push_back({&put.source.view, form.type.dtype, &form, block.data()});
+        snapshots.push_back({&put.checked.view, form.type.dtype, &form, block.data()});
       }
       put.stored->view.address =
           std::bit_cast<std::int64_t>(places[i].region->data() + places[i].offset);
       put.stored->view.strides = form.shard.strides;
     }
     put.stored->region = places[i].region;
-    put.source.offset = places[i].offset;
+    put.checked.offset = places[i].offset;
     put.manifest.in_place = put.stored->in_place;
-    put.manifest.entries = {put.source.entry(put.part->key)};
+    put.manifest.entries = {put.checked.entry(put.part->key)};
     put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
   }
-  take_snapshots(snapshots, *endpoint_.network().reactor);
+  take_snapshots(snapshots, *data_path_.network().reactor);
 }
 
 std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
@@ -252,8 +252,8 @@ std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
   const std::array in_place = {TrackedParts::InPlace{0, &put.part->tensor}};
   return std::make_shared<WriteGuard>(WriteGuard::Subject{
       .sampler = std::make_shared<Sampler>(put.manifest, 0, std::span(&region, 1)),
-      .seals = std::make_shared<Seals>(std::make_shared<Manifest>(put.manifest), 0,
-                                       *endpoint_.transports()),
+      .digests = std::make_shared<PublicationDigests>(std::make_shared<Manifest>(put.manifest), 0,
+                                                      *data_path_.transports()),
       .in_place = tracked ? std::make_shared<TrackedParts>(in_place) : nullptr,
       .scope = WriteGuard::Scope::Storage,
       .consequence = {ErrorCode::VerifyFailed,
@@ -270,7 +270,7 @@ std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
       const bool other_version =
           put.manifest.version.serial != 0 || earlier->version != put.manifest.version;
       if (stored && stored->in_place && other_version &&
-          layout::find_overlap(std::array{stored->view, put.source.view})) {
+          layout::find_overlap(std::array{stored->view, put.checked.view})) {
         lost.push_back(earlier->id);
       }
     }
@@ -282,10 +282,11 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
                                       const std::vector<std::uint64_t>& overwritten,
                                       const Deadline& deadline) {
   record::ManifestT contact;
-  contact.owner_id = endpoint_.address().id;
-  contact.owner_address = endpoint_.address().address;
-  contact.owner_host = endpoint_.address().host;
-  directory_.become_holder(names::starting(names::Table::Puts, ""), net::encode(contact));
+  contact.owner_id = data_path_.address().id;
+  contact.owner_address = data_path_.address().address;
+  contact.owner_host = data_path_.address().host;
+  directory_.become_holder(record_keys::starting(record_keys::Table::Puts, ""),
+                           net::encode(contact));
   registry::Transaction transaction{.erases = retire(overwritten, {})};
   Existing existing;
   std::vector<std::uint64_t> ids;
@@ -297,7 +298,8 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
     const std::lock_guard lock(mutex_);
     stored_.emplace(put.manifest.id, std::move(put.stored));
   }
-  for (const auto& [key, manifests] : existing) transaction.reads.push_back({names::puts_of(key)});
+  for (const auto& [key, manifests] : existing)
+    transaction.reads.push_back({record_keys::puts_of(key)});
   try {
     const registry::Result result = directory_.transact(std::move(transaction), deadline);
     auto range = result.ranges.begin();
@@ -325,16 +327,16 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
       notice.owner = put->owner;
       notice.request.publications.push_back(put->id);
       notice.in_place = notice.in_place || put->in_place;
-      if (put->in_place || put->owner.id == endpoint_.address().id) continue;
-      copies_of_others.push_back({names::put(key, put->id), false});
+      if (put->in_place || put->owner.id == data_path_.address().id) continue;
+      copies_of_others.push_back({record_keys::put(key, put->id), false});
     }
   }
-  if (const auto own = notices.extract(endpoint_.address().id)) {
+  if (const auto own = notices.extract(data_path_.address().id)) {
     withdraw(own.mapped().request.publications, true, released.hold());
   }
-  datapath::Inquiry<std::uint64_t> inquiry(endpoint_);
+  datapath::Inquiry<std::uint64_t> inquiry(data_path_);
   for (const auto& [id, notice] : notices) {
-    ask_to_withdraw(inquiry, id, endpoint_.peer(notice.owner), notice.request);
+    ask_to_withdraw(inquiry, id, data_path_.peer(notice.owner), notice.request);
   }
   const auto all_answer = [&](bool in_place, const Deadline& by) {
     const auto awaited = [&](const auto& entry) { return entry.second.in_place == in_place; };
@@ -395,7 +397,7 @@ void KeyStore::withdraw(std::span<const std::uint64_t> publications, bool supers
 }
 
 void KeyStore::withdraw_key(const std::string& key, std::uint64_t revision) {
-  const std::string records = names::puts_of(key);
+  const std::string records = record_keys::puts_of(key);
   std::vector<std::uint64_t> deleted;
   std::unique_lock lock(mutex_);
   for (const auto& [id, stored] : stored_) {

@@ -19,7 +19,7 @@ namespace shardwire::engine {
 /// The keys that were put on one volume.
 class KeyStore : Immovable {
  public:
-  KeyStore(datapath::Endpoint& endpoint, registry::Directory& directory, LeaseTable& leases,
+  KeyStore(datapath::DataPath& data_path, registry::Directory& directory, LeaseTable& leases,
            Clock::duration patience);
 
   /// The last `byte_values` of `parts` are byte values.
@@ -45,7 +45,7 @@ class KeyStore : Immovable {
   };
   struct Put {
     const Part* part;
-    Source source;
+    CheckedPart checked;
     Manifest manifest;
     std::shared_ptr<Stored> stored;
     std::shared_ptr<WriteGuard> guard;
@@ -64,7 +64,7 @@ class KeyStore : Immovable {
   std::vector<registry::Range> retire(std::span<const std::uint64_t> publications,
                                       const LeaseTable::Withdrawal& withdrawal);
 
-  datapath::Endpoint& endpoint_;
+  datapath::DataPath& data_path_;
   registry::Directory& directory_;
   LeaseTable& leases_;
   Clock::duration patience_;

@@ -31,11 +31,11 @@ struct LeaseTable::Retirement {
   std::unique_ptr<net::Timer> patience;
 };
 
-LeaseTable::LeaseTable(datapath::Endpoint& endpoint)
-    : transports_(endpoint.transports()),
+LeaseTable::LeaseTable(datapath::DataPath& data_path)
+    : transports_(data_path.transports()),
       words_{datapath::allocate_region(transports_, kMaxLeases * datapath::kGenerationBytes,
                                        datapath::Access::Published)},
-      reactor_(endpoint.network().reactor) {}
+      reactor_(data_path.network().reactor) {}
 
 std::shared_ptr<LeaseTable::Publication> LeaseTable::make_publication(
     Publication publication) const {
@@ -128,7 +128,7 @@ void LeaseTable::withdraw(std::span<const std::uint64_t> publications, Withdrawa
 }
 
 /// Every half of the limit, for as long as the reader of a withdrawn version is only waiting.
-void LeaseTable::ping(const LeaseKey& key, Lease& lease) {
+void LeaseTable::ping(const LeaseKey& key, LeaseRecord& lease) {
   const auto known = connections_.find(key.first);
   lease.ping_timer.reset();
   if (lease.silence_limit == Clock::duration{} || known == connections_.end()) return;
@@ -188,14 +188,14 @@ void LeaseTable::close() {
   members_.clear();
 }
 
-LeaseTable::Lease& LeaseTable::lease_for(Reader reader, std::uint64_t id) {
+LeaseTable::LeaseRecord& LeaseTable::lease_for(Reader reader, std::uint64_t id) {
   if (std::ssize(leases_) >= kMaxLeases && !leases_.contains({reader, id})) {
     fail(ErrorCode::LimitExceeded, "it serves at most {} reads at once", kMaxLeases);
   }
   return leases_[{reader, id}];
 }
 
-void LeaseTable::grant(Lease& lease, Publications publications) {
+void LeaseTable::grant(LeaseRecord& lease, Publications publications) {
   if (free_words_.empty()) free_words_.push_back(words_used_++ * datapath::kGenerationBytes);
   lease.word = free_words_.back();
   free_words_.pop_back();
@@ -205,7 +205,7 @@ void LeaseTable::grant(Lease& lease, Publications publications) {
   datapath::set_generation(words_.data() + *lease.word, lease.generation);
 }
 
-void LeaseTable::end(Lease& lease, Publications& dropped) {
+void LeaseTable::end(LeaseRecord& lease, Publications& dropped) {
   if (const auto word = std::exchange(lease.word, {})) {
     datapath::set_generation(words_.data() + *word, 0);
     free_words_.push_back(*word);
@@ -216,7 +216,7 @@ void LeaseTable::end(Lease& lease, Publications& dropped) {
   if (lease.waiting) std::exchange(lease.waiting, {})->send({net::encode(wire::LeaseStateT{})});
 }
 
-wire::LeaseStateT LeaseTable::state_of(const Lease& lease) const {
+wire::LeaseStateT LeaseTable::state_of(const LeaseRecord& lease) const {
   wire::LeaseStateT state{.granted = lease.word.has_value(), .version = lease.min_version};
   if (lease.word) {
     const ShareVersion share = lease.held.empty() ? ShareVersion{} : lease.held.front()->share;
@@ -234,11 +234,12 @@ wire::LeaseStateT LeaseTable::state_of(const Lease& lease) const {
   return state;
 }
 
-void LeaseTable::reply(const Lease& lease, const net::Responder& responder) const {
+void LeaseTable::reply(const LeaseRecord& lease, const net::Responder& responder) const {
   responder.send({net::encode(state_of(lease))});
 }
 
-void LeaseTable::reply_if_unchanged(const Lease& lease, const net::Responder& responder) const {
+void LeaseTable::reply_if_unchanged(const LeaseRecord& lease,
+                                    const net::Responder& responder) const {
   const wire::LeaseStateT state = state_of(lease);
   if (!state.can_change) {
     responder.send({net::encode(state)});
@@ -272,7 +273,7 @@ void LeaseTable::answer_later(const Publications& publications, const std::weak_
   });
 }
 
-void LeaseTable::reply_on_arrival(Lease& lease, std::size_t entries,
+void LeaseTable::reply_on_arrival(LeaseRecord& lease, std::size_t entries,
                                   const net::Responder& responder) const {
   if (lease.waiting) reply(lease, *std::exchange(lease.waiting, {}));
   if (lease.word && lease.held.front()->share.entries_arrived.value_or(entries) < entries) {
@@ -293,7 +294,7 @@ void LeaseTable::lease_keys(Reader reader, const wire::LeaseKeysT& request,
                             const net::Responder& responder) {
   Publications dropped;
   const std::lock_guard lock(mutex_);
-  Lease& lease = lease_for(reader, request.lease);
+  LeaseRecord& lease = lease_for(reader, request.lease);
   end(lease, dropped);
   lease.member = 0;
   std::ranges::sort(dropped, {}, &Publication::id);
@@ -330,7 +331,7 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
     reply(held->second, responder);
     return;
   }
-  Lease& lease = lease_for(reader, request.lease);
+  LeaseRecord& lease = lease_for(reader, request.lease);
   const bool suffices = lease.word && lease.member == request.member &&
                         lease.held.front()->share.version >= request.min_version;
   if (!suffices) {
@@ -352,7 +353,7 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
   }
 }
 
-const LeaseTable::Lease& LeaseTable::granted(Reader reader, std::uint64_t id) const {
+const LeaseTable::LeaseRecord& LeaseTable::granted(Reader reader, std::uint64_t id) const {
   const auto lease = leases_.find({reader, id});
   if (lease == leases_.end() || !lease->second.word) refuse_revoked();
   return lease->second;
@@ -361,22 +362,22 @@ const LeaseTable::Lease& LeaseTable::granted(Reader reader, std::uint64_t id) co
 void LeaseTable::digest(Reader reader, wire::DigestRequestT request,
                         const net::Responder& responder) {
   const std::lock_guard lock(mutex_);
-  const Lease& lease = granted(reader, request.lease);
+  const LeaseRecord& lease = granted(reader, request.lease);
   answer_later(lease.held, lease.lasting, responder,
                [asked = std::make_shared<wire::DigestRequestT>(std::move(request))](
                    const Publications& held, const std::function<void()>& check_lease) {
                  check_lease();
-                 std::vector<Seals*> seals(held.size());
-                 std::ranges::transform(held, seals.begin(),
-                                        [](const auto& each) { return &each->guard->seals(); });
-                 return net::encode(answer(*asked, seals, check_lease));
+                 std::vector<PublicationDigests*> digests(held.size());
+                 std::ranges::transform(held, digests.begin(),
+                                        [](const auto& each) { return &each->guard->digests(); });
+                 return net::encode(answer(*asked, digests, check_lease));
                });
 }
 
 void LeaseTable::confirm(Reader reader, const wire::ConfirmT& request,
                          const net::Responder& responder) {
   const std::lock_guard lock(mutex_);
-  const Lease& lease = granted(reader, request.lease);
+  const LeaseRecord& lease = granted(reader, request.lease);
   answer_later(lease.held, lease.lasting, responder,
                [request](const Publications& held, const std::function<void()>& check_lease) {
                  check_lease();
@@ -412,7 +413,7 @@ void LeaseTable::fingerprint(wire::FingerprintRequestT request, const net::Respo
                [known, asked = std::make_shared<wire::FingerprintRequestT>(std::move(request))](
                    const Publications& held, const auto&) mutable {
                  for (const auto& each : held) {
-                   known[each->guard->seals().manifest().id].guard = each->guard.get();
+                   known[each->guard->digests().manifest().id].guard = each->guard.get();
                  }
                  return net::encode(answer(*asked, known));
                });

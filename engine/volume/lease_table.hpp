@@ -36,7 +36,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   /// Keeps something alive. Its release is the only signal that this table gives.
   using Hold = std::shared_ptr<void>;
 
-  explicit LeaseTable(datapath::Endpoint& endpoint);
+  explicit LeaseTable(datapath::DataPath& data_path);
   static constexpr std::int64_t kMaxLeases = 16384;
 
   // For the owner.
@@ -89,7 +89,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   /// Dropping the last reference may block or call out, so it is done without the mutex.
   using Publications = std::vector<std::shared_ptr<Publication>>;
 
-  struct Lease {
+  struct LeaseRecord {
     Publications held;
     std::optional<std::int64_t> word;  ///< Set while it is granted.
     std::uint64_t generation = 0;
@@ -114,20 +114,21 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   using LeaseKey = std::pair<Reader, std::uint64_t>;
 
   [[nodiscard]] std::shared_ptr<Publication> make_publication(Publication publication) const;
-  Lease& lease_for(Reader reader, std::uint64_t id);
-  void grant(Lease& lease, Publications publications);
-  void end(Lease& lease, Publications& dropped);
-  [[nodiscard]] wire::LeaseStateT state_of(const Lease& lease) const;
-  void reply(const Lease& lease, const net::Responder& responder) const;
+  LeaseRecord& lease_for(Reader reader, std::uint64_t id);
+  void grant(LeaseRecord& lease, Publications publications);
+  void end(LeaseRecord& lease, Publications& dropped);
+  [[nodiscard]] wire::LeaseStateT state_of(const LeaseRecord& lease) const;
+  void reply(const LeaseRecord& lease, const net::Responder& responder) const;
   /// For a lease that a reader has asked for: refuses it if the memory has changed.
-  void reply_if_unchanged(const Lease& lease, const net::Responder& responder) const;
+  void reply_if_unchanged(const LeaseRecord& lease, const net::Responder& responder) const;
   /// Replies with the result of `work`, which gets the publications and may take long.
   using Work = std::function<Bytes(const Publications&, const std::function<void()>& check_lease)>;
   void answer_later(const Publications& publications, const std::weak_ptr<void>& lasting,
                     const net::Responder& responder, Work work) const;
-  const Lease& granted(Reader reader, std::uint64_t id) const;
-  void ping(const LeaseKey& key, Lease& lease);
-  void reply_on_arrival(Lease& lease, std::size_t entries, const net::Responder& responder) const;
+  const LeaseRecord& granted(Reader reader, std::uint64_t id) const;
+  void ping(const LeaseKey& key, LeaseRecord& lease);
+  void reply_on_arrival(LeaseRecord& lease, std::size_t entries,
+                        const net::Responder& responder) const;
   void revoke(const Retirement* retirement);
 
   std::shared_ptr<datapath::Transports> transports_;
@@ -137,7 +138,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   mutable std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Publication>> offered_;
   std::unordered_map<std::uint64_t, MemberState> members_;
-  std::map<LeaseKey, Lease> leases_;
+  std::map<LeaseKey, LeaseRecord> leases_;
   std::unordered_map<Reader, std::weak_ptr<net::Connection>> connections_;
   std::vector<std::int64_t> free_words_;
   std::int64_t words_used_ = 0;

@@ -22,17 +22,18 @@ std::uint64_t run_named(const std::string& run) {
 /// Erases what earlier runs left behind, if none of their members remains. Which run completed
 /// last is kept, since the members of an older one may only be away.
 registry::Transaction clean_up(const std::string& name) {
-  return {.conditions = {{names::members(name)}},
-          .erases = {{names::roster(name)}, {names::pulls(name)}}};
+  return {.conditions = {{record_keys::members(name)}},
+          .erases = {{record_keys::membership(name)}, {record_keys::pulls(name)}}};
 }
 
 void check_name_is_free(registry::Directory& directory, const std::string& name,
                         const Deadline& deadline) {
   registry::Transaction transaction = clean_up(name);
-  transaction.reads = {{.key = names::starting(names::Table::Puts, name + '/'), .count_only = true},
-                       {names::starting(names::Table::Shares, name + '/')}};
-  for (const std::string& outer : names::ancestors(name)) {
-    transaction.reads.push_back({names::share(outer)});
+  transaction.reads = {
+      {.key = record_keys::starting(record_keys::Table::Puts, name + '/'), .count_only = true},
+      {record_keys::starting(record_keys::Table::Shares, name + '/')}};
+  for (const std::string& outer : record_keys::ancestors(name)) {
+    transaction.reads.push_back({record_keys::share(outer)});
   }
   const registry::Result result = directory.transact(std::move(transaction), deadline);
   if (result.ranges.front().count > 0) {
@@ -40,9 +41,9 @@ void check_name_is_free(registry::Directory& directory, const std::string& name,
   }
   for (const registry::RangeResult& range : result.ranges) {
     for (const registry::Record& record : range.records) {
-      if (names::kind_of(record.key) != names::ShareRecord::State) continue;
+      if (record_keys::kind_of(record.key) != record_keys::ShareRecord::State) continue;
       invalid("cannot share '{}': its keys would mix with those of another share, '{}'", name,
-              names::name_in(record.key));
+              record_keys::name_in(record.key));
     }
   }
 }
@@ -50,7 +51,7 @@ void check_name_is_free(registry::Directory& directory, const std::string& name,
 void join_named_run(registry::Directory& directory, const std::string& name, const std::string& run,
                     const record::MemberT& state, const Deadline& deadline) {
   // The first member sets the size of the run.
-  const std::string size_key = names::run_size(name, state.run);
+  const std::string size_key = record_keys::run_size(name, state.run);
   const record::RunSizeT mine{.run = state.run, .world_size = state.world_size, .name = run};
   registry::Result result = directory.transact(
       {.conditions = {{size_key, false}},
@@ -70,46 +71,47 @@ void join_named_run(registry::Directory& directory, const std::string& name, con
 
 /// The newest run, if this rank may join it. Otherwise the rank opens one.
 std::optional<std::uint64_t> open_run(registry::Directory& directory, const std::string& name,
-                                      const record::MemberT& state, const registry::Result& roster,
+                                      const record::MemberT& state,
+                                      const registry::Result& membership,
                                       const Deadline& deadline) {
-  const auto& newest = roster.ranges[0].records;
-  const bool claimed = roster.ranges[1].count > 0;
+  const auto& newest = membership.ranges[0].records;
+  const bool claimed = membership.ranges[1].count > 0;
   if (newest.empty() || claimed) return {};
   const auto run = net::decode<record::RunSizeT>(newest.front().value);
   if (run.world_size != state.world_size) return {};
-  const Range members{.key = names::run(name, run.run), .count_only = true};
+  const Range members{.key = record_keys::run(name, run.run), .count_only = true};
   if (directory.transact({.reads = {members}}, deadline).ranges.front().count == 0) return {};
   return run.run;
 }
 
 bool try_claim(registry::Directory& directory, const std::string& name, std::uint64_t job,
-               record::MemberT& state, Incumbents& incumbents, const Deadline& deadline) {
-  const std::string newest_key = names::newest_run(name, job);
-  const std::string claim_key = names::claim(name, job, state.rank);
+               record::MemberT& state, NameConflicts& conflicts, const Deadline& deadline) {
+  const std::string newest_key = record_keys::newest_run(name, job);
+  const std::string claim_key = record_keys::claim(name, job, state.rank);
   // An earlier try may have succeeded though its answer was lost.
-  const registry::Result roster =
+  const registry::Result membership =
       directory.transact({.reads = {{newest_key, false},
                                     {claim_key, false},
-                                    {names::state(name, state.run, state.id), false},
-                                    {.key = names::claims(name, job), .count_only = true}}},
+                                    {record_keys::state(name, state.run, state.id), false},
+                                    {.key = record_keys::claims(name, job), .count_only = true}}},
                          deadline);
-  if (roster.ranges[2].count > 0) {
+  if (membership.ranges[2].count > 0) {
     directory.transact({.writes = {state_record(name, state)}}, deadline);
     return true;
   }
-  registry::Transaction claim{.conditions = {{newest_key, false, roster.ranges[0].revision},
-                                             {claim_key, false, roster.ranges[1].revision}}};
+  registry::Transaction claim{.conditions = {{newest_key, false, membership.ranges[0].revision},
+                                             {claim_key, false, membership.ranges[1].revision}}};
   // If the session was lost with that answer, only the claim is left.
-  const auto& claims = roster.ranges[1].records;
+  const auto& claims = membership.ranges[1].records;
   const auto claimant =
       claims.empty() ? record::MemberT{} : net::decode<record::MemberT>(claims.front().value);
   const bool mine = claimant.id == state.id;
-  if (!mine && std::cmp_less(roster.ranges[3].count, claimant.world_size)) {
-    incumbents.check_rank(claimant, deadline);
+  if (!mine && std::cmp_less(membership.ranges[3].count, claimant.world_size)) {
+    conflicts.check_rank(claimant, deadline);
   }
-  const auto open = mine ? state.run : open_run(directory, name, state, roster, deadline);
+  const auto open = mine ? state.run : open_run(directory, name, state, membership, deadline);
   state.run = open.value_or(random_id());
-  if (!open) claim.erases = {{names::claims(name, job)}};
+  if (!open) claim.erases = {{record_keys::claims(name, job)}};
   // Neither record is restored: without a dead rank's claim, a later job could join this run.
   // Writing the run again fails the claim of a rank that found it without members meanwhile.
   if (!open || mine) {
@@ -124,43 +126,44 @@ bool try_claim(registry::Directory& directory, const std::string& name, std::uin
 }  // namespace
 
 registry::Record state_record(const std::string& name, const record::MemberT& state) {
-  return {names::state(name, state.run, state.id), net::encode(state)};
+  return {record_keys::state(name, state.run, state.id), net::encode(state)};
 }
 
 record::MemberT join_run(VolumeCore& volume, const std::string& name, const ShareOptions& options,
-                         Incumbents& incumbents, const Deadline& deadline) {
+                         NameConflicts& conflicts, const Deadline& deadline) {
   registry::Directory& directory = *volume.directory;
   check_name_is_free(directory, name, deadline);
   record::MemberT state{.id = random_id(),
                         .run = options.run.empty() ? 0 : run_named(options.run),
                         .rank = options.rank,
                         .world_size = options.world_size,
-                        .volume = volume.endpoint.address().id};
-  incumbents.check_name(state, deadline);
+                        .volume = volume.data_path.address().id};
+  conflicts.check_name(state, deadline);
   if (options.run.empty()) {
-    while (!try_claim(directory, name, run_named(options.job), state, incumbents, deadline)) {
+    while (!try_claim(directory, name, run_named(options.job), state, conflicts, deadline)) {
       deadline.check("claiming a rank");
     }
   } else {
     join_named_run(directory, name, options.run, state, deadline);
   }
   // Should this run be superseded, its own members will tell a registry that has forgotten.
-  directory.follow(names::completed(name));
+  directory.follow(record_keys::completed(name));
   return state;
 }
 
 bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline) {
-  const std::string key = names::completed(name);
+  const std::string key = record_keys::completed(name);
   // Counting first spares all but the last few ranks from reading every other's state.
-  const Range manifests{.key = names::manifests(name, state.run), .count_only = true};
+  const Range manifests{.key = record_keys::manifests(name, state.run), .count_only = true};
   const registry::Result last = directory.transact({.reads = {{key, false}, manifests}}, deadline);
   const record::CompletedT known = completed_in(last.ranges.front());
   if (is_superseded(known, state)) return true;
   if (known.run == state.run && known.revision >= state.since) return true;
   if (std::cmp_less(last.ranges.back().count, state.world_size)) return false;
 
-  const auto result = directory.transact({.reads = {{names::states(name, state.run)}}}, deadline);
+  const auto result =
+      directory.transact({.reads = {{record_keys::states(name, state.run)}}}, deadline);
   std::set<std::int64_t> published;
   Completion completion{.run = state.run, .began_at = state.since};
   for (const registry::Record& record : result.ranges.front().records) {
@@ -171,15 +174,15 @@ bool record_completion(registry::Directory& directory, const std::string& name,
     completion.completed_at = std::max(completion.completed_at, member.since);
   }
   if (std::ssize(published) < state.world_size) return false;
-  record_succession(directory, name, completion, last.ranges.front(), deadline);
+  record_completed_run(directory, name, completion, last.ranges.front(), deadline);
   return true;
 }
 
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline) {
-  directory.unfollow(names::completed(name));
-  directory.post({.erases = {{names::state(name, state.run, state.id)},
-                             {names::manifest(name, state.run, state.id)}}});
+  directory.unfollow(record_keys::completed(name));
+  directory.post({.erases = {{record_keys::state(name, state.run, state.id)},
+                             {record_keys::manifest(name, state.run, state.id)}}});
   registry::Transaction cleaning = clean_up(name);
   cleaning.patient = false;
   directory.transact(std::move(cleaning), deadline);

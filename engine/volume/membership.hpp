@@ -11,7 +11,7 @@ namespace shardwire::engine {
 
 /// Enters a rank of share `name` in the run that it belongs to, and returns its first state.
 record::MemberT join_run(VolumeCore& volume, const std::string& name, const ShareOptions& options,
-                         Incumbents& incumbents, const Deadline& deadline);
+                         NameConflicts& conflicts, const Deadline& deadline);
 
 /// The record that holds a member's state.
 registry::Record state_record(const std::string& name, const record::MemberT& state);
@@ -20,7 +20,7 @@ registry::Record state_record(const std::string& name, const record::MemberT& st
 bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline);
 
-/// Erases the member's records. The last member to leave erases its roster and pulls too.
+/// Erases the member's records. The last member to leave erases its membership and pulls too.
 void leave_run(registry::Directory& directory, const std::string& name,
                const record::MemberT& state, const Deadline& deadline);
 

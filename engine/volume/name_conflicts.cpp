@@ -16,12 +16,12 @@ constexpr Seconds kIncumbentsAnswerLimit{3};
 
 }  // namespace
 
-std::optional<std::string> Incumbents::find_alive(std::span<const record::MemberT> members,
-                                                  const Deadline& deadline) {
+std::optional<std::string> NameConflicts::find_alive(std::span<const record::MemberT> members,
+                                                     const Deadline& deadline) {
   registry::Transaction look_up;
   for (const record::MemberT& member : members) {
-    if (member.volume == volume_->endpoint.address().id || silent_.contains(member.id)) return {};
-    look_up.reads.push_back({names::volume(member.volume), false});
+    if (member.volume == volume_->data_path.address().id || silent_.contains(member.id)) return {};
+    look_up.reads.push_back({record_keys::volume(member.volume), false});
   }
   const registry::Result volumes = volume_->directory->transact(std::move(look_up), deadline);
 
@@ -42,8 +42,8 @@ std::optional<std::string> Incumbents::find_alive(std::span<const record::Member
     }
     wire::FingerprintRequestT question;
     question.member = members[i].id;
-    peers.push_back(datapath::Peer::dial(volume_->endpoint.network(),
-                                         volume_->endpoint.transports(),
+    peers.push_back(datapath::Peer::dial(volume_->data_path.network(),
+                                         volume_->data_path.transports(),
                                          {process.id, process.address}));
     peers.back()->call(wire::Verb::Fingerprint, net::encode(question),
                        replies.handler(members[i].id));
@@ -59,18 +59,19 @@ std::optional<std::string> Incumbents::find_alive(std::span<const record::Member
   return first;
 }
 
-void Incumbents::check_name(const record::MemberT& newcomer, const Deadline& deadline) {
+void NameConflicts::check_name(const record::MemberT& newcomer, const Deadline& deadline) {
   registry::Directory& directory = *volume_->directory;
   const auto read = [&](registry::Range range) {
     return std::move(directory.transact({.reads = {std::move(range)}}, deadline).ranges.front());
   };
-  const record::CompletedT completed = completed_in(read({names::completed(*name_), false}));
+  const record::CompletedT completed = completed_in(read({record_keys::completed(*name_), false}));
   const bool same_run = completed.run == newcomer.run;
   if (completed.revision == 0 || (options_->replace && !same_run)) return;
 
   // The newest member of each rank.
   std::map<std::int64_t, record::MemberT> ranks;
-  for (const registry::Record& record : read({names::states(*name_, completed.run)}).records) {
+  for (const registry::Record& record :
+       read({record_keys::states(*name_, completed.run)}).records) {
     const auto member = net::decode<record::MemberT>(record.value);
     if (member.since == 0 || is_superseded(completed, member)) continue;
     if (member.since > ranks[member.rank].since) ranks[member.rank] = member;
@@ -83,7 +84,7 @@ void Incumbents::check_name(const record::MemberT& newcomer, const Deadline& dea
   if (!holder) return;
 
   std::string run = format_id(completed.run);
-  for (const auto& record : read({names::run_size(*name_, completed.run), false}).records) {
+  for (const auto& record : read({record_keys::run_size(*name_, completed.run), false}).records) {
     run = fmt::format("'{}'", net::decode<record::RunSizeT>(record.value).name);
   }
   invalid(
@@ -92,7 +93,7 @@ void Incumbents::check_name(const record::MemberT& newcomer, const Deadline& dea
       *name_, run, *holder, same_run ? " and another run" : "");
 }
 
-void Incumbents::check_rank(const record::MemberT& claimant, const Deadline& deadline) {
+void NameConflicts::check_rank(const record::MemberT& claimant, const Deadline& deadline) {
   if (options_->replace) return;
   if (const auto holder = find_alive({&claimant, 1}, deadline)) {
     invalid(

@@ -13,9 +13,9 @@ namespace shardwire::engine {
 /// Keeps a new rank from taking a name, or a place in a run, from a job that is alive.
 ///
 /// The registry lists a process for a while after it has died or frozen, so they are asked.
-class Incumbents {
+class NameConflicts {
  public:
-  Incumbents(VolumeCore& volume, const std::string& name, const ShareOptions& options)
+  NameConflicts(VolumeCore& volume, const std::string& name, const ShareOptions& options)
       : volume_(&volume), name_(&name), options_(&options) {}
 
   /// Refuses `newcomer` while all ranks of the current run answer.

@@ -17,7 +17,7 @@ constexpr Seconds kAnnounceLimit{10};
 constexpr Seconds kLeaveLimit{2};
 
 void check_options(const std::string& name, const ShareOptions& options) {
-  names::check(name, "share name");
+  record_keys::check(name, "share name");
   if (name.ends_with('/')) invalid("the share name '{}' cannot end in '/'", name);
   if (options.world_size < 1 || options.world_size > kMaxWorldSize) {
     invalid("world_size must be from 1 to {}, not {}", kMaxWorldSize, options.world_size);
@@ -28,7 +28,8 @@ void check_options(const std::string& name, const ShareOptions& options) {
 }
 
 void check_full_keys(const std::string& name, const std::vector<Part>& parts) {
-  for (const Part& part : parts) names::check(name + '/' + part.key, "key with its share's name");
+  for (const Part& part : parts)
+    record_keys::check(name + '/' + part.key, "key with its share's name");
 }
 
 /// Training does not wait for a registry that is away. The directory makes up for it later.
@@ -52,12 +53,12 @@ Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::
       provider_(std::move(provider)),
       options_(std::move(options)),
       patience_(checked_duration(options_.patience, "patience")) {
-  const Call call(volume_->gate, kDefaultTimeout);
+  const Call call(volume_->calls, kDefaultTimeout);
   check_options(name_, options_);
   rebind(parts, call.deadline());
   tracked_ = binding_->track(parts);
   if (!provider_) parts_ = std::move(parts);
-  state_ = join_run(*volume_, name_, options_, incumbents_, call.deadline());
+  state_ = join_run(*volume_, name_, options_, conflicts_, call.deadline());
   volume_->leases->open_member(state_.id);
 }
 
@@ -135,16 +136,16 @@ void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
 }
 
 void Publisher::retract() {
-  const Call call(volume_->gate, gate_, longest_call());
+  const Call call(volume_->calls, calls_, longest_call());
   if (options_.copy) return;
-  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
   // The registry is not told: a reader that comes now is given a reservation.
   vacate(buffers_[0], call.deadline());
 }
 
 bool Publisher::restore(const CudaStreams& streams) {
-  const Call call(volume_->gate, gate_, longest_call());
-  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const Call call(volume_->calls, calls_, longest_call());
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
   const Buffer& buffer = buffers_[0];
   if (version()) return true;
   if (options_.copy || !buffer.guard || binding_->is_stale()) return false;
@@ -157,7 +158,7 @@ bool Publisher::restore(const CudaStreams& streams) {
 
 void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline) {
   check_full_keys(name_, parts);
-  auto binding = std::make_shared<Binding>(volume_->endpoint, parts, options_);
+  auto binding = std::make_shared<Binding>(volume_->data_path, parts, options_);
   for (Buffer& buffer : buffers_) {
     // Readers of a snapshot keep its memory, and the new binding has its own.
     if (!options_.copy) vacate(buffer, deadline);
@@ -171,7 +172,7 @@ void Publisher::announce_manifest(const Deadline& deadline) {
   const Manifest& manifest = binding_->manifest();
   if (announced_manifest_ == manifest.id) return;
   const record::MemberT now = state();
-  const std::string key = names::manifest(name_, now.run, now.id);
+  const std::string key = record_keys::manifest(name_, now.run, now.id);
   registry::Transaction transaction{.writes = {{key, encode(manifest)}}};
   if (first_announced_.revision == 0) {
     first_announced_ = volume_->directory->transact(std::move(transaction), deadline);
@@ -182,11 +183,11 @@ void Publisher::announce_manifest(const Deadline& deadline) {
 }
 
 void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
-  const Call call(volume_->gate, gate_, longest_call());
-  const Turnstile::Turn turn(turnstile_, call.deadline());
+  const Call call(volume_->calls, calls_, longest_call());
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
   check_version(version);
   const bool first = state().since == 0;
-  if (first) incumbents_.check_name(state(), call.deadline());
+  if (first) conflicts_.check_name(state(), call.deadline());
 
   const bool asks =
       provider_ && (!options_.parts_changed || parts_.empty() || options_.parts_changed());
@@ -203,12 +204,12 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   vacate(buffer, call.deadline());
   buffer.guard.reset();
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
-  binding_->snapshot(parts, index, *volume_->endpoint.network().reactor);
-  auto seals = std::make_shared<Seals>(ManifestPtr(binding_, &binding_->manifest()), index,
-                                       *volume_->endpoint.transports());
-  if (options_.digest) seals->seal_all();
+  binding_->snapshot(parts, index, *volume_->data_path.network().reactor);
+  auto digests = std::make_shared<PublicationDigests>(ManifestPtr(binding_, &binding_->manifest()),
+                                                      index, *volume_->data_path.transports());
+  if (options_.digest) digests->record_all();
   buffer.guard = binding_->guard(
-      index, std::move(seals), tracked_,
+      index, std::move(digests), tracked_,
       make_error(
           ErrorCode::VerifyFailed,
           "after rank {} had published it as version {}; change weights only within update() "
@@ -228,17 +229,17 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
 void Publisher::announce_state(bool first, const Deadline& deadline) {
   const record::MemberT now = state();
   registry::Transaction transaction{.writes = {state_record(name_, now)},
-                                    .reads = {{names::completed(name_), false}}};
+                                    .reads = {{record_keys::completed(name_), false}}};
   try_announcing(name_, fmt::format("version {}", now.latest), [&] {
     const auto result = first ? volume_->directory->transact(std::move(transaction), deadline)
                               : announcer_.send(std::move(transaction));
-    if (result && !result->ranges.empty()) note_succession(*result);
+    if (result && !result->ranges.empty()) note_newer_run(*result);
     if (run_recorded_ || !result || !announcer_.is_up_to_date()) return;
     run_recorded_ = record_completion(*volume_->directory, name_, now, deadline);
   });
 }
 
-void Publisher::note_succession(const registry::Result& result) {
+void Publisher::note_newer_run(const registry::Result& result) {
   const std::lock_guard lock(mutex_);
   replaced_ = is_superseded(completed_in(result.ranges.front()), state_);
   if (replaced_) refuse_replaced();
@@ -246,7 +247,7 @@ void Publisher::note_succession(const registry::Result& result) {
 
 void Publisher::wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version,
                             Seconds timeout) {
-  const Call call(volume_->gate, gate_, timeout);
+  const Call call(volume_->calls, calls_, timeout);
   const record::MemberT now = state();
   if (now.since == 0) invalid("'{}' has no version to be pulled; publish one first", name_);
   await_pulls(*volume_->directory, name_, now.run, first_announced_, readers,
@@ -254,7 +255,7 @@ void Publisher::wait_pulled(std::int64_t readers, std::optional<std::uint64_t> v
 }
 
 void Publisher::close() {
-  gate_.close([this] { release(); });
+  calls_.close([this] { release(); });
 }
 
 void Publisher::release() {

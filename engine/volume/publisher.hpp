@@ -31,7 +31,7 @@ class Publisher : Immovable {
   void check_version(std::uint64_t version) const;
   void wait_pulled(std::int64_t readers, std::optional<std::uint64_t> version, Seconds timeout);
   [[nodiscard]] std::optional<std::uint64_t> version() const;
-  [[nodiscard]] Gate& gate() { return gate_; }
+  [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
  private:
@@ -52,7 +52,7 @@ class Publisher : Immovable {
   void release();
   void announce_manifest(const Deadline& deadline);
   void announce_state(bool first, const Deadline& deadline);
-  void note_succession(const registry::Result& result);
+  void note_newer_run(const registry::Result& result);
   [[noreturn]] void refuse_replaced() const;
 
   std::shared_ptr<VolumeCore> volume_;
@@ -60,13 +60,13 @@ class Publisher : Immovable {
   PartsProvider provider_;
   ShareOptions options_;
   Clock::duration patience_;
-  Gate gate_{"share", volume_->gate};
+  CallTracker calls_{"share", volume_->calls};
 
-  Turnstile turnstile_;      ///< Guards what follows, up to the mutex.
+  TimedMutex call_mutex_;    ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;  ///< Kept unless a provider is asked for them each time.
   std::shared_ptr<Binding> binding_;
   std::shared_ptr<const TrackedParts> tracked_;
-  Incumbents incumbents_{*volume_, name_, options_};
+  NameConflicts conflicts_{*volume_, name_, options_};
   Announcer announcer_{*volume_->directory};
   std::uint64_t announced_manifest_ = 0;
   bool run_recorded_ = false;

@@ -37,7 +37,7 @@ MetricList read_out_volume(const engine::VolumeCore& volume) {
 
 Volume::Volume(const std::string& registry, const VolumeOptions& options)
     : core_(make_process_bound<engine::VolumeCore>(registry, options)) {
-  engine::announce_volume(*core_->directory, core_->endpoint.address());
+  engine::announce_volume(*core_->directory, core_->data_path.address());
 }
 
 void Volume::put(const std::string& key, const TensorView& tensor, const PutOptions& options) {
@@ -50,7 +50,7 @@ void Volume::put(const Part& part, const PutOptions& options) {
 
 void Volume::put_batch(const std::vector<Part>& parts, const PutOptions& options,
                        const std::map<std::string, std::span<const std::byte>>& values) {
-  const Call call(core_->gate, options.timeout);
+  const Call call(core_->calls, options.timeout);
   std::vector<Part> all = parts;
   for (const auto& [key, value] : values) {
     // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a source is only read.
@@ -65,9 +65,9 @@ void Volume::put_bytes(const std::string& key, std::span<const std::byte> value,
 }
 
 TensorView Volume::empty(const Shape& shape, DType dtype, Device device) {
-  const Call call(core_->gate, kDefaultTimeout);
+  const Call call(core_->calls, kDefaultTimeout);
   const datapath::Block block =
-      core_->endpoint.volume_memory(device).allocate(count_bytes(shape, dtype));
+      core_->data_path.volume_memory(device).allocate(count_bytes(shape, dtype));
   return {.data = block.data(),
           .dtype = dtype,
           .shape = shape,
@@ -89,7 +89,7 @@ Share Volume::share(const std::string& name, PartsProvider parts, const ShareOpt
 }
 
 std::string Volume::address() const {
-  return core_->endpoint.address().address;
+  return core_->data_path.address().address;
 }
 
 Counters Volume::counters() const {
@@ -97,11 +97,11 @@ Counters Volume::counters() const {
 }
 
 Metrics Volume::metrics(const Labels& labels) const {
-  return read_out_volume(*core_).labelled("volume", core_->endpoint.address().id, labels);
+  return read_out_volume(*core_).labelled("volume", core_->data_path.address().id, labels);
 }
 
 void Volume::close() {
-  close_for_user(core_, core_->gate);
+  close_for_user(core_, core_->calls);
 }
 
 Share::Share(std::shared_ptr<engine::Publisher> publisher) : publisher_(std::move(publisher)) {}
@@ -161,7 +161,7 @@ std::optional<std::uint64_t> Share::version() const {
 }
 
 void Share::close() {
-  close_for_user(publisher_, publisher_->gate());
+  close_for_user(publisher_, publisher_->calls());
 }
 
 }  // namespace shardwire

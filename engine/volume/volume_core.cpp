@@ -9,7 +9,7 @@ namespace {
 class ReaderSession final : public net::Session {
  public:
   ReaderSession(VolumeCore& volume, const std::shared_ptr<net::Connection>& connection)
-      : id_(volume.endpoint.address().id), leases_(volume.leases), keys_(volume.keys) {
+      : id_(volume.data_path.address().id), leases_(volume.leases), keys_(volume.keys) {
     leases_->meet(this, connection);
   }
   ~ReaderSession() override { leases_->forget(this); }
@@ -58,7 +58,7 @@ class ReaderSession final : public net::Session {
   /// Turns away a reader that is looking for a volume which had this address before.
   [[nodiscard]] bool is_meant(std::uint64_t volume, const net::Responder& responder) const {
     if (volume == 0 || volume == id_) return true;
-    responder.send({net::encode(wire::LeaseStateT{.stranger = true})});
+    responder.send({net::encode(wire::LeaseStateT{.wrong_volume = true})});
     return false;
   }
 
@@ -70,14 +70,14 @@ class ReaderSession final : public net::Session {
 }  // namespace
 
 VolumeCore::VolumeCore(const std::string& registry, const VolumeOptions& options)
-    : endpoint(options.transport),
-      directory(registry::open_directory(registry, endpoint.network())),
-      listen_address(endpoint.will_listen(options.listen.empty()
-                                              ? net::HostPort{registry::serving_host(*directory)}
-                                              : net::HostPort::parse(options.listen))),
-      leases(std::make_shared<LeaseTable>(endpoint)),
-      keys(endpoint, *directory, *leases, checked_duration(options.patience, "patience")) {
-  endpoint.listen(listen_address, [this](const auto& connection) {
+    : data_path(options.transport),
+      directory(registry::open_directory(registry, data_path.network())),
+      listen_address(data_path.will_listen(options.listen.empty()
+                                               ? net::HostPort{registry::serving_host(*directory)}
+                                               : net::HostPort::parse(options.listen))),
+      leases(std::make_shared<LeaseTable>(data_path)),
+      keys(data_path, *directory, *leases, checked_duration(options.patience, "patience")) {
+  data_path.listen(listen_address, [this](const auto& connection) {
     return std::make_shared<ReaderSession>(*this, connection);
   });
 }
@@ -88,7 +88,7 @@ VolumeCore::~VolumeCore() {
 
 MetricList VolumeCore::read_out() const {
   MetricList list;
-  endpoint.read_out(list);
+  data_path.read_out(list);
   leases->read_out(list);
   directory->read_out(list);
   list.histogram("reader_wait_seconds", "How long a version's readers held up its overwriting.",
@@ -97,9 +97,9 @@ MetricList VolumeCore::read_out() const {
 }
 
 void VolumeCore::close() {
-  gate.close([this] {
+  calls.close([this] {
     directory->close();
-    endpoint.close();
+    data_path.close();
     leases->close();
     keys.clear();
     // Last, so that none waits for its readers.

@@ -19,9 +19,9 @@ class VolumeCore : Immovable {
   [[nodiscard]] MetricList read_out() const;
   void close();
 
-  Gate gate{"volume"};
+  CallTracker calls{"volume"};
   Dependents shares;
-  datapath::Endpoint endpoint;
+  datapath::DataPath data_path;
   std::shared_ptr<registry::Directory> directory;
   net::HostPort listen_address;
   std::shared_ptr<LeaseTable> leases;

@@ -20,7 +20,7 @@ class Locator {
  public:
   Locator(const Shard& shard, const Shape& global_shape) : shard_(&shard), shape_(&global_shape) {
     const Selection& selection = shard.selection;
-    if (shard.strides.size() != (selection.flat ? 1 : selection.runs.size())) {
+    if (shard.strides.size() != (selection.flat ? 1 : selection.intervals.size())) {
       invalid("the strides {} do not fit the slice {}", format_shape(shard.strides),
               to_string(selection));
     }
@@ -53,15 +53,15 @@ class Locator {
 
  private:
   std::int64_t local_index(std::size_t dim, std::int64_t index) {
-    const std::vector<Run>& runs = shard_->selection.runs[dim];
+    const std::vector<Interval>& runs = shard_->selection.intervals[dim];
     if (index < runs[0].stop) return index - runs[0].start;
     run_positions_.resize(shape_->size());
     Shape& positions = run_positions_[dim];
     if (positions.empty()) {
       positions.push_back(0);
-      for (const Run& run : runs) positions.push_back(positions.back() + run.size());
+      for (const Interval& run : runs) positions.push_back(positions.back() + run.size());
     }
-    const auto run = std::ranges::upper_bound(runs, index, {}, &Run::stop);
+    const auto run = std::ranges::upper_bound(runs, index, {}, &Interval::stop);
     return positions[run - runs.begin()] + (index - run->start);
   }
 

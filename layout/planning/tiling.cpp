@@ -10,14 +10,15 @@
 namespace shardwire::layout {
 namespace {
 
-/// The runs that share an index with `range`.
-std::span<const Run> runs_in(std::span<const Run> runs, Run range) {
-  const auto first = std::ranges::upper_bound(runs, range.start, {}, &Run::stop);
-  return {first, std::ranges::lower_bound(first, runs.end(), range.stop, {}, &Run::start)};
+/// The intervals that share an index with `range`.
+std::span<const Interval> runs_in(std::span<const Interval> intervals, Interval range) {
+  const auto first = std::ranges::upper_bound(intervals, range.start, {}, &Interval::stop);
+  return {first,
+          std::ranges::lower_bound(first, intervals.end(), range.stop, {}, &Interval::start)};
 }
 
 /// Appends the largest box that starts at the front of the flat `range`, and returns its size.
-std::int64_t append_leading_box(Run range, const Shape& shape, std::vector<Run>& boxes) {
+std::int64_t append_leading_box(Interval range, const Shape& shape, std::vector<Interval>& boxes) {
   const std::size_t first = boxes.size();
   boxes.resize(first + shape.size());
   std::int64_t size = 1;
@@ -40,7 +41,7 @@ class Tiler {
   Tiler(const Shape& global_shape, const TileVisitor& visit)
       : shape_(global_shape), visit_(visit), region_(global_shape.size()) {}
 
-  void run(const Selection& wanted, std::span<const Holding> holdings) {
+  void interval(const Selection& wanted, std::span<const Holding> holdings) {
     blocks_.reserve(holdings.size() + 1);
     for (std::size_t i = 0; i < holdings.size(); ++i) add_blocks(holdings[i], i);
     const std::size_t held = blocks_.size();
@@ -51,7 +52,8 @@ class Tiler {
     for (std::size_t i = held; i < blocks_.size(); ++i) {
       wanted_ = &blocks_[i];
       for (std::size_t dim = 0; dim < region_.size(); ++dim) {
-        region_[dim] = {runs(*wanted_, dim).front().start, runs(*wanted_, dim).back().stop};
+        region_[dim] = {intervals(*wanted_, dim).front().start,
+                        intervals(*wanted_, dim).back().stop};
       }
       candidates_.clear();
       for (const Block& block : std::span(blocks_).first(held)) {
@@ -62,7 +64,7 @@ class Tiler {
   }
 
  private:
-  /// A product of runs: all of a selection that has runs, or one box of a flat one.
+  /// A product of intervals: all of a selection that has intervals, or one box of a flat one.
   struct Block {
     Holding holding;
     std::size_t index;     ///< Of the holding.
@@ -72,8 +74,8 @@ class Tiler {
   /// The region falls into `below` and `above` in `dim`.
   struct Split {
     std::size_t dim;
-    Run below;
-    Run above;
+    Interval below;
+    Interval above;
   };
 
   using Blocks = std::span<const Block* const>;
@@ -82,25 +84,26 @@ class Tiler {
     const Selection& selection = *holding.selection;
     if (selection.flat) {
       validate(selection, shape_);
-      for (Run rest = *selection.flat; rest.size() > 0;) {
+      for (Interval rest = *selection.flat; rest.size() > 0;) {
         blocks_.push_back({holding, index, flat_boxes_.size()});
         rest.start += append_leading_box(rest, shape_, flat_boxes_);
       }
-    } else if (selection.runs.size() != shape_.size()) {
+    } else if (selection.intervals.size() != shape_.size()) {
       invalid("the slice {} does not fit the shape {}", to_string(selection), format_shape(shape_));
-    } else if (std::ranges::none_of(selection.runs, std::ranges::empty)) {
+    } else if (std::ranges::none_of(selection.intervals, std::ranges::empty)) {
       blocks_.push_back({holding, index, 0});
     }
   }
 
-  [[nodiscard]] std::span<const Run> runs(const Block& block, std::size_t dim) const {
+  [[nodiscard]] std::span<const Interval> intervals(const Block& block, std::size_t dim) const {
     const Selection& selection = *block.holding.selection;
     if (selection.flat) return {&flat_boxes_[block.flat_box + dim], 1};
-    return selection.runs[dim];
+    return selection.intervals[dim];
   }
 
-  [[nodiscard]] std::span<const Run> runs_in_region(const Block& block, std::size_t dim) const {
-    return runs_in(runs(block, dim), region_[dim]);
+  [[nodiscard]] std::span<const Interval> runs_in_region(const Block& block,
+                                                         std::size_t dim) const {
+    return runs_in(intervals(block, dim), region_[dim]);
   }
 
   [[nodiscard]] bool touches_region(const Block& block) const {
@@ -113,7 +116,7 @@ class Tiler {
   /// The middle one of a candidate's edges inside the region. None if it spans the dim.
   [[nodiscard]] std::optional<std::int64_t> inner_edge(const Block& block, std::size_t dim) const {
     const auto inside = runs_in_region(block, dim);
-    const Run& middle = inside[inside.size() / 2];
+    const Interval& middle = inside[inside.size() / 2];
     if (middle.start > region_[dim].start) return middle.start;
     if (middle.stop < region_[dim].stop) return middle.stop;
     return std::nullopt;
@@ -154,8 +157,8 @@ class Tiler {
       const std::int64_t at = *median;
       const Split split{dim, {region_[dim].start, at}, {at, region_[dim].stop}};
       const auto is_cut = [&](const Block* block) {
-        // Only a run with start < at < stop counts as sharing an index with this empty range.
-        return !runs_in(runs(*block, dim), {at, at}).empty();
+        // Only a interval with start < at < stop counts as sharing an index with this empty range.
+        return !runs_in(intervals(*block, dim), {at, at}).empty();
       };
       if (std::ranges::none_of(blocks, is_cut)) return split;
       if (!outermost) outermost = split;
@@ -189,9 +192,9 @@ class Tiler {
       return;
     }
 
-    const Run whole = region_[split->dim];
+    const Interval whole = region_[split->dim];
     const std::size_t last = candidates_.size();
-    for (const Run half : {split->below, split->above}) {
+    for (const Interval half : {split->below, split->above}) {
       region_[split->dim] = half;
       for (std::size_t i = first; i < last; ++i) {
         const Block* block = candidates_[i];
@@ -205,9 +208,9 @@ class Tiler {
 
   const Shape& shape_;
   const TileVisitor& visit_;
-  std::vector<Run> region_;
+  std::vector<Interval> region_;
   std::vector<Block> blocks_;
-  std::vector<Run> flat_boxes_;
+  std::vector<Interval> flat_boxes_;
   const Block* wanted_ = nullptr;
   std::vector<const Block*> candidates_;  ///< A stack, with a stretch for each level of `cover`.
   std::vector<std::int64_t> points_;
@@ -219,14 +222,14 @@ class Tiler {
 void tile(const Shape& global_shape, const Selection& wanted, std::span<const Holding> holdings,
           const TileVisitor& visit) {
   validate(wanted, global_shape);
-  Tiler(global_shape, visit).run(wanted, holdings);
+  Tiler(global_shape, visit).interval(wanted, holdings);
 }
 
 Slice to_slice(Box box) {
   Slice slice;
-  for (const Run& run : box) {
-    slice.offsets.push_back(run.start);
-    slice.shape.push_back(run.size());
+  for (const Interval& interval : box) {
+    slice.offsets.push_back(interval.start);
+    slice.shape.push_back(interval.size());
   }
   return slice;
 }

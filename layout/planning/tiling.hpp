@@ -8,8 +8,8 @@
 
 namespace shardwire::layout {
 
-/// One run for each dim.
-using Box = std::span<const Run>;
+/// One interval for each dim.
+using Box = std::span<const Interval>;
 
 struct Holding {
   const Selection* selection = nullptr;
@@ -20,8 +20,8 @@ struct Holding {
 using TileVisitor = std::function<void(Box, std::span<const std::size_t>)>;
 
 /// Cuts `wanted` into disjoint boxes, so that no part of a box has a nearer holder than the whole.
-/// A box never crosses from one run into another, of `wanted` or of its holders, so it is a strided
-/// view in each. For holdings on a grid, this takes about n log n steps for n boxes.
+/// A box never crosses from one interval into another, of `wanted` or of its holders, so it is a
+/// strided view in each. For holdings on a grid, this takes about n log n steps for n boxes.
 void tile(const Shape& global_shape, const Selection& wanted, std::span<const Holding> holdings,
           const TileVisitor& visit);
 

@@ -25,16 +25,16 @@ constexpr Seconds kLongestRelease{1};
 
 struct Events {
   std::mutex mutex;
-  int bell = -1;
-  bool rung = false;
+  int wakeup_fd = -1;
+  bool signalled = false;
   std::vector<PyObject*> dropped;
   ReleaseSignal releasing;  ///< Held while objects that were taken from `dropped` are freed.
   std::vector<Reference> calls;
   std::vector<std::pair<LogLevel, std::string>> logs;
   std::size_t logs_lost = 0;
 
-  void ring() {
-    if (bell >= 0 && !std::exchange(rung, true)) ::eventfd_write(bell, 1);
+  void signal() {
+    if (wakeup_fd >= 0 && !std::exchange(signalled, true)) ::eventfd_write(wakeup_fd, 1);
   }
 };
 
@@ -60,20 +60,20 @@ void queue_log(LogLevel level, std::string_view message) {
   } else {
     ++events()->logs_lost;
   }
-  events()->ring();
+  events()->signal();
 }
 
-int open_bell() {
+int open_wakeup_fd() {
   const std::lock_guard lock(events()->mutex);
-  if (events()->bell < 0) events()->bell = ::eventfd(0, EFD_CLOEXEC);
-  if (events()->bell < 0) fail_system("create an eventfd");
-  events()->ring();
-  return events()->bell;
+  if (events()->wakeup_fd < 0) events()->wakeup_fd = ::eventfd(0, EFD_CLOEXEC);
+  if (events()->wakeup_fd < 0) fail_system("create an eventfd");
+  events()->signal();
+  return events()->wakeup_fd;
 }
 
 nb::tuple take_events() {
   std::unique_lock lock(events()->mutex);
-  events()->rung = false;
+  events()->signalled = false;
   const auto waiting_calls = std::exchange(events()->calls, {});
   auto waiting_logs = std::exchange(events()->logs, {});
   if (const std::size_t lost = std::exchange(events()->logs_lost, 0); lost > 0) {
@@ -98,7 +98,7 @@ Reference keep(nb::handle object) {
   return {object.inc_ref().ptr(), [](PyObject* dropped) {
             const std::lock_guard lock(events()->mutex);
             events()->dropped.push_back(dropped);
-            events()->ring();
+            events()->signal();
           }};
 }
 
@@ -116,13 +116,14 @@ void release_dropped() {
 void call_later(Reference function) {
   const std::lock_guard lock(events()->mutex);
   events()->calls.push_back(std::move(function));
-  events()->ring();
+  events()->signal();
 }
 
 void bind_events(nb::module_& module) {
-  // A forked child would share the parent's bell, and may have copied its mutex while locked.
+  // A forked child would share the parent's eventfd, and may have copied its mutex while locked.
   ::pthread_atfork(nullptr, nullptr, [] { events() = new Events; });
-  module.def("open_bell", open_bell, "An eventfd that is written to when there are events.");
+  module.def("open_wakeup_fd", open_wakeup_fd,
+             "An eventfd that is written to when there are events.");
   module.def("take_events", take_events, "The functions to call, and the (level, text) to log.");
   module.def("release_dropped", finish_releasing, "Frees what the engine has let go of.");
   module.def("capture_logs", [] { set_log_handler(queue_log); });

@@ -35,17 +35,17 @@ def deliver_events() -> None:
 
 class EventThread:
     def __init__(self) -> None:
-        self._bell = _native.open_bell()
+        self._wakeup_fd = _native.open_wakeup_fd()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="shardwire-events", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
         while not self._stopping:
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._wakeup_fd)
             deliver_events()
 
     def stop(self) -> None:
         self._stopping = True
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup_fd, 1)
         self._thread.join()

@@ -3,7 +3,7 @@ import enum
 from typing import Any
 
 
-def open_bell() -> int:
+def open_wakeup_fd() -> int:
     """An eventfd that is written to when there are events."""
 
 def take_events() -> tuple:

@@ -144,7 +144,7 @@ class EtcdBackend final : public Backend {
     for (std::size_t untried = address_.endpoints.size(); untried-- > 0;) {
       try {
         resumed = keyspace_.attach(
-            std::make_unique<Gateway>(Route{endpoint(), tls_, patience_, &poller_}, credentials_));
+            std::make_unique<Gateway>(Target{endpoint(), tls_, patience_, &poller_}, credentials_));
         break;
       } catch (const Error& error) {
         if (untried == 0 || error.code() != ErrorCode::PeerLost) throw;

@@ -147,7 +147,7 @@ Span Span::of_prefix(const std::string& prefix) {
   return {prefix, std::move(end)};
 }
 
-Gateway::Gateway(Route route, const Credentials& credentials)
+Gateway::Gateway(Target route, const Credentials& credentials)
     : route_(std::move(route)),
       http_(route_),
       // A member that is cut off from the others then refuses at once.

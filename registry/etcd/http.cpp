@@ -88,7 +88,7 @@ TlsContext make_tls_context(const Credentials& credentials) {
 /// Bytes over TCP or TLS. OpenSSL writes without MSG_NOSIGNAL, but our threads block SIGPIPE.
 class Http::Stream {
  public:
-  explicit Stream(Route route) : route_(std::move(route)) {
+  explicit Stream(Target route) : route_(std::move(route)) {
     connect();
     if (route_.tls) shake_hands();
   }
@@ -187,12 +187,12 @@ class Http::Stream {
     }
   }
 
-  Route route_;
+  Target route_;
   FileDescriptor socket_;
   std::unique_ptr<SSL, void (*)(SSL*)> tls_{nullptr, SSL_free};
 };
 
-Http::Http(const Route& route)
+Http::Http(const Target& route)
     : stream_(std::make_unique<Stream>(route)), host_(route.endpoint.text()) {}
 
 Http::~Http() = default;

@@ -9,7 +9,7 @@
 
 #include "core/concurrency/deadline.hpp"
 #include "core/file_descriptor.hpp"
-#include "registry/etcd/settings.hpp"
+#include "registry/etcd_settings.hpp"
 
 struct ssl_ctx_st;
 
@@ -37,7 +37,7 @@ using TlsContext = std::shared_ptr<ssl_ctx_st>;
 /// Trusts the given authority, or else the system's.
 TlsContext make_tls_context(const Credentials& credentials);
 
-struct Route {
+struct Target {
   net::HostPort endpoint;
   TlsContext tls;              ///< None for plain HTTP.
   Clock::duration patience{};  ///< For each step: connecting, and each piece sent or received.
@@ -52,7 +52,7 @@ class Http : Immovable {
     std::string body;
   };
 
-  explicit Http(const Route& route);
+  explicit Http(const Target& route);
   ~Http();
 
   /// `headers` are whole lines. With `streamed`, this returns after the body's first line.

@@ -50,19 +50,19 @@ class Endpoints : public ::testing::Test {
     fill_random(source);
   }
 
-  static std::shared_ptr<Region> register_bytes(Endpoint& endpoint, Bytes& bytes, Access access) {
-    return endpoint.register_memory(reinterpret_cast<std::byte*>(bytes.data()), kSize, access);
+  static std::shared_ptr<Region> register_bytes(DataPath& data_path, Bytes& bytes, Access access) {
+    return data_path.register_memory(reinterpret_cast<std::byte*>(bytes.data()), kSize, access);
   }
 
   void read(const StridedCopy& copy, RegionId from) {
-    Batch batch(reader, owner.address(), {{from, destination, copy}}, Method::Direct);
+    PeerBatch batch(reader, owner.address(), {{from, destination, copy}}, Method::Direct);
     transfer(reader, std::array{&batch}, deadline);
   }
 
   Bytes source = Bytes(kSize);
   Bytes target = Bytes(kSize);
-  Endpoint owner{{.transports = {"local", "tcp"}, .token = "secret"}};
-  Endpoint reader{{.transports = {"local"}, .token = "secret"}};
+  DataPath owner{{.transports = {"local", "tcp"}, .token = "secret"}};
+  DataPath reader{{.transports = {"local"}, .token = "secret"}};
   std::shared_ptr<Region> published = register_bytes(owner, source, Access::Published);
   std::shared_ptr<Region> destination = register_bytes(reader, target, Access::Destination);
   Deadline deadline{Seconds(60)};
@@ -103,12 +103,12 @@ TEST_F(Endpoints, ARequestOutsideARegionIsRefusedAndTheOwnerKeepsServing) {
 
 TEST_F(Endpoints, AReadOutlivesAConnectionThatDiedUnnoticed) {
   Mailbox<std::weak_ptr<net::Connection>> accepted;
-  Endpoint server{{.transports = {"tcp"}, .token = "secret"}};
+  DataPath server{{.transports = {"tcp"}, .token = "secret"}};
   server.listen({"127.0.0.1"}, [&](const auto& connection) {
     accepted.push(connection);
     return std::shared_ptr<net::Session>();
   });
-  Endpoint client{{.transports = {"tcp"}, .token = "secret"}};
+  DataPath client{{.transports = {"tcp"}, .token = "secret"}};
   const auto from = register_bytes(server, source, Access::Published);
   const auto into = register_bytes(client, target, Access::Destination);
   const auto peer = client.peer(server.address());
@@ -129,8 +129,8 @@ TEST_F(Endpoints, AReadOutlivesAConnectionThatDiedUnnoticed) {
   EXPECT_TRUE(test::eventually([&] { return *held == threads; }));
   accepted.pop(deadline, "waiting for the connection").lock()->close();
 
-  Batch batch(client, server.address(), {{from->id(), into, {.run_length = kSize}}},
-              Method::Direct);
+  PeerBatch batch(client, server.address(), {{from->id(), into, {.run_length = kSize}}},
+                  Method::Direct);
   auto reading =
       std::async(std::launch::async, [&] { transfer(client, std::array{&batch}, deadline); });
   EXPECT_TRUE(test::eventually([&] { return client.transports()->control_messages > 1; }));

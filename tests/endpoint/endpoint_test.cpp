@@ -339,19 +339,19 @@ TEST_P(TwoEndpoints, AnOwnerConfirmsTheCancelOfAWriteThatItHasNotBegun) {
   // Writes whose bytes never come: their sender's address takes connections, and says nothing.
   const FileDescriptor mute = net::open_listening_socket(net::resolve({"127.0.0.1"}).front());
   const endpoint::Descriptor target = endpoint::parse_descriptor(region->descriptor());
-  endpoint::messages::DeliverT stalled;
-  endpoint::append_parcel(stalled, {1, target.id, {.run_length = 1}});
+  endpoint::messages::AssistedWriteT stalled;
+  endpoint::append_item(stalled, {1, target.id, {.run_length = 1}});
   stalled.sender = 1;
   stalled.sender_address = net::SocketAddress::of_socket(mute.get()).numeric().text();
   stalled.sender_host = target.owner.host;
   stalled.timeout_seconds = kLong.count();
-  datapath::Endpoint other({.transports = {"tcp"}});
+  datapath::DataPath other({.transports = {"tcp"}});
   const auto peer = other.peer(target.owner);
   constexpr int kFetchThreads = 64;
   while (stalled.number++ < 2 * kFetchThreads) {
-    peer->call(wire::Verb::Deliver, net::encode(stalled), [](const net::Reply&) {});
+    peer->call(wire::Verb::AssistedWrite, net::encode(stalled), [](const net::Reply&) {});
   }
-  endpoint::deliver_notification(other, target.owner, "all are queued", Deadline(kLong));
+  endpoint::send_notification(other, target.owner, "all are queued", Deadline(kLong));
 
   Batch write = user->prepare_write(*local, *remote, {whole});
   try {

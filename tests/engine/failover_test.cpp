@@ -167,7 +167,7 @@ TEST_F(Failover, AVolumeThatComesBackOnItsPortIsANewOne) {
   subscription.pull();
 
   // Its records linger, as they do when a host reboots.
-  const datapath::Endpoint outsider({});
+  const datapath::DataPath outsider({});
   const auto directory = registry::open_directory(registry.address(), outsider.network());
   const Deadline deadline(Seconds(60));
   const auto records = directory->transact({.reads = {{"s/model"}}}, deadline).ranges[0].records;

@@ -162,7 +162,7 @@ TEST_F(Keys, AWithdrawalThatIsRepeatedWaitsForReadersToo) {
   const engine::ManifestPtr put = asker.catalog.find({&key, 1}, deadline).puts.at(key).front();
   const datapath::Replies<int> replies;
   const auto withdraw = [&](int attempt) {
-    asker.endpoint.peer(put->owner)
+    asker.data_path.peer(put->owner)
         ->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{.publications = {put->id}}),
                replies.handler(attempt));
   };

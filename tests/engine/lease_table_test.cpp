@@ -14,7 +14,7 @@ class Leases : public Cluster {
     const Part part = source_part("w", {8, 4});
     core.keys.put({&part, 1}, 0, {.copy = false}, deadline);
     const auto puts = core.directory->transact({.reads = {{"k/"}}}, deadline);
-    publication = engine::names::publication_in(puts.ranges.at(0).records.at(0).key);
+    publication = engine::record_keys::publication_in(puts.ranges.at(0).records.at(0).key);
   }
 
   void lease(std::uint64_t id) {
@@ -39,7 +39,7 @@ TEST_F(Leases, AQueuedDigestDoesNotOutlastThePatience) {
   std::promise<void> done;
   const std::shared_future<void> finished = done.get_future();
   for (int thread = 0; thread < 64; ++thread) {
-    core.endpoint.network().reactor->post_blocking([finished] { finished.wait(); });
+    core.data_path.network().reactor->post_blocking([finished] { finished.wait(); });
   }
   lease(1);
   wire::DigestRequestT request;

@@ -7,10 +7,10 @@
 namespace shardwire::engine {
 namespace {
 
-Entry rows_of_matrix(std::string key, layout::Run rows, std::int64_t offset,
+Entry rows_of_matrix(std::string key, layout::Interval rows, std::int64_t offset,
                      DType dtype = DType::Float16) {
   const Form form{.type = {.dtype = dtype, .shape = {8, 4}},
-                  .shard = {{.runs = {{rows}, {{0, 4}}}}, 0, {8, 2}}};
+                  .shard = {{.intervals = {{rows}, {{0, 4}}}}, 0, {8, 2}}};
   return {std::move(key), std::make_shared<const Form>(form), offset};
 }
 

@@ -71,7 +71,7 @@ TEST_F(Runs, AWaitingPullNoticesAWorkerThatReturns) {
     const auto job = start("a", 1, 1);
     holder.pull();
   }
-  const std::string relays = engine::names::relays("model");
+  const std::string relays = engine::record_keys::relays("model");
   const registry::Record offer = records(relays).at(0);
   outsider->transact({.erases = {{relays}}}, deadline);
   auto pull = resharing(out).pull_async({.read = {Seconds(20)}});
@@ -114,7 +114,7 @@ TEST_F(Runs, ARestartIsNoticedWhileTheDeadRanksAreStillListed) {
   Subscription holder = resharing(out);
   auto job = start("a", 7, 1);
   holder.pull();
-  for (const registry::Record& record : records(engine::names::members("model"))) {
+  for (const registry::Record& record : records(engine::record_keys::members("model"))) {
     outsider->transact({.writes = {{record.key, record.value}}}, deadline);
   }
   volume.close();
@@ -126,7 +126,7 @@ TEST_F(Runs, ARestartIsNoticedWhileTheDeadRanksAreStillListed) {
 
 TEST_F(Runs, AReaderRecordsTheCompletionThatNoRankCould) {
   const auto old = start("a", 100, 1);
-  registry::Record before = records(engine::names::completed("model")).at(0);
+  registry::Record before = records(engine::record_keys::completed("model")).at(0);
   auto job = start("b", 5, 2);
   before.revision = 0;
   outsider->transact({.writes = {before}}, deadline);
@@ -215,10 +215,10 @@ TEST_F(Runs, OnlyTheNewestPullsAreKept) {
   auto job = start("a", 1, 1);
   for (std::size_t reader = 0; reader < kKept + 5000; ++reader) {
     earlier.writes.push_back(
-        {engine::names::pulled("model", 1, reader), {}, true, registry::Keeper::Nobody});
+        {engine::record_keys::pulled("model", 1, reader), {}, true, registry::Keeper::Nobody});
   }
   outsider->transact(std::move(earlier), deadline);
-  const registry::Range pulls{.key = engine::names::pulls("model"), .count_only = true};
+  const registry::Range pulls{.key = engine::record_keys::pulls("model"), .count_only = true};
   std::int64_t readers = 0;
   std::uint64_t count = UINT64_MAX;
   // One new subscription in 256 prunes.

@@ -26,7 +26,7 @@ add_unit(messages
   net/auth/authenticator.cpp net/rpc/connection.cpp net/rpc/frame.cpp net/rpc/message.cpp registry/codec.cpp
   registry/store.cpp transport/copy_list.cpp verbs/devices/address.cpp verbs/handshake/pairing.cpp verbs/handshake/wire.cpp)
 add_unit(text
-  core/printable.cpp net/address.cpp net/auth/token_text.cpp registry/etcd/settings.cpp
+  core/printable.cpp net/address.cpp net/auth/token_text.cpp registry/etcd_settings.cpp
   tools/cli/argument_values.cpp tools/checkpoint/packing.cpp tools/cli/record.cpp tools/checkpoint/safetensors.cpp
   tools/cli/slice_expression.cpp verbs/devices/port_request.cpp)
 

@@ -6,7 +6,7 @@
 #include "core/text.hpp"
 #include "layout/mesh.hpp"
 #include "layout/planning/coverage.hpp"
-#include "registry/etcd/settings.hpp"
+#include "registry/etcd_settings.hpp"
 #include "tests/fuzz/fuzzing.hpp"
 #include "tools/cli/argument_values.hpp"
 #include "tools/cli/slice_expression.hpp"

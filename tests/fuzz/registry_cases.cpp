@@ -47,7 +47,7 @@ void try_result(std::string_view input) {
 
 bool is_quick_to_plan(const layout::Selection& selection) {
   std::int64_t boxes = 1;
-  for (const auto& runs : selection.runs) boxes *= std::ssize(runs);
+  for (const auto& runs : selection.intervals) boxes *= std::ssize(runs);
   return boxes <= kMostBoxesToPlan;
 }
 
@@ -82,15 +82,15 @@ engine::Manifest rows_of_weight(std::int64_t first) {
 /// Lists a share in which rank 0 is sound, and rank 1 and the completed run are as given.
 void check_share(const record::MemberT& member, const Bytes& manifest,
                  const record::CompletedT& completed) {
-  namespace names = engine::names;
+  namespace record_keys = engine::record_keys;
   const record::MemberT sound{
       .id = 1, .run = member.run, .world_size = 2, .since = 5, .latest = 17, .offered = {17}};
   const registry::RangeResult range{
-      .records = {{names::completed("m"), net::encode(completed)},
-                  {names::manifest("m", member.run, 1), encode(rows_of_weight(0))},
-                  {names::state("m", member.run, 1), net::encode(sound)},
-                  {names::manifest("m", member.run, member.id), manifest},
-                  {names::state("m", member.run, member.id), net::encode(member)}},
+      .records = {{record_keys::completed("m"), net::encode(completed)},
+                  {record_keys::manifest("m", member.run, 1), encode(rows_of_weight(0))},
+                  {record_keys::state("m", member.run, 1), net::encode(sound)},
+                  {record_keys::manifest("m", member.run, member.id), manifest},
+                  {record_keys::state("m", member.run, member.id), net::encode(member)}},
       .count = 5};
   const auto view = engine::ShareView("m").updated({}, range);
   if (!view) return;

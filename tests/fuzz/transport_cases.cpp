@@ -48,24 +48,24 @@ void try_copy_list(std::string_view input) {
 }
 
 /// With the checks that the inbox and the transfer make between them.
-void try_delivery(std::string_view input) {
+void try_assisted_write(std::string_view input) {
   static const Memory source = patterned_memory();
-  const auto request = unpacked<endpoint::messages::DeliverT>(input);
+  const auto request = unpacked<endpoint::messages::AssistedWriteT>(input);
   if (!request) return;
-  const auto parcels = accepted([&] { return endpoint::parcels_of(*request); });
-  if (!parcels) return;
-  for (const endpoint::Parcel& parcel : *parcels) {
+  const auto write_items = accepted([&] { return endpoint::items_of(*request); });
+  if (!write_items) return;
+  for (const endpoint::WriteItem& item : *write_items) {
     const auto copy = accepted([&] {
-      layout::check_bounds(parcel.copy, Side::Destination, kRegionBytes);
-      if (layout::total_bytes(parcel.copy) > kRegionBytes) invalid("a write exceeds its region");
-      StridedCopy simple = layout::simplify(parcel.copy);
+      layout::check_bounds(item.copy, Side::Destination, kRegionBytes);
+      if (layout::total_bytes(item.copy) > kRegionBytes) invalid("a write exceeds its region");
+      StridedCopy simple = layout::simplify(item.copy);
       layout::check_bounds(simple, Side::Source, kRegionBytes);
       return simple;
     });
     if (!copy || copy->run_length == 0) continue;
-    require(layout::total_bytes(*copy) == layout::total_bytes(parcel.copy) &&
-                extent(*copy, Side::Source) == extent(parcel.copy, Side::Source) &&
-                extent(*copy, Side::Destination) == extent(parcel.copy, Side::Destination),
+    require(layout::total_bytes(*copy) == layout::total_bytes(item.copy) &&
+                extent(*copy, Side::Source) == extent(item.copy, Side::Source) &&
+                extent(*copy, Side::Destination) == extent(item.copy, Side::Destination),
             "a simplified copy touches the same bytes");
     layout::copy_on_host(*copy, source.data(), Memory(kRegionBytes).data());
   }
@@ -128,9 +128,9 @@ Cases transport_cases() {
           {"wire.OpenChannel", try_unpacking<wire::OpenChannelT>},
           {"wire.RegionList", try_unpacking<wire::RegionListT>},
           {"wire.Slot", try_unpacking<wire::SlotT>},
-          {"endpoint.messages.Deliver", try_delivery},
-          {"endpoint.messages.CancelDelivery", try_unpacking<messages::CancelDeliveryT>},
-          {"endpoint.messages.Delivered", try_unpacking<messages::DeliveredT>},
+          {"endpoint.messages.AssistedWrite", try_assisted_write},
+          {"endpoint.messages.CancelWrite", try_unpacking<messages::CancelWriteT>},
+          {"endpoint.messages.WriteResult", try_unpacking<messages::WriteResultT>},
           {"verbs.schema.Answer", try_answer},
           {"verbs.schema.Offer", try_offer},
           {"verbs.schema.Region", try_verbs_region},

@@ -61,7 +61,7 @@ Shape global_indices(const Selection& selection, const Shape& shape) {
   Shape indices = {0};
   for (std::size_t dim = 0; dim < shape.size(); ++dim) {
     Shape steps;
-    for (const Run& run : selection.runs[dim]) {
+    for (const Interval& run : selection.intervals[dim]) {
       for (std::int64_t i = run.start; i < run.stop; ++i) steps.push_back(i * strides[dim]);
     }
     indices = test::add_each(indices, steps);

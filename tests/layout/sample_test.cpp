@@ -82,10 +82,10 @@ TEST(Samples, AThinnedBoxIsASmallValidPartOfIt) {
   for (int round = 0; round < 2000; ++round) {
     Shape shape = shape_to_sample(dice);
     Selection box;
-    for (std::int64_t& size : shape) box.runs.push_back({{5, size += 5}});
+    for (std::int64_t& size : shape) box.intervals.push_back({{5, size += 5}});
     const Selection thin = thinned(box);
     validate(thin, shape);
-    for (const auto& runs : thin.runs) ASSERT_EQ(runs.front().start, 5);
+    for (const auto& runs : thin.intervals) ASSERT_EQ(runs.front().start, 5);
     ASSERT_LE(count_elements(local_shape(thin)), 512);
   }
 }

@@ -17,7 +17,7 @@ namespace {
 
 using test::fails_with;
 using test::kHuge;
-using Runs = std::vector<std::vector<Run>>;
+using Runs = std::vector<std::vector<Interval>>;
 
 constexpr auto kInvalid = ErrorCode::InvalidArgument;
 constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
@@ -59,7 +59,7 @@ int expect_recorded_layouts(const std::string& name) {
     for (const auto& expected : record.at("ranks").as_array()) {
       const MeshSlice slice = layout.slice(rank++, shape.size());
       EXPECT_EQ(slice.coordinate, to_shape(expected.at("coordinate")));
-      EXPECT_EQ(select(slice, shape).runs, to_runs(expected.at("indices")));
+      EXPECT_EQ(select(slice, shape).intervals, to_runs(expected.at("indices")));
       EXPECT_EQ(shardwire::local_shape(slice, shape), to_shape(expected.at("local_shape")));
     }
     EXPECT_EQ(rank, layout.world_size());
@@ -73,13 +73,13 @@ TEST(Mesh, MatchesPyTorch) {
 }
 
 TEST(Mesh, CostsNothingPerIndex) {
-  EXPECT_EQ(held("4:S(0)", 3, {kHuge}).runs, (Runs{{{kHuge / 4 * 3, kHuge}}}));
-  EXPECT_EQ(held("2:SS(0,2)", 1, {kHuge}).runs,
+  EXPECT_EQ(held("4:S(0)", 3, {kHuge}).intervals, (Runs{{{kHuge / 4 * 3, kHuge}}}));
+  EXPECT_EQ(held("2:SS(0,2)", 1, {kHuge}).intervals,
             (Runs{{{kHuge / 4, kHuge / 2}, {kHuge / 4 * 3, kHuge}}}));
   const std::string groups_of_one = "2:SS(0," + std::to_string(kHuge) + ")";
   EXPECT_EQ(local_shape(held(groups_of_one, 0, {kHuge})), Shape{kHuge});
   EXPECT_EQ(local_shape(held(groups_of_one, 1, {kHuge})), Shape{0});
-  EXPECT_EQ(held("2:S(0)", 1, {kLargest}).runs, (Runs{{{(kLargest / 2) + 1, kLargest}}}));
+  EXPECT_EQ(held("2:S(0)", 1, {kLargest}).intervals, (Runs{{{(kLargest / 2) + 1, kLargest}}}));
 }
 
 TEST(Mesh, RefusesTooManyBoxes) {
@@ -198,17 +198,17 @@ TEST(Selection, RefusesASliceThatDoesNotFit) {
 
 TEST(Selection, RefusesWhatSelectCouldNotHaveMade) {
   const std::vector<Selection> malformed = {{},
-                                            {.runs = Runs{{{0, 9}}}},
-                                            {.runs = Runs{{{-1, 2}}}},
-                                            {.runs = Runs{{{2, 2}}}},
-                                            {.runs = Runs{{{0, 2}, {2, 4}}}},
-                                            {.runs = Runs{{{4, 6}, {0, 2}}}},
-                                            {.runs = Runs{{{0, 2}}}, .flat = {{0, 2}}}};
+                                            {.intervals = Runs{{{0, 9}}}},
+                                            {.intervals = Runs{{{-1, 2}}}},
+                                            {.intervals = Runs{{{2, 2}}}},
+                                            {.intervals = Runs{{{0, 2}, {2, 4}}}},
+                                            {.intervals = Runs{{{4, 6}, {0, 2}}}},
+                                            {.intervals = Runs{{{0, 2}}}, .flat = {{0, 2}}}};
   for (const Selection& selection : malformed) {
     EXPECT_TRUE(fails_with(kInvalid, {}, [&] { validate(selection, {8}); }))
         << to_string(selection);
   }
-  EXPECT_NO_THROW(validate({.runs = Runs{{{0, 2}, {3, 8}}}}, {8}));
+  EXPECT_NO_THROW(validate({.intervals = Runs{{{0, 2}, {3, 8}}}}, {8}));
 }
 
 }  // namespace

@@ -105,7 +105,7 @@ TEST(SharedOffsets, AreFreeInAManifestUnlessEachEntryNeedsACopy) {
   };
   const engine::Manifest decoded = engine::decode_manifest(manifest(true));
   ASSERT_EQ(decoded.entries.size(), kMany);
-  EXPECT_EQ(decoded.entries.back().form->shard.selection.runs.front().size(), kRuns);
+  EXPECT_EQ(decoded.entries.back().form->shard.selection.intervals.front().size(), kRuns);
   EXPECT_TRUE(is_refused(engine::decode_manifest, manifest(false)));
 }
 

@@ -141,7 +141,7 @@ void EtcdCluster::erase_data(std::size_t member) const {
   std::filesystem::remove_all(folder_ / fmt::format("m{}", member));
 }
 
-etcd::Route EtcdCluster::route(std::size_t member) const {
+etcd::Target EtcdCluster::route(std::size_t member) const {
   const etcd::Credentials files{folder_ / "ca.pem", folder_ / "client.pem", folder_ / "client.key"};
   return {net::HostPort::parse(endpoint(member)), tls_ ? make_tls_context(files) : nullptr,
           std::chrono::seconds(20), &poller_};

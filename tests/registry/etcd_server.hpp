@@ -46,7 +46,7 @@ class EtcdCluster : Immovable {
   void make_certificates() const;
   void launch(std::size_t member);
   void await(std::size_t member) const;
-  [[nodiscard]] registry::etcd::Route route(std::size_t member) const;
+  [[nodiscard]] registry::etcd::Target route(std::size_t member) const;
 
   std::filesystem::path folder_;
   bool tls_;

@@ -28,7 +28,7 @@ struct Row {
 using VisitRow = std::function<void(Row)>;
 
 struct Dim {
-  std::vector<layout::Run> runs;
+  std::vector<layout::Interval> runs;
   std::int64_t stride;
   std::int64_t global_stride;
 };
@@ -41,7 +41,7 @@ void walk(std::span<const Dim> dims, std::byte* first, std::int64_t position,
   }
   const Dim& dim = dims.front();
   std::int64_t offset = 0;
-  for (const layout::Run& run : dim.runs) {
+  for (const layout::Interval& run : dim.runs) {
     if (dims.size() == 1) {
       visit({first + offset, dim.stride, position + run.start, run.stop - run.start});
       offset += (run.stop - run.start) * dim.stride;
@@ -75,7 +75,8 @@ void on_host(const TensorView& view, bool changes, const Use& use) {
 void for_each_row(const Part& part, bool changes, const VisitRow& visit) {
   const Shape global_shape = part.global_shape.value_or(part.tensor.shape);
   const layout::Selection selection = layout::select(part.slice, global_shape);
-  const auto runs = selection.flat ? decltype(selection.runs){{*selection.flat}} : selection.runs;
+  const auto runs =
+      selection.flat ? decltype(selection.intervals){{*selection.flat}} : selection.intervals;
   const Shape global_strides = selection.flat ? Shape{1} : dense_strides(global_shape);
   const Shape strides = byte_strides(part.tensor);
   if (part.tensor.num_elements() == 0) return;

@@ -181,8 +181,8 @@ TEST(Wire, ListsOfNumbersKeepTheirMeaning) {
   transport::append_copy(list, 2, {8, 0, 100});
   EXPECT_EQ(list.numbers, net::decode<wire::CopyListT>(Sample("wire.CopyList").bytes).numbers);
 
-  const auto parcels = endpoint::parcels_of(
-      net::decode<endpoint::messages::DeliverT>(Sample("endpoint.messages.Deliver").bytes));
+  const auto parcels = endpoint::items_of(
+      net::decode<endpoint::messages::AssistedWriteT>(Sample("endpoint.messages.Deliver").bytes));
   EXPECT_EQ(parcels.at(0).copy, (StridedCopy{64, 128, 16, {{4, 32, 48}}}));
 
   const engine::Manifest manifest = engine::decode_manifest(Sample("record.Manifest").bytes);
@@ -201,7 +201,7 @@ TEST(Wire, EnumeratorsKeepTheirNumbers) {
     using enum wire::Verb;
     EXPECT_TRUE(count_from(0, Reply, Failure, Transact, OpenChannel, Describe, RegionGone, Pack,
                            ReleaseSlot, MapRegions, ReadCopies, LeaseKeys, LeaseShare, Release,
-                           Withdraw, MapChunks, Deliver, CancelDelivery, Digest, Confirm,
+                           Withdraw, MapChunks, AssistedWrite, CancelWrite, Digest, Confirm,
                            Fingerprint, BeginRead, Ping));
     EXPECT_EQ(MAX, Ping) << "list the new verb above";
   }
@@ -224,22 +224,22 @@ TEST(Wire, EnumeratorsKeepTheirNumbers) {
 }
 
 TEST(Wire, RecordsKeepTheirKeys) {
-  namespace names = engine::names;
+  namespace record_keys = engine::record_keys;
   const auto shown = [](std::string key) {
     std::ranges::replace(key, '\0', '|');
     return key;
   };
-  EXPECT_EQ(shown(names::put("w", 26)), "k/w|000000000000001a");
-  EXPECT_EQ(shown(names::completed("m")), "s/m|c");
-  EXPECT_EQ(shown(names::manifest("m", 1, 2)), "s/m|r/0000000000000001/m/0000000000000002");
-  EXPECT_EQ(shown(names::state("m", 1, 2)), "s/m|r/0000000000000001/s/0000000000000002");
-  EXPECT_EQ(shown(names::claim("m", 2, 3)), "r/m|c/0000000000000002/0000000000000003");
-  EXPECT_EQ(shown(names::run_size("m", 1)), "r/m|n/0000000000000001");
-  EXPECT_EQ(shown(names::pulled("m", 1, 4)), "p/m|0000000000000001/0000000000000004");
-  EXPECT_EQ(shown(names::relay("m", 4)), "f/m|s/0000000000000004");
-  EXPECT_EQ(shown(names::relay_manifest("m", 5)), "f/m|m/0000000000000005");
-  EXPECT_EQ(shown(names::reader("m", 4)), "w/m|0000000000000004");
-  EXPECT_EQ(shown(names::volume(6)), "v/0000000000000006");
+  EXPECT_EQ(shown(record_keys::put("w", 26)), "k/w|000000000000001a");
+  EXPECT_EQ(shown(record_keys::completed("m")), "s/m|c");
+  EXPECT_EQ(shown(record_keys::manifest("m", 1, 2)), "s/m|r/0000000000000001/m/0000000000000002");
+  EXPECT_EQ(shown(record_keys::state("m", 1, 2)), "s/m|r/0000000000000001/s/0000000000000002");
+  EXPECT_EQ(shown(record_keys::claim("m", 2, 3)), "r/m|c/0000000000000002/0000000000000003");
+  EXPECT_EQ(shown(record_keys::run_size("m", 1)), "r/m|n/0000000000000001");
+  EXPECT_EQ(shown(record_keys::pulled("m", 1, 4)), "p/m|0000000000000001/0000000000000004");
+  EXPECT_EQ(shown(record_keys::relay("m", 4)), "f/m|s/0000000000000004");
+  EXPECT_EQ(shown(record_keys::relay_manifest("m", 5)), "f/m|m/0000000000000005");
+  EXPECT_EQ(shown(record_keys::reader("m", 4)), "w/m|0000000000000004");
+  EXPECT_EQ(shown(record_keys::volume(6)), "v/0000000000000006");
   EXPECT_EQ(registry::kTombstones, "~/");
   EXPECT_EQ(registry::kTombstonesRestored, "~restored");
   EXPECT_EQ(registry::kTombstonesPruned, "~.pruned");

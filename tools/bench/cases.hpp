@@ -5,9 +5,31 @@
 #include <string_view>
 #include <vector>
 
-#include "tools/commands/commands.hpp"
+#include "tools/synthetic/reshard.hpp"
+#include "tools/synthetic/volume.hpp"
 
 namespace shardwire::tools::bench {
+
+struct BenchCommand {
+  Reshard reshard;  ///< A case of its own if it has a shape. Its rank and method apply to all.
+  std::optional<std::int64_t> tensors;
+  std::vector<std::string> cases;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> runs;
+  TransportOptions transport;
+  std::vector<std::string> volume_devices;  ///< Empty means the reader's, or the listener's.
+  SourceMemory memory = SourceMemory::Volume;
+  std::int64_t gpu = 0;
+  std::optional<std::int64_t> volume_gpu;
+  std::int64_t readers = 1;
+  std::optional<std::int64_t> iterations;
+  bool ceilings = true;
+  std::string listen;
+  std::string connect;
+  std::optional<Seconds> timeout;
+  bool csv = false;
+  bool json = false;
+};
 
 /// One line of the results.
 struct Case {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "tools/commands/commands.hpp"
+#include "tools/bench/cases.hpp"
 #include "tools/synthetic/cluster.hpp"
 #include "tools/synthetic/plain_socket.hpp"
 

@@ -86,14 +86,6 @@ std::optional<DType> parse_packed_values(std::string_view text) {
   return std::nullopt;
 }
 
-SourceMemory parse_memory(std::string_view text) {
-  const std::string name = lowercase(trim(text));
-  if (name == "volume") return SourceMemory::Volume;
-  if (name == "caller") return SourceMemory::Caller;
-  if (name == "cuda") return SourceMemory::Cuda;
-  invalid("unknown memory '{}'; use volume, caller or cuda", text);
-}
-
 std::string parse_transport(std::string_view text) {
   std::string name = lowercase(trim(text));
   if (std::ranges::count(datapath::kAllTransports, name) == 0) {

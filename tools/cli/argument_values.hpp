@@ -6,7 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "tools/commands/commands.hpp"
+#include "shardwire/options.hpp"
+#include "shardwire/tensor.hpp"
 
 // Parsers for the values of options. Each throws InvalidArgument, saying what it expected.
 namespace shardwire::tools {
@@ -31,7 +32,6 @@ Seconds parse_seconds(std::string_view text);
 Shape parse_shape(std::string_view text);
 /// The dtype that packs the values named, such as "F4". None for any other name.
 std::optional<DType> parse_packed_values(std::string_view text);
-SourceMemory parse_memory(std::string_view text);
 std::string parse_transport(std::string_view text);
 std::vector<std::string> parse_transports(std::string_view text);
 

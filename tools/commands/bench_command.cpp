@@ -17,7 +17,7 @@ std::int64_t bytes_of_rank(const Reshard& reshard, const layout::MeshLayout& mes
 }
 
 /// Too much would take the machine down, since memory is only claimed when it is touched.
-void check_case_fits(const BenchCommand& command, const Reshard& reshard) {
+void check_case_fits(const bench::BenchCommand& command, const Reshard& reshard) {
   check_volume_count(reshard.from);
   std::int64_t shards = 0;
   for (std::int64_t rank = 0; rank < reshard.from.world_size(); ++rank) {
@@ -42,7 +42,7 @@ void check_case_fits(const BenchCommand& command, const Reshard& reshard) {
   }
 }
 
-bench::Result run_case(const BenchCommand& command, const bench::Case& chosen) {
+bench::Result run_case(const bench::BenchCommand& command, const bench::Case& chosen) {
   const Reshard& reshard = chosen.reshard;
   SyntheticVolumeJob job{.model = uniform_model(reshard.shape, reshard.dtype, reshard.tensors),
                          .layout = reshard.from,
@@ -66,7 +66,7 @@ bench::Result run_case(const BenchCommand& command, const bench::Case& chosen) {
 
 }  // namespace
 
-void execute(const BenchCommand& command) {
+void execute(const bench::BenchCommand& command) {
   if (!command.listen.empty()) {
     bench::listen_for_cases(command);
     return;

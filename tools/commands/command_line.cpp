@@ -154,7 +154,7 @@ void describe(CLI::App& app, PlanCommand& command) {
       fmt::format("One of {} (default {})", known_transports(), command.transport));
 }
 
-void describe(CLI::App& app, BenchCommand& command) {
+void describe(CLI::App& app, bench::BenchCommand& command) {
   add(app, "--case", "NAME,...", command.cases, bench::parse_cases,
       fmt::format("{} or all (default: the first two)", bench::known_cases()));
   add(app, "--sizes", "SIZES", command.sizes, bench::parse_sizes,
@@ -243,7 +243,7 @@ void check(const Command& command) {
   }
 }
 
-void check(const BenchCommand& command) {
+void check(const bench::BenchCommand& command) {
   constexpr std::int64_t kMostReaders = 256;
   if (command.readers > kMostReaders) invalid("--readers: at most {} can run", kMostReaders);
   if (command.json && command.csv) invalid("--json excludes --csv");
@@ -286,7 +286,8 @@ Action parse_command_line(int argc, const char* const* argv) {
   add_command<GetCommand>(app, "get", "Read slices into a safetensors file", chosen);
   add_command<ListCommand>(app, "ls", "List models, readers, volumes and keys", chosen);
   add_command<PlanCommand>(app, "plan", "Work out a reshard's traffic, with no peer", chosen);
-  add_command<BenchCommand>(app, "bench", "Time reads against the machine's ceiling", chosen);
+  add_command<bench::BenchCommand>(app, "bench", "Time reads against the machine's ceiling",
+                                   chosen);
   add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);
   app.add_subcommand(kSyntheticVolumeCommand)->group("")->callback([&chosen] {
     chosen = run_synthetic_volume;

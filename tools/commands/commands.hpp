@@ -9,11 +9,11 @@
 #include "layout/mesh.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/registry.hpp"
+#include "tools/bench/cases.hpp"
 #include "tools/cli/metrics_file.hpp"
 #include "tools/cli/slice_expression.hpp"
 #include "tools/commands/survey_output.hpp"
 #include "tools/synthetic/reshard.hpp"
-#include "tools/synthetic/volume.hpp"
 
 // One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
 namespace shardwire::tools {
@@ -72,27 +72,6 @@ struct PlanCommand {
   bool json = false;
 };
 
-struct BenchCommand {
-  Reshard reshard;  ///< A case of its own if it has a shape. Its rank and method apply to all.
-  std::optional<std::int64_t> tensors;
-  std::vector<std::string> cases;
-  std::vector<std::int64_t> sizes;
-  std::vector<std::int64_t> runs;
-  TransportOptions transport;
-  std::vector<std::string> volume_devices;  ///< Empty means the reader's, or the listener's.
-  SourceMemory memory = SourceMemory::Volume;
-  std::int64_t gpu = 0;
-  std::optional<std::int64_t> volume_gpu;
-  std::int64_t readers = 1;
-  std::optional<std::int64_t> iterations;
-  bool ceilings = true;
-  std::string listen;
-  std::string connect;
-  std::optional<Seconds> timeout;
-  bool csv = false;
-  bool json = false;
-};
-
 struct DoctorCommand {
   TransportOptions transport;
   bool self_test = false;
@@ -105,7 +84,7 @@ void execute(const ServeCommand& command);
 void execute(const GetCommand& command);
 void execute(const ListCommand& command);
 void execute(const PlanCommand& command);
-void execute(const BenchCommand& command);
+void execute(const bench::BenchCommand& command);
 void execute(const DoctorCommand& command);
 
 }  // namespace shardwire::tools

@@ -93,10 +93,10 @@ std::size_t test_path(const TestedPath& path, bool json) {
                   .from = layout::MeshLayout::parse("2:S(0)"),
                   .to = layout::MeshLayout::parse("4:S(1)"),
                   .rank = 1};
-  const BenchCommand reader{.transport = path.transport,
-                            .memory = path.memory,
-                            .gpu = path.reader_gpu,
-                            .ceilings = false};
+  const bench::BenchCommand reader{.transport = path.transport,
+                                   .memory = path.memory,
+                                   .gpu = path.reader_gpu,
+                                   .ceilings = false};
   const std::string token = make_private_token();
   std::optional<SyntheticCluster> volumes;
   std::size_t failures = 0;

@@ -36,7 +36,7 @@ class PatternWalk {
       visit_bytes(0, unit_);
       return;
     }
-    for (const layout::Run& run : selection_.runs.at(dim)) {
+    for (const layout::Interval& run : selection_.intervals.at(dim)) {
       if (dim + 1 == strides_.size()) {
         visit_bytes(offset + (run.start * unit_), run.size() * unit_);
         continue;

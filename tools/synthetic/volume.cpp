@@ -8,8 +8,10 @@
 #include <iostream>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 #include "core/printable.hpp"
 #include "core/random.hpp"
+#include "core/text.hpp"
 #include "shardwire/volume.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/cli/signals.hpp"
@@ -72,6 +74,14 @@ void serve_job(const SyntheticVolumeJob& job) {
 std::string_view to_string(SourceMemory memory) {
   if (memory == SourceMemory::Volume) return "volume";
   return memory == SourceMemory::Caller ? "caller" : "cuda";
+}
+
+SourceMemory parse_memory(std::string_view text) {
+  const std::string name = lowercase(trim(text));
+  if (name == "volume") return SourceMemory::Volume;
+  if (name == "caller") return SourceMemory::Caller;
+  if (name == "cuda") return SourceMemory::Cuda;
+  invalid("unknown memory '{}'; use volume, caller or cuda", text);
 }
 
 Device device_for(SourceMemory memory, std::int64_t gpu) {

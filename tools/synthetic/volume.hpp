@@ -22,6 +22,7 @@ inline constexpr const char* kSyntheticVolumeReady = "ready";
 enum class SourceMemory : std::uint8_t { Volume, Caller, Cuda };
 
 std::string_view to_string(SourceMemory memory);
+SourceMemory parse_memory(std::string_view text);
 /// `gpu` for Cuda, else the host.
 Device device_for(SourceMemory memory, std::int64_t gpu);
 

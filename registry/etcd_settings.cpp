@@ -1,4 +1,4 @@
-#include "registry/etcd/settings.hpp"
+#include "registry/etcd_settings.hpp"
 
 #include <cstdlib>
 

@@ -45,15 +45,15 @@ struct Work {
   std::uint64_t operations = 0;
   std::optional<Error> error;  ///< Once it is set, nothing more is posted.
   Clock::time_point drain_by = Clock::time_point::max();
-  class Route* route = nullptr;
+  class PeerWorker* link = nullptr;
 };
 
 /// A worker with an endpoint to one owner, used by one thread. Once it is destroyed, UCX touches no
 /// memory for its jobs.
-class Route : Immovable {
+class PeerWorker : Immovable {
  public:
-  explicit Route(std::shared_ptr<Context> context);
-  ~Route();
+  explicit PeerWorker(std::shared_ptr<Context> context);
+  ~PeerWorker();
 
   Worker& worker() { return worker_; }
   [[nodiscard]] ucs_status_t status() const { return worker_.status(); }

@@ -1,4 +1,4 @@
-#include "ucx/route.hpp"
+#include "ucx/peer_worker.hpp"
 
 #include <utility>
 
@@ -13,21 +13,22 @@ constexpr int kMaxOutstanding = 256;
 
 }  // namespace
 
-Route::Route(std::shared_ptr<Context> context) : context_(std::move(context)), worker_(context_) {}
+PeerWorker::PeerWorker(std::shared_ptr<Context> context)
+    : context_(std::move(context)), worker_(context_) {}
 
-Route::~Route() {
+PeerWorker::~PeerWorker() {
   worker_.disconnect([this] { return outstanding_ > 0; });
   // UCX wants keys destroyed after their operations and before their endpoint. A forced close
   // allows only the first.
   for (ucp_rkey_h key : keys_) ucp().rkey_destroy(key);
 }
 
-void Route::connect(const Bytes& owner_address) {
+void PeerWorker::connect(const Bytes& owner_address) {
   worker_.connect(owner_address);
   relays_ = worker_.talks_over_tcp();
 }
 
-Key Route::unpack(const Bytes& packed_key, Key key) {
+Key PeerWorker::unpack(const Bytes& packed_key, Key key) {
   if (relays_) return key;
   check(ucp().ep_rkey_unpack(worker_.endpoint(), packed_key.data(), &key.handle),
         "unpack the owner's key");
@@ -39,12 +40,12 @@ Key Route::unpack(const Bytes& packed_key, Key key) {
   return key;
 }
 
-void Route::forget(const Key& key) {
+void PeerWorker::forget(const Key& key) {
   if (keys_.erase(key.handle) > 0) ucp().rkey_destroy(key.handle);
 }
 
-bool Route::advance(Work& work) {
-  work.route = this;
+bool PeerWorker::advance(Work& work) {
+  work.link = this;
   const auto posted = [&] { return work.error || work.segment == work.job.segments.size(); };
   while (!posted() && outstanding_ < kMaxOutstanding && status() == UCS_OK) {
     try {
@@ -65,7 +66,7 @@ bool Route::advance(Work& work) {
   return posted() && work.outstanding == 0 && status() == UCS_OK;
 }
 
-void Route::post_next(Work& work) {
+void PeerWorker::post_next(Work& work) {
   const transport::Segment& segment = work.job.segments[work.segment];
   const Key& key = static_cast<const PeerMemory*>(segment.source)->key();
   const transport::Memory& memory = segment.destination->memory();
@@ -104,7 +105,7 @@ void Route::post_next(Work& work) {
   ++work.segment;
 }
 
-void Route::relay(Work& work, const RelayRequest& request, std::byte* here, Device device) {
+void PeerWorker::relay(Work& work, const RelayRequest& request, std::byte* here, Device device) {
   const ucp_request_param_t header = tracked(work);
   account(work, ucp().stream_send_nbx(worker_.endpoint(), &work.relayed.emplace_back(request),
                                       sizeof request, &header));
@@ -120,7 +121,7 @@ void Route::relay(Work& work, const RelayRequest& request, std::byte* here, Devi
   account(work, worker_.receive(here, request.length, data));
 }
 
-ucp_request_param_t Route::tracked(Work& work, Device device) {
+ucp_request_param_t PeerWorker::tracked(Work& work, Device device) {
   ucp_request_param_t parameters = parameters_for(device);
   parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   parameters.user_data = &work;
@@ -128,15 +129,15 @@ ucp_request_param_t Route::tracked(Work& work, Device device) {
   return parameters;
 }
 
-void Route::on_done(void* request, ucs_status_t status, void* work) {
+void PeerWorker::on_done(void* request, ucs_status_t status, void* work) {
   Work& owner = *static_cast<Work*>(work);
   --owner.outstanding;
-  --owner.route->outstanding_;
-  owner.route->worker_.note(status);
+  --owner.link->outstanding_;
+  owner.link->worker_.note(status);
   ucp().request_free(request);
 }
 
-void Route::account(Work& work, ucs_status_ptr_t request) {
+void PeerWorker::account(Work& work, ucs_status_ptr_t request) {
   if (!worker_.is_pending(request)) return;
   ++work.outstanding;
   ++outstanding_;
