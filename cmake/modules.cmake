@@ -43,9 +43,10 @@ function(shardwire_module name)
     set(header ${SHARDWIRE_GENERATED}/${name}/${stem}_generated.h)
     add_custom_command(OUTPUT ${header}
       COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api --reflect-types
+              -I ${PROJECT_SOURCE_DIR} --keep-prefix
               --cpp-include net/rpc/unaligned_lists.hpp ${CMAKE_CURRENT_SOURCE_DIR}/${schema}
       COMMAND ${CMAKE_COMMAND} -E copy_if_different ${stem}_generated.h ${header}
-      DEPENDS ${schema})
+      DEPENDS ${schema} ${PROJECT_SOURCE_DIR}/net/ids.fbs)
     list(APPEND headers ${header})
   endforeach()
   add_custom_target(${target}_schemas DEPENDS ${headers})

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "shardwire/slice.hpp"
@@ -15,6 +16,11 @@ std::string format_shape(const Shape& shape);
 std::string format_bytes(std::uint64_t bytes);
 /// 16 hex digits.
 std::string format_id(std::uint64_t id);
+template <class Id>
+  requires std::is_enum_v<Id>
+std::string format_id(Id id) {
+  return format_id(static_cast<std::uint64_t>(id));
+}
 /// Joins the first `most` items, and says how many more there are.
 std::string join(const std::vector<std::string>& items, std::string_view separator,
                  std::size_t most = SIZE_MAX);

@@ -40,7 +40,7 @@ Transports::Transports(const TransportOptions& options, const net::Network& netw
   }
 }
 
-void Transports::dispose(std::shared_ptr<void> holder) const {
+void Transports::dispose(Hold holder) const {
   if (!published->lends() || !net::Reactor::is_this_thread()) return;
   if (const auto threads = reactor.lock()) threads->post_blocking([holder = std::move(holder)] {});
 }

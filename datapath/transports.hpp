@@ -35,7 +35,7 @@ struct Transports {
   [[nodiscard]] transport::Transport& find(std::string_view name) const;
   /// Drops what may hold the last reference to a published region. That can wait for peers, so a
   /// reactor's thread hands it to another.
-  void dispose(std::shared_ptr<void> holder) const;
+  void dispose(Hold holder) const;
 
   std::shared_ptr<transport::RegionTable> published;
   std::vector<std::unique_ptr<transport::Transport>> preferred_first;

@@ -113,10 +113,8 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
   {
     // Closing a region waits for its windows, so it must not have to wait for a slow peer too.
     const CallTracker::Ticket until_a_region_closes(calls_, call.stop_source());
-    in_own_words([&] {
-      plan_ = (write ? plan_write : plan_read)(endpoint_->data_path, peer, pairings, options.method,
-                                               call.deadline());
-    });
+    plan_ = (write ? plan_write : plan_read)(endpoint_->data_path, peer, pairings, options.method,
+                                             call.deadline());
   }
   instant_ = plan_->is_instant();
   plan_time_ = Clock::now() - start;
@@ -172,7 +170,7 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
       },
       stop);
   EndpointCore& core = *self->endpoint_;
-  std::shared_ptr<void> owner = self;
+  Hold owner = self;
   if (instant || !core.posts.submit([task] { task->run(); })) {
     task->run();
   } else if (core.posts.is_backed_up()) {
@@ -205,8 +203,7 @@ Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline
   }
   if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline);
   const auto start = Clock::now();
-  Report report;
-  in_own_words([&] { report = plan_->run(options.notify, deadline); });
+  Report report = plan_->run(options.notify, deadline);
   report.plan_seconds = std::exchange(plan_time_, {});
   report.transfer_seconds = Clock::now() - start;
   instant_ = plan_->is_instant();

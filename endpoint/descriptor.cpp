@@ -64,7 +64,7 @@ Descriptor parse_descriptor(std::string_view bytes) {
   checked_add(message.offset, message.size);
   checked_add(message.word_offset, sizeof message.id);
   net::HostPort::parse(message.address);
-  return {.owner = {message.owner, message.address, message.host},
+  return {.owner = endpoint_address(message.owner, message.address, message.host),
           .id = message.id,
           .region = message.region,
           .offset = message.offset,

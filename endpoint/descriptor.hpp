@@ -9,6 +9,11 @@
 
 namespace shardwire::endpoint {
 
+inline datapath::PeerAddress endpoint_address(VolumeId id, std::string address,
+                                              std::uint64_t host) {
+  return {id, std::move(address), host, "endpoint"};
+}
+
 /// What a peer needs to use a region.
 struct Descriptor {
   datapath::PeerAddress owner;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/text.hpp"
 #include "endpoint/assisted_write.hpp"
 #include "endpoint/batch_core.hpp"
 
@@ -19,19 +20,6 @@ MetricList read_out_endpoint(const endpoint::EndpointCore& core) {
 }
 
 }  // namespace
-
-void endpoint::in_own_words(const std::function<void()>& call) {
-  try {
-    call();
-  } catch (const Error& error) {
-    constexpr std::string_view kTheirs = "the volume at";
-    std::string message = error.what();
-    for (auto at = message.find(kTheirs); at != std::string::npos; at = message.find(kTheirs, at)) {
-      message.replace(at, kTheirs.size(), "the endpoint at");
-    }
-    throw Error(error.code(), message, error.partial());
-  }
-}
 
 Region::Region(std::shared_ptr<endpoint::RegionCore> core) : core_(std::move(core)) {}
 
@@ -141,12 +129,10 @@ Batch Endpoint::prepare_write(const Region& local, const RemoteRegion& remote,
 void Endpoint::notify(const std::string& address, std::string_view message, Seconds timeout) {
   const Call call(core_->calls, timeout);
   // Connections are kept by id, and an address is all that is known of this peer.
-  const datapath::PeerAddress peer{std::hash<std::string>()(address), address,
-                                   core_->data_path.address().host};
-  endpoint::in_own_words([&] {
-    core_->notifies.measure(
-        [&] { endpoint::send_notification(core_->data_path, peer, message, call.deadline()); });
-  });
+  const datapath::PeerAddress peer = endpoint::endpoint_address(
+      VolumeId{std::hash<std::string>()(address)}, address, core_->data_path.address().host);
+  core_->notifies.measure(
+      [&] { endpoint::send_notification(core_->data_path, peer, message, call.deadline()); });
 }
 
 std::vector<Notification> Endpoint::notifications(Seconds timeout, std::size_t most) {
@@ -167,7 +153,8 @@ Counters Endpoint::counters() const {
 }
 
 Metrics Endpoint::metrics(const Labels& labels) const {
-  return read_out_endpoint(*core_).labelled("endpoint", core_->data_path.address().id, labels);
+  return read_out_endpoint(*core_).labelled("endpoint", format_id(core_->data_path.address().id),
+                                            labels);
 }
 
 void Endpoint::close() {

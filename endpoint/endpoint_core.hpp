@@ -11,9 +11,6 @@
 
 namespace shardwire::endpoint {
 
-/// Runs `call`. The layers below call every peer a volume, which this layer's users do not know.
-void in_own_words(const std::function<void()>& call);
-
 class EndpointCore : Immovable {
  public:
   explicit EndpointCore(const EndpointOptions& options)

@@ -39,14 +39,6 @@ void after(const Report& report, const Step& step) {
   }
 }
 
-/// Whether a NIC had a part in it, which goes on using the old pages of a region that was remapped.
-bool used_pinned_memory(const datapath::DataPath& data_path, const Report& report) {
-  return std::ranges::any_of(data_path.transports()->preferred_first, [&](const auto& transport) {
-    return transport->pins_memory() &&
-           report.transport.find(transport->name()) != std::string::npos;
-  });
-}
-
 /// Finds out whether regions are still open, from their words.
 class OpenCheck {
  public:
@@ -92,22 +84,19 @@ class ReadPlan final : public Plan {
         from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
     open_.run(deadline);
     batch_.bind(deadline);
-    note_if_instant();
+    instant_ = batch_.is_in_memory() && is_small();
     batch_.rest();
   }
 
   Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
-    const bool was_instant = std::exchange(instant_, false);
+    instant_ = false;
     Report report = datapath::transfer(data_path_, std::array{&batch_}, deadline);
     after(report, [&] {
-      // Closing a region does not stop process_vm_readv, nor unregister a shared GPU allocation.
-      if (from_gpu_ || report.transport.find("local") != std::string::npos ||
-          used_pinned_memory(data_path_, report)) {
-        open_.run(deadline);
-      }
+      // Closing a region does not unregister a GPU allocation that others share.
+      if (from_gpu_ || batch_.outlives_regions()) open_.run(deadline);
       if (notification) send_notification(data_path_, batch_.owner(), *notification, deadline);
     });
-    instant_ = was_instant && report.transport == "local" && report.method == "direct";
+    instant_ = batch_.is_in_memory() && is_small();
     return report;
   }
 
@@ -122,13 +111,8 @@ class ReadPlan final : public Plan {
     return items;
   }
 
-  void note_if_instant() {
-    const auto in_memory = [](const Bound& bound) {
-      return bound.link->transport->name() == "local" && bound.route.method == Method::Direct &&
-             !bound.device.is_gpu();
-    };
-    instant_ = batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies &&
-               std::ranges::all_of(batch_.bound(), in_memory);
+  [[nodiscard]] bool is_small() const {
+    return batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies;
   }
 
   datapath::DataPath& data_path_;
@@ -171,7 +155,7 @@ class WritePlan final : public Plan {
     Report report = datapath::empty_report();
     if (one_sided_) report = write_one_sidedly(deadline);
     after(report, [&] {
-      if (used_pinned_memory(data_path_, report)) open_.run(deadline);
+      if (one_sided_ && one_sided_->outlives_regions()) open_.run(deadline);
       if (!rest_.sources.empty()) {
         const Report delivered = request_write(data_path_, peer_, rest_, deadline);
         datapath::accumulate(report, delivered);

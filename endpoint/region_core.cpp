@@ -24,7 +24,7 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     device_ = device_of(data);
     // The hold goes last, so whoever waits for it finds the memory deregistered.
     struct Held {
-      std::shared_ptr<void> hold;
+      Hold hold;
       std::shared_ptr<datapath::Region> memory;
     };
     const auto held = std::make_shared<Held>(
@@ -32,7 +32,8 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     window.memory = {held, held->memory.get()};
     window.offset = data - window.memory->data();
   }
-  descriptor_ = {.owner = endpoint_->data_path.address(),
+  const datapath::PeerAddress& self = endpoint_->data_path.address();
+  descriptor_ = {.owner = endpoint_address(self.id, self.address, self.host),
                  .id = random_id(),
                  .region = window.memory ? window.memory->id() : 0,
                  .offset = window.offset,

@@ -32,7 +32,7 @@ class RegionCore : Immovable {
 
   std::shared_ptr<EndpointCore> endpoint_;
   CallTracker calls_{"region", endpoint_->calls};
-  std::shared_ptr<void> owner_;
+  Hold owner_;
   Device device_;
   bool constant_;
   Descriptor descriptor_;

@@ -8,6 +8,7 @@
 
 #include "datapath/transfer/transfer.hpp"
 #include "endpoint/assisted_write.hpp"
+#include "endpoint/descriptor.hpp"
 #include "layout/copies.hpp"
 #include "net/rpc/message.hpp"
 
@@ -146,9 +147,9 @@ Report WriteServer::fetch(const messages::AssistedWriteT& request, std::stop_sou
   }
   try {
     deadline.check("before the write began");
-    datapath::PeerBatch batch(data_path_,
-                              {request.sender, request.sender_address, request.sender_host},
-                              std::move(items), static_cast<Method>(request.method));
+    datapath::PeerBatch batch(
+        data_path_, endpoint_address(request.sender, request.sender_address, request.sender_host),
+        std::move(items), static_cast<Method>(request.method));
     return datapath::transfer(data_path_, std::array{&batch}, deadline);
   } catch (const Error& error) {
     const auto closed = [](const auto& entry) { return entry.second.closing.stop_requested(); };

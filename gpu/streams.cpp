@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/concurrency/mailbox.hpp"
 #include "core/concurrency/thread_pool.hpp"
 #include "core/fail.hpp"
@@ -13,8 +14,7 @@
 namespace shardwire::gpu {
 namespace {
 
-constexpr Seconds kFirstPause{20e-6};
-constexpr Seconds kLongestPause{500e-6};
+constexpr Backoff kPolling{Seconds(20e-6), Seconds(500e-6)};
 
 struct OwnStream {
   CUstream handle = nullptr;
@@ -36,13 +36,13 @@ void await_stream(CUstream stream, const Deadline& deadline) {
   const std::unique_ptr<CUevent_st, PFN_cuEventDestroy_v4000> event(created,
                                                                     driver().destroy_event);
   check(driver().record_event(created, stream), "wait for the stream that was named");
-  for (Seconds pause = kFirstPause;; pause = std::min(pause * 2, kLongestPause)) {
+  for (Backoff backoff = kPolling;;) {
     if (const CUresult result = driver().query_event(created); result != CUDA_ERROR_NOT_READY) {
       check(result, "wait for earlier work on the GPU");
       return;
     }
     deadline.check("waiting for earlier work on the GPU");
-    deadline.sleep(pause);
+    deadline.sleep(backoff.next());
   }
 }
 

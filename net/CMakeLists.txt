@@ -3,7 +3,7 @@ shardwire_module(net
           socket.cpp
           auth/authenticator.cpp auth/token.cpp auth/token_text.cpp
           rpc/connection.cpp rpc/frame.cpp rpc/listener.cpp rpc/message.cpp rpc/reactor.cpp
-  SCHEMAS rpc/wire.fbs
+  SCHEMAS ids.fbs rpc/wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)
 # Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.
 set_source_files_properties(rpc/reactor.cpp PROPERTIES

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/random.hpp"
+#include "core/text.hpp"
 #include "net/auth/token.hpp"
 #include "net/rpc/message.hpp"
 #include "net/socket.hpp"
@@ -319,7 +320,7 @@ Counters Registry::counters() const {
 }
 
 Metrics Registry::metrics(const Labels& labels) const {
-  return server_->read_out().labelled("registry", server_->id(), labels);
+  return server_->read_out().labelled("registry", format_id(server_->id()), labels);
 }
 
 void Registry::close() {

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <utility>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/random.hpp"
@@ -21,9 +22,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Seconds kOpenLimit{30};
-constexpr Clock::duration kFirstPause = 10ms;
 /// A restarted registry holds reads back for longer than this, so that everybody is there again.
-constexpr Clock::duration kLongestPause = 250ms;
+constexpr Backoff kReconnecting{10ms, 250ms};
 /// A connection that lasts this long was no failed attempt.
 constexpr Clock::duration kSteadyConnection = 1s;
 constexpr Clock::duration kFollowingWait = 60s;
@@ -124,7 +124,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     for (auto& [id, request] : std::exchange(pending_, {})) {
       deferred.fail(std::move(request.handler), closed_error());
     }
-    errands_.clear();
+    own_requests_.clear();
     lock.unlock();
     backend_->close(awaited);
   }
@@ -164,7 +164,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     std::vector<std::function<void()>> calls_;
   };
   /// What follows a request of the directory's own. It runs with the mutex held.
-  using Errand = std::function<void(const Result&, Deferred&)>;
+  using Continuation = std::function<void(const Result&, Deferred&)>;
 
   static Error closed_error() { return {ErrorCode::Cancelled, "the connection was closed"}; }
 
@@ -187,8 +187,8 @@ class SessionDirectory final : public Directory, Backend::Observer {
     if (stage_ == Stage::Present) backend_->send(last_request_, shared);
   }
 
-  void run_errand(Transaction transaction, Errand then) {
-    errands_.emplace(++last_request_, std::move(then));
+  void request_then(Transaction transaction, Continuation then) {
+    own_requests_.emplace(++last_request_, std::move(then));
     backend_->send(last_request_, std::make_shared<const Transaction>(std::move(transaction)));
   }
 
@@ -217,7 +217,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
       reading.reads.push_back({holder_->record, false});
       ledger_.doubt(holder_->record);
     }
-    run_errand(std::move(reading), [this](const Result& result, Deferred& later) {
+    request_then(std::move(reading), [this](const Result& result, Deferred& later) {
       returned_at_ = result.revision;
       bury(result.ranges.at(0).records, later);
       if (holder_ && result.ranges.size() == 3 && result.ranges[1].count != 0 &&
@@ -246,16 +246,16 @@ class SessionDirectory final : public Directory, Backend::Observer {
     stage_ = Stage::Present;
     if (holder_) forget_what_is_being_erased();
     if (Transaction all = ledger_.announcement(); !all.writes.empty() || !all.erases.empty()) {
-      run_errand(std::move(all), [this](const Result&, Deferred&) { ledger_.announced(); });
+      request_then(std::move(all), [this](const Result&, Deferred&) { ledger_.announced(); });
     }
     if (may_have_missed_deletes_) {
       // Until the announcement arrives, a delete can still overlook this process.
-      run_errand({.reads = {{std::string(kTombstones)}}},
-                 [this](const Result& result, Deferred& later) {
-                   may_have_missed_deletes_ = false;
-                   returned_at_ = result.revision;
-                   bury_announced(result, later);
-                 });
+      request_then({.reads = {{std::string(kTombstones)}}},
+                   [this](const Result& result, Deferred& later) {
+                     may_have_missed_deletes_ = false;
+                     returned_at_ = result.revision;
+                     bury_announced(result, later);
+                   });
     }
     for (const auto& [id, request] : pending_) backend_->send(id, request.transaction);
     for (const auto& [key, followers] : followed_) await_news(key, {});
@@ -294,7 +294,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     const std::weak_ptr<const void> followers = followed_.at(key).front();
     Transaction waiting = wait_for(key, seen);
     waiting.caller = followers;
-    run_errand(std::move(waiting), [this, key, followers](const Result& result, Deferred&) {
+    request_then(std::move(waiting), [this, key, followers](const Result& result, Deferred&) {
       if (!followers.expired()) await_news(key, result);
     });
   }
@@ -308,17 +308,17 @@ class SessionDirectory final : public Directory, Backend::Observer {
   void await_tombstones(const Result& seen, std::uint64_t read_up_to) {
     Transaction waiting = wait_for(std::string(kTombstonesRestored), seen);
     waiting.urgent = true;
-    run_errand(std::move(waiting), [this, read_up_to](const Result& news, Deferred&) {
+    request_then(std::move(waiting), [this, read_up_to](const Result& news, Deferred&) {
       if (news.ranges.at(0).records.empty()) {
         await_tombstones(news, read_up_to);
         return;
       }
       const Range added{std::string(kTombstones), true, read_up_to};
-      run_errand({.reads = {added}, .epoch = epoch_, .urgent = true},
-                 [this, news](const Result& tombstones, Deferred& later) {
-                   bury_announced(tombstones, later);
-                   await_tombstones(news, tombstones.revision);
-                 });
+      request_then({.reads = {added}, .epoch = epoch_, .urgent = true},
+                   [this, news](const Result& tombstones, Deferred& later) {
+                     bury_announced(tombstones, later);
+                     await_tombstones(news, tombstones.revision);
+                   });
     });
   }
 
@@ -329,11 +329,11 @@ class SessionDirectory final : public Directory, Backend::Observer {
       revision_ = result.revision;
       ledger_.note_reads(result);
     }
-    if (const auto errand = errands_.extract(request)) {
+    if (const auto own = own_requests_.extract(request)) {
       if (error) {
         retreat(*error, deferred);
       } else {
-        errand.mapped()(result, deferred);
+        own.mapped()(result, deferred);
       }
     } else if (const auto entry = pending_.extract(request)) {
       const auto& [transaction, handler] = entry.mapped();
@@ -358,16 +358,17 @@ class SessionDirectory final : public Directory, Backend::Observer {
     trouble_.emplace(error.code(), error.what());
     first_attempt_ended_.notify_all();
     if (epoch_ == 0) return;
-    if (stage_ != Stage::Away && Clock::now() - opened_at_ > kSteadyConnection) failures_ = 0;
+    if (stage_ != Stage::Away && Clock::now() - opened_at_ > kSteadyConnection) {
+      failures_ = 0;
+      backoff_ = kReconnecting;
+    }
     stage_ = Stage::Away;
-    errands_.clear();
+    own_requests_.clear();
     // The first attempt comes at once, and even impatient requests wait for it.
     const bool refused = error.code() != ErrorCode::PeerLost;
     if (++failures_ > 1 || refused) give_up(refused, deferred);
     if (failures_ == 2) deferred.log(LogLevel::Warning, fmt::format("{}; trying on", error.what()));
-    const auto pause =
-        std::min(kFirstPause * ((1 << std::min(failures_ - 1, 10)) - 1), kLongestPause);
-    failures_ = std::min(failures_, 1000);
+    const auto pause = checked_duration(failures_ > 1 ? backoff_.next() : Seconds{}, "a pause");
     const auto jitter = pause * static_cast<int>(random_id() % 50) / 100;
     backend_->connect(refused ? kSteadyConnection : pause - jitter);
   }
@@ -397,7 +398,8 @@ class SessionDirectory final : public Directory, Backend::Observer {
   std::condition_variable_any first_attempt_ended_;
   Stage stage_ = Stage::Away;
   std::optional<Error> trouble_;
-  int failures_ = 0;
+  std::int64_t failures_ = 0;
+  Backoff backoff_ = kReconnecting;
   Clock::time_point opened_at_;
   std::string local_host_;
   std::uint64_t epoch_ = 0;  ///< 0 until a registry has answered.
@@ -408,7 +410,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   Ledger ledger_;
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> pending_;
-  std::map<std::uint64_t, Errand> errands_;
+  std::map<std::uint64_t, Continuation> own_requests_;
   /// Each follower of a key holds the same token, so it expires with the last of them.
   std::map<std::string, std::vector<std::shared_ptr<const void>>> followed_;
   std::function<void(const std::vector<std::string>&)> when_forbidden_;

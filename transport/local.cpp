@@ -66,6 +66,7 @@ class LocalTransport final : public Transport {
   }
 
   [[nodiscard]] std::string_view name() const override { return "local"; }
+  [[nodiscard]] bool is_local() const override { return true; }
 
   std::unique_ptr<Registration> register_memory(RegionId /*id*/, const Memory& memory,
                                                 Access /*access*/) override {
@@ -77,9 +78,9 @@ class LocalTransport final : public Transport {
     return register_local_gpu(memory, access);
   }
 
-  std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,
+  std::shared_ptr<Channel> connect(const Remote& remote, const Handshake& handshake,
                                    const Deadline& deadline) override {
-    return connect_local(network_, address, handshake({}), deadline);
+    return connect_local(network_, remote.label, handshake({}), deadline);
   }
 
   Accepted accept(ByteSpan /*offer*/) override {

@@ -13,7 +13,7 @@ std::unique_ptr<Transport> make_local_transport(const net::Network& network,
                                                 std::shared_ptr<const RegionTable> table);
 
 /// The reading end. `answer` comes from the owner's `accept`.
-std::shared_ptr<Channel> connect_local(const net::Network& network, const std::string& address,
+std::shared_ptr<Channel> connect_local(const net::Network& network, const std::string& peer,
                                        const Bytes& answer, const Deadline& deadline);
 
 }  // namespace shardwire::transport

@@ -158,10 +158,9 @@ class LocalChannel final : public Channel {
 
 }  // namespace
 
-std::shared_ptr<Channel> connect_local(const net::Network& network, const std::string& address,
+std::shared_ptr<Channel> connect_local(const net::Network& network, const std::string& peer,
                                        const Bytes& answer, const Deadline& deadline) {
   const auto details = net::decode<wire::LocalAnswerT>(answer);
-  const std::string peer = "the volume at " + address;
   auto connection =
       net::Connection::dial(network, {net::SocketAddress::abstract(details.socket)}, peer);
   if (connection->dial_errno() == ECONNREFUSED) {

@@ -69,10 +69,10 @@ class CopyReceiver final : public net::Payload {
 
 class TcpChannel final : public Channel {
  public:
-  TcpChannel(net::Network network, const std::string& address)
+  TcpChannel(net::Network network, const Remote& remote)
       : network_(std::move(network)),
-        peer_("the volume at " + address),
-        addresses_(net::resolve(net::HostPort::parse(address))),
+        peer_(remote.label),
+        addresses_(net::resolve(net::HostPort::parse(remote.address))),
         max_streams_(std::min(kMaxStreams, usable_processors())) {}
 
   std::vector<std::shared_ptr<RemoteMemory>> import(std::span<const RegionDescription> regions,
@@ -160,10 +160,10 @@ class TcpTransport final : public Transport {
     return std::make_unique<Registration>(memory);
   }
 
-  std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,
+  std::shared_ptr<Channel> connect(const Remote& remote, const Handshake& handshake,
                                    const Deadline& /*deadline*/) override {
     handshake({});
-    return std::make_shared<TcpChannel>(network_, address);
+    return std::make_shared<TcpChannel>(network_, remote);
   }
 
   Accepted accept(ByteSpan /*offer*/) override { return {}; }

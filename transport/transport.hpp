@@ -12,11 +12,13 @@
 
 #include "core/bytes.hpp"
 #include "core/concurrency/deadline.hpp"
+#include "core/hold.hpp"
 #include "core/immovable.hpp"
 #include "shardwire/device.hpp"
 #include "shardwire/error.hpp"
 #include "shardwire/strided_copy.hpp"
 #include "transport/link_model.hpp"
+#include "transport/recovery.hpp"
 
 namespace shardwire::transport {
 
@@ -31,13 +33,6 @@ enum class Access : std::uint8_t {
 
 inline bool is_published(Access access) {
   return access != Access::Destination;
-}
-
-/// Whether a failure belongs to one transport, so that another way is worth trying.
-inline bool is_transport_failure(const Error& error) {
-  const ErrorCode code = error.code();
-  return code == ErrorCode::Unsupported || code == ErrorCode::LimitExceeded ||
-         code == ErrorCode::System;
 }
 
 struct Memory {
@@ -87,13 +82,13 @@ class RemoteMemory : Immovable {
   }
 
   /// Keeps `hold` until the transport has let go of the peer's memory.
-  void attach(std::shared_ptr<void> hold) { attached_ = std::move(hold); }
+  void attach(Hold hold) { attached_ = std::move(hold); }
 
  private:
   RegionId id_;
   std::int64_t size_;
   LinkModel model_;
-  std::shared_ptr<void> attached_;
+  Hold attached_;
 };
 
 /// A copy that is not empty and is in bounds at both ends. Both memories outlive the job.
@@ -152,10 +147,16 @@ class Channel : Immovable {
 /// returns the answer.
 using Handshake = std::function<Bytes(const Bytes& offer)>;
 
+/// The other end of a channel.
+struct Remote {
+  std::string address;  ///< HOST:PORT of its control connection.
+  std::string label;    ///< What errors call it.
+};
+
 struct Accepted {
   Bytes answer;
   /// The owner's end. It is dropped when the reader disconnects or replaces the channel.
-  std::shared_ptr<void> state;
+  Hold state;
 };
 
 /// One way to move bytes. Any thread may call it, and it outlives all that it made.
@@ -168,6 +169,10 @@ class Transport : Immovable {
   virtual void serve_on(const std::string& /*host*/) {}
   /// Zeroed host pages to publish, if this transport serves its own faster than any others.
   virtual std::shared_ptr<std::byte> allocate(std::int64_t /*size*/) { return nullptr; }
+  /// Whether it reaches only this host, where it copies straight from the owner's memory.
+  [[nodiscard]] virtual bool is_local() const { return false; }
+  /// How many blocks `allocate` should have out at once, if the host has few to give.
+  [[nodiscard]] virtual std::uint64_t most_allocations() const { return UINT64_MAX; }
   /// Whether a registration holds on to host pages, and so does not follow their addresses.
   [[nodiscard]] virtual bool pins_memory() const { return false; }
   virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
@@ -179,9 +184,9 @@ class Transport : Immovable {
                                                             Access /*access*/) {
     return nullptr;
   }
-  /// Throws Unsupported if this transport has no way to the peer. `address` is its HOST:PORT. The
-  /// handshake may be repeated, and each replaces what the one before had set up.
-  virtual std::shared_ptr<Channel> connect(const std::string& address, const Handshake& handshake,
+  /// Throws Unsupported if this transport has no way to the peer. The handshake may be repeated,
+  /// and each replaces what the one before had set up.
+  virtual std::shared_ptr<Channel> connect(const Remote& remote, const Handshake& handshake,
                                            const Deadline& deadline) = 0;
   /// The owner's half of the handshake. It does not wait for the peer.
   virtual Accepted accept(ByteSpan offer) = 0;

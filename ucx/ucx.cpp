@@ -26,6 +26,8 @@ class UcxTransport final : public transport::Transport {
   explicit UcxTransport(std::vector<std::string> ports) : ports_(std::move(ports)) {}
 
   [[nodiscard]] std::string_view name() const override { return "ucx"; }
+  /// They are System V segments, of which the whole host has 4,096.
+  [[nodiscard]] std::uint64_t most_allocations() const override { return 256; }
   [[nodiscard]] bool pins_memory() const override { return !ports_.empty(); }
 
   void serve_on(const std::string& host) override {
@@ -70,12 +72,12 @@ class UcxTransport final : public transport::Transport {
     return register_memory(id, memory, access);
   }
 
-  std::shared_ptr<transport::Channel> connect(const std::string& address,
+  std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
-    const auto context = context_on(interface_towards(address));
+    const auto context = context_on(interface_towards(remote.address));
     try {
-      return open_channel(context, handshake, "the volume at " + address, deadline);
+      return open_channel(context, handshake, remote.label, deadline);
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
       // Ends the owner's worker. If the owner has died, that is what this throws.

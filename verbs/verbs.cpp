@@ -51,10 +51,10 @@ class VerbsTransport final : public transport::Transport {
     return fmt::format("{}, through {}", way, join(nearest, ", "));
   }
 
-  std::shared_ptr<transport::Channel> connect(const std::string& address,
+  std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
-    return connect_to_owner(hardware_, poller_, address, handshake, deadline);
+    return connect_to_owner(hardware_, poller_, remote.address, handshake, deadline);
   }
 
   transport::Accepted accept(ByteSpan offer) override {

@@ -7,20 +7,21 @@
 #include <utility>
 
 #include "core/concurrency/deadline.hpp"
+#include "core/hold.hpp"
 
 namespace shardwire {
 
 /// Lets a thread wait until every hold that it handed out has been dropped.
 class ReleaseSignal {
  public:
-  [[nodiscard]] std::shared_ptr<void> hold() const {
+  [[nodiscard]] Hold hold() const {
     const std::lock_guard lock(state_->mutex);
     ++state_->holds;
-    return {nullptr, [state = state_](void*) {
-              const std::lock_guard release_lock(state->mutex);
-              --state->holds;
-              state->changed.notify_all();
-            }};
+    return on_release([state = state_] {
+      const std::lock_guard release_lock(state->mutex);
+      --state->holds;
+      state->changed.notify_all();
+    });
   }
 
   [[nodiscard]] bool try_wait(const Deadline& deadline) const {

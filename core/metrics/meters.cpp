@@ -56,13 +56,13 @@ void MetricList::calls(const std::string& call, const CallMeter& meter) {
   }
 }
 
-Metrics MetricList::labelled(std::string_view role, std::uint64_t id, const Labels& more) && {
+Metrics MetricList::labelled(std::string_view role, const std::string& id, const Labels& more) && {
   for (const char* taken : {"role", "call", "code", "transport", "le"}) {
     if (more.contains(taken)) invalid("the label '{}' is shardwire's own; use another name", taken);
   }
   Labels common = more;
   common.emplace("role", role);
-  common.emplace("id", format_id(id));
+  common.emplace("id", id);
   std::erase_if(common, [](const auto& label) { return label.second.empty(); });
   for (Metric& metric : metrics_) metric.labels.insert(common.begin(), common.end());
   return std::move(metrics_);

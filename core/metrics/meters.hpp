@@ -77,7 +77,8 @@ class MetricList {
   void calls(const std::string& call, const CallMeter& meter);
 
   /// With the labels that tell one object's from another's. `more` are the user's.
-  [[nodiscard]] Metrics labelled(std::string_view role, std::uint64_t id, const Labels& more) &&;
+  [[nodiscard]] Metrics labelled(std::string_view role, const std::string& id,
+                                 const Labels& more) &&;
   /// The counters and gauges, each summed over its labels.
   [[nodiscard]] Counters counters() const;
 

@@ -23,13 +23,12 @@ constexpr std::int64_t kFewestBlocksInSlab = 8;
 /// The same for blocks of all sizes, once the process has many slabs.
 constexpr std::int64_t kLargestSharedSlab = 256 * kMiB;
 
-/// Each slab costs its process a file descriptor, and each reader on the host a mapping. UCX's are
-/// System V segments, of which the whole host has 4,096.
+/// Each slab costs its process a file descriptor, and each reader on the host a mapping.
 std::uint64_t most_small_slabs(const Transports& transports) {
-  const bool from_ucx = transports.preferred_first.front()->name() == "ucx";
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
-  return std::min<std::uint64_t>(files.rlim_cur / 4, from_ucx ? 256 : 2048);
+  return std::min<std::uint64_t>(
+      {files.rlim_cur / 4, 2048, transports.preferred_first.front()->most_allocations()});
 }
 
 /// Blocks of one class are within a factor of four of each other, or all within 4 KiB.

@@ -11,7 +11,7 @@
 namespace shardwire::datapath {
 
 Region::Region(std::shared_ptr<Transports> transports, const transport::Memory& memory,
-               Access access, std::shared_ptr<void> keep_alive, std::shared_ptr<RemapWatch> watch)
+               Access access, Hold keep_alive, std::shared_ptr<RemapWatch> watch)
     : keep_alive_(std::move(keep_alive)),
       transports_(std::move(transports)),
       id_(random_id()),

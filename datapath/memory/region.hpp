@@ -22,7 +22,7 @@ class Region : Immovable {
   /// Published memory is registered with every transport now, a destination on first use.
   /// A `watch` that has the memory is told when a transport pins it.
   Region(std::shared_ptr<Transports> transports, const transport::Memory& memory, Access access,
-         std::shared_ptr<void> keep_alive, std::shared_ptr<RemapWatch> watch = {});
+         Hold keep_alive, std::shared_ptr<RemapWatch> watch = {});
   ~Region();
 
   [[nodiscard]] RegionId id() const { return id_; }
@@ -44,7 +44,7 @@ class Region : Immovable {
   std::unique_ptr<transport::Registration> register_host_memory(transport::Transport& transport);
   std::unique_ptr<transport::Registration> register_gpu_memory(transport::Transport& transport);
 
-  std::shared_ptr<void> keep_alive_;
+  Hold keep_alive_;
   std::shared_ptr<Transports> transports_;
   RegionId id_;
   transport::Memory memory_;

@@ -24,7 +24,7 @@ DataPath::DataPath(const TransportOptions& options)
     : network_{std::make_shared<net::Reactor>(reactor_threads()),
                net::resolve_token(options.token)},
       transports_(std::make_shared<Transports>(options, network_)),
-      address_{.id = random_id(), .host = net::host_identity()},
+      address_{.id = VolumeId{random_id()}, .host = net::host_identity()},
       gpu_regions_(transports_),
       scratch_(transports_, Access::Destination, 16 * kKiB),
       staging_(transports_, Access::Destination, options.staging_bytes),

@@ -10,6 +10,7 @@
 #include "datapath/memory/gpu_regions.hpp"
 #include "datapath/memory/staging.hpp"
 #include "datapath/peers/peer.hpp"
+#include "datapath/peers/source_health.hpp"
 #include "net/rpc/listener.hpp"
 
 namespace shardwire::datapath {
@@ -44,6 +45,7 @@ class DataPath : Immovable {
   /// Registered memory for small things that this endpoint reads, such as generation words.
   Arena& scratch() { return scratch_; }
   StagingPool& staging() { return staging_; }
+  SourceHealth& health() { return health_; }
 
   void read_out(MetricList& list) const;
   /// Ends all connections and threads. No Transfer may be running.
@@ -56,6 +58,7 @@ class DataPath : Immovable {
   GpuRegions gpu_regions_;
   Arena scratch_;
   StagingPool staging_;
+  SourceHealth health_;
   std::shared_ptr<Packer> packer_;
   std::once_flag placed_;
   std::shared_ptr<net::Listener> listener_;
@@ -63,7 +66,7 @@ class DataPath : Immovable {
   mutable std::mutex mutex_;
   bool closed_ = false;
   std::map<Device, Arena> volume_memory_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<Peer>> peers_;
+  std::unordered_map<VolumeId, std::shared_ptr<Peer>> peers_;
 };
 
 }  // namespace shardwire::datapath

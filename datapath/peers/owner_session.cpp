@@ -22,6 +22,9 @@ OwnerSession::~OwnerSession() {
 void OwnerSession::handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) {
   const transport::RegionTable& published = *transports_->published;
   switch (verb) {
+    case wire::Verb::Ping:
+      responder.send({});
+      break;
     case wire::Verb::OpenChannel:
       responder.send({open_channel(body)});
       break;

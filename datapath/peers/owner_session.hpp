@@ -30,8 +30,8 @@ class OwnerSession final : public net::Session {
   std::weak_ptr<net::Connection> connection_;
   std::shared_ptr<net::Session> above_;
   ReleaseSignal channels_closed_;
-  std::shared_ptr<void> channels_open_ = channels_closed_.hold();
-  std::map<std::string, std::shared_ptr<void>> channels_;  ///< By transport.
+  Hold channels_open_ = channels_closed_.hold();
+  std::map<std::string, Hold> channels_;  ///< By transport.
 };
 
 }  // namespace shardwire::datapath

@@ -18,7 +18,7 @@ namespace shardwire::datapath {
 /// first, so that reader finds out.
 class Packer : public std::enable_shared_from_this<Packer>, Immovable {
  public:
-  using Reader = const void*;
+  using Reader = const net::Session*;
 
   Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
          std::int64_t cap_bytes);

@@ -7,12 +7,6 @@
 #include "net/rpc/message.hpp"
 
 namespace shardwire::datapath {
-namespace {
-
-constexpr std::chrono::seconds kShortestPause{2};
-constexpr std::chrono::minutes kLongestPause{10};
-
-}  // namespace
 
 /// Lets go of what the owner has withdrawn: a mapping would keep its memory allocated.
 class Peer::Notices final : public net::Session {
@@ -35,7 +29,7 @@ class Peer::Notices final : public net::Session {
       return;
     }
     if (verb != wire::Verb::RegionGone) refuse(verb);
-    const std::shared_ptr<void> reply(nullptr, [responder](void*) { responder.send({}); });
+    const Hold reply = on_release([responder] { responder.send({}); });
     const auto peer = peer_.lock();
     if (!peer) return;
     std::vector<Link::Entry> dropped;
@@ -70,7 +64,7 @@ std::shared_ptr<Peer> Peer::dial(const net::Network& network,
                                  const PeerAddress& address) {
   auto peer = std::make_shared<Peer>(std::move(transports), address);
   const auto place = net::HostPort::parse(address.address);
-  std::string name = "the volume at " + address.address;
+  std::string name = address.label();
   if (place.is_loopback() && address.host != net::host_identity()) {
     name += " (another host's loopback; have it reach the registry by a routable address)";
   }
@@ -82,7 +76,16 @@ std::shared_ptr<Peer> Peer::dial(const net::Network& network,
 
 void Peer::call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler) {
   ++transports_->control_messages;
-  control_->call(verb, std::move(body), std::move(handler));
+  control_->call(verb, std::move(body),
+                 [heard = heard_, handler = std::move(handler)](net::Reply reply) {
+                   if (!reply.error) heard->at = Clock::now();
+                   handler(std::move(reply));
+                 });
+}
+
+void Peer::ping() {
+  if (heard_->pinging.exchange(true)) return;
+  call(wire::Verb::Ping, {}, [heard = heard_](const net::Reply&) { heard->pinging = false; });
 }
 
 Bytes Peer::call(wire::Verb verb, Bytes body, const Deadline& deadline) {
@@ -99,8 +102,7 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
   std::unique_lock lock(mutex_);
   LinkState& state = links_[&transport];
   deadline.wait(
-      connected_, lock, [&] { return !state.connecting; },
-      "connecting to the volume at " + address_.address);
+      connected_, lock, [&] { return !state.connecting; }, "connecting to " + address_.label());
 
   if (state.link && state.link->channel->healthy()) return state.link;
   state.connecting = true;
@@ -122,8 +124,7 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
   state.refusal.reset();
   if (!failure) return link;
   if (is_transport_failure(*failure)) {
-    state.pause = std::clamp<Clock::duration>(2 * state.pause, kShortestPause, kLongestPause);
-    state.refusal = {*failure, Clock::now() + state.pause};
+    state.refusal = {*failure, Clock::now() + checked_duration(state.refusals.next(), "a pause")};
   }
   throw Error(*failure);
 }
@@ -140,7 +141,7 @@ std::shared_ptr<Link> Peer::connect(transport::Transport& transport, const Deadl
     const Bytes reply = call(wire::Verb::OpenChannel, net::encode(request), deadline);
     return net::decode<wire::ChannelOpenedT>(reply).answer;
   };
-  const auto channel = transport.connect(address_.address, handshake, deadline);
+  const auto channel = transport.connect({address_.address, address_.label()}, handshake, deadline);
   channel->when_broken([weak = std::weak_ptr(control_), name = std::string(transport.name())] {
     if (const auto control = weak.lock()) {
       control->notify(wire::Verb::OpenChannel, net::encode(wire::OpenChannelT{.transport = name}));
@@ -153,7 +154,7 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
                                  const Deadline& deadline) {
   std::vector<Import> imports(regions.size());
   std::vector<std::size_t> unknown;
-  std::vector<std::shared_ptr<void>> unmap_acks(regions.size());
+  std::vector<Hold> unmap_acks(regions.size());
   std::unique_lock lock(mutex_);
   for (std::size_t i = 0; i < regions.size(); ++i) {
     const Link::Entry& entry = link.imported[regions[i]];
@@ -193,14 +194,14 @@ void Peer::import_new(Link& link, std::span<const RegionId> regions,
   auto reply =
       net::decode<wire::DescriptionsT>(call(wire::Verb::Describe, net::encode(request), deadline));
   if (reply.regions.size() != unknown.size()) {
-    invalid("the volume at {} described the wrong number of regions", address_.address);
+    invalid("{} described the wrong number of regions", address_.label());
   }
   std::vector<transport::RegionDescription> served;
   for (std::size_t k = 0; k < unknown.size(); ++k) {
     wire::DescriptionT& description = *reply.regions[k];
     if (description.refusal) {
       imports[unknown[k]].refusal =
-          in_context("the volume at " + address_.address, net::from_wire(*description.refusal));
+          in_context(address_.label(), net::from_wire(*description.refusal));
     } else if (description.staged) {
       imports[unknown[k]].memory = std::make_shared<transport::RemoteMemory>(
           regions[unknown[k]], description.size, transport::kStagedGpuLink);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <condition_variable>
 #include <map>
@@ -11,6 +13,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/concurrency/backoff.hpp"
 #include "datapath/memory/region.hpp"
 #include "datapath/peer_address.hpp"
 #include "net/rpc/connection.hpp"
@@ -27,7 +30,7 @@ struct Link {
 
   struct Entry {
     /// Takes the reply to the owner's withdrawal, which goes out once every import has been closed.
-    std::shared_ptr<std::shared_ptr<void>> unmap_ack = std::make_shared<std::shared_ptr<void>>();
+    std::shared_ptr<Hold> unmap_ack = std::make_shared<Hold>();
     std::shared_ptr<transport::RemoteMemory> memory;  ///< None while the import is in progress.
   };
   std::unordered_map<RegionId, Entry> imported;  ///< Guarded by the peer's mutex.
@@ -56,6 +59,16 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   [[nodiscard]] bool was_refused() const { return control_->dial_errno() == ECONNREFUSED; }
   void close() { control_->close(); }
 
+  /// When it last answered a request. A one-sided read does not count: a frozen process serves
+  /// those.
+  [[nodiscard]] Clock::time_point last_heard() const { return heard_->at; }
+  /// How long a call that began to wait for it at `since` had heard nothing by `until`.
+  [[nodiscard]] Seconds quiet_for(Clock::time_point since, Clock::time_point until) const {
+    return until - std::max(since, last_heard());
+  }
+  /// Asks for a sign of life, unless the last such request is still open.
+  void ping();
+
   void call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler);
   Bytes call(wire::Verb verb, Bytes body, const Deadline& deadline);
   void notify(wire::Verb verb, Bytes body);
@@ -77,8 +90,13 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   struct LinkState {
     std::shared_ptr<Link> link;
     std::optional<Refusal> refusal;
-    Clock::duration pause{};  ///< Doubles with each refusal, since probing a dead path is slow.
+    Backoff refusals{Seconds(2), Seconds(600)};  ///< Probing a dead path is slow.
     bool connecting = false;
+  };
+  /// Replies write to this, and may outlive the peer.
+  struct Heard {
+    std::atomic<Clock::time_point> at;
+    std::atomic<bool> pinging;
   };
 
   std::shared_ptr<Link> connect(transport::Transport& transport, const Deadline& deadline);
@@ -88,6 +106,7 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
 
   std::shared_ptr<Transports> transports_;
   PeerAddress address_;
+  std::shared_ptr<Heard> heard_ = std::make_shared<Heard>();
   std::mutex mutex_;
   std::condition_variable_any connected_;
   std::map<transport::Transport*, LinkState> links_;

@@ -78,17 +78,6 @@ bool PeerBatch::resume() {
 
 void PeerBatch::bind(const Deadline& deadline) {
   if (resume()) return;
-  try {
-    bind_anew(deadline);
-  } catch (const Error& error) {
-    // Binding moves no data, so it gets the second try that an Inquiry does.
-    const bool died = peer_ && peer_->lost() && peer_->was_reached();
-    if (error.code() != ErrorCode::PeerLost || !died) throw;
-    bind_anew(deadline);
-  }
-}
-
-void PeerBatch::bind_anew(const Deadline& deadline) {
   rest();
   bound_.clear();
   bound_.reserve(items_.size());
@@ -107,8 +96,7 @@ void PeerBatch::bind_anew(const Deadline& deadline) {
   for (const auto& transport : transports.preferred_first) {
     if (unbound.empty()) break;
     const bool last = transport == transports.preferred_first.back();
-    if (!last && transport->name() == "local" && owner_.host != data_path_->address().host)
-      continue;
+    if (!last && transport->is_local() && owner_.host != data_path_->address().host) continue;
     std::optional<Error> refusal = known_refusal(*transport, last);
     if (!refusal) refusal = bind_over(*transport, unbound, deadline);
     if (!refusal) continue;
@@ -120,9 +108,13 @@ void PeerBatch::bind_anew(const Deadline& deadline) {
   }
   if (!unbound.empty()) {
     avoided_.clear();
-    fail(code, "cannot read from the volume at {} ({})", owner_.address, join(reasons, "; "));
+    fail(code, "cannot read from {} ({})", owner_.label(), join(reasons, "; "));
   }
   std::ranges::stable_sort(bound_, {}, way);
+  in_memory_ = std::ranges::all_of(bound_, [](const Bound& bound) {
+    return bound.link->transport->is_local() && bound.route.method == Method::Direct &&
+           !bound.device.is_gpu();
+  });
 }
 
 /// The last transport is tried whatever it said before, since there is nothing to fall back on.
@@ -211,6 +203,7 @@ void PeerBatch::bind_item(std::size_t index, Link& link, transport::RemoteMemory
          "staging",
          to_string(device));
   }
+  outlives_regions_ |= link.transport->is_local() || link.transport->pins_memory();
   bound_.push_back(bound);
 }
 

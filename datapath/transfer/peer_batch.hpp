@@ -54,12 +54,16 @@ class PeerBatch : Immovable {
 
   // After `bind`:
   [[nodiscard]] const std::shared_ptr<Peer>& peer() const { return peer_; }
+  /// Whether it has ever used a link that goes on working after the owner has closed or remapped a
+  /// region. A NIC keeps the old pages, and nothing stops process_vm_readv.
+  [[nodiscard]] bool outlives_regions() const { return outlives_regions_; }
+  /// Whether all of it is direct copies between the memories of this host.
+  [[nodiscard]] bool is_in_memory() const { return in_memory_; }
   /// Items that can share a job are next to each other.
   [[nodiscard]] const std::vector<Bound>& bound() const { return bound_; }
 
  private:
   bool resume();
-  void bind_anew(const Deadline& deadline);
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
   std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
                                  const Deadline& deadline);
@@ -76,6 +80,8 @@ class PeerBatch : Immovable {
 
   std::map<transport::Transport*, Peer::Refusal> avoided_;
   bool stale_ = false;
+  bool in_memory_ = false;
+  bool outlives_regions_ = false;
   Clock::time_point rebind_at_;  ///< When a transport that was passed over gets another try.
   std::shared_ptr<Peer> peer_;
   std::vector<std::weak_ptr<Link>> links_;

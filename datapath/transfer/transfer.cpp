@@ -1,8 +1,10 @@
 #include "datapath/transfer/transfer.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <set>
 #include <unordered_map>
 #include <utility>
@@ -17,8 +19,10 @@
 namespace shardwire::datapath {
 namespace {
 
+using transport::Recovery;
+using transport::recovery_for;
+
 constexpr int kMaxAttempts = 3;
-constexpr Seconds kFirstBackoff{0.005};
 /// How often to look for a staging slot that another call has given back.
 constexpr Seconds kStagingPoll{0.001};
 
@@ -44,24 +48,32 @@ struct Event {
   transport::Outcome outcome;
   std::unique_ptr<BorrowedSlot> borrowed;
   std::vector<std::uint64_t> digests;
+  Clock::time_point at = Clock::now();
 };
 
-/// One batch's progress.
 struct BatchProgress {
+  enum class State : std::uint8_t {
+    Disconnected,  ///< At first, and after its link has failed. It connects once no step is left.
+    Running,       ///< Each step that ends starts the next.
+    AwaitingStaging,  ///< Running again once a staging slot is free.
+    Dropped,          ///< For good: the caller has replaced its owner.
+  };
+
   explicit BatchProgress(PeerBatch& of) : batch(&of), cutter(of) {}
 
   PeerBatch* batch;
   StepCutter cutter;
+  State state = State::Disconnected;
   int active_steps = 0;
   int failures = 0;
-  bool restarting = false;  ///< Its link failed, and its steps are ending.
-  bool starved = false;     ///< It waits for a staging slot.
-  bool dropped = false;     ///< The transfer goes on without it.
+  Backoff backoff{Seconds(0.005), Seconds(0.1)};
+  Clock::time_point waiting_since;  ///< When a step last began or ended.
   std::int64_t useful_bytes = 0;
   std::int64_t staging_bytes = 0;
   std::int64_t most_staging_bytes = 0;
-  std::deque<SourceTraffic> traffic;
+  std::map<std::pair<std::string_view, Method>, Traffic> traffic;  ///< By transport and method.
 };
+using State = BatchProgress::State;
 
 /// A step on its way.
 struct ActiveStep {
@@ -86,8 +98,8 @@ struct ActiveStep {
 class Transfer : Immovable {
  public:
   Transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
-           const Triage& triage)
-      : data_path_(data_path), deadline_(deadline), triage_(triage) {
+           const Failover& failover)
+      : data_path_(data_path), deadline_(deadline), failover_(failover) {
     for (PeerBatch* batch : batches) {
       batches_.emplace_back(*batch);
       total_bytes_ += batch->useful_bytes();
@@ -103,24 +115,32 @@ class Transfer : Immovable {
     } catch (const Error& error) {
       log(LogLevel::Warning, error.what());
     }
-    for (const BatchProgress& progress : batches_) progress.batch->rest();
   }
 
   [[nodiscard]] bool touched() const { return touched_; }
 
+  void connect_all() {
+    for (BatchProgress& progress : batches_) connect(progress);
+  }
+
   Report run(const Progress& on_progress) {
-    for (BatchProgress& progress : batches_) bind(progress);
+    connect_all();
     deadline_.check("before the first read");
-    for (BatchProgress& progress : batches_) start(progress);
+    for (BatchProgress& progress : batches_) fill(progress);
     while (!active_.empty() || !starved_.empty()) {
-      if (auto event = next_event()) handle(std::move(*event));
+      const Seconds period = active_.empty() ? kStagingPoll : check_period_;
+      auto event = events_->try_pop(deadline_.within(period));
+      // Every earlier event has been handled by then, however far behind this thread is.
+      const auto handled_until = event ? event->at : Clock::now();
+      if (event) handle(std::move(*event));
       for (BatchProgress* progress : std::exchange(starved_, {})) {
-        progress->starved = false;
+        if (progress->state == State::AwaitingStaging) progress->state = State::Running;
         fill(*progress);
       }
       if (on_progress && done_bytes_ != reported_bytes_) on_progress(done_bytes_, total_bytes_);
       reported_bytes_ = done_bytes_;
       if (done_bytes_ < total_bytes_) check_deadline();
+      check_silences(handled_until);
     }
     flush_gpus();
     flushed_ = true;
@@ -128,33 +148,80 @@ class Transfer : Immovable {
   }
 
  private:
-  std::optional<Event> next_event() {
-    if (active_.empty()) return events_->try_pop(deadline_.within(kStagingPoll));
-    if (!triage_.drops) return events_->try_pop(deadline_);
-    auto event = events_->try_pop(deadline_.within(triage_.silence_limit));
-    if (event || deadline_.expired()) return event;
-    for (BatchProgress& progress : batches_) {
-      if (progress.active_steps > 0)
-        gives_up(progress, triage_.silence_of(progress.batch->owner()));
+  /// The loop that reconnects. It leaves the batch dropped, or ready to run from its start.
+  void connect(BatchProgress& progress) {
+    while (progress.state == State::Disconnected) {
+      if (progress.failures > 0) deadline_.sleep(progress.backoff.next());
+      try {
+        if (ask_owner(progress, &PeerBatch::bind, progress.batch)) progress.state = State::Running;
+      } catch (const Error& error) {
+        // A new connection can help only where an old one has died unnoticed.
+        const std::shared_ptr<Peer>& peer = progress.batch->peer();
+        if (!peer || !peer->lost() || !peer->was_reached()) progress.failures = kMaxAttempts;
+        recover(progress, {error});
+      }
     }
-    return {};
+    forget_progress(progress);
+    std::ranges::fill(progress.batch->digests(), 0);
+    progress.cutter = StepCutter(*progress.batch);
   }
 
-  bool gives_up(BatchProgress& progress, const Error& error) {
-    if (!progress.dropped && triage_.drops && triage_.drops(*progress.batch, error)) drop(progress);
-    return progress.dropped;
+  /// Leaves the batch disconnected or dropped, or throws.
+  void recover(BatchProgress& progress, const transport::Outcome& outcome) {
+    const Error& error = outcome.error.value();
+    if (!outcome.bystander) ++progress.failures;
+    if (recovery_for(error) == Recovery::Reconnect && progress.failures < kMaxAttempts) {
+      log(LogLevel::Debug, fmt::format("reconnecting after: {}", error.what()));
+      progress.state = State::Disconnected;
+      abandon(&progress);
+    } else if (!fail_over(progress, {error})) {
+      throw Error(error);
+    }
   }
 
-  void drop(BatchProgress& progress) {
-    progress.dropped = progress.restarting = true;
+  bool fail_over(BatchProgress& progress, const SourceFailure& failure) {
+    if (!failover_.replaces || !failover_.replaces(*progress.batch, failure)) return false;
+    progress.state = State::Dropped;
     forget_progress(progress);
     total_bytes_ -= progress.batch->useful_bytes();
     abandon(&progress);
+    return true;
   }
 
-  void bind(BatchProgress& progress) {
-    const auto step = [&](const Deadline& limit) { progress.batch->bind(limit); };
-    if (!triage_.survives(*progress.batch, deadline_, step)) drop(progress);
+  bool fail_over_silent(BatchProgress& progress) {
+    progress.waiting_since = Clock::now();
+    return fail_over(
+        progress, data_path_.health().mark_silent(progress.batch->peer(), failover_.silence_limit));
+  }
+
+  /// Runs a step that blocks until the owner answers. False if the batch is dropped instead.
+  template <class Function, class Subject>
+  bool ask_owner(BatchProgress& progress, Function step, Subject subject) {
+    try {
+      std::invoke(step, subject, deadline_.within(failover_.silence_limit));
+      return true;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
+    }
+    if (fail_over_silent(progress)) return false;
+    std::invoke(step, subject, deadline_);
+    return true;
+  }
+
+  void check_silences(Clock::time_point until) {
+    if (!failover_.replaces || until - checked_until_ < check_period_) return;
+    checked_until_ = until;
+    for (BatchProgress& progress : batches_) {
+      if (progress.active_steps == 0 || progress.state == State::Dropped) continue;
+      Peer& peer = *progress.batch->peer();
+      const Seconds quiet = peer.quiet_for(progress.waiting_since, until);
+      if (quiet >= failover_.silence_limit) {
+        fail_over_silent(progress);
+      } else if (quiet >= failover_.silence_limit / 2 && last_event_ > until - quiet / 2) {
+        // Others have sent meanwhile, so it may only be waiting for its share of the link.
+        peer.ping();
+      }
+    }
   }
 
   /// What a NIC has written to a GPU may still be on its way there.
@@ -175,39 +242,28 @@ class Transfer : Immovable {
       return;
     }
     const auto slow = std::ranges::find_if(batches_, [](const BatchProgress& progress) {
-      return !progress.dropped && progress.useful_bytes < progress.batch->useful_bytes();
+      return progress.state != State::Dropped &&
+             progress.useful_bytes < progress.batch->useful_bytes();
     });
     const char* doing = slow->batch->flow() == Flow::Write ? "writing to" : "reading from";
-    deadline_.fail_timeout(fmt::format("{} the volume at {}", doing, slow->batch->owner().address));
+    deadline_.fail_timeout(fmt::format("{} {}", doing, slow->batch->owner().label()));
   }
 
   void forget_progress(BatchProgress& progress) {
     done_bytes_ -= std::exchange(progress.useful_bytes, 0);
-    for (SourceTraffic& traffic : progress.traffic) traffic.useful_bytes = 0;
-  }
-
-  void start(BatchProgress& progress) {
-    if (progress.dropped) return;
-    forget_progress(progress);
-    std::ranges::fill(progress.batch->digests(), 0);
-    progress.cutter = StepCutter(*progress.batch);
-    progress.restarting = false;
-    fill(progress);
+    for (auto& [way, traffic] : progress.traffic) traffic.useful_bytes = 0;
   }
 
   void fill(BatchProgress& progress) {
-    if (progress.dropped) return;
-    while (const PeerBatch::Bound* next = progress.cutter.upcoming()) {
-      if (progress.restarting || progress.starved || progress.active_steps >= next->model->window)
-        return;
+    while (progress.state == State::Running) {
+      const PeerBatch::Bound* next = progress.cutter.upcoming();
+      if (next == nullptr || progress.active_steps >= next->model->window) return;
       StagingPool::Slot staging;
-      if (next->route.staged) {
-        staging = data_path_.staging().try_take();
-        progress.starved = !staging;
-        if (progress.starved) {
-          starved_.push_back(&progress);
-          return;
-        }
+      if (next->route.staged) staging = data_path_.staging().try_take();
+      if (next->route.staged && !staging) {
+        progress.state = State::AwaitingStaging;
+        starved_.push_back(&progress);
+        return;
       }
       launch({.id = ++last_step_,
               .progress = &progress,
@@ -219,7 +275,7 @@ class Transfer : Immovable {
   void launch(ActiveStep fresh) {
     ActiveStep& active = active_.emplace(fresh.id, std::move(fresh)).first->second;
     BatchProgress& progress = *active.progress;
-    ++progress.active_steps;
+    if (progress.active_steps++ == 0) progress.waiting_since = Clock::now();
     progress.staging_bytes += active.staging_bytes();
     progress.most_staging_bytes = std::max(progress.most_staging_bytes, progress.staging_bytes);
     staging_bytes_ += active.staging_bytes();
@@ -236,9 +292,10 @@ class Transfer : Immovable {
     try {
       start_stage();
     } catch (const Error& error) {
-      if (!is_transport_failure(error)) throw;
-      active.progress->batch->avoid(*active.step.way().link->transport, error);
-      events_->push({active.id, {Error(ErrorCode::PeerLost, error.what()), true}});
+      const bool falls_back = is_transport_failure(error);
+      if (falls_back) active.progress->batch->avoid(*active.step.way().link->transport, error);
+      events_->push(
+          {active.id, {falls_back ? Error(ErrorCode::PeerLost, error.what()) : error, falls_back}});
     }
   }
 
@@ -320,32 +377,28 @@ class Transfer : Immovable {
     ActiveStep& active = entry->second;
     BatchProgress& progress = *active.progress;
     const ActiveStep::Stage ended = std::exchange(active.stage, ActiveStep::Stage::Idle);
-    if (!event.outcome.error && !progress.restarting) {
+    last_event_ = progress.waiting_since = Clock::now();
+    const bool draining = progress.state == State::Disconnected || progress.state == State::Dropped;
+    if (!draining && !event.outcome.error) {
       if (!advance(active, ended, std::move(event))) return;
-      land(active);
-      fill(progress);
-      return;
+      finish(active);
+    } else {
+      finish(active);
+      if (!draining) recover(progress, event.outcome);
+      if (progress.active_steps == 0) connect(progress);
     }
-    land(active);
-    if (!progress.restarting) begin_restart(progress, event.outcome);
-    if (progress.active_steps > 0 || progress.dropped) return;
-    deadline_.sleep(kFirstBackoff * progress.failures);
-    bind(progress);
-    start(progress);
+    fill(progress);
   }
 
   /// Starts the step's next stage. Returns true if there is none.
   bool advance(ActiveStep& active, ActiveStep::Stage ended, Event event) {
-    SourceTraffic& traffic = traffic_of(active);
+    const PeerBatch::Bound& way = active.step.way();
+    Traffic& traffic = active.progress->traffic[{way.link->transport->name(), way.route.method}];
     if (ended == ActiveStep::Stage::Idle) {
       active.borrowed = std::move(event.borrowed);
-      const auto step = [&](const Deadline& limit) {
-        or_fall_back(active, [&] {
-          import_borrowed(active, limit);
-          read_data(active);
-        });
-      };
-      if (!triage_.survives(*active.progress->batch, deadline_, step)) drop(*active.progress);
+      or_fall_back(active, [&] {
+        if (ask_owner(*active.progress, import_borrowed, std::ref(active))) read_data(active);
+      });
       return false;
     }
     if (ended == ActiveStep::Stage::Reading) {
@@ -376,7 +429,7 @@ class Transfer : Immovable {
     return true;
   }
 
-  void land(const ActiveStep& active) {
+  void finish(const ActiveStep& active) {
     --active.progress->active_steps;
     active.progress->staging_bytes -= active.staging_bytes();
     staging_bytes_ -= active.staging_bytes();
@@ -384,19 +437,7 @@ class Transfer : Immovable {
     active_.erase(id);
   }
 
-  void begin_restart(BatchProgress& progress, const transport::Outcome& outcome) {
-    const Error error = outcome.error.value_or(Error(ErrorCode::System, "a read failed"));
-    if (!outcome.bystander) ++progress.failures;
-    if (error.code() != ErrorCode::PeerLost || progress.failures >= kMaxAttempts) {
-      if (gives_up(progress, error)) return;
-      throw Error(error);
-    }
-    log(LogLevel::Debug, fmt::format("reading again after: {}", error.what()));
-    progress.restarting = true;
-    abandon(&progress);
-  }
-
-  /// Ends the steps of one lane, or of all. Those that can still write stay until their event.
+  /// Ends the steps of one batch, or of all. Those that can still write stay until their event.
   void abandon(const BatchProgress* progress) {
     std::vector<const ActiveStep*> idle;
     for (const auto& [id, active] : active_) {
@@ -407,25 +448,17 @@ class Transfer : Immovable {
         active.step.way().link->channel->cancel(active.job);
       }
     }
-    for (const ActiveStep* active : idle) land(*active);
-  }
-
-  static SourceTraffic& traffic_of(const ActiveStep& active) {
-    const std::string_view transport = active.step.way().link->transport->name();
-    const std::string_view method = to_string(active.step.way().route.method);
-    for (SourceTraffic& traffic : active.progress->traffic) {
-      if (traffic.transport == transport && traffic.method == method) return traffic;
-    }
-    return active.progress->traffic.emplace_back(SourceTraffic{
-        {std::string(transport), std::string(method)}, active.progress->batch->owner().address});
+    for (const ActiveStep* active : idle) finish(*active);
   }
 
   Report report() {
     Report total = empty_report();
     for (BatchProgress& progress : batches_) {
-      for (SourceTraffic& traffic : progress.traffic) {
-        if (traffic.method != "direct") traffic.staging_bytes = progress.most_staging_bytes;
-        add_source(total, traffic);
+      for (auto& [way, traffic] : progress.traffic) {
+        traffic.transport = way.first;
+        traffic.method = to_string(way.second);
+        if (way.second != Method::Direct) traffic.staging_bytes = progress.most_staging_bytes;
+        add_source(total, {traffic, progress.batch->owner().address});
       }
     }
     total.staging_bytes = most_staging_bytes_;
@@ -434,7 +467,10 @@ class Transfer : Immovable {
 
   DataPath& data_path_;
   const Deadline& deadline_;
-  const Triage& triage_;
+  const Failover& failover_;
+  Seconds check_period_ = std::min(failover_.silence_limit / 4, SourceHealth::kCheckPeriod);
+  Clock::time_point checked_until_ = Clock::now();
+  Clock::time_point last_event_;
   std::deque<BatchProgress> batches_;
   std::vector<BatchProgress*> starved_;
   std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
@@ -451,9 +487,17 @@ class Transfer : Immovable {
 
 }  // namespace
 
+void connect(DataPath& data_path, PeerBatch& batch, const Deadline& deadline,
+             const Failover& failover) {
+  Transfer(data_path, std::array{&batch}, deadline, failover).connect_all();
+}
+
 Report transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
-                const Progress& on_progress, const Triage& triage) {
-  Transfer transfer(data_path, batches, deadline, triage);
+                const Progress& on_progress, const Failover& failover) {
+  const Hold until_drained = on_release([&] {
+    for (PeerBatch* batch : batches) batch->rest();
+  });
+  Transfer transfer(data_path, batches, deadline, failover);
   try {
     return transfer.run(on_progress);
   } catch (const Error& error) {

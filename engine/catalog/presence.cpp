@@ -11,7 +11,7 @@
 
 namespace shardwire::engine {
 
-void announce_process(registry::Directory& directory, const std::string& key, std::uint64_t id,
+void announce_process(registry::Directory& directory, const std::string& key, VolumeId id,
                       const std::string& address) {
   utsname system{};
   ::uname(&system);

@@ -11,7 +11,7 @@ namespace shardwire::engine {
 /// The record lasts as long as the directory's session.
 void announce_volume(registry::Directory& directory, const datapath::PeerAddress& volume);
 
-void announce_process(registry::Directory& directory, const std::string& key, std::uint64_t id,
+void announce_process(registry::Directory& directory, const std::string& key, VolumeId id,
                       const std::string& address);
 
 }  // namespace shardwire::engine

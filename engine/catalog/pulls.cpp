@@ -47,7 +47,7 @@ std::int64_t most_at_once(const std::map<std::string, Holding>& holdings,
 }  // namespace
 
 PullRecords::PullRecords(std::shared_ptr<registry::Directory> directory, std::string name,
-                         std::uint64_t reader, std::uint64_t client, const std::string& reshares_at)
+                         SubscriptionId reader, VolumeId client, const std::string& reshares_at)
     : directory_(std::move(directory)),
       announcer_(*directory_),
       name_(std::move(name)),
@@ -92,7 +92,7 @@ void PullRecords::lose() {
                    net::encode(record::PulledT{.version = held->version, .lost = true}), true}}});
 }
 
-void await_pulls(registry::Directory& directory, const std::string& name, std::uint64_t run,
+void await_pulls(registry::Directory& directory, const std::string& name, RunId run,
                  const registry::Result& since, std::int64_t readers, std::uint64_t version,
                  const Deadline& deadline) {
   if (readers < 0) invalid("readers cannot be {}", readers);

@@ -16,7 +16,7 @@ namespace shardwire::engine {
 class PullRecords : Immovable {
  public:
   PullRecords(std::shared_ptr<registry::Directory> directory, std::string name,
-              std::uint64_t reader, std::uint64_t client, const std::string& reshares_at);
+              SubscriptionId reader, VolumeId client, const std::string& reshares_at);
   ~PullRecords();
 
   /// Neither of these fails, or waits long for the registry.
@@ -27,16 +27,16 @@ class PullRecords : Immovable {
   std::shared_ptr<registry::Directory> directory_;
   Announcer announcer_;
   std::string name_;
-  std::uint64_t reader_;
+  SubscriptionId reader_;
   std::optional<RunVersion> held_;
   std::uint64_t held_since_ = 0;  ///< 0 if the registry has not said.
-  std::uint64_t recorded_run_ = 0;
+  RunId recorded_run_{};
 };
 
 /// Waits until `readers` subscriptions are open at once, and hold `version` of `run` or a later
 /// one. Pulls from before `since` do not count: a named run may have restarted from an earlier
 /// version.
-void await_pulls(registry::Directory& directory, const std::string& name, std::uint64_t run,
+void await_pulls(registry::Directory& directory, const std::string& name, RunId run,
                  const registry::Result& since, std::int64_t readers, std::uint64_t version,
                  const Deadline& deadline);
 

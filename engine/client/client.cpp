@@ -5,6 +5,7 @@
 #include <map>
 #include <utility>
 
+#include "core/text.hpp"
 #include "engine/client/deletion.hpp"
 #include "engine/client/fetch.hpp"
 #include "engine/client/subscriber.hpp"
@@ -176,10 +177,10 @@ Counters Client::counters() const {
 }
 
 Metrics Client::metrics(const Labels& labels) const {
-  const std::uint64_t id = core_->data_path.address().id;
-  Metrics metrics = read_out_client(*core_).labelled("client", id, labels);
+  const VolumeId id = core_->data_path.address().id;
+  Metrics metrics = read_out_client(*core_).labelled("client", format_id(id), labels);
   if (const auto relay = core_->started_relay_volume()) {
-    std::ranges::move(relay->read_out().labelled("reshare", id, labels),
+    std::ranges::move(relay->read_out().labelled("reshare", format_id(id), labels),
                       std::back_inserter(metrics));
   }
   return metrics;

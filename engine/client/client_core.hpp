@@ -51,12 +51,11 @@ class ClientCore : public ReadContext {
 
   /// Runs `body` in the background, as `call`. It and the handle both keep `owner` alive.
   template <class Body>
-  static auto start(ThreadPool& pool, std::shared_ptr<void> owner,
-                    const std::shared_ptr<Call>& call, Body body) {
+  static auto start(ThreadPool& pool, Hold owner, const std::shared_ptr<Call>& call, Body body) {
     using Result = decltype(body(call->deadline()));
     /// Let go from the last member up, so that closing waits for what the body has captured.
     struct Work {
-      std::shared_ptr<void> owner;
+      Hold owner;
       std::unique_ptr<Inside> inside;
       std::shared_ptr<Call> call;
       Body body;

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "core/log.hpp"
-#include "datapath/peers/inquiry.hpp"
+#include "datapath/peers/requests.hpp"
 #include "engine/records/record_keys.hpp"
 #include "engine/records_generated.h"
 #include "net/rpc/message.hpp"
@@ -23,17 +22,20 @@ std::optional<Error> withdraw_from_owners(datapath::DataPath& data_path, const s
                                           const Deadline& deadline) {
   std::map<std::shared_ptr<datapath::Peer>, wire::WithdrawT> by_owner;
   for (const ManifestPtr& put : puts) {
-    by_owner[data_path.peer(put->owner)].publications.push_back(put->id);
-  }
-  datapath::Inquiry<const datapath::Peer*> inquiry(data_path);
-  for (const auto& [owner, request] : by_owner) {
-    inquiry.ask(owner.get(), owner, wire::Verb::Withdraw, net::encode(request));
+    by_owner[data_path.peer(put->owner)].publications.push_back(put->publication());
   }
   std::optional<Error> failure;
-  for (std::size_t i = 0; i < by_owner.size(); ++i) {
-    const auto reply = inquiry.try_pop(deadline);
-    if (!reply) deadline.fail_timeout(fmt::format("deleting '{}'", key));
-    if (!failure) failure = reply->second.error;
+  datapath::Requests requests(data_path);
+  for (const auto& [owner, request] : by_owner) {
+    requests.send(
+        {.peer = owner,
+         .verb = wire::Verb::Withdraw,
+         .body = net::encode(request),
+         .on_reply = [&](const auto& reply) { failure = failure ? failure : reply.error; },
+         .reconnect = [&, to = owner] { return data_path.peer(to->address()); }});
+  }
+  if (!requests.try_wait(Seconds::max(), deadline)) {
+    deadline.fail_timeout(fmt::format("deleting '{}'", key));
   }
   return failure;
 }
@@ -50,37 +52,30 @@ bool has_gone(const datapath::Peer& owner, const net::Reply& reply, std::uint64_
 /// restart of the registry can bring that back. The tombstone is for those that do not answer.
 void tell_absent_owners(ClientCore& client, const std::string& key,
                         const registry::Tombstone& tombstone, const Deadline& deadline) {
-  std::map<std::uint64_t, std::pair<std::string, std::shared_ptr<datapath::Peer>>> asked;
-  std::set<std::uint64_t> awaited;
-  const datapath::Suspects::Ranks suspects = client.suspects.current();
-  const datapath::Replies<std::uint64_t> replies;
+  const auto suspects = client.data_path.health().suspects();
+  registry::Transaction forgetting;
+  datapath::Requests requests(client.data_path);
   for (const registry::Record& holder : tombstone.absent_holders) {
     try {
       const auto contact = net::decode<record::ManifestT>(holder.value);
-      const std::uint64_t id = contact.owner_id;
+      const VolumeId id = contact.owner_id;
       const auto owner = client.data_path.peer({id, contact.owner_address, contact.owner_host});
-      const wire::WithdrawT request{.key = key, .deleted_at = tombstone.revision, .volume = id};
-      asked[id] = {holder.key, owner};
-      owner->call(wire::Verb::Withdraw, net::encode(request), replies.handler(id));
+      Bytes body =
+          net::encode(wire::WithdrawT{.key = key, .deleted_at = tombstone.revision, .volume = id});
       // One that is frozen holds up one delete only.
-      if (!suspects.contains(id)) awaited.insert(id);
+      if (suspects.contains(id)) {
+        owner->call(wire::Verb::Withdraw, std::move(body), [](const net::Reply&) {});
+        continue;
+      }
+      requests.send({owner, wire::Verb::Withdraw, std::move(body), [&, owner](const auto& reply) {
+                       if (has_gone(*owner, reply, client.data_path.address().host))
+                         forgetting.erases.push_back({holder.key, false});
+                     }});
     } catch (const Error& error) {
       log(LogLevel::Debug, error.what());
     }
   }
-  registry::Transaction forgetting;
-  const Deadline soon =
-      deadline.within(std::min(kAbsentOwnerLimit, Seconds(deadline.remaining()) / 2));
-  while (!awaited.empty()) {
-    const auto reply = replies.try_pop(soon);
-    if (!reply) break;
-    awaited.erase(reply->first);
-    const auto& [record_key, owner] = asked.at(reply->first);
-    if (has_gone(*owner, reply->second, client.data_path.address().host)) {
-      forgetting.erases.push_back({record_key, false});
-    }
-  }
-  for (const std::uint64_t silent : awaited) client.suspects.add(silent);
+  requests.try_wait(std::min(kAbsentOwnerLimit, Seconds(deadline.remaining()) / 2), deadline);
   if (!forgetting.erases.empty()) client.directory->transact(std::move(forgetting), deadline);
 }
 
@@ -104,7 +99,7 @@ bool delete_key(ClientCore& client, const std::string& key, const Deadline& dead
   // An owner that is cut off from the registry has dropped the key, but is still listed with it.
   registry::Transaction unlisting;
   for (const ManifestPtr& put : puts) {
-    unlisting.erases.push_back({record_keys::put(key, put->id), false});
+    unlisting.erases.push_back({record_keys::put(key, put->publication()), false});
   }
   client.directory->transact(std::move(unlisting), deadline);
   return true;

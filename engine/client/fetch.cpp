@@ -5,15 +5,12 @@
 #include <set>
 #include <utility>
 
+#include "engine/read/retry.hpp"
 #include "engine/read/share_reader.hpp"
 #include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 namespace {
-
-/// A withdrawn put's record leaves the registry a moment after its lease is refused.
-constexpr Seconds kRetryPause{0.001};
-constexpr Seconds kLongestRetryPause{0.1};
 
 std::vector<std::string> keys_of(const std::vector<Request>& requests) {
   std::vector<std::string> keys;
@@ -44,24 +41,9 @@ struct RequestGroup {
   }
 };
 
-/// False if it is worth another try: with other puts, or with a replica for a volume that failed.
-bool try_lease_puts(RequestGroup& group, Seconds& answer_limit, const Deadline& deadline) {
-  const std::size_t lost = group.leases.volumes_lost();
-  try {
-    return group.leases.ask_for_puts(*group.puts, answer_limit, deadline);
-  } catch (const Error& error) {
-    const bool silent = error.code() == ErrorCode::Timeout && !deadline.expired();
-    if (!silent && (error.code() != ErrorCode::PeerLost || group.leases.volumes_lost() == lost))
-      throw;
-    if (silent) answer_limit *= 2;
-    group.leases.release();
-    return false;
-  }
-}
-
 void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const Deadline& deadline) {
-  Seconds answer_limit = client.failover_after;
-  for (Seconds pause{}; true; pause = std::min(pause * 2 + kRetryPause, kLongestRetryPause)) {
+  retry_with_other_sources(deadline, [&]() -> std::optional<Error> {
+    if (group.puts) lookup = client.catalog.find(keys_of(group.requests), deadline);
     group.located.clear();
     for (const Request& request : group.requests) {
       group.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
@@ -72,11 +54,15 @@ void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const De
         group.located);
     group.replicas = std::make_unique<Replicas>(group.located);
     ++client.plans_built;
-    if (try_lease_puts(group, answer_limit, deadline)) return;
-    deadline.sleep(pause);
-    deadline.check("waiting for a version that its volumes still offer");
-    lookup = client.catalog.find(keys_of(group.requests), deadline);
-  }
+    if (const auto failure = group.leases.ask(*group.puts, 0, client.failover_after, deadline)) {
+      group.leases.release();
+      return failure->error;
+    }
+    if (group.leases.granted()) return {};
+    // A withdrawn put's record leaves the registry a moment after its lease is refused.
+    group.leases.reserve_puts();
+    return Error(ErrorCode::VersionRevoked, "its volumes no longer offer the version looked up");
+  });
 }
 
 /// Waits for one share at a time, and with no other lease held: its trainer may have to retract

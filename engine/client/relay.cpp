@@ -43,7 +43,7 @@ std::uint64_t layout_of(const Manifest& manifest) {
 
 }  // namespace
 
-Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience)
+Relay::Relay(ClientCore& client, std::string name, SubscriptionId reader, Seconds patience)
     : client_(client),
       volume_(client.relay_volume()),
       name_(std::move(name)),
@@ -57,7 +57,7 @@ Relay::Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds
 Relay::~Relay() {
   volume_->directory->unfollow(record_keys::completed(name_));
   withdraw(patience_);
-  if (announced_manifest_ != 0) {
+  if (announced_manifest_ != ManifestId::None) {
     volume_->directory->post(
         {.erases = {{record_keys::relay_manifest(name_, announced_manifest_)}}});
   }
@@ -65,7 +65,7 @@ Relay::~Relay() {
 }
 
 std::optional<RunVersion> Relay::held(bool verified) {
-  if (state_.member == 0 || bound_.expired() || binding_->is_stale()) return {};
+  if (state_.member == MemberId::None || bound_.expired() || binding_->is_stale()) return {};
   if (attempt([&] { guard_->check(); })) return {};
   if (verified && (!state_.verified || guard_->digests().find_change())) return {};
   return RunVersion{state_.completed_at, state_.run, state_.version};
@@ -133,7 +133,7 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
 }
 
 void Relay::offer(const RunVersion& run_version, bool verified) {
-  state_.member = random_id();
+  state_.member = MemberId{random_id()};
   state_.volume = volume_->data_path.address().id;
   state_.run = run_version.run;
   state_.completed_at = run_version.completed_at;
@@ -152,7 +152,7 @@ void Relay::offer(const RunVersion& run_version, bool verified) {
     served_ = binding_;
   }
   volume_->leases->open_member(state_.member);
-  volume_->leases->offer(state_.member,
+  volume_->leases->offer(PublicationId(state_.member),
                          {.member = state_.member,
                           .version = state_.version,
                           .manifest = state_.manifest,
@@ -203,28 +203,28 @@ void Relay::record(const Destinations& destinations, const Reading::Sums& sums) 
 void Relay::serve(std::size_t targets) {
   entries_served_ = std::ranges::lower_bound(entry_targets_, targets) - entry_targets_.begin();
   guard_->record(entries_served_);
-  volume_->leases->advance(state_.member, entries_served_);
+  volume_->leases->advance(PublicationId(state_.member), entries_served_);
 }
 
 void Relay::heartbeat() {
   const auto now = Clock::now();
-  if (state_.member == 0 || now < last_heartbeat_ + kPulsePeriod) return;
+  if (state_.member == MemberId::None || now < last_heartbeat_ + kPulsePeriod) return;
   last_heartbeat_ = now;
-  volume_->leases->advance(state_.member, entries_served_);
+  volume_->leases->advance(PublicationId(state_.member), entries_served_);
 }
 
 void Relay::withdraw(Clock::duration patience) {
-  const std::uint64_t member = std::exchange(state_.member, 0);
-  if (member == 0) return;
+  const MemberId member = std::exchange(state_.member, {});
+  if (member == MemberId::None) return;
   volume_->directory->post({.erases = {{record_keys::relay(name_, id_)}}});
   volume_->leases->close_member(member);
-  volume_->leases->withdraw({&member, 1}, {patience, false, released_.hold()});
+  volume_->leases->withdraw(std::array{PublicationId(member)}, {patience, false, released_.hold()});
   guard_.reset();
 }
 
 void Relay::retract(const Deadline& deadline) {
   std::optional<Timing> timing;
-  if (state_.member != 0) timing.emplace(volume_->reader_wait);
+  if (state_.member != MemberId::None) timing.emplace(volume_->reader_wait);
   withdraw(patience_);
   released_.wait(deadline, "waiting for the workers that read the last version from this one");
   const std::lock_guard lock(mutex_);

@@ -15,11 +15,11 @@ namespace shardwire::engine {
 /// their keys, and serves each wave to other subscriptions once it is proven.
 class Relay : Immovable {
  public:
-  Relay(ClientCore& client, std::string name, std::uint64_t reader, Seconds patience);
+  Relay(ClientCore& client, std::string name, SubscriptionId reader, Seconds patience);
   ~Relay();
 
   [[nodiscard]] RelaySelector& relays() { return relays_; }
-  [[nodiscard]] std::uint64_t member() const { return state_.member; }
+  [[nodiscard]] MemberId member() const { return state_.member; }
   /// What the destinations hold, if a pull of it would change nothing.
   std::optional<RunVersion> held(bool verified);
 
@@ -47,13 +47,13 @@ class Relay : Immovable {
   std::shared_ptr<VolumeCore> volume_;
   std::string name_;
   Clock::duration patience_;
-  std::uint64_t id_;
+  SubscriptionId id_;
   RelaySelector relays_;
 
   std::weak_ptr<const Destinations> bound_;
   std::shared_ptr<Binding> binding_;
   std::vector<std::size_t> entry_targets_;  ///< The target of each entry of the manifest.
-  std::uint64_t announced_manifest_ = 0;
+  ManifestId announced_manifest_{};
 
   record::RelayT
       state_;  ///< Its member, which also names the publication, is 0 while there is none.

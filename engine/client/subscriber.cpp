@@ -35,7 +35,7 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
       name_(std::move(name)),
       provider_(std::move(provider)),
       options_(std::move(options)),
-      id_(random_id()) {
+      id_{random_id()} {
   const Call call(client_->calls, kDefaultTimeout);
   record_keys::check(name_, "share name");
   bind(std::move(parts));

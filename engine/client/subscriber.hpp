@@ -43,7 +43,7 @@ class Subscriber : Immovable {
   std::string name_;
   PartsProvider provider_;
   SubscribeOptions options_;
-  std::uint64_t id_;
+  SubscriptionId id_;
   CallTracker calls_{"subscription", client_->calls};
 
   TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.

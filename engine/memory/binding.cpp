@@ -24,7 +24,8 @@ std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
 
 Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
                  const ShareOptions& options)
-    : gpus_(gpus_of(parts)), manifest_{.id = random_id(), .owner = data_path.address()} {
+    : gpus_(gpus_of(parts)),
+      manifest_{.id = ManifestId{random_id()}, .owner = data_path.address()} {
   std::vector<CheckedPart> checked_parts;
   checked_parts.reserve(parts.size());
   for (const Part& part : parts) checked_parts.push_back(check_part(part));

@@ -108,7 +108,7 @@ std::vector<std::uint64_t> PublicationDigests::part_digests(
 wire::DigestsT answer(const wire::DigestRequestT& request,
                       std::span<PublicationDigests* const> held,
                       const std::function<void()>& before_pass) {
-  std::map<std::uint64_t, PublicationDigests*> by_manifest;
+  std::map<ManifestId, PublicationDigests*> by_manifest;
   for (PublicationDigests* digests : held) by_manifest.emplace(digests->manifest().id, digests);
   wire::DigestsT reply;
   for (auto next = request.parts.begin(); next != request.parts.end();) {

@@ -32,7 +32,7 @@ struct TrackedParts {
   explicit TrackedParts(std::span<const InPlace> parts);
 
   std::vector<Words> words;  ///< In order of entry.
-  std::vector<std::shared_ptr<void>> owners;
+  std::vector<Hold> owners;
   bool counts_all_writes = true;
 };
 
@@ -95,7 +95,7 @@ struct KnownVersion {
   WriteGuard* guard = nullptr;  ///< While it is on offer.
   std::shared_ptr<const std::vector<std::uint64_t>> values;
 };
-using KnownFingerprints = std::map<std::uint64_t, KnownVersion>;
+using KnownFingerprints = std::map<ManifestId, KnownVersion>;
 
 /// Answers a reader that compares replicas. Throws VersionRevoked if too little is known.
 wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFingerprints& known);

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/fail.hpp"
 
 namespace shardwire::engine {
@@ -12,8 +13,7 @@ namespace {
 
 using Numbers = std::vector<std::int64_t>;
 
-constexpr Seconds kFirstPollPause{50e-6};
-constexpr Seconds kLongestPollPause{0.02};
+constexpr Backoff kPolling{Seconds(50e-6), Seconds(0.02)};
 /// Ranks with one timeout run out of time almost together, and should end with nothing pending.
 constexpr Seconds kVoteGrace{0.5};
 /// A rank that has failed loses nothing by leaving: its vote stays pending for the others.
@@ -23,7 +23,7 @@ struct Ballot {
   std::int64_t step;
   std::int64_t failure;
   std::uint64_t completed_at;
-  std::uint64_t run;
+  RunId run;
   std::uint64_t version;
   std::int64_t ready;
 };
@@ -59,16 +59,15 @@ std::vector<Ballot> ballots_in(const Numbers& numbers) {
 std::optional<Numbers> await_numbers(const PendingAllGather& pending, const Deadline& deadline,
                                      std::exception_ptr& ended) {
   std::optional<Deadline> grace;
-  for (Seconds pause = kFirstPollPause; !grace || !grace->expired();
-       pause = std::min(pause * 1.5, kLongestPollPause)) {
+  for (Backoff backoff = kPolling; !grace || !grace->expired();) {
     if (auto numbers = pending()) return numbers;
     if (grace) {
       const InterruptScope uninterruptible([] { return false; });
-      grace->sleep(pause);
+      grace->sleep(backoff.next());
       continue;
     }
     ended = attempt([&] {
-      deadline.sleep(pause);
+      deadline.sleep(backoff.next());
       deadline.check("waiting for the other ranks of the group");
     });
     if (ended) grace.emplace(kVoteGrace);

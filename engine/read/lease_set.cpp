@@ -6,7 +6,6 @@
 
 #include "core/random.hpp"
 #include "datapath/memory/generation.hpp"
-#include "datapath/peers/inquiry.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -31,7 +30,7 @@ std::uint64_t whole_milliseconds(Seconds duration) {
 Lease::Lease(datapath::DataPath& data_path, const PlanSource& source)
     : data_path_(data_path),
       peer_(data_path.peer(source.owner)),
-      id_(random_id()),
+      id_{random_id()},
       member_(source.member) {}
 
 Lease::~Lease() {
@@ -40,36 +39,36 @@ Lease::~Lease() {
 
 bool Lease::covers(const PlanSource& source, std::uint64_t version) const {
   if (!state_.granted) return false;
-  if (member_ != 0) {
+  if (member_ != MemberId::None) {
     return state_.version == version && state_.manifest == source.manifests.front()->id;
   }
-  return std::ranges::all_of(
-      source.manifests, [&](const ManifestPtr& put) { return publications_.contains(put->id); });
+  return std::ranges::all_of(source.manifests, [&](const ManifestPtr& put) {
+    return publications_.contains(put->publication());
+  });
 }
 
-void Lease::ask(const PlanSource& source, std::uint64_t min_version,
-                net::Connection::ReplyHandler handler, Seconds silence_limit) {
+datapath::Requests::Request Lease::request(const PlanSource& source, std::uint64_t min_version,
+                                           Seconds silence_limit) {
   const bool arriving = std::exchange(state_, {}).arriving;
-  const std::uint64_t volume = peer_->address().id;
-  if (member_ != 0) {
+  const VolumeId volume = peer_->address().id;
+  if (member_ != MemberId::None) {
     const wire::LeaseShareT request{.lease = id_,
                                     .member = member_,
                                     .min_version = min_version,
                                     .volume = volume,
                                     .entries = arriving ? source.entries_needed : 0,
                                     .silence_limit_ms = whole_milliseconds(silence_limit)};
-    peer_->call(wire::Verb::LeaseShare, net::encode(request), std::move(handler));
-    return;
+    return {peer_, wire::Verb::LeaseShare, net::encode(request)};
   }
-  for (const ManifestPtr& put : source.manifests) publications_.insert(put->id);
+  for (const ManifestPtr& put : source.manifests) publications_.insert(put->publication());
   const wire::LeaseKeysT request{
       .lease = id_, .publications = {publications_.begin(), publications_.end()}, .volume = volume};
-  peer_->call(wire::Verb::LeaseKeys, net::encode(request), std::move(handler));
+  return {peer_, wire::Verb::LeaseKeys, net::encode(request)};
 }
 
 void Lease::accept(const net::Reply& reply) {
   const std::string& address = peer_->address().address;
-  // Another call has hung up on the same stranger.
+  // Another call has hung up because another volume has the address.
   if (reply.error && reply.error->code() == ErrorCode::Cancelled) {
     fail(ErrorCode::PeerLost, "lost the volume at {}", address);
   }
@@ -110,74 +109,64 @@ Lease& LeaseSet::at(const PlanSource& source) {
   return leases_.try_emplace(source.id(), context_.data_path, source).first->second;
 }
 
-void LeaseSet::ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
-                   const Deadline& deadline) {
+std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
+                                                     std::uint64_t min_version,
+                                                     Seconds answer_limit,
+                                                     const Deadline& deadline) {
   const Stopwatch stopwatch(waited_);
   // The leases that the plan still needs are kept, so that asking again leaves no gap.
   std::map<SourceId, Lease> earlier = std::exchange(leases_, {});
-  datapath::Inquiry<Lease*> inquiry(context_.data_path);
-  std::set<Lease*> awaited;
+  const std::size_t lost_before = lost_.size();
+  std::optional<Error> failure;
+  std::optional<datapath::SourceFailure> silence;
+  datapath::Requests requests(context_.data_path);
   for (const PlanSource& source : plan.sources()) {
     auto kept = earlier.extract(source.id());
     if (kept && !kept.mapped().peer_->lost()) leases_.insert(std::move(kept));
     Lease& lease = at(source);
     lease.publications_.clear();
-    inquiry.ask(&lease, lease.peer_,
-                [this, &lease, &source, min_version](const auto& peer, auto handler) {
-                  lease.peer_ = peer;
-                  lease.ask(source, min_version, std::move(handler), silence_limit_);
-                });
-    awaited.insert(&lease);
+    auto request = lease.request(source, min_version, silence_limit_);
+    request.reconnect = [&] { return lease.peer_ = context_.data_path.peer(source.owner); };
+    request.on_silence = [&](const datapath::SourceFailure& found) {
+      silence = found;
+      return false;
+    };
+    request.on_reply = [&](const net::Reply& reply) {
+      try {
+        lease.accept(reply);
+      } catch (const Error& error) {
+        if (!failure) failure = error;
+        if (!lease.peer_->lost()) return;
+        context_.data_path.health().mark_failed(source.owner.id);
+        lost_.insert(source.owner.id);
+      }
+    };
+    requests.send(std::move(request));
   }
   earlier.clear();
 
-  std::optional<Error> failure;
-  const Deadline limit = deadline.within(answer_limit);
-  while (!awaited.empty()) {
-    const auto reply = inquiry.try_pop(limit);
-    if (!reply) break;
-    Lease& lease = *reply->first;
-    awaited.erase(&lease);
-    try {
-      lease.accept(reply->second);
-    } catch (const Error& error) {
-      if (lease.peer_->lost()) {
-        context_.suspects.add(lease.peer_->address().id);
-        lost_.insert(lease.peer_->address().id);
-      }
-      if (!failure) failure = error;
-    }
-  }
-  if (!deadline.expired()) {
-    for (const Lease* silent : awaited) context_.suspects.add(silent->peer_->address().id);
-  }
-  if (failure) throw Error(*failure);
-  if (awaited.empty()) return;
-  limit.fail_timeout("waiting for the volume at " + (*awaited.begin())->peer_->address().address);
+  if (!requests.wait(answer_limit * leniency_, deadline)) leniency_ *= 2;
+  if (!failure) return silence;
+  if (failure->code() != ErrorCode::PeerLost || lost_.size() == lost_before) throw Error(*failure);
+  return datapath::SourceFailure{*failure};
 }
 
-bool LeaseSet::ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline) {
-  ask(plan, 0, answer_limit, deadline);
-  if (granted()) return true;
-  // Asking for nothing turns a lease into a reservation, so the next attempt cannot miss there.
-  for (const auto& [source, lease] : leases_) {
-    if (!lease.state_.granted) continue;
-    lease.peer_->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id_}));
-  }
-  return false;
-}
-
-std::uint64_t LeaseSet::ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
-                                        Seconds answer_limit, const Deadline& deadline) {
-  ask(plan, min_version, answer_limit, deadline);
-  std::uint64_t highest = min_version;
+std::uint64_t LeaseSet::highest_version() const {
+  std::uint64_t highest = 0;
   for (const auto& [source, lease] : leases_) highest = std::max(highest, lease.state_.version);
   return highest;
 }
 
+void LeaseSet::reserve_puts() {
+  for (const auto& [source, lease] : leases_) {
+    if (!lease.state_.granted) continue;
+    lease.peer_->notify(wire::Verb::LeaseKeys, net::encode(wire::LeaseKeysT{.lease = lease.id_}));
+  }
+}
+
 void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
   const Stopwatch stopwatch(waited_);
-  const datapath::Replies<std::size_t> replies;
+  const auto replies = std::make_shared<Mailbox<net::Reply>>();
   std::size_t waiting = 0;
   for (const auto& [source, lease] : leases_) {
     if (lease.state_.granted) continue;
@@ -186,12 +175,14 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
                                     .min_version = version,
                                     .wait = true,
                                     .silence_limit_ms = whole_milliseconds(silence_limit_)};
-    lease.peer_->call(wire::Verb::LeaseShare, net::encode(request), replies.handler(waiting++));
+    lease.peer_->call(wire::Verb::LeaseShare, net::encode(request),
+                      [replies](net::Reply reply) { replies->push(std::move(reply)); });
+    ++waiting;
   }
   for (; waiting > 0; --waiting) {
-    const auto reply = replies.try_pop(deadline);
-    if (!reply || reply->second.error) return;
-    const auto state = net::decode<wire::LeaseStateT>(reply->second.body());
+    const auto reply = replies->try_pop(deadline);
+    if (!reply || reply->error) return;
+    const auto state = net::decode<wire::LeaseStateT>(reply->body());
     if (!state.granted || state.version != version) return;
   }
 }

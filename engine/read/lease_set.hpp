@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "datapath/peers/requests.hpp"
 #include "engine/read/read_plan.hpp"
 #include "net/rpc/message.hpp"
 
@@ -17,8 +18,8 @@ class Lease : Immovable {
   Lease(datapath::DataPath& data_path, const PlanSource& source);
   ~Lease();
 
-  [[nodiscard]] std::uint64_t id() const { return id_; }
-  [[nodiscard]] datapath::Peer& peer() const { return *peer_; }
+  [[nodiscard]] LeaseId id() const { return id_; }
+  [[nodiscard]] const std::shared_ptr<datapath::Peer>& peer() const { return peer_; }
   /// From the last reply.
   [[nodiscard]] const wire::LeaseStateT& state() const { return state_; }
   /// Whether all that a plan reads from the source is held, at `version` if it is of a share.
@@ -29,11 +30,11 @@ class Lease : Immovable {
     return !state_.arriving || state_.entries >= source.entries_needed;
   }
 
-  /// Asks for the source's puts on top of those it holds, or for `min_version` or later. A
-  /// worker that it holds already replies once all has arrived, or with a sign of life. A reader
+  /// The request for the source's puts on top of those it holds, or for `min_version` or later. A
+  /// worker that it holds already replies once all has arrived, or with a heartbeat. A reader
   /// that is only waiting gives the `silence_limit` after which the owner need not wait for it.
-  void ask(const PlanSource& source, std::uint64_t min_version,
-           net::Connection::ReplyHandler handler, Seconds silence_limit = {});
+  datapath::Requests::Request request(const PlanSource& source, std::uint64_t min_version,
+                                      Seconds silence_limit = {});
   /// Takes the reply to that, or throws its error.
   void accept(const net::Reply& reply);
 
@@ -47,9 +48,9 @@ class Lease : Immovable {
 
   datapath::DataPath& data_path_;
   std::shared_ptr<datapath::Peer> peer_;
-  std::uint64_t id_;
-  std::uint64_t member_;
-  std::set<std::uint64_t> publications_;
+  LeaseId id_;
+  MemberId member_;
+  std::set<PublicationId> publications_;
   wire::LeaseStateT state_;
   datapath::Block word_;
   std::unique_ptr<datapath::PeerBatch> word_read_;
@@ -61,14 +62,15 @@ class LeaseSet : Immovable {
   explicit LeaseSet(ReadContext& context) : context_(context) {}
   ~LeaseSet();
 
-  // These keep only the plan's leases. A volume that is lost, or silent for `answer_limit`, becomes
-  // a suspect, and they throw PeerLost or Timeout.
-
-  /// Asks each of the plan's sources for the puts that the plan reads. True if all agree.
-  bool ask_for_puts(const ReadPlan& plan, Seconds answer_limit, const Deadline& deadline);
-  /// Asks each for `min_version` or later. Returns the highest that any has granted or reserved.
-  std::uint64_t ask_for_version(const ReadPlan& plan, std::uint64_t min_version,
-                                Seconds answer_limit, const Deadline& deadline);
+  /// Asks each of the plan's sources for its puts, or for `min_version` or later, and keeps only
+  /// those leases. Returns a failure that a new plan may avoid: a source that is newly lost, or
+  /// is silent for `answer_limit`, which doubles with each silence. Throws any other.
+  std::optional<datapath::SourceFailure> ask(const ReadPlan& plan, std::uint64_t min_version,
+                                             Seconds answer_limit, const Deadline& deadline);
+  /// The highest version that any source has granted or reserved.
+  [[nodiscard]] std::uint64_t highest_version() const;
+  /// Turns leases on puts into reservations, so that the next attempt cannot miss there.
+  void reserve_puts();
 
   /// Returns once all reservations are leases, or one has passed `version`, or at the deadline.
   void await_version(std::uint64_t version, const Deadline& deadline);
@@ -84,17 +86,13 @@ class LeaseSet : Immovable {
   [[nodiscard]] bool holds(SourceId source) const;
   [[nodiscard]] bool granted() const;
   [[nodiscard]] bool holds_none() const;
-  /// How many different volumes it has found lost. While that rises, a new plan may do better.
-  [[nodiscard]] std::size_t volumes_lost() const { return lost_.size(); }
 
  private:
-  void ask(const ReadPlan& plan, std::uint64_t min_version, Seconds answer_limit,
-           const Deadline& deadline);
-
   ReadContext& context_;
   std::map<SourceId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
-  std::set<std::uint64_t> lost_;
+  std::set<VolumeId> lost_;
+  double leniency_ = 1;  ///< The multiple of an `answer_limit` that a source gets.
   Seconds silence_limit_{};
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/read/group.hpp"
+#include "engine/read/retry.hpp"
 #include "engine/read/share_reader.hpp"
 
 namespace shardwire::engine {
@@ -16,10 +17,11 @@ constexpr Seconds kLongestSlice{1};
 constexpr Seconds kLongestSliceInGroup{0.2};
 /// How long the registry gets to confirm that a volume which does not answer has gone.
 constexpr Seconds kDepartureLimit{1};
-constexpr int kMaxTries = 8;
+/// Each relay that is tried may cost `failover_after`.
+constexpr std::size_t kMostRelaysTried = 8;
 
-std::vector<std::uint64_t> manifest_ids(const TrainingRun& run) {
-  std::vector<std::uint64_t> ids;
+std::vector<ManifestId> manifest_ids(const TrainingRun& run) {
+  std::vector<ManifestId> ids;
   ids.reserve(run.members.size());
   for (const Member& member : run.members) ids.push_back(member.manifest->id);
   return ids;
@@ -41,73 +43,72 @@ class ShareReader::Negotiation {
         given_view_(std::move(view)) {}
 
   std::optional<std::uint64_t> run() {
-    for (bool waits = false, at_odds = false;; leases_.begin_waiting()) {
-      const std::exception_ptr failure = attempt([&] {
-        if (waits || at_odds) pause(at_odds);
-        if (view_) deadline_.check(activity());
-        try_round();
-      });
-      const auto voted = Clock::now();
-      const std::vector<Vote> votes =
-          wanted_.group.exchange(Group::Step::Round, vote_, failure, deadline_);
-      if (!wanted_.group.is_alone()) reader_.waited_ += Clock::now() - voted;
-      const auto agrees = [&](const Vote& other) {
-        return other.ready && other.same_start(vote_) && other.version == vote_.version;
-      };
-      if (std::ranges::all_of(votes, agrees)) {
-        leases_.begin_read();
-        reader_.run_version_ = {vote_.completed_at, vote_.run, vote_.version};
-        return vote_.version;
-      }
+    for (State state = step(State::Asking); state != State::Agreed; state = step(state)) {
       if (!wanted_.waits_for_version) return {};
-      waits = !vote_.ready;
-      // Nobody has a reason to wait then, and only a change in the registry brings them together.
-      at_odds =
-          std::ranges::all_of(votes, &Vote::ready) &&
-          !std::ranges::all_of(votes, [&](const Vote& other) { return other.same_start(vote_); });
-      for (const Vote& other : votes) {
-        if (!other.same_start(vote_) || other.version <= vote_.version) continue;
-        vote_.version = other.version;
-        raised_ = vote_;
-        waits = false;
-      }
+      leases_.begin_waiting();
     }
+    leases_.begin_read();
+    reader_.run_version_ = {vote_.completed_at, vote_.run, vote_.version};
+    return vote_.version;
   }
 
  private:
-  void pause(bool at_odds) {
+  /// What the last exchange of votes has left this rank to do.
+  enum class State : std::uint8_t {
+    Asking,      ///< Ask at once: it is the first round, or the turn of another rank to catch up.
+    Waiting,     ///< Wait for the trainers to publish, and then ask.
+    RunsDiffer,  ///< All ranks are ready, for different runs. Only the registry can change that.
+    Agreed,
+  };
+
+  /// One round: waits as `state` says, asks the sources, and votes.
+  State step(State state) {
+    const std::exception_ptr failure = attempt([&] {
+      if (state != State::Asking) pause(state);
+      if (view_) deadline_.check(activity());
+      try {
+        retry_with_other_sources(deadline_, [this] { return ask_sources(); });
+      } catch (const Error& error) {
+        if (error.code() != ErrorCode::Timeout || !view_) throw;
+        // Which request the deadline fell on is chance, so the reason for the wait is given too.
+        fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
+      }
+    });
+    const auto voted = Clock::now();
+    const std::vector<Vote> votes =
+        wanted_.group.exchange(Group::Step::Round, vote_, failure, deadline_);
+    if (!wanted_.group.is_alone()) reader_.waited_ += Clock::now() - voted;
+
+    const auto same_run = [&](const Vote& other) { return other.same_start(vote_); };
+    const auto same_version = [&](const Vote& other) { return other.version == vote_.version; };
+    const bool all_ready = std::ranges::all_of(votes, &Vote::ready);
+    const bool one_run = std::ranges::all_of(votes, same_run);
+    if (all_ready && one_run && std::ranges::all_of(votes, same_version)) return State::Agreed;
+    State next = vote_.ready ? State::Asking : State::Waiting;
+    for (const Vote& other : votes) {
+      if (!same_run(other) || other.version <= vote_.version) continue;
+      vote_.version = other.version;
+      raised_ = vote_;
+      next = State::Asking;
+    }
+    return all_ready && !one_run ? State::RunsDiffer : next;
+  }
+
+  void pause(State state) {
     if (wanted_.is_poll) fail(ErrorCode::Timeout, "timed out after 0 s {}", activity());
     const auto start = Clock::now();
-    if (at_odds) {
+    if (state == State::RunsDiffer) {
       deadline_.sleep(kFirstSlice);
-    } else {
+    } else if (!silence_) {
       wait();
     }
     reader_.waited_ += Clock::now() - start;
   }
 
-  void try_round() {
-    for (int tries = 1;; ++tries) {
-      const std::size_t lost = leases_.volumes_lost();
-      try {
-        round();
-        return;
-      } catch (const Error& error) {
-        if (error.code() == ErrorCode::Timeout && view_) {
-          // Which request the deadline fell on is chance, so the reason for the wait is given too.
-          fail(ErrorCode::Timeout, "{}, while {}", error.what(), activity());
-        }
-        if (error.code() != ErrorCode::PeerLost || !view_ || tries == kMaxTries) throw;
-        // A new plan avoids the volume that was lost, if it has a replica.
-        if (leases_.volumes_lost() == lost && !run_changes_soon()) throw;
-      }
-    }
-  }
-
   bool run_changes_soon() {
     leases_.release();
     const Deadline soon = deadline_.within(kDepartureLimit);
-    const std::vector<std::uint64_t> before = manifest_ids(view_->run());
+    const std::vector<ManifestId> before = manifest_ids(view_->run());
     while (!soon.expired()) {
       view_->await_change(*reader_.context_.directory, soon);
       if (deadline_.expired()) break;
@@ -117,21 +118,30 @@ class ShareReader::Negotiation {
     return false;
   }
 
-  void round() {
+  /// Sets the vote. Returns why to plan again, if a volume was lost.
+  std::optional<Error> ask_sources() {
     vote_.ready = false;
-    silent_ = false;
+    silence_.reset();
     view_ = given_view_ ? std::exchange(given_view_, nullptr)
                         : reader_.context_.catalog.find_share(reader_.name_, deadline_);
     reader_.name_is_unknown_ = view_->was_never_shared();
+    std::optional<datapath::SourceFailure> failure;
     try {
-      ask_trainers();
+      failure = ask_trainers();
     } catch (const Error& error) {
-      const ErrorCode code = error.code();
-      if ((code != ErrorCode::VersionRevoked && code != ErrorCode::PeerLost) || !ask_relays()) {
-        throw;
-      }
+      const bool lost = error.code() == ErrorCode::PeerLost;
+      if (!lost && error.code() != ErrorCode::VersionRevoked) throw;
+      if (ask_relays()) return {};
+      if (lost && run_changes_soon()) return error;
+      throw;
     }
-    if (!vote_.ready) ask_relays();
+    if (failure && failure->silent) {
+      // A restarted job may have replaced it, which the next round will see, after the vote.
+      silence_ = std::exchange(failure, {})->error;
+      leases_.release();
+    }
+    if (vote_.ready || ask_relays() || !failure) return {};
+    return failure->error;
   }
 
   bool ask_relays() {
@@ -166,35 +176,34 @@ class ShareReader::Negotiation {
     // The reservations at the trainers last until this succeeds.
     LeaseSet leases(reader_.context_);
     SourceIds avoid;
-    for (int tries = 0; tries < kMaxTries; ++tries) {
+    bool leased = false;
+    retry_with_other_sources(deadline_, [&]() -> std::optional<Error> {
       const TrainingRun& run = wanted_.relays->choose(run_version, avoid, deadline_);
-      if (run.members.empty() || reader_.plan_for(run)) return false;
+      if (run.members.empty() || reader_.plan_for(run)) return {};
       try {
-        leases.ask_for_version(*reader_.plan_, run_version.version, reader_.context_.failover_after,
-                               deadline_);
+        leases.ask(*reader_.plan_, run_version.version, reader_.context_.failover_after, deadline_);
       } catch (const Error& error) {
-        const bool silent = error.code() == ErrorCode::Timeout && !deadline_.expired();
-        const bool changed = error.code() == ErrorCode::VersionRevoked;
-        if (!silent && !changed && error.code() != ErrorCode::PeerLost) throw;
+        if (transport::recovery_for(error) == transport::Recovery::None) throw;
       }
       const std::size_t avoided = avoid.size();
       for (const PlanSource& source : reader_.plan_->sources()) {
         if (!leases.at(source).covers(source, run_version.version)) avoid.insert(source.id());
       }
-      if (avoid.size() > avoided) continue;
-      leases_.replace_with(leases);
-      return true;
-    }
-    return false;
+      leased = avoid.size() == avoided;
+      if (leased || avoid.size() >= kMostRelaysTried) return {};
+      return Error(ErrorCode::VersionRevoked, "a worker does not grant the version it reshares");
+    });
+    if (leased) leases_.replace_with(leases);
+    return leased;
   }
 
-  [[nodiscard]] std::uint64_t lowest_wanted(std::uint64_t completed_at, std::uint64_t run) const {
+  [[nodiscard]] std::uint64_t lowest_wanted(std::uint64_t completed_at, RunId run) const {
     const auto& held = wanted_.newer_than;
     if (!held || held->completed_at != completed_at || held->run != run) return wanted_.min_version;
     return std::max({wanted_.min_version, held->version, held->version + 1});
   }
 
-  void ask_trainers() {
+  std::optional<datapath::SourceFailure> ask_trainers() {
     const TrainingRun& run = view_->run();
     if (const auto why = run.complete() ? reader_.plan_for(run) : run.missing) {
       if (!wanted_.waits_for_ranks) {
@@ -204,7 +213,7 @@ class ShareReader::Negotiation {
       leases_.release();
       reader_.plan_.reset();
       vote_ = {};
-      return;
+      return {};
     }
     // A version that was retracted may be restored. With no lease held, starting over is safe.
     const bool starts_over = wanted_.group.is_alone() && leases_.holds_none();
@@ -213,9 +222,10 @@ class ShareReader::Negotiation {
       vote_ = {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())};
     }
     while (true) {
-      const std::optional<std::uint64_t> answer = ask();
-      if (!answer) return;
-      const std::uint64_t highest = *answer;
+      const Seconds limit = std::min(kLongestSlice, reader_.context_.failover_after);
+      if (auto failure = leases_.ask(*reader_.plan_, vote_.version, limit, deadline_))
+        return failure;
+      const std::uint64_t highest = std::max(vote_.version, leases_.highest_version());
       if (wanted_.exact && highest > wanted_.min_version) {
         fail(ErrorCode::VersionRevoked, "version {} is no longer offered; the next is {} or later",
              wanted_.min_version, highest);
@@ -225,19 +235,7 @@ class ShareReader::Negotiation {
       deadline_.check("catching up with the trainers");
     }
     vote_.ready = leases_.granted() && leases_fit(run);
-  }
-
-  /// None if a volume is silent for long: a restarted job may have replaced it by now.
-  std::optional<std::uint64_t> ask() {
-    try {
-      return leases_.ask_for_version(*reader_.plan_, vote_.version, answer_limit_, deadline_);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
-      silent_ = true;
-      answer_limit_ *= 2;
-      leases_.release();
-      return {};
-    }
+    return {};
   }
 
   /// Whether the plan knows the leased manifests, and the ranks it skips have the version too.
@@ -257,20 +255,18 @@ class ShareReader::Negotiation {
   }
 
   void wait() {
-    if (silent_) return;
-    const Deadline slice = deadline_.within(slice_);
-    slice_ = std::min(slice_ * 2, wanted_.group.is_alone() ? kLongestSlice : kLongestSliceInGroup);
+    const Deadline slice = deadline_.within(slices_.next());
     if (!leases_.granted()) {
       leases_.await_version(vote_.version, slice);
       return;
     }
-    if (vote_.run != 0 && holds_replaced_manifest()) {
+    if (vote_.run != RunId::None && holds_replaced_manifest()) {
       leases_.release();
       return;
     }
     // Other workers' records lie outside the range that is watched.
     const bool needs_slices =
-        !wanted_.group.is_alone() || wanted_.relays != nullptr || vote_.run != 0;
+        !wanted_.group.is_alone() || wanted_.relays != nullptr || vote_.run != RunId::None;
     view_->await_change(*reader_.context_.directory, needs_slices ? slice : deadline_);
   }
 
@@ -285,8 +281,9 @@ class ShareReader::Negotiation {
 
   [[nodiscard]] std::string activity() const {
     const TrainingRun& run = view_->run();
-    if (vote_.run == 0) return "waiting for the trainers: " + unreadable_;
-    if (silent_) return "waiting for a volume that does not answer";
+    if (vote_.run == RunId::None) return "waiting for the trainers: " + unreadable_;
+    if (silence_)
+      return fmt::format("waiting for a volume that does not answer: {}", silence_->what());
     const bool restarted = wanted_.min_version > run.reached + 1 && !wanted_.exact;
     return fmt::format(
         "waiting for version {}{}; all ranks have reached {}{}", vote_.version,
@@ -303,10 +300,9 @@ class ShareReader::Negotiation {
   ShareViewPtr view_;
   Vote vote_;
   Vote raised_;  ///< By another rank of the group.
-  Seconds slice_ = kFirstSlice;
-  Seconds answer_limit_ = std::min(kLongestSlice, reader_.context_.failover_after);
-  std::string unreadable_;  ///< Why the run cannot be read, while the vote has none.
-  bool silent_ = false;
+  Backoff slices_{kFirstSlice, wanted_.group.is_alone() ? kLongestSlice : kLongestSliceInGroup};
+  std::string unreadable_;        ///< Why the run cannot be read, while the vote has none.
+  std::optional<Error> silence_;  ///< If that is what ended the last round.
 };
 
 std::optional<std::uint64_t> ShareReader::acquire(LeaseSet& leases, const Wanted& wanted,

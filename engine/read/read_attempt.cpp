@@ -7,18 +7,6 @@
 #include "core/random.hpp"
 
 namespace shardwire::engine {
-namespace {
-
-constexpr Seconds kSilenceCheckPeriod{0.1};
-
-/// Whether another source could do better.
-bool is_fault_of_source(const Error& error) {
-  const ErrorCode code = error.code();
-  return code == ErrorCode::PeerLost || code == ErrorCode::Timeout ||
-         code == ErrorCode::VersionRevoked || transport::is_transport_failure(error);
-}
-
-}  // namespace
 
 std::vector<Need> Reading::ReadAttempt::SourceRead::needs() const {
   std::vector<Need> needs;
@@ -30,10 +18,10 @@ Reading::ReadAttempt::ReadAttempt(Reading& reading, std::span<const PendingPlan>
     : reading_(reading),
       deadline_(reading.deadline_),
       fills_(plans.front().plan->purpose() == ReadPlan::Purpose::Fill),
-      triage_{reading.context_.failover_after,
-              [this](const datapath::PeerBatch& batch, const Error& error) {
-                return drops(*read_of_.at(&batch), error);
-              }} {
+      failover_{reading.context_.failover_after,
+                [this](const datapath::PeerBatch& batch, const datapath::SourceFailure& failure) {
+                  return drops(*read_of_.at(&batch), failure);
+                }} {
   for (const PendingPlan& pending : plans) {
     for (std::size_t i = 0; i < pending.plan->sources().size(); ++i) {
       reads_.push_back({&pending, i, &pending.leased->leases->at(pending.plan->sources()[i])});
@@ -41,7 +29,7 @@ Reading::ReadAttempt::ReadAttempt(Reading& reading, std::span<const PendingPlan>
   }
   // Readers start at different sources, so that none is a hot spot.
   if (reads_.empty()) return;
-  const std::size_t first = mix_bits(reading.context_.data_path.address().id) % reads_.size();
+  const std::size_t first = static_cast<std::uint64_t>(data_path_.address().id) % reads_.size();
   std::ranges::rotate(reads_, reads_.begin() + static_cast<std::ptrdiff_t>(first));
 }
 
@@ -54,9 +42,9 @@ Reading::ReadAttempt::~ReadAttempt() {
 
 std::vector<Reading::PendingPlan> Reading::ReadAttempt::run() {
   lease();
-  bind();
+  connect();
   const bool verifies = fills_ && reading_.options_.verify;
-  const Answers digests;
+  datapath::Requests digests(data_path_);
   if (verifies) ask_for_digests(digests);
   move();
   if (verifies) gather_digests(digests);
@@ -67,62 +55,69 @@ std::vector<Reading::PendingPlan> Reading::ReadAttempt::run() {
 }
 
 void Reading::ReadAttempt::lease() {
-  const Answers answers;
+  datapath::Requests requests(data_path_);
   for (SourceRead& read : reads_) {
-    const std::uint64_t version = read.pending->leased->version;
-    if (!read.lease->covers(read.source(), version) || !read.lease->has_arrived(read.source())) {
-      read.lease->ask(read.source(), version, expect(answers, read));
-    }
+    const bool covered = read.lease->covers(read.source(), read.pending->leased->version);
+    if (!covered || !read.lease->has_arrived(read.source())) ask_for_lease(requests, read);
   }
   // A worker that is held up by its own source gives up on that first.
-  const Seconds limit = triage_.silence_limit * (reading_.heartbeat_ ? 2 : 1);
-  collect(answers, limit, [&](SourceRead& read, std::size_t, const net::Reply& reply) {
-    const std::uint64_t version = read.pending->leased->version;
+  requests.wait(failover_.silence_limit * (reading_.heartbeat_ ? 2 : 1), deadline_,
+                reading_.heartbeat_);
+}
+
+void Reading::ReadAttempt::ask_for_lease(datapath::Requests& requests, SourceRead& read) {
+  const std::uint64_t version = read.pending->leased->version;
+  const auto on_reply = [this, &requests, &read, version](const net::Reply& reply) {
     read.lease->accept(reply);
     if (!read.lease->covers(read.source(), version)) {
       fail(ErrorCode::VersionRevoked, "the replica at {} no longer offers this version; read again",
            read.source().owner.address);
     }
-    if (!read.lease->has_arrived(read.source())) {
-      read.lease->ask(read.source(), version, expect(answers, read));
-    }
-  });
+    if (!read.lease->has_arrived(read.source())) ask_for_lease(requests, read);
+  };
+  const bool arriving = read.lease->state().arriving;
+  Request request = for_source(read, read.lease->request(read.source(), version), on_reply);
+  request.on_silence = [this, &read, arriving](const datapath::SourceFailure& silence) {
+    // A worker whose own pull is stuck still answers a ping, so that must not clear it.
+    if (arriving) data_path_.health().mark_failed(read.source().owner.id);
+    return !drops(read, silence);
+  };
+  requests.send(std::move(request));
 }
 
-void Reading::ReadAttempt::bind() {
+/// The generation word's read too, so that nothing after this needs the owner's CPU.
+void Reading::ReadAttempt::connect() {
   for (SourceRead* read : remaining()) {
     heartbeat();
     read->batch = &read->pending->plan->batch(read->number, read->lease->state().buffer);
     for (datapath::PeerBatch* batch : {&read->lease->generation_read(), read->batch}) {
       read_of_[batch] = read;
-      const auto step = [&](const Deadline& limit) { batch->bind(limit); };
-      if (!triage_.survives(*batch, deadline_, step)) break;
+      if (!read->dropped) datapath::connect(data_path_, *batch, deadline_, failover_);
     }
   }
 }
 
 /// First, so that the owners work on them while the bytes move.
-void Reading::ReadAttempt::ask_for_digests(const Answers& answers) {
+void Reading::ReadAttempt::ask_for_digests(datapath::Requests& requests) {
   for (SourceRead* read : remaining()) {
     read->verification.emplace(read->source(), *read->pending->plan->destinations());
-    for (auto& [first_piece, request] : read->verification->requests(read->lease->id())) {
-      read->lease->peer().call(wire::Verb::Digest, std::move(request),
-                               expect(answers, *read, first_piece));
+    for (auto& [first_piece, body] : read->verification->requests(read->lease->id())) {
+      requests.send(for_source(*read, {read->lease->peer(), wire::Verb::Digest, std::move(body)},
+                               [read, first = first_piece](const net::Reply& reply) {
+                                 read->verification->accept(first, reply);
+                               }));
     }
   }
 }
 
-void Reading::ReadAttempt::gather_digests(const Answers& answers) {
+void Reading::ReadAttempt::gather_digests(datapath::Requests& requests) {
   for (SourceRead* read : remaining()) {
     read->verification->measure([this] {
       deadline_.check("verifying");
       heartbeat();
     });
   }
-  collect(answers, triage_.silence_limit,
-          [](SourceRead& read, std::size_t first, const net::Reply& reply) {
-            read.verification->accept(first, reply);
-          });
+  requests.wait(failover_.silence_limit, deadline_, reading_.heartbeat_);
 }
 
 void Reading::ReadAttempt::move() {
@@ -137,56 +132,38 @@ void Reading::ReadAttempt::move() {
     };
   }
   if (fills_ && !reading_.filling_since_) reading_.filling_since_ = Clock::now();
-  moved_traffic_ =
-      datapath::transfer(reading_.context_.data_path, batches, deadline_, progress, triage_);
+  moved_traffic_ = datapath::transfer(data_path_, batches, deadline_, progress, failover_);
   const auto writes = [](const datapath::PeerBatch* batch) { return batch->useful_bytes() > 0; };
   if (fills_ && std::ranges::any_of(batches, writes)) reading_.touched_ = true;
   moved_ = remaining();
 }
 
 void Reading::ReadAttempt::prove() {
-  const Answers confirmations;
-  std::set<SourceRead*> awaited;
+  datapath::Requests confirmations(data_path_);
   std::vector<datapath::PeerBatch*> words;
   for (SourceRead* read : remaining()) {
     words.push_back(&read->lease->generation_read());
     if (!read->lease->state().can_change) continue;
-    const wire::ConfirmT request{.lease = read->lease->id(),
-                                 .first_entry = read->source().first_entry,
-                                 .end_entry = read->source().entries_needed};
-    read->lease->peer().call(wire::Verb::Confirm, net::encode(request),
-                             confirmations.handler({read, 0}));
-    awaited.insert(read);
+    const wire::ConfirmT body{.lease = read->lease->id(),
+                              .first_entry = read->source().first_entry,
+                              .end_entry = read->source().entries_needed};
+    Request request =
+        for_source(*read, {read->lease->peer(), wire::Verb::Confirm, net::encode(body)},
+                   [](const net::Reply& reply) { static_cast<void>(reply.body()); });
+    // An owner that is frozen changes nothing, so the check at the start of the lease stands.
+    request.on_silence = [](const datapath::SourceFailure& silence) {
+      log(LogLevel::Warning, fmt::format("a read is not confirmed: {}", silence.error.what()));
+      return false;
+    };
+    confirmations.send(std::move(request));
   }
   try {
-    datapath::transfer(reading_.context_.data_path, words, deadline_, {}, triage_);
+    datapath::transfer(data_path_, words, deadline_, {}, failover_);
   } catch (const Error& error) {
     throw Error(error.code(), error.what());  // A word is no destination.
   }
   for (SourceRead* read : remaining()) or_drop(*read, [&] { read->lease->check_generation(); });
-  gather_confirmations(confirmations, std::move(awaited));
-}
-
-/// An owner that is frozen changes nothing, and a read that it has leased does not depend on it. So
-/// where there is no answer, the check at the start of the lease stands.
-void Reading::ReadAttempt::gather_confirmations(const Answers& answers,
-                                                std::set<SourceRead*> awaited) {
-  std::erase_if(awaited, [](const SourceRead* read) { return read->dropped; });
-  for (auto heard_at = Clock::now(); !awaited.empty();) {
-    const std::string& address = (*awaited.begin())->source().owner.address;
-    if (const auto answer = answers.try_pop(deadline_.within(kSilenceCheckPeriod))) {
-      heard_at = Clock::now();
-      SourceRead& read = *answer->first.first;
-      if (awaited.erase(&read) > 0)
-        or_drop(read, [&] { static_cast<void>(answer->second.body()); });
-    } else if (Clock::now() - heard_at >= triage_.silence_limit) {
-      log(LogLevel::Warning, fmt::format("the volume at {} has not confirmed a read", address));
-      return;
-    } else {
-      deadline_.check("waiting for the volume at " + address);
-      heartbeat();
-    }
-  }
+  confirmations.wait(failover_.silence_limit, deadline_, reading_.heartbeat_);
 }
 
 void Reading::ReadAttempt::count(SourceRead& read) {
@@ -235,47 +212,14 @@ std::vector<Reading::ReadAttempt::SourceRead*> Reading::ReadAttempt::remaining()
   return reads;
 }
 
-net::Connection::ReplyHandler Reading::ReadAttempt::expect(const Answers& answers, SourceRead& read,
-                                                           std::size_t number) {
-  ++read.replies_awaited;
-  ++replies_awaited_;
-  return answers.handler({&read, number});
-}
-
-void Reading::ReadAttempt::collect(const Answers& answers, Seconds silence_limit,
-                                   const TakeReply& take) {
-  for (SourceRead& read : reads_) read.heard_at = Clock::now();
-  for (bool stuck = false; replies_awaited_ > 0;) {
-    if (!stuck) heartbeat();
-    const Deadline period = deadline_.within(kSilenceCheckPeriod);
-    while (replies_awaited_ > 0) {
-      // Even past the period, what has come is taken first: this thread may have been the slow one.
-      const auto answer = answers.try_pop(period);
-      if (!answer) break;
-      SourceRead& read = *answer->first.first;
-      if (read.dropped) continue;
-      --read.replies_awaited;
-      --replies_awaited_;
-      read.heard_at = Clock::now();
-      stuck = false;
-      or_drop(read, [&] { take(read, answer->first.second, answer->second); });
-    }
-    if (!notice_silences(silence_limit)) stuck = true;
-  }
-}
-
-bool Reading::ReadAttempt::notice_silences(Seconds limit) {
-  bool replaced = true;
-  for (SourceRead& read : reads_) {
-    if (read.replies_awaited == 0) continue;
-    const datapath::PeerAddress& owner = read.source().owner;
-    deadline_.check("waiting for the volume at " + owner.address);
-    if (Clock::now() - read.heard_at < limit) continue;
-    read.heard_at = Clock::now();
-    const auto silence = datapath::Triage{limit}.silence_of(owner);
-    replaced = drops(read, silence) && replaced;
-  }
-  return replaced;
+Reading::ReadAttempt::Request Reading::ReadAttempt::for_source(SourceRead& read, Request request,
+                                                               OnReply on_reply) {
+  request.on_reply = [this, &read, on_reply = std::move(on_reply)](const net::Reply& reply) {
+    or_drop(read, [&] { on_reply(reply); });
+  };
+  request.on_silence = [this, &read](const auto& silence) { return !drops(read, silence); };
+  request.abandoned = &read.dropped;
+  return request;
 }
 
 void Reading::ReadAttempt::heartbeat() const {
@@ -286,18 +230,18 @@ void Reading::ReadAttempt::or_drop(SourceRead& read, const std::function<void()>
   try {
     step();
   } catch (const Error& error) {
-    if (!drops(read, error)) throw;
+    if (!drops(read, {error})) throw;
   }
 }
 
-bool Reading::ReadAttempt::drops(SourceRead& read, const Error& cause) {
+bool Reading::ReadAttempt::drops(SourceRead& read, const datapath::SourceFailure& failure) {
   const PlanSource& source = read.source();
+  const auto& [cause, silent] = failure;
+  const bool lost = read.lease->peer()->lost();
   // Damage is for the caller to hear of, but its next read turns to another source.
-  if (cause.code() == ErrorCode::VerifyFailed) reading_.context_.suspects.add(source.owner.id);
-  if (!is_fault_of_source(cause)) return false;
-  const bool silent = cause.code() == ErrorCode::Timeout;
-  const bool lost = read.lease->peer().lost();
-  if (silent || lost) reading_.context_.suspects.add(source.owner.id);
+  if (lost || cause.code() == ErrorCode::VerifyFailed)
+    data_path_.health().mark_failed(source.owner.id);
+  if (!silent && transport::recovery_for(cause) == transport::Recovery::None) return false;
   // Its leases and regions went with the connection, so a refusal of those says nothing new.
   const Error error =
       lost && cause.code() == ErrorCode::VersionRevoked
@@ -319,7 +263,6 @@ bool Reading::ReadAttempt::drops(SourceRead& read, const Error& cause) {
   ++reading_.context_.failovers;
   if (!failure_) failure_ = error;
   read.dropped = true;
-  replies_awaited_ -= std::exchange(read.replies_awaited, 0);
   return true;
 }
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "datapath/peers/replies.hpp"
+#include "datapath/peers/requests.hpp"
 #include "datapath/transfer/transfer.hpp"
 #include "engine/read/reading.hpp"
 #include "engine/read/verification.hpp"
@@ -33,43 +33,38 @@ class Reading::ReadAttempt : Immovable {
     datapath::PeerBatch* batch = nullptr;
     std::optional<Verification> verification;
     bool dropped = false;
-    std::size_t replies_awaited = 0;
-    Clock::time_point heard_at;
 
     [[nodiscard]] const PlanSource& source() const { return pending->plan->sources()[number]; }
     [[nodiscard]] std::vector<Need> needs() const;
   };
-  /// Tagged with the leg, and a number of the request's choosing.
-  using Answers = datapath::Replies<std::pair<SourceRead*, std::size_t>>;
-  using TakeReply = std::function<void(SourceRead&, std::size_t, const net::Reply&)>;
+  using Request = datapath::Requests::Request;
+  using OnReply = std::function<void(const net::Reply&)>;
 
   void lease();
-  void bind();
-  void ask_for_digests(const Answers& answers);
+  void ask_for_lease(datapath::Requests& requests, SourceRead& read);
+  void connect();
+  void ask_for_digests(datapath::Requests& requests);
   void move();
-  void gather_digests(const Answers& answers);
+  void gather_digests(datapath::Requests& requests);
   void prove();
-  void gather_confirmations(const Answers& answers, std::set<SourceRead*> awaited);
   void count(SourceRead& read);
   std::vector<PendingPlan> replacements();
 
   [[nodiscard]] std::vector<SourceRead*> remaining();
-  net::Connection::ReplyHandler expect(const Answers& answers, SourceRead& read,
-                                       std::size_t number = 0);
-  void collect(const Answers& answers, Seconds silence_limit, const TakeReply& take);
-  /// False if it has to sit one out.
-  bool notice_silences(Seconds limit);
+  /// A failure or a silence then drops the source, if a replica can take over.
+  Request for_source(SourceRead& read, Request request, OnReply on_reply);
   void heartbeat() const;
   void or_drop(SourceRead& read, const std::function<void()>& step);
-  bool drops(SourceRead& read, const Error& cause);
+  /// Drops the source if a replica holds its part. If none does, a failure throws.
+  bool drops(SourceRead& read, const datapath::SourceFailure& failure);
 
   Reading& reading_;
   const Deadline& deadline_;
   bool fills_;
   std::deque<SourceRead> reads_;
   std::unordered_map<const datapath::PeerBatch*, SourceRead*> read_of_;
-  datapath::Triage triage_;
-  std::size_t replies_awaited_ = 0;
+  datapath::DataPath& data_path_ = reading_.context_.data_path;
+  datapath::Failover failover_;
   std::vector<SourceRead*> moved_;
   Report moved_traffic_;
   std::optional<Error> failure_;

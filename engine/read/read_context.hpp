@@ -6,7 +6,6 @@
 
 #include "core/fail.hpp"
 #include "datapath/peers/data_path.hpp"
-#include "datapath/transfer/suspects.hpp"
 #include "engine/catalog/catalog.hpp"
 #include "shardwire/client.hpp"
 
@@ -28,7 +27,6 @@ struct ReadContext : Immovable {
   datapath::DataPath data_path;
   std::shared_ptr<registry::Directory> directory;
   Catalog catalog;
-  datapath::Suspects suspects;
   std::atomic<std::uint64_t> plans_built = 0;
   std::atomic<std::uint64_t> failovers = 0;
   Histogram lease_wait;

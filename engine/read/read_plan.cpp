@@ -68,8 +68,8 @@ ReadPlan::ReadPlan(ReadContext& context, std::shared_ptr<const Destinations> des
     : context_(context),
       destinations_(std::move(destinations)),
       purpose_(purpose),
-      suspects_(context.suspects.current()),
-      planner_(context.data_path.address().id) {
+      suspects_(context.data_path.health().suspects()),
+      planner_(static_cast<std::uint64_t>(context.data_path.address().id)) {
   for (const Need& need : needs) {
     try {
       add_copies(need, locations(need.target));
@@ -122,7 +122,7 @@ void ReadPlan::list_manifests_once() {
 }
 
 bool ReadPlan::is_stale() const {
-  return destinations_->is_stale() || suspects_ != context_.suspects.current();
+  return destinations_->is_stale() || suspects_ != context_.data_path.health().suspects();
 }
 
 PlanSource& ReadPlan::source_of(const ShardLocation& location) {
@@ -151,7 +151,7 @@ void ReadPlan::add_copies(const Need& need, const std::vector<ShardLocation>& lo
               to_string(type));
     }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
-    const int suspicion = datapath::Suspects::rank_of(suspects_, owner.id);
+    const int suspicion = datapath::SourceHealth::rank_of(suspects_, owner.id);
     const int priority =
         static_cast<int>(suspicion != 0 ? SourcePriority::Suspect : location.priority) + suspicion;
     const int far = owner.host == context_.data_path.address().host ? 0 : 1;

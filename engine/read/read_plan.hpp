@@ -36,7 +36,7 @@ struct Piece {
 class PlanSource {
  public:
   datapath::PeerAddress owner;
-  std::uint64_t member = 0;  ///< 0 for puts.
+  MemberId member{};  ///< 0 for puts.
   std::vector<ManifestPtr> manifests;
   std::size_t first_entry = SIZE_MAX;  ///< No earlier entry of its manifest is read.
   std::size_t entries_needed = 0;      ///< Nor is a later one.
@@ -106,9 +106,9 @@ class ReadPlan : Immovable {
   ReadContext& context_;
   std::shared_ptr<const Destinations> destinations_;
   Purpose purpose_;
-  datapath::Suspects::Ranks suspects_;
+  datapath::SourceHealth::Ranks suspects_;
   layout::Planner planner_;
-  std::map<std::uint64_t, std::size_t> owner_numbers_;
+  std::map<VolumeId, std::size_t> owner_numbers_;
   std::map<SourceId, std::size_t> source_numbers_;
   std::vector<PlanSource> sources_;
   std::vector<std::pair<std::size_t, std::size_t>> ties_;

@@ -5,15 +5,9 @@
 
 #include "datapath/reports.hpp"
 #include "engine/read/read_attempt.hpp"
+#include "engine/read/retry.hpp"
 
 namespace shardwire::engine {
-namespace {
-
-constexpr int kMaxAttempts = 32;
-constexpr Seconds kFirstBackoff{0.002};
-constexpr Seconds kLongestBackoff{0.1};
-
-}  // namespace
 
 Reading::Reading(ReadContext& context, std::span<const LeasedPlan> leased_plans,
                  const ReadOptions& options, Clock::time_point planning_since,
@@ -79,18 +73,17 @@ Report Reading::run(const Waves& waves) {
 }
 
 void Reading::finish(std::vector<PendingPlan> plans) {
-  Seconds backoff = kFirstBackoff;
+  if (plans.empty()) return;
   try {
-    for (int attempts = 1; !plans.empty(); ++attempts) {
+    // It ends, since each attempt that fails rules out one more source.
+    retry_with_other_sources(deadline_, [&]() -> std::optional<Error> {
       const std::vector<PendingPlan> current = std::move(plans);
       ReadAttempt attempt(*this, current);
       plans = attempt.run();
-      if (plans.empty()) break;
+      if (plans.empty()) return {};
       if (!first_failure_) first_failure_ = attempt.failure();
-      if (attempts == kMaxAttempts)
-        throw in_context("replica after replica failed", attempt.failure());
-      deadline_.sleep(std::exchange(backoff, std::min(2 * backoff, kLongestBackoff)));
-    }
+      return attempt.failure();
+    });
   } catch (const Error& error) {
     const std::string cause =
         first_failure_ && std::string_view(error.what()) != first_failure_->what()

@@ -29,10 +29,10 @@ std::size_t parent_of(std::size_t position, std::size_t chain) {
 
 void RelaySelector::reset(bool verified) {
   verified_ = verified;
-  learn({}, 0);
+  learn({}, {});
 }
 
-void RelaySelector::learn(std::vector<registry::Record> records, std::uint64_t self) {
+void RelaySelector::learn(std::vector<registry::Record> records, MemberId self) {
   std::ranges::stable_sort(records, {}, &registry::Record::revision);
   relays_.clear();
   chosen_for_.reset();
@@ -46,7 +46,7 @@ void RelaySelector::learn(std::vector<registry::Record> records, std::uint64_t s
   }
 }
 
-std::vector<RunVersion> RelaySelector::look(const ShareView& view, std::uint64_t self,
+std::vector<RunVersion> RelaySelector::look(const ShareView& view, MemberId self,
                                             const Deadline& deadline) {
   auto result = context_.directory->transact({.reads = {{record_keys::relays(name_)}}}, deadline);
   learn(std::move(result.ranges.front().records), self);
@@ -59,7 +59,7 @@ std::vector<RunVersion> RelaySelector::look(const ShareView& view, std::uint64_t
   return {run_versions.begin(), run_versions.end()};
 }
 
-void RelaySelector::joined(std::vector<registry::Record> records, std::uint64_t self,
+void RelaySelector::joined(std::vector<registry::Record> records, MemberId self,
                            std::size_t waves) {
   learn(std::move(records), self);
   chain_length_ = std::clamp<std::size_t>(waves, 1, kLongestChain);
@@ -67,9 +67,9 @@ void RelaySelector::joined(std::vector<registry::Record> records, std::uint64_t 
 
 std::vector<record::RelayT> RelaySelector::pick(const RunVersion& run_version,
                                                 const SourceIds& avoid) const {
-  const datapath::Suspects::Ranks suspects = context_.suspects.current();
+  const datapath::SourceHealth::Ranks suspects = context_.data_path.health().suspects();
   const auto suspicion = [&](const record::RelayT* relay) {
-    return datapath::Suspects::rank_of(suspects, relay->volume);
+    return datapath::SourceHealth::rank_of(suspects, relay->volume);
   };
   // The least suspected of each layout.
   std::map<std::uint64_t, std::vector<const record::RelayT*>> by_layout;
@@ -92,7 +92,7 @@ std::vector<record::RelayT> RelaySelector::pick(const RunVersion& run_version,
 
 void RelaySelector::fetch_manifests(const std::vector<record::RelayT>& picks,
                                     const Deadline& deadline) {
-  std::map<std::uint64_t, ManifestPtr> earlier = std::exchange(manifests_, {});
+  std::map<ManifestId, ManifestPtr> earlier = std::exchange(manifests_, {});
   std::vector<registry::Range> reads;
   for (const record::RelayT& relay : picks) {
     if (auto kept = earlier.extract(relay.manifest)) {

@@ -24,17 +24,17 @@ class RelaySelector : Immovable {
   void reset(bool verified);
   /// Looks them up, leaving out the member `self`. Returns the editions on offer that are not
   /// superseded in `view`, newest first.
-  std::vector<RunVersion> look(const ShareView& view, std::uint64_t self, const Deadline& deadline);
+  std::vector<RunVersion> look(const ShareView& view, MemberId self, const Deadline& deadline);
   /// Takes the records that were there when the member `self` added its own. Since it will wait
   /// only for these, no wait is part of a cycle.
-  void joined(std::vector<registry::Record> records, std::uint64_t self, std::size_t waves);
+  void joined(std::vector<registry::Record> records, MemberId self, std::size_t waves);
 
   /// Those to read `run_version` from, as if they were the ranks of a run.
   const TrainingRun& choose(const RunVersion& run_version, const SourceIds& avoid,
                             const Deadline& deadline);
 
  private:
-  void learn(std::vector<registry::Record> records, std::uint64_t self);
+  void learn(std::vector<registry::Record> records, MemberId self);
   [[nodiscard]] std::vector<record::RelayT> pick(const RunVersion& run_version,
                                                  const SourceIds& avoid) const;
   void fetch_manifests(const std::vector<record::RelayT>& picks, const Deadline& deadline);
@@ -45,7 +45,7 @@ class RelaySelector : Immovable {
   std::vector<record::RelayT> relays_;  ///< In order of arrival.
   std::uint64_t own_layout_ = 0;
   std::size_t chain_length_ = 1;
-  std::map<std::uint64_t, ManifestPtr> manifests_;  ///< Of the last choice.
+  std::map<ManifestId, ManifestPtr> manifests_;  ///< Of the last choice.
   std::optional<std::pair<RunVersion, SourceIds>> chosen_for_;
   TrainingRun chosen_;
 };

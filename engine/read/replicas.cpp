@@ -7,7 +7,7 @@
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "core/tensor/tensor.hpp"
-#include "datapath/peers/replies.hpp"
+#include "datapath/peers/requests.hpp"
 #include "engine/memory/publication_digests.hpp"
 #include "engine/read/read_context.hpp"
 #include "layout/planning/tiling.hpp"
@@ -65,30 +65,25 @@ class Replicas::Comparison {
     std::size_t second = 0;
   };
 
-  std::optional<Difference> run(ReadContext& context, std::uint64_t version, Seconds limit,
+  std::optional<Difference> run(datapath::DataPath& data_path, std::uint64_t version,
+                                const datapath::SourceHealth::Ranks& suspects, Seconds limit,
                                 const Deadline& deadline) {
-    const datapath::Suspects::Ranks suspects = context.suspects.current();
-    const datapath::Replies<const Question*> replies;
-    std::size_t awaited = 0;
+    datapath::Requests requests(data_path);
     for (auto& [number, questions] : questions_) {
       const Owner& owner = replicas_.owners_[number];
-      if (datapath::Suspects::rank_of(suspects, owner.address.id) != 0) continue;
+      if (suspects.contains(owner.address.id)) continue;
       for (Question& question : questions) {
         question.request.member = owner.member;
         question.request.version = version;
         question.request.exact = exact_;
-        context.data_path.peer(owner.address)
-            ->call(wire::Verb::Fingerprint, net::encode(question.request),
-                   replies.handler(&question));
-        ++awaited;
+        requests.send({.peer = data_path.peer(owner.address),
+                       .verb = wire::Verb::Fingerprint,
+                       .body = net::encode(question.request),
+                       .on_reply = [&](const net::Reply& reply) { accept(question, reply); },
+                       .reconnect = [&] { return data_path.peer(owner.address); }});
       }
     }
-    for (; awaited > 0; --awaited) {
-      const auto reply = replies.try_pop(deadline.within(limit));
-      if (!reply) break;
-      if (!reply->second.error) accept(*reply->first, reply->second);
-    }
-    deadline.check("comparing replicas");
+    requests.wait(limit, deadline);
     return find_difference();
   }
 
@@ -121,6 +116,7 @@ class Replicas::Comparison {
   }
 
   static void accept(const Question& question, const net::Reply& reply) {
+    if (reply.error) return;
     const auto sums = net::decode<wire::DigestsT>(reply.body()).sums;
     if (sums.size() != question.answers.size())
       invalid("a volume sent too few or too many digests");
@@ -243,10 +239,12 @@ void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
     }
     return singles;
   };
+  const auto suspects = context.data_path.health().suspects();
   const auto differ = [&](std::span<const Stretch> stretches, bool exactly) {
     const Seconds limit = exactly && exact ? context.failover_after
                                            : std::min(context.failover_after, kFingerprintLimit);
-    return Comparison(*this, stretches, exactly).run(context, version, limit, deadline);
+    return Comparison(*this, stretches, exactly)
+        .run(context.data_path, version, suspects, limit, deadline);
   };
 
   auto found = differ(stretches_, false);
@@ -257,8 +255,8 @@ void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
 
   const auto name = [&](std::size_t position) {
     const Owner& owner = owners_[(*found->stretch.owners)[position]];
-    return owner.member != 0 ? fmt::format("rank {}", owner.rank)
-                             : "the volume at " + owner.address.address;
+    return owner.member != MemberId::None ? fmt::format("rank {}", owner.rank)
+                                          : "the volume at " + owner.address.address;
   };
   const Overlap& overlap = found->stretch.overlaps.front();
   const Entry& entry = *overlap.shards.front().entry;

@@ -34,7 +34,7 @@ class Replicas : Immovable {
 
   struct Owner {
     datapath::PeerAddress address;
-    std::uint64_t member = 0;
+    MemberId member{};
     std::int64_t rank = 0;
   };
   struct Shard {

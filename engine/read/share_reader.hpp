@@ -31,7 +31,7 @@ class ShareReader : Immovable {
     Group group;
     // For a subscription that reshares:
     RelaySelector* relays = nullptr;  ///< They stand in where the trainers do not offer a version.
-    std::uint64_t own_member = 0;
+    MemberId own_member{};
     std::optional<RunVersion> held;  ///< It needs no leases for this one.
   };
   /// Returns the version that `leases` then hold; none only if it may not wait for one. `view`, if

@@ -17,7 +17,7 @@ Verification::Verification(const PlanSource& source, const Destinations& destina
       pieces_(source.pieces()),
       expected_(pieces_.size()) {}
 
-std::map<std::size_t, Bytes> Verification::requests(std::uint64_t lease) const {
+std::map<std::size_t, Bytes> Verification::requests(LeaseId lease) const {
   std::map<std::size_t, Bytes> requests;
   for (std::size_t next = 0; next < pieces_.size();) {
     const std::size_t first = next;

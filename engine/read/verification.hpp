@@ -17,7 +17,7 @@ class Verification {
 
   /// Requests for the digests, by the number of their first piece. Each is answered soon enough to
   /// tell an owner that works from one that is frozen.
-  [[nodiscard]] std::map<std::size_t, Bytes> requests(std::uint64_t lease) const;
+  [[nodiscard]] std::map<std::size_t, Bytes> requests(LeaseId lease) const;
   void accept(std::size_t first_piece, const net::Reply& reply);
   /// Digests what has landed, and calls `between` after each piece.
   void measure(const std::function<void()>& between);

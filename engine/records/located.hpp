@@ -14,7 +14,7 @@ namespace shardwire::engine {
 using ManifestPtr = std::shared_ptr<const Manifest>;
 
 /// A volume's id, and the member of a share there; 0 for its puts.
-using SourceId = std::pair<std::uint64_t, std::uint64_t>;
+using SourceId = std::pair<VolumeId, MemberId>;
 
 /// Of replicas, the first in this order is read, and then the nearest.
 enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect };
@@ -22,7 +22,7 @@ enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect };
 struct ShardLocation {
   ManifestPtr manifest;
   const Entry* entry = nullptr;
-  std::uint64_t member = 0;  ///< 0 for a put.
+  MemberId member{};  ///< 0 for a put.
   SourcePriority priority = SourcePriority::Listed;
   std::int64_t rank = 0;
 

@@ -67,7 +67,7 @@ struct PutVersion {
 
 /// Which shards a publication holds, and where.
 struct Manifest {
-  std::uint64_t id = 0;
+  ManifestId id{};
   datapath::PeerAddress owner;
   std::vector<Entry> entries;  ///< Sorted by key.
   /// A version lies in one of these; a lease says which.
@@ -79,6 +79,8 @@ struct Manifest {
   // For a share:
   std::vector<std::string> unmatched_overrides;
 
+  /// A put is offered once, under its manifest's number.
+  [[nodiscard]] PublicationId publication() const { return PublicationId(id); }
   /// `guess` is where the key may start, such as where it does in another rank's manifest.
   [[nodiscard]] std::span<const Entry> find(std::string_view key, std::size_t guess = 0) const;
 };

@@ -47,12 +47,12 @@ std::string puts_of(std::string_view key) {
   return of(Table::Puts, key);
 }
 
-std::string put(std::string_view key, std::uint64_t publication) {
+std::string put(std::string_view key, PublicationId publication) {
   return puts_of(key) + format_id(publication);
 }
 
-std::uint64_t publication_in(const std::string& record_key) {
-  return std::stoull(record_key.substr(record_key.find('\0') + 1), nullptr, 16);
+PublicationId publication_in(const std::string& record_key) {
+  return PublicationId{std::stoull(record_key.substr(record_key.find('\0') + 1), nullptr, 16)};
 }
 
 std::string share(std::string_view name) {
@@ -67,23 +67,23 @@ std::string members(std::string_view name) {
   return share(name) + "r/";
 }
 
-std::string run(std::string_view name, std::uint64_t run) {
+std::string run(std::string_view name, RunId run) {
   return members(name) + format_id(run) + '/';
 }
 
-std::string manifests(std::string_view name, std::uint64_t run) {
+std::string manifests(std::string_view name, RunId run) {
   return record_keys::run(name, run) + "m/";
 }
 
-std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member) {
+std::string manifest(std::string_view name, RunId run, MemberId member) {
   return manifests(name, run) + format_id(member);
 }
 
-std::string states(std::string_view name, std::uint64_t run) {
+std::string states(std::string_view name, RunId run) {
   return record_keys::run(name, run) + "s/";
 }
 
-std::string state(std::string_view name, std::uint64_t run, std::uint64_t member) {
+std::string state(std::string_view name, RunId run, MemberId member) {
   return states(name, run) + format_id(member);
 }
 
@@ -105,7 +105,7 @@ std::string newest_run(std::string_view name, std::uint64_t job) {
   return membership(name) + "u/" + format_id(job);
 }
 
-std::string run_size(std::string_view name, std::uint64_t run) {
+std::string run_size(std::string_view name, RunId run) {
   return membership(name) + "n/" + format_id(run);
 }
 
@@ -121,11 +121,11 @@ std::string relays(std::string_view name) {
   return of(Table::Relays, name) + "s/";
 }
 
-std::string relay(std::string_view name, std::uint64_t reader) {
+std::string relay(std::string_view name, SubscriptionId reader) {
   return relays(name) + format_id(reader);
 }
 
-std::string relay_manifest(std::string_view name, std::uint64_t manifest) {
+std::string relay_manifest(std::string_view name, ManifestId manifest) {
   return of(Table::Relays, name) + "m/" + format_id(manifest);
 }
 
@@ -133,11 +133,11 @@ std::string pulls(std::string_view name) {
   return of(Table::Pulls, name);
 }
 
-std::string pulls(std::string_view name, std::uint64_t run) {
+std::string pulls(std::string_view name, RunId run) {
   return pulls(name) + format_id(run) + '/';
 }
 
-std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader) {
+std::string pulled(std::string_view name, RunId run, SubscriptionId reader) {
   return pulls(name, run) + format_id(reader);
 }
 
@@ -145,11 +145,11 @@ std::string readers(std::string_view name) {
   return of(Table::Readers, name);
 }
 
-std::string reader(std::string_view name, std::uint64_t reader) {
+std::string reader(std::string_view name, SubscriptionId reader) {
   return readers(name) + format_id(reader);
 }
 
-std::string volume(std::uint64_t volume) {
+std::string volume(VolumeId volume) {
   return starting(Table::Volumes, format_id(volume));
 }
 

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "net/ids_generated.h"
+
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
 ///
 ///   k/KEY\0PUBLICATION     Manifest of one shard that was put
@@ -47,39 +49,39 @@ std::vector<std::string> ancestors(std::string_view key);
 std::string name_in(std::string_view record_key);
 
 std::string puts_of(std::string_view key);
-std::string put(std::string_view key, std::uint64_t publication);
-std::uint64_t publication_in(const std::string& record_key);
+std::string put(std::string_view key, PublicationId publication);
+PublicationId publication_in(const std::string& record_key);
 
 std::string share(std::string_view name);
 std::string completed(std::string_view name);
 /// The name is shared for as long as there is a record under this prefix.
 std::string members(std::string_view name);
-std::string run(std::string_view name, std::uint64_t run);
-std::string manifests(std::string_view name, std::uint64_t run);
-std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t member);
-std::string states(std::string_view name, std::uint64_t run);
-std::string state(std::string_view name, std::uint64_t run, std::uint64_t member);
+std::string run(std::string_view name, RunId run);
+std::string manifests(std::string_view name, RunId run);
+std::string manifest(std::string_view name, RunId run, MemberId member);
+std::string states(std::string_view name, RunId run);
+std::string state(std::string_view name, RunId run, MemberId member);
 
 enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
 ShareRecord kind_of(std::string_view record_key);
 
 std::string membership(std::string_view name);
 std::string newest_run(std::string_view name, std::uint64_t job);
-std::string run_size(std::string_view name, std::uint64_t run);
+std::string run_size(std::string_view name, RunId run);
 std::string claims(std::string_view name, std::uint64_t job);
 std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank);
 
 std::string relays(std::string_view name);
-std::string relay(std::string_view name, std::uint64_t reader);
-std::string relay_manifest(std::string_view name, std::uint64_t manifest);
+std::string relay(std::string_view name, SubscriptionId reader);
+std::string relay_manifest(std::string_view name, ManifestId manifest);
 
 std::string pulls(std::string_view name);
-std::string pulls(std::string_view name, std::uint64_t run);
-std::string pulled(std::string_view name, std::uint64_t run, std::uint64_t reader);
+std::string pulls(std::string_view name, RunId run);
+std::string pulled(std::string_view name, RunId run, SubscriptionId reader);
 
 std::string readers(std::string_view name);
-std::string reader(std::string_view name, std::uint64_t reader);
-std::string volume(std::uint64_t volume);
+std::string reader(std::string_view name, SubscriptionId reader);
+std::string volume(VolumeId volume);
 /// Ids in the key of a `pulled` record, as text. The reader's also ends a `relay` and a `reader`.
 std::string run_in_pull(std::string_view record_key);
 std::string reader_in(std::string_view record_key);

@@ -10,12 +10,12 @@ namespace {
 
 constexpr std::size_t kSupersededRunsListed = 16;
 
-std::uint64_t superseded_at(const record::CompletedT& completed, std::uint64_t run) {
+std::uint64_t superseded_at(const record::CompletedT& completed, RunId run) {
   const auto listed = std::ranges::find(completed.superseded, run, &record::Superseded::run);
   return listed != completed.superseded.end() ? listed->revision() : completed.all_superseded_at;
 }
 
-void supersede(record::CompletedT& completed, std::uint64_t run, std::uint64_t revision) {
+void supersede(record::CompletedT& completed, RunId run, std::uint64_t revision) {
   std::erase_if(completed.superseded, [&](const auto& listed) { return listed.run() == run; });
   completed.superseded.emplace_back(run, revision);
 }

@@ -9,7 +9,7 @@ namespace shardwire::engine {
 
 /// A run that has all its ranks, and the revisions at which its first and last member published.
 struct Completion {
-  std::uint64_t run = 0;
+  RunId run{};
   std::uint64_t began_at = 0;
   std::uint64_t completed_at = 0;
 };

@@ -156,11 +156,10 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
 
 ShareView ShareView::without_departed(registry::Directory& directory,
                                       const Deadline& deadline) const {
-  std::set<std::uint64_t> runs;
+  std::set<RunId> runs;
   for (const auto& [member, state] : states_) runs.insert(state->run);
   registry::Transaction roll_call;
-  for (const std::uint64_t run : runs)
-    roll_call.reads.push_back({record_keys::states(run_.name, run)});
+  for (const RunId run : runs) roll_call.reads.push_back({record_keys::states(run_.name, run)});
   const registry::Result result = directory.transact(std::move(roll_call), deadline);
   std::set<std::string_view> present;
   for (const registry::RangeResult& range : result.ranges) {
@@ -192,7 +191,7 @@ std::vector<Member> ShareView::members() const {
 
 void ShareView::choose_run() {
   // By id, and by whether its members are superseded: new ranks do not revive those.
-  std::map<std::pair<std::uint64_t, bool>, TrainingRun> runs;
+  std::map<std::pair<RunId, bool>, TrainingRun> runs;
   for (const auto& [member, state] : states_) {
     const auto manifest = manifests_.find(record_keys::manifest(run_.name, state->run, member));
     if (state->since == 0 || manifest == manifests_.end()) continue;

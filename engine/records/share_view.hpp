@@ -15,7 +15,7 @@ namespace shardwire::engine {
 /// One version of one run. Only bytes of the same run version may combine.
 struct RunVersion {
   std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
-  std::uint64_t run = 0;
+  RunId run{};
   std::uint64_t version = 0;
 
   auto operator<=>(const RunVersion&) const = default;
@@ -29,7 +29,7 @@ struct Member {
 /// The ranks of one run that have published.
 struct TrainingRun {
   std::string name;
-  std::uint64_t id = 0;
+  RunId id{};
   std::vector<Member> members;
   /// The revision by which every member had published; 0 while `missing` says who has not.
   std::uint64_t completed_at = 0;
@@ -88,8 +88,8 @@ class ShareView {
   std::uint64_t epoch_ = 0;
   std::uint64_t revision_ = 0;
   record::CompletedT completed_;
-  std::map<std::uint64_t, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
-  std::map<std::string, ManifestPtr> manifests_;                            ///< By record key.
+  std::map<MemberId, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
+  std::map<std::string, ManifestPtr> manifests_;                       ///< By record key.
   std::set<std::string> record_keys_;
   TrainingRun run_;
 };

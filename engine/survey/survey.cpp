@@ -46,7 +46,7 @@ class Census {
   }
 
  private:
-  std::map<std::uint64_t, VolumeInfo> volumes_;
+  std::map<VolumeId, VolumeInfo> volumes_;
 };
 
 /// Calls `visit` with the share's name and the record, for each record of `table`.
@@ -65,7 +65,7 @@ std::vector<ModelInfo> models_in(const Listing& listing, Census& census) {
   std::vector<ModelInfo> models;
   for (const auto& [name, view] : listing.shares()) {
     if (view.empty()) continue;
-    std::map<std::uint64_t, std::vector<Member>> runs;
+    std::map<RunId, std::vector<Member>> runs;
     for (const Member& member : view.members()) {
       runs[member.state->run].push_back(member);
       if (member.manifest) census.count(*member.manifest);

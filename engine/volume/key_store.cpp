@@ -8,7 +8,7 @@
 #include "core/concurrency/release_signal.hpp"
 #include "core/random.hpp"
 #include "core/tensor/tensor.hpp"
-#include "datapath/peers/inquiry.hpp"
+#include "datapath/peers/requests.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/records/put_version.hpp"
 #include "engine/records/record_keys.hpp"
@@ -59,21 +59,18 @@ void check_together(const Part& earlier, const Form& earlier_form, const Part& p
 
 /// Unlike other requests, this does not dial again an owner that has long been silent since it was
 /// first dialled: that one is frozen, and would cost the put a second time limit.
-void ask_to_withdraw(datapath::Inquiry<std::uint64_t>& inquiry, std::uint64_t tag,
-                     const std::shared_ptr<datapath::Peer>& owner, const wire::WithdrawT& request) {
-  // The reply to `request` waits for readers, but one to withdraw nothing comes at once.
-  if (!owner->was_reached()) {
-    owner->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{}), [](const net::Reply&) {});
-  }
-  inquiry.ask(tag, owner,
-              [owner, body = net::encode(request), frozen_at = Clock::now() + kLongSilence](
-                  const auto& to, net::Connection::ReplyHandler handler) {
-                if (!owner->was_reached() && Clock::now() > frozen_at) {
-                  handler({.error = Error(ErrorCode::PeerLost, "it does not answer")});
-                } else {
-                  to->call(wire::Verb::Withdraw, body, std::move(handler));
-                }
-              });
+void ask_to_withdraw(datapath::DataPath& data_path, datapath::Requests& requests,
+                     const datapath::PeerAddress& address, const wire::WithdrawT& request) {
+  const auto owner = data_path.peer(address);
+  // The reply to `request` waits for readers, but that to a ping comes at once.
+  if (!owner->was_reached()) owner->ping();
+  requests.send({.peer = owner,
+                 .verb = wire::Verb::Withdraw,
+                 .body = net::encode(request),
+                 .reconnect = [&data_path, owner, frozen_at = Clock::now() + kLongSilence] {
+                   const bool frozen = !owner->was_reached() && Clock::now() > frozen_at;
+                   return frozen ? nullptr : data_path.peer(owner->address());
+                 }});
 }
 
 }  // namespace
@@ -83,7 +80,7 @@ KeyStore::KeyStore(datapath::DataPath& data_path, registry::Directory& directory
     : data_path_(data_path), directory_(directory), leases_(leases), patience_(patience) {
   // These were deleted while the registry did not list this volume.
   directory.when_forbidden([this](const std::vector<std::string>& record_keys) {
-    std::vector<std::uint64_t> deleted(record_keys.size());
+    std::vector<PublicationId> deleted(record_keys.size());
     std::ranges::transform(record_keys, deleted.begin(), record_keys::publication_in);
     withdraw(deleted, false, {});
   });
@@ -102,7 +99,9 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
       check_together(*puts[i].part, puts[i].checked.form, part, checked.form);
     }
     by_key[part.key].push_back(puts.size());
-    puts.push_back({&part, std::move(checked), {.id = random_id(), .owner = data_path_.address()}});
+    puts.push_back({&part,
+                    std::move(checked),
+                    {.id = ManifestId{random_id()}, .owner = data_path_.address()}});
   }
   if (puts.empty()) return;
   gpu::await_streams(gpus_of(parts), options.streams, deadline);
@@ -116,16 +115,16 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
         choose_put_version(put.part->key, put.checked.form.type, is_plain(*put.part),
                            options.version, existing.at(put.part->key), revision);
   }
-  std::vector<std::uint64_t> moved;
+  std::vector<PublicationId> moved;
   std::erase_if(puts, [&](const Put& put) {
     const ManifestPtr earlier =
         repeated(put, existing.at(put.part->key), options.version.has_value());
     if (!earlier) return false;
     // The earlier put serves on, unless that would tie the key to memory which this one lets go.
-    const auto stored = find(earlier->id);
+    const auto stored = find(earlier->publication());
     const bool serves_on =
         stored && (!stored->in_place || (!options.copy && stored->view == put.checked.view));
-    if (!serves_on) moved.push_back(earlier->id);
+    if (!serves_on) moved.push_back(earlier->publication());
     return serves_on;
   });
   store(puts, options.copy);
@@ -166,7 +165,7 @@ KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& r
   return existing;
 }
 
-std::shared_ptr<KeyStore::Stored> KeyStore::find(std::uint64_t publication) {
+std::shared_ptr<KeyStore::Stored> KeyStore::find(PublicationId publication) {
   const std::lock_guard lock(mutex_);
   const auto entry = stored_.find(publication);
   return entry != stored_.end() ? entry->second : nullptr;
@@ -182,7 +181,7 @@ ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& e
         earlier->entries.front().selection() != selection) {
       continue;
     }
-    const auto stored = find(earlier->id);
+    const auto stored = find(earlier->publication());
     if (!stored) continue;
     if (put.part->tensor.num_elements() == 0) return earlier;
     if (!versioned) {
@@ -216,7 +215,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
     Put& put = puts[i];
     const Form& form = put.checked.form;
     put.stored = std::make_shared<Stored>(
-        Stored{.record_key = record_keys::put(put.part->key, put.manifest.id),
+        Stored{.record_key = record_keys::put(put.part->key, put.manifest.publication()),
                .put_at = put.manifest.put_at,
                .view = put.checked.view,
                .in_place = in_place(put)});
@@ -261,17 +260,17 @@ std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
 }
 
 /// Earlier versions that lie in the very memory being put again, and so no longer exist.
-std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
+std::vector<PublicationId> KeyStore::overwritten(std::span<const Put> puts,
                                                  const Existing& existing) {
-  std::vector<std::uint64_t> lost;
+  std::vector<PublicationId> lost;
   for (const Put& put : puts) {
     for (const ManifestPtr& earlier : existing.at(put.part->key)) {
-      const auto stored = find(earlier->id);
+      const auto stored = find(earlier->publication());
       const bool other_version =
           put.manifest.version.serial != 0 || earlier->version != put.manifest.version;
       if (stored && stored->in_place && other_version &&
           layout::find_overlap(std::array{stored->view, put.checked.view})) {
-        lost.push_back(earlier->id);
+        lost.push_back(earlier->publication());
       }
     }
   }
@@ -279,7 +278,7 @@ std::vector<std::uint64_t> KeyStore::overwritten(std::span<const Put> puts,
 }
 
 KeyStore::Existing KeyStore::announce(std::span<Put> puts,
-                                      const std::vector<std::uint64_t>& overwritten,
+                                      const std::vector<PublicationId>& overwritten,
                                       const Deadline& deadline) {
   record::ManifestT contact;
   contact.owner_id = data_path_.address().id;
@@ -289,14 +288,14 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
                            net::encode(contact));
   registry::Transaction transaction{.erases = retire(overwritten, {})};
   Existing existing;
-  std::vector<std::uint64_t> ids;
+  std::vector<PublicationId> ids;
   for (Put& put : puts) {
     transaction.writes.push_back({put.stored->record_key, encode(put.manifest)});
     existing.try_emplace(put.part->key);
-    ids.push_back(put.manifest.id);
-    leases_.offer(put.manifest.id, put.stored, std::move(put.guard));
+    ids.push_back(put.manifest.publication());
+    leases_.offer(put.manifest.publication(), put.stored, std::move(put.guard));
     const std::lock_guard lock(mutex_);
-    stored_.emplace(put.manifest.id, std::move(put.stored));
+    stored_.emplace(put.manifest.publication(), std::move(put.stored));
   }
   for (const auto& [key, manifests] : existing)
     transaction.reads.push_back({record_keys::puts_of(key)});
@@ -319,51 +318,44 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
     wire::WithdrawT request{.superseded = true};
     bool in_place = false;
   };
-  std::map<std::uint64_t, Notice> notices;
+  std::map<VolumeId, Notice> notices;
   std::vector<registry::Range> copies_of_others;
   for (const auto& [key, puts] : existing) {
     for (const ManifestPtr& put : superseded_puts(key, puts)) {
       Notice& notice = notices[put->owner.id];
       notice.owner = put->owner;
-      notice.request.publications.push_back(put->id);
+      notice.request.publications.push_back(put->publication());
       notice.in_place = notice.in_place || put->in_place;
       if (put->in_place || put->owner.id == data_path_.address().id) continue;
-      copies_of_others.push_back({record_keys::put(key, put->id), false});
+      copies_of_others.push_back({record_keys::put(key, put->publication()), false});
     }
   }
   if (const auto own = notices.extract(data_path_.address().id)) {
     withdraw(own.mapped().request.publications, true, released.hold());
   }
-  datapath::Inquiry<std::uint64_t> inquiry(data_path_);
+  datapath::Requests of_copies(data_path_);
+  datapath::Requests in_place(data_path_);
   for (const auto& [id, notice] : notices) {
-    ask_to_withdraw(inquiry, id, data_path_.peer(notice.owner), notice.request);
+    ask_to_withdraw(data_path_, notice.in_place ? in_place : of_copies, notice.owner,
+                    notice.request);
   }
-  const auto all_answer = [&](bool in_place, const Deadline& by) {
-    const auto awaited = [&](const auto& entry) { return entry.second.in_place == in_place; };
-    while (std::ranges::any_of(notices, awaited)) {
-      const auto reply = inquiry.try_pop(by);
-      if (!reply) return false;
-      notices.erase(reply->first);
-    }
-    return true;
-  };
   // An owner of copies that does not answer loses its records, so that it holds up one put only.
-  if (!all_answer(false, deadline.within(kNoticeLimit))) {
+  if (!of_copies.try_wait(kNoticeLimit, deadline)) {
     directory_.post({.erases = std::move(copies_of_others)});
   }
   // Once this put returns, the other owner's caller may reuse what it had put in place.
-  if (!all_answer(true, deadline)) deadline.fail_timeout(kAwaitingReaders);
+  if (!in_place.try_wait(Seconds::max(), deadline)) deadline.fail_timeout(kAwaitingReaders);
 }
 
-std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> publications,
+std::vector<registry::Range> KeyStore::retire(std::span<const PublicationId> publications,
                                               const LeaseTable::Withdrawal& withdrawal) {
   std::vector<registry::Range> records;
-  std::vector<std::uint64_t> in_place;
-  std::vector<std::uint64_t> copied;
+  std::vector<PublicationId> in_place;
+  std::vector<PublicationId> copied;
   std::vector<std::shared_ptr<Stored>> awaited;  // They must not be destroyed under the mutex.
   std::unique_lock lock(mutex_);
   std::erase_if(draining_, [](const auto& entry) { return entry.second.expired(); });
-  for (const std::uint64_t id : publications) {
+  for (const PublicationId id : publications) {
     if (const auto entry = stored_.extract(id)) {
       records.push_back({entry.mapped()->record_key, false});
       (entry.mapped()->in_place ? in_place : copied).push_back(id);
@@ -386,8 +378,8 @@ std::vector<registry::Range> KeyStore::retire(std::span<const std::uint64_t> pub
   return records;
 }
 
-void KeyStore::withdraw(std::span<const std::uint64_t> publications, bool superseded,
-                        const LeaseTable::Hold& until_gone) {
+void KeyStore::withdraw(std::span<const PublicationId> publications, bool superseded,
+                        const Hold& until_gone) {
   auto records = retire(publications, {patience_, superseded, until_gone});
   if (records.empty()) return;
   // No reader chooses a superseded version, so its record may go in its own time.
@@ -398,7 +390,7 @@ void KeyStore::withdraw(std::span<const std::uint64_t> publications, bool supers
 
 void KeyStore::withdraw_key(const std::string& key, std::uint64_t revision) {
   const std::string records = record_keys::puts_of(key);
-  std::vector<std::uint64_t> deleted;
+  std::vector<PublicationId> deleted;
   std::unique_lock lock(mutex_);
   for (const auto& [id, stored] : stored_) {
     if (stored->put_at < revision && stored->record_key.starts_with(records)) deleted.push_back(id);

@@ -26,8 +26,8 @@ class KeyStore : Immovable {
   void put(std::span<const Part> parts, std::size_t byte_values, const PutOptions& options,
            const Deadline& deadline);
   /// `until_gone` is let go once the records are erased, and memory put in place is released.
-  void withdraw(std::span<const std::uint64_t> publications, bool superseded,
-                const LeaseTable::Hold& until_gone);
+  void withdraw(std::span<const PublicationId> publications, bool superseded,
+                const Hold& until_gone);
   /// For a delete at `revision` that did not find this volume in the registry.
   void withdraw_key(const std::string& key, std::uint64_t revision);
   void clear();
@@ -35,8 +35,8 @@ class KeyStore : Immovable {
  private:
   /// The memory of one publication.
   struct Stored {
-    std::vector<LeaseTable::Hold> until_released;  ///< First, so that it is let go last.
-    std::shared_ptr<void> keep_alive;
+    std::vector<Hold> until_released;  ///< First, so that it is let go last.
+    Hold keep_alive;
     std::shared_ptr<datapath::Region> region;
     std::string record_key;
     std::uint64_t put_at = 0;
@@ -53,15 +53,15 @@ class KeyStore : Immovable {
   using Existing = std::map<std::string, std::vector<ManifestPtr>>;
 
   Existing look_up(std::span<const Put> puts, std::uint64_t& revision, const Deadline& deadline);
-  std::shared_ptr<Stored> find(std::uint64_t publication);
+  std::shared_ptr<Stored> find(PublicationId publication);
   ManifestPtr repeated(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
   void store(std::span<Put> puts, bool copy);
   [[nodiscard]] std::shared_ptr<WriteGuard> guard(const Put& put) const;
-  std::vector<std::uint64_t> overwritten(std::span<const Put> puts, const Existing& existing);
-  Existing announce(std::span<Put> puts, const std::vector<std::uint64_t>& overwritten,
+  std::vector<PublicationId> overwritten(std::span<const Put> puts, const Existing& existing);
+  Existing announce(std::span<Put> puts, const std::vector<PublicationId>& overwritten,
                     const Deadline& deadline);
   void sweep(const Existing& existing, const ReleaseSignal& released, const Deadline& deadline);
-  std::vector<registry::Range> retire(std::span<const std::uint64_t> publications,
+  std::vector<registry::Range> retire(std::span<const PublicationId> publications,
                                       const LeaseTable::Withdrawal& withdrawal);
 
   datapath::DataPath& data_path_;
@@ -69,9 +69,9 @@ class KeyStore : Immovable {
   LeaseTable& leases_;
   Clock::duration patience_;
   std::mutex mutex_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<Stored>> stored_;
+  std::unordered_map<PublicationId, std::shared_ptr<Stored>> stored_;
   /// Put in place and withdrawn, but perhaps still being read.
-  std::unordered_map<std::uint64_t, std::weak_ptr<Stored>> draining_;
+  std::unordered_map<PublicationId, std::weak_ptr<Stored>> draining_;
 };
 
 }  // namespace shardwire::engine

@@ -44,18 +44,18 @@ std::shared_ptr<LeaseTable::Publication> LeaseTable::make_publication(
           }};
 }
 
-void LeaseTable::offer(std::uint64_t publication, Hold memory, std::shared_ptr<WriteGuard> guard) {
+void LeaseTable::offer(PublicationId publication, Hold memory, std::shared_ptr<WriteGuard> guard) {
   const std::lock_guard lock(mutex_);
   offered_[publication] =
       make_publication({.id = publication, .memory = std::move(memory), .guard = std::move(guard)});
 }
 
-void LeaseTable::open_member(std::uint64_t member) {
+void LeaseTable::open_member(MemberId member) {
   const std::lock_guard lock(mutex_);
   members_.try_emplace(member);
 }
 
-void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, Hold memory,
+void LeaseTable::offer(PublicationId publication, const ShareVersion& version, Hold memory,
                        std::shared_ptr<WriteGuard> guard) {
   const Fingerprints fingerprints = version.entries_arrived ? nullptr : guard->fingerprints();
   const auto offer = make_publication({.id = publication,
@@ -77,7 +77,7 @@ void LeaseTable::offer(std::uint64_t publication, const ShareVersion& version, H
   }
 }
 
-void LeaseTable::advance(std::uint64_t publication, std::size_t entries_arrived) {
+void LeaseTable::advance(PublicationId publication, std::size_t entries_arrived) {
   const std::lock_guard lock(mutex_);
   const auto offer = offered_.find(publication);
   if (offer == offered_.end()) return;
@@ -88,7 +88,7 @@ void LeaseTable::advance(std::uint64_t publication, std::size_t entries_arrived)
   }
 }
 
-void LeaseTable::close_member(std::uint64_t member) {
+void LeaseTable::close_member(MemberId member) {
   const std::lock_guard lock(mutex_);
   members_.erase(member);
   for (auto& [key, lease] : leases_) {
@@ -97,12 +97,12 @@ void LeaseTable::close_member(std::uint64_t member) {
   }
 }
 
-void LeaseTable::withdraw(std::span<const std::uint64_t> publications, Withdrawal withdrawal) {
+void LeaseTable::withdraw(std::span<const PublicationId> publications, Withdrawal withdrawal) {
   const auto retirement = std::make_shared<Retirement>();
   retirement->until_released = std::move(withdrawal.until_released);
   Publications withdrawn;
   const std::lock_guard lock(mutex_);
-  for (const std::uint64_t id : publications) {
+  for (const PublicationId id : publications) {
     auto entry = offered_.extract(id);
     if (!entry) continue;
     Publication& publication = *withdrawn.emplace_back(std::move(entry.mapped()));
@@ -188,7 +188,7 @@ void LeaseTable::close() {
   members_.clear();
 }
 
-LeaseTable::LeaseRecord& LeaseTable::lease_for(Reader reader, std::uint64_t id) {
+LeaseTable::LeaseRecord& LeaseTable::lease_for(Reader reader, LeaseId id) {
   if (std::ssize(leases_) >= kMaxLeases && !leases_.contains({reader, id})) {
     fail(ErrorCode::LimitExceeded, "it serves at most {} reads at once", kMaxLeases);
   }
@@ -296,10 +296,10 @@ void LeaseTable::lease_keys(Reader reader, const wire::LeaseKeysT& request,
   const std::lock_guard lock(mutex_);
   LeaseRecord& lease = lease_for(reader, request.lease);
   end(lease, dropped);
-  lease.member = 0;
+  lease.member = MemberId::None;
   std::ranges::sort(dropped, {}, &Publication::id);
   Publications wanted;
-  for (const std::uint64_t id : request.publications) {
+  for (const PublicationId id : request.publications) {
     const auto kept = std::ranges::lower_bound(dropped, id, {}, &Publication::id);
     if (const auto offer = offered_.find(id); offer != offered_.end()) {
       wanted.push_back(offer->second);
@@ -353,7 +353,7 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
   }
 }
 
-const LeaseTable::LeaseRecord& LeaseTable::granted(Reader reader, std::uint64_t id) const {
+const LeaseTable::LeaseRecord& LeaseTable::granted(Reader reader, LeaseId id) const {
   const auto lease = leases_.find({reader, id});
   if (lease == leases_.end() || !lease->second.word) refuse_revoked();
   return lease->second;
@@ -390,15 +390,15 @@ void LeaseTable::confirm(Reader reader, const wire::ConfirmT& request,
 void LeaseTable::fingerprint(wire::FingerprintRequestT request, const net::Responder& responder) {
   const std::lock_guard lock(mutex_);
   const auto member = members_.find(request.member);
-  if (request.member != 0 && member == members_.end()) {
+  if (request.member != MemberId::None && member == members_.end()) {
     fail(ErrorCode::PeerLost, "it has closed the share");
   }
   KnownFingerprints known;
   Publications offered;
   for (const auto& part : request.parts) {
     if (!known.try_emplace(part->manifest).second) continue;
-    if (request.member == 0) {
-      if (const auto put = offered_.find(part->manifest); put != offered_.end())
+    if (request.member == MemberId::None) {
+      if (const auto put = offered_.find(PublicationId(part->manifest)); put != offered_.end())
         offered.push_back(put->second);
       continue;
     }
@@ -419,18 +419,18 @@ void LeaseTable::fingerprint(wire::FingerprintRequestT request, const net::Respo
                });
 }
 
-void LeaseTable::begin_read(Reader reader, std::span<const std::uint64_t> leases) {
+void LeaseTable::begin_read(Reader reader, std::span<const LeaseId> leases) {
   const std::lock_guard lock(mutex_);
-  for (const std::uint64_t id : leases) {
+  for (const LeaseId id : leases) {
     if (const auto lease = leases_.find({reader, id}); lease != leases_.end())
       lease->second.silence_limit = {};
   }
 }
 
-void LeaseTable::release(Reader reader, std::span<const std::uint64_t> leases) {
+void LeaseTable::release(Reader reader, std::span<const LeaseId> leases) {
   Publications dropped;
   const std::lock_guard lock(mutex_);
-  for (const std::uint64_t id : leases) {
+  for (const LeaseId id : leases) {
     if (auto entry = leases_.extract({reader, id})) end(entry.mapped(), dropped);
   }
 }
@@ -439,7 +439,7 @@ void LeaseTable::forget(Reader reader) {
   Publications dropped;
   const std::lock_guard lock(mutex_);
   connections_.erase(reader);
-  auto entry = leases_.lower_bound({reader, 0});
+  auto entry = leases_.lower_bound({reader, LeaseId::None});
   for (; entry != leases_.end() && entry->first.first == reader; entry = leases_.erase(entry)) {
     end(entry->second, dropped);
   }

@@ -17,9 +17,9 @@ namespace shardwire::engine {
 
 /// One version of one rank of a share.
 struct ShareVersion {
-  std::uint64_t member = 0;
+  MemberId member{};
   std::uint64_t version = 0;
-  std::uint64_t manifest = 0;
+  ManifestId manifest{};
   std::uint32_t buffer = 0;
   /// For a worker that serves while it receives: only so many of the manifest's may be read yet.
   std::optional<std::size_t> entries_arrived;
@@ -32,9 +32,7 @@ struct ShareVersion {
 /// however long it took and however many publications it read.
 class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
  public:
-  using Reader = const void*;
-  /// Keeps something alive. Its release is the only signal that this table gives.
-  using Hold = std::shared_ptr<void>;
+  using Reader = const net::Session*;
 
   explicit LeaseTable(datapath::DataPath& data_path);
   static constexpr std::int64_t kMaxLeases = 16384;
@@ -42,14 +40,14 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   // For the owner.
 
   /// Offers a put. `memory` is held until the publication is withdrawn and has no readers.
-  void offer(std::uint64_t publication, Hold memory, std::shared_ptr<WriteGuard> guard);
-  void open_member(std::uint64_t member);
+  void offer(PublicationId publication, Hold memory, std::shared_ptr<WriteGuard> guard);
+  void open_member(MemberId member);
   /// Offers a version of a share, and turns the reservations that it meets into leases.
-  void offer(std::uint64_t publication, const ShareVersion& version, Hold memory,
+  void offer(PublicationId publication, const ShareVersion& version, Hold memory,
              std::shared_ptr<WriteGuard> guard);
   /// Raises `entries_arrived`, and answers all who wait for entries: it is a sign of life too.
-  void advance(std::uint64_t publication, std::size_t entries_arrived);
-  void close_member(std::uint64_t member);
+  void advance(PublicationId publication, std::size_t entries_arrived);
+  void close_member(MemberId member);
 
   struct Withdrawal {
     Clock::duration patience{};  ///< After this, the leases that remain are revoked.
@@ -57,7 +55,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     bool superseded = false;
     Hold until_released;  ///< Let go after the memory is.
   };
-  void withdraw(std::span<const std::uint64_t> publications, Withdrawal withdrawal);
+  void withdraw(std::span<const PublicationId> publications, Withdrawal withdrawal);
   /// Revokes and withdraws everything.
   void close();
 
@@ -71,8 +69,8 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void digest(Reader reader, wire::DigestRequestT request, const net::Responder& responder);
   void confirm(Reader reader, const wire::ConfirmT& request, const net::Responder& responder);
   void fingerprint(wire::FingerprintRequestT request, const net::Responder& responder);
-  void begin_read(Reader reader, std::span<const std::uint64_t> leases);
-  void release(Reader reader, std::span<const std::uint64_t> leases);
+  void begin_read(Reader reader, std::span<const LeaseId> leases);
+  void release(Reader reader, std::span<const LeaseId> leases);
   void forget(Reader reader);
 
   void read_out(MetricList& list) const;
@@ -81,7 +79,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   struct Retirement;
   struct Publication {
     std::shared_ptr<Retirement> retirement;  ///< First, so that it is destroyed last.
-    std::uint64_t id = 0;
+    PublicationId id{};
     Hold memory;
     std::shared_ptr<WriteGuard> guard;
     ShareVersion share;
@@ -99,7 +97,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     std::unique_ptr<net::Timer> ping_timer;
 
     // A reservation:
-    std::uint64_t member = 0;
+    MemberId member{};
     std::uint64_t min_version = 0;
     std::optional<net::Responder> waiting;
     Clock::time_point keeps_superseded_until;
@@ -109,12 +107,12 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     std::map<std::uint64_t, std::shared_ptr<Publication>> offered;  ///< By version.
     std::uint64_t next_version = 0;                                 ///< No lower one can come.
     /// By version and manifest. Replicas are compared after some of them have moved on.
-    std::map<std::pair<std::uint64_t, std::uint64_t>, Fingerprints> recent;
+    std::map<std::pair<std::uint64_t, ManifestId>, Fingerprints> recent;
   };
-  using LeaseKey = std::pair<Reader, std::uint64_t>;
+  using LeaseKey = std::pair<Reader, LeaseId>;
 
   [[nodiscard]] std::shared_ptr<Publication> make_publication(Publication publication) const;
-  LeaseRecord& lease_for(Reader reader, std::uint64_t id);
+  LeaseRecord& lease_for(Reader reader, LeaseId id);
   void grant(LeaseRecord& lease, Publications publications);
   void end(LeaseRecord& lease, Publications& dropped);
   [[nodiscard]] wire::LeaseStateT state_of(const LeaseRecord& lease) const;
@@ -125,7 +123,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   using Work = std::function<Bytes(const Publications&, const std::function<void()>& check_lease)>;
   void answer_later(const Publications& publications, const std::weak_ptr<void>& lasting,
                     const net::Responder& responder, Work work) const;
-  const LeaseRecord& granted(Reader reader, std::uint64_t id) const;
+  const LeaseRecord& granted(Reader reader, LeaseId id) const;
   void ping(const LeaseKey& key, LeaseRecord& lease);
   void reply_on_arrival(LeaseRecord& lease, std::size_t entries,
                         const net::Responder& responder) const;
@@ -136,8 +134,8 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   std::shared_ptr<net::Reactor> reactor_;
 
   mutable std::mutex mutex_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<Publication>> offered_;
-  std::unordered_map<std::uint64_t, MemberState> members_;
+  std::unordered_map<PublicationId, std::shared_ptr<Publication>> offered_;
+  std::unordered_map<MemberId, MemberState> members_;
   std::map<LeaseKey, LeaseRecord> leases_;
   std::unordered_map<Reader, std::weak_ptr<net::Connection>> connections_;
   std::vector<std::int64_t> free_words_;

@@ -15,8 +15,8 @@ namespace {
 
 using registry::Range;
 
-std::uint64_t run_named(const std::string& run) {
-  return mix_bytes(run.size(), run);
+std::uint64_t hash_of(const std::string& name) {
+  return mix_bytes(name.size(), name);
 }
 
 /// Erases what earlier runs left behind, if none of their members remains. Which run completed
@@ -70,10 +70,9 @@ void join_named_run(registry::Directory& directory, const std::string& name, con
 }
 
 /// The newest run, if this rank may join it. Otherwise the rank opens one.
-std::optional<std::uint64_t> open_run(registry::Directory& directory, const std::string& name,
-                                      const record::MemberT& state,
-                                      const registry::Result& membership,
-                                      const Deadline& deadline) {
+std::optional<RunId> open_run(registry::Directory& directory, const std::string& name,
+                              const record::MemberT& state, const registry::Result& membership,
+                              const Deadline& deadline) {
   const auto& newest = membership.ranges[0].records;
   const bool claimed = membership.ranges[1].count > 0;
   if (newest.empty() || claimed) return {};
@@ -110,7 +109,7 @@ bool try_claim(registry::Directory& directory, const std::string& name, std::uin
     conflicts.check_rank(claimant, deadline);
   }
   const auto open = mine ? state.run : open_run(directory, name, state, membership, deadline);
-  state.run = open.value_or(random_id());
+  state.run = open.value_or(RunId{random_id()});
   if (!open) claim.erases = {{record_keys::claims(name, job)}};
   // Neither record is restored: without a dead rank's claim, a later job could join this run.
   // Writing the run again fails the claim of a rank that found it without members meanwhile.
@@ -133,14 +132,14 @@ record::MemberT join_run(VolumeCore& volume, const std::string& name, const Shar
                          NameConflicts& conflicts, const Deadline& deadline) {
   registry::Directory& directory = *volume.directory;
   check_name_is_free(directory, name, deadline);
-  record::MemberT state{.id = random_id(),
-                        .run = options.run.empty() ? 0 : run_named(options.run),
+  record::MemberT state{.id = MemberId{random_id()},
+                        .run = options.run.empty() ? RunId::None : RunId{hash_of(options.run)},
                         .rank = options.rank,
                         .world_size = options.world_size,
                         .volume = volume.data_path.address().id};
   conflicts.check_name(state, deadline);
   if (options.run.empty()) {
-    while (!try_claim(directory, name, run_named(options.job), state, conflicts, deadline)) {
+    while (!try_claim(directory, name, hash_of(options.job), state, conflicts, deadline)) {
       deadline.check("claiming a rank");
     }
   } else {

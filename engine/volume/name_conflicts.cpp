@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/text.hpp"
-#include "datapath/peers/replies.hpp"
+#include "datapath/peers/requests.hpp"
 #include "engine/records/record_keys.hpp"
 #include "engine/records/run_history.hpp"
 #include "net/rpc/message.hpp"
@@ -12,7 +12,7 @@
 namespace shardwire::engine {
 namespace {
 
-constexpr Seconds kIncumbentsAnswerLimit{3};
+constexpr Seconds kAnswerLimit{3};
 
 }  // namespace
 
@@ -27,11 +27,11 @@ std::optional<std::string> NameConflicts::find_alive(std::span<const record::Mem
 
   // These connections end with the question: most jobs never talk to each other again.
   std::vector<std::shared_ptr<datapath::Peer>> peers;
-  const std::shared_ptr<void> hang_up(nullptr, [&](void*) {
+  const Hold hang_up = on_release([&] {
     for (const auto& peer : peers) peer->close();
   });
-  const datapath::Replies<std::uint64_t> replies;
-  std::set<std::uint64_t> awaited;
+  datapath::Requests requests(volume_->data_path);
+  bool gone = false;
   std::string first;
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (volumes.ranges[i].records.empty()) return {};
@@ -45,17 +45,18 @@ std::optional<std::string> NameConflicts::find_alive(std::span<const record::Mem
     peers.push_back(datapath::Peer::dial(volume_->data_path.network(),
                                          volume_->data_path.transports(),
                                          {process.id, process.address}));
-    peers.back()->call(wire::Verb::Fingerprint, net::encode(question),
-                       replies.handler(members[i].id));
-    awaited.insert(members[i].id);
+    requests.send({.peer = peers.back(),
+                   .verb = wire::Verb::Fingerprint,
+                   .body = net::encode(question),
+                   .on_reply = [&](const net::Reply& reply) { gone = gone || reply.error; },
+                   .on_silence =
+                       [this, member = members[i].id](const auto&) {
+                         silent_.insert(member);
+                         return false;
+                       },
+                   .abandoned = &gone});
   }
-
-  while (!awaited.empty()) {
-    const auto reply = replies.try_pop(deadline.within(kIncumbentsAnswerLimit));
-    if (!reply) silent_.merge(awaited);
-    if (!reply || reply->second.error) return {};
-    awaited.erase(reply->first);
-  }
+  if (!requests.wait(kAnswerLimit, deadline) || gone) return {};
   return first;
 }
 

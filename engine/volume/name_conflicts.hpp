@@ -32,7 +32,7 @@ class NameConflicts {
   VolumeCore* volume_;
   const std::string* name_;
   const ShareOptions* options_;
-  std::set<std::uint64_t> silent_;  ///< Members that need not be waited for again.
+  std::set<MemberId> silent_;  ///< Members that need not be waited for again.
 };
 
 }  // namespace shardwire::engine

@@ -107,7 +107,7 @@ bool Publisher::serves(std::span<const std::span<const std::byte>> memory) const
 void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
   Buffer& filled = buffers_.at(buffer);
   filled.version = version;
-  filled.publication = random_id();
+  filled.publication = PublicationId{random_id()};
   std::unique_lock lock(mutex_);
   state_.since = first_announced_.revision;
   state_.latest = version;

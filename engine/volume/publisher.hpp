@@ -37,7 +37,7 @@ class Publisher : Immovable {
  private:
   struct Buffer {
     std::optional<std::uint64_t> version;  ///< Set while it is on offer.
-    std::uint64_t publication = 0;
+    PublicationId publication{};
     std::shared_ptr<WriteGuard> guard;  ///< Of the last version that it held.
     ReleaseSignal released;
   };
@@ -68,7 +68,7 @@ class Publisher : Immovable {
   std::shared_ptr<const TrackedParts> tracked_;
   NameConflicts conflicts_{*volume_, name_, options_};
   Announcer announcer_{*volume_->directory};
-  std::uint64_t announced_manifest_ = 0;
+  ManifestId announced_manifest_{};
   bool run_recorded_ = false;
   registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
   std::array<Buffer, 2> buffers_;

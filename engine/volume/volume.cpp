@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/tensor/tensor.hpp"
+#include "core/text.hpp"
 #include "engine/catalog/presence.hpp"
 #include "engine/volume/publisher.hpp"
 #include "engine/volume/volume_core.hpp"
@@ -12,7 +13,7 @@ namespace shardwire {
 namespace {
 
 /// Like cudaFree, letting go of the block waits for the kernels that may still be using it.
-std::shared_ptr<void> until_gpu_is_idle(const datapath::Block& block) {
+Hold until_gpu_is_idle(const datapath::Block& block) {
   return {block.data(), [region = block.region, home = HomeProcess()](void*) {
             if (!home.is_current()) return;
             const InterruptScope uninterruptible([] { return false; });
@@ -97,7 +98,8 @@ Counters Volume::counters() const {
 }
 
 Metrics Volume::metrics(const Labels& labels) const {
-  return read_out_volume(*core_).labelled("volume", core_->data_path.address().id, labels);
+  return read_out_volume(*core_).labelled("volume", format_id(core_->data_path.address().id),
+                                          labels);
 }
 
 void Volume::close() {

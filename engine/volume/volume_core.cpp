@@ -45,7 +45,7 @@ class ReaderSession final : public net::Session {
         const auto request = net::decode<wire::WithdrawT>(body);
         if (!is_meant(request.volume, responder)) break;
         if (!request.key.empty()) keys_.withdraw_key(request.key, request.deleted_at);
-        const LeaseTable::Hold reply(nullptr, [responder](void*) { responder.send({}); });
+        const Hold reply = on_release([responder] { responder.send({}); });
         keys_.withdraw(request.publications, request.superseded, reply);
         break;
       }
@@ -56,13 +56,13 @@ class ReaderSession final : public net::Session {
 
  private:
   /// Turns away a reader that is looking for a volume which had this address before.
-  [[nodiscard]] bool is_meant(std::uint64_t volume, const net::Responder& responder) const {
-    if (volume == 0 || volume == id_) return true;
+  [[nodiscard]] bool is_meant(VolumeId volume, const net::Responder& responder) const {
+    if (volume == VolumeId::None || volume == id_) return true;
     responder.send({net::encode(wire::LeaseStateT{.wrong_volume = true})});
     return false;
   }
 
-  std::uint64_t id_;
+  VolumeId id_;
   std::shared_ptr<LeaseTable> leases_;
   KeyStore& keys_;
 };

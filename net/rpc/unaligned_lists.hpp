@@ -23,7 +23,7 @@ const Item* aligned_items(const std::uint8_t* list) {
 
 // NOLINTBEGIN(readability-identifier-naming)
 template <class Number>
-  requires(std::is_arithmetic_v<Number> && alignof(Number) > 4)
+  requires((std::is_arithmetic_v<Number> || std::is_enum_v<Number>) && alignof(Number) > 4)
 struct flatbuffers::IndirectHelper<Number> {
   using return_type = Number;
   using mutable_return_type = Number;

@@ -10,6 +10,7 @@
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/metrics/meters.hpp"
+#include "core/text.hpp"
 #include "tests/support/errors.hpp"
 
 namespace shardwire::test {
@@ -73,7 +74,7 @@ TEST(Metrics, WhatWouldFailAScrapeIsRefused) {
     }));
   }
   EXPECT_TRUE(fails_with(kRefusal, {"'le'"}, [] {
-    static_cast<void>(MetricList().labelled("client", 1, {{"le", "1"}}));
+    static_cast<void>(MetricList().labelled("client", format_id(1), {{"le", "1"}}));
   }));
 }
 
@@ -89,7 +90,7 @@ TEST(Metrics, AHistogramLosesNothingAndABoundIsInItsBucket) {
   }
   MetricList list;
   list.histogram("h", "", histogram);
-  const Metric metric = std::move(list).labelled("client", 10, {{"rank", "3"}}).at(0);
+  const Metric metric = std::move(list).labelled("client", format_id(10), {{"rank", "3"}}).at(0);
   EXPECT_EQ(metric.labels, (Labels{{"id", "000000000000000a"}, {"rank", "3"}, {"role", "client"}}));
   EXPECT_EQ(metric.value, 4000);
   EXPECT_EQ(metric.sum, 1'024'625);

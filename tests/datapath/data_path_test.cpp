@@ -152,7 +152,7 @@ TEST_F(Endpoints, AReaderChecksBothEndsBeforeItReads) {
 }
 
 TEST_F(Endpoints, AnotherHostsLoopbackAddressIsNamedAsTheCause) {
-  const PeerAddress remote{.id = 7, .address = owner.address().address, .host = 7};
+  const PeerAddress remote{.id = VolumeId{7}, .address = owner.address().address, .host = 7};
   owner.close();
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"another host's loopback"},
                          [&] { reader.peer(remote)->call(wire::Verb::Describe, {}, deadline); }));

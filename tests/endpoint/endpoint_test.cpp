@@ -287,7 +287,7 @@ TEST_P(TwoEndpoints, AWriterThatItsOwnerCannotReachIsToldWhatToDo) {
   if (GetParam() != "tcp") GTEST_SKIP() << "only tcp never writes one-sidedly between hosts";
   // The wildcard leads to the owner's loopback port, but passes for another host's address.
   const RemoteRegion far = altered(*region, [](endpoint::Descriptor& d) {
-    d.owner = {7, "0.0.0.0" + d.owner.address.substr(d.owner.address.find(':')), 7};
+    d.owner = {VolumeId{7}, "0.0.0.0" + d.owner.address.substr(d.owner.address.find(':')), 7};
   });
   EXPECT_TRUE(
       fails_with(kRefused, {"`listen`"}, [&] { user->prepare_write(*local, far, {whole}); }));
@@ -341,7 +341,7 @@ TEST_P(TwoEndpoints, AnOwnerConfirmsTheCancelOfAWriteThatItHasNotBegun) {
   const endpoint::Descriptor target = endpoint::parse_descriptor(region->descriptor());
   endpoint::messages::AssistedWriteT stalled;
   endpoint::append_item(stalled, {1, target.id, {.run_length = 1}});
-  stalled.sender = 1;
+  stalled.sender = VolumeId{1};
   stalled.sender_address = net::SocketAddress::of_socket(mute.get()).numeric().text();
   stalled.sender_host = target.owner.host;
   stalled.timeout_seconds = kLong.count();

@@ -101,6 +101,25 @@ TEST_P(Replicas, AFrozenSourceIsReplacedAndThenAvoided) {
   }
 }
 
+TEST_P(Replicas, ASourceThatWasOnlySlowIsReadAgainOnceItAnswers) {
+  start(true);
+  Client client = make_client(Seconds(0.3));
+  out.key = "model/w";
+  const auto sources = [&](const ReadOptions& options) {
+    std::set<std::string> addresses;
+    for (const auto& traffic : client.get(out, options).sources) addresses.insert(traffic.source);
+    return addresses;
+  };
+  const auto usual = sources(midway([](PeerProcess&) {}));
+  victim->freeze();
+  EXPECT_NE(sources({}), usual);
+  victim->thaw();
+  // Well short of the minute for which a source that has failed is avoided.
+  const Deadline soon(Seconds(30));
+  while (sources({}) != usual) ASSERT_FALSE(soon.expired());
+  EXPECT_TRUE(holds(out, 1));
+}
+
 TEST_P(Replicas, AReplicaThatHasMovedOnIsNoReplacement) {
   start(true);
   Subscription subscription = make_client().subscribe("model", {out});

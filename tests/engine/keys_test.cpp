@@ -7,9 +7,9 @@
 
 #include <fmt/core.h>
 
+#include "core/concurrency/mailbox.hpp"
 #include "core/tensor/dtype.hpp"
 #include "core/tensor/tensor.hpp"
-#include "datapath/peers/replies.hpp"
 #include "engine/client/client_core.hpp"
 #include "tests/engine/cluster.hpp"
 
@@ -160,20 +160,21 @@ TEST_F(Keys, AWithdrawalThatIsRepeatedWaitsForReadersToo) {
   engine::ClientCore asker(registry.address(), {});
   const Deadline deadline(Seconds(60));
   const engine::ManifestPtr put = asker.catalog.find({&key, 1}, deadline).puts.at(key).front();
-  const datapath::Replies<int> replies;
-  const auto withdraw = [&](int attempt) {
+  const auto replies = std::make_shared<Mailbox<net::Reply>>();
+  const auto withdraw = [&] {
     asker.data_path.peer(put->owner)
-        ->call(wire::Verb::Withdraw, net::encode(wire::WithdrawT{.publications = {put->id}}),
-               replies.handler(attempt));
+        ->call(wire::Verb::Withdraw,
+               net::encode(wire::WithdrawT{.publications = {put->publication()}}),
+               [replies](net::Reply reply) { replies->push(std::move(reply)); });
   };
   bool asked = false;
   client.get(poisoned_part(key, {4, 2}), {.progress = [&](auto, auto) {
                if (std::exchange(asked, true)) return;
-               withdraw(1);
-               withdraw(2);
-               EXPECT_FALSE(replies.try_pop(Deadline(Seconds(0.3))));
+               withdraw();
+               withdraw();
+               EXPECT_FALSE(replies->try_pop(Deadline(Seconds(0.3))));
              }});
-  EXPECT_TRUE(asked && replies.try_pop(deadline) && replies.try_pop(deadline));
+  EXPECT_TRUE(asked && replies->try_pop(deadline) && replies->try_pop(deadline));
 }
 
 TEST_F(Keys, CompletingAVersionWaitsForReadersOfEveryOwnersMemory) {

@@ -18,20 +18,20 @@ class Leases : public Cluster {
   }
 
   void lease(std::uint64_t id) {
-    core.leases->lease_keys(this, {.lease = id, .publications = {publication}}, {});
+    core.leases->lease_keys(nullptr, {.lease = LeaseId{id}, .publications = {publication}}, {});
   }
 
   const Deadline deadline{Seconds(20)};
   engine::VolumeCore core{registry.address(), {}};
-  std::uint64_t publication = 0;
+  PublicationId publication{};
 };
 
 TEST_F(Leases, OneTooManyIsRefused) {
   for (std::uint64_t id = 0; id < 16384; ++id) lease(id);
   EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"16384"}, [&] { client.get("w"); }));
   lease(0);
-  const std::uint64_t first = 0;
-  core.leases->release(this, {&first, 1});
+  const LeaseId first{0};
+  core.leases->release(nullptr, {&first, 1});
   EXPECT_TRUE(holds({"", client.get("w")}, 1));
 }
 
@@ -43,8 +43,8 @@ TEST_F(Leases, AQueuedDigestDoesNotOutlastThePatience) {
   }
   lease(1);
   wire::DigestRequestT request;
-  request.lease = 1;
-  core.leases->digest(this, std::move(request), {});
+  request.lease = LeaseId{1};
+  core.leases->digest(nullptr, std::move(request), {});
   const ReleaseSignal released;
   core.leases->withdraw({&publication, 1}, {.until_released = released.hold()});
   EXPECT_TRUE(released.try_wait(deadline));

@@ -215,7 +215,10 @@ TEST_F(Runs, OnlyTheNewestPullsAreKept) {
   auto job = start("a", 1, 1);
   for (std::size_t reader = 0; reader < kKept + 5000; ++reader) {
     earlier.writes.push_back(
-        {engine::record_keys::pulled("model", 1, reader), {}, true, registry::Keeper::Nobody});
+        {engine::record_keys::pulled("model", RunId{1}, SubscriptionId{reader}),
+         {},
+         true,
+         registry::Keeper::Nobody});
   }
   outsider->transact(std::move(earlier), deadline);
   const registry::Range pulls{.key = engine::record_keys::pulls("model"), .count_only = true};

@@ -27,7 +27,8 @@ class Suspects : public ::testing::Test {
         registry.address(), ClientOptions{.transport = {{"tcp"}}, .failover_after = Seconds(0.5)});
     auto members = client->catalog.find_share("model", deadline)->run().members;
     std::ranges::sort(members, {}, [](const auto& member) { return member.state->rank; });
-    for (const auto& member : members) client->suspects.add(member.manifest->owner.id);
+    for (const auto& member : members)
+      client->data_path.health().mark_failed(member.manifest->owner.id);
     return client;
   }
 

@@ -45,9 +45,10 @@ TEST(SharedOffsets, ToOneTextOrListAreRefusedWhenUnpacked) {
 
   FlatBufferBuilder lists;
   const auto selection = lists.CreateVector(Shape(8000));
-  const auto parts = many(lists, [&] { return wire::CreateDigestPart(lists, 1, 1, selection); });
+  const auto parts =
+      many(lists, [&] { return wire::CreateDigestPart(lists, ManifestId{1}, 1, selection); });
   EXPECT_TRUE(is_refused(decode<wire::DigestRequestT>,
-                         with_root(lists, wire::CreateDigestRequest(lists, 1, parts))));
+                         with_root(lists, wire::CreateDigestRequest(lists, LeaseId{1}, parts))));
 }
 
 TEST(SharedOffsets, ToOneTextOrListAreRefusedWhenReadInPlace) {
@@ -101,7 +102,8 @@ TEST(SharedOffsets, AreFreeInAManifestUnlessEachEntryNeedsACopy) {
     });
     const record::BufferT buffer{.regions = {1}, .offsets = {0}};
     const auto buffers = builder.CreateVector(std::vector{record::CreateBuffer(builder, &buffer)});
-    return with_root(builder, record::CreateManifest(builder, 1, 1, {}, 1, entries, buffers));
+    return with_root(builder, record::CreateManifest(builder, ManifestId{1}, VolumeId{1}, {}, 1,
+                                                     entries, buffers));
   };
   const engine::Manifest decoded = engine::decode_manifest(manifest(true));
   ASSERT_EQ(decoded.entries.size(), kMany);

@@ -278,7 +278,7 @@ class UcxChannel : public Ucx {
       accepted = owner->accept(offer);
       return accepted.answer;
     };
-    channel = peer->connect("127.0.0.1:1", handshake, deadline);
+    channel = peer->connect({"127.0.0.1:1", "the owner"}, handshake, deadline);
     local = peer->register_memory(1, {ours.data(), kBytes}, Access::Destination);
   }
 

@@ -188,7 +188,7 @@ TEST_F(VerbsFaults, ThreadsConnectReadCancelAndLetGo) {
     for (int turn = 0; turn < 30; ++turn) {
       transport::Accepted accepted;
       const auto channel = scene.rig.reader->connect(
-          "owner:1",
+          {"owner:1"},
           [&](const Bytes& offer) { return (accepted = scene.rig.owner->accept(offer)).answer; },
           Deadline(Seconds(60)));
       const std::vector regions{scene.source.description()};

@@ -62,7 +62,7 @@ void Rig::connect(const Deadline& deadline) {
     owner_state = accepted.state;
     return accepted.answer;
   };
-  channel = reader->connect("owner:1", handshake, deadline);
+  channel = reader->connect({"owner:1"}, handshake, deadline);
 }
 
 Source Rig::publish(std::int64_t size, transport::Access access) const {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <optional>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/concurrency/deadline.hpp"
 #include "core/fail.hpp"
 
@@ -13,9 +13,8 @@ namespace shardwire::tools {
 template <class Attempt>
 auto retry_until_present(std::optional<Seconds> patience, const Attempt& attempt) {
   if (!patience) return attempt();
-  constexpr Seconds kLongestPause{0.5};
   const Deadline deadline(*patience);
-  for (Seconds pause{0.02};; pause = std::min(2 * pause, kLongestPause)) {
+  for (Backoff backoff(Seconds(0.02), Seconds(0.5));;) {
     try {
       return attempt();
     } catch (const Error& error) {
@@ -24,7 +23,7 @@ auto retry_until_present(std::optional<Seconds> patience, const Attempt& attempt
           code != ErrorCode::Incomplete) {
         throw;
       }
-      deadline.sleep(pause);
+      deadline.sleep(backoff.next());
       if (deadline.expired()) {
         fail(ErrorCode::Timeout, "timed out after {:g} s: {}", patience->count(), error.what());
       }
