@@ -1,2 +1,2 @@
-shardwire_module(capi SOURCES boundary.cpp endpoint.cpp keys.cpp monitoring.cpp USES shardwire_endpoint shardwire_engine)
+shardwire_module(capi USES shardwire_endpoint shardwire_engine)
 target_compile_definitions(shardwire_capi PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")

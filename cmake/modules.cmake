@@ -27,10 +27,15 @@ endif()
 set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated)
 add_custom_target(shardwire_schemas)
 
-# One folder as the static library shardwire_NAME. FOLDER/x.fbs becomes "FOLDER/x_generated.h".
+# One folder as the static library shardwire_NAME, from its SOURCES or else all that it and its
+# subfolders have. A schema x.fbs becomes "NAME/x_generated.h".
 function(shardwire_module name)
   cmake_parse_arguments(ARG "" "" "SOURCES;SCHEMAS;USES" ${ARGN})
   set(target shardwire_${name})
+  if(NOT ARG_SOURCES)
+    file(GLOB_RECURSE ARG_SOURCES CONFIGURE_DEPENDS *.cpp)
+    list(FILTER ARG_SOURCES EXCLUDE REGEX "/main.cpp$")
+  endif()
   add_library(${target} STATIC ${ARG_SOURCES})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(${target} PUBLIC ${ARG_USES})

@@ -1,10 +1,4 @@
-shardwire_module(net
-  SOURCES address.cpp close_on_fork.cpp interfaces.cpp links.cpp listening.cpp open_ports.cpp
-          socket.cpp
-          auth/authenticator.cpp auth/token.cpp auth/token_text.cpp
-          rpc/connection.cpp rpc/frame.cpp rpc/listener.cpp rpc/message.cpp rpc/reactor.cpp
-  SCHEMAS ids.fbs rpc/wire.fbs
-  USES shardwire_core OpenSSL::Crypto Boost::headers)
+shardwire_module(net SCHEMAS ids.fbs rpc/wire.fbs USES shardwire_core OpenSSL::Crypto Boost::headers)
 # Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.
 set_source_files_properties(rpc/reactor.cpp PROPERTIES
   COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_FENCED_BLOCK)

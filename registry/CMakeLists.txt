@@ -1,8 +1,2 @@
-shardwire_module(registry
-  SOURCES codec.cpp directory.cpp ledger.cpp server.cpp server_backend.cpp session.cpp store.cpp
-          tombstones.cpp
-          etcd/backend.cpp etcd/gateway.cpp etcd/http.cpp etcd/json.cpp etcd/keyspace.cpp
-          etcd/reading.cpp etcd_settings.cpp etcd/writing.cpp serving_host.cpp
-  SCHEMAS etcd/stored.fbs
-  USES shardwire_net OpenSSL::SSL Boost::json)
+shardwire_module(registry SCHEMAS etcd/stored.fbs USES shardwire_net OpenSSL::SSL Boost::json)
 set_source_files_properties(etcd/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

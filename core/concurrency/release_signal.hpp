@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 #include <string_view>
-#include <utility>
 
 #include "core/concurrency/deadline.hpp"
 #include "core/hold.hpp"

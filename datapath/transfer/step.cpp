@@ -1,6 +1,5 @@
 #include "datapath/transfer/step.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "datapath/job_size.hpp"

@@ -3,8 +3,6 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include <utility>
-
 #include "engine/records/record_keys.hpp"
 #include "engine/records_generated.h"
 #include "net/rpc/message.hpp"

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "engine/records/manifest.hpp"
 #include "layout/overlap.hpp"

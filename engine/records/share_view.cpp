@@ -1,7 +1,6 @@
 #include "engine/records/share_view.hpp"
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "core/text.hpp"

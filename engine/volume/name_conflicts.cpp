@@ -1,6 +1,5 @@
 #include "engine/volume/name_conflicts.hpp"
 
-#include <algorithm>
 #include <map>
 
 #include "core/text.hpp"

@@ -3,7 +3,6 @@
 
 #include <unistd.h>
 
-#include <exception>
 #include <functional>
 #include <memory>
 #include <optional>

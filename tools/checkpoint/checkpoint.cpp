@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
-#include <utility>
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "layout/mesh.hpp"
 #include "shardwire/options.hpp"

@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <limits>
-#include <memory>
 #include <vector>
 
 #include "core/fail.hpp"
