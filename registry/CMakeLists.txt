@@ -5,4 +5,7 @@ shardwire_module(registry
           etcd/reading.cpp etcd_settings.cpp etcd/writing.cpp serving_host.cpp
   SCHEMAS etcd/stored.fbs
   USES shardwire_net OpenSSL::SSL Boost::json)
+# As for net/rpc/reactor.cpp, with which it shares Asio's inline functions.
+set_source_files_properties(etcd/http.cpp PROPERTIES
+  COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_FENCED_BLOCK)
 set_source_files_properties(etcd/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

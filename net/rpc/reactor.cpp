@@ -1,4 +1,4 @@
-// The only file that includes Asio, which is slow to compile.
+// Asio is slow to compile, so no header includes it.
 #include "net/rpc/reactor.hpp"
 
 #include <mutex>

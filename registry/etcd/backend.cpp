@@ -128,12 +128,8 @@ class EtcdBackend final : public Backend {
   }
 
   void sleep_until(Clock::time_point time) {
-    std::vector<pollfd> sockets;
-    for (const Request& request : waiting_) {
-      time = std::min(time, request.until);
-      for (const auto& watch : request.watches) sockets.push_back({watch->socket(), POLLIN});
-    }
-    poller_.poll(sockets, time);
+    for (const Request& request : waiting_) time = std::min(time, request.until);
+    poller_.wait(time);
   }
 
   [[nodiscard]] const net::HostPort& endpoint() const { return address_.endpoints[member_]; }

@@ -1,13 +1,16 @@
 // The only file that includes Beast, which is slow to compile.
 #include "registry/etcd/http.hpp"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
-#include <array>
+#include <atomic>
+#include <optional>
 #include <utility>
 
-#include <boost/beast/http/parser.hpp>
+#include <boost/asio/generic/stream_protocol.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ssl/stream.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -19,46 +22,45 @@
 namespace shardwire::registry::etcd {
 namespace {
 
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using boost::system::error_code;
+
 std::string tls_failure() {
   const unsigned long code = ERR_get_error();
   ERR_clear_error();
   if (ERR_SYSTEM_ERROR(code)) return errno_text(ERR_GET_REASON(code));
   const char* reason = ERR_reason_error_string(code);
-  return reason != nullptr ? reason : "it closed the connection";
+  return reason != nullptr ? reason : "OpenSSL gives no reason";
 }
 
 }  // namespace
 
-Poller::Poller() : event_(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
-  if (!event_) fail_system("make an eventfd");
+struct Poller::Loop {
+  asio::io_context io;
+  asio::executor_work_guard<asio::io_context::executor_type> keep_running{io.get_executor()};
+  asio::steady_timer first{io};  ///< Makes Asio open its descriptors now.
+  std::atomic<Clock::time_point> end = Clock::time_point::max();
+};
+
+Poller::Poller() try : loop_(std::make_unique<Loop>()) {
+} catch (const boost::system::system_error& error) {
+  fail_system("start an event loop", error.code().value());
 }
 
+Poller::~Poller() = default;
+
 void Poller::wake() const {
-  ::eventfd_write(event_.get(), 1);
+  asio::post(loop_->io, [] {});
 }
 
 void Poller::end_by(Clock::time_point time) {
-  end_ = time;
+  loop_->end = time;
   wake();
 }
 
-void Poller::poll(std::vector<pollfd>& sockets, Clock::time_point until) const {
-  using std::chrono::milliseconds;
-  const auto left = std::chrono::ceil<milliseconds>(std::min(until, end_.load()) - Clock::now());
-  sockets.push_back({event_.get(), POLLIN});
-  ::poll(sockets.data(), sockets.size(), std::clamp<std::int64_t>(left.count(), 0, INT32_MAX));
-  if (eventfd_t count = 0; sockets.back().revents != 0) ::eventfd_read(event_.get(), &count);
-  sockets.pop_back();
-}
-
-bool Poller::await(int socket, short events, Clock::time_point until) const {
-  std::vector<pollfd> sockets = {{socket, events}};
-  while (Clock::now() < end_.load()) {
-    poll(sockets, until);
-    if (sockets.front().revents != 0) return true;
-    if (Clock::now() >= until) break;
-  }
-  return false;
+bool Poller::wait(Clock::time_point until) {
+  return loop_->io.run_one_until(std::min(until, loop_->end.load())) != 0;
 }
 
 TlsContext make_tls_context(const Credentials& credentials) {
@@ -85,117 +87,156 @@ TlsContext make_tls_context(const Credentials& credentials) {
   return context;
 }
 
-/// Bytes over TCP or TLS. OpenSSL writes without MSG_NOSIGNAL, but our threads block SIGPIPE.
-class Http::Stream {
+/// A pending operation keeps this alive. Beast's tcp_stream is not used, since on a timeout it
+/// closes the descriptor itself, and `net::open_socket`'s must be closed by their FileDescriptor.
+class Http::Stream : public std::enable_shared_from_this<Stream> {
  public:
-  explicit Stream(Target route) : route_(std::move(route)) {
-    connect();
+  explicit Stream(Target route) : route_(std::move(route)), socket_(route_.poller->loop_->io) {
+    buffer_.reserve(16 * kKiB);
+  }
+  ~Stream() { close(); }
+
+  void open() {
+    error_code error;
+    for (const net::SocketAddress& address : net::resolve(route_.endpoint)) {
+      close();
+      const Socket::endpoint_type peer(address.get(), address.length);
+      file_ = net::open_socket(address);
+      error.assign(file_ ? 0 : errno, boost::system::system_category());
+      if (error || socket_.assign(peer.protocol(), file_.get(), error)) continue;
+      socket_.async_connect(peer, handler());
+      error = finish() ? *outcome_ : asio::error::timed_out;
+      if (!error) break;
+    }
+    if (error) fail_with(error);
+    net::tune_socket(socket());
     if (route_.tls) shake_hands();
   }
 
-  [[nodiscard]] int socket() const { return socket_.get(); }
-
-  void send(std::string_view bytes) {
-    while (!bytes.empty()) {
-      const int size = static_cast<int>(std::min<std::size_t>(bytes.size(), 64 * kKiB));
-      const ssize_t sent = tls_ ? SSL_write(tls_.get(), bytes.data(), size)
-                                : ::send(socket(), bytes.data(), size, MSG_NOSIGNAL);
-      if (sent > 0) {
-        bytes.remove_prefix(sent);
-      } else {
-        await(wanted_after(sent, POLLOUT));
-      }
-    }
+  void close() {
+    error_code ignored;
+    socket_.release(ignored);
+    file_ = {};
   }
 
-  /// Appends what has come. Returns whether anything had, unless it `waits`.
-  bool receive(std::string& bytes, bool waits) {
-    std::array<char, 16 * kKiB> buffer;
-    while (true) {
-      const ssize_t count = tls_ ? SSL_read(tls_.get(), buffer.data(), buffer.size())
-                                 : ::recv(socket(), buffer.data(), buffer.size(), 0);
-      if (count > 0) {
-        bytes.append(buffer.data(), count);
-        return true;
-      }
-      const short events = wanted_after(count, POLLIN);
-      if (!waits) return false;
-      await(events);
+  Response exchange(std::string_view request, bool streamed) {
+    for (; !request.empty(); request.remove_prefix(moved_)) {
+      start([&](auto& stream) { stream.async_write_some(asio::buffer(request), handler()); });
+      await();
     }
+    parser_.emplace().body_limit(kMaxMessageBytes);
+    std::string& body = parser_->get().body();
+    while (!parser_->is_done() && (!streamed || body.find('\n') == std::string::npos)) {
+      start_reading();
+      await();
+    }
+    Response response{parser_->get().result_int(), std::exchange(body, {})};
+    // Unless more has come already, the next read stays pending until it does.
+    if (streamed && !parser_->is_done() && response.body.find('\n') + 1 == response.body.size()) {
+      start_reading();
+    }
+    if (streamed) response.body = response.body.substr(0, response.body.find('\n'));
+    return response;
   }
+
+  [[nodiscard]] bool is_pending() const { return !outcome_; }
+  [[nodiscard]] int socket() const { return file_.get(); }
 
  private:
-  void connect() {
-    int failure = 0;
-    for (const net::SocketAddress& address : net::resolve(route_.endpoint)) {
-      socket_ = net::open_socket(address);
-      failure = socket_ && ::connect(socket(), address.get(), address.length) == 0 ? 0 : errno;
-      if (failure == EINPROGRESS) {
-        socklen_t length = sizeof failure;
-        failure = ETIMEDOUT;
-        if (route_.poller->await(socket(), POLLOUT, Clock::now() + route_.patience)) {
-          ::getsockopt(socket(), SOL_SOCKET, SO_ERROR, &failure, &length);
-        }
-      }
-      if (failure == 0) break;
+  using Socket = asio::generic::stream_protocol::socket;
+
+  struct Handler {
+    std::shared_ptr<Stream> stream;
+
+    void operator()(const error_code& error, std::size_t moved = 0) const {
+      if (error == asio::error::operation_aborted) return;
+      stream->outcome_ = error;
+      stream->moved_ = moved;
     }
-    if (failure != 0) fail(ErrorCode::PeerLost, "{}", errno_text(failure));
-    net::tune_socket(socket());
+  };
+
+  Handler handler() {
+    outcome_.reset();
+    return {shared_from_this()};
+  }
+
+  void start(const auto& operation) { tls_ ? operation(*tls_) : operation(socket_); }
+
+  void start_reading() {
+    start([&](auto& stream) { http::async_read_some(stream, buffer_, *parser_, handler()); });
+  }
+
+  /// Returns whether the pending operation has ended in time. If not, the socket is closed.
+  bool finish() {
+    const Clock::time_point until = Clock::now() + route_.patience;
+    while (is_pending() && route_.poller->wait(until)) {
+    }
+    // The answer may have come while this process was stopped.
+    if (is_pending()) route_.poller->loop_->io.poll();
+    if (is_pending()) close();
+    return !is_pending();
+  }
+
+  void await() {
+    if (!finish()) fail(ErrorCode::PeerLost, "it does not answer");
+    if (*outcome_) fail_with(*outcome_);
   }
 
   void shake_hands() {
+    SSL* tls = SSL_new(route_.tls.get());
+    if (tls == nullptr) fail(ErrorCode::System, "cannot set up TLS: {}", tls_failure());
+    tls_.emplace(socket_, tls);
     const char* host = route_.endpoint.host.c_str();
-    tls_.reset(SSL_new(route_.tls.get()));
-    if (!tls_ || SSL_set_fd(tls_.get(), socket()) != 1) {
-      fail(ErrorCode::System, "cannot set up TLS: {}", tls_failure());
-    }
-    if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls_.get()), host) != 1) {
-      if (SSL_set1_host(tls_.get(), host) != 1) invalid("'{}' is no name for a certificate", host);
-      SSL_ctrl(tls_.get(), SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name,
+    if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls), host) != 1) {
+      if (SSL_set1_host(tls, host) != 1) invalid("'{}' is no name for a certificate", host);
+      SSL_ctrl(tls, SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name,
                const_cast<char*>(host));
     }
-    ERR_clear_error();
-    for (int status = 0; (status = SSL_connect(tls_.get())) != 1;) await(wanted_after(status, 0));
+    tls_->async_handshake(asio::ssl::stream_base::client, handler());
+    await();
   }
 
-  /// What to wait for after a call that moved nothing. Throws if it failed.
-  short wanted_after(ssize_t result, short events) const {
-    const int number = errno;
-    if (!tls_) {
-      if (result < 0 && number == EAGAIN) return events;
-      fail(ErrorCode::PeerLost, "{}",
-           result == 0 ? "it closed the connection" : errno_text(number));
+  [[noreturn]] void fail_with(const error_code& error) {
+    if (error.category() == boost::system::system_category()) {
+      fail(ErrorCode::PeerLost, "{}", errno_text(error.value()));
     }
-    const int failure = SSL_get_error(tls_.get(), static_cast<int>(result));
-    if (failure == SSL_ERROR_WANT_READ) return POLLIN;
-    if (failure == SSL_ERROR_WANT_WRITE) return POLLOUT;
-    const std::string reason = tls_failure();
-    if (const long verdict = SSL_get_verify_result(tls_.get()); verdict != X509_V_OK) {
+    if (error == http::error::end_of_stream || error == http::error::partial_message) {
+      fail(ErrorCode::PeerLost, "it closed the connection");
+    }
+    if (!tls_ || error.category() == make_error_code(http::error::bad_version).category()) {
+      fail(ErrorCode::PeerLost, "what listens there does not speak HTTP; check the port");
+    }
+    if (const long verdict = SSL_get_verify_result(tls_->native_handle()); verdict != X509_V_OK) {
       fail(ErrorCode::AuthFailed, "its certificate is not trusted: {}; check SHARDWIRE_ETCD_CACERT",
            X509_verify_cert_error_string(verdict));
     }
-    if (reason.find("certificate") != std::string::npos || reason.ends_with("unknown ca")) {
+    const std::string reason = error.message();
+    if (reason.find("certificate") != std::string::npos ||
+        reason.find("unknown ca") != std::string::npos) {
       fail(ErrorCode::AuthFailed, "it refuses our certificate: {}; check SHARDWIRE_ETCD_CERT",
            reason);
     }
     fail(ErrorCode::PeerLost, "TLS failed: {}", reason);
   }
 
-  void await(short events) const {
-    if (!route_.poller->await(socket(), events, Clock::now() + route_.patience)) {
-      fail(ErrorCode::PeerLost, "it does not answer");
-    }
-  }
-
   Target route_;
-  FileDescriptor socket_;
-  std::unique_ptr<SSL, void (*)(SSL*)> tls_{nullptr, SSL_free};
+  FileDescriptor file_;
+  Socket socket_;
+  std::optional<asio::ssl::stream<Socket&>> tls_;
+  boost::beast::flat_buffer buffer_;
+  std::optional<http::response_parser<http::string_body>> parser_;
+  std::optional<error_code> outcome_;  ///< Of the last operation, once it has ended.
+  std::size_t moved_ = 0;
 };
 
 Http::Http(const Target& route)
-    : stream_(std::make_unique<Stream>(route)), host_(route.endpoint.text()) {}
+    : stream_(std::make_shared<Stream>(route)), host_(route.endpoint.text()) {
+  stream_->open();
+}
 
-Http::~Http() = default;
+Http::~Http() {
+  stream_->close();
+}
 
 int Http::socket() const {
   return stream_->socket();
@@ -203,38 +244,14 @@ int Http::socket() const {
 
 Http::Response Http::post(std::string_view path, std::string_view headers, std::string_view body,
                           bool streamed) {
-  namespace http = boost::beast::http;
-  stream_->send(fmt::format("POST {} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\n{}\r\n{}", path,
-                            host_, body.size(), headers, body));
-  http::response_parser<http::string_body> parser;
-  parser.eager(true);
-  parser.body_limit(kMaxMessageBytes);
-  std::string& text = parser.get().body();
-  while (!parser.is_done() && (!streamed || text.find('\n') == std::string::npos)) {
-    stream_->receive(unparsed_, true);
-    boost::beast::error_code error;
-    while (!error && !unparsed_.empty() && !parser.is_done()) {
-      unparsed_.erase(0, parser.put(boost::asio::buffer(unparsed_), error));
-    }
-    if (error && error != http::error::need_more) {
-      fail(ErrorCode::PeerLost, "what listens there does not speak HTTP; check the port");
-    }
-  }
-  if (const std::size_t end = text.find('\n'); streamed && end != std::string::npos) {
-    // What may remain of the line's own chunk is its CRLF.
-    more_ = end + 1 < text.size() || unparsed_.size() > 2 || parser.is_done();
-    text.resize(end);
-  }
-  return {parser.get().result_int(), std::move(text)};
+  return stream_->exchange(
+      fmt::format("POST {} HTTP/1.1\r\nHost: {}\r\nContent-Length: {}\r\n{}\r\n{}", path, host_,
+                  body.size(), headers, body),
+      streamed);
 }
 
-bool Http::has_more() {
-  try {
-    more_ = more_ || (stream_->receive(unparsed_, false) && unparsed_.size() > 2);
-  } catch (const Error&) {
-    more_ = true;
-  }
-  return more_;
+bool Http::has_more() const {
+  return !stream_->is_pending();
 }
 
 }  // namespace shardwire::registry::etcd

@@ -1,14 +1,10 @@
 #pragma once
 
-#include <poll.h>
-
-#include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "core/concurrency/deadline.hpp"
-#include "core/file_descriptor.hpp"
+#include "core/immovable.hpp"
 #include "registry/etcd_settings.hpp"
 
 struct ssl_ctx_st;
@@ -19,18 +15,18 @@ namespace shardwire::registry::etcd {
 class Poller : Immovable {
  public:
   Poller();
+  ~Poller();
 
   void wake() const;
   /// No wait lasts beyond `time`.
   void end_by(Clock::time_point time);
-  /// Returns when a socket is ready, at `until`, or on `wake`.
-  void poll(std::vector<pollfd>& sockets, Clock::time_point until) const;
-  /// Returns whether the socket became ready by `until`.
-  [[nodiscard]] bool await(int socket, short events, Clock::time_point until) const;
+  /// Returns true after one event on a connection or one `wake`, and false once the time is up.
+  bool wait(Clock::time_point until);
 
  private:
-  FileDescriptor event_;
-  std::atomic<Clock::time_point> end_ = Clock::time_point::max();
+  friend class Http;
+  struct Loop;
+  std::unique_ptr<Loop> loop_;
 };
 
 using TlsContext = std::shared_ptr<ssl_ctx_st>;
@@ -41,7 +37,7 @@ struct Target {
   net::HostPort endpoint;
   TlsContext tls;              ///< None for plain HTTP.
   Clock::duration patience{};  ///< For each step: connecting, and each piece sent or received.
-  const Poller* poller = nullptr;
+  Poller* poller = nullptr;
 };
 
 /// A blocking HTTP/1.1 connection. It throws PeerLost, or AuthFailed if a certificate is refused.
@@ -58,16 +54,14 @@ class Http : Immovable {
   /// `headers` are whole lines. With `streamed`, this returns after the body's first line.
   Response post(std::string_view path, std::string_view headers, std::string_view body,
                 bool streamed = false);
-  /// Whether anything has come since the last response, the connection's end included.
-  bool has_more();
+  /// Whether the Poller has seen anything come after a streamed response, the end included.
+  [[nodiscard]] bool has_more() const;
   [[nodiscard]] int socket() const;
 
  private:
   class Stream;
-  std::unique_ptr<Stream> stream_;
+  std::shared_ptr<Stream> stream_;
   std::string host_;
-  std::string unparsed_;
-  bool more_ = false;
 };
 
 }  // namespace shardwire::registry::etcd

@@ -1,5 +1,7 @@
 #include "registry/directory.hpp"
 
+#include <sys/wait.h>
+
 #include <csignal>
 #include <future>
 
@@ -318,9 +320,45 @@ TEST(Etcd, ALongValuesDigestIsNoSeal) {
   EXPECT_TRUE(keys_in(*directory, {""}).empty());
 }
 
+TEST(Etcd, AWatchEndsWithAChangeAndAForkedChildDoesNotKeepIt) {
+  const test::EtcdCluster cluster;
+  const auto gateway = cluster.gateway();
+  const auto watch = gateway->watch(etcd::Span::of_key("/watched"));
+  const pid_t child = ::fork();
+  if (child == 0) ::_exit(::shutdown(watch->socket(), SHUT_RDWR) == 0 ? 1 : 0);
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+
+  const auto is_stirred_by = [&](const std::string& key) {
+    gateway->commit({.puts = {{key, "value"}}});
+    return watch->has_more();
+  };
+  for (int i = 0; i < 5; ++i) EXPECT_FALSE(is_stirred_by("/other"));
+  EXPECT_TRUE(eventually([&] { return is_stirred_by("/watched"); }));
+}
+
+TEST(Etcd, AWaitForAFrozenMemberEndsAtItsLimitOrWhenAnotherThreadSays) {
+  const test::EtcdCluster cluster;
+  ::kill(cluster.pid(), SIGSTOP);
+  ::waitpid(cluster.pid(), nullptr, WUNTRACED);
+  etcd::Poller poller;
+  const auto gives_up = [&](Clock::duration patience) {
+    etcd::Http http({net::HostPort::parse(cluster.endpoint()), nullptr, patience, &poller});
+    return fails_with(ErrorCode::PeerLost, {"does not answer"}, [&] { http.post("/", "", ""); });
+  };
+  const auto start = Clock::now();
+  EXPECT_TRUE(gives_up(std::chrono::milliseconds(200)));
+  EXPECT_GE(Clock::now() - start, std::chrono::milliseconds(200));
+
+  auto waiting = std::async(std::launch::async, gives_up, std::chrono::seconds(120));
+  EXPECT_EQ(waiting.wait_for(std::chrono::milliseconds(200)), std::future_status::timeout);
+  poller.end_by(Clock::now());
+  EXPECT_EQ(waiting.wait_for(std::chrono::seconds(20)), std::future_status::ready);
+  EXPECT_TRUE(waiting.get());
+}
+
 TEST(Etcd, TakesCertificatesAndALogin) {
-  // The test's own requests come from this thread, where OpenSSL could raise it.
-  static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
   test::EtcdCluster cluster(1, true);
   cluster.require_login("trainer", "hunter2");
   const auto connect = [&] { open_at(cluster.address()); };

@@ -51,7 +51,7 @@ class EtcdCluster : Immovable {
   std::filesystem::path folder_;
   bool tls_;
   std::vector<Member> members_;
-  registry::etcd::Poller poller_;
+  mutable registry::etcd::Poller poller_;
 };
 
 }  // namespace shardwire::test
