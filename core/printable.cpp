@@ -38,7 +38,7 @@ bool is_control_code(char32_t code) {
 }
 
 template <class Predicate>
-std::string spell_out(std::string_view text, Predicate is_plain) {
+std::string spell_out(std::string_view text, std::string_view mark, Predicate is_plain) {
   std::string spelled;
   while (!text.empty()) {
     const std::optional<Character> character = first_character(text);
@@ -47,7 +47,7 @@ std::string spell_out(std::string_view text, Predicate is_plain) {
     if (character && is_plain(character->code)) {
       spelled += bytes;
     } else {
-      for (const unsigned char byte : bytes) spelled += fmt::format("\\x{:02x}", byte);
+      for (const unsigned char byte : bytes) spelled += fmt::format("{}{:02x}", mark, byte);
     }
   }
   return spelled;
@@ -55,12 +55,12 @@ std::string spell_out(std::string_view text, Predicate is_plain) {
 
 }  // namespace
 
-std::string as_utf8(std::string_view text) {
-  return spell_out(text, [](char32_t) { return true; });
+std::string json_as_utf8(std::string_view json) {
+  return spell_out(json, R"(\\x)", [](char32_t) { return true; });
 }
 
 std::string printable(std::string_view text, std::string_view kept) {
-  return spell_out(text, [&](char32_t code) {
+  return spell_out(text, R"(\x)", [&](char32_t code) {
     return !is_control_code(code) ||
            (code < 0x80 && kept.find(static_cast<char>(code)) != std::string_view::npos);
   });

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <gtest/gtest.h>
 
 #include "core/printable.hpp"
@@ -6,6 +8,7 @@
 #include "tools/cli/argument_values.hpp"
 #include "tools/cli/record.hpp"
 #include "tools/cli/slice_expression.hpp"
+#include "tools/synthetic/codec.hpp"
 #include "tools/synthetic/pattern.hpp"
 
 namespace shardwire::tools {
@@ -90,6 +93,41 @@ TEST(Output, NamesStayPlainText) {
   EXPECT_EQ(Record().add("key", "é\xff").text(), R"({"key":"é\\xff"})");
   EXPECT_EQ(Record().add("a\"", "x\n").add("b", Shape{1, -2}).add("c", true).add("d", 0.5).text(),
             R"({"a\"":"x\n","b":[1,-2],"c":true,"d":0.5})");
+}
+
+TEST(Record, KeepsItsOrderAndWritesReadableNumbers) {
+  Record record;
+  record.add("z", 1.5).add("y", std::vector{100.0, -1.0 / 3, 2.5e-7, 1234567.0, 0.0});
+  record.add("x", Record().add("nan", NAN).add("inf", -INFINITY)).add("w", UINT64_MAX);
+  record.add("1E0", "\\\",1.5E0,\xff\\").add("none", std::optional<double>());
+  EXPECT_EQ(record.text(), R"({"z":1.5,"y":[100,-0.333333,2.5e-07,1.23457e+06,0],)"
+                           R"("x":{"nan":null,"inf":null},"w":18446744073709551615,)"
+                           R"("1E0":"\\\",1.5E0,\\xff\\","none":null})");
+  EXPECT_EQ(record.csv_header(), "z,y,x,w,1E0,none\n");
+  EXPECT_EQ(Record().add("a", 20.0).add("b", NAN).add("c", Shape{1, 2}).add("d", "\xff").csv_row(),
+            "20,,\"[1,2]\",\\\\xff\n");
+}
+
+TEST(SyntheticJob, SurvivesItsTextAndNothingElseIsTaken) {
+  const SyntheticVolumeJob job{.model = uniform_model({4, 6}, DType::BFloat16, 2),
+                               .layout = layout::MeshLayout::parse("2:S(1)"),
+                               .transport = {.transports = {"tcp"}, .token = "a\n\"\xff"},
+                               .memory = SourceMemory::Caller,
+                               .rank = 1};
+  const std::string text = encode(job);
+  EXPECT_EQ(text.find('\n'), std::string::npos);
+  const auto read = decode<SyntheticVolumeJob>(text);
+  EXPECT_EQ(read.model, job.model);
+  EXPECT_EQ(read.transport.token, job.transport.token);
+  EXPECT_EQ(encode(read), text);
+  EXPECT_EQ(decode<VolumeFacts>(encode(VolumeFacts{.mark = UINT64_MAX})).mark, UINT64_MAX);
+
+  std::string wrong_layout = text;
+  wrong_layout.replace(text.find("S(1)"), 1, "Q");
+  for (const std::string& wrong :
+       {std::string(), text.substr(0, text.size() - 1), wrong_layout, encode(VolumeFacts{})}) {
+    EXPECT_TRUE(fails_with(kInvalid, {"malformed"}, [&] { decode<SyntheticVolumeJob>(wrong); }));
+  }
 }
 
 TEST(Pattern, TellsAWrongByteKeyOrPlaceFromTheRightOne) {

@@ -1,7 +1,5 @@
 #include "tools/bench/remote.hpp"
 
-#include <sstream>
-
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "net/auth/token.hpp"
@@ -21,7 +19,7 @@ constexpr Seconds kGreetingLimit{10};
 void serve_case(PlainSocket& socket, const BenchCommand& command, const std::string& token) {
   socket.demand_token(token, no_deadline());
   socket.send_text(kListenerGreeting, Deadline(kGreetingLimit));
-  std::istringstream request(socket.receive_text(Deadline(kDefaultTimeout)));
+  const std::string request = socket.receive_text(Deadline(kDefaultTimeout));
   std::optional<SyntheticCluster> cluster;
   try {
     auto job = decode<SyntheticVolumeJob>(request);
@@ -79,8 +77,7 @@ RemoteCluster::RemoteCluster(const std::string& address, const std::string& toke
   socket_.send_text(encode(job), deadline);
   const std::string answer = socket_.receive_text(deadline);
   if (answer != kSyntheticVolumeReady) fail(ErrorCode::PeerLost, "{}: {}", address, answer);
-  std::istringstream facts(socket_.receive_text(deadline));
-  facts_ = decode<ClusterFacts>(facts);
+  facts_ = decode<ClusterFacts>(socket_.receive_text(deadline));
   if (std::ssize(facts_.volumes) != job.layout.world_size()) {
     fail(ErrorCode::PeerLost, "{} started {}, not {}", address,
          counted(facts_.volumes.size(), "volume"), job.layout.world_size());

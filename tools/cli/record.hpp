@@ -1,11 +1,9 @@
 #pragma once
 
-#include <concepts>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
+
+#include <boost/json/value_from.hpp>
 
 #include "shardwire/report.hpp"
 
@@ -19,7 +17,7 @@ class Record {
 
   template <class Value>
   Record& add(std::string_view name, const Value& value) {
-    fields_.emplace_back(name, encode(value));
+    fields_[name] = boost::json::value_from(value);
     return *this;
   }
   /// The fields that `get`, `plan`, `bench` and `demo` have in common.
@@ -33,35 +31,12 @@ class Record {
   [[nodiscard]] std::string csv_row() const;
 
  private:
-  static std::string encode(std::string_view text);
-  static std::string encode(double number);
-  static std::string encode(const Record& record) { return record.text(); }
-
-  template <std::integral Integer>
-  static std::string encode(Integer number) {
-    if constexpr (std::same_as<Integer, bool>) {
-      return number ? "true" : "false";
-    } else {
-      return std::to_string(number);
-    }
+  friend void tag_invoke(boost::json::value_from_tag, boost::json::value& out,
+                         const Record& record) {
+    out = record.fields_;
   }
 
-  template <class Value>
-  static std::string encode(const std::optional<Value>& value) {
-    return value ? encode(*value) : "null";
-  }
-
-  template <class Item>
-  static std::string encode(const std::vector<Item>& items) {
-    std::string list = "[";
-    for (const Item& item : items) {
-      if (list.size() > 1) list += ',';
-      list += encode(item);
-    }
-    return list + ']';
-  }
-
-  std::vector<std::pair<std::string, std::string>> fields_;  ///< Names, and values as JSON.
+  boost::json::object fields_;
 };
 
 }  // namespace shardwire::tools

@@ -1,7 +1,5 @@
 #include "tools/synthetic/cluster.hpp"
 
-#include <sstream>
-
 #include "core/checked.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
@@ -46,8 +44,7 @@ SyntheticCluster::SyntheticCluster(SyntheticVolumeJob job, const RegistryOptions
       fail(ErrorCode::PeerLost, "volume {} did not start: {}", rank,
            answer.empty() ? "its process died" : answer);
     }
-    std::istringstream line(volumes_[rank].read_line(deadline, kActivity));
-    facts_.volumes.push_back(decode<VolumeFacts>(line));
+    facts_.volumes.push_back(decode<VolumeFacts>(volumes_[rank].read_line(deadline, kActivity)));
   }
 }
 

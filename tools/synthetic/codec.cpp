@@ -1,110 +1,73 @@
 #include "tools/synthetic/codec.hpp"
 
-#include <iomanip>
-#include <sstream>
+#include <boost/describe.hpp>
+#include <boost/json/parse.hpp>
+#include <boost/json/serialize.hpp>
+#include <boost/json/value_from.hpp>
+#include <boost/json/value_to.hpp>
 
 #include "core/fail.hpp"
-#include "core/limits.hpp"
-#include "tools/cli/argument_values.hpp"
+
+// Boost.JSON looks for each type's conversion in that type's namespace.
+// NOLINTBEGIN(misc-use-internal-linkage)
+namespace shardwire {
+
+BOOST_DESCRIBE_STRUCT(TransportOptions, (), (transports, devices, token))
+
+void tag_invoke(boost::json::value_from_tag, boost::json::value& out, DType dtype) {
+  out = to_string(dtype);
+}
+
+DType tag_invoke(boost::json::value_to_tag<DType>, const boost::json::value& name) {
+  return parse_dtype(name.as_string());
+}
+
+namespace layout {
+
+void tag_invoke(boost::json::value_from_tag, boost::json::value& out, const MeshLayout& mesh) {
+  out = to_string(mesh);
+}
+
+MeshLayout tag_invoke(boost::json::value_to_tag<MeshLayout>, const boost::json::value& text) {
+  return MeshLayout::parse(text.as_string());
+}
+
+}  // namespace layout
+}  // namespace shardwire
+// NOLINTEND(misc-use-internal-linkage)
 
 namespace shardwire::tools {
-namespace {
 
-[[noreturn]] void fail_malformed() {
-  invalid("the job is malformed; only `demo` and `bench` of the same release can write one");
-}
-
-struct FieldWriter {
-  std::ostream& out;
-
-  void operator()(const std::string& text) const { out << std::quoted(text) << ' '; }
-  void operator()(std::integral auto number) const { out << number << ' '; }
-  template <class Value, class Parser>
-  void by_name(const Value& value, Parser) const {
-    (*this)(std::string(to_string(value)));
-  }
-};
-
-struct FieldReader {
-  std::istream& in;
-
-  void operator()(std::string& text) const {
-    if (!(in >> std::quoted(text))) fail_malformed();
-  }
-  void operator()(std::integral auto& number) const {
-    if (!(in >> number)) fail_malformed();
-  }
-  template <class Value, class Parser>
-  void by_name(Value& value, Parser parse) const {
-    std::string name;
-    (*this)(name);
-    value = parse(name);
-  }
-};
-
-// Each field is passed to `codec`, so that writing and reading cannot disagree on the order.
-
-void visit_list(auto& items, const auto& codec, const auto& visit_item) {
-  std::size_t size = items.size();
-  codec(size);
-  if (size > kMaxWorldSize) fail_malformed();
-  items.resize(size);
-  for (auto& item : items) visit_item(item);
-}
-
-void visit_fields(SyntheticVolumeJob& job, const auto& codec) {
-  codec.by_name(job.layout, layout::MeshLayout::parse);
-  visit_list(job.model, codec, [&](TensorSpec& tensor) {
-    codec(tensor.name);
-    codec.by_name(tensor.dtype, parse_dtype);
-    visit_list(tensor.shape, codec, codec);
-  });
-  visit_list(job.transport.transports, codec, codec);
-  visit_list(job.transport.devices, codec, codec);
-  codec(job.transport.token);
-  codec.by_name(job.memory, parse_memory);
-  codec(job.gpu);
-  codec(job.serves_plain_streams);
-  codec(job.registry);
-  codec(job.rank);
-}
-
-void visit_fields(VolumeFacts& facts, const auto& codec) {
-  codec(facts.register_nanoseconds);
-  codec(facts.plain_address);
-  codec(facts.pid);
-  codec(facts.shards_address);
-  codec(facts.mark_address);
-  codec(facts.mark);
-}
-
-void visit_fields(ClusterFacts& facts, const auto& codec) {
-  codec(facts.registry);
-  codec(facts.host);
-  visit_list(facts.volumes, codec, [&](VolumeFacts& volume) { visit_fields(volume, codec); });
-}
-
-}  // namespace
+BOOST_DESCRIBE_ENUM(SourceMemory, Volume, Caller, Cuda)
+BOOST_DESCRIBE_STRUCT(TensorSpec, (), (name, dtype, shape))
+BOOST_DESCRIBE_STRUCT(SyntheticVolumeJob, (),
+                      (model, layout, transport, memory, gpu, serves_plain_streams, registry, rank))
+BOOST_DESCRIBE_STRUCT(VolumeFacts, (),
+                      (register_nanoseconds, plain_address, pid, shards_address, mark_address,
+                       mark))
+BOOST_DESCRIBE_STRUCT(ClusterFacts, (), (registry, host, volumes))
 
 template <class Message>
-std::string encode(Message message) {
-  std::ostringstream out;
-  visit_fields(message, FieldWriter{out});
-  return out.str();
+std::string encode(const Message& message) {
+  return boost::json::serialize(boost::json::value_from(message));
 }
 
 template <class Message>
-Message decode(std::istream& in) {
-  Message message;
-  visit_fields(message, FieldReader{in});
-  return message;
+Message decode(std::string_view text) {
+  boost::json::parse_options options;
+  options.allow_invalid_utf8 = true;  // A token may hold any bytes.
+  try {
+    return boost::json::value_to<Message>(boost::json::parse(text, {}, options));
+  } catch (const std::exception&) {
+    invalid("the job is malformed; only `demo` and `bench` of the same release can write one");
+  }
 }
 
-template std::string encode(SyntheticVolumeJob);
-template std::string encode(VolumeFacts);
-template std::string encode(ClusterFacts);
-template SyntheticVolumeJob decode(std::istream&);
-template VolumeFacts decode(std::istream&);
-template ClusterFacts decode(std::istream&);
+template std::string encode(const SyntheticVolumeJob&);
+template std::string encode(const VolumeFacts&);
+template std::string encode(const ClusterFacts&);
+template SyntheticVolumeJob decode(std::string_view);
+template VolumeFacts decode(std::string_view);
+template ClusterFacts decode(std::string_view);
 
 }  // namespace shardwire::tools

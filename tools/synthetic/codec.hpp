@@ -1,19 +1,18 @@
 #pragma once
 
-#include <istream>
 #include <string>
+#include <string_view>
 
 #include "tools/synthetic/cluster.hpp"
 
-// Jobs and facts as text, for a SyntheticVolumeJob, VolumeFacts or ClusterFacts. The facts make
-// one line.
+// A SyntheticVolumeJob, VolumeFacts or ClusterFacts as one line of JSON.
 namespace shardwire::tools {
 
 template <class Message>
-std::string encode(Message message);
+std::string encode(const Message& message);
 
 /// Throws InvalidArgument for text that `encode` did not write.
 template <class Message>
-Message decode(std::istream& in);
+Message decode(std::string_view text);
 
 }  // namespace shardwire::tools

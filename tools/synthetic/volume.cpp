@@ -92,7 +92,9 @@ void run_synthetic_volume() {
   // If the parent has died already, printing to it ends this process instead.
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   try {
-    serve_job(decode<SyntheticVolumeJob>(std::cin));
+    std::string job;
+    std::getline(std::cin, job);
+    serve_job(decode<SyntheticVolumeJob>(job));
   } catch (...) {
     // The parent reports it, once for all of its volumes.
     print(printable(current_error().what()) + '\n');
