@@ -1,10 +1,12 @@
 shardwire_module(net
   SOURCES address.cpp close_on_fork.cpp interfaces.cpp links.cpp listening.cpp open_ports.cpp
-          socket.cpp
+          release.cpp socket.cpp
           auth/authenticator.cpp auth/token.cpp auth/token_text.cpp
           rpc/connection.cpp rpc/frame.cpp rpc/listener.cpp rpc/message.cpp rpc/reactor.cpp
   SCHEMAS rpc/wire.fbs
   USES shardwire_core OpenSSL::Crypto Boost::headers)
+set_source_files_properties(release.cpp PROPERTIES COMPILE_DEFINITIONS
+  "SHARDWIRE_MAJOR=${PROJECT_VERSION_MAJOR};SHARDWIRE_MINOR=${PROJECT_VERSION_MINOR}")
 # Asio's fences serve strands, which are not used here, and ThreadSanitizer cannot model them.
 set_source_files_properties(rpc/reactor.cpp PROPERTIES
   COMPILE_DEFINITIONS BOOST_ASIO_DISABLE_FENCED_BLOCK)

@@ -16,10 +16,8 @@ void Histogram::observe(Seconds time) noexcept {
 }
 
 void CallMeter::count_failure() {
-  const auto index_of = [](ErrorCode code) { return static_cast<std::size_t>(code) - 1; };
-  // A rank of a group may bring the code of a later release.
-  const std::size_t index = index_of(current_error().code());
-  ++failures_[index < failures_.size() ? index : index_of(ErrorCode::System)];
+  const std::size_t index = static_cast<std::size_t>(current_error().code()) - 1;
+  if (index < failures_.size()) ++failures_[index];  // A caller's callback may throw any number.
 }
 
 void MetricList::counter(std::string name, std::string help, std::uint64_t value, Labels labels) {

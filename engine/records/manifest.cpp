@@ -128,8 +128,7 @@ class EntryReader {
   static Known check(Form form, const std::string& key) {
     if (form.type.kind > ValueKind::Bytes ||
         form.properties.memory_format > MemoryFormat::Preserve) {
-      fail(ErrorCode::Unsupported, "the kind or memory format of '{}' is unknown to this release",
-           key);
+      invalid("the manifest of '{}' has no valid kind or memory format", key);
     }
     count_bytes(form.type.shape, form.type.dtype);
     layout::validate(form.shard.selection, form.type.shape);

@@ -94,7 +94,7 @@ ShareRecord kind_of(std::string_view record_key) {
     return ShareRecord::Manifest;
   if (rest.starts_with("r/") && rest.find("/s/") != std::string_view::npos)
     return ShareRecord::State;
-  return ShareRecord::OfALaterRelease;
+  invalid("a record of the share '{}' has a damaged key", name_in(record_key));
 }
 
 std::string membership(std::string_view name) {

@@ -60,7 +60,7 @@ std::string manifest(std::string_view name, std::uint64_t run, std::uint64_t mem
 std::string states(std::string_view name, std::uint64_t run);
 std::string state(std::string_view name, std::uint64_t run, std::uint64_t member);
 
-enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
+enum class ShareRecord : std::uint8_t { Completed, Manifest, State };
 ShareRecord kind_of(std::string_view record_key);
 
 std::string membership(std::string_view name);

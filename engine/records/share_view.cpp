@@ -144,7 +144,7 @@ std::optional<ShareView> ShareView::updated(const registry::Result& result,
       view.completed_ = net::decode<record::CompletedT>(record.value);
     } else if (kind == record_keys::ShareRecord::Manifest) {
       view.manifests_[record.key] = std::make_shared<Manifest>(decode_manifest(record.value));
-    } else if (kind == record_keys::ShareRecord::State) {
+    } else {
       const auto state = net::decode<record::MemberT>(record.value);
       view.states_[state.id] = std::make_shared<record::MemberT>(state);
     }

@@ -88,13 +88,8 @@ Bytes Authenticator::receive(ByteSpan message) {
 void Authenticator::check_greeting() {
   if (theirs_.magic != mine_.magic) {
     refusal_ = Error(ErrorCode::PeerLost, "what listens there is not shardwire; check the port");
-  } else if (theirs_.lowest_version > mine_.highest_version ||
-             theirs_.highest_version < mine_.lowest_version) {
-    refusal_ = make_error(
-        ErrorCode::Unsupported,
-        "it speaks protocol versions {} to {}, and this release {} to {}; upgrade the older one",
-        theirs_.lowest_version, theirs_.highest_version, mine_.lowest_version,
-        mine_.highest_version);
+  } else if (auto refusal = theirs_.release.refusal()) {
+    refusal_ = std::move(refusal);
   } else if (peer_is_out_of_files()) {
     // PeerLost, so that a replica takes over.
     refusal_ = make_error(ErrorCode::PeerLost, "its process is out of file descriptors: {}",

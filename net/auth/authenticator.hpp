@@ -6,7 +6,7 @@
 #include <string>
 
 #include "core/bytes.hpp"
-#include "shardwire/error.hpp"
+#include "net/release.hpp"
 
 namespace shardwire::net {
 
@@ -17,12 +17,10 @@ Bytes sign(const std::string& token, ByteSpan message);
 
 /// The exchange that opens a connection, with no I/O of its own.
 ///
-/// Each end sends a greeting: "SHWR", its lowest and highest protocol version, and a nonce. The
+/// Each end sends a greeting: "SHWR", its Release, and a nonce. The
 /// dialer then proves the token with an HMAC of both greetings, and only then does the acceptor.
 class Authenticator {
  public:
-  static constexpr std::uint16_t kProtocolVersion = 2;
-
   Authenticator(Role role, std::string token);
 
   [[nodiscard]] Bytes greeting() const;
@@ -38,8 +36,7 @@ class Authenticator {
  private:
   struct Greeting {
     std::array<char, 4> magic = {'S', 'H', 'W', 'R'};
-    std::uint16_t lowest_version = kProtocolVersion;
-    std::uint16_t highest_version = kProtocolVersion;
+    Release release = Release::ours();
     std::array<std::uint8_t, 32> nonce{};
   };
   enum class Stage : std::uint8_t { Greeting, Proof, Over };

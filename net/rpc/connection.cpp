@@ -16,24 +16,6 @@ constexpr std::chrono::seconds kAuthenticationLimit{5};
 constexpr int kReadsPerTurn = 64;
 constexpr std::int64_t kHeaderBytes = sizeof(FrameHeader);
 
-/// Drops the data of a request that this release does not know, so that it can be refused.
-class Discard final : public Payload {
- public:
-  explicit Discard(std::int64_t size) : size_(size), remaining_(size) {}
-
-  [[nodiscard]] std::int64_t size() const override { return size_; }
-  ssize_t pump(int socket) override {
-    Bytes buffer(std::min(remaining_, 64 * kKiB));
-    const ssize_t count = receive_some(socket, buffer);
-    if (count > 0) remaining_ -= count;
-    return count;
-  }
-
- private:
-  std::int64_t size_;
-  std::int64_t remaining_;
-};
-
 /// Copies of an exception share their text, and other threads get a text of their own.
 Reply failed_with(const Error& error) {
   return {.error = Error(error.code(), error.what())};
@@ -66,8 +48,7 @@ void Responder::fail(const Error& error) const {
 
 void Session::refuse(wire::Verb verb) {
   fail(ErrorCode::Unsupported,
-       "request {} is not served here; check that the address is of the right kind, and that the "
-       "peer's release is not older",
+       "request {} is not served here; check that the address is of the right kind",
        static_cast<int>(verb));
 }
 
@@ -262,8 +243,6 @@ void Connection::admit_frame() {
     if (const auto call = pending_.find(header.call); call != pending_.end()) {
       sink = call->second.sink;
     }
-  } else if (header.payload_size > 0) {
-    sink = std::make_shared<Discard>(header.payload_size);
   }
   if (header.payload_size != (sink ? sink->size() : 0)) {
     invalid("it sent {} bytes of data that do not fit the request", header.payload_size);

@@ -99,7 +99,7 @@ inline wire::FailureT to_wire(const Error& error) {
 }
 
 inline Error from_wire(const wire::FailureT& failure) {
-  // A code from a later release is still a failure.
+  // A damaged message may hold any number.
   const bool known = failure.code >= 1 && failure.code <= static_cast<int>(ErrorCode::VerifyFailed);
   return {known ? static_cast<ErrorCode>(failure.code) : ErrorCode::System, failure.message};
 }

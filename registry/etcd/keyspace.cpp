@@ -1,6 +1,8 @@
 #include "registry/etcd/keyspace.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <utility>
 
 #include <fmt/format.h>
@@ -17,6 +19,16 @@ namespace shardwire::registry::etcd {
 namespace {
 
 constexpr std::size_t kSealBytes = 32;
+
+/// The Release in a session whose seal we cannot check, so it only picks the words of a refusal.
+net::Release release_in(const std::string& session) {
+  if (session.size() == kSealBytes) return {.protocol = 1, .minor = 1};  // 0.1 stores none.
+  net::Release release = net::Release::ours();
+  if (session.size() >= kSealBytes + sizeof release) {
+    std::memcpy(&release, &session[kSealBytes], sizeof release);
+  }
+  return release;
+}
 
 }  // namespace
 
@@ -56,7 +68,9 @@ bool Keyspace::attach(std::unique_ptr<Gateway> gateway) {
     newest_revision_ = found.revision;
     // An answer may get lost, and only one that came says whether records must be announced.
     const std::int64_t lease = std::exchange(lease_, resumed ? lease_ : 0);
-    entering.puts.push_back({session_key_, seal(session_key_, {}), lease});
+    const auto release = std::bit_cast<std::array<std::uint8_t, 4>>(net::Release::ours());
+    entering.puts.push_back(
+        {session_key_, seal(session_key_, {release.begin(), release.end()}), lease});
     const TxnResult entered = gateway_->commit(entering);
     if (!entered.succeeded) continue;
     lease_ = lease;
@@ -74,12 +88,15 @@ std::optional<stored::EpochT> Keyspace::read_epoch(const TxnResult& result) cons
   return restored_from_a_backup ? std::nullopt : std::optional(epoch);
 }
 
-/// A prefix that another token has left behind is taken over, but not from living processes.
+/// What another token or release has left behind is taken over, but not from living processes.
 void Keyspace::refuse_if_in_use() {
   const TxnResult result = gateway_->commit({.gets = {{Span::of_prefix(prefix_ + "sessions/")}}});
   const auto& sessions = result.found.at(0).entries;
   const auto is_ours = [this](const KeyValue& entry) { return unseal(entry).has_value(); };
   if (sessions.empty() || std::ranges::any_of(sessions, is_ours)) return;
+  if (const auto refusal = release_in(sessions.front().value).refusal()) {
+    throw in_context(fmt::format("another process uses '{}'", prefix_), *refusal);
+  }
   fail(ErrorCode::AuthFailed,
        "'{}' is in use with another token, so use another prefix or agree on one: {}", prefix_,
        net::advise_on_token(token_));
@@ -125,7 +142,7 @@ std::string Keyspace::piece(ByteSpan digest, std::size_t index) const {
 Bytes Keyspace::sign(std::string_view purpose, const std::string& key, ByteSpan value) const {
   const std::uint64_t epoch = key.starts_with(records_) ? epoch_.id : 0;
   const std::string context =
-      fmt::format("shardwire etcd {} {} {} {}", purpose, epoch, key.size(), key);
+      fmt::format("shardwire etcd {} {} {} {} {}", net::kProtocol, purpose, epoch, key.size(), key);
   Bytes message(context.begin(), context.end());
   message.insert(message.end(), value.begin(), value.end());
   return net::sign(token_, message);

@@ -16,7 +16,7 @@ inline constexpr std::size_t kPieceBytes = 256 << 10;
 /// One process's session with what lies under a prefix:
 ///
 ///   epoch                 stored::Epoch, which the HMACs of records cover
-///   sessions/ID           one for each process, on its lease
+///   sessions/ID           each process's net::Release, on its lease
 ///   records/KEY           stored::Record, on its writer's lease unless it is durable
 ///   values/DIGEST/PIECE   a long value
 class Keyspace : Immovable {
@@ -47,7 +47,8 @@ class Keyspace : Immovable {
 
   [[nodiscard]] Bytes digest(const std::string& key, ByteSpan value) const;
   [[nodiscard]] std::string seal(const std::string& key, const Bytes& payload) const;
-  /// The payload, if the entry was sealed with this token, for this key and in this epoch.
+  /// The payload, if the entry was sealed with this token and protocol, for this key and in this
+  /// epoch.
   [[nodiscard]] std::optional<Bytes> unseal(const KeyValue& entry) const;
 
  private:

@@ -17,25 +17,30 @@ target_link_libraries(parsers PUBLIC fmt::fmt Threads::Threads OpenSSL::Crypto B
 add_dependencies(parsers shardwire_schemas)
 
 add_unit(layout
-  layout/copies.cpp layout/planning/coverage.cpp layout/host_copy.cpp layout/line_copy.cpp layout/planning/merge.cpp
-  layout/mesh.cpp layout/notation.cpp layout/planning/planner.cpp layout/run_cursor.cpp layout/selection.cpp
-  layout/planning/tiling.cpp core/tensor/dtype.cpp core/parsing.cpp core/tensor/tensor.cpp core/text.cpp)
+  core/parsing.cpp core/tensor/dtype.cpp core/tensor/tensor.cpp core/text.cpp
+  layout/copies.cpp layout/host_copy.cpp layout/line_copy.cpp layout/mesh.cpp layout/notation.cpp
+  layout/planning/coverage.cpp layout/planning/merge.cpp layout/planning/planner.cpp
+  layout/planning/tiling.cpp layout/run_cursor.cpp layout/selection.cpp)
 add_unit(messages
-  endpoint/descriptor.cpp endpoint/write_items.cpp engine/records/located.cpp engine/records/manifest.cpp engine/records/record_keys.cpp
-  engine/records/share_view.cpp engine/records/run_history.cpp
-  net/auth/authenticator.cpp net/rpc/connection.cpp net/rpc/frame.cpp net/rpc/message.cpp registry/codec.cpp
-  registry/store.cpp transport/copy_list.cpp verbs/devices/address.cpp verbs/handshake/pairing.cpp verbs/handshake/wire.cpp)
+  endpoint/descriptor.cpp endpoint/write_items.cpp
+  engine/records/located.cpp engine/records/manifest.cpp engine/records/record_keys.cpp
+  engine/records/run_history.cpp engine/records/share_view.cpp
+  net/auth/authenticator.cpp net/release.cpp net/rpc/connection.cpp net/rpc/frame.cpp
+  net/rpc/message.cpp registry/codec.cpp registry/store.cpp transport/copy_list.cpp
+  verbs/devices/address.cpp verbs/handshake/pairing.cpp verbs/handshake/wire.cpp)
 add_unit(text
   core/printable.cpp net/address.cpp net/auth/token_text.cpp registry/etcd_settings.cpp
-  tools/cli/argument_values.cpp tools/checkpoint/packing.cpp tools/cli/record.cpp tools/checkpoint/safetensors.cpp
-  tools/cli/slice_expression.cpp verbs/devices/port_request.cpp)
+  tools/checkpoint/packing.cpp tools/checkpoint/safetensors.cpp tools/cli/argument_values.cpp
+  tools/cli/record.cpp tools/cli/slice_expression.cpp verbs/devices/port_request.cpp)
+target_compile_definitions(parsers PRIVATE
+  SHARDWIRE_MAJOR=${PROJECT_VERSION_MAJOR} SHARDWIRE_MINOR=${PROJECT_VERSION_MINOR})
 
 # What parses nothing is built quickly: with no optimisation and no feedback for the fuzzer.
 set(plumbing
-  core/concurrency/deadline.cpp core/fail.cpp core/log.cpp core/mapping.cpp core/metrics/meters.cpp core/random.cpp
-  core/concurrency/thread.cpp core/concurrency/thread_pool.cpp net/close_on_fork.cpp net/interfaces.cpp net/links.cpp
-  net/rpc/reactor.cpp net/socket.cpp net/auth/token.cpp registry/directory.cpp tools/cli/console.cpp
-  transport/region_table.cpp)
+  core/concurrency/deadline.cpp core/concurrency/thread.cpp core/concurrency/thread_pool.cpp
+  core/fail.cpp core/log.cpp core/mapping.cpp core/metrics/meters.cpp core/random.cpp
+  net/auth/token.cpp net/close_on_fork.cpp net/interfaces.cpp net/links.cpp net/rpc/reactor.cpp
+  net/socket.cpp registry/directory.cpp tools/cli/console.cpp transport/region_table.cpp)
 list(TRANSFORM plumbing PREPEND ${PROJECT_SOURCE_DIR}/)
 add_library(plumbing OBJECT ${plumbing})
 set_target_properties(plumbing PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -38,19 +38,19 @@ class Recorder final : public net::Session {
   Requests& requests_;
 };
 
-/// The requests in a stream of frames, up to the first that is cut short or that is a reply.
+/// The requests in a stream of frames, up to the first that is cut short, is a reply or has data.
 Requests leading_requests(std::string_view stream) {
   Requests requests;
   for (net::FrameHeader header; stream.size() >= sizeof header;) {
     std::memcpy(&header, stream.data(), sizeof header);
     stream.remove_prefix(sizeof header);
     const auto verb = static_cast<wire::Verb>(header.verb);
-    if (verb <= wire::Verb::Failure || header.payload_size < 0 ||
-        header.payload_size > std::ssize(stream) - header.body_size) {
+    if (verb <= wire::Verb::Failure || header.payload_size != 0 ||
+        header.body_size > stream.size()) {
       break;
     }
     requests.emplace_back(verb, body_of(stream.substr(0, header.body_size)));
-    stream.remove_prefix(header.body_size + header.payload_size);
+    stream.remove_prefix(header.body_size);
   }
   return requests;
 }

@@ -3,7 +3,7 @@
 #include "net/rpc/message.hpp"
 #include "tests/fuzz/fuzzing.hpp"
 
-// A case of the message target is named as the sample in tests/wire that seeds it.
+// A case of the message target is named as its seeds in seeds/message.
 namespace shardwire::fuzz {
 
 /// Aligned, and with nothing after it, as a connection hands a body over.

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <future>
+#include <map>
 
 #include <gmock/gmock.h>
 
@@ -93,6 +94,27 @@ TEST(Authenticator, AProofIsGoodForOneExchangeOnly) {
   later.receive(dialer.greeting());
   EXPECT_EQ(later.receive(proof), Bytes(32));
   EXPECT_EQ(later.refusal()->code(), ErrorCode::AuthFailed);
+}
+
+TEST(Authenticator, AProofCoversTheRoleAndBothGreetings) {
+  Authenticator acceptor(Role::Acceptor, "secret");
+  const Bytes theirs = Authenticator(Role::Dialer, "secret").greeting();
+  const auto proof = [&](std::uint8_t role) {
+    Bytes transcript = {role};
+    std::ranges::copy(theirs, std::back_inserter(transcript));
+    std::ranges::copy(acceptor.greeting(), std::back_inserter(transcript));
+    return sign("secret", transcript);
+  };
+  ASSERT_EQ(acceptor.expected(), theirs.size());
+  EXPECT_EQ(acceptor.receive(theirs), Bytes{});
+  EXPECT_EQ(acceptor.receive(proof(0)), proof(1));
+  EXPECT_FALSE(acceptor.refusal());
+}
+
+TEST(Authenticator, UnderstandsAPeerWithNoDescriptors) {
+  Authenticator dialer(Role::Dialer, "secret");
+  EXPECT_EQ(dialer.receive(Authenticator::greeting_out_of_files()), Bytes{});
+  EXPECT_TRUE(dialer.refusal() && dialer.peer_is_out_of_files());
 }
 
 /// Echoes Transact, and never answers Pack.
@@ -232,39 +254,91 @@ class RawPeer {
   FileDescriptor socket_;
 };
 
-Bytes greeting_of_versions(std::uint8_t lowest, std::uint8_t highest) {
+/// With the four bytes that another release has after the magic.
+Bytes greeting_with(const Bytes& release) {
   Bytes greeting = Authenticator(Role::Dialer, "secret").greeting();
-  greeting[4] = lowest;
-  greeting[6] = highest;
+  std::ranges::copy(release, greeting.begin() + 4);
   return greeting;
 }
 
-TEST(ProtocolVersions, AClientSaysWhichAnUnknownPeerSpeaks) {
+/// Those bytes, and how a refusal names them.
+std::map<Bytes, std::string> other_releases() {
+  return {{{1, 0, 1, 0}, "it runs release 0.1 (protocol 1)"},
+          {{44, 1, 9, 3}, "it runs release 3.9 (protocol 300)"}};
+}
+
+std::string our_release() {
+  const std::string version = SHARDWIRE_VERSION;
+  return "this process release " + version.substr(0, version.rfind('.')) + ' ';
+}
+
+TEST(Releases, AClientRefusesAnotherAndNamesBoth) {
   const FileDescriptor listening(::socket(AF_INET, SOCK_STREAM, 0));
   const SocketAddress any_port = resolve({"127.0.0.1"}).front();
   ASSERT_EQ(::bind(listening.get(), any_port.get(), any_port.length), 0);
   ASSERT_EQ(::listen(listening.get(), 1), 0);
   const std::string address = SocketAddress::of_socket(listening.get()).numeric().text();
-  const auto later_release = std::async(std::launch::async, [&] {
-    FileDescriptor socket(::accept(listening.get(), nullptr, nullptr));
-    const Bytes greeting = greeting_of_versions(8, 9);
-    ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
-    return socket;
-  });
-  EXPECT_TRUE(fails_with(ErrorCode::Unsupported,
-                         {address, "versions 8 to 9", "this release 2 to 2", "upgrade"},
-                         [&] { Client(address, {{.token = "secret"}}); }));
-  later_release.wait();
+  for (const auto& [release, name] : other_releases()) {
+    const auto peer = std::async(std::launch::async, [&, greeting = greeting_with(release)] {
+      FileDescriptor socket(::accept(listening.get(), nullptr, nullptr));
+      ::send(socket.get(), greeting.data(), greeting.size(), MSG_NOSIGNAL);
+      return socket;
+    });
+    EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {address, name, our_release(), "one release"},
+                           [&] { Client(address, {{.token = "secret"}}); }));
+    peer.wait();
+  }
 }
 
-TEST_F(Connections, AnUnknownVersionLearnsOursAndIsDropped) {
-  const RawPeer later_release(listener->address());
-  later_release.send(greeting_of_versions(8, 9));
-  const Bytes answer = later_release.receive(41);
-  ASSERT_EQ(answer.size(), 40);
-  EXPECT_EQ(Bytes(answer.begin(), answer.begin() + 8), (Bytes{'S', 'H', 'W', 'R', 2, 0, 2, 0}));
-  EXPECT_TRUE(later_release.is_dropped());
+TEST(Releases, OnlyTheProtocolMustBeTheSame) {
+  Authenticator dialer(Role::Dialer, "secret");
+  EXPECT_FALSE(dialer.receive(greeting_with({kProtocol, 0, 9, 3})).empty());
+  EXPECT_FALSE(dialer.refusal());
+}
+
+TEST_F(Connections, AnotherReleaseLearnsOursAndIsDropped) {
+  for (const auto& [release, name] : other_releases()) {
+    const RawPeer peer(listener->address());
+    peer.send(greeting_with(release));
+    const Bytes answer = peer.receive(41);
+    ASSERT_EQ(answer.size(), 40);
+    const Release ours = Release::ours();
+    EXPECT_EQ(Bytes(answer.begin(), answer.begin() + 8),
+              (Bytes{'S', 'H', 'W', 'R', kProtocol, 0, ours.minor, ours.major}));
+    EXPECT_GT(answer[4], 1) << "0.1 takes this for our lowest protocol, and refuses it";
+    EXPECT_TRUE(peer.is_dropped());
+  }
   EXPECT_EQ(sessions, 0);
+}
+
+TEST_F(Connections, ARequestWithDataEndsTheConnection) {
+  const RawPeer peer(listener->address());
+  static_cast<void>(peer.prove("secret"));
+  FrameHeader header{.verb = static_cast<std::uint16_t>(wire::Verb::Transact), .call = 1};
+  header.payload_size = 5;
+  peer.send(header);
+  EXPECT_TRUE(peer.is_dropped());
+}
+
+TEST(Frame, IsItsHeaderThenItsBodyThenItsData) {
+  struct Digits final : Payload {
+    [[nodiscard]] std::int64_t size() const override { return 5; }
+    ssize_t pump(int socket) override { return ::write(socket, "12345", 5); }
+  };
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  const FileDescriptor sender(ends[0]);
+  const FileDescriptor receiver(ends[1]);
+  SendQueue queue;
+  queue.push_frame(9, 7, {.body = {'a', 'b', 'c'}, .payload = std::make_shared<Digits>()});
+  ASSERT_EQ(queue.flush(sender.get()), 0);
+  FrameHeader header;
+  ASSERT_EQ(::read(receiver.get(), &header, sizeof header), sizeof header);
+  EXPECT_EQ(std::tuple(header.verb, header.call, header.body_size, header.payload_size),
+            std::tuple(9, 7U, 3U, 5));
+  std::string rest(1024, '\0');
+  rest.resize(::read(receiver.get(), rest.data(), rest.size()));
+  EXPECT_EQ(rest, "abc12345");
 }
 
 std::size_t heap_in_use() {

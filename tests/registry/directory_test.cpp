@@ -320,6 +320,53 @@ TEST(Etcd, ALongValuesDigestIsNoSeal) {
   EXPECT_TRUE(keys_in(*directory, {""}).empty());
 }
 
+/// A value in etcd as release 0.1 seals it, in epoch 7.
+std::string sealed_by_0_1(const std::string& key, const Bytes& payload) {
+  const int epoch = key.starts_with("/job/records/") ? 7 : 0;
+  const std::string text(payload.begin(), payload.end());
+  const std::string message =
+      fmt::format("shardwire etcd seal {} {} {}{}", epoch, key.size(), key, text);
+  const Bytes seal = net::sign(net::resolve_token(""), Bytes(message.begin(), message.end()));
+  return std::string(seal.begin(), seal.end()) + text;
+}
+
+TEST(Etcd, AnotherReleaseIsRefusedWhileItLivesAndItsRecordsAreNeverRead) {
+  const test::EtcdCluster cluster;
+  const auto other = cluster.gateway();
+  const auto put = [&](const std::string& key, const Bytes& payload) {
+    other->commit({.puts = {{key, sealed_by_0_1(key, payload)}}});
+  };
+  put("/job/epoch", net::encode(stored::EpochT{.id = 7}));
+  put("/job/records/old", net::encode(stored::RecordT{.durable = true}));
+  const auto connect = [&] { open_at(cluster.address()); };
+  const auto count = [&] {
+    return other->commit({.gets = {{etcd::Span::of_prefix("/job/")}}}).found.at(0).count;
+  };
+  const std::string ours = "this process release";
+  put("/job/sessions/1", {});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"/job/", "runs release 0.1 ", ours}, connect));
+  put("/job/sessions/1", {44, 1, 9, 3});
+  EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"release 3.9 (protocol 300)", ours}, connect));
+  put("/job/sessions/1", {1});
+  EXPECT_TRUE(fails_with(ErrorCode::AuthFailed, {"another token"}, connect));
+  EXPECT_EQ(count(), 3);
+
+  other->commit({.deletes = {etcd::Span::of_key("/job/sessions/1")}});
+  const auto directory = open_at(cluster.address());
+  EXPECT_EQ(keys_in(*directory, {""}), Keys{});
+
+  // 0.1 stays out of a prefix that has sessions, if it can unseal neither them nor the epoch.
+  const etcd::TxnResult all = other->commit({.gets = {{etcd::Span::of_prefix("/job/")}}});
+  ASSERT_EQ(all.found.at(0).count, 2);
+  for (const etcd::KeyValue& entry : all.found.at(0).entries) {
+    const Bytes payload(entry.value.begin() + 32, entry.value.end());
+    EXPECT_NE(entry.value, sealed_by_0_1(entry.key, payload)) << entry.key;
+    if (entry.key == "/job/epoch") continue;
+    const net::Release release = net::Release::ours();
+    EXPECT_EQ(payload, (Bytes{net::kProtocol, 0, release.minor, release.major}));
+  }
+}
+
 TEST(Etcd, AWatchEndsWithAChangeAndAForkedChildDoesNotKeepIt) {
   const test::EtcdCluster cluster;
   const auto gateway = cluster.gateway();

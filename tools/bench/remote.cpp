@@ -12,8 +12,8 @@
 namespace shardwire::tools::bench {
 namespace {
 
-/// The listener's first words. The number changes whenever the fields of a job or the facts do.
-constexpr std::string_view kListenerGreeting = "shardwire bench 1";
+/// The listener's first words, which tell it from a registry or a volume.
+constexpr std::string_view kListenerGreeting = "shardwire bench";
 constexpr Seconds kGreetingLimit{10};
 
 void serve_case(PlainSocket& socket, const BenchCommand& command, const std::string& token) {
@@ -69,10 +69,10 @@ RemoteCluster::RemoteCluster(const std::string& address, const std::string& toke
   const Deadline deadline(kDefaultTimeout);
   try {
     if (socket_.receive_text(deadline.within(kGreetingLimit)) != kListenerGreeting) {
-      fail(ErrorCode::Unsupported, "{} speaks another version", address);
+      fail(ErrorCode::Unsupported, "{} is something else", address);
     }
   } catch (const Error& error) {
-    throw in_context("expected `shardwire bench --listen` of the same release", error);
+    throw in_context("expected `shardwire bench --listen`", error);
   }
   socket_.send_text(encode(job), deadline);
   const std::string answer = socket_.receive_text(deadline);
