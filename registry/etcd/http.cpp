@@ -30,8 +30,7 @@ std::string tls_failure() {
   const unsigned long code = ERR_get_error();
   ERR_clear_error();
   if (ERR_SYSTEM_ERROR(code)) return errno_text(ERR_GET_REASON(code));
-  const char* reason = ERR_reason_error_string(code);
-  return reason != nullptr ? reason : "OpenSSL gives no reason";
+  return asio::error::get_ssl_category().message(static_cast<int>(code));
 }
 
 }  // namespace
@@ -90,6 +89,16 @@ TlsContext make_tls_context(const Credentials& credentials) {
 /// A pending operation keeps this alive. Beast's tcp_stream is not used, since on a timeout it
 /// closes the descriptor itself, and `net::open_socket`'s must be closed by their FileDescriptor.
 class Http::Stream : public std::enable_shared_from_this<Stream> {
+  using Socket = asio::generic::stream_protocol::socket;
+
+  auto handler() {
+    outcome_.reset();
+    return [self = shared_from_this()](const error_code& error, std::size_t moved = 0) {
+      if (error != asio::error::operation_aborted) self->outcome_ = error;
+      self->moved_ = moved;
+    };
+  }
+
  public:
   explicit Stream(Target route) : route_(std::move(route)), socket_(route_.poller->loop_->io) {
     buffer_.reserve(16 * kKiB);
@@ -143,23 +152,6 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
   [[nodiscard]] int socket() const { return file_.get(); }
 
  private:
-  using Socket = asio::generic::stream_protocol::socket;
-
-  struct Handler {
-    std::shared_ptr<Stream> stream;
-
-    void operator()(const error_code& error, std::size_t moved = 0) const {
-      if (error == asio::error::operation_aborted) return;
-      stream->outcome_ = error;
-      stream->moved_ = moved;
-    }
-  };
-
-  Handler handler() {
-    outcome_.reset();
-    return {shared_from_this()};
-  }
-
   void start(const auto& operation) { tls_ ? operation(*tls_) : operation(socket_); }
 
   void start_reading() {
