@@ -62,7 +62,7 @@ std::string manifest(std::string_view name, RunId run, MemberId member);
 std::string states(std::string_view name, RunId run);
 std::string state(std::string_view name, RunId run, MemberId member);
 
-enum class ShareRecord : std::uint8_t { Completed, Manifest, State, OfALaterRelease };
+enum class ShareRecord : std::uint8_t { Completed, Manifest, State };
 ShareRecord kind_of(std::string_view record_key);
 
 std::string membership(std::string_view name);

@@ -1,7 +1,5 @@
 #include "tools/bench/remote.hpp"
 
-#include <sstream>
-
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "net/auth/token.hpp"
@@ -14,14 +12,14 @@
 namespace shardwire::tools::bench {
 namespace {
 
-/// The listener's first words. The number changes whenever the fields of a job or the facts do.
-constexpr std::string_view kListenerGreeting = "shardwire bench 1";
+/// The listener's first words, which tell it from a registry or a volume.
+constexpr std::string_view kListenerGreeting = "shardwire bench";
 constexpr Seconds kGreetingLimit{10};
 
 void serve_case(PlainSocket& socket, const BenchCommand& command, const std::string& token) {
   socket.demand_token(token, no_deadline());
   socket.send_text(kListenerGreeting, Deadline(kGreetingLimit));
-  std::istringstream request(socket.receive_text(Deadline(kDefaultTimeout)));
+  const std::string request = socket.receive_text(Deadline(kDefaultTimeout));
   std::optional<SyntheticCluster> cluster;
   try {
     auto job = decode<SyntheticVolumeJob>(request);
@@ -71,16 +69,15 @@ RemoteCluster::RemoteCluster(const std::string& address, const std::string& toke
   const Deadline deadline(kDefaultTimeout);
   try {
     if (socket_.receive_text(deadline.within(kGreetingLimit)) != kListenerGreeting) {
-      fail(ErrorCode::Unsupported, "{} speaks another version", address);
+      fail(ErrorCode::Unsupported, "{} is something else", address);
     }
   } catch (const Error& error) {
-    throw in_context("expected `shardwire bench --listen` of the same release", error);
+    throw in_context("expected `shardwire bench --listen`", error);
   }
   socket_.send_text(encode(job), deadline);
   const std::string answer = socket_.receive_text(deadline);
   if (answer != kSyntheticVolumeReady) fail(ErrorCode::PeerLost, "{}: {}", address, answer);
-  std::istringstream facts(socket_.receive_text(deadline));
-  facts_ = decode<ClusterFacts>(facts);
+  facts_ = decode<ClusterFacts>(socket_.receive_text(deadline));
   if (std::ssize(facts_.volumes) != job.layout.world_size()) {
     fail(ErrorCode::PeerLost, "{} started {}, not {}", address,
          counted(facts_.volumes.size(), "volume"), job.layout.world_size());
