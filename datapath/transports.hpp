@@ -26,7 +26,7 @@ inline constexpr std::array<std::string_view, 3> kTransportNames = {"local", "ve
 /// Those, and ucx, which is used only when named, since its emulated reads check no bounds.
 inline constexpr std::array<std::string_view, 4> kAllTransports = {"local", "verbs", "tcp", "ucx"};
 
-/// An endpoint's transports. Regions and links share it, since they may outlive the endpoint.
+/// A data path's transports. Regions and links share them, since they may outlive the data path.
 struct Transports {
   /// A transport that `options` names must work; of the automatic ones, those that do are kept.
   Transports(const TransportOptions& options, const net::Network& network);

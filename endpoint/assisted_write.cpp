@@ -10,7 +10,7 @@
 namespace shardwire::endpoint {
 namespace {
 
-/// How long an owner has to confirm that a cancelled delivery has stopped.
+/// How long an owner has to confirm that a cancelled write has stopped.
 constexpr Seconds kStopPatience{5};
 
 std::uint64_t next_write_number() {
@@ -38,7 +38,7 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
   return report;
 }
 
-/// Stops a delivery because of `reason`. It may turn out to have succeeded.
+/// Stops a write because of `reason`. It may turn out to have succeeded.
 Report stop_write(datapath::Peer& peer, std::uint64_t number, Mailbox<net::Reply>& replies,
                   const Error& reason, bool has_data) {
   peer.notify(wire::Verb::CancelWrite, net::encode(messages::CancelWriteT{.number = number}));

@@ -66,14 +66,14 @@ std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
   return merged;
 }
 
-const datapath::PeerAddress& only_peer(const std::vector<BatchCore::Entry>& entries,
-                                       const datapath::PeerAddress& self) {
+datapath::PeerAddress only_peer(const std::vector<BatchCore::Entry>& entries,
+                                const datapath::PeerAddress& self) {
   if (entries.empty()) invalid("a batch needs at least one pair of regions");
-  const datapath::PeerAddress& peer = entries.front().remote->owner;
+  datapath::PeerAddress peer = entries.front().remote->peer();
   for (const BatchCore::Entry& entry : entries) {
-    if (entry.remote->owner.id == peer.id) continue;
+    if (entry.remote->owner == peer.id) continue;
     invalid("a batch has regions of the endpoints at {} and {}; prepare one for each", peer.address,
-            entry.remote->owner.address);
+            entry.remote->address);
   }
   if (peer.host != self.host && net::HostPort::parse(peer.address).is_loopback()) {
     fail(ErrorCode::PeerLost,
@@ -107,7 +107,7 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
   const auto start = Clock::now();
   const Inside inside(calls_);
   const Call call(endpoint_->calls, options.timeout);
-  const datapath::PeerAddress& peer = only_peer(entries, endpoint_->data_path.address());
+  const datapath::PeerAddress peer = only_peer(entries, endpoint_->data_path.address());
   const std::vector<Pairing> pairings = pair_up(entries, write);
   refuse_overlap(pairings, write);
   {
@@ -130,7 +130,7 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
     if (&local->endpoint() != endpoint_.get()) invalid("a local region is of another endpoint");
     if (write && !remote->writable) {
       invalid("a region of the endpoint at {} is read-only; its owner must register it as writable",
-              remote->owner.address);
+              remote->address);
     }
     if (!write && local->constant()) invalid("cannot read into memory that is read-only");
     const Window window = local->window();
@@ -156,7 +156,7 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
   }
   const bool instant = self->instant_ && self->running_ == 0 && !options.notify;
   auto report = std::make_shared<Report>();
-  // The pass is taken only when the task begins, so that closing never waits for a free thread.
+  // The ticket is taken only when the task begins, so that closing never waits for a free thread.
   auto task = make_process_bound<Task>(
       [batch = self, options = std::move(options), stop, deadline, report] {
         const Inside inside(batch->calls_);
@@ -192,8 +192,7 @@ Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline
 
 Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline) {
   ++running_;
-  const std::unique_ptr<BatchCore, void (*)(BatchCore*)> counted(
-      this, [](BatchCore* batch) { --batch->running_; });
+  const Hold counted = on_release([this] { --running_; });
   const TimedMutex::Lock alone(call_mutex_, deadline);
   instant_ = false;
   if (std::ranges::any_of(memories_, &datapath::Region::is_stale)) {

@@ -4,7 +4,6 @@
 
 #include "core/checked.hpp"
 #include "core/random.hpp"
-#include "endpoint/messages_generated.h"
 #include "net/address.hpp"
 #include "net/rpc/message.hpp"
 
@@ -30,19 +29,7 @@ std::string wrap_descriptor(ByteSpan body) {
 }
 
 std::string encode_descriptor(const Descriptor& descriptor) {
-  const Bytes body = net::encode(messages::DescriptorT{.owner = descriptor.owner.id,
-                                                       .address = descriptor.owner.address,
-                                                       .host = descriptor.owner.host,
-                                                       .id = descriptor.id,
-                                                       .region = descriptor.region,
-                                                       .offset = descriptor.offset,
-                                                       .size = descriptor.size,
-                                                       .word_region = descriptor.word_region,
-                                                       .word_offset = descriptor.word_offset,
-                                                       .writable = descriptor.writable,
-                                                       .on_gpu = descriptor.on_gpu,
-                                                       .start = descriptor.start});
-  return wrap_descriptor(body);
+  return wrap_descriptor(net::encode<messages::DescriptorT>(descriptor));
 }
 
 Descriptor parse_descriptor(std::string_view bytes) {
@@ -64,16 +51,7 @@ Descriptor parse_descriptor(std::string_view bytes) {
   checked_add(message.offset, message.size);
   checked_add(message.word_offset, sizeof message.id);
   net::HostPort::parse(message.address);
-  return {.owner = endpoint_address(message.owner, message.address, message.host),
-          .id = message.id,
-          .region = message.region,
-          .offset = message.offset,
-          .size = message.size,
-          .word_region = message.word_region,
-          .word_offset = message.word_offset,
-          .writable = message.writable,
-          .on_gpu = message.on_gpu,
-          .start = message.start};
+  return {message};
 }
 
 }  // namespace shardwire::endpoint

@@ -4,8 +4,9 @@
 #include <string>
 #include <string_view>
 
+#include "core/bytes.hpp"
 #include "datapath/peer_address.hpp"
-#include "transport/transport.hpp"
+#include "endpoint/messages_generated.h"
 
 namespace shardwire::endpoint {
 
@@ -14,20 +15,11 @@ inline datapath::PeerAddress endpoint_address(VolumeId id, std::string address,
   return {id, std::move(address), host, "endpoint"};
 }
 
-/// What a peer needs to use a region.
-struct Descriptor {
-  datapath::PeerAddress owner;
-  std::uint64_t id = 0;  ///< Never reused.
-  /// The published memory that holds it from `offset` on. On a GPU that is a whole allocation.
-  transport::RegionId region = 0;
-  std::int64_t offset = 0;
-  std::int64_t size = 0;
-  /// A word that holds `id` until the region is closed.
-  transport::RegionId word_region = 0;
-  std::int64_t word_offset = 0;
-  bool writable = false;
-  bool on_gpu = false;
-  std::int64_t start = 0;  ///< Its address in the owner's process if it is writable, or else 0.
+/// What a peer needs to use a region. messages.fbs explains the fields.
+struct Descriptor : messages::DescriptorT {
+  [[nodiscard]] datapath::PeerAddress peer() const {
+    return endpoint_address(owner, address, host);
+  }
 };
 
 /// An encoded messages::Descriptor, between the magic and the checksum.

@@ -56,7 +56,7 @@ bool RemoteRegion::writable() const {
 }
 
 std::string RemoteRegion::address() const {
-  return descriptor_->owner.address;
+  return descriptor_->address;
 }
 
 Batch::Batch(std::shared_ptr<endpoint::BatchCore> core) : core_(std::move(core)) {}

@@ -122,7 +122,8 @@ class ReadPlan final : public Plan {
   bool instant_ = false;
 };
 
-/// Long runs between hosts' memories go one-sidedly where the link can, and the rest is delivered.
+/// Long runs between hosts' memories go one-sidedly where the link can, and the owner fetches the
+/// rest.
 class WritePlan final : public Plan {
  public:
   WritePlan(datapath::DataPath& data_path, PeerAddress peer, const std::vector<Pairing>& pairings,

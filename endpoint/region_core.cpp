@@ -33,16 +33,18 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     window.offset = data - window.memory->data();
   }
   const datapath::PeerAddress& self = endpoint_->data_path.address();
-  descriptor_ = {.owner = endpoint_address(self.id, self.address, self.host),
-                 .id = random_id(),
-                 .region = window.memory ? window.memory->id() : 0,
-                 .offset = window.offset,
-                 .size = size,
-                 .word_region = word_.region->id(),
-                 .word_offset = word_.offset,
-                 .writable = options.writable,
-                 .on_gpu = device_.is_gpu(),
-                 .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0};
+  descriptor_ = {{.owner = self.id,
+                  .address = self.address,
+                  .host = self.host,
+                  .id = random_id(),
+                  .region = window.memory ? window.memory->id() : 0,
+                  .offset = window.offset,
+                  .size = size,
+                  .word_region = word_.region->id(),
+                  .word_offset = word_.offset,
+                  .writable = options.writable,
+                  .on_gpu = device_.is_gpu(),
+                  .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0}};
   datapath::set_generation(word_.data(), descriptor_.id);
   window_ = window;
   endpoint_->write_server.admit(descriptor_.id, std::move(window));
@@ -52,18 +54,18 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
 std::shared_ptr<datapath::Region> RegionCore::register_bytes(std::byte* data, std::int64_t size,
                                                              bool writable) const {
   using datapath::Access;
-  datapath::DataPath& endpoint = endpoint_->data_path;
+  datapath::DataPath& data_path = endpoint_->data_path;
   // A GPU's memory is registered by the allocation, so a NIC that could write this region could
-  // write its neighbours. All writes to it are deliveries.
+  // write its neighbours. All writes to it are assisted.
   if (device_.is_gpu()) {
-    return endpoint.gpu_regions().of(gpu::find_allocation(data, size), Access::Both);
+    return data_path.gpu_regions().of(gpu::find_allocation(data, size), Access::Both);
   }
   const Access access = writable ? Access::Writable : constant_ ? Access::Published : Access::Both;
   // Peers hold keys to the old pages, so to them a remapped region is a closed one.
   auto watch = std::make_shared<datapath::RemapWatch>(
       [word = word_] { datapath::set_generation(word.data(), 0); });
   watch->add(data, size);
-  return endpoint.register_memory(data, size, access, std::move(watch));
+  return data_path.register_memory(data, size, access, std::move(watch));
 }
 
 Window RegionCore::window() const {
@@ -75,7 +77,6 @@ Window RegionCore::window() const {
 
 void RegionCore::close() {
   calls_.close([this] {
-    const InterruptScope uninterruptible([] { return false; });
     std::unique_lock lock(mutex_);
     auto window = std::exchange(window_, std::nullopt);
     lock.unlock();
@@ -83,7 +84,7 @@ void RegionCore::close() {
     endpoint_->write_server.dismiss(descriptor_.id);
     closing_.request_stop();
     window.reset();
-    released_.wait(Deadline(Seconds::max()), "draining transfers");
+    released_.wait_uninterruptibly();
     word_ = {};
     owner_.reset();
   });

@@ -8,7 +8,7 @@
 
 namespace shardwire::endpoint {
 
-/// One copy of a delivery.
+/// One copy of an assisted write.
 struct WriteItem {
   transport::RegionId source = 0;
   std::uint64_t destination = 0;  ///< A descriptor's id. The copy counts from that region's start.

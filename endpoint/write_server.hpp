@@ -28,7 +28,8 @@ struct Window {
   std::stop_token closing;
 };
 
-/// The owner's half of deliveries: it checks them, fetches their bytes, and queues notifications.
+/// The owner's half of assisted writes: it checks them, fetches their bytes, and queues
+/// notifications.
 class WriteServer : Immovable {
  public:
   WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes)
@@ -54,7 +55,7 @@ class WriteServer : Immovable {
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, Window> windows_;
   /// Not the threads that post, or two endpoints that write to each other could wait in a cycle.
-  ThreadPool fetchers_{"shardwire-inbox", 64};
+  ThreadPool fetchers_{"shardwire-write", 64};
 };
 
 }  // namespace shardwire::endpoint

@@ -98,18 +98,18 @@ void Call::resume() {
   }
 }
 
-TimedMutex::Lock::Lock(TimedMutex& mutex, const Deadline& deadline) : call_mutex_(mutex) {
-  std::unique_lock lock(call_mutex_.mutex_);
+TimedMutex::Lock::Lock(TimedMutex& timed, const Deadline& deadline) : held_(timed) {
+  std::unique_lock lock(held_.mutex_);
   deadline.wait(
-      call_mutex_.freed_, lock, [this] { return !call_mutex_.taken_; },
+      held_.freed_, lock, [this] { return !held_.taken_; },
       "waiting for an earlier call on the same object");
-  call_mutex_.taken_ = true;
+  held_.taken_ = true;
 }
 
 TimedMutex::Lock::~Lock() {
-  const std::lock_guard lock(call_mutex_.mutex_);
-  call_mutex_.taken_ = false;
-  call_mutex_.freed_.notify_all();
+  const std::lock_guard lock(held_.mutex_);
+  held_.taken_ = false;
+  held_.freed_.notify_all();
 }
 
 }  // namespace shardwire

@@ -21,7 +21,7 @@ class CallTracker : public Activity {
  public:
   class Ticket : Immovable {
    public:
-    /// Refuses a closed gate. Closing it later stops `stop`.
+    /// Counts one call. Refuses an object that is closed; closing it later stops `stop`.
     Ticket(CallTracker& calls, std::stop_source stop);
     ~Ticket();
 
@@ -38,7 +38,7 @@ class CallTracker : public Activity {
     follow(owner);
   }
 
-  /// Shutting `owner`, which must outlive this gate, shuts this one too.
+  /// Shutting `owner`, which must outlive this tracker, shuts this one too.
   void follow(CallTracker& owner);
   /// Cancels the calls in progress and refuses new ones. It does not wait.
   void shut();
@@ -123,11 +123,11 @@ class TimedMutex : Immovable {
  public:
   class Lock : Immovable {
    public:
-    Lock(TimedMutex& mutex, const Deadline& deadline);
+    Lock(TimedMutex& timed, const Deadline& deadline);
     ~Lock();
 
    private:
-    TimedMutex& call_mutex_;
+    TimedMutex& held_;
   };
 
  private:

@@ -32,6 +32,12 @@ class ReleaseSignal {
     if (!try_wait(deadline)) deadline.fail_timeout(activity);
   }
 
+  /// For memory that the caller may free next, so that not even an interrupt may end the wait.
+  void wait_uninterruptibly() const {
+    std::unique_lock lock(state_->mutex);
+    state_->changed.wait(lock, [this] { return state_->holds == 0; });
+  }
+
  private:
   struct State {
     std::mutex mutex;

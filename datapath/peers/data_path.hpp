@@ -18,7 +18,7 @@ namespace shardwire::datapath {
 class Packer;
 
 /// The data path, which knows no keys, versions or registry: it registers memory, serves what is
-/// published, and reaches other endpoints for a PeerBatch to read from.
+/// published, and reaches other processes for a PeerBatch to read from.
 class DataPath : Immovable {
  public:
   explicit DataPath(const TransportOptions& options);
@@ -42,7 +42,7 @@ class DataPath : Immovable {
   /// Published memory that readers on this host can map.
   Arena& volume_memory(Device device = {});
   GpuRegions& gpu_regions() { return gpu_regions_; }
-  /// Registered memory for small things that this endpoint reads, such as generation words.
+  /// Registered memory for small things that this process reads, such as generation words.
   Arena& scratch() { return scratch_; }
   StagingPool& staging() { return staging_; }
   SourceHealth& health() { return health_; }

@@ -41,7 +41,7 @@ struct Import {
   std::optional<Error> refusal;
 };
 
-/// The reader's side of another endpoint: one control connection, and a link for each transport.
+/// The reader's side of another process: one control connection, and a link for each transport.
 class Peer : public std::enable_shared_from_this<Peer>, Immovable {
  public:
   static std::shared_ptr<Peer> dial(const net::Network& network,

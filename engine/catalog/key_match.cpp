@@ -101,7 +101,6 @@ std::vector<std::string> unread_keys(const TrainingRun& run,
         tied.insert(entry.key);
     }
   }
-  undecided.clear();
   std::erase_if(unread, [&](const std::string& key) { return tied.contains(key); });
   return unread;
 }

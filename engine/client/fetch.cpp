@@ -93,7 +93,7 @@ void lease_all(ClientCore& client, std::map<std::string, RequestGroup>& groups,
   }
 }
 
-/// A plan checks the keys that share a destination, and it sees only its own bundle.
+/// A plan checks the keys that share a destination, and it sees only its own group.
 void check_no_ties_between(const std::map<std::string, RequestGroup>& groups) {
   if (groups.size() < 2) return;
   std::map<const void*, std::pair<const RequestGroup*, const Request*>> by_address;

@@ -13,7 +13,7 @@ namespace {
 /// More waves let the next worker start sooner, and each costs a few round trips.
 constexpr std::int64_t kMostWaves = 64;
 constexpr std::int64_t kSmallestWaveBytes = 256 * kKiB;
-constexpr std::chrono::milliseconds kPulsePeriod{50};
+constexpr std::chrono::milliseconds kHeartbeatPeriod{50};
 /// After this many have failed in one pull, the trainers are the better bet.
 constexpr std::size_t kMostFailures = 8;
 
@@ -61,7 +61,7 @@ Relay::~Relay() {
     volume_->directory->post(
         {.erases = {{record_keys::relay_manifest(name_, announced_manifest_)}}});
   }
-  await_readers();
+  released_.wait_uninterruptibly();
 }
 
 std::optional<RunVersion> Relay::held(bool verified) {
@@ -103,7 +103,7 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
     return reading.run(waves);
   } catch (...) {
     withdraw({});
-    await_readers();
+    released_.wait_uninterruptibly();
     throw;
   }
 }
@@ -208,7 +208,7 @@ void Relay::serve(std::size_t targets) {
 
 void Relay::heartbeat() {
   const auto now = Clock::now();
-  if (state_.member == MemberId::None || now < last_heartbeat_ + kPulsePeriod) return;
+  if (state_.member == MemberId::None || now < last_heartbeat_ + kHeartbeatPeriod) return;
   last_heartbeat_ = now;
   volume_->leases->advance(PublicationId(state_.member), entries_served_);
 }
@@ -236,12 +236,6 @@ bool Relay::serves(std::span<const std::span<const std::byte>> memory) const {
   const auto binding = served_.lock();
   lock.unlock();
   return binding && binding->overlaps(memory);
-}
-
-/// The caller may free its memory next, so not even an interrupt ends this wait.
-void Relay::await_readers() const {
-  const InterruptScope uninterruptible([] { return false; });
-  released_.wait(Deadline(Seconds::max()), "waiting for readers");
 }
 
 }  // namespace shardwire::engine

@@ -41,7 +41,6 @@ class Relay : Immovable {
   void serve(std::size_t targets);
   void heartbeat();
   void withdraw(Clock::duration patience);
-  void await_readers() const;
 
   ClientCore& client_;
   std::shared_ptr<VolumeCore> volume_;
@@ -56,7 +55,7 @@ class Relay : Immovable {
   ManifestId announced_manifest_{};
 
   record::RelayT
-      state_;  ///< Its member, which also names the publication, is 0 while there is none.
+      state_;  ///< Its member, which also names the publication, is None while there is none.
   std::shared_ptr<const TrackedParts> tracked_;
   std::shared_ptr<WriteGuard> guard_;
   std::size_t entries_served_ = 0;

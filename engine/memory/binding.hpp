@@ -51,7 +51,7 @@ class Binding : Immovable {
     Part part;  ///< Holds the memory only if it is served in place.
     bool copied = false;
     std::size_t alias_of = 0;  ///< The first part that is the same view.
-    bool takes_copy = false;   ///< False where it shares its twin's.
+    bool takes_copy = false;   ///< False where it shares that of the part it aliases.
     std::size_t entry = 0;
     Device device;
   };

@@ -35,7 +35,7 @@ class Destinations : Immovable {
 
   /// In the order of the requests.
   [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }
-  /// What filling one target moves: nothing, if its twin is filled in its place.
+  /// What filling one target moves: nothing, if it aliases one that is filled.
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
 

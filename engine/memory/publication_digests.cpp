@@ -81,8 +81,8 @@ std::vector<std::uint64_t> PublicationDigests::part_digests(
     return measure(entry, part);
   };
   const std::lock_guard lock(mutex_);
-  const bool sealed_before = known_.contains(entry);
-  if (!sealed_before) known_.emplace(entry, Known{pass(nullptr)});
+  const bool recorded_before = known_.contains(entry);
+  if (!recorded_before) known_.emplace(entry, Known{pass(nullptr)});
   Known& known = known_.at(entry);
 
   std::vector<std::uint64_t> sums;
@@ -97,7 +97,7 @@ std::vector<std::uint64_t> PublicationDigests::part_digests(
       sums.push_back(measured[part.intervals] = pass(&part));
     }
   }
-  if (sealed_before && !measured.empty() && pass(nullptr) != known.whole) {
+  if (recorded_before && !measured.empty() && pass(nullptr) != known.whole) {
     fail(ErrorCode::VerifyFailed,
          "'{}' has changed since it was published; change it only within an update", held.key);
   }

@@ -27,7 +27,7 @@ constexpr std::int64_t digest_cost(std::int64_t bytes) {
   return std::min(bytes, kCheapDigests) + (16 * kKiB);
 }
 
-/// The digests of one publication. An entry's seal is the first digest taken of all of it, and the
+/// The digests of one publication. The first digest of a whole entry is recorded, and the
 /// digest of a part is given out only if the whole still matches that.
 class PublicationDigests : Immovable {
  public:
@@ -41,7 +41,7 @@ class PublicationDigests : Immovable {
   /// Without a digest, it takes one.
   void record(std::size_t entry, std::optional<std::uint64_t> digest = {});
   bool has_all();
-  /// The first of these entries that is sealed and has changed.
+  /// The first of these entries that was recorded and has changed.
   std::optional<std::size_t> find_change(std::size_t first = 0, std::size_t end = SIZE_MAX);
 
   /// The digest of a part as it is now. Unlike `digests`, it reads no more than that.

@@ -19,7 +19,7 @@ constexpr Seconds kVoteGrace{0.5};
 /// A rank that has failed loses nothing by leaving: its vote stays pending for the others.
 constexpr Seconds kFailedRanksWait{5};
 
-struct Ballot {
+struct PackedVote {
   std::int64_t step;
   std::int64_t failure;
   std::uint64_t completed_at;
@@ -27,32 +27,32 @@ struct Ballot {
   std::uint64_t version;
   std::int64_t ready;
 };
-constexpr std::size_t kNumbersPerRank = sizeof(Ballot) / sizeof(std::int64_t);
+constexpr std::size_t kNumbersPerRank = sizeof(PackedVote) / sizeof(std::int64_t);
 
 Numbers numbers_of(Group::Step step, const Vote& vote, const std::exception_ptr& failure) {
-  Ballot ballot{static_cast<std::int64_t>(step),
-                0,
-                vote.completed_at,
-                vote.run,
-                vote.version,
-                vote.ready ? 1 : 0};
+  PackedVote packed{static_cast<std::int64_t>(step),
+                    0,
+                    vote.completed_at,
+                    vote.run,
+                    vote.version,
+                    vote.ready ? 1 : 0};
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (...) {
-    ballot.failure = static_cast<std::int64_t>(current_error().code());
+    packed.failure = static_cast<std::int64_t>(current_error().code());
   }
-  const auto numbers = std::bit_cast<std::array<std::int64_t, kNumbersPerRank>>(ballot);
+  const auto numbers = std::bit_cast<std::array<std::int64_t, kNumbersPerRank>>(packed);
   return {numbers.begin(), numbers.end()};
 }
 
-std::vector<Ballot> ballots_in(const Numbers& numbers) {
+std::vector<PackedVote> votes_in(const Numbers& numbers) {
   if (numbers.empty() || numbers.size() % kNumbersPerRank != 0) {
     invalid("the group must return each rank's {} numbers, not {} in all", kNumbersPerRank,
             numbers.size());
   }
-  std::vector<Ballot> ballots(numbers.size() / kNumbersPerRank);
-  std::memcpy(ballots.data(), numbers.data(), ballots.size() * sizeof(Ballot));
-  return ballots;
+  std::vector<PackedVote> packed_votes(numbers.size() / kNumbersPerRank);
+  std::memcpy(packed_votes.data(), numbers.data(), packed_votes.size() * sizeof(PackedVote));
+  return packed_votes;
 }
 
 /// If it returns none, `ended` says why.
@@ -91,18 +91,19 @@ std::vector<Vote> Group::exchange(Step step, const Vote& vote, const std::except
     return {vote};
   }
   const bool partial = step == Step::End;
-  const auto is_elsewhere = [&](const Ballot& other) {
+  const auto is_elsewhere = [&](const PackedVote& other) {
     return other.step != static_cast<std::int64_t>(step);
   };
   const Deadline limit = failure ? deadline.within(kFailedRanksWait) : deadline;
 
-  std::vector<Ballot> ballots;
+  std::vector<PackedVote> packed_votes;
   // What is left of an earlier pull fails that pull on the ranks that are still in it.
-  while (ballots.empty() || (step == Step::Start && std::ranges::any_of(ballots, is_elsewhere))) {
+  while (packed_votes.empty() ||
+         (step == Step::Start && std::ranges::any_of(packed_votes, is_elsewhere))) {
     std::exception_ptr ended;
     const auto numbers = await_numbers(all_gather_(numbers_of(step, vote, failure)), limit, ended);
     if (numbers) {
-      ballots = ballots_in(*numbers);
+      packed_votes = votes_in(*numbers);
       continue;
     }
     if (failure) break;
@@ -117,16 +118,16 @@ std::vector<Vote> Group::exchange(Step step, const Vote& vote, const std::except
   if (failure) std::rethrow_exception(failure);
 
   std::vector<Vote> votes;
-  for (const Ballot& ballot : ballots) {
-    if (ballot.failure != 0 || is_elsewhere(ballot)) {
+  for (const PackedVote& packed : packed_votes) {
+    if (packed.failure != 0 || is_elsewhere(packed)) {
       const auto code =
-          ballot.failure != 0 ? static_cast<ErrorCode>(ballot.failure) : ErrorCode::Cancelled;
+          packed.failure != 0 ? static_cast<ErrorCode>(packed.failure) : ErrorCode::Cancelled;
       throw Error(code,
                   fmt::format("rank {} of the group failed with {}; its error says why",
                               votes.size(), to_string(code)),
                   partial);
     }
-    votes.push_back({ballot.completed_at, ballot.run, ballot.version, ballot.ready != 0});
+    votes.push_back({packed.completed_at, packed.run, packed.version, packed.ready != 0});
   }
   return votes;
 }

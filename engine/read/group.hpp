@@ -14,7 +14,7 @@ namespace shardwire::engine {
 /// Where one rank of a group stands.
 struct Vote {
   std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
-  RunId run{};                     ///< 0 while it has none.
+  RunId run{};                     ///< None while it has none.
   std::uint64_t version = 0;
   bool ready = false;
 

@@ -10,16 +10,10 @@
 namespace shardwire::engine {
 namespace {
 
-/// Adds its lifetime to a total.
-class Stopwatch : Immovable {
- public:
-  explicit Stopwatch(Clock::duration& total) : total_(total) {}
-  ~Stopwatch() { total_ += Clock::now() - start_; }
-
- private:
-  Clock::duration& total_;
-  Clock::time_point start_ = Clock::now();
-};
+/// Adds its lifetime to `total`.
+Hold stopwatch(Clock::duration& total) {
+  return on_release([&total, start = Clock::now()] { total += Clock::now() - start; });
+}
 
 std::uint64_t whole_milliseconds(Seconds duration) {
   return std::chrono::ceil<std::chrono::milliseconds>(duration).count();
@@ -113,7 +107,7 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
                                                      std::uint64_t min_version,
                                                      Seconds answer_limit,
                                                      const Deadline& deadline) {
-  const Stopwatch stopwatch(waited_);
+  const Hold timing = stopwatch(waited_);
   // The leases that the plan still needs are kept, so that asking again leaves no gap.
   std::map<SourceId, Lease> earlier = std::exchange(leases_, {});
   const std::size_t lost_before = lost_.size();
@@ -165,7 +159,7 @@ void LeaseSet::reserve_puts() {
 }
 
 void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
-  const Stopwatch stopwatch(waited_);
+  const Hold timing = stopwatch(waited_);
   const auto replies = std::make_shared<Mailbox<net::Reply>>();
   std::size_t waiting = 0;
   for (const auto& [source, lease] : leases_) {

@@ -35,7 +35,7 @@ struct Piece {
 class PlanSource {
  public:
   datapath::PeerAddress owner;
-  MemberId member{};  ///< 0 for puts.
+  MemberId member{};  ///< None for puts.
   std::vector<ManifestPtr> manifests;
   std::size_t first_entry = SIZE_MAX;  ///< No earlier entry of its manifest is read.
   std::size_t entries_needed = 0;      ///< Nor is a later one.

@@ -13,16 +13,18 @@ namespace shardwire::engine {
 
 using ManifestPtr = std::shared_ptr<const Manifest>;
 
-/// A volume's id, and the member of a share there; 0 for its puts.
+/// A volume's id, and the member of a share there; None for its puts.
 using SourceId = std::pair<VolumeId, MemberId>;
 
-/// Of replicas, the first in this order is read, and then the nearest.
+/// Of replicas, the first in this order is read, and then the nearest. A relay spares the trainers,
+/// a source that is leased cannot move on, and a suspect has failed lately.
 enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect };
 
+/// One shard, and the source that holds it.
 struct ShardLocation {
   ManifestPtr manifest;
   const Entry* entry = nullptr;
-  MemberId member{};  ///< 0 for a put.
+  MemberId member{};  ///< None for a put.
   SourcePriority priority = SourcePriority::Listed;
   std::int64_t rank = 0;
 

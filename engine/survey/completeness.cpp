@@ -16,7 +16,7 @@ namespace shardwire {
 namespace engine {
 namespace {
 
-/// `shape` is the key's, for when there is no holder to tell it.
+/// `shape` is the key's, for when there is no shard to tell it.
 std::optional<Gap> gap_among(const std::string& key, std::uint64_t version, const Shape& shape,
                              std::vector<ShardLocation> locations) {
   const Located located = locate(key, std::move(locations), version);

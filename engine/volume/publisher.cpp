@@ -267,11 +267,7 @@ void Publisher::release() {
   } catch (const Error& error) {
     log(LogLevel::Debug, error.what());
   }
-  if (!options_.copy) {
-    // The caller may free its memory next, so not even an interrupt ends this wait.
-    const InterruptScope uninterruptible([] { return false; });
-    buffers_[0].released.wait(Deadline(Seconds::max()), "waiting for readers");
-  }
+  if (!options_.copy) buffers_[0].released.wait_uninterruptibly();
   buffers_ = {};
   binding_.reset();
   tracked_.reset();

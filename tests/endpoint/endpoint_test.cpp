@@ -287,7 +287,9 @@ TEST_P(TwoEndpoints, AWriterThatItsOwnerCannotReachIsToldWhatToDo) {
   if (GetParam() != "tcp") GTEST_SKIP() << "only tcp never writes one-sidedly between hosts";
   // The wildcard leads to the owner's loopback port, but passes for another host's address.
   const RemoteRegion far = altered(*region, [](endpoint::Descriptor& d) {
-    d.owner = {VolumeId{7}, "0.0.0.0" + d.owner.address.substr(d.owner.address.find(':')), 7};
+    d.owner = VolumeId{7};
+    d.address = "0.0.0.0" + d.address.substr(d.address.find(':'));
+    d.host = 7;
   });
   EXPECT_TRUE(
       fails_with(kRefused, {"`listen`"}, [&] { user->prepare_write(*local, far, {whole}); }));
@@ -343,15 +345,15 @@ TEST_P(TwoEndpoints, AnOwnerConfirmsTheCancelOfAWriteThatItHasNotBegun) {
   endpoint::append_item(stalled, {1, target.id, {.run_length = 1}});
   stalled.sender = VolumeId{1};
   stalled.sender_address = net::SocketAddress::of_socket(mute.get()).numeric().text();
-  stalled.sender_host = target.owner.host;
+  stalled.sender_host = target.host;
   stalled.timeout_seconds = kLong.count();
   datapath::DataPath other({.transports = {"tcp"}});
-  const auto peer = other.peer(target.owner);
+  const auto peer = other.peer(target.peer());
   constexpr int kFetchThreads = 64;
   while (stalled.number++ < 2 * kFetchThreads) {
     peer->call(wire::Verb::AssistedWrite, net::encode(stalled), [](const net::Reply&) {});
   }
-  endpoint::send_notification(other, target.owner, "all are queued", Deadline(kLong));
+  endpoint::send_notification(other, target.peer(), "all are queued", Deadline(kLong));
 
   Batch write = user->prepare_write(*local, *remote, {whole});
   try {

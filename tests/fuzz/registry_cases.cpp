@@ -83,12 +83,16 @@ engine::Manifest rows_of_weight(std::int64_t first) {
 void check_share(const record::MemberT& member, const Bytes& manifest,
                  const record::CompletedT& completed) {
   namespace record_keys = engine::record_keys;
-  const record::MemberT sound{
-      .id = 1, .run = member.run, .world_size = 2, .since = 5, .latest = 17, .offered = {17}};
+  const record::MemberT sound{.id = MemberId{1},
+                              .run = RunId{} member.run,
+                              .world_size = 2,
+                              .since = 5,
+                              .latest = 17,
+                              .offered = {17}};
   const registry::RangeResult range{
       .records = {{record_keys::completed("m"), net::encode(completed)},
-                  {record_keys::manifest("m", member.run, 1), encode(rows_of_weight(0))},
-                  {record_keys::state("m", member.run, 1), net::encode(sound)},
+                  {record_keys::manifest("m", member.run, sound.id), encode(rows_of_weight(0))},
+                  {record_keys::state("m", member.run, sound.id), net::encode(sound)},
                   {record_keys::manifest("m", member.run, member.id), manifest},
                   {record_keys::state("m", member.run, member.id), net::encode(member)}},
       .count = 5};
@@ -101,7 +105,13 @@ void check_share(const record::MemberT& member, const Bytes& manifest,
 }
 
 record::MemberT second_rank() {
-  return {.id = 2, .run = 3, .rank = 1, .world_size = 2, .since = 6, .latest = 17, .offered = {17}};
+  return {.id = MemberId{2},
+          .run = RunId{3},
+          .rank = 1,
+          .world_size = 2,
+          .since = 6,
+          .latest = 17,
+          .offered = {17}};
 }
 
 void try_manifest(std::string_view input) {

@@ -24,6 +24,7 @@ NOT_RUN = {
     "README.md#shardwire:sh": "./dev builds the project, and runs this test",
     "README.md#reshard-a-checkpoint-over-rdma:sh": "downloads GPT-2, and boots a guest",
     "architecture.md#architecture:text": "a diagram",
+    "life-of-a-pull.md#the-messages:text": "a diagram",
     "command-line.md#between-two-hosts:sh": "needs two hosts with RDMA devices",
     "linking.md#linking:sh": "builds the project; the install stage installs such a build",
 }
