@@ -59,6 +59,7 @@ find_sources() {
     -o -type f \( "$@" \) -printf '%P\0')
 }
 
-find_native_sources() {
-  find_sources -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.c' -o -name '*.h'
-}
+# Of the NUL-ended paths on standard input, those of C, C++ and CUDA files.
+only_native() { grep -zE '\.(cpp|hpp|cu|c|h)$'; }
+
+find_native_sources() { find_sources -true | only_native; }
