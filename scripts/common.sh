@@ -21,6 +21,11 @@ as_root() {
   fi
 }
 
+median() {
+  printf '%s\n' "$@" | sort -g |
+    awk '{ v[NR] = $1 } END { print (v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2 }'
+}
+
 # The preset whose native module the Python package runs on.
 python_preset=${SHARDWIRE_PRESET:-release}
 
