@@ -23,7 +23,7 @@ from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._providers import Model, provider_for
+from shardwire._providers import Model, provider_for, weak_callback
 from shardwire._results import Fetched, KeyInfo, Report, key_info_from, report_from
 from shardwire._slices import AnySlice, NativeSlice, native_slice
 from shardwire._subscription import Subscription
@@ -240,8 +240,9 @@ class Client(Closeable, Metered):
         provider = provider_for(parts, writable=True, served=flag(reshare, "reshare"))
         native = self._engine.subscribe(
             name,
-            *provider.for_engine(),
-            provider.check_for_engine(),
+            weak_callback(provider.provide),
+            weak_callback(provider.has_changed),
+            weak_callback(provider.begin_write),
             strict,
             bool(reshare),
             duration(patience, "patience"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 from shardwire import _native
 from shardwire._arguments import text
@@ -26,18 +26,12 @@ class Metric:
     """Seconds, and how many of the times were no longer. The last bound is infinite."""
 
 
-class _NativeMeters(Protocol):
-    def counters(self) -> dict[str, int]: ...
-    def metrics(self, labels: Mapping[str, str], /) -> list[Any]: ...
-
-
 class Metered:
-    _engine: Any
+    _engine: _native.Registry | _native.Volume | _native.Client | _native.Endpoint
 
     def counters(self) -> dict[str, int]:
         """The counters and gauges of `metrics` by name, each summed over its labels."""
-        meters: _NativeMeters = self._engine
-        return meters.counters()
+        return self._engine.counters()
 
     def metrics(self, labels: Mapping[str, str | int] | None = None) -> list[Metric]:
         """Counters, gauges and latency histograms, for `prometheus_text` or your own exporter.
@@ -53,8 +47,7 @@ class Metered:
             )
             for name, value in (labels or {}).items()
         }
-        meters: _NativeMeters = self._engine
-        return [Metric(*fields) for fields in meters.metrics(checked)]
+        return [Metric(*fields) for fields in self._engine.metrics(checked)]
 
 
 def prometheus_text(*sources: Metered | Iterable[Metric]) -> str:

@@ -7,7 +7,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from shardwire import _native
@@ -47,16 +46,16 @@ def _given_parts(given: Parts) -> list[Part]:
     ]
 
 
-def _weakly(method: Callable[[], _Result]) -> Callable[[], _Result]:
+def weak_callback(method: Callable[[], _Result]) -> Callable[[], _Result]:
     """For the engine to hold: the garbage collector cannot see a cycle that passes through it."""
-    return partial(_call_if_alive, weakref.WeakMethod(method))
+    reference = weakref.WeakMethod(method)
 
+    def call() -> _Result:
+        if (alive := reference()) is None:
+            raise Cancelled("the call was cancelled")
+        return alive()
 
-def _call_if_alive(reference: weakref.WeakMethod[Callable[[], _Result]]) -> _Result:
-    method = reference()
-    if method is None:
-        raise Cancelled("the call was cancelled")
-    return method()
+    return call
 
 
 class _Addresses:
@@ -90,15 +89,15 @@ class Provider:
         self.is_unfinished = False
         """A pull has begun to write, and `finish_pull` has not been called since."""
 
-    def for_engine(self) -> tuple[Callable[[], list[_native.Part]], Callable[[], bool]]:
-        """What gives the parts, and what tells if they have changed."""
-        return _weakly(self._provide), _weakly(self._has_changed)
+    def provide(self) -> list[_native.Part]:
+        raise NotImplementedError
 
-    def check_for_engine(self) -> Callable[[], bool]:
-        """What the engine calls once a pull's version is ready."""
-        return _weakly(self._begin_write)
+    def has_changed(self) -> bool:
+        """Whether the engine must call `provide` again. It asks before a publish or a pull."""
+        raise NotImplementedError
 
-    def _begin_write(self) -> bool:
+    def begin_write(self) -> bool:
+        """The engine calls this once a pull's version is ready, just before it writes."""
         if self._addresses.have_changed():
             raise InvalidArgument(
                 "the model's parameters got other memory while the pull was waiting; pull again"
@@ -118,17 +117,11 @@ class Provider:
     def finish_publish(self) -> None:
         """Lets go of what was held only so that the publish could copy it."""
 
-    def _provide(self) -> list[_native.Part]:
-        raise NotImplementedError
-
-    def _has_changed(self) -> bool:
-        raise NotImplementedError
-
     def _translate(self, parts: list[Part]) -> list[_native.Part]:
         refuse_placeholders(parts)
         native = native_parts(parts, writable=self._writable, in_place=self._served)
         if self._served:
-            watch_storages(each for part in parts for each in storages_of(part.tensor))
+            watch_storages(parts)
         lists = {
             id(p.unsaved_buffers): p.unsaved_buffers for p in parts if isinstance(p, ModelPart)
         }
@@ -161,11 +154,11 @@ class _BoundParts(Provider):
         self._extents = _native.WordWatch([w for each in storages for w in extent_words(each)])
         self._addresses = _Addresses(part.tensor for part in parts)
 
-    def _has_changed(self) -> bool:
+    def has_changed(self) -> bool:
         return self._always_changes or self._extents.has_changed() or self._addresses.have_changed()
 
-    def _provide(self) -> list[_native.Part]:
-        if self._has_changed():
+    def provide(self) -> list[_native.Part]:
+        if self.has_changed():
             self._rebind(self._parts)
         return self._native
 
@@ -233,14 +226,14 @@ class _FollowedParts(Provider):
         warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=5)
         return list(parts), parameters
 
-    def _has_changed(self) -> bool:
+    def has_changed(self) -> bool:
         look = self._look()
         changed = look.signature != self._signature
         if changed or not self._writable:
             self._looks[threading.get_ident()] = look
         return changed
 
-    def _provide(self) -> list[_native.Part]:
+    def provide(self) -> list[_native.Part]:
         look = self._looks.pop(threading.get_ident(), None) or self._look()
         self._signature = None
         parts, parameters = self._parts_of(look)

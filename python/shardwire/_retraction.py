@@ -8,21 +8,17 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Any
 
 from shardwire import _native
 from shardwire._errors import Cancelled, InvalidArgument
+from shardwire._handle import Handle
 from shardwire._parts import Part
 from shardwire._tensors.unwrapping import plain_tensor, storage_of, storages_of
 
 _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 """Those of a storage that free its memory. The last two are behind `share_memory_()`."""
-
-
-class _Pull(Protocol):
-    def done(self) -> bool: ...
-    def cancel(self) -> None: ...
 
 
 class Watcher:
@@ -32,7 +28,7 @@ class Watcher:
         self._served: _native.Share | _native.Subscription | None = None
         self._destinations: list[Part] = []
         self._watches_destinations = False
-        self._pulls: weakref.WeakSet[_Pull] = weakref.WeakSet()
+        self._pulls: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
         self.busy_thread: int | None = None
         """The one inside the provider, and so inside a call that a retract would wait for."""
 
@@ -54,16 +50,16 @@ class Watcher:
     def set_destinations(self, parts: list[Part]) -> None:
         self._destinations, self._watches_destinations = parts, False
 
-    def add_pull(self, pull: _Pull) -> None:
+    def add_pull(self, pull: Handle[Any]) -> None:
         """It goes on while the caller runs, and is cancelled if that frees a destination."""
         if not self._watches_destinations:
             self._watches_destinations = True
-            watch_storages(each for part in self._destinations for each in storages_of(part.tensor))
+            watch_storages(self._destinations)
         with _lock:
             _watchers.add(self)
             self._pulls.add(pull)
 
-    def _pulls_in_progress(self) -> list[_Pull]:
+    def _pulls_in_progress(self) -> list[Handle[Any]]:
         with _lock:
             pulls = list(self._pulls)
         return [pull for pull in pulls if not pull.done()]
@@ -127,9 +123,9 @@ def _move(reference: weakref.ref[Any], method: str, *arguments: Any, **options: 
     return getattr(type(storage), method)(storage, *arguments, **options)
 
 
-def watch_storages(storages: Iterable[Any]) -> None:
+def watch_storages(parts: list[Part]) -> None:
     """Overrides the methods on these objects alone, so that other storages are not affected."""
-    for storage in storages:
+    for storage in (each for part in parts for each in storages_of(part.tensor)):
         if "resize_" not in storage.__dict__:
             reference = weakref.ref(storage)
             for method in _MOVING_METHODS:

@@ -25,26 +25,8 @@ class Claim(NamedTuple):
         return self.name == older.name and (self.rank == older.rank or not same_job)
 
 
-class OpenShares:
-    """Keeps a volume's shares on offer when their Share objects are dropped.
-
-    One that has been replaced is let go, since updates through its successor would not retract it.
-    """
-
-    def __init__(self) -> None:
-        self._held: dict[_native.Share, tuple[Claim, Provider]] = {}
-
-    def add(self, native: _native.Share, claim: Claim, provider: Provider) -> None:
-        for other, (older, _) in self._held.copy().items():
-            if claim.replaces(older):
-                self.discard(other)
-        self._held[native] = claim, provider
-
-    def discard(self, native: _native.Share) -> None:
-        self._held.pop(native, None)
-
-    def clear(self) -> None:
-        self._held.clear()
+OpenShares = dict[_native.Share, tuple[Claim, Provider]]
+"""A volume's references to its shares, which keep them on offer if the caller drops its own."""
 
 
 class Share(Closeable):
@@ -104,7 +86,7 @@ class Share(Closeable):
         super().close()
 
     def _let_go(self) -> None:
-        self._siblings.discard(self._engine)
+        self._siblings.pop(self._engine, None)
         self._provider = None
 
 

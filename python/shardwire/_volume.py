@@ -23,7 +23,7 @@ from shardwire._group import job_identity
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
-from shardwire._providers import Model, provider_for
+from shardwire._providers import Model, provider_for, weak_callback
 from shardwire._share import Claim, OpenShares, Share
 from shardwire._slices import AnySlice
 from shardwire._tensors.cuda import HOST, device_index, native_streams
@@ -75,7 +75,7 @@ class Volume(Closeable, Metered):
             optional_text(listen, "listen"),
             duration(patience, "patience"),
         )
-        self._shares = OpenShares()
+        self._shares: OpenShares = {}
         close_at_exit(self)
 
     @property
@@ -190,7 +190,8 @@ class Volume(Closeable, Metered):
         provider = provider_for(parts, writable=False, served=not flag(copy, "copy"))
         native = self._engine.share(
             claim.name,
-            *provider.for_engine(),
+            weak_callback(provider.provide),
+            weak_callback(provider.has_changed),
             claim.rank,
             claim.world_size,
             _cast_name(dtype),
@@ -204,7 +205,11 @@ class Volume(Closeable, Metered):
         )
         if not copy:
             provider.watcher.serve(native)
-        self._shares.add(native, claim, provider)
+        # A replaced share is dropped, since updates through its successor would not retract it.
+        for other, (older, _) in self._shares.copy().items():
+            if claim.replaces(older):
+                self._shares.pop(other, None)
+        self._shares[native] = claim, provider
         return Share(native, self, self._shares, provider)
 
     def close(self) -> None:
