@@ -25,7 +25,7 @@ def shapes_of(model: str) -> list[tuple[int, ...]]:
 
 
 def serve(site: str | None, model: str, form: str, registry: str | None, pipe: Connection) -> None:
-    """With no registry, it is the trainer. It times a call for each version that it is sent."""
+    """Times a pull of each version that it is sent, or a publish if `registry` is None."""
     if site is not None:
         sys.path.insert(0, site)
     import torch

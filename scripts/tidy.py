@@ -36,7 +36,7 @@ def text_to_join(source: Path, number: int) -> str:
     return re.sub(r"^(namespace shardwire[:\w]*) \{", rf"\1::joined_{number} {{", text, flags=re.M)
 
 
-def suspects_among(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
+def sources_to_check_singly(sources: list[Path], flags: tuple[str, ...]) -> list[Path]:
     first_lines = []
     text = ""
     for source in sources:
@@ -91,8 +91,8 @@ def main() -> int:
             else:
                 batches.append((batch, same_flags))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for suspects in pool.map(lambda batch: suspects_among(*batch), batches):
-            alone += suspects
+        for singly in pool.map(lambda batch: sources_to_check_singly(*batch), batches):
+            alone += singly
         results = list(pool.map(lambda source: passes(source, flags[source]), alone))
     return 0 if all(results) else 1
 

@@ -94,6 +94,7 @@ def main() -> int:
 
     print(LINE.format("name", "ratio of", "figures", "ratio", "target", "").rstrip(), flush=True)
     status = 0
+    # Workers are killed and cannot clean up, so their temporary files all go into this folder.
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         for name in arguments.names or MEASUREMENTS:
             if not arguments.saved and not measure(name, paths[name]):

@@ -18,7 +18,7 @@ SHARD_ROWS = ROWS // SOURCES
 
 @dataclass(frozen=True)
 class Case:
-    """The reader wants the first `columns` of `tensors` tensors, which are held as 2:S(0)."""
+    """The reader wants the first `columns` of `tensors` tensors, whose rows two sources share."""
 
     name: str
     tensors: int

@@ -25,7 +25,7 @@ ROUNDS = 7
 
 @dataclass(frozen=True)
 class Weight:
-    """Trainers hold it as 2:S(0)."""
+    """A tensor of the model. The two trainers shard it along dim 0."""
 
     name: str
     shape: tuple[int, ...]
@@ -101,7 +101,7 @@ class _ShardwireRank(_Rank):
         super().__init__(whole, rank)
         if self.trains:
             volume = sw.Volume(registry)
-            self.bind(with_shardwire.placed(self.block, volume, memory))
+            self.bind(with_shardwire.in_memory(self.block, volume, memory))
             self._share = volume.share(memory, self._parts(), rank=self.rank, world_size=RANKS)
         else:
             self._subscription = sw.Client(registry).subscribe(memory, self._parts())
@@ -139,7 +139,7 @@ class _GlooRank(_Rank):
         super().__init__(whole, rank)
         with_gloo.join_group(store, rank, 2 * RANKS)
         self._trainers = dist.new_group(range(RANKS))
-        self._audience = dist.new_group([0, *range(RANKS, 2 * RANKS)])
+        self._receivers = dist.new_group([0, *range(RANKS, 2 * RANKS)])
         self._shapes = [(weight.shape[0] // RANKS, *weight.shape[1:]) for weight in MODEL]
         self._ends = np.cumsum([0, *map(math.prod, self._shapes)])
         self._buffer = np.ones(RANKS * self._ends[-1], np.uint16)
@@ -154,7 +154,7 @@ class _GlooRank(_Rank):
                 into = list(gathered) if self.rank == 0 else None
                 dist.gather(with_gloo.as_bf16(self.block[mine]), into, 0, self._trainers)
             if not self.trains or self.rank == 0:
-                dist.broadcast(gathered, 0, self._audience)
+                dist.broadcast(gathered, 0, self._receivers)
             if not self.trains:
                 self._keep_slices(
                     first, [_views(half, self._shapes[first:last]) for half in halves]

@@ -1,4 +1,4 @@
-"""Finds each engine's best settings and way for a case, then times the engines in turn."""
+"""Finds each engine's fastest settings and way to read a case, then times the engines in turn."""
 
 import signal
 import time
@@ -77,6 +77,7 @@ class _Runner:
 
     @contextmanager
     def turn(self) -> Iterator[Worker]:
+        """Yields the reader. Processes that poll are stopped afterwards, to free the CPUs."""
         self._signal(signal.SIGCONT)
         try:
             yield self._workers[-1]

@@ -84,7 +84,7 @@ def _peer_rows(peers: tuple[str, ...], figures: Figures) -> Iterator[Row]:
 
 def _shared_memory_rows(figures: Figures) -> Iterator[Row]:
     yield from _peer_rows(("NIXL",), figures)
-    # No engine can be further ahead of NIXL than the plain ways of doing the same work are.
+    # No engine can be further ahead of NIXL than a plain copy of the same bytes is.
     plain = {name: line["ceiling_gb_per_s"] for name, line in figures["limits"].items()}
     twice = 1 / (1 / plain["moe"] + 1 / plain["contiguous"])
     for case, way, rate in (
@@ -104,7 +104,7 @@ def _method_rows(figures: Figures) -> Iterator[Row]:
         yield Row(
             f"{case}, auto ({lines['auto']['method']}) / {best}", automatic, rates[best], "GB/s"
         )
-    # The cost model's constants come from these: what a run costs, and what staging a byte does.
+    # The cost model's constants come from these: the cost per run, and per staged byte.
     for case, method in (("runs 256", "direct"), ("runs 16K", "pack")):
         pair = figures["contiguous"]["gb_per_s"], figures["runs"][case][method]["gb_per_s"]
         yield Row(f"contiguous / {case}, {method}", *pair, "GB/s")
@@ -132,7 +132,7 @@ def _replay_rows(figures: Figures) -> Iterator[Row]:
     yield Row(title, many["messages"], few["messages"], "", "=", 1)
 
 
-# These import torch and the peers only when they run.
+# These import torch and the other engines only when they run.
 
 
 def _race_over_tcp() -> Figures:

@@ -12,7 +12,7 @@ from compare.cases import COLUMNS, ROWS, SHARD_ROWS, SOURCES, Array, Case, Entry
 ENGINES = {"volume": "shardwire, volume memory", "caller": "shardwire, caller's memory"}
 
 
-def placed(array: Array, volume: sw.Volume, memory: str) -> Array:
+def in_memory(array: Array, volume: sw.Volume, memory: str) -> Array:
     """The array, or a copy of it in volume memory."""
     if memory == "caller":
         return array
@@ -35,7 +35,7 @@ class _Source:
         rank = len(earlier)
         volume = sw.Volume(self._address, transports=[transport])
         box = sw.Slice((rank * SHARD_ROWS, 0), shard.shape[1:])
-        parts = _parts(placed(shard, volume, memory), box)
+        parts = _parts(in_memory(shard, volume, memory), box)
         self._share = volume.share("model", parts, rank=rank, world_size=SOURCES)
         self._share.publish(1)
 

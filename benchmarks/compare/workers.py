@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
-PATIENCE = 60.0
+REPLY_TIMEOUT = 60.0
 
 
 class WorkerFailed(Exception):
@@ -33,12 +33,12 @@ def _serve(
 
 
 class Worker:
-    """A fork, which shares the parent's arrays. So the parent must never start a thread."""
+    """A forked child, which shares the parent's arrays. So the parent must never start a thread."""
 
     def __init__(self, make: Callable[[], object], environment: Mapping[str, str]) -> None:
         context = multiprocessing.get_context("fork")
         self._pipe, theirs = context.Pipe()
-        # The peers print errors when all is well, so their output is shown only with a failure.
+        # Other engines print errors when all is well, so output is shown only with a failure.
         self._log = os.memfd_create("log")
         self._process = context.Process(target=_serve, args=(theirs, self._log, make, environment))
         self._process.start()
@@ -63,8 +63,8 @@ class Worker:
             raise self._failure("its process died") from None
 
     def result(self) -> Any:
-        if not self._pipe.poll(PATIENCE):
-            raise self._failure(f"no answer within {PATIENCE:g} s")
+        if not self._pipe.poll(REPLY_TIMEOUT):
+            raise self._failure(f"no answer within {REPLY_TIMEOUT:g} s")
         try:
             succeeded, value = self._pipe.recv()
         except (EOFError, OSError):

@@ -1,4 +1,4 @@
-"""Proves each sync right, against a reference that travels by gloo and not by shardwire."""
+"""Checks each sync against a reference that travels by gloo and not by shardwire."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _receive_reference() -> tuple[dict[str, torch.Tensor], torch.Tensor, torch.T
     return state, tokens, logits
 
 
-def _cut(indices: range, unit: int = 1) -> slice:
+def _as_slice(indices: range, unit: int = 1) -> slice:
     return slice(indices.start * unit, indices.stop * unit)
 
 
@@ -43,18 +43,21 @@ def _expected(model: FusedLlama, whole: dict[str, torch.Tensor], name: str) -> t
 
     match layer:
         case "embed_tokens" | "lm_head":
-            return whole[name][_cut(model.model.token_ids)]
+            return whole[name][_as_slice(model.model.token_ids)]
         case "qkv_proj":
-            q, kv = _cut(owner.heads, owner.head_dim), _cut(owner.kv_heads, owner.head_dim)
+            q, kv = (
+                _as_slice(owner.heads, owner.head_dim),
+                _as_slice(owner.kv_heads, owner.head_dim),
+            )
             return torch.cat([sibling("q_proj")[q], sibling("k_proj")[kv], sibling("v_proj")[kv]])
         case "o_proj":
-            return whole[name][:, _cut(owner.heads, owner.head_dim)]
+            return whole[name][:, _as_slice(owner.heads, owner.head_dim)]
         case "gate_up_proj":
             return torch.cat(
-                [sibling(half)[_cut(owner.units)] for half in ("gate_proj", "up_proj")]
+                [sibling(half)[_as_slice(owner.units)] for half in ("gate_proj", "up_proj")]
             )
         case "down_proj":
-            return whole[name][:, _cut(owner.units)]
+            return whole[name][:, _as_slice(owner.units)]
     return whole[name]
 
 

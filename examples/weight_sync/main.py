@@ -68,7 +68,7 @@ def serve(job: sw.Job, mesh: DeviceMesh, name: str, steps: int) -> Iterator[str]
 
 
 def run(name: str, steps: int) -> Iterator[str]:
-    """Plays this rank's role, and yields what there is to tell."""
+    """Runs this rank as a trainer or a worker, and yields the lines to print."""
     mesh = init_device_mesh("cpu", (2, TRAINERS), mesh_dim_names=("role", "rank"))
     role = train if mesh.get_local_rank("role") == 0 else serve
     with sw.bootstrap() as job:

@@ -53,7 +53,7 @@ def text(value: str, name: str) -> str:
 
 
 def optional_text(value: str | None, name: str) -> str:
-    """The engine takes an empty string for its default."""
+    """None becomes an empty string, for which the engine uses its default."""
     return "" if value is None else text(value, name)
 
 

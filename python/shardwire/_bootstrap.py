@@ -14,12 +14,13 @@ from shardwire._group import process_group
 from shardwire._lifetime import Closeable, is_exiting
 from shardwire._registry import Registry
 
-_DEPARTURE_SECONDS = 1.0
+_DISCONNECT_SECONDS = 1.0
 """Time for the registry to notice the volumes and clients that have just closed."""
 
 
-def _falls_idle(registry: Registry) -> bool:
-    deadline = time.monotonic() + _DEPARTURE_SECONDS
+def _wait_until_idle(registry: Registry) -> bool:
+    """Whether every volume and client has disconnected, after a short wait for them."""
+    deadline = time.monotonic() + _DISCONNECT_SECONDS
     with contextlib.suppress(InvalidArgument):  # In a forked child, where closing does nothing.
         while registry.counters()["sessions"] > 0:
             if time.monotonic() >= deadline:
@@ -28,12 +29,12 @@ def _falls_idle(registry: Registry) -> bool:
     return True
 
 
-class _LingeringRegistry(Registry):
-    """Rank 0 may reach its end first, and the others' last calls would wait for it to return."""
+class _JobRegistry(Registry):
+    """A registry that keeps serving while rank 0 exits, since other ranks may still need it."""
 
     def close(self) -> None:
         if is_exiting():
-            # Only the process's own exit knows whether the script has failed.
+            # A failed script must not wait, and only a C exit handler is told the exit status.
             with contextlib.suppress(InvalidArgument):  # In a forked child.
                 self._engine.close_at_process_exit(_native.DEFAULT_PATIENCE)
         else:
@@ -51,19 +52,19 @@ class Job(Closeable):
     rank: int
     world_size: int
     registry: Registry | None = field(repr=False)
-    """On rank 0 only. At a clean exit it serves on while others use it, for at most 30 s."""
+    """On rank 0 only. At a clean exit it keeps serving while others use it, for at most 30 s."""
 
     def close(self) -> None:
-        """On rank 0, stops the registry, unless it is in use: then it serves on until exit."""
-        if self.registry is not None and _falls_idle(self.registry):
+        """On rank 0, stops the registry, unless it is in use: then it serves until exit."""
+        if self.registry is not None and _wait_until_idle(self.registry):
             self.registry.close()
 
     def __exit__(self, *exception: object) -> None:
-        if not isinstance(exception[1], SystemExit):  # The exit closes the registry.
+        if not isinstance(exception[1], SystemExit):  # On SystemExit it closes at exit.
             self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, such as one sent to a worker, leaves the registry behind."""
+        """A pickled copy, such as one sent to a worker, has no `registry`."""
         return Job, (self.address, self.token, self.run, self.rank, self.world_size, None)
 
 
@@ -82,18 +83,18 @@ def bootstrap(*, group: Any = None, listen: str | None = None, token: str | None
     distributed.all_gather_object(hosts, _native.host_identity(), group=ranks)
 
     registry = None
-    news: list[Any] = [None]
+    message: list[Any] = [None]
     if ranks.rank() == 0:
         everywhere = "0.0.0.0:0" if len(set(hosts)) > 1 else None
         try:
             token = _native.resolve_token(optional_text(token, "token"))
-            registry = _LingeringRegistry(listen=listen or everywhere, token=token)
-            news = [(registry.address, token, secrets.token_hex(16))]
+            registry = _JobRegistry(listen=listen or everywhere, token=token)
+            message = [(registry.address, token, secrets.token_hex(16))]
         except Error as error:
-            news = [type(error)(f"rank 0 cannot start the registry: {error}")]
+            message = [type(error)(f"rank 0 cannot start the registry: {error}")]
     first = distributed.get_global_rank(ranks, 0)
-    distributed.broadcast_object_list(news, src=first, group=ranks)
-    if isinstance(news[0], Error):
-        raise news[0]
-    address, agreed_token, run = news[0]
+    distributed.broadcast_object_list(message, src=first, group=ranks)
+    if isinstance(message[0], Error):
+        raise message[0]
+    address, agreed_token, run = message[0]
     return Job(address, agreed_token, run, ranks.rank(), ranks.size(), registry)

@@ -1,4 +1,4 @@
-"""The side that reads."""
+"""The Client, which looks tensors up in the registry and reads them from volumes."""
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping
@@ -47,7 +47,7 @@ def _destination(key: str, out: Any, slice: AnySlice | None, device: object) -> 
 def _prepare_fetch(
     keys: Keys, framework: Framework | None, gpu: int
 ) -> tuple[list[tuple[str, NativeSlice]], Callable[[Any], Fetched]]:
-    """The native requests, and what turns their result into a Fetched."""
+    """The native requests, and a function that turns their result into a Fetched."""
     if isinstance(keys, str):
         raise InvalidArgument(f"fetch takes several keys; use get({keys!r})")
     if not isinstance(keys, Iterable):
@@ -113,10 +113,10 @@ class Client(Closeable, Metered):
     ) -> Any:
         """Reads a slice, or with none the whole value. Fills and returns `out`, if given.
 
-        A DTensor `out` takes no `slice`: its placements are one. A new tensor is of `framework`,
+        A DTensor `out` takes no `slice`: its placements give it. A new tensor is of `framework`,
         by default the first that is installed of "torch", "numpy" and "dlpack", and lies on
         `device`, by default the CPU. A read into a GPU first waits for `stream`, by default torch's
-        current one. `verify` compares what has landed with digests from its owners.
+        current one. `verify` compares the bytes received with digests from its owners.
         """
         if out is None:
             wanted = {checked_key(key): slice}
@@ -228,9 +228,9 @@ class Client(Closeable, Metered):
     ) -> Subscription:
         """Binds destinations to the share `name`. It may come before the trainers do.
 
-        A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
-        on each pull. With `strict=False`, a destination that has no source is left untouched, and a
-        model may lack some of a layer's tensors.
+        A dict or Parts fix the tensors now. A module, or a callable that returns parts, is asked
+        for them at each pull. With `strict=False`, a destination that has no source is left
+        untouched, and a model may lack some of a layer's tensors.
 
         With `reshare=True` it reads from other subscriptions that reshare, and serves them in turn
         for as long as the destinations stay as they were pulled. The next pull, `retract` and
@@ -280,7 +280,7 @@ class Client(Closeable, Metered):
     def survey(
         self, prefix: str = "", *, keys: bool = True, timeout: float | None = None
     ) -> Survey:
-        """The models, volumes, readers and keys that `prefix` concerns, from one look-up.
+        """The models, volumes, readers and keys that `prefix` selects, from one look-up.
 
         `keys=False` leaves the keys out, which is faster for a large job.
         """

@@ -1,4 +1,4 @@
-"""The data path alone, with no registry, keys or versions."""
+"""The Endpoint, which moves bytes between processes with no registry, keys or versions."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -68,7 +68,7 @@ class Region(Closeable):
         return descriptor
 
     def close(self) -> None:
-        """Closes the batches that use it, and lets go of the memory. Closing twice is harmless."""
+        """Closes the batches that use it, and releases the memory. Closing twice is harmless."""
         super().close()
         self._endpoint._exported.discard(self._engine)
 
@@ -86,7 +86,7 @@ class Region(Closeable):
 
 
 class RemoteRegion(Closeable):
-    """A peer's region, as its descriptor tells of it. From `Endpoint.import_region`."""
+    """A peer's region, imported from its descriptor by `Endpoint.import_region`."""
 
     def __init__(self, native: _native.RemoteRegion, /) -> None:
         self._imported = native
@@ -102,7 +102,7 @@ class RemoteRegion(Closeable):
 
     @property
     def address(self) -> str:
-        """That of its endpoint."""
+        """The address of the endpoint that owns it."""
         return self._imported.address()
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class RemoteRegion(Closeable):
 
 
 class Batch(Closeable):
-    """Transfers with one peer, checked and planned once. Its posts take turns."""
+    """Transfers with one peer, checked and planned once. Its posts run one at a time."""
 
     _engine: _native.Batch
 
@@ -124,7 +124,7 @@ class Batch(Closeable):
     ) -> Handle[Report]:
         """Starts the transfer. Keep the handle: dropping it cancels the transfer.
 
-        `notify` reaches the peer once all the data has landed. With local memory on a GPU, the
+        `notify` reaches the peer once all the data has arrived. With local memory on a GPU, the
         transfer first waits for `stream`, by default torch's current one.
         """
         return Handle(self._engine.post(_post_options(notify, stream, timeout)), report_from, self)
@@ -152,7 +152,7 @@ def _post_options(
     return _native.PostOptions(message, seconds(timeout), native_streams(stream))
 
 
-def _view_and_constancy(memory: Any) -> tuple[_native.View, bool]:
+def _view_and_read_only(memory: Any) -> tuple[_native.View, bool]:
     if is_tensor(memory):
         with contextlib.suppress(InvalidArgument):
             return view_of(memory, writable=True), False
@@ -230,7 +230,7 @@ class Endpoint(Closeable, Metered):
             optional_text(listen, "listen") or "127.0.0.1:0",
             integer(notification_bytes, "notification_bytes"),
         )
-        # Their users hold only descriptors, so references cannot tell when they are done.
+        # Keeps regions open once they have a descriptor, since peers hold no reference to them.
         self._exported: set[_native.Region] = set()
         close_at_exit(self)
 
@@ -240,8 +240,8 @@ class Endpoint(Closeable, Metered):
 
     def register_memory(self, memory: Any, *, writable: bool = False) -> Region:
         """Registers and holds a contiguous tensor or buffer. `writable` admits peers' writes."""
-        view, constant = _view_and_constancy(memory)
-        native = self._engine.register_memory(view, flag(writable, "writable"), constant)
+        view, read_only = _view_and_read_only(memory)
+        native = self._engine.register_memory(view, flag(writable, "writable"), read_only)
         return Region(native, self)
 
     def import_region(self, descriptor: bytes) -> RemoteRegion:

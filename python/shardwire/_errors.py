@@ -17,7 +17,7 @@ class Error(Exception):
 
 
 class InvalidArgument(Error, ValueError):
-    """The call cannot be right, or its object is closed."""
+    """An argument is wrong, or the object is closed."""
 
 
 class KeyNotFound(Error, KeyError):
@@ -37,7 +37,7 @@ class PeerLost(Error, ConnectionError):
 
 
 class VersionRevoked(Error):
-    """The owner took the version back before the read had finished."""
+    """The owner revoked the version before the read had finished."""
 
 
 class VerifyFailed(Error):
@@ -64,5 +64,5 @@ _BY_CODE = {kind.__name__: kind for kind in Error.__subclasses__()}
 
 
 def from_engine(code: str, message: str, partial: bool) -> Error:
-    """Called by the native module."""
+    """The exception for a C++ error code. The native module calls this."""
     return _BY_CODE.get(code, Error)(message, partial=partial)

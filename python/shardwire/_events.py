@@ -1,6 +1,6 @@
-"""The thread that does for engine threads whatever needs the GIL.
+"""A Python thread that does the work which the engine's C++ threads would need the GIL for.
 
-It logs their messages, runs their callbacks and frees the tensors that they let go of.
+It logs their messages, runs their callbacks and frees the tensors that they have released.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ if not os.environ.get("SHARDWIRE_LOG"):
 
 
 def deliver_events() -> None:
-    """One that fails does not take the others with it."""
+    """Runs the queued callbacks and logs the queued messages, even if some of them raise."""
     calls, logs = _native.take_events()
     for call in calls:
         try:
@@ -28,7 +28,7 @@ def deliver_events() -> None:
         except Exception:
             logger.exception("delivering an event failed")
     for level, message in logs:
-        # A filter or handler has raised, so logging is no place to say so.
+        # A filter or handler has raised, so the error cannot be logged either.
         with contextlib.suppress(Exception):
             logger.log(_LEVELS[level], "%s", message)
 

@@ -1,4 +1,4 @@
-"""How the ranks of a torch.distributed job know each other, and agree on a version."""
+"""Uses torch.distributed to identify a job, and to make its ranks pull the same version."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def collective_device(group: torch.distributed.ProcessGroup) -> torch.device:
 
 
 AllGather = Callable[[list[int]], Callable[[], list[int] | None]]
-"""Starts a collective. What it returns gives None until it has the numbers of all ranks."""
+"""Starts an all-gather, and returns a function to poll: None at first, then all ranks' numbers."""
 
 
 def all_gather_over(group: Any) -> AllGather:
@@ -72,12 +72,12 @@ def _as_peer_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Whether this was the vote after the writes is not known here.
+        # Ranks also gather after they have written, so the destinations may have changed.
         raise PeerLost(f"the group could not agree on a pull: {error}", partial=True) from error
 
 
 def job_identity(world_size: int) -> str:
-    """A text that only the ranks of this torch.distributed job get. It takes no collective.
+    """A random id that all ranks of this torch.distributed job share. It needs no collective.
 
     Empty if the ranks of a share of this size cannot all be in the job.
     """

@@ -14,7 +14,7 @@ Result = TypeVar("Result", covariant=True)
 class Handle(Closeable, Generic[Result]):
     """Wait on it, await it or cancel it. Closing or dropping it cancels the call.
 
-    The call looks at its CUDA streams only once it runs, and so may wait for later work there too.
+    The call waits for its CUDA streams only once it runs, so it may wait for later work there too.
     """
 
     _engine: _native.ReportHandle | _native.FetchHandle
@@ -24,13 +24,13 @@ class Handle(Closeable, Generic[Result]):
         native: _native.ReportHandle | _native.FetchHandle,
         convert: Callable[[Any], Result],
         owner: object,
-        settle: Callable[[], None] | None = None,
+        on_seen_done: Callable[[], None] | None = None,
         /,
     ) -> None:
         self._engine = native
         self._convert = convert
-        self._owner = owner
-        self._settle = settle
+        self._owner = owner  # Kept alive, since dropping it would cancel the call.
+        self._on_seen_done = on_seen_done
         self._results: list[Result] = []
 
     def wait(self, timeout: float | None = None) -> Result:
@@ -46,8 +46,8 @@ class Handle(Closeable, Generic[Result]):
     def done(self, timeout: float = 0) -> bool:
         """Whether the call ends within `timeout`. The call goes on either way."""
         ended = self._engine.done(duration(timeout, "timeout"))
-        if ended and self._settle is not None:
-            self._settle()
+        if ended and self._on_seen_done is not None:
+            self._on_seen_done()
         return ended
 
     def fileno(self) -> int:

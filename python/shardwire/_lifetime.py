@@ -1,4 +1,4 @@
-"""Closing: by hand, by `with`, and at exit while the interpreter can still run callbacks."""
+"""Closes objects on `close()`, after `with`, or at exit while Python can still run callbacks."""
 
 from __future__ import annotations
 
@@ -20,18 +20,19 @@ class _NativeObject(Protocol):
 
 class Closeable:
     _engine: _NativeObject
+    """The object of the C++ engine that this one wraps."""
 
     def close(self) -> None:
-        """Cancels the calls in progress and lets go of everything. Closing twice is harmless."""
+        """Cancels the calls in progress and releases everything. Closing twice is harmless."""
         self._engine.close()
-        self._let_go()
+        self._drop_references()
         for reference in _dependents.pop(self, set()).copy():
             if (dependent := reference()) is not None:
-                dependent._let_go()
+                dependent._drop_references()
         _native.release_dropped()
 
-    def _let_go(self) -> None:
-        """Drops what Python holds for an object that has closed."""
+    def _drop_references(self) -> None:
+        """Called after closing, to drop references that would keep tensors alive."""
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -46,12 +47,14 @@ _dependents: weakref.WeakKeyDictionary[Closeable, set[weakref.ref[Closeable]]] =
 
 
 def close_with(owner: Closeable, dependent: Closeable) -> None:
-    """The engine closes its half of `dependent` by itself, but cannot let go of Python's."""
+    """Makes `dependent` drop its references when `owner` closes. The engine closes the rest."""
     references = _dependents.setdefault(owner, set())
     references.add(weakref.ref(dependent, references.discard))
 
 
 class _Process:
+    """The objects to close at exit, and the event thread. A forked child starts with none."""
+
     def __init__(self) -> None:
         self.exiting = False
         self._lock = threading.Lock()
@@ -72,7 +75,7 @@ class _Process:
             resource.close()
         if self._events is not None:
             self._events.stop()
-        # The last messages, and all of them if no object could be made.
+        # Logs what is left, which is everything if the event thread never started.
         deliver_events()
 
 
@@ -80,7 +83,7 @@ _process = _Process()
 
 
 def close_at_exit(resource: Closeable) -> None:
-    """For registries, volumes, clients and endpoints. Closing those ends all other calls."""
+    """Only registries, volumes, clients and endpoints need this: they close what they made."""
     _process.close_at_exit(resource)
 
 

@@ -1,4 +1,4 @@
-"""Counters, levels and latency histograms."""
+"""Counters, gauges and latency histograms."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ class Metric:
     help: str
     labels: dict[str, str]
     value: int
-    """Of a histogram, how many times it has observed."""
+    """For a histogram, the number of observations."""
     sum: float = 0
-    """Those times added up, in seconds."""
+    """The sum of a histogram's observations, in seconds."""
     buckets: tuple[tuple[float, int], ...] = ()
-    """Seconds, and how many of the times were no longer. The last bound is infinite."""
+    """(bound in seconds, observations up to that bound). The last bound is infinite."""
 
 
 class Metered:

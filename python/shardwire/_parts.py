@@ -1,4 +1,4 @@
-"""Parts, and their translation for the engine."""
+"""Parts, and their conversion to the native module's form."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +8,10 @@ from shardwire import _native
 from shardwire._arguments import Shape, checked_key, flag, integers
 from shardwire._errors import Error, InvalidArgument
 from shardwire._slices import AnySlice, native_slice
-from shardwire._tensors.fsdp import drop_derived_copies, gathered_groups, gathered_storages
+from shardwire._tensors.fsdp import drop_cached_copies, gathered_groups, gathered_storages
 from shardwire._tensors.unwrapping import (
     Shard,
-    forget_derived_scale,
+    clear_cached_scale,
     is_zero3,
     own_layout,
     plain_tensor,
@@ -22,7 +22,7 @@ from shardwire._tensors.views import is_tensor, view_of
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Says that `tensor` is `slice` of `key`. The tensor has the slice's local shape."""
+    """A local `tensor` that holds `slice` of `key`. The tensor has the slice's local shape."""
 
     key: str
     tensor: Any = field(repr=False)
@@ -37,18 +37,18 @@ class Part:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelPart(Part):
-    """One of the Parts of a whole model."""
+    """A Part taken from a whole model, with what the model tells about it."""
 
     is_copy: bool = False
-    """It is not the model's own memory: `state_dict()` made it."""
-    is_frozen: bool = False
-    """A buffer that holds weights, which ranks must agree on."""
+    """A copy that `state_dict()` made, and not the model's own memory."""
+    is_weight_buffer: bool = False
+    """A buffer that holds weights, so that, unlike other buffers, it must be equal on all ranks."""
     fallback_key: str = ""
     """As a destination, it reads this key if the source lacks its own."""
     tied_key: str = ""
-    """As a destination, it stands for this key too, if the source has that."""
+    """As a destination, it also holds this key of a tied weight, if the source has that."""
     unsaved_buffers: tuple[str, ...] = field(default=(), repr=False)
-    """Those of the model that are not in its state dict."""
+    """The names of the model's buffers that are not in its state dict."""
 
 
 COPY_AS_DESTINATION = (
@@ -121,13 +121,13 @@ def _native_parts(part: Part, writable: bool) -> Iterator[_native.Part]:
     is_copy = model is not None and model.is_copy
     if writable and is_copy:
         raise InvalidArgument(COPY_AS_DESTINATION)
-    if model is not None and model.is_frozen:
-        snapshot, is_copy = False, True
+    if model is not None and model.is_weight_buffer:
+        snapshot, is_copy = False, True  # Still copied, but ranks may not differ in it.
     shape, shards = _shards_of(part, writable)
     for tensor, slice in shards:
         plain = plain_tensor(tensor)
         if plain is not tensor and writable:
-            forget_derived_scale(tensor)
+            clear_cached_scale(tensor)
         view = view_of(plain, writable=writable, wrapper=None if plain is tensor else tensor)
         common = view, native_slice(slice), shape, snapshot, is_copy
         yield _native.Part(key, *common, model.fallback_key if model else "", model is not None)
@@ -153,5 +153,5 @@ def native_parts(
             verb = "read" if writable else "publish"
             raise type(error)(f"cannot {verb} '{part.key}': {error}") from error.__cause__
     if writable:
-        drop_derived_copies(part.tensor for part in parts)
+        drop_cached_copies(part.tensor for part in parts)
     return translated

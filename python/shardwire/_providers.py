@@ -1,4 +1,4 @@
-"""What `share` and `subscribe` look at before each publish and pull."""
+"""Providers give the engine a model's tensors, and notice when those get other memory."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from shardwire import _native
 from shardwire._errors import Cancelled, InvalidArgument
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
-from shardwire._tensors.fsdp import drop_derived_copies
+from shardwire._tensors.fsdp import drop_cached_copies
 from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
 from shardwire._tensors.signature import signature_of
-from shardwire._tensors.tracking import extent_words
+from shardwire._tensors.tracking import storage_fields
 from shardwire._tensors.unwrapping import (
-    forget_derived_scale,
+    clear_cached_scale,
     is_sharded_tensor,
     is_zero3,
     plain_tensor,
@@ -47,7 +47,7 @@ def _given_parts(given: Parts) -> list[Part]:
 
 
 def weak_callback(method: Callable[[], _Result]) -> Callable[[], _Result]:
-    """For the engine to hold: the garbage collector cannot see a cycle that passes through it."""
+    """Holds `method` weakly, since the garbage collector cannot see a cycle through C++."""
     reference = weakref.WeakMethod(method)
 
     def call() -> _Result:
@@ -58,7 +58,7 @@ def weak_callback(method: Callable[[], _Result]) -> Callable[[], _Result]:
     return call
 
 
-class _Addresses:
+class _ParameterAddresses:
     """Notices `parameter.data = ...`, which is how PyTorch offloads, converts and flattens."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
@@ -84,9 +84,9 @@ class Provider:
         self._served = served
         self._parts: list[Part] = []
         self._unsaved_buffers: tuple[str, ...] = ()
-        self._addresses = _Addresses(())
+        self._addresses = _ParameterAddresses(())
         self.watcher = Watcher()
-        self.is_unfinished = False
+        self.needs_finish_pull = False
         """A pull has begun to write, and `finish_pull` has not been called since."""
 
     def provide(self) -> list[_native.Part]:
@@ -102,26 +102,27 @@ class Provider:
             raise InvalidArgument(
                 "the model's parameters got other memory while the pull was waiting; pull again"
             )
-        self.is_unfinished = True
+        self.needs_finish_pull = True
         for parameter in self._addresses.wrapped:
-            forget_derived_scale(parameter)
+            clear_cached_scale(parameter)
         return True
 
     def finish_pull(self) -> tuple[str, ...]:
         """Returns the model's buffers that no pull restores."""
-        self.is_unfinished = False
+        self.needs_finish_pull = False
         # A forward pass may have made copies of the old values while the pull was waiting.
-        drop_derived_copies(part.tensor for part in self._parts)
+        drop_cached_copies(part.tensor for part in self._parts)
         return self._unsaved_buffers
 
     def finish_publish(self) -> None:
-        """Lets go of what was held only so that the publish could copy it."""
+        """Releases temporary tensors that were kept only for the publish to copy."""
 
     def _translate(self, parts: list[Part]) -> list[_native.Part]:
         refuse_placeholders(parts)
         native = native_parts(parts, writable=self._writable, in_place=self._served)
         if self._served:
             watch_storages(parts)
+        # All parts of one model share one tuple, which must count only once.
         lists = {
             id(p.unsaved_buffers): p.unsaved_buffers for p in parts if isinstance(p, ModelPart)
         }
@@ -132,8 +133,8 @@ class Provider:
         return native
 
 
-class _BoundParts(Provider):
-    """A dict or Parts: the storage that they had at first, or that a Parameter has now."""
+class _StaticProvider(Provider):
+    """For a dict or Parts. A tensor stays bound to its first storage, unless it is a Parameter."""
 
     def __init__(self, parts: list[Part], *, writable: bool, served: bool) -> None:
         super().__init__(writable=writable, served=served)
@@ -151,26 +152,26 @@ class _BoundParts(Provider):
     def _rebind(self, parts: list[Part]) -> None:
         self._native = self._translate(parts)
         storages = (each for part in parts for each in storages_of(part.tensor))
-        self._extents = _native.WordWatch([w for each in storages for w in extent_words(each)])
-        self._addresses = _Addresses(part.tensor for part in parts)
+        self._extents = _native.WordWatch([at for each in storages for at in storage_fields(each)])
+        self._addresses = _ParameterAddresses(part.tensor for part in parts)
 
     def has_changed(self) -> bool:
         return self._always_changes or self._extents.has_changed() or self._addresses.have_changed()
 
     def provide(self) -> list[_native.Part]:
-        if self.has_changed():
+        if self.has_changed():  # The engine does not ask before its first calls.
             self._rebind(self._parts)
         return self._native
 
 
 def _alias(tensor: Any) -> Any:
-    """The same memory, but not affected by `tensor.data = ...`."""
+    """A tensor with the same memory, which is not affected by `tensor.data = ...`."""
     if not is_torch(tensor) or is_parameter(tensor) or is_sharded_tensor(tensor):
         return tensor
     return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
 
-class _Look(NamedTuple):
+class _ModelState(NamedTuple):
     """What a module or a callable gave at one moment."""
 
     module: Any
@@ -178,28 +179,28 @@ class _Look(NamedTuple):
     signature: list[Any]
 
 
-class _FollowedParts(Provider):
-    """A module or a callable: whatever it holds now."""
+class _DynamicProvider(Provider):
+    """For a module or a callable, which is asked for its tensors at each publish or pull."""
 
     def __init__(self, model: Any, *, writable: bool, served: bool) -> None:
         super().__init__(writable=writable, served=served)
         self._model = model
         self._known_copies: set[str] = set()
         self._signature: list[Any] | None = None
-        self._looks: dict[int, _Look] = {}
-        """By thread: what a call in progress has seen. Temporaries live only as long as this."""
+        self._states: dict[int, _ModelState] = {}
+        """By thread, the state that a call in progress read. It keeps temporary tensors alive."""
         if writable and not is_module(model):
-            self._refuse_temporaries()
+            self._refuse_temporary_tensors()
 
-    def _refuse_temporaries(self) -> None:
-        """Memory that only the callable's result holds is no part of any model."""
+    def _refuse_temporary_tensors(self) -> None:
+        """Refuses destinations that are freed with the callable's result: no model uses them."""
         if sys.modules.get("torch") is None:
             return
         from torch.multiprocessing.reductions import StorageWeakRef
 
         storages = {
             part.key: StorageWeakRef(storage)
-            for part in self._parts_of(self._look())[0]
+            for part in self._parts_of(self._read_state())[0]
             for storage in storages_of(part.tensor)
             if storage.resizable()  # Others are borrowed, as from NumPy.
         }
@@ -207,45 +208,45 @@ class _FollowedParts(Provider):
             if storage.expired():
                 raise InvalidArgument(f"cannot read '{key}': {COPY_AS_DESTINATION}")
 
-    def _look(self) -> _Look:
-        with self.watcher.busy():
+    def _read_state(self) -> _ModelState:
+        with self.watcher.in_provider():
             current = self._model if is_module(self._model) else self._model()
             module = current if is_module(current) else None
             given = current if module is None else module.state_dict()
         given = given if isinstance(given, Mapping) else list_parts(given)
-        return _Look(module, given, [id(module), *signature_of(given)])
+        return _ModelState(module, given, [id(module), *signature_of(given)])
 
-    def _parts_of(self, look: _Look) -> tuple[list[Part], list[Any]]:
+    def _parts_of(self, state: _ModelState) -> tuple[list[Part], list[Any]]:
         """The parts, and the tensors among which the model's parameters are."""
-        if look.module is None or not isinstance(look.given, Mapping):
-            given = _given_parts(look.given)
+        if state.module is None or not isinstance(state.given, Mapping):
+            given = _given_parts(state.given)
             return given, [part.tensor for part in given]
-        parts, parameters = module_parts(look.module, look.given, writable=self._writable)
+        parts, parameters = module_parts(state.module, state.given, writable=self._writable)
         copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
         self._known_copies.update(copies)
         warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=5)
         return list(parts), parameters
 
     def has_changed(self) -> bool:
-        look = self._look()
-        changed = look.signature != self._signature
+        state = self._read_state()
+        changed = state.signature != self._signature
         if changed or not self._writable:
-            self._looks[threading.get_ident()] = look
+            self._states[threading.get_ident()] = state
         return changed
 
     def provide(self) -> list[_native.Part]:
-        look = self._looks.pop(threading.get_ident(), None) or self._look()
+        state = self._states.pop(threading.get_ident(), None) or self._read_state()
         self._signature = None
-        parts, parameters = self._parts_of(look)
+        parts, parameters = self._parts_of(state)
         native = self._translate(parts)
-        self._addresses = _Addresses(parameters if self._writable else ())
+        self._addresses = _ParameterAddresses(parameters if self._writable else ())
         # ZeRO-3's partitions are not in the state dict.
         if not any(map(is_zero3, parameters)):
-            self._signature = look.signature
+            self._signature = state.signature
         return native
 
     def finish_publish(self) -> None:
-        self._looks.pop(threading.get_ident(), None)
+        self._states.pop(threading.get_ident(), None)
 
 
 def provider_for(model: Any, *, writable: bool, served: bool) -> Provider:
@@ -255,5 +256,5 @@ def provider_for(model: Any, *, writable: bool, served: bool) -> Provider:
     ):
         model = model.__self__
     if callable(model):
-        return _FollowedParts(model, writable=writable, served=served)
-    return _BoundParts(_given_parts(model), writable=writable, served=served)
+        return _DynamicProvider(model, writable=writable, served=served)
+    return _StaticProvider(_given_parts(model), writable=writable, served=served)

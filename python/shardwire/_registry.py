@@ -1,12 +1,11 @@
-"""The embedded directory."""
+"""A Registry that runs inside this process."""
 
 from shardwire import _native
 from shardwire._arguments import optional_text
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 
-# Its users hold only an address, and may be in other processes, so references cannot tell when a
-# registry is no longer needed.
+# Keeps registries open until they are closed, since their users hold only an address.
 _serving: set["Registry"] = set()
 
 
@@ -27,7 +26,7 @@ class Registry(Closeable, Metered):
 
     @property
     def address(self) -> str:
-        """What volumes and clients dial. A wildcard listener gives an address of this machine."""
+        """For volumes and clients. A wildcard listener gives an address of this machine."""
         return self._engine.address()
 
     def close(self) -> None:

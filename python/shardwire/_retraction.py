@@ -1,4 +1,4 @@
-"""Ends the engine's use of memory before PyTorch steps it or frees it."""
+"""Retracts versions and cancels pulls before an optimizer changes their memory or it is freed."""
 
 from __future__ import annotations
 
@@ -18,27 +18,27 @@ from shardwire._parts import Part
 from shardwire._tensors.unwrapping import plain_tensor, storage_of, storages_of
 
 _MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
-"""Those of a storage that free its memory. The last two are behind `share_memory_()`."""
+"""The methods of a storage that free its memory. `share_memory_()` calls the last two."""
 
 
 class Watcher:
-    """Stands for a share or a subscription, for as long as that has a provider."""
+    """Lets the optimizer and storage hooks below reach one share or subscription."""
 
     def __init__(self) -> None:
         self._served: _native.Share | _native.Subscription | None = None
         self._destinations: list[Part] = []
         self._watches_destinations = False
         self._pulls: weakref.WeakSet[Handle[Any]] = weakref.WeakSet()
-        self.busy_thread: int | None = None
-        """The one inside the provider, and so inside a call that a retract would wait for."""
+        self.provider_thread: int | None = None
+        """The thread that is running the model's code within a publish or a pull, if any."""
 
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        self.busy_thread = threading.get_ident()
+    def in_provider(self) -> Iterator[None]:
+        self.provider_thread = threading.get_ident()
         try:
             yield
         finally:
-            self.busy_thread = None
+            self.provider_thread = None
 
     def serve(self, native: _native.Share | _native.Subscription) -> None:
         self._served = native
@@ -51,7 +51,7 @@ class Watcher:
         self._destinations, self._watches_destinations = parts, False
 
     def add_pull(self, pull: Handle[Any]) -> None:
-        """It goes on while the caller runs, and is cancelled if that frees a destination."""
+        """Tracks a background pull, to cancel it if the caller frees one of its destinations."""
         if not self._watches_destinations:
             self._watches_destinations = True
             watch_storages(self._destinations)
@@ -76,7 +76,8 @@ class Watcher:
         return self._served is not None
 
     def retract_from(self, extents: list[tuple[int, int]]) -> None:
-        # One that closes meanwhile serves nothing.
+        """Retracts the version on offer if it lies in any of these (address, size) ranges."""
+        # A share or subscription that closes meanwhile has nothing to retract.
         with contextlib.suppress(InvalidArgument, Cancelled):
             if self._served is not None and self._served.serves(extents):
                 for pull in self._pulls_in_progress():
@@ -90,13 +91,16 @@ _steps = 0
 
 
 def optimizer_steps() -> int:
-    """Counts all steps in this process. Fused optimizers leave no other trace."""
+    """Counts optimizer steps in this process. Fused ones do not bump tensors' version counters."""
     return _steps
 
 
-def _idle_watchers() -> list[Watcher]:
+def _watchers_safe_to_call() -> list[Watcher]:
+    """Leaves out any whose publish or pull this thread is in: a retract would deadlock."""
     with _lock:
-        return [watcher for watcher in _watchers if watcher.busy_thread != threading.get_ident()]
+        return [
+            watcher for watcher in _watchers if watcher.provider_thread != threading.get_ident()
+        ]
 
 
 def _extent_of(parameter: Any) -> tuple[int, int]:
@@ -107,29 +111,31 @@ def _extent_of(parameter: Any) -> tuple[int, int]:
 def _before_step(optimizer: Any, *arguments: object) -> None:
     global _steps
     _steps += 1
-    if watchers := [watcher for watcher in _idle_watchers() if watcher.may_be_serving()]:
+    if watchers := [watcher for watcher in _watchers_safe_to_call() if watcher.may_be_serving()]:
         stepped = (each for group in optimizer.param_groups for each in group["params"])
         extents = [_extent_of(p) for p in stepped if p.requires_grad or p.grad is not None]
         for watcher in watchers:
             watcher.retract_from(extents)
 
 
-def _move(reference: weakref.ref[Any], method: str, *arguments: Any, **options: Any) -> Any:
+def _retract_and_move(
+    reference: weakref.ref[Any], method: str, *arguments: Any, **options: Any
+) -> Any:
     storage = reference()
     assert storage is not None  # The caller has it.
-    for watcher in _idle_watchers():
+    for watcher in _watchers_safe_to_call():
         watcher.stop_writing(storage)
         watcher.retract_from([(storage.data_ptr(), storage.nbytes())])
     return getattr(type(storage), method)(storage, *arguments, **options)
 
 
 def watch_storages(parts: list[Part]) -> None:
-    """Overrides the methods on these objects alone, so that other storages are not affected."""
+    """Hooks `_MOVING_METHODS` on the parts' storage objects, and on no other storage."""
     for storage in (each for part in parts for each in storages_of(part.tensor)):
         if "resize_" not in storage.__dict__:
             reference = weakref.ref(storage)
             for method in _MOVING_METHODS:
-                setattr(storage, method, functools.partial(_move, reference, method))
+                setattr(storage, method, functools.partial(_retract_and_move, reference, method))
 
 
 @functools.cache

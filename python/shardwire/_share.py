@@ -14,18 +14,18 @@ from shardwire._retraction import optimizer_steps
 from shardwire._tensors.cuda import native_streams
 
 
-class Claim(NamedTuple):
+class ShareIdentity(NamedTuple):
     name: str
     rank: int
     world_size: int
     run: str
 
-    def replaces(self, older: "Claim") -> bool:
+    def replaces(self, older: "ShareIdentity") -> bool:
         same_job = (self.world_size, self.run) == (older.world_size, older.run)
         return self.name == older.name and (self.rank == older.rank or not same_job)
 
 
-OpenShares = dict[_native.Share, tuple[Claim, Provider]]
+OpenShares = dict[_native.Share, tuple[ShareIdentity, Provider]]
 """A volume's references to its shares, which keep them on offer if the caller drops its own."""
 
 
@@ -35,16 +35,21 @@ class Share(Closeable):
     _engine: _native.Share
 
     def __init__(
-        self, native: _native.Share, volume: Closeable, siblings: OpenShares, provider: Provider, /
+        self,
+        native: _native.Share,
+        volume: Closeable,
+        open_shares: OpenShares,
+        provider: Provider,
+        /,
     ) -> None:
         self._engine = native
         self._volume = volume
-        self._siblings = siblings
+        self._open_shares = open_shares
         self._provider: Provider | None = provider
         close_with(volume, self)
 
     def publish(self, version: int, *, stream: object = None) -> None:
-        """Offers the parts as `version`, which must rise. Served in place, it retracts first.
+        """Offers the parts as `version`, which must rise. Without `copy`, it retracts first.
 
         For tensors on a GPU it waits for `stream`, by default torch's current one.
         """
@@ -82,11 +87,11 @@ class Share(Closeable):
         return self._engine.version()
 
     def close(self) -> None:
-        """Withdraws the share. Served in place, its readers get `patience` to finish."""
+        """Withdraws the share. Without `copy`, its readers get `patience` to finish."""
         super().close()
 
-    def _let_go(self) -> None:
-        self._siblings.pop(self._engine, None)
+    def _drop_references(self) -> None:
+        self._open_shares.pop(self._engine, None)
         self._provider = None
 
 
@@ -110,7 +115,7 @@ class _Update:
         if raised is None:
             self._share.publish(self._version, stream=self._stream)
         elif self._was_offered and self._steps == optimizer_steps():
-            # What the body raised says more than a failure of this would.
+            # An error here must not hide the one that the body raised.
             with contextlib.suppress(Error):
                 self._share._engine.restore(native_streams(self._stream))
 

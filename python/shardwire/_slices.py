@@ -64,7 +64,7 @@ def _placement_name(placement: object) -> str:
         raise InvalidArgument(
             f'{placement!r} is not a placement; write "R", "S(0)", Replicate() or Shard(0)'
         )
-    # A subclass may cut in any way, and inherit a repr that hides it.
+    # A subclass may shard in any way, and inherit a repr that hides it.
     kind = type(placement).__name__
     if kind in ("Replicate", "Shard", "_StridedShard", "Partial"):
         return _native.placement_name(repr(placement))
@@ -87,5 +87,5 @@ def native_slice(slice: AnySlice | None) -> NativeSlice:
 
 
 def local_shape(slice: AnySlice | None, global_shape: Iterable[int]) -> Shape:
-    """The shape of the tensor that holds `slice`: its runs joined, or 1-D for a FlatSlice."""
+    """The shape of the tensor that holds `slice`: its boxes joined, or 1-D for a FlatSlice."""
     return tuple(_native.local_shape(native_slice(slice), integers(global_shape, "global_shape")))

@@ -69,7 +69,7 @@ class Subscription(Closeable):
 
         With `group`, a torch.distributed process group, every rank of it must call. They take the
         same version, and succeed or fail together. A pull into a GPU first waits for `stream`, by
-        default torch's current one. `verify` compares what has landed with its owners' digests.
+        default torch's current one. `verify` compares the bytes received with owners' digests.
         """
         options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
         return self._finish(self._engine.pull(options))
@@ -87,16 +87,16 @@ class Subscription(Closeable):
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
         options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
-        handle = Handle(self._engine.pull_async(options), self._finish, self, self._settle)
+        handle = Handle(self._engine.pull_async(options), self._finish, self, self._finish_if_ended)
         if self._provider is not None:
             self._provider.watcher.add_pull(handle)
         return handle
 
-    def _settle(self) -> None:
-        """Runs on the caller's thread, however it learns that a pull has ended."""
+    def _finish_if_ended(self) -> None:
+        """Finishes a background pull on the caller's thread, even if `wait` is never called."""
         if (
             self._provider is not None
-            and self._provider.is_unfinished
+            and self._provider.needs_finish_pull
             and self._engine.version() is not None
         ):
             self._provider.finish_pull()
@@ -113,7 +113,7 @@ class Subscription(Closeable):
     def version(self) -> int | None:
         """The version in the destinations. None from a pull's first write until its success."""
         version = self._engine.version()
-        self._settle()
+        self._finish_if_ended()
         return version
 
     def retract(self) -> None:
@@ -125,8 +125,8 @@ class Subscription(Closeable):
         return self._engine.explain()
 
     def close(self) -> None:
-        """Cancels a pull in progress, and lets go of the destinations."""
+        """Cancels a pull in progress, and releases the destinations."""
         super().close()
 
-    def _let_go(self) -> None:
+    def _drop_references(self) -> None:
         self._provider = None

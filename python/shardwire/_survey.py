@@ -1,4 +1,4 @@
-"""What a registry knows."""
+"""What `Client.survey` returns: the models, volumes and readers that a registry lists."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -15,9 +15,9 @@ class Gap:
     key: str
     version: int
     shape: Shape
-    """Of the whole key."""
+    """The global shape."""
     regions: tuple[Slice, ...]
-    """All that no shard holds."""
+    """The boxes that no shard holds."""
     conflict: str
     """If its shards disagree on a type: how. There are no regions then."""
 
@@ -28,11 +28,11 @@ class VersionInfo:
 
     version: int
     missing_ranks: tuple[int, ...]
-    """They have yet to publish it, or are gone."""
+    """Ranks that have yet to publish it, or are gone."""
     passed_ranks: tuple[int, ...]
-    """They offer only later ones."""
+    """Ranks that offer only later versions."""
     gaps: tuple[Gap, ...]
-    """A key that only absent ranks hold is not known."""
+    """Leaves out keys that only absent ranks hold, since the registry does not know them."""
 
     @property
     def complete(self) -> bool:
@@ -45,7 +45,7 @@ class RankInfo:
     volume: str
     """Its address. Empty until the rank publishes."""
     versions: tuple[int, ...]
-    """Those that it last announced as on offer."""
+    """The versions that it last announced as on offer."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class RunInfo:
     world_size: int
     keys: int
     bytes: int
-    """Of the whole tensors."""
+    """The total size of the whole tensors."""
     absent_ranks: tuple[int, ...]
-    """They have not called `share`, or are gone."""
+    """Ranks that have not called `share`, or are gone."""
     ranks: tuple[RankInfo, ...]
     versions: tuple[VersionInfo, ...]
     """Newest first."""
@@ -68,7 +68,7 @@ class RunInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A name that is shared."""
+    """The name of a share, and the runs that use it."""
 
     name: str
     runs: tuple[RunInfo, ...]
@@ -84,7 +84,7 @@ class VolumeInfo:
     pid: int
     shards: int
     bytes: int
-    """Of those shards."""
+    """The total size of its shards."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class ReaderInfo:
     host: str
     pid: int
     version: int | None
-    """The last that it has pulled."""
+    """The last version that it has pulled."""
     run: str
     """The id of that version's run."""
     reshares_at: str
@@ -116,7 +116,7 @@ class Survey:
     readers: tuple[ReaderInfo, ...]
     keys: tuple[KeyInfo, ...]
     incomplete_puts: tuple[Gap, ...]
-    """Also those of keys whose older version can be read."""
+    """Includes keys that can still be read in an older version."""
 
 
 def _gaps_from(gaps: Any) -> tuple[Gap, ...]:

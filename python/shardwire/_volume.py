@@ -1,4 +1,4 @@
-"""The side that owns memory."""
+"""The Volume, which offers this process's tensors to other processes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weak_callback
-from shardwire._share import Claim, OpenShares, Share
+from shardwire._share import OpenShares, Share, ShareIdentity
 from shardwire._slices import AnySlice
 from shardwire._tensors.cuda import HOST, device_index, native_streams
 from shardwire._tensors.dtypes import dtype_name, is_numpy_dtype
@@ -173,15 +173,16 @@ class Volume(Closeable, Metered):
     ) -> Share:
         """Registers this rank's part of a model, to be published many times as "name/key".
 
-        A dict or Parts bind storage. A module, or a callable that returns parts, is looked at again
-        on each publish. `dtype` casts floating tensors that are not quantised; `dtype_overrides`
-        maps keys or shell patterns to another type, or to None for no cast. `copy=True` snapshots
-        each version into one of two buffers. Ranks with the same `run` form one. `patience` is how
-        long an update waits for readers before it revokes their version. `digest` is as for `put`.
+        A dict or Parts fix the tensors now. A module, or a callable that returns parts, is asked
+        for them at each publish. `dtype` casts floating tensors that are not quantised;
+        `dtype_overrides` maps keys or shell patterns to another type, or to None for no cast.
+        `copy=True` snapshots each version into one of two buffers. Ranks that give the same `run`
+        belong to one run. `patience` is how long an update waits for readers before it revokes
+        their version. `digest` is as for `put`.
 
         A name whose run is alive is refused, unless every rank of the new one passes `replace`.
         """
-        claim = Claim(
+        identity = ShareIdentity(
             text(name, "name"),
             integer(rank, "rank"),
             integer(world_size, "world_size"),
@@ -189,30 +190,30 @@ class Volume(Closeable, Metered):
         )
         provider = provider_for(parts, writable=False, served=not flag(copy, "copy"))
         native = self._engine.share(
-            claim.name,
+            identity.name,
             weak_callback(provider.provide),
             weak_callback(provider.has_changed),
-            claim.rank,
-            claim.world_size,
+            identity.rank,
+            identity.world_size,
             _cast_name(dtype),
             _cast_names(dtype_overrides),
             flag(copy, "copy"),
-            claim.run,
+            identity.run,
             duration(patience, "patience"),
             flag(digest, "digest"),
             flag(replace, "replace"),
-            "" if claim.run else job_identity(claim.world_size),
+            "" if identity.run else job_identity(identity.world_size),
         )
         if not copy:
             provider.watcher.serve(native)
         # A replaced share is dropped, since updates through its successor would not retract it.
         for other, (older, _) in self._shares.copy().items():
-            if claim.replaces(older):
+            if identity.replaces(older):
                 self._shares.pop(other, None)
-        self._shares[native] = claim, provider
+        self._shares[native] = identity, provider
         return Share(native, self, self._shares, provider)
 
     def close(self) -> None:
-        """Withdraws every key and share, and lets go of their memory. Closing twice is harmless."""
+        """Withdraws every key and share, and releases their memory. Closing twice is harmless."""
         super().close()
         self._shares.clear()

@@ -1,4 +1,4 @@
-"""GPUs and streams, as callers name them. Nothing here starts CUDA or makes a context."""
+"""Converts `device` and `stream` arguments, without initialising CUDA or making a context."""
 
 import sys
 from typing import Any
@@ -8,14 +8,14 @@ from shardwire._errors import InvalidArgument
 
 HOST = -1
 NativeStreams = list[tuple[int, int]]
-"""Each stream's GPU, or HOST if the driver is to tell, and its handle."""
+"""(GPU, handle) for each stream. The GPU is HOST if it is unknown and the driver must be asked."""
 
-_foreign_gpus: set[int] = set()
+_gpus_of_other_frameworks: set[int] = set()
 
 
-def note_foreign_tensor(gpu: int) -> None:
-    """Torch's stream says nothing about another framework's work, so that GPU has no default."""
-    _foreign_gpus.add(gpu)
+def note_other_framework(gpu: int) -> None:
+    """Stops using torch's stream as this GPU's default: it misses the other framework's work."""
+    _gpus_of_other_frameworks.add(gpu)
 
 
 def _started_torch_cuda() -> Any:
@@ -52,10 +52,14 @@ def _native_stream(stream: Any) -> tuple[int, int]:
 
 
 def native_streams(stream: object) -> NativeStreams:
-    """By default, torch's current stream on each GPU. Call it after translating the tensors."""
+    """By default, torch's current stream on each GPU. Call it after `view_of` on each tensor."""
     if stream is not None:
         several = stream if isinstance(stream, list | tuple) else [stream]
         return [_native_stream(each) for each in several]
     cuda = _started_torch_cuda()
     gpus = range(0 if cuda is None else cuda.device_count())
-    return [(gpu, cuda.current_stream(gpu).cuda_stream) for gpu in gpus if gpu not in _foreign_gpus]
+    return [
+        (gpu, cuda.current_stream(gpu).cuda_stream)
+        for gpu in gpus
+        if gpu not in _gpus_of_other_frameworks
+    ]

@@ -28,16 +28,16 @@ def local_tensor(tensor: Any) -> Any:
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
 
-def _order_of_cuts(tensor: DTensor) -> list[int]:
-    """The mesh dims, ordered so that those which cut one tensor dim do so from left to right."""
+def _sharding_order(tensor: DTensor) -> list[int]:
+    """The mesh dims, ordered so that those which shard one tensor dim do so from left to right."""
     axes = list(range(tensor.device_mesh.ndim))
     entries = getattr(tensor._spec, "shard_order", None) or ()
     if all(list(entry.mesh_dims) == sorted(entry.mesh_dims) for entry in entries):
         return axes
     if any(hasattr(placement, "split_factor") for placement in tensor.placements):
         raise Unsupported("a DTensor with _StridedShard cannot have a shard_order of its own")
-    cutting = [axis for entry in entries for axis in entry.mesh_dims]
-    return cutting + [axis for axis in axes if axis not in cutting]
+    sharding = [axis for entry in entries for axis in entry.mesh_dims]
+    return sharding + [axis for axis in axes if axis not in sharding]
 
 
 def held_slice(tensor: DTensor) -> MeshSlice | None:
@@ -45,7 +45,7 @@ def held_slice(tensor: DTensor) -> MeshSlice | None:
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return None
-    axes = _order_of_cuts(tensor)
+    axes = _sharding_order(tensor)
     mesh = tensor.device_mesh.shape
     return MeshSlice(
         mesh=[mesh[axis] for axis in axes],

@@ -28,7 +28,7 @@ _NAMED_IN_DLPACK = {
 
 DLPACK_TYPES = {
     **_NAMED_IN_DLPACK,
-    # The others leave as integers of their size, as torch's own uint1 to int7 do.
+    # The others are exported as integers of their size, as torch's own uint1 to int7 are.
     **{f"int{bits}": (_INT, 8, 1) for bits in range(1, 8)},
     **{f"uint{bits}": (_UINT, 8, 1) for bits in range(1, 8)},
     **dict.fromkeys(("bits1x8", "bits2x4", "bits4x2", "bits8"), (_UINT, 8, 1)),

@@ -33,7 +33,7 @@ _NEED_ML_DTYPES = {
 def _as_torch(memory: Memory) -> Any:
     import torch
 
-    # By way of bytes, since torch neither imports every type from DLPack nor copies every type.
+    # Imported as bytes, since torch neither imports every type from DLPack nor copies every type.
     raw = torch.utils.dlpack.from_dlpack(memory.raw())
     if memory.pinned and raw.is_cpu and torch.cuda.is_available():
         raw = raw.pin_memory()
@@ -92,7 +92,7 @@ def _reaches_gpu(framework: str) -> bool:
 
 
 def wrapper_for(framework: Framework | None, gpu: int = HOST) -> Callable[[Memory], Any]:
-    """Refuses a framework that is not there, so that nothing is read in vain."""
+    """Returns the function that wraps memory. Call it before reading, so that it fails early."""
     fits = _is_available if gpu == HOST else _reaches_gpu
     name = next(filter(fits, _WRAPPERS)) if framework is None else framework
     if not isinstance(name, str) or name not in _WRAPPERS:

@@ -10,7 +10,7 @@ from shardwire._tensors.unwrapping import storage_of
 
 
 def gathered_groups() -> list[Any]:
-    """The parameter groups, of all models in this process, that are not merely sharded now."""
+    """The FSDP2 parameter groups in this process that are unsharded, or are being gathered."""
     states = sys.modules.get("torch.distributed._composable_state")
     groups: list[Any] = []
     for reference in [] if states is None else list(states._module_state_mapping.values()):
@@ -33,7 +33,7 @@ def gathered_storages(groups: list[Any]) -> set[Any]:
     return set(map(storage_of, copies)) - {None}
 
 
-def drop_derived_copies(shards: Iterable[Any]) -> None:
+def drop_cached_copies(shards: Iterable[Any]) -> None:
     """Makes the next forward pass gather these again, and cast them again under autocast."""
     if (torch := sys.modules.get("torch")) is not None:
         torch.clear_autocast_cache()
@@ -41,5 +41,5 @@ def drop_derived_copies(shards: Iterable[Any]) -> None:
     storages = set(map(storage_of, shards)) - {None} if groups else set()
     for group in groups:
         if any(storage_of(each.sharded_param) in storages for each in group.fsdp_params):
-            group.wait_for_unshard()  # One that was prefetched has the old values too.
+            group.wait_for_unshard()  # A prefetched copy has the old values too.
             group.reshard()

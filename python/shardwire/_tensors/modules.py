@@ -45,7 +45,7 @@ def module_parts(
 ) -> tuple[list[ModelPart], list[Any]]:
     """The tensors of a module's `state`, and its parameters.
 
-    Taking the state dict comes first: it is what returns FSDP's parameters to their sharded form.
+    Call `state_dict()` before this, since that returns FSDP's parameters to their sharded form.
     """
     parameters, buffers, unsaved = [], [], []
     for path, layer in module.named_modules():
@@ -80,7 +80,7 @@ def module_parts(
             entry.tensor,
             snapshot=is_buffer,
             is_copy=is_copy,
-            is_frozen=is_buffer and entry.key.rpartition(".")[2] in _WEIGHT_BUFFERS,
+            is_weight_buffer=is_buffer and entry.key.rpartition(".")[2] in _WEIGHT_BUFFERS,
             unsaved_buffers=unsaved_buffers,
         )
         for entry, is_buffer, is_copy in found

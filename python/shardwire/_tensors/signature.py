@@ -1,4 +1,4 @@
-"""Tells that a model has the tensors that it had, for far less than translating them costs."""
+"""Checks that a model's tensors are unchanged, far faster than converting them for the engine."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -38,5 +38,5 @@ def signature_of(given: Mapping[str, Any] | list[Part]) -> list[Any]:
         elif numpy is not None and type(tensor) is numpy.ndarray:
             signature += tensor.__array_interface__, tensor.dtype
         elif is_tensor(tensor) or isinstance(tensor, Mapping | list | tuple | Part):
-            signature.append(object())  # It equals no other, so these are always translated.
+            signature.append(object())  # It equals no other, so these always count as changed.
     return signature

@@ -1,7 +1,7 @@
 """Where PyTorch keeps a storage's address and a tensor's version counter.
 
-The engine reads these words itself, since it must not wait for the GIL to answer a reader. PyTorch
-does not publish their places, so they are found once by watching a scratch tensor.
+The engine reads these fields straight from PyTorch's C++ objects, since it must not wait for the
+GIL to answer a reader. Their offsets are not public, so they are found once with a scratch tensor.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     import torch
 
 Tracking = tuple[int, int, int, int]
-"""As in C++: the storage's word, its size, and the two counters' words. 0 stands for none."""
+"""The address of the storage's data pointer, the storage's size, and the addresses of the version
+counters of the tensor and of its wrapper. 0 stands for none."""
 UNTRACKED: Tracking = (0, 0, 0, 0)
 
 
@@ -28,7 +29,7 @@ class _Offsets(NamedTuple):
     counter: int
     """In a TensorImpl: the pointer to its VersionCounter."""
     version: int
-    """In that."""
+    """In a VersionCounter: the count."""
 
 
 def _first(offsets: range, fits: Callable[[int], bool]) -> int:
@@ -43,15 +44,16 @@ def _offsets() -> _Offsets:
     import torch
 
     with torch.inference_mode(False):
+        # An unusual size and version, which no other field is likely to hold.
         tensor = torch.zeros(1237, dtype=torch.uint8, device="cpu")
         for _ in range(77):
             tensor.add_(1)
-        # Both have its storage. Only the first shares its counter, and the others have one each.
-        alias, strangers = tensor.detach(), [tensor.data, tensor.data]
+        # All share its storage. `detach()` also shares its counter; each `.data` gets a new one.
+        alias, separate = tensor.detach(), [tensor.data, tensor.data]
     storage = tensor.untyped_storage()
 
     def holds_counter(offset: int) -> bool:
-        own, same, *others = (read_word(t._cdata + offset) for t in (tensor, alias, *strangers))
+        own, same, *others = (read_word(t._cdata + offset) for t in (tensor, alias, *separate))
         return own == same and len({0, own, *others}) == 4
 
     counter = _first(range(0, 96, 8), holds_counter)
@@ -64,7 +66,7 @@ def _offsets() -> _Offsets:
     )
 
 
-def _counter_word(alias: torch.Tensor, offsets: _Offsets) -> int:
+def _counter_address(alias: torch.Tensor, offsets: _Offsets) -> int:
     counter = read_word(alias._cdata + offsets.counter)  # None in inference mode.
     return counter and counter + offsets.version
 
@@ -72,22 +74,22 @@ def _counter_word(alias: torch.Tensor, offsets: _Offsets) -> int:
 def track(
     tensor: torch.Tensor, storage: torch.UntypedStorage, wrapper: torch.Tensor | None
 ) -> tuple[Tracking, object]:
-    """The words of a plain tensor, and what keeps them and the memory alive.
+    """A plain tensor's Tracking, and an object that keeps those fields and the memory alive.
 
-    That is never the tensor itself, whose contents `tensor.data = ...` or `module.to()` may swap.
+    That is an alias, since `tensor.data = ...` or `module.to()` may swap the tensor's contents.
     """
     offsets, alias = _offsets(), tensor.detach()
-    words = storage._cdata + offsets.data, storage.nbytes(), _counter_word(alias, offsets)
+    fields = storage._cdata + offsets.data, storage.nbytes(), _counter_address(alias, offsets)
     if wrapper is None:
-        return (*words, 0), (storage, alias)
+        return (*fields, 0), (storage, alias)
     import torch
 
-    with torch._C._DisableTorchDispatch():  # Only its counter is wanted, which takes a tenth.
+    with torch._C._DisableTorchDispatch():  # Ten times as fast, and only its counter is needed.
         outer = torch.Tensor.detach(wrapper)
-    return (*words, _counter_word(outer, offsets)), (storage, alias, outer)
+    return (*fields, _counter_address(outer, offsets)), (storage, alias, outer)
 
 
-def extent_words(storage: torch.UntypedStorage) -> tuple[int, int]:
-    """The words that change when the storage moves or is resized."""
+def storage_fields(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """The addresses of the storage's data pointer and size, which change if it moves or resizes."""
     offsets = _offsets()
     return storage._cdata + offsets.data, storage._cdata + offsets.size

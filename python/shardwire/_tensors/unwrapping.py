@@ -22,7 +22,7 @@ _TRAINING_WRAPPERS = {
     "Int8MixedPrecisionTrainingLinearWeight": "_data",
     "BitNetTrainingLinearWeight": "_data",
 }
-"""Those of torchao's that quantise only while they compute, and where each keeps its values."""
+"""torchao's wrappers that quantise only to compute, and the attribute that holds their values."""
 
 
 class Shard(NamedTuple):
@@ -44,15 +44,15 @@ def plain_tensor(tensor: Any) -> Any:
     return local if attribute is None else getattr(local, attribute)
 
 
-def forget_derived_scale(tensor: Any) -> None:
-    """torchao may have worked a scale out from the values that are about to be replaced."""
+def clear_cached_scale(tensor: Any) -> None:
+    """Clears the float8 scale that torchao may have computed from the values being replaced."""
     local = local_tensor(tensor)
     if type(local).__name__ == "WeightWithDynamicFloat8CastTensor":
         local._precomputed_scale = None
 
 
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
-    """None where there is no torch memory to watch. Translating the tensor says if that is bad."""
+    """None if the tensor has no torch storage. If that is an error, `view_of` raises it."""
     plain = plain_tensor(tensor)
     if not is_torch(plain) or is_lazy(plain) or is_sharded_tensor(plain):
         return None
@@ -63,7 +63,7 @@ def storage_of(tensor: Any) -> torch.UntypedStorage | None:
 
 
 def storages_of(tensor: Any) -> list[torch.UntypedStorage]:
-    """Those of all that this rank holds of the tensor."""
+    """The storages of all of this rank's shards of the tensor."""
     tensors = [tensor]
     if is_zero3(tensor):
         tensors.append(tensor.ds_tensor)
@@ -116,7 +116,7 @@ def _zero3_shards(parameter: Any, writable: bool) -> Sharded:
 
 
 def own_layout(tensor: Any, *, writable: bool) -> Sharded | None:
-    """None for a tensor that has no layout of its own."""
+    """The shards of a DTensor, ZeRO-3 parameter or ShardedTensor. None for any other tensor."""
     if is_dtensor(tensor):
         held = held_slice(tensor)
         return Sharded(tuple(tensor.shape), [] if held is None else [Shard(tensor, held)])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardwire._errors import InvalidArgument, Unsupported
 from shardwire._native import MemoryFormat, View, import_dlpack, is_on_gpu, start_gpu_driver
 from shardwire._tensors import dtypes
-from shardwire._tensors.cuda import note_foreign_tensor
+from shardwire._tensors.cuda import note_other_framework
 from shardwire._tensors.tracking import UNTRACKED, track
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def is_parameter(value: object) -> bool:
 
 
 def is_lazy(value: object) -> bool:
-    """Whether it is a lazy module's parameter or buffer, which raises at almost any question."""
+    """Whether it is a lazy module's parameter or buffer, on which most operations raise."""
     return is_torch(value) and bool(sys.modules["torch"].nn.parameter.is_lazy(value))
 
 
@@ -68,7 +68,7 @@ def _require_cuda() -> None:
 
 
 def _check_on_gpu(address: int, shape: Sequence[int]) -> None:
-    """The engine would take an address that the driver does not know for the host's."""
+    """Refuses an address that CUDA does not know, which the engine would treat as host memory."""
     if 0 not in shape and not is_on_gpu(address):
         raise Unsupported("the tensor claims to be on a GPU, but CUDA does not know its memory")
 
@@ -173,7 +173,7 @@ def _dlpack_view(tensor: Any, writable: bool) -> View:
     array = import_dlpack(capsule)
     if device in _DLPACK_CUDA_DEVICES:
         _check_on_gpu(array["address"], array["shape"])
-        note_foreign_tensor(index)
+        note_other_framework(index)
     if writable and not array["writable"]:
         raise InvalidArgument("the destination is read-only")
     return View(

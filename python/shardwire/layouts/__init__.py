@@ -1,7 +1,7 @@
-"""Helpers that say how a real model's tensors hold the keys of another.
+"""Helpers that map a model's fused, padded or sharded tensors to the keys that they hold.
 
 Each returns Parts that are views of the tensor given, for `share` and `subscribe` alike. They take
-torch tensors and NumPy arrays. Sizes that do not divide are cut as `torch.chunk` cuts them.
+torch tensors and NumPy arrays. Sizes that do not divide are split as `torch.chunk` does.
 """
 
 from shardwire.layouts._attention import fused_qkv, grouped_qkv, heads_of_rank

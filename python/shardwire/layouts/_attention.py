@@ -1,4 +1,4 @@
-"""Attention projections, which are cut by head."""
+"""Attention projections, which are sharded by head."""
 
 from typing import Any
 

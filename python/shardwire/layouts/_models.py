@@ -21,6 +21,8 @@ _SMALL_VOCABULARY = 512
 
 @dataclass(frozen=True)
 class _Worker:
+    """One tensor-parallel rank. It finds the Parts that a tensor holds from its name."""
+
     config: Any
     rank: int
     world_size: int
@@ -72,7 +74,7 @@ class _Worker:
         num_heads = self.setting("num_attention_heads")
         num_kv_heads = self.setting("num_key_value_heads", default=num_heads)
         head_dim = self.setting("head_dim", default=self.setting("hidden_size") // num_heads)
-        cut = {
+        sharding = {
             "num_heads": num_heads,
             "num_kv_heads": num_kv_heads,
             "rank": self.rank,
@@ -80,8 +82,8 @@ class _Worker:
         }
         if layer == "qkv_proj":
             keys = pattern.format("q_proj"), pattern.format("k_proj"), pattern.format("v_proj")
-            return fused_qkv(keys, tensor, head_dim=head_dim, **cut)
-        heads, kv_heads = heads_of_rank(**cut)
+            return fused_qkv(keys, tensor, head_dim=head_dim, **sharding)
+        heads, kv_heads = heads_of_rank(**sharding)
         held, total = (kv_heads, num_kv_heads) if layer[0] in "kv" else (heads, num_heads)
         segment = Segment(pattern.format(layer), scaled(held, head_dim), total * head_dim)
         return joined(tensor, 1 if layer == "o_proj" else 0, [segment])
@@ -90,7 +92,7 @@ class _Worker:
         rank, world_size = self.rank, self.world_size
         if path[-2:-1] == ["experts"]:  # A module for each expert, under its global id.
             size = self.setting("moe_intermediate_size", "intermediate_size")
-            rank, world_size = self.cut_of_experts()
+            rank, world_size = self.expert_rank_and_world_size()
         elif path[-1] == "shared_expert":
             size = self.setting("shared_expert_intermediate_size")
         else:
@@ -101,21 +103,21 @@ class _Worker:
         key, dim = pattern.format(layer), 1 if layer == "down_proj" else 0
         return sharded(key, tensor, dim=dim, size=size, rank=rank, world_size=world_size)
 
-    def cut_of_experts(self) -> tuple[int, int]:
+    def expert_rank_and_world_size(self) -> tuple[int, int]:
         return (self.rank, self.world_size) if self.expert_ids is None else (0, 1)
 
     def experts(self, prefix: str, kind: str, tensor: Any) -> list[Part]:
         size = self.setting("moe_intermediate_size", "intermediate_size")
-        rank, world_size = self.cut_of_experts()
+        rank, world_size = self.expert_rank_and_world_size()
         if self.expert_keys == "stacked":
             gate, up, down = (prefix + end for end in ("gate_up_proj", "gate_up_proj", "down_proj"))
         else:
             gate, up, down = (f"{prefix}{{}}.{end}_proj.weight" for end in ("gate", "up", "down"))
-        cut = {"size": size, "rank": rank, "world_size": world_size}
+        sharding = {"size": size, "rank": rank, "world_size": world_size}
         if kind in ("w13_weight", "gate_up_proj"):
-            parts = fused_gate_up((gate, up), tensor, dim=1, **cut)
+            parts = fused_gate_up((gate, up), tensor, dim=1, **sharding)
         elif kind in ("w2_weight", "down_proj"):
-            parts = sharded(down, tensor, dim=2, **cut)
+            parts = sharded(down, tensor, dim=2, **sharding)
         else:
             return [Part(prefix + kind, tensor)]
         count = self.setting("num_experts", "num_local_experts")
@@ -139,7 +141,7 @@ def tensor_parallel(
     So is an embedding or head that has rows for the whole vocabulary, if that has 512 or more.
     `config` is the model's config, as an object or a dict.
 
-    Every expert is cut as an MLP is, unless `expert_ids` lists those that this rank holds whole.
+    Every expert is sharded like an MLP, unless `expert_ids` lists those that this rank holds whole.
     The keys have the experts "stacked" (`experts.gate_up_proj`), as Transformers 5 has in memory,
     or "separate" (`experts.0.gate_proj.weight`), as checkpoints and earlier releases have.
     """

@@ -11,7 +11,7 @@ from shardwire._tensors.dtensor import is_dtensor
 
 
 class Segment(NamedTuple):
-    """Says that a stretch of a tensor holds `held` of the `size` indices that `key` has."""
+    """A stretch of a tensor that holds the indices `held`, of the `size` that `key` has."""
 
     key: str
     held: range
@@ -24,7 +24,7 @@ def check_rank(rank: int, world_size: int) -> None:
 
 
 def chunk(size: int, *, rank: int, world_size: int) -> range:
-    """The rank's share of `size` indices, as `torch.chunk` cuts: late ones are short or empty."""
+    """The rank's chunk of `size` indices, as in `torch.chunk`: the last may be short or empty."""
     check_rank(rank, world_size)
     step = -(-size // world_size)
     return range(min(rank * step, size), min((rank + 1) * step, size))
@@ -35,7 +35,7 @@ def scaled(indices: range, factor: int) -> range:
 
 
 def shape_of(key: str, tensor: Any, dim: int) -> Shape:
-    """Refuses a tensor that cannot be cut into views along `dim`."""
+    """Refuses a tensor that cannot be split into views along `dim`."""
     # Indexing a DTensor may gather it into a copy.
     if is_dtensor(tensor):
         raise InvalidArgument(f"the tensor for '{key}' is a DTensor; give its to_local()")

@@ -49,7 +49,7 @@ def padded_vocab(
     """The rank's rows of a vocabulary that is padded at its end. The padding is left untouched."""
     rows = shape_of(key, tensor, 0)[0]
     held = chunk(vocab_size, rank=rank, world_size=world_size)
-    # Unless the vocabulary was cut with no padding at all, every rank has this many rows.
+    # Unless the vocabulary was split with no padding at all, every rank has this many rows.
     if rows != len(held):
         if rows * world_size < vocab_size:
             raise InvalidArgument(
