@@ -21,6 +21,11 @@ as_root() {
   fi
 }
 
+median() {
+  printf '%s\n' "$@" | sort -g |
+    awk '{ v[NR] = $1 } END { print (v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2 }'
+}
+
 # The preset whose native module the Python package runs on.
 python_preset=${SHARDWIRE_PRESET:-release}
 
@@ -59,6 +64,7 @@ find_sources() {
     -o -type f \( "$@" \) -printf '%P\0')
 }
 
-find_native_sources() {
-  find_sources -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' -o -name '*.c' -o -name '*.h'
-}
+# Of the NUL-ended paths on standard input, those of C, C++ and CUDA files.
+only_native() { grep -zE '\.(cpp|hpp|cu|c|h)$'; }
+
+find_native_sources() { find_sources -true | only_native; }

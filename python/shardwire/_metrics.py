@@ -1,8 +1,8 @@
-"""Counters, levels and latency histograms."""
+"""Counters, gauges and latency histograms."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal
 
 from shardwire import _native
 from shardwire._arguments import text
@@ -19,25 +19,19 @@ class Metric:
     help: str
     labels: dict[str, str]
     value: int
-    """Of a histogram, how many times it has observed."""
+    """For a histogram, the number of observations."""
     sum: float = 0
-    """Those times added up, in seconds."""
+    """The sum of a histogram's observations, in seconds."""
     buckets: tuple[tuple[float, int], ...] = ()
-    """Seconds, and how many of the times were no longer. The last bound is infinite."""
-
-
-class _NativeMeters(Protocol):
-    def counters(self) -> dict[str, int]: ...
-    def metrics(self, labels: Mapping[str, str], /) -> list[Any]: ...
+    """(bound in seconds, observations up to that bound). The last bound is infinite."""
 
 
 class Metered:
-    _engine: Any
+    _engine: _native.Registry | _native.Volume | _native.Client | _native.Endpoint
 
     def counters(self) -> dict[str, int]:
         """The counters and gauges of `metrics` by name, each summed over its labels."""
-        meters: _NativeMeters = self._engine
-        return meters.counters()
+        return self._engine.counters()
 
     def metrics(self, labels: Mapping[str, str | int] | None = None) -> list[Metric]:
         """Counters, gauges and latency histograms, for `prometheus_text` or your own exporter.
@@ -53,8 +47,7 @@ class Metered:
             )
             for name, value in (labels or {}).items()
         }
-        meters: _NativeMeters = self._engine
-        return [Metric(*fields) for fields in meters.metrics(checked)]
+        return [Metric(*fields) for fields in self._engine.metrics(checked)]
 
 
 def prometheus_text(*sources: Metered | Iterable[Metric]) -> str:
