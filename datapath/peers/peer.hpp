@@ -58,12 +58,12 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   [[nodiscard]] bool was_refused() const { return control_->dial_errno() == ECONNREFUSED; }
   void close() { control_->close(); }
 
-  /// When it last answered a request. A one-sided read does not count: a frozen process serves
-  /// those.
-  [[nodiscard]] Clock::time_point last_heard() const { return heard_->at; }
-  /// How long a call that began to wait for it at `since` had heard nothing by `until`.
-  [[nodiscard]] Seconds quiet_for(Clock::time_point since, Clock::time_point until) const {
-    return until - std::max(since, last_heard());
+  /// For how long a call has heard nothing from it, by `until`. The call began to wait for it at
+  /// `since`, and last got anything from any peer at `progress_at`. A later answer was to some
+  /// other call, and must not hide that this one is stuck.
+  [[nodiscard]] Seconds quiet_for(Clock::time_point since, Clock::time_point progress_at,
+                                  Clock::time_point until) const {
+    return until - std::max(since, std::min(heard_->at.load(), progress_at));
   }
   /// Asks for a sign of life, unless the last such request is still open.
   void ping();
@@ -94,7 +94,7 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   };
   /// Replies write to this, and may outlive the peer.
   struct Heard {
-    std::atomic<Clock::time_point> at;
+    std::atomic<Clock::time_point> at;  ///< Of the last reply to a `call` with a handler.
     std::atomic<bool> pinging;
   };
 

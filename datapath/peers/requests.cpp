@@ -7,7 +7,8 @@ namespace shardwire::datapath {
 void Requests::send(Request request) {
   Pending& sent = pending_.emplace(++sent_, Pending{std::move(request)}).first->second;
   sent.peer->call(sent.verb, sent.reconnect ? sent.body : std::exchange(sent.body, {}),
-                  [replies = replies_, number = sent_](net::Reply reply) {
+                  [replies = replies_, number = sent_, answered = sent.answered](net::Reply reply) {
+                    *answered = !reply.error || reply.error->code() != ErrorCode::PeerLost;
                     replies->push({number, std::move(reply)});
                   });
 }
@@ -15,6 +16,7 @@ void Requests::send(Request request) {
 void Requests::take(std::size_t number, const net::Reply& reply) {
   auto answered = pending_.extract(number);
   if (!answered) return;
+  last_reply_ = Clock::now();
   Request& request = answered.mapped();
   if (request.abandoned != nullptr && *request.abandoned) return;
   if (reply.error && request.reconnect && request.peer->lost()) {
@@ -61,10 +63,14 @@ bool Requests::wait(Seconds silence_limit, const Deadline& deadline,
     const auto now = Clock::now();
     for (auto entry = pending_.begin(); entry != pending_.end();) {
       Pending& request = (entry++)->second;
-      if (request.peer->quiet_for(request.since, now) < silence_limit) continue;
+      const Seconds quiet = request.peer->quiet_for(
+          request.since, std::max(last_reply_, request.may_work_until), now);
+      if (quiet >= silence_limit / 2 && now < request.may_work_until) request.peer->ping();
+      if (quiet < silence_limit) continue;
       if (request.abandoned != nullptr && *request.abandoned) continue;
       request.since = now;
-      const SourceFailure silence = data_path_.health().mark_silent(request.peer, silence_limit);
+      const SourceFailure silence =
+          data_path_.health().mark_silent(request.peer->address(), silence_limit, request.answered);
       request.silent = request.on_silence && request.on_silence(silence);
       if (request.silent) continue;
       pending_.erase(std::prev(entry));

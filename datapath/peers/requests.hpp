@@ -23,6 +23,8 @@ class Requests : Immovable {
     /// A connection may have died unnoticed in a fault that is over. So a request that is lost with
     /// its connection is sent once more, if this is set and returns a new one.
     std::function<std::shared_ptr<Peer>()> reconnect;
+    /// Until then, a peer that is busy with the request but answers a ping is not silent.
+    Clock::time_point may_work_until;
     /// If set, the request is given up once this is true.
     const bool* abandoned = nullptr;
   };
@@ -41,6 +43,7 @@ class Requests : Immovable {
   struct Pending : Request {
     Clock::time_point since = Clock::now();
     bool silent = false;
+    SourceHealth::Answered answered = std::make_shared<std::atomic<bool>>();
   };
   using Replies = Mailbox<std::pair<std::size_t, net::Reply>>;
 
@@ -50,6 +53,7 @@ class Requests : Immovable {
   std::shared_ptr<Replies> replies_ = std::make_shared<Replies>();
   std::map<std::size_t, Pending> pending_;
   std::size_t sent_ = 0;
+  Clock::time_point last_reply_;
 };
 
 }  // namespace shardwire::datapath

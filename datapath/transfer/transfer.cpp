@@ -190,8 +190,8 @@ class Transfer : Immovable {
 
   bool fail_over_silent(BatchProgress& progress) {
     progress.waiting_since = Clock::now();
-    return fail_over(
-        progress, data_path_.health().mark_silent(progress.batch->peer(), failover_.silence_limit));
+    return fail_over(progress, data_path_.health().mark_stalled(*progress.batch->peer(),
+                                                                failover_.silence_limit));
   }
 
   /// Runs a step that blocks until the owner answers. False if the batch is dropped instead.
@@ -214,7 +214,7 @@ class Transfer : Immovable {
     for (BatchProgress& progress : batches_) {
       if (progress.active_steps == 0 || progress.state == State::Dropped) continue;
       Peer& peer = *progress.batch->peer();
-      const Seconds quiet = peer.quiet_for(progress.waiting_since, until);
+      const Seconds quiet = peer.quiet_for(progress.waiting_since, last_event_, until);
       if (quiet >= failover_.silence_limit) {
         fail_over_silent(progress);
       } else if (quiet >= failover_.silence_limit / 2 && last_event_ > until - quiet / 2) {

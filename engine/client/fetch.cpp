@@ -41,6 +41,7 @@ struct RequestGroup {
 };
 
 void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const Deadline& deadline) {
+  Seconds answer_limit = client.failover_after;
   retry_with_other_sources(deadline, [&]() -> std::optional<Error> {
     if (group.puts) lookup = client.catalog.find(keys_of(group.requests), deadline);
     group.located.clear();
@@ -53,7 +54,8 @@ void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const De
         group.located);
     group.replicas = std::make_unique<Replicas>(group.located);
     ++client.plans_built;
-    if (const auto failure = group.leases.ask(*group.puts, 0, client.failover_after, deadline)) {
+    if (const auto failure = group.leases.ask(*group.puts, 0, answer_limit, deadline)) {
+      if (failure->silent) answer_limit *= 2;
       group.leases.release();
       return failure->error;
     }

@@ -113,6 +113,10 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
   const std::size_t lost_before = lost_.size();
   std::optional<Error> failure;
   std::optional<datapath::SourceFailure> silence;
+  // An owner checks its memory before it grants a lease, and would have to start that again.
+  const auto may_work_until =
+      Clock::now() +
+      checked_duration(std::max(context_.failover_after - answer_limit, Seconds{}), "a limit");
   datapath::Requests requests(context_.data_path);
   for (const PlanSource& source : plan.sources()) {
     auto kept = earlier.extract(source.id());
@@ -121,6 +125,7 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
     lease.publications_.clear();
     auto request = lease.request(source, min_version, silence_limit_);
     request.reconnect = [&] { return lease.peer_ = context_.data_path.peer(source.owner); };
+    request.may_work_until = may_work_until;
     request.on_silence = [&](const datapath::SourceFailure& found) {
       silence = found;
       return false;
@@ -139,7 +144,7 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
   }
   earlier.clear();
 
-  if (!requests.wait(answer_limit * leniency_, deadline)) leniency_ *= 2;
+  requests.wait(answer_limit, deadline);
   if (!failure) return silence;
   if (failure->code() != ErrorCode::PeerLost || lost_.size() == lost_before) throw Error(*failure);
   return datapath::SourceFailure{*failure};

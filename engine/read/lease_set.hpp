@@ -64,7 +64,7 @@ class LeaseSet : Immovable {
 
   /// Asks each of the plan's sources for its puts, or for `min_version` or later, and keeps only
   /// those leases. Returns a failure that a new plan may avoid: a source that is newly lost, or
-  /// is silent for `answer_limit`, which doubles with each silence. Throws any other.
+  /// is silent for `answer_limit`. Throws any other.
   std::optional<datapath::SourceFailure> ask(const ReadPlan& plan, std::uint64_t min_version,
                                              Seconds answer_limit, const Deadline& deadline);
   /// The highest version that any source has granted or reserved.
@@ -92,7 +92,6 @@ class LeaseSet : Immovable {
   std::map<SourceId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.
   std::set<VolumeId> lost_;
-  double leniency_ = 1;  ///< The multiple of an `answer_limit` that a source gets.
   Seconds silence_limit_{};
 };
 

@@ -17,8 +17,8 @@ constexpr Seconds kLongestSlice{1};
 constexpr Seconds kLongestSliceInGroup{0.2};
 /// How long the registry gets to confirm that a volume which does not answer has gone.
 constexpr Seconds kDepartureLimit{1};
-/// Each relay that is tried may cost `failover_after`.
-constexpr std::size_t kMostRelaysTried = 8;
+/// Each try may cost `failover_after`.
+constexpr int kMostTriesAtRelays = 8;
 
 std::vector<ManifestId> manifest_ids(const TrainingRun& run) {
   std::vector<ManifestId> ids;
@@ -138,6 +138,8 @@ class ShareReader::Negotiation {
     if (failure && failure->silent) {
       // A restarted job may have replaced it, which the next round will see, after the vote.
       silence_ = std::exchange(failure, {})->error;
+      log(LogLevel::Debug, fmt::format("asking again after: {}", silence_->what()));
+      answer_limit_ *= 2;
       leases_.release();
     }
     if (vote_.ready || ask_relays() || !failure) return {};
@@ -177,6 +179,7 @@ class ShareReader::Negotiation {
     LeaseSet leases(reader_.context_);
     SourceIds avoid;
     bool leased = false;
+    int tries = 0;
     retry_with_other_sources(deadline_, [&]() -> std::optional<Error> {
       const TrainingRun& run = wanted_.relays->choose(run_version, avoid, deadline_);
       if (run.members.empty() || reader_.plan_for(run)) return {};
@@ -190,7 +193,7 @@ class ShareReader::Negotiation {
         if (!leases.at(source).covers(source, run_version.version)) avoid.insert(source.id());
       }
       leased = avoid.size() == avoided;
-      if (leased || avoid.size() >= kMostRelaysTried) return {};
+      if (leased || ++tries == kMostTriesAtRelays) return {};
       return Error(ErrorCode::VersionRevoked, "a worker does not grant the version it reshares");
     });
     if (leased) leases_.replace_with(leases);
@@ -222,8 +225,7 @@ class ShareReader::Negotiation {
       vote_ = {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())};
     }
     while (true) {
-      const Seconds limit = std::min(kLongestSlice, reader_.context_.failover_after);
-      if (auto failure = leases_.ask(*reader_.plan_, vote_.version, limit, deadline_))
+      if (auto failure = leases_.ask(*reader_.plan_, vote_.version, answer_limit_, deadline_))
         return failure;
       const std::uint64_t highest = std::max(vote_.version, leases_.highest_version());
       if (wanted_.exact && highest > wanted_.min_version) {
@@ -301,6 +303,7 @@ class ShareReader::Negotiation {
   Vote vote_;
   Vote raised_;  ///< By another rank of the group.
   Backoff slices_{kFirstSlice, wanted_.group.is_alone() ? kLongestSlice : kLongestSliceInGroup};
+  Seconds answer_limit_ = std::min(kLongestSlice, reader_.context_.failover_after);
   std::string unreadable_;        ///< Why the run cannot be read, while the vote has none.
   std::optional<Error> silence_;  ///< If that is what ended the last round.
 };

@@ -78,7 +78,7 @@ void Reading::ReadAttempt::ask_for_lease(datapath::Requests& requests, SourceRea
   const bool arriving = read.lease->state().arriving;
   Request request = for_source(read, read.lease->request(read.source(), version), on_reply);
   request.on_silence = [this, &read, arriving](const datapath::SourceFailure& silence) {
-    // A worker whose own pull is stuck still answers a ping, so that must not clear it.
+    // A worker whose own pull is stuck answers as soon as the lease ends, which proves nothing.
     if (arriving) data_path_.health().mark_failed(read.source().owner.id);
     return !drops(read, silence);
   };

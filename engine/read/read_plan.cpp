@@ -151,15 +151,18 @@ void ReadPlan::add_copies(const Need& need, const std::vector<ShardLocation>& lo
               to_string(type));
     }
     const auto number = owner_numbers_.try_emplace(owner.id, owner_numbers_.size()).first->second;
-    const int suspicion = datapath::SourceHealth::rank_of(suspects_, owner.id);
+    const int suspicion = location.priority == SourcePriority::Dropped
+                              ? static_cast<int>(suspects_.size()) + 1
+                              : datapath::SourceHealth::rank_of(suspects_, owner.id);
     const int priority =
         static_cast<int>(suspicion != 0 ? SourcePriority::Suspect : location.priority) + suspicion;
     const int far = owner.host == context_.data_path.address().host ? 0 : 1;
     int distance = (2 * priority) + far;
     if (location.entry->form->per_rank) {
       // Every reader must choose alike, so neither nearness nor its own leases count.
-      const int tier =
-          suspicion != 0 ? 2 : static_cast<int>(location.priority != SourcePriority::Relay);
+      const int tier = suspicion != 0
+                           ? 2 + static_cast<int>(location.priority == SourcePriority::Dropped)
+                           : static_cast<int>(location.priority != SourcePriority::Relay);
       distance = static_cast<int>((tier * kMaxWorldSize) + (location.rank & (kMaxWorldSize - 1)));
     }
     shards.push_back({&location.entry->form->shard, number, distance});

@@ -104,6 +104,7 @@ Reading::PendingPlan Reading::plan(const LeasedPlan& leased, ReadPlan::Purpose p
       return failed_.contains(location.source()) || also.contains(location.source());
     });
     for (ShardLocation& location : locations) {
+      if (silent_.contains(location.source())) location.priority = SourcePriority::Dropped;
       if (location.priority == SourcePriority::Listed && leased.leases->holds(location.source())) {
         location.priority = SourcePriority::Leased;
       }

@@ -17,8 +17,9 @@ using ManifestPtr = std::shared_ptr<const Manifest>;
 using SourceId = std::pair<VolumeId, MemberId>;
 
 /// Of replicas, the first in this order is read, and then the nearest. A relay spares the trainers,
-/// a source that is leased cannot move on, and a suspect has failed lately.
-enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect };
+/// a source that is leased cannot move on, a suspect has failed lately, and a dropped one was
+/// silent in this very read.
+enum class SourcePriority : std::uint8_t { Relay, Leased, Listed, Suspect, Dropped };
 
 /// One shard, and the source that holds it.
 struct ShardLocation {

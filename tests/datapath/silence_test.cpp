@@ -107,12 +107,33 @@ TEST_F(Silence, AnOwnerThatWaitsItsTurnButAnswersIsKept) {
   EXPECT_EQ(read({wire::Verb::Pack}), std::nullopt);
 }
 
-TEST_F(Silence, AnOwnerThatFailedStaysASuspectThoughItAnswers) {
+TEST_F(Silence, APingClearsAnOwnerOnceAndNeverOneThatFailed) {
   const auto peer = reader.peer(owner.address());
-  reader.health().mark_failed(owner.address().id);
-  peer->ping();
-  EXPECT_TRUE(test::eventually([&] { return peer->last_heard() != Clock::time_point{}; }));
-  EXPECT_TRUE(reader.health().suspects().contains(owner.address().id));
+  const auto is_cleared = [&](SourceHealth& health) {
+    health.mark_stalled(*peer, Seconds(1));
+    peer->call(wire::Verb::Ping, {}, Deadline(Seconds(60)));  // Replies come in order.
+    return health.suspects().empty();
+  };
+  SourceHealth health;
+  EXPECT_TRUE(is_cleared(health));
+  EXPECT_FALSE(is_cleared(health));
+  SourceHealth after_damage;
+  after_damage.mark_failed(owner.address().id);
+  EXPECT_FALSE(is_cleared(after_damage));
+}
+
+TEST_F(Silence, AnswersToOtherCallsDoNotHideAStall) {
+  stalling.emplace(owner, std::set{wire::Verb::Pack});
+  PeerBatch batch(reader, stalling->address, {{source.region->id(), target.region, {0, 0, 8}}},
+                  Method::Pack);
+  const std::jthread other_call([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(10))) {
+      reader.peer(stalling->address)->ping();
+    }
+  });
+  const Failover failover{Seconds(0.3), [](auto&, auto& failure) { return failure.silent; }};
+  EXPECT_EQ(transfer(reader, std::array{&batch}, Deadline(Seconds(60)), {}, failover).useful_bytes,
+            0);
 }
 
 }  // namespace

@@ -103,7 +103,7 @@ TEST_P(Replicas, AFrozenSourceIsReplacedAndThenAvoided) {
 
 TEST_P(Replicas, ASourceThatWasOnlySlowIsReadAgainOnceItAnswers) {
   start(true);
-  Client client = make_client(Seconds(0.3));
+  Client client = make_client(Seconds(5));
   out.key = "model/w";
   const auto sources = [&](const ReadOptions& options) {
     std::set<std::string> addresses;

@@ -1,7 +1,9 @@
 // A volume under more leases and digest requests than real readers could make in a test.
 #include <future>
+#include <thread>
 
 #include "engine/records/record_keys.hpp"
+#include "engine/volume/publisher.hpp"
 #include "engine/volume/volume_core.hpp"
 #include "tests/engine/cluster.hpp"
 
@@ -33,6 +35,41 @@ TEST_F(Leases, OneTooManyIsRefused) {
   const LeaseId first{0};
   core.leases->release(nullptr, {&first, 1});
   EXPECT_TRUE(holds({"", client.get("w")}, 1));
+}
+
+TEST_F(Leases, AnOwnerThatIsSlowToCheckItsMemoryIsAskedOnce) {
+  const auto owner = std::make_shared<engine::VolumeCore>(registry.address(), VolumeOptions{});
+  engine::Publisher share(owner, "model", {source_part("w", {8, 4})}, {}, {});
+  share.publish(1, {});
+  const auto busy_until = Clock::now() + std::chrono::seconds(3);
+  for (int thread = 0; thread < 64; ++thread) {
+    owner->data_path.network().reactor->post_blocking(
+        [busy_until] { std::this_thread::sleep_until(busy_until); });
+  }
+  Client patient(registry.address(), {.failover_after = Seconds(60)});
+  EXPECT_TRUE(holds({"", patient.get("model/w")}, 1));
+  EXPECT_EQ(owner->read_out().counters().at("leases_granted"), 1);
+}
+
+TEST_F(Leases, AnOwnerThatAnswersPingsButGrantsNothingIsReplaced) {
+  const auto owner = std::make_shared<engine::VolumeCore>(registry.address(), VolumeOptions{});
+  engine::Publisher stuck(owner, "model", {source_part("w", {8, 4})}, {}, {0, 2});
+  Share replica = volume.share("model", {source_part("w", {8, 4})}, {1, 2});
+  stuck.publish(1, {});
+  replica.publish(1);
+  std::promise<void> done;
+  const std::shared_future<void> finished = done.get_future();
+  for (int thread = 0; thread < 64; ++thread) {
+    owner->data_path.network().reactor->post_blocking([finished] { finished.wait(); });
+  }
+  // Readers spread over replicas, so one of these asks the stuck owner first.
+  const auto was_asked = [&] { return owner->read_out().counters().at("leases_granted") > 0; };
+  for (int reader = 0; reader < 40 && !was_asked(); ++reader) {
+    Client impatient(registry.address(), {.failover_after = Seconds(0.3)});
+    EXPECT_NO_THROW(impatient.get(poisoned_part("model/w", {8, 4}), {Seconds(20)}));
+  }
+  EXPECT_TRUE(was_asked());
+  done.set_value();
 }
 
 TEST_F(Leases, AQueuedDigestDoesNotOutlastThePatience) {

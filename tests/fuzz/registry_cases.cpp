@@ -84,7 +84,7 @@ void check_share(const record::MemberT& member, const Bytes& manifest,
                  const record::CompletedT& completed) {
   namespace record_keys = engine::record_keys;
   const record::MemberT sound{.id = MemberId{1},
-                              .run = RunId{} member.run,
+                              .run = member.run,
                               .world_size = 2,
                               .since = 5,
                               .latest = 17,

@@ -16,6 +16,7 @@ import pytest
 
 import shardwire as sw
 from shardwire import _arguments, _errors
+from shardwire._tensors import dtypes
 
 RECORDS = Path(__file__).parent / "surface"
 HEADERS = Path(__file__).parents[2] / "include/shardwire"
@@ -150,8 +151,8 @@ def test_error_codes_agree_in_all_three_languages():
 def test_dtypes_and_methods_agree_with_cpp():
     """C names both by strings, which tests/capi compares with C++."""
     names = cpp_enum("dtype.hpp", "DType")
-    dtypes = [re.sub(r"(?<=Float\d)E|X", r"_\g<0>", name).lower() for name in names]
-    assert sorted(map(dtypes.dtype_name, dtypes)) == sorted(dtypes.DLPACK_TYPES)
+    spelt = [re.sub(r"(?<=Float\d)E|X", r"_\g<0>", name).lower() for name in names]
+    assert sorted(map(dtypes.dtype_name, spelt)) == sorted(dtypes.DLPACK_TYPES)
     methods = tuple(name.lower() for name in cpp_enum("options.hpp", "Method"))
     assert typing.get_args(_arguments.Method) == methods
 

@@ -40,7 +40,12 @@ def test_close_waits_for_the_thread_that_is_freeing_its_tensors(volume, client):
     weakref.finalize(array, free_slowly)
     volume.put("w", array, copy=False)
     del array
-    deleter = threading.Thread(target=client.delete_key, args=["w"])
+
+    def delete():
+        with contextlib.suppress(sw.PeerLost):  # The volume may close before it has replied.
+            client.delete_key("w")
+
+    deleter = threading.Thread(target=delete)
     deleter.start()
     assert started.wait(30)
     volume.close()
