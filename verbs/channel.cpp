@@ -19,7 +19,7 @@ auto lane_cost(const Lane& lane, const transport::Segment& segment) {
   unsigned from_gpus = 0;
   unsigned from_hosts = 0;
   const auto add = [&](const RegionKeys& memory, std::uint32_t device) {
-    (memory.on_gpu ? from_gpus : from_hosts) += static_cast<unsigned>(memory.distance(device));
+    (memory.on_gpu ? from_gpus : from_hosts) += static_cast<unsigned>(memory.distances[device]);
   };
   add(static_cast<const PeerMemory*>(segment.source)->keys(), lane.rules().remote_device);
   add(static_cast<const PinnedMemory*>(segment.destination)->remote_keys(),

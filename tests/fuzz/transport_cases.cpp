@@ -79,7 +79,9 @@ void check_keys(const verbs::RegionKeys& region) {
               "each byte of a region has one key and an address");
     }
   }
-  require(region.distance(0) <= verbs::Distance::Far, "a distance is known");
+  for (std::size_t device = 0; device < region.devices.size(); ++device) {
+    require(region.distances.at(device) <= verbs::Distance::Far, "a distance is known");
+  }
 }
 
 void check_port(const verbs::PortAddress& port) {

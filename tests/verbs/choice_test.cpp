@@ -95,7 +95,9 @@ Answer sample_answer() {
   return {.owner = 77,
           .ports = {roce_port("mlx5_0:1", "::ffff:10.0.0.1")},
           .queues = {{.owner = QueueEnd{5, 6, 16}}, {.refusal = "no"}},
-          .probe = {.owner = 77, .devices = {{{0, 5, 100, 1}, {5, 3, 900, 2}}}}};
+          .probe = {.owner = 77,
+                    .devices = {{{0, 5, 100, 1}, {5, 3, 900, 2}}},
+                    .distances = {Distance::Far}}};
 }
 
 TEST(VerbsWire, AnAnswerSurvivesAtAnyAlignment) {
@@ -131,8 +133,14 @@ TEST(VerbsWire, RefusesValuesThatCannotBeTrue) {
   for (const Chunks& chunks :
        {Chunks{{.size = 0}}, Chunks{{.size = -1}}, Chunks{{.size = 9, .address = UINT64_MAX}},
         Chunks{{.size = INT64_MAX}, {.size = 1}}}) {
-    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {},
-                           [&] { decode_region(encode(RegionKeys{.devices = {chunks}})); }));
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {}, [&] {
+      decode_region(encode(RegionKeys{.devices = {chunks}, .distances = {Distance::Far}}));
+    }));
+  }
+  for (const auto& distances : {std::vector<Distance>(), std::vector{Distance{3}}}) {
+    const RegionKeys keys{.devices = {{{.size = 1}}}, .distances = distances};
+    EXPECT_TRUE(
+        fails_with(ErrorCode::InvalidArgument, {"distance"}, [&] { decode_region(encode(keys)); }));
   }
   const QueueRequest request{.reader_port = roce_port("a", "::1"), .reader = {1, 2, 16}};
   Offer offer{.queues = std::vector(kMaxPairs + 1, request)};
@@ -141,6 +149,9 @@ TEST(VerbsWire, RefusesValuesThatCannotBeTrue) {
   offer.queues.resize(1);
   offer.queues[0].reader_port.max_message = 0;
   EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"carries nothing"},
+                         [&] { decode_offer(encode(offer)); }));
+  offer.queues[0].reader_port.fabric = Fabric{4};
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"unknown fabric"},
                          [&] { decode_offer(encode(offer)); }));
 }
 

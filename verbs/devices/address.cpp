@@ -41,9 +41,9 @@ std::string_view to_string(Fabric fabric) {
     case Fabric::RoceV1:
       return "RoCE v1";
     case Fabric::RoceV2:
-      return "RoCE v2";
+      break;
   }
-  return "an unknown fabric";
+  return "RoCE v2";
 }
 
 std::string format_address(const PortAddress& address) {

@@ -11,7 +11,7 @@ namespace shardwire::verbs {
 
 using Gid = std::array<std::uint8_t, 16>;
 
-/// The numbers travel between processes and never change.
+/// The numbers are those of handshake/wire.fbs.
 enum class Fabric : std::uint8_t { InfiniBand = 1, RoceV1 = 2, RoceV2 = 3 };
 
 /// What a peer must know of a port to connect to it.

@@ -9,7 +9,7 @@
 
 namespace shardwire::verbs {
 
-/// How far memory is from a NIC. The numbers travel between processes and never change.
+/// How far memory is from a NIC. The numbers are those of handshake/wire.fbs.
 enum class Distance : std::uint8_t { SameSwitch = 0, SameNode = 1, Far = 2 };
 
 /// Where the NICs and GPUs of this machine are. What it does not know is Far.

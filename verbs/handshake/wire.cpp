@@ -72,12 +72,8 @@ Bytes finish(Builder& builder, flatbuffers::Offset<Table> root) {
 template <class Table, class Read>
 auto read_list(const flatbuffers::Vector<flatbuffers::Offset<Table>>* list, std::size_t most,
                Read read) {
-  std::vector<decltype(read(list->Get(0)))> items;
-  if (list == nullptr) return items;
-  require(list->size() <= most, "a list is too long");
-  items.reserve(list->size());
-  for (const Table* table : *list) items.push_back(read(table));
-  return items;
+  require(flatbuffers::VectorLength(list) <= most, "a list is too long");
+  return net::read_tables(list, [&](const Table& table) { return read(&table); });
 }
 
 std::string read_text(const flatbuffers::String* text) {
@@ -93,6 +89,8 @@ PortAddress read_port(const schema::Port* port) {
                       .lid = port->lid(),
                       .needs_global_route = port->needs_global_route(),
                       .max_message = port->max_message()};
+  require(address.fabric >= Fabric::InfiniBand && address.fabric <= Fabric::RoceV2,
+          "an unknown fabric");
   require(port->gid() != nullptr && port->gid()->size() == address.gid.size(), "a bad GID");
   std::copy_n(port->gid()->data(), address.gid.size(), address.gid.begin());
   if (address.active) {
@@ -140,10 +138,11 @@ RegionKeys read_region(const schema::Region* region) {
                   .devices = read_list(region->devices(), kMaxPorts, read_chunks),
                   .writable = region->writable(),
                   .on_gpu = region->on_gpu()};
-  if (const auto* distances = region->distances()) {
-    keys.distances.reserve(distances->size());
-    for (const std::uint8_t distance : *distances) keys.distances.push_back(Distance{distance});
+  for (const std::uint8_t distance : net::read_numbers(region->distances())) {
+    require(Distance{distance} <= Distance::Far, "an unknown distance");
+    keys.distances.push_back(Distance{distance});
   }
+  require(keys.distances.size() == keys.devices.size(), "each device needs one distance");
   return keys;
 }
 

@@ -40,11 +40,7 @@ struct RegionKeys {
   std::vector<Chunks> devices;
   bool writable = false;
   bool on_gpu = false;
-  std::vector<Distance> distances;
-
-  [[nodiscard]] Distance distance(std::uint32_t device) const {
-    return device < distances.size() ? std::min(distances[device], Distance::Far) : Distance::Far;
-  }
+  std::vector<Distance> distances;  ///< One for each of `devices`.
 };
 
 struct Answer {
