@@ -90,14 +90,6 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   return UCS_LOG_FUNC_RC_STOP;
 }
 
-template <class Function>
-void bind(void* library, const char* name, Function& function) {
-  function = reinterpret_cast<Function>(::dlsym(library, name));
-  if (function == nullptr) {
-    fail(ErrorCode::Unsupported, "libucp lacks {}; install UCX 1.13 or later", name);
-  }
-}
-
 void* open_library() {
   const char* chosen = std::getenv("SHARDWIRE_UCX_LIBRARY");
   const char* name = chosen != nullptr && *chosen != '\0' ? chosen : "libucp.so.0";
@@ -112,59 +104,25 @@ void* open_library() {
          ::dlerror());
   }
   if (std::getenv("UCX_LOG_LEVEL") == nullptr && std::getenv("UCX_LOG_FILE") == nullptr) {
-    decltype(&ucs_log_push_handler) push_handler = nullptr;
-    bind(library, "ucs_log_push_handler", push_handler);
-    push_handler(forward_log);
+    entry_point<decltype(&ucs_log_push_handler)>(library, "ucs_log_push_handler")(forward_log);
   }
   return library;
 }
 
 Library load() {
   void* library = open_library();
-  Library calls{};
-  decltype(&ucp_get_version) get_version = nullptr;
-  bind(library, "ucp_get_version", get_version);
-  get_version(&calls.major, &calls.minor, &calls.release);
-  if (Dl_info place{}; ::dladdr(reinterpret_cast<void*>(get_version), &place) != 0) {
-    calls.path = place.dli_fname;
+  const auto get_version = entry_point<decltype(&ucp_get_version)>(library, "ucp_get_version");
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  get_version(&major, &minor, &release);
+  Dl_info place{};
+  const char* path =
+      ::dladdr(reinterpret_cast<void*>(get_version), &place) != 0 ? place.dli_fname : "";
+  if (std::pair(major, minor) < std::pair(1U, 13U)) {
+    fail(ErrorCode::Unsupported, "{} is UCX {}.{}; install 1.13 or later", path, major, minor);
   }
-  if (std::pair(calls.major, calls.minor) < std::pair(1U, 13U)) {
-    fail(ErrorCode::Unsupported, "{} is UCX {}.{}; install 1.13 or later", calls.path, calls.major,
-         calls.minor);
-  }
-  bind(library, "ucs_status_string", calls.status_string);
-  bind(library, "ucp_config_read", calls.config_read);
-  bind(library, "ucp_config_modify", calls.config_modify);
-  bind(library, "ucp_config_release", calls.config_release);
-  bind(library, "ucp_init_version", calls.init_version);
-  bind(library, "ucp_context_query", calls.context_query);
-  bind(library, "ucp_cleanup", calls.cleanup);
-  bind(library, "ucp_mem_map", calls.mem_map);
-  bind(library, "ucp_mem_query", calls.mem_query);
-  bind(library, "ucp_mem_unmap", calls.mem_unmap);
-  bind(library, "ucp_rkey_pack", calls.rkey_pack);
-  bind(library, "ucp_rkey_buffer_release", calls.rkey_buffer_release);
-  bind(library, "ucp_ep_rkey_unpack", calls.ep_rkey_unpack);
-  bind(library, "ucp_rkey_ptr", calls.rkey_ptr);
-  bind(library, "ucp_rkey_destroy", calls.rkey_destroy);
-  bind(library, "ucp_worker_create", calls.worker_create);
-  bind(library, "ucp_worker_query", calls.worker_query);
-  bind(library, "ucp_worker_release_address", calls.worker_release_address);
-  bind(library, "ucp_worker_get_efd", calls.worker_get_efd);
-  bind(library, "ucp_worker_progress", calls.worker_progress);
-  bind(library, "ucp_worker_arm", calls.worker_arm);
-  bind(library, "ucp_worker_destroy", calls.worker_destroy);
-  bind(library, "ucp_ep_create", calls.ep_create);
-  bind(library, "ucp_ep_flush_nbx", calls.ep_flush_nbx);
-  bind(library, "ucp_ep_close_nbx", calls.ep_close_nbx);
-  bind(library, "ucp_get_nbx", calls.get_nbx);
-  bind(library, "ucp_put_nbx", calls.put_nbx);
-  bind(library, "ucp_ep_print_info", calls.ep_print_info);
-  bind(library, "ucp_stream_send_nbx", calls.stream_send_nbx);
-  bind(library, "ucp_stream_recv_nbx", calls.stream_recv_nbx);
-  bind(library, "ucp_request_check_status", calls.request_check_status);
-  bind(library, "ucp_request_free", calls.request_free);
-  return calls;
+  return {library, path, major, minor, release};
 }
 
 }  // namespace

@@ -1,51 +1,67 @@
 #pragma once
 
+#include <dlfcn.h>
 #include <ucp/api/ucp.h>
 
 #include <string>
 #include <string_view>
 
+#include "core/fail.hpp"
+
 namespace shardwire::ucx {
+
+/// Throws Unsupported if the loaded libucp lacks `name`.
+template <class Function>
+Function entry_point(void* library, const char* name) {
+  if (void* symbol = ::dlsym(library, name)) return reinterpret_cast<Function>(symbol);
+  fail(ErrorCode::Unsupported, "libucp lacks {}; install UCX 1.13 or later", name);
+}
 
 /// The entry points of libucp.
 struct Library {
+  void* handle;
   std::string path;
   unsigned major = 0;
   unsigned minor = 0;
   unsigned release = 0;
 
-  decltype(&ucs_status_string) status_string;
-  decltype(&ucp_config_read) config_read;
-  decltype(&ucp_config_modify) config_modify;
-  decltype(&ucp_config_release) config_release;
-  decltype(&ucp_init_version) init_version;
-  decltype(&ucp_context_query) context_query;
-  decltype(&ucp_cleanup) cleanup;
-  decltype(&ucp_mem_map) mem_map;
-  decltype(&ucp_mem_query) mem_query;
-  decltype(&ucp_mem_unmap) mem_unmap;
-  decltype(&ucp_rkey_pack) rkey_pack;
-  decltype(&ucp_rkey_buffer_release) rkey_buffer_release;
-  decltype(&ucp_ep_rkey_unpack) ep_rkey_unpack;
-  decltype(&ucp_rkey_ptr) rkey_ptr;
-  decltype(&ucp_rkey_destroy) rkey_destroy;
-  decltype(&ucp_worker_create) worker_create;
-  decltype(&ucp_worker_query) worker_query;
-  decltype(&ucp_worker_release_address) worker_release_address;
-  decltype(&ucp_worker_get_efd) worker_get_efd;
-  decltype(&ucp_worker_progress) worker_progress;
-  decltype(&ucp_worker_arm) worker_arm;
-  decltype(&ucp_worker_destroy) worker_destroy;
-  decltype(&ucp_ep_create) ep_create;
-  decltype(&ucp_ep_flush_nbx) ep_flush_nbx;
-  decltype(&ucp_ep_close_nbx) ep_close_nbx;
-  decltype(&ucp_get_nbx) get_nbx;
-  decltype(&ucp_put_nbx) put_nbx;
-  decltype(&ucp_ep_print_info) ep_print_info;
-  decltype(&ucp_stream_send_nbx) stream_send_nbx;
-  decltype(&ucp_stream_recv_nbx) stream_recv_nbx;
-  decltype(&ucp_request_check_status) request_check_status;
-  decltype(&ucp_request_free) request_free;
+  decltype(&ucs_status_string) status_string =
+      entry_point<decltype(status_string)>(handle, "ucs_status_string");
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a member.
+#define SHARDWIRE_UCP(name) \
+  decltype(&ucp_##name) name = entry_point<decltype(name)>(handle, "ucp_" #name)
+  SHARDWIRE_UCP(config_read);
+  SHARDWIRE_UCP(config_modify);
+  SHARDWIRE_UCP(config_release);
+  SHARDWIRE_UCP(init_version);
+  SHARDWIRE_UCP(context_query);
+  SHARDWIRE_UCP(cleanup);
+  SHARDWIRE_UCP(mem_map);
+  SHARDWIRE_UCP(mem_query);
+  SHARDWIRE_UCP(mem_unmap);
+  SHARDWIRE_UCP(rkey_pack);
+  SHARDWIRE_UCP(rkey_buffer_release);
+  SHARDWIRE_UCP(ep_rkey_unpack);
+  SHARDWIRE_UCP(rkey_ptr);
+  SHARDWIRE_UCP(rkey_destroy);
+  SHARDWIRE_UCP(worker_create);
+  SHARDWIRE_UCP(worker_query);
+  SHARDWIRE_UCP(worker_release_address);
+  SHARDWIRE_UCP(worker_get_efd);
+  SHARDWIRE_UCP(worker_progress);
+  SHARDWIRE_UCP(worker_arm);
+  SHARDWIRE_UCP(worker_destroy);
+  SHARDWIRE_UCP(ep_create);
+  SHARDWIRE_UCP(ep_flush_nbx);
+  SHARDWIRE_UCP(ep_close_nbx);
+  SHARDWIRE_UCP(get_nbx);
+  SHARDWIRE_UCP(put_nbx);
+  SHARDWIRE_UCP(ep_print_info);
+  SHARDWIRE_UCP(stream_send_nbx);
+  SHARDWIRE_UCP(stream_recv_nbx);
+  SHARDWIRE_UCP(request_check_status);
+  SHARDWIRE_UCP(request_free);
+#undef SHARDWIRE_UCP
 };
 
 /// Loads the library on first use, for good. Throws Unsupported if it is missing or too old.

@@ -1,43 +1,62 @@
 #pragma once
 
+#include <dlfcn.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 
 #include <infiniband/verbs.h>
 
+#include "core/fail.hpp"
+
 namespace shardwire::verbs {
+
+/// Throws Unsupported if the loaded libibverbs lacks `name`.
+template <class Function>
+Function entry_point(void* library, const char* name) {
+  if (void* symbol = ::dlsym(library, name)) return reinterpret_cast<Function>(symbol);
+  fail(ErrorCode::Unsupported, "libibverbs lacks {}; install rdma-core 32 or later", name);
+}
 
 /// The entry points of libibverbs. Posting and polling are inline functions of its header, which
 /// reach the provider through the context. Most calls return a positive errno.
 struct Driver {
-  decltype(&ibv_get_device_list) get_device_list;
-  decltype(&ibv_free_device_list) free_device_list;
-  decltype(&ibv_open_device) open_device;
-  decltype(&ibv_close_device) close_device;
-  decltype(&ibv_query_device) query_device;
-  int (*query_port)(ibv_context*, std::uint8_t, ibv_port_attr*);
-  decltype(&_ibv_query_gid_ex) query_gid;
-  decltype(&ibv_alloc_pd) alloc_pd;
-  decltype(&ibv_dealloc_pd) dealloc_pd;
-  decltype(&ibv_reg_mr_iova2) reg_mr_iova;
-  decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;  ///< Null before rdma-core 34.
-  decltype(&ibv_dereg_mr) dereg_mr;
-  decltype(&ibv_create_comp_channel) create_comp_channel;
-  decltype(&ibv_destroy_comp_channel) destroy_comp_channel;
-  decltype(&ibv_create_cq) create_cq;
-  decltype(&ibv_destroy_cq) destroy_cq;
-  decltype(&ibv_get_cq_event) get_cq_event;
-  decltype(&ibv_ack_cq_events) ack_cq_events;
-  decltype(&ibv_create_qp) create_qp;
-  decltype(&ibv_modify_qp) modify_qp;
-  decltype(&ibv_destroy_qp) destroy_qp;
-  decltype(&ibv_create_ah) create_ah;
-  decltype(&ibv_destroy_ah) destroy_ah;
-  decltype(&ibv_get_async_event) get_async_event;
-  decltype(&ibv_ack_async_event) ack_async_event;
-  decltype(&ibv_wc_status_str) wc_status_str;
-  decltype(&ibv_event_type_str) event_type_str;
+  void* library;
+  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a member.
+#define SHARDWIRE_VERBS(name) \
+  decltype(&ibv_##name) name = entry_point<decltype(name)>(library, "ibv_" #name)
+  SHARDWIRE_VERBS(get_device_list);
+  SHARDWIRE_VERBS(free_device_list);
+  SHARDWIRE_VERBS(open_device);
+  SHARDWIRE_VERBS(close_device);
+  SHARDWIRE_VERBS(query_device);
+  int (*query_port)(ibv_context*, std::uint8_t,
+                    ibv_port_attr*) = entry_point<decltype(query_port)>(library, "ibv_query_port");
+  decltype(&_ibv_query_gid_ex) query_gid =
+      entry_point<decltype(query_gid)>(library, "_ibv_query_gid_ex");
+  SHARDWIRE_VERBS(alloc_pd);
+  SHARDWIRE_VERBS(dealloc_pd);
+  decltype(&ibv_reg_mr_iova2) reg_mr_iova =
+      entry_point<decltype(reg_mr_iova)>(library, "ibv_reg_mr_iova2");
+  decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr = nullptr;  ///< Null before rdma-core 34.
+  SHARDWIRE_VERBS(dereg_mr);
+  SHARDWIRE_VERBS(create_comp_channel);
+  SHARDWIRE_VERBS(destroy_comp_channel);
+  SHARDWIRE_VERBS(create_cq);
+  SHARDWIRE_VERBS(destroy_cq);
+  SHARDWIRE_VERBS(get_cq_event);
+  SHARDWIRE_VERBS(ack_cq_events);
+  SHARDWIRE_VERBS(create_qp);
+  SHARDWIRE_VERBS(modify_qp);
+  SHARDWIRE_VERBS(destroy_qp);
+  SHARDWIRE_VERBS(create_ah);
+  SHARDWIRE_VERBS(destroy_ah);
+  SHARDWIRE_VERBS(get_async_event);
+  SHARDWIRE_VERBS(ack_async_event);
+  SHARDWIRE_VERBS(wc_status_str);
+  SHARDWIRE_VERBS(event_type_str);
+#undef SHARDWIRE_VERBS
 };
 
 /// Loads the library on first use, for good. Throws Unsupported if it is missing or too old.
