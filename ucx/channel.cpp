@@ -25,7 +25,7 @@ class Inbox : Immovable {
   void post(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
     tasks_.push_back(std::move(task));
-    if (!waiting_.exchange(true)) bell_.ring();
+    if (!waiting_.exchange(true)) wakeup_.set();
   }
 
   void run_tasks() {
@@ -37,37 +37,13 @@ class Inbox : Immovable {
     for (const auto& task : tasks) task();
   }
 
-  [[nodiscard]] const Bell& bell() const { return bell_; }
+  [[nodiscard]] const ReadableFlag& wakeup() const { return wakeup_; }
 
  private:
   std::mutex mutex_;
   std::vector<std::function<void()>> tasks_;
   std::atomic<bool> waiting_ = false;
-  Bell bell_;
-};
-
-class ImportedMemory final : public PeerMemory {
- public:
-  ImportedMemory(const transport::RegionDescription& region, bool writable, const Key& key,
-                 std::function<void()> forget)
-      : PeerMemory(region, model_of(key.mapped != nullptr, writable), key),
-        for_gpus_(model_of(false, writable)),
-        forget_(std::move(forget)) {}
-  ~ImportedMemory() override { forget_(); }
-
-  const transport::LinkModel& model_into(Device device, const Deadline& /*deadline*/) override {
-    return device.is_gpu() ? for_gpus_ : model();
-  }
-
- private:
-  static transport::LinkModel model_of(bool mapped, bool writable) {
-    transport::LinkModel model = mapped ? transport::kMappedLink : transport::kUcxLink;
-    model.writable = writable;
-    return model;
-  }
-
-  transport::LinkModel for_gpus_;
-  std::function<void()> forget_;
+  ReadableFlag wakeup_;
 };
 
 class UcxChannel final : public transport::Channel {
@@ -113,7 +89,7 @@ class UcxChannel final : public transport::Channel {
         Key key{.address = details.address, .on_gpu = details.on_gpu};
         if (usable) key = link_->unpack(packed, key);
         imported.push_back(
-            std::make_shared<ImportedMemory>(region, details.writable, key, forgetting(key)));
+            std::make_shared<PeerMemory>(region, details.writable, key, forget_on_release(key)));
       }
     });
     return imported;
@@ -162,21 +138,21 @@ class UcxChannel final : public transport::Channel {
     if (const auto failure = result->pop_uninterruptibly()) throw Error(*failure);
   }
 
-  std::function<void()> forgetting(const Key& key) {
-    return [this, inbox = inbox_, key] {
+  Hold forget_on_release(const Key& key) {
+    return on_release([this, inbox = inbox_, key] {
       inbox->post([this, key] {
         if (link_) link_->forget(key);
       });
-    };
+    });
   }
 
   void run() {
     for (inbox_->run_tasks(); !stopping_; inbox_->run_tasks()) {
       if (link_) advance_jobs();
       if (link_) {
-        link_->worker().turn(inbox_->bell(), works_.empty() ? -1 : kBusyCheckMilliseconds);
+        link_->worker().turn(inbox_->wakeup(), works_.empty() ? -1 : kBusyCheckMilliseconds);
       } else {
-        inbox_->bell().wait(-1, -1);
+        await_wakeup(inbox_->wakeup(), -1, -1);
       }
     }
     link_.reset();

@@ -6,6 +6,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "core/hold.hpp"
 #include "layout/run_cursor.hpp"
 #include "ucx/relay.hpp"
 
@@ -19,16 +20,31 @@ struct Key {
   std::byte* mapped = nullptr;  ///< Set if UCX has mapped the region into this process.
 };
 
-class PeerMemory : public transport::RemoteMemory {
+class PeerMemory final : public transport::RemoteMemory {
  public:
-  PeerMemory(const transport::RegionDescription& region, const transport::LinkModel& model,
-             const Key& key)
-      : RemoteMemory(region.id, region.size, model), key_(key) {}
+  /// Dropping `unpacked` destroys the key.
+  PeerMemory(const transport::RegionDescription& region, bool writable, const Key& key,
+             Hold unpacked)
+      : RemoteMemory(region.id, region.size, model_of(key.mapped != nullptr, writable)),
+        key_(key),
+        for_gpus_(model_of(false, writable)),
+        unpacked_(std::move(unpacked)) {}
 
   [[nodiscard]] const Key& key() const { return key_; }
+  const transport::LinkModel& model_into(Device device, const Deadline& /*deadline*/) override {
+    return device.is_gpu() ? for_gpus_ : model();
+  }
 
  private:
+  static transport::LinkModel model_of(bool mapped, bool writable) {
+    transport::LinkModel model = mapped ? transport::kMappedLink : transport::kUcxLink;
+    model.writable = writable;
+    return model;
+  }
+
   Key key_;
+  transport::LinkModel for_gpus_;
+  Hold unpacked_;
 };
 
 /// A job, and how far it has come.

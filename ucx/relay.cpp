@@ -89,7 +89,7 @@ Server::Server(const std::shared_ptr<Context>& context, const Bytes& reader_addr
     started->push({});
     while (!stopping_) {
       relay->serve();
-      relay->worker().turn(bell_, -1);
+      relay->worker().turn(wakeup_, -1);
     }
   });
   if (const std::optional<Error> failure = started->pop_uninterruptibly()) {
@@ -100,7 +100,7 @@ Server::Server(const std::shared_ptr<Context>& context, const Bytes& reader_addr
 
 Server::~Server() {
   stopping_ = true;
-  bell_.ring();
+  wakeup_.set();
   thread_.join();
 }
 

@@ -35,7 +35,7 @@ class Server : Immovable {
 
  private:
   Bytes address_;
-  Bell bell_;
+  ReadableFlag wakeup_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

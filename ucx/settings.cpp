@@ -10,6 +10,7 @@
 
 #include "core/fail.hpp"
 #include "core/file_descriptor.hpp"
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"
 
@@ -18,10 +19,8 @@ namespace {
 
 std::vector<std::string> split_at(char separator, std::string_view text) {
   std::vector<std::string> items;
-  while (!text.empty()) {
-    const std::string_view item = text.substr(0, text.find(separator));
-    text.remove_prefix(std::min(text.size(), item.size() + 1));
-    if (!trim(item).empty()) items.emplace_back(trim(item));
+  for (const std::string_view item : split(text, {&separator, 1})) {
+    if (!item.empty()) items.emplace_back(item);
   }
   return items;
 }

@@ -28,10 +28,10 @@ constexpr std::chrono::seconds kCloseLimit{1};
 
 }  // namespace
 
-void Bell::wait(int fd, int milliseconds) const {
-  std::array<pollfd, 2> watched{{{rung_.fd(), POLLIN}, {fd, POLLIN}}};
+void await_wakeup(const ReadableFlag& wakeup, int fd, int milliseconds) {
+  std::array<pollfd, 2> watched{{{wakeup.fd(), POLLIN}, {fd, POLLIN}}};
   ::poll(watched.data(), watched.size(), milliseconds);
-  if (watched[0].revents != 0) rung_.clear();
+  if (watched[0].revents != 0) wakeup.clear();
 }
 
 Worker::Worker(std::shared_ptr<Context> context)
@@ -119,7 +119,7 @@ ucs_status_ptr_t Worker::receive(void* data, std::size_t length,
   return ucp().stream_recv_nbx(endpoint_, data, length, &received, &parameters);
 }
 
-void Worker::turn(const Bell& bell, int milliseconds) {
+void Worker::turn(const ReadableFlag& wakeup, int milliseconds) {
   if (ucp().worker_progress(get()) != 0) {
     last_active_ = Clock::now();
     return;
@@ -129,13 +129,13 @@ void Worker::turn(const Bell& bell, int milliseconds) {
   if (idle < kSpin) return;
   const auto spin = std::min<Clock::duration>((last_active_ - busy_since_) / 2, kLongestSpin);
   if (idle >= spin && ucp().worker_arm(get()) == UCS_OK) {
-    bell.wait(events_, milliseconds);
+    await_wakeup(wakeup, events_, milliseconds);
     last_active_ = Clock::now();
     if (last_active_ - now > kLongestSpin) busy_since_ = last_active_;
   } else if (idle < kStalledAfter) {
     std::this_thread::yield();
   } else {
-    bell.wait(-1, kNapMilliseconds);
+    await_wakeup(wakeup, -1, kNapMilliseconds);
   }
 }
 

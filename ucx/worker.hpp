@@ -8,16 +8,8 @@
 
 namespace shardwire::ucx {
 
-/// Wakes a thread that sleeps in `Worker::turn`.
-class Bell : Immovable {
- public:
-  void ring() const { rung_.set(); }
-  /// Sleeps until the bell has been rung or `fd` is readable. A negative time has no end.
-  void wait(int fd, int milliseconds) const;
-
- private:
-  ReadableFlag rung_;
-};
+/// Sleeps until `wakeup` is set, which it clears, or `fd` is readable. A negative time has no end.
+void await_wakeup(const ReadableFlag& wakeup, int fd, int milliseconds);
 
 /// One end of one channel, used by one thread. UCX has no other way to shut a peer out than to
 /// destroy the worker, with its sockets, queue pairs and queued requests.
@@ -44,8 +36,8 @@ class Worker : Immovable {
   /// Starts to receive exactly `length` bytes of the endpoint's stream.
   ucs_status_ptr_t receive(void* data, std::size_t length, ucp_request_param_t parameters) const;
 
-  /// Does what UCX has to do. If that has been nothing for a while, sleeps as `Bell::wait` does.
-  void turn(const Bell& bell, int milliseconds);
+  /// Does what UCX has to do. If that has been nothing for a while, sleeps as `await_wakeup` does.
+  void turn(const ReadableFlag& wakeup, int milliseconds);
 
  private:
   std::shared_ptr<Context> context_;
