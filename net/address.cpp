@@ -125,10 +125,8 @@ std::uint64_t host_identity() {
   std::string boot;
   if (!(file >> boot)) boot = host_name();
   struct stat network_namespace{};
-  std::uint64_t identity =
-      ::stat("/proc/self/ns/net", &network_namespace) == 0 ? network_namespace.st_ino : 0;
-  for (const char letter : boot) identity = mix_bits(identity + static_cast<unsigned char>(letter));
-  return identity;
+  const bool known = ::stat("/proc/self/ns/net", &network_namespace) == 0;
+  return mix_bytes(known ? network_namespace.st_ino : 0, boot);
 }
 
 }  // namespace shardwire::net

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <set>
 #include <tuple>
@@ -66,34 +67,40 @@ bool has_subnet(const ifaddrs& entry) {
   return mask != "255.255.255.255" && mask != "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff";
 }
 
+/// Visits each IPv4 and IPv6 address of this host, in the kernel's order.
+void for_each_address(const std::function<void(const ifaddrs&, const HostPort&)>& visit) {
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) fail_system("list the network interfaces");
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if (family == AF_INET || family == AF_INET6)
+      visit(*entry, copy_address(*entry->ifa_addr).numeric());
+  }
+}
+
 /// Those of running interfaces in the kernel's order, without loopback and link-local IPv6.
 std::vector<OwnAddress> own_addresses() {
   std::map<unsigned, Link> links = list_links();
   const std::set<std::string> defaults = {default_source(AF_INET), default_source(AF_INET6)};
   std::set<unsigned> internal = bridges_without_uplink(links);
 
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) fail_system("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
   std::vector<OwnAddress> addresses;
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_RUNNING) == 0) continue;
-    const int family = entry->ifa_addr->sa_family;
-    if (family != AF_INET && family != AF_INET6) continue;
-    const HostPort own = copy_address(*entry->ifa_addr).numeric();
-    if (own.is_loopback() || own.host.starts_with("fe80:")) continue;
-    const unsigned link = ::if_nametoindex(entry->ifa_name);
+  for_each_address([&](const ifaddrs& entry, const HostPort& own) {
+    if ((entry.ifa_flags & IFF_RUNNING) == 0) return;
+    if (own.is_loopback() || own.host.starts_with("fe80:")) return;
+    const unsigned link = ::if_nametoindex(entry.ifa_name);
     if (link == 0 && is_out_of_files()) fail_system("list the network interfaces");
-    const bool wired = (entry->ifa_flags & IFF_LOOPBACK) == 0 && links[link].kind != "dummy";
+    const bool wired = (entry.ifa_flags & IFF_LOOPBACK) == 0 && links[link].kind != "dummy";
     addresses.push_back(
         {.host = own.host,
-         .family = family,
+         .family = entry.ifa_addr->sa_family,
          .link = link,
-         .has_neighbours = wired && has_subnet(*entry) && !own.host.starts_with("169.254."),
+         .has_neighbours = wired && has_subnet(entry) && !own.host.starts_with("169.254."),
          .is_default = defaults.contains(own.host)});
     // In a container, the uplink is itself a veth.
     if (addresses.back().is_default) internal.erase(link);
-  }
+  });
   for (OwnAddress& address : addresses) address.is_internal = internal.contains(address.link);
   return addresses;
 }
@@ -133,6 +140,17 @@ bool is_internal(const std::string& host) {
          std::ranges::any_of(own_addresses(), [&](const OwnAddress& address) {
            return address.host == host && address.is_internal;
          });
+}
+
+std::string interface_with(const std::string& host) {
+  const bool loopback = HostPort{host}.is_loopback();
+  std::string name;
+  for_each_address([&](const ifaddrs& entry, const HostPort& own) {
+    if (name.empty() && (loopback ? own.is_loopback() : own.host == host)) name = entry.ifa_name;
+  });
+  if (name.empty())
+    fail(ErrorCode::Unsupported, "no network interface of this host has the address {}", host);
+  return name.substr(0, name.find(':'));  // An IPv4 alias is listed as NAME:LABEL.
 }
 
 }  // namespace shardwire::net

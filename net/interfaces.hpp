@@ -13,4 +13,7 @@ std::optional<std::string> external_host(const std::vector<int>& families);
 /// Whether `host` is on loopback, or on a bridge of only this host's containers and guests.
 bool is_internal(const std::string& host);
 
+/// The network interface that has the numeric address `host`. Throws Unsupported if none has.
+std::string interface_with(const std::string& host);
+
 }  // namespace shardwire::net

@@ -1,18 +1,16 @@
 #include "ucx/settings.hpp"
 
-#include <ifaddrs.h>
 #include <netinet/in.h>
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
-#include <memory>
 
 #include "core/fail.hpp"
 #include "core/file_descriptor.hpp"
 #include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "net/address.hpp"
+#include "net/interfaces.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -51,29 +49,11 @@ bool names_port(const std::string& entry, const std::string& port) {
 
 }  // namespace
 
-std::string interface_with(const std::string& host) {
-  ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) fail_system("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
-  const bool loopback = net::HostPort{host}.is_loopback();
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-    if (family != AF_INET && family != AF_INET6) continue;
-    net::SocketAddress address;
-    address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-    std::memcpy(&address.storage, entry->ifa_addr, address.length);
-    const net::HostPort own = address.numeric();
-    // An IPv4 alias is listed as NAME:LABEL.
-    if (loopback ? own.is_loopback() : own.host == host) return split_at(':', entry->ifa_name)[0];
-  }
-  fail(ErrorCode::Unsupported, "no network interface of this host has the address {}", host);
-}
-
 std::string interface_towards(const std::string& address) {
   for (const net::SocketAddress& peer : net::resolve(net::HostPort::parse(address))) {
     const FileDescriptor probe(::socket(peer.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     if (probe && ::connect(probe.get(), peer.get(), peer.length) == 0) {
-      return interface_with(net::SocketAddress::of_socket(probe.get()).numeric().host);
+      return net::interface_with(net::SocketAddress::of_socket(probe.get()).numeric().host);
     }
   }
   fail(ErrorCode::PeerLost, "this host has no route to {}", address);

@@ -6,8 +6,6 @@
 
 namespace shardwire::ucx {
 
-/// The network interface that has the numeric address `host`.
-std::string interface_with(const std::string& host);
 /// The network interface by which this host reaches HOST:PORT. Nothing is sent.
 std::string interface_towards(const std::string& address);
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "net/interfaces.hpp"
 #include "ucx/channel.hpp"
 #include "ucx/packed.hpp"
 #include "ucx/relay.hpp"
@@ -31,7 +32,7 @@ class UcxTransport final : public transport::Transport {
   [[nodiscard]] bool pins_memory() const override { return !ports_.empty(); }
 
   void serve_on(const std::string& host) override {
-    const auto context = context_on(interface_with(host));
+    const auto context = context_on(net::interface_with(host));
     const std::lock_guard lock(mutex_);
     home_ = context;
   }
@@ -135,7 +136,7 @@ std::unique_ptr<transport::Transport> make_transport(const std::vector<std::stri
 
 std::vector<std::string> describe_library(const std::vector<std::string>& devices) {
   const Library& library = ucp();
-  const Context context(interface_with("127.0.0.1"), chosen_ports(devices));
+  const Context context(net::interface_with("127.0.0.1"), chosen_ports(devices));
   const std::string obstacle = context.gpu_obstacle();
   return {
       fmt::format("UCX {}.{}.{} from {}", library.major, library.minor, library.release,

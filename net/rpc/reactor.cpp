@@ -57,18 +57,10 @@ struct Reactor::Context {
   }
 };
 
-struct Reactor::Threads {
-  std::mutex mutex;
-  std::vector<std::thread> running;
-};
-
-Reactor::Reactor(unsigned threads)
-    : thread_count_(threads),
-      context_(std::make_shared<Context>()),
-      threads_(std::make_unique<Threads>()) {
+Reactor::Reactor(unsigned threads) : thread_count_(threads), context_(std::make_shared<Context>()) {
   try {
-    while (threads_->running.size() < threads) {
-      threads_->running.push_back(start_thread("shardwire-io", [context = context_] {
+    while (threads_.size() < threads) {
+      threads_.push_back(start_thread("shardwire-io", [context = context_] {
         runs_handlers = true;
         run_handlers([&] { context->io.run(); });
       }));
@@ -99,9 +91,9 @@ bool Reactor::is_this_thread() {
 void Reactor::stop() {
   blocking_.close();
   context_->io.stop();
-  const std::lock_guard lock(threads_->mutex);
-  if (threads_->running.empty()) return;
-  for (std::thread& thread : std::exchange(threads_->running, {})) join_or_detach(thread);
+  const std::lock_guard lock(stop_mutex_);
+  if (threads_.empty()) return;
+  for (std::thread& thread : std::exchange(threads_, {})) join_or_detach(thread);
   // Queued work may own sockets, which own the context: running it breaks that cycle.
   context_->io.restart();
   run_handlers([this] { context_->io.poll(); });

@@ -2,6 +2,9 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
 
 #include "core/concurrency/deadline.hpp"
 #include "core/concurrency/thread_pool.hpp"
@@ -29,11 +32,11 @@ class Reactor : Immovable {
   friend class Watch;
   friend class Timer;
   struct Context;
-  struct Threads;
 
   unsigned thread_count_;
   std::shared_ptr<Context> context_;
-  std::unique_ptr<Threads> threads_;
+  std::mutex stop_mutex_;
+  std::vector<std::thread> threads_;
   ThreadPool blocking_{"shardwire-wait", 16};
 };
 
