@@ -126,11 +126,6 @@ Shape local_shape(const Selection& selection) {
   return shape;
 }
 
-bool is_whole(const Selection& selection, const Shape& global_shape) {
-  if (selection.flat) return selection.flat->size() == count_elements(global_shape);
-  return std::ranges::equal(selection.intervals, global_shape, {}, count_indices);
-}
-
 std::string to_string(const Selection& selection) {
   if (selection.flat) {
     return fmt::format("flat[{}:{}]", selection.flat->start, selection.flat->stop);

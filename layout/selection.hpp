@@ -37,7 +37,6 @@ void validate(const Selection& selection, const Shape& global_shape);
 /// The number of indices in `intervals`.
 std::int64_t count_indices(std::span<const Interval> intervals);
 Shape local_shape(const Selection& selection);
-bool is_whole(const Selection& selection, const Shape& global_shape);
 /// "[0:4, 0:8]", "[0:1+6:7, 0:3]" or "flat[100:900]", shortened if there are many intervals.
 std::string to_string(const Selection& selection);
 

@@ -84,17 +84,10 @@ Transaction decode(const wire::Transaction& message) {
           .urgent = message.urgent()};
 }
 
-Result decode(const wire::TransactionResult& message) {
+Result decode_result(ByteSpan bytes) {
+  const auto& message = net::verified<wire::TransactionResult>(bytes);
   return {message.committed(), message.revision(), message.epoch(),
           net::read_tables(message.ranges(), read_range_result)};
-}
-
-Transaction decode_transaction(ByteSpan bytes) {
-  return decode(net::verified<wire::Transaction>(bytes));
-}
-
-Result decode_result(ByteSpan bytes) {
-  return decode(net::verified<wire::TransactionResult>(bytes));
 }
 
 }  // namespace shardwire::registry

@@ -8,8 +8,6 @@ namespace shardwire::registry {
 Bytes encode(const Transaction& transaction, const wire::PresenceT* presence = nullptr);
 Bytes encode(const Result& result, bool resumed = false);
 Transaction decode(const wire::Transaction& message);
-Result decode(const wire::TransactionResult& message);
-Transaction decode_transaction(ByteSpan bytes);
 Result decode_result(ByteSpan bytes);
 
 }  // namespace shardwire::registry

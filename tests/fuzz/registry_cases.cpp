@@ -8,6 +8,7 @@
 #include "registry/store.hpp"
 #include "registry/stored_generated.h"
 #include "tests/fuzz/message_cases.hpp"
+#include "tests/registry/decoding.hpp"
 
 namespace shardwire::fuzz {
 namespace {

@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "core/limits.hpp"
+#include "core/tensor/tensor.hpp"
 #include "layout/mesh.hpp"
 #include "tests/layout/reference.hpp"
 #include "tests/support/errors.hpp"
@@ -24,6 +25,10 @@ constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
 
 Selection held(std::string_view layout, std::int64_t rank, const Shape& shape) {
   return select(MeshLayout::parse(layout).slice(rank, shape.size()), shape);
+}
+
+bool is_whole(const Selection& selection, const Shape& global_shape) {
+  return count_elements(local_shape(selection)) == count_elements(global_shape);
 }
 
 Shape to_shape(const boost::json::value& numbers) {

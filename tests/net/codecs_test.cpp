@@ -14,6 +14,7 @@
 #include "engine/records/record_keys.hpp"
 #include "net/rpc/message.hpp"
 #include "registry/codec.hpp"
+#include "tests/registry/decoding.hpp"
 #include "tests/support/errors.hpp"
 #include "transport/copy_list.hpp"
 #include "verbs/handshake/wire.hpp"

@@ -6,6 +6,7 @@
 #include "engine/records/manifest.hpp"
 #include "engine/records_generated.h"
 #include "registry/codec.hpp"
+#include "tests/registry/decoding.hpp"
 #include "tests/support/errors.hpp"
 #include "verbs/handshake/wire.hpp"
 #include "verbs/wire_generated.h"
