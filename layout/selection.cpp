@@ -1,6 +1,9 @@
 #include "layout/selection.hpp"
 
 #include <algorithm>
+#include <ranges>
+
+#include <fmt/format.h>
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
@@ -71,9 +74,7 @@ std::string format_runs(std::span<const Interval> intervals) {
     return fmt::format("{}+{}+...+{} ({} runs)", format(intervals[0]), format(intervals[1]),
                        format(intervals.back()), intervals.size());
   }
-  std::vector<std::string> texts;
-  for (const Interval& interval : intervals) texts.push_back(format(interval));
-  return join(texts, "+");
+  return fmt::to_string(fmt::join(std::views::transform(intervals, format), "+"));
 }
 
 }  // namespace
@@ -130,10 +131,8 @@ std::string to_string(const Selection& selection) {
   if (selection.flat) {
     return fmt::format("flat[{}:{}]", selection.flat->start, selection.flat->stop);
   }
-  std::vector<std::string> dims;
-  dims.reserve(selection.intervals.size());
-  for (const auto& intervals : selection.intervals) dims.push_back(format_runs(intervals));
-  return fmt::format("[{}]", join(dims, ", "));
+  return fmt::format("[{}]",
+                     fmt::join(std::views::transform(selection.intervals, format_runs), ", "));
 }
 
 }  // namespace layout

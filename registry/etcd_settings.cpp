@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 
 namespace shardwire::registry::etcd {
@@ -32,10 +33,8 @@ Address parse_address(std::string_view text) {
   std::string_view prefix = text.substr(slash);
   while (prefix.ends_with('/')) prefix.remove_suffix(1);
   address.prefix = std::string(prefix.empty() ? "/shardwire" : prefix) + '/';
-  for (std::size_t start = 0; start <= slash;) {
-    const std::size_t end = std::min(text.find(',', start), slash);
-    address.endpoints.push_back(net::HostPort::parse(text.substr(start, end - start)));
-    start = end + 1;
+  for (const std::string_view endpoint : split(text.substr(0, slash), ",")) {
+    address.endpoints.push_back(net::HostPort::parse(endpoint));
   }
   return address;
 }

@@ -27,29 +27,24 @@ nb::tuple each(const std::vector<Item>& items, const Convert& convert) {
   return nb::tuple(converted);
 }
 
-template <class Number>
-nb::tuple numbers(const std::vector<Number>& values) {
-  return nb::tuple(nb::cast(values));
-}
-
 nb::tuple gap_fields(const Gap& gap) {
   const nb::tuple regions = each(gap.regions, [](const Slice& region) {
-    return nb::make_tuple(numbers(region.offsets), numbers(region.shape));
+    return nb::make_tuple(tuple_of(region.offsets), tuple_of(region.shape));
   });
-  return nb::make_tuple(text(gap.key), gap.version, numbers(gap.shape), regions,
+  return nb::make_tuple(text(gap.key), gap.version, tuple_of(gap.shape), regions,
                         text(gap.conflict));
 }
 
 nb::tuple run_fields(const RunInfo& run) {
   const nb::tuple ranks = each(run.ranks, [](const RankInfo& rank) {
-    return nb::make_tuple(rank.rank, text(rank.volume), numbers(rank.versions));
+    return nb::make_tuple(rank.rank, text(rank.volume), tuple_of(rank.versions));
   });
   const nb::tuple versions = each(run.versions, [](const VersionInfo& version) {
-    return nb::make_tuple(version.version, numbers(version.missing_ranks),
-                          numbers(version.passed_ranks), each(version.gaps, gap_fields));
+    return nb::make_tuple(version.version, tuple_of(version.missing_ranks),
+                          tuple_of(version.passed_ranks), each(version.gaps, gap_fields));
   });
   return nb::make_tuple(run.id, text(run.name), text(to_string(run.state)), run.world_size,
-                        run.keys, run.bytes, numbers(run.absent_ranks), ranks, versions);
+                        run.keys, run.bytes, tuple_of(run.absent_ranks), ranks, versions);
 }
 
 nb::tuple model_fields(const ModelInfo& model) {

@@ -19,10 +19,6 @@ namespace {
 
 using ForeignArray = nb::ndarray<nb::ro>;
 
-nb::tuple tuple_of(const Shape& shape) {
-  return nb::tuple(nb::cast(shape));
-}
-
 nb::dict fields_of(const Traffic& traffic) {
   nb::dict fields;
   fields["transport"] = traffic.transport;
@@ -64,8 +60,8 @@ nb::dict import_dlpack(nb::handle capsule) {
   nb::dict fields;
   fields["address"] = std::bit_cast<std::uintptr_t>(array.data());
   fields["type"] = nb::make_tuple(array.dtype().code, array.dtype().bits, array.dtype().lanes);
-  fields["shape"] = tuple_of({array.shape_ptr(), array.shape_ptr() + array.ndim()});
-  fields["strides"] = tuple_of({array.stride_ptr(), array.stride_ptr() + array.ndim()});
+  fields["shape"] = tuple_of(Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()));
+  fields["strides"] = tuple_of(Shape(array.stride_ptr(), array.stride_ptr() + array.ndim()));
   fields["writable"] = writable.is_valid();
   fields["owner"] = nb::capsule(new ForeignArray(std::move(array)), [](void* held) noexcept {
     delete static_cast<ForeignArray*>(held);
@@ -205,8 +201,8 @@ nb::dict to_python(const Report& report) {
   fields["plan_seconds"] = report.plan_seconds.count();
   fields["transfer_seconds"] = report.transfer_seconds.count();
   fields["sources"] = sources;
-  fields["missing_keys"] = nb::tuple(nb::cast(report.missing_keys));
-  fields["unread_keys"] = nb::tuple(nb::cast(report.unread_keys));
+  fields["missing_keys"] = tuple_of(report.missing_keys);
+  fields["unread_keys"] = tuple_of(report.unread_keys);
   fields["run"] = report.run;
   fields["run_revision"] = report.run_revision;
   fields["failovers"] = report.failovers;

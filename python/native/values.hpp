@@ -20,6 +20,11 @@ using Memory = Owned<Value>;
 using Streams = std::vector<std::pair<int, std::uintptr_t>>;
 CudaStreams streams_of(const Streams& streams);
 
+template <class Item>
+nb::tuple tuple_of(const std::vector<Item>& items) {
+  return nb::tuple(nb::cast(items));
+}
+
 /// Bytes that are not UTF-8 become escapes.
 nb::str text(std::string_view bytes);
 

@@ -1,7 +1,6 @@
 #include "registry/etcd/gateway.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
 #include <boost/json/parse.hpp>
@@ -10,6 +9,7 @@
 #include <openssl/evp.h>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 
 namespace shardwire::registry::etcd {
 namespace {
@@ -57,10 +57,7 @@ std::string_view text_in(const json::value& object, std::string_view name) {
 
 std::int64_t number_in(const json::value& object, std::string_view name) {
   if (const std::int64_t* number = field(object, name).if_int64()) return *number;
-  const std::string_view text = text_in(object, name);
-  std::int64_t number = 0;
-  std::from_chars(text.data(), text.data() + text.size(), number);
-  return number;
+  return to_number<std::int64_t>(text_in(object, name)).value_or(0);
 }
 
 const json::array& list_in(const json::value& object, std::string_view name) {

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <ranges>
+
+#include <fmt/format.h>
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
@@ -87,10 +90,7 @@ std::vector<std::string> parse_cases(std::string_view text) {
 }
 
 std::string known_cases() {
-  std::vector<std::string> names;
-  names.reserve(kNamedCases.size());
-  for (const NamedCase& known : kNamedCases) names.emplace_back(known.name);
-  return join(names, ", ");
+  return fmt::to_string(fmt::join(std::views::transform(kNamedCases, &NamedCase::name), ", "));
 }
 
 std::vector<std::int64_t> parse_sizes(std::string_view text) {

@@ -16,6 +16,7 @@
 #include "core/log.hpp"
 #include "tools/bench/ceilings.hpp"
 #include "tools/synthetic/pattern.hpp"
+#include "transport/process_memory.hpp"
 
 namespace shardwire::tools::bench {
 namespace {
@@ -125,10 +126,7 @@ void read_span_and_pick(pid_t pid, const Rows& rows) {
 
 /// The process with a volume's pid may be another one, if the volume is in a container.
 bool can_read(const VolumeFacts& volume) {
-  std::uint64_t found = 0;
-  const iovec to{&found, sizeof found};
-  const iovec from{std::bit_cast<void*>(volume.mark_address), sizeof found};
-  return ::process_vm_readv(volume.pid, &to, 1, &from, 1, 0) > 0 && found == volume.mark;
+  return transport::ProcessMemory(volume.pid, volume.mark_address, volume.mark).probe() == 0;
 }
 
 /// The loops of a case, shared by its ways.

@@ -1,6 +1,7 @@
 #include "tools/checkpoint/model.hpp"
 
 #include "core/checked.hpp"
+#include "core/limits.hpp"
 #include "core/tensor/tensor.hpp"
 
 namespace shardwire::tools {
@@ -43,8 +44,7 @@ std::vector<Part> shard_model(const Model& model, const layout::MeshLayout& mesh
 
 void allocate_parts(std::vector<Part>& parts, const Allocator& allocate, Device device) {
   const auto padded_size = [](const Part& part) {
-    constexpr std::int64_t kCacheLine = 64;
-    return round_up(part.tensor.num_bytes(), kCacheLine);
+    return round_up(part.tensor.num_bytes(), kCacheLineBytes);
   };
   std::int64_t size = 0;
   for (const Part& part : parts) size = checked_add(size, padded_size(part));

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include <boost/endian/conversion.hpp>
 #include <boost/json/stream_parser.hpp>
 #include <boost/json/value.hpp>
 
@@ -151,10 +152,8 @@ std::int64_t header_length(std::string_view start, std::int64_t file_size) {
   if (start.size() < kLengthBytes) {
     invalid("the file is truncated: {} bytes are too few for a safetensors file", file_size);
   }
-  std::uint64_t length = 0;
-  for (std::size_t i = kLengthBytes; i-- > 0;) {
-    length = (length << 8U) | static_cast<unsigned char>(start[i]);
-  }
+  const std::uint64_t length =
+      boost::endian::load_little_u64(reinterpret_cast<const unsigned char*>(start.data()));
   if (length > kMaxHeaderBytes) {
     if (start.starts_with("version ")) invalid("this is a Git LFS pointer; run `git lfs pull`");
     if (start.starts_with("GGUF")) invalid("this is a GGUF file; convert it to safetensors");
@@ -201,10 +200,8 @@ std::string make_header(const Model& tensors) {
   std::string text = header.text();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
 
-  std::string length;
-  for (std::size_t i = 0; i < kLengthBytes; ++i) {
-    length += static_cast<char>(text.size() >> (8 * i));
-  }
+  std::string length(kLengthBytes, '\0');
+  boost::endian::store_little_u64(reinterpret_cast<unsigned char*>(length.data()), text.size());
   return length + text;
 }
 

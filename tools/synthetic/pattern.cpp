@@ -27,9 +27,8 @@ class PatternWalk {
         selection_(layout::select(part.slice, part.global_shape.value())),
         unit_(static_cast<std::int64_t>(element_size(part.tensor.dtype))),
         strides_(dense_strides(part.global_shape.value(), unit_)),
-        next_(static_cast<std::byte*>(part.tensor.data)) {
-    for (const char letter : part.key) seed_ = mix_bits(seed_ + static_cast<unsigned char>(letter));
-  }
+        next_(static_cast<std::byte*>(part.tensor.data)),
+        seed_(mix_bytes(1, part.key)) {}
 
   void walk(std::size_t dim = 0, std::int64_t offset = 0) {
     if (strides_.empty()) {
@@ -71,7 +70,7 @@ class PatternWalk {
   std::int64_t unit_;
   Shape strides_;
   std::byte* next_;
-  std::uint64_t seed_ = 1;
+  std::uint64_t seed_;
   std::array<std::uint64_t, kWords> words_{};
 };
 
