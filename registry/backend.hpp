@@ -7,13 +7,14 @@
 
 namespace shardwire::registry {
 
-/// One process's session with a store. When a connection is lost, it reports that and waits to be
-/// told to connect again: retrying and announcing are the directory's job.
+/// One process's session with the embedded registry or with etcd. When a connection is lost, it
+/// reports that and waits to be told to connect again: retrying and announcing are the directory's
+/// job.
 class Backend : Immovable {
  public:
-  struct Welcome {
-    bool resumed = false;  ///< The session has lasted, so its records are still there.
-    std::uint64_t epoch = 0;
+  struct SessionInfo {
+    bool resumed = false;     ///< The earlier session survived, with its records.
+    std::uint64_t epoch = 0;  ///< As in `Result`.
     std::string local_host;
   };
 
@@ -21,7 +22,7 @@ class Backend : Immovable {
   class Observer : Immovable {
    public:
     virtual ~Observer() = default;
-    virtual void opened(const Welcome& welcome) = 0;
+    virtual void opened(const SessionInfo& session) = 0;
     virtual void answered(std::uint64_t request, std::optional<Error> error, Result result) = 0;
     /// The connection has failed or ended, and what was sent on it gets no answer.
     virtual void lost(const Error& error) = 0;
@@ -44,7 +45,7 @@ class Backend : Immovable {
   virtual void close(bool awaited) = 0;
 };
 
-inline constexpr std::chrono::seconds kFarewellLimit{2};
+inline constexpr std::chrono::seconds kCloseLimit{2};
 inline constexpr int kHeartbeatsPerSilenceLimit = 4;
 
 inline bool is_abandoned(const Transaction& transaction) {

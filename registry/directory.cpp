@@ -60,7 +60,7 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
     records += reads[i].known_count;
   }
   const auto wait = std::min<Clock::duration>(deadline.remaining(), kLongestWait);
-  // A failure is news too: the caller's next read reports it.
+  // A failure ends the wait too: the caller's next read reports it.
   start(*this, {.reads = std::move(reads), .epoch = seen.epoch, .wait = wait})->try_pop(deadline);
   if (records < kLargeRange) return;
   deadline.sleep(std::min({kPausePerRecord * static_cast<double>(records), kLongestPauseAfterChange,

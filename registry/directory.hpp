@@ -40,7 +40,7 @@ struct Range {
   /// As a condition: the newest revision that the range must have, 0 for an empty one. As a read:
   /// only records written after it are returned.
   std::uint64_t revision = 0;
-  std::uint64_t known_count = 0;  ///< Any other count is news to a read that waits.
+  std::uint64_t known_count = 0;  ///< A read that waits returns if the count differs.
   bool count_only = false;
 };
 
@@ -52,12 +52,12 @@ struct Transaction {
   std::vector<Record> writes;
   std::vector<Range> reads;
   std::uint64_t epoch = 0;  ///< Where the reads' revisions came from. In another, they count as 0.
-  Clock::duration wait{};   ///< How long to hold the reply while no read has news.
-  /// Whether `transact` waits for a registry that is away. It may then take effect twice.
+  Clock::duration wait{};   ///< How long to hold the reply while no range read has changed.
+  /// Whether `transact` waits for a registry that cannot be reached. It may then take effect twice.
   bool patient = true;
 
   // For the directory's own use:
-  bool urgent = false;  ///< Not held back while a registry that has just started settles.
+  bool urgent = false;  ///< Served even while a restarted registry waits for its writers.
   std::optional<std::weak_ptr<const void>> caller;  ///< Expires when the reply is no longer wanted.
 };
 
@@ -83,7 +83,8 @@ class Directory : Immovable {
   virtual ~Directory() = default;
 
   /// Transactions take effect in the order of these calls. A `handler` must not call the directory.
-  /// While the registry is away this fails, but unconditional writes and erases are made up for.
+  /// While the registry cannot be reached this fails, but unconditional writes and erases are
+  /// repeated once it can.
   virtual void submit(Transaction transaction, Handler handler) = 0;
   /// The local address by which the directory is reached.
   virtual std::string local_host() = 0;
@@ -93,7 +94,7 @@ class Directory : Immovable {
   virtual void close() = 0;
   /// Why the registry cannot be reached at present, if so.
   [[nodiscard]] virtual std::optional<Error> trouble() const = 0;
-  /// Keeps reading `key` until `unfollow`, in order to be one of its keepers.
+  /// Keeps reading `key` until `unfollow`, so that this process can restore it: see `Keeper`.
   virtual void follow(const std::string& key) = 0;
   virtual void unfollow(const std::string& key) = 0;
   /// `handler` gets the keys of this process's records that `forbid_return` has ended. Without a
@@ -118,7 +119,7 @@ class Directory : Immovable {
   CallMeter transactions_;
 };
 
-/// Whether a transaction failed only because the registry is away or slow.
+/// Whether a transaction failed only because the registry is unreachable or slow.
 inline bool is_outage(const Error& error) {
   return error.code() == ErrorCode::PeerLost || error.code() == ErrorCode::Timeout;
 }

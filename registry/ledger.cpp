@@ -69,42 +69,42 @@ void Ledger::keep_newest(std::vector<const Record*> records, std::size_t count) 
                     [](const Record* kept) { return std::pair(kept->keeper, kept->revision); });
   records.resize(records.size() - count);
   for (const Record* kept : records) {
-    doubted_.erase(kept->key);
+    unconfirmed_.erase(kept->key);
     kept_.erase(kept_.find(kept->key));
   }
 }
 
 void Ledger::note_failure(const Transaction& transaction) {
   for (const Record& record : transaction.writes) {
-    if (!record.durable) doubted_.insert(record.key);
+    if (!record.durable) unconfirmed_.insert(record.key);
   }
 }
 
-void Ledger::note_doubt(const Transaction& transaction, std::uint64_t revision) {
+void Ledger::note_unconfirmed(const Transaction& transaction, std::uint64_t revision) {
   note_failure(transaction);
   if (!transaction.conditions.empty()) return;
   for (const Record& record : transaction.writes) {
-    if (record.keeper != Keeper::Nobody) doubted_.insert(record.key);
+    if (record.keeper != Keeper::Nobody) unconfirmed_.insert(record.key);
   }
   for (const Range& range : transaction.erases) {
     const auto [first, last] = entries_in(own_, range);
-    for (auto entry = first; entry != last; ++entry) doubted_.insert(entry->first);
+    for (auto entry = first; entry != last; ++entry) unconfirmed_.insert(entry->first);
   }
   note_changes(transaction, revision);
 }
 
-void Ledger::doubt_own() {
-  for (const auto& [key, record] : own_) doubted_.insert(key);
+void Ledger::mark_own_unconfirmed() {
+  for (const auto& [key, record] : own_) unconfirmed_.insert(key);
 }
 
-void Ledger::doubt_kept() {
-  for (const auto& [key, record] : kept_) doubted_.insert(key);
+void Ledger::mark_kept_unconfirmed() {
+  for (const auto& [key, record] : kept_) unconfirmed_.insert(key);
 }
 
 Transaction Ledger::announcement() const {
   Transaction announcement{.urgent = true};
   bool restores_tombstones = false;
-  for (const std::string& key : doubted_) {
+  for (const std::string& key : unconfirmed_) {
     if (const auto own = own_.find(key); own != own_.end()) {
       announcement.writes.push_back({key, own->second.value});
     } else if (const auto kept = kept_.find(key); kept != kept_.end()) {
@@ -120,9 +120,9 @@ Transaction Ledger::announcement() const {
   return announcement;
 }
 
-std::vector<std::string> Ledger::bury(std::span<const Record> tombstones,
-                                      std::uint64_t written_by) {
-  std::vector<std::string> buried;
+std::vector<std::string> Ledger::apply_tombstones(std::span<const Record> tombstones,
+                                                  std::uint64_t written_by) {
+  std::vector<std::string> dropped;
   for (const Record& tombstone : tombstones) {
     if (tombstone.revision > written_by) continue;
     auto [entry, last] = entries_in(own_, {tombstone.key.substr(kTombstones.size())});
@@ -131,12 +131,12 @@ std::vector<std::string> Ledger::bury(std::span<const Record> tombstones,
         ++entry;
         continue;
       }
-      buried.push_back(entry->first);
-      doubted_.insert(entry->first);
+      dropped.push_back(entry->first);
+      unconfirmed_.insert(entry->first);
       entry = own_.erase(entry);
     }
   }
-  return buried;
+  return dropped;
 }
 
 }  // namespace shardwire::registry

@@ -15,12 +15,13 @@ namespace shardwire {
 namespace registry {
 namespace {
 
-constexpr std::chrono::milliseconds kRollCallPeriod{1000};
+constexpr std::chrono::milliseconds kSilenceCheckPeriod{1000};
 
-// A registry on a chosen port may be taking another's place. Until the writers have announced
-// their records again, an answer would say that keys are missing which are not.
+// A registry on a chosen port may be taking another's place. Until the writers have announced their
+// records again, an answer would call keys missing that are not. So it holds requests back for a
+// while, which is called settling.
 constexpr std::chrono::milliseconds kSettlingAtStart{500};
-constexpr std::chrono::seconds kSettlingAfterAReturn{1};
+constexpr std::chrono::seconds kSettlingAfterReconnect{1};
 constexpr std::chrono::seconds kLongestSettling{5};
 
 // After a restart every worker asks for every manifest at once. Long replies are therefore made one
@@ -34,7 +35,7 @@ class Server::ClientSession final : public net::Session {
  public:
   ClientSession(Server& server, std::weak_ptr<net::Connection> peer)
       : connection(std::move(peer)), server_(server) {}
-  ~ClientSession() override { server_.part(*this); }
+  ~ClientSession() override { server_.disconnect(*this); }
 
   void handle(wire::Verb verb, const Bytes& body, const net::Responder& responder) override {
     if (verb != wire::Verb::Transact) refuse(verb);
@@ -48,7 +49,7 @@ class Server::ClientSession final : public net::Session {
   Server& server_;
 };
 
-/// Rides behind a long reply, and so counts it until the connection has sent or dropped it.
+/// An empty payload that counts a long reply as unsent until the connection has sent or dropped it.
 class Server::UnsentReply final : public net::Payload {
  public:
   UnsentReply(Server& server, std::size_t bytes) : server_(server), bytes_(bytes) {
@@ -56,7 +57,7 @@ class Server::UnsentReply final : public net::Payload {
   }
   ~UnsentReply() override {
     server_.unsent_bytes_ -= bytes_;
-    server_.post_turn();
+    server_.schedule_backlog();
   }
 
   [[nodiscard]] std::int64_t size() const override { return 0; }
@@ -139,7 +140,7 @@ void Server::serve(ClientSession& session, const Bytes& body, const net::Respond
   } else if (settling_) {
     held_.push_back(std::move(request));
   } else {
-    transact_in_turn(std::move(request));
+    transact_or_queue(std::move(request));
   }
 }
 
@@ -159,16 +160,16 @@ bool Server::admit(ClientSession& session, const wire::Presence& presence) {
                           std::chrono::milliseconds(presence.silence_limit_ms()));
   }
   if (!added) drop_requests(session.writer);
-  if (presence.welcomed() != 0 && settling_) settle(kSettlingAfterAReturn);
-  if (!roll_call_) {
-    roll_call_ = std::make_unique<net::Timer>(*network_.reactor, kRollCallPeriod,
-                                              [this] { drop_the_silent(); });
+  if (presence.welcomed() != 0 && settling_) settle(kSettlingAfterReconnect);
+  if (!silence_timer_) {
+    silence_timer_ = std::make_unique<net::Timer>(*network_.reactor, kSilenceCheckPeriod,
+                                                  [this] { drop_silent_writers(); });
   }
   // The answer that opened the session may never have arrived.
   return first <= presence.welcomed();
 }
 
-void Server::part(const ClientSession& session) {
+void Server::disconnect(const ClientSession& session) {
   const std::lock_guard lock(mutex_);
   const auto writer = writers_.find(session.writer);
   if (writer != writers_.end() && writer->second.session == &session) forget(session.writer);
@@ -190,8 +191,8 @@ void Server::drop_requests(Store::Writer writer) {
   }
 }
 
-/// Counts roll calls rather than time, so that a registry which thaws does not blame its writers.
-void Server::drop_the_silent() {
+/// Counts checks rather than time, so that a registry which was suspended keeps its writers.
+void Server::drop_silent_writers() {
   std::vector<std::shared_ptr<net::Connection>> connections;
   std::vector<std::shared_ptr<net::Connection>> silent;
   std::unique_lock lock(mutex_);
@@ -200,12 +201,13 @@ void Server::drop_the_silent() {
     if (!connection || writer.silence_limit_ms == 0) continue;
     const std::uint64_t received = connection->bytes_received();
     const bool heard = std::exchange(writer.bytes_received, received) != received;
-    writer.silent_ms = heard ? 0 : writer.silent_ms + kRollCallPeriod.count();
+    writer.silent_ms = heard ? 0 : writer.silent_ms + kSilenceCheckPeriod.count();
     if (writer.silent_ms >= writer.silence_limit_ms) silent.push_back(connection);
   }
-  roll_call_ = writers_.empty() ? nullptr
-                                : std::make_unique<net::Timer>(*network_.reactor, kRollCallPeriod,
-                                                               [this] { drop_the_silent(); });
+  silence_timer_ = writers_.empty()
+                       ? nullptr
+                       : std::make_unique<net::Timer>(*network_.reactor, kSilenceCheckPeriod,
+                                                      [this] { drop_silent_writers(); });
   silent_dropped_ += silent.size();
   lock.unlock();
   for (const auto& connection : silent) connection->close();
@@ -218,31 +220,32 @@ void Server::settle(Clock::duration delay) {
     const std::lock_guard lock(mutex_);
     if (Clock::now() < settled_at_) return;
     settling_.reset();
-    for (Request& request : std::exchange(held_, {})) transact_in_turn(std::move(request));
+    for (Request& request : std::exchange(held_, {})) transact_or_queue(std::move(request));
   });
 }
 
-void Server::transact_in_turn(Request request) {
+void Server::transact_or_queue(Request request) {
   if (std::ranges::find(backlog_, request.writer, &Request::writer) == backlog_.end() &&
       store_.bytes_to_read(request.transaction) <= kLongestShortReply) {
     transact(std::move(request));
     return;
   }
   backlog_.push_back(std::move(request));
-  post_turn();
+  schedule_backlog();
 }
 
-void Server::post_turn() {
-  if (!closed_ && !turn_posted_.exchange(true)) network_.reactor->post([this] { take_turn(); });
+void Server::schedule_backlog() {
+  if (!closed_ && !backlog_scheduled_.exchange(true))
+    network_.reactor->post([this] { serve_backlog(); });
 }
 
-void Server::take_turn() {
-  turn_posted_ = false;
+void Server::serve_backlog() {
+  backlog_scheduled_ = false;
   const std::lock_guard lock(mutex_);
   if (backlog_.empty() || unsent_bytes_ >= kMostUnsentBytes) return;
   Request request = std::move(backlog_.front());
   backlog_.pop_front();
-  post_turn();
+  schedule_backlog();
   transact(std::move(request));
 }
 
@@ -251,7 +254,8 @@ void Server::transact(Request request) {
   Store::Keys changed;
   const bool committed = store_.apply(transaction, request.writer, changed);
   wake(changed);
-  if (!committed || transaction.wait == Clock::duration::zero() || store_.has_news(transaction)) {
+  if (!committed || transaction.wait == Clock::duration::zero() ||
+      store_.has_changes(transaction)) {
     answer(request, committed);
     return;
   }

@@ -49,15 +49,15 @@ class Server : public Activity {
   void stop();
   void serve(ClientSession& session, const Bytes& body, const net::Responder& responder);
   bool admit(ClientSession& session, const wire::Presence& presence);
-  void part(const ClientSession& session);
+  void disconnect(const ClientSession& session);
   void forget(Store::Writer writer);
   void drop_requests(Store::Writer writer);
-  void drop_the_silent();
+  void drop_silent_writers();
   void settle(Clock::duration delay);
 
-  void transact_in_turn(Request request);
-  void post_turn();
-  void take_turn();
+  void transact_or_queue(Request request);
+  void schedule_backlog();
+  void serve_backlog();
   void transact(Request request);
   Request stop_waiting(std::uint64_t waiter);
   void expire(std::uint64_t waiter);
@@ -73,15 +73,15 @@ class Server : public Activity {
   std::mutex mutex_;
   Store store_;
   std::unordered_map<Store::Writer, Writer> writers_;
-  std::unique_ptr<net::Timer> roll_call_;  ///< Only while there are writers.
-  std::unique_ptr<net::Timer> settling_;   ///< While it runs, requests are held.
+  std::unique_ptr<net::Timer> silence_timer_;  ///< Only while there are writers.
+  std::unique_ptr<net::Timer> settling_;       ///< While it runs, requests are held.
   Clock::time_point settled_at_;
   std::vector<Request> held_;
   /// Requests with long replies, and what their writers sent after them.
   std::deque<Request> backlog_;
   // These two change within a connection's lock, and so without the mutex.
   std::atomic<std::size_t> unsent_bytes_ = 0;
-  std::atomic<bool> turn_posted_ = false;
+  std::atomic<bool> backlog_scheduled_ = false;
   std::uint64_t last_waiter_ = 0;
   std::map<std::uint64_t, Request> waiters_;
   /// By a range's key and whether it is a prefix. Thousands of waiters share a few ranges.

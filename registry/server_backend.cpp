@@ -70,7 +70,7 @@ class ServerBackend final : public Backend {
       const wire::PresenceT leaving{.leaving = true};
       if (awaited && current) {
         current->call(wire::Verb::Transact, encode(Transaction{.urgent = true}, &leaving),
-                      Deadline(kFarewellLimit));
+                      Deadline(kCloseLimit));
       }
     } catch (const Error& error) {
       log(LogLevel::Debug, error.what());
@@ -125,7 +125,7 @@ class ServerBackend final : public Backend {
     std::unique_lock lock(mutex_);
     if (closed_ || attempt != attempt_) return;
     ++attempt_;
-    // Calls wait for a registry that is away, but one that is out of descriptors may stay so.
+    // Calls wait for an unreachable registry, but one that is out of descriptors may stay so.
     const bool turned_away = dialling_ && dialling_->turned_away();
     dialling_.reset();
     lock.unlock();
@@ -149,51 +149,53 @@ class ServerBackend final : public Backend {
                                    .attempt = attempt,
                                    .silence_limit_ms = static_cast<std::uint64_t>(
                                        silence_limit_ / std::chrono::milliseconds(1)),
-                                   .welcomed = welcomed_};
+                                   .welcomed = last_opened_};
     call(dialling_, encode(Transaction{.urgent = true}, &presence), attempt,
-         [this, attempt](const net::Reply& reply) { welcome(attempt, reply); });
-    after(kGreetingLimit, attempt, &ServerBackend::give_up);
+         [this, attempt](const net::Reply& reply) { finish_opening(attempt, reply); });
+    after(kGreetingLimit, attempt, &ServerBackend::time_out);
   }
 
-  void give_up(std::uint64_t attempt) {
+  void time_out(std::uint64_t attempt) {
     lose(attempt, make_error(ErrorCode::PeerLost, "lost {}: it does not answer", name_));
   }
 
-  void welcome(std::uint64_t attempt, const net::Reply& reply) {
-    Welcome welcome;
+  void finish_opening(std::uint64_t attempt, const net::Reply& reply) {
+    SessionInfo session;
     try {
       const auto& result = net::verified<wire::TransactionResult>(reply.body());
       const std::lock_guard lock(mutex_);
       if (closed_) return;
-      welcome = {result.resumed(), result.epoch(),
+      session = {result.resumed(), result.epoch(),
                  net::SocketAddress::of_socket(dialling_->socket()).numeric().host};
       // The old connection was kept until now: had it closed, the session would have ended.
       current_ = std::move(dialling_);
       net::tolerate_silence(current_->socket(),
                             std::chrono::ceil<std::chrono::milliseconds>(silence_limit_));
-      welcomed_ = attempt;
-      silent_beats_ = 0;
-      after(silence_limit_ / kHeartbeatsPerSilenceLimit, attempt, &ServerBackend::beat);
+      last_opened_ = attempt;
+      silent_periods_ = 0;
+      after(silence_limit_ / kHeartbeatsPerSilenceLimit, attempt, &ServerBackend::send_heartbeat);
     } catch (const Error& error) {
       lose(attempt, error);
       return;
     }
-    observer_.opened(welcome);
+    observer_.opened(session);
   }
 
-  /// Counts beats rather than time, so that a process which thaws does not blame the registry.
-  void beat(std::uint64_t attempt) {
+  /// Counts periods rather than time, so that a process which was suspended does not take the
+  /// registry for silent.
+  void send_heartbeat(std::uint64_t attempt) {
     std::unique_lock lock(mutex_);
     if (closed_) return;
     const std::uint64_t received = current_->bytes_received();
-    silent_beats_ = std::exchange(bytes_received_, received) == received ? silent_beats_ + 1 : 0;
-    if (silent_beats_ >= kHeartbeatsPerSilenceLimit) {
+    silent_periods_ =
+        std::exchange(bytes_received_, received) == received ? silent_periods_ + 1 : 0;
+    if (silent_periods_ >= kHeartbeatsPerSilenceLimit) {
       lock.unlock();
-      give_up(attempt);
+      time_out(attempt);
       return;
     }
     call(current_, encode(Transaction{.urgent = true}), attempt, [](const net::Reply&) {});
-    after(silence_limit_ / kHeartbeatsPerSilenceLimit, attempt, &ServerBackend::beat);
+    after(silence_limit_ / kHeartbeatsPerSilenceLimit, attempt, &ServerBackend::send_heartbeat);
   }
 
   static constexpr std::chrono::seconds kGreetingLimit{15};
@@ -209,12 +211,12 @@ class ServerBackend final : public Backend {
   std::mutex mutex_;
   bool closed_ = false;
   std::uint64_t attempt_ = 0;  ///< What belongs to an earlier one is ignored.
-  std::uint64_t welcomed_ = 0;
+  std::uint64_t last_opened_ = 0;
   std::unique_ptr<net::Timer> timer_;
   std::shared_ptr<net::Connection> dialling_;
   std::shared_ptr<net::Connection> current_;
   std::uint64_t bytes_received_ = 0;
-  int silent_beats_ = 0;
+  int silent_periods_ = 0;
 };
 
 }  // namespace

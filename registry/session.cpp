@@ -1,4 +1,5 @@
-// The Directory on any back end: it connects again, announces again, and sends again.
+// The Directory on any back end. After a lost connection it reconnects, writes this process's
+// records again (it "announces" them), and resends the requests that had no answer.
 #include <algorithm>
 #include <atomic>
 #include <charconv>
@@ -22,13 +23,13 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Seconds kOpenLimit{30};
-/// A restarted registry holds reads back for longer than this, so that everybody is there again.
+/// A restarted registry holds reads back for longer than this, so that all can reconnect first.
 constexpr Backoff kReconnecting{10ms, 250ms};
 /// A connection that lasts this long was no failed attempt.
 constexpr Clock::duration kSteadyConnection = 1s;
 constexpr Clock::duration kFollowingWait = 60s;
 /// A holder's record that is left behind goes with the next delete, so this wait can be short.
-constexpr Seconds kResignLimit{0.25};
+constexpr Seconds kHolderRemovalLimit{0.25};
 
 Clock::duration silence_limit() {
   const char* setting = std::getenv("SHARDWIRE_SILENCE_LIMIT");
@@ -68,7 +69,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
       return;
     }
     enqueue(std::move(transaction), std::move(handler));
-    if (stage_ == Stage::Away && failures_ > 1) give_up(false, deferred);
+    if (stage_ == Stage::Disconnected && failures_ > 1) fail_pending(false, deferred);
   }
 
   std::string local_host() override {
@@ -89,7 +90,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     const std::lock_guard lock(mutex_);
     const auto [entry, added] = followed_.try_emplace(key);
     entry->second.push_back(added ? std::make_shared<int>() : entry->second.front());
-    if (added && stage_ == Stage::Present) await_news(key, {});
+    if (added && stage_ == Stage::Connected) watch_key(key, {});
   }
 
   void unfollow(const std::string& key) override {
@@ -111,16 +112,17 @@ class SessionDirectory final : public Directory, Backend::Observer {
     const std::string name = fmt::format("{:016x}", random_id());
     holder_ = {prefix, std::string(kHolders) + name, std::string(kPresentHolders) + name};
     enqueue({.writes = {{holder_->record, std::move(contact), true}, {holder_->presence, {}}}}, {});
-    if (!std::exchange(follows_tombstones_, true) && stage_ == Stage::Present)
+    if (!std::exchange(follows_tombstones_, true) && stage_ == Stage::Connected)
       await_tombstones({}, 0);
   }
 
   void close() override {
-    resign();
+    remove_holder_records();
     Deferred deferred;
     std::unique_lock lock(mutex_);
     if (stage_ == Stage::Closed) return;
-    const bool awaited = std::exchange(stage_, Stage::Closed) != Stage::Away && ledger_.has_own();
+    const bool awaited =
+        std::exchange(stage_, Stage::Closed) != Stage::Disconnected && ledger_.has_own();
     for (auto& [id, request] : std::exchange(pending_, {})) {
       deferred.fail(std::move(request.handler), closed_error());
     }
@@ -130,7 +132,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
  private:
-  enum class Stage : std::uint8_t { Away, Returning, Present, Closed };
+  enum class Stage : std::uint8_t { Disconnected, ReadingTombstones, Connected, Closed };
   struct Request {
     std::shared_ptr<const Transaction> transaction;
     Handler handler;  ///< None once it has been told of a failure.
@@ -142,7 +144,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     std::string presence;
   };
 
-  /// Calls out when it is destroyed, which is after the mutex has been released.
+  /// Callbacks that run when it is destroyed, which is after the mutex has been released.
   class Deferred : shardwire::Immovable {
    public:
     ~Deferred() {
@@ -168,14 +170,14 @@ class SessionDirectory final : public Directory, Backend::Observer {
 
   static Error closed_error() { return {ErrorCode::Cancelled, "the connection was closed"}; }
 
-  void resign() {
+  void remove_holder_records() {
     std::unique_lock lock(mutex_);
     const auto holder = std::exchange(holder_, {});
-    if (!holder || stage_ != Stage::Present) return;
+    if (!holder || stage_ != Stage::Connected) return;
     lock.unlock();
     try {
       transact({.erases = {{holder->record, false}, {holder->presence, false}}, .patient = false},
-               Deadline(kResignLimit));
+               Deadline(kHolderRemovalLimit));
     } catch (const Error& error) {
       log(LogLevel::Debug, error.what());
     }
@@ -184,7 +186,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   void enqueue(Transaction transaction, Handler handler) {
     const auto shared = std::make_shared<const Transaction>(std::move(transaction));
     pending_.emplace(++last_request_, Request{shared, std::move(handler)});
-    if (stage_ == Stage::Present) backend_->send(last_request_, shared);
+    if (stage_ == Stage::Connected) backend_->send(last_request_, shared);
   }
 
   void request_then(Transaction transaction, Continuation then) {
@@ -192,37 +194,37 @@ class SessionDirectory final : public Directory, Backend::Observer {
     backend_->send(last_request_, std::make_shared<const Transaction>(std::move(transaction)));
   }
 
-  void opened(const Backend::Welcome& welcome) override {
+  void opened(const Backend::SessionInfo& session) override {
     Deferred deferred;
     const std::lock_guard lock(mutex_);
     if (stage_ == Stage::Closed) return;
     if (trouble_) deferred.log(LogLevel::Info, "back at the registry at " + address_);
     trouble_.reset();
     opened_at_ = Clock::now();
-    local_host_ = welcome.local_host;
-    if (!welcome.resumed) ledger_.doubt_own();
-    if (std::exchange(epoch_, welcome.epoch) != welcome.epoch) ledger_.doubt_kept();
+    local_host_ = session.local_host;
+    if (!session.resumed) ledger_.mark_own_unconfirmed();
+    if (std::exchange(epoch_, session.epoch) != session.epoch) ledger_.mark_kept_unconfirmed();
     first_attempt_ended_.notify_all();
-    if (!welcome.resumed && ledger_.has_own() && when_forbidden_) may_have_missed_deletes_ = true;
+    if (!session.resumed && ledger_.has_own() && when_forbidden_) may_have_missed_deletes_ = true;
     if (!may_have_missed_deletes_) {
       announce();
       return;
     }
-    stage_ = Stage::Returning;
+    stage_ = Stage::ReadingTombstones;
     // A registry that has lost its contents may get its tombstones back much later.
     follows_tombstones_ = true;
     Transaction reading{.reads = {{std::string(kTombstones)}}, .urgent = true};
     if (holder_) {
       reading.reads.push_back({std::string(kTombstonesPruned), false});
       reading.reads.push_back({holder_->record, false});
-      ledger_.doubt(holder_->record);
+      ledger_.mark_unconfirmed(holder_->record);
     }
     request_then(std::move(reading), [this](const Result& result, Deferred& later) {
       returned_at_ = result.revision;
-      bury(result.ranges.at(0).records, later);
+      apply_tombstones(result.ranges.at(0).records, later);
       if (holder_ && result.ranges.size() == 3 && result.ranges[1].count != 0 &&
           result.ranges[2].count == 0) {
-        bury_all(later);
+        drop_all_held(later);
       }
       announce();
     });
@@ -230,10 +232,10 @@ class SessionDirectory final : public Directory, Backend::Observer {
 
   /// Tombstones were erased while nobody knew that this holder was away. Any could have been for
   /// it.
-  void bury_all(Deferred& deferred) {
+  void drop_all_held(Deferred& deferred) {
     const Record for_all{.key = std::string(kTombstones) + holder_->prefix,
                          .revision = returned_at_};
-    if (const std::size_t count = bury({&for_all, 1}, deferred).size(); count > 0) {
+    if (const std::size_t count = apply_tombstones({&for_all, 1}, deferred).size(); count > 0) {
       deferred.log(
           LogLevel::Warning,
           fmt::format("dropped {} shard(s) that were put: this volume was away from the "
@@ -243,8 +245,8 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
   void announce() {
-    stage_ = Stage::Present;
-    if (holder_) forget_what_is_being_erased();
+    stage_ = Stage::Connected;
+    if (holder_) note_pending_erases();
     if (Transaction all = ledger_.announcement(); !all.writes.empty() || !all.erases.empty()) {
       request_then(std::move(all), [this](const Result&, Deferred&) { ledger_.announced(); });
     }
@@ -254,16 +256,16 @@ class SessionDirectory final : public Directory, Backend::Observer {
                    [this](const Result& result, Deferred& later) {
                      may_have_missed_deletes_ = false;
                      returned_at_ = result.revision;
-                     bury_announced(result, later);
+                     erase_deleted(result, later);
                    });
     }
     for (const auto& [id, request] : pending_) backend_->send(id, request.transaction);
-    for (const auto& [key, followers] : followed_) await_news(key, {});
+    for (const auto& [key, followers] : followed_) watch_key(key, {});
     if (follows_tombstones_) await_tombstones({}, 0);
   }
 
   /// A record that was deleted while the registry was away must not be listed even for a moment.
-  void forget_what_is_being_erased() {
+  void note_pending_erases() {
     Transaction erasing;
     for (const auto& [id, request] : pending_) {
       if (!request.transaction->conditions.empty()) continue;
@@ -271,31 +273,32 @@ class SessionDirectory final : public Directory, Backend::Observer {
         if (range.key.starts_with(holder_->prefix)) erasing.erases.push_back(range);
       }
     }
-    ledger_.note_doubt(erasing, revision_);
+    ledger_.note_unconfirmed(erasing, revision_);
   }
 
-  std::vector<std::string> bury(std::span<const Record> tombstones, Deferred& deferred) {
-    std::vector<std::string> keys = ledger_.bury(tombstones, returned_at_);
+  std::vector<std::string> apply_tombstones(std::span<const Record> tombstones,
+                                            Deferred& deferred) {
+    std::vector<std::string> keys = ledger_.apply_tombstones(tombstones, returned_at_);
     if (!keys.empty() && when_forbidden_) {
       deferred.add([handler = when_forbidden_, keys] { handler(keys); });
     }
     return keys;
   }
 
-  void bury_announced(const Result& tombstones, Deferred& deferred) {
-    Transaction burial{.urgent = true};
-    for (std::string& key : bury(tombstones.ranges.at(0).records, deferred)) {
-      burial.erases.push_back({std::move(key), false});
+  void erase_deleted(const Result& tombstones, Deferred& deferred) {
+    Transaction erasing{.urgent = true};
+    for (std::string& key : apply_tombstones(tombstones.ranges.at(0).records, deferred)) {
+      erasing.erases.push_back({std::move(key), false});
     }
-    if (!burial.erases.empty()) enqueue(std::move(burial), {});
+    if (!erasing.erases.empty()) enqueue(std::move(erasing), {});
   }
 
-  void await_news(const std::string& key, const Result& seen) {
+  void watch_key(const std::string& key, const Result& seen) {
     const std::weak_ptr<const void> followers = followed_.at(key).front();
     Transaction waiting = wait_for(key, seen);
     waiting.caller = followers;
     request_then(std::move(waiting), [this, key, followers](const Result& result, Deferred&) {
-      if (!followers.expired()) await_news(key, result);
+      if (!followers.expired()) watch_key(key, result);
     });
   }
 
@@ -308,16 +311,16 @@ class SessionDirectory final : public Directory, Backend::Observer {
   void await_tombstones(const Result& seen, std::uint64_t read_up_to) {
     Transaction waiting = wait_for(std::string(kTombstonesRestored), seen);
     waiting.urgent = true;
-    request_then(std::move(waiting), [this, read_up_to](const Result& news, Deferred&) {
-      if (news.ranges.at(0).records.empty()) {
-        await_tombstones(news, read_up_to);
+    request_then(std::move(waiting), [this, read_up_to](const Result& changes, Deferred&) {
+      if (changes.ranges.at(0).records.empty()) {
+        await_tombstones(changes, read_up_to);
         return;
       }
       const Range added{std::string(kTombstones), true, read_up_to};
       request_then({.reads = {added}, .epoch = epoch_, .urgent = true},
-                   [this, news](const Result& tombstones, Deferred& later) {
-                     bury_announced(tombstones, later);
-                     await_tombstones(news, tombstones.revision);
+                   [this, changes](const Result& tombstones, Deferred& later) {
+                     erase_deleted(tombstones, later);
+                     await_tombstones(changes, tombstones.revision);
                    });
     });
   }
@@ -331,7 +334,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     }
     if (const auto own = own_requests_.extract(request)) {
       if (error) {
-        retreat(*error, deferred);
+        reconnect_later(*error, deferred);
       } else {
         own.mapped()(result, deferred);
       }
@@ -350,23 +353,23 @@ class SessionDirectory final : public Directory, Backend::Observer {
   void lost(const Error& error) override {
     Deferred deferred;
     const std::lock_guard lock(mutex_);
-    retreat(error, deferred);
+    reconnect_later(error, deferred);
   }
 
-  void retreat(const Error& error, Deferred& deferred) {
+  void reconnect_later(const Error& error, Deferred& deferred) {
     if (stage_ == Stage::Closed) return;
     trouble_.emplace(error.code(), error.what());
     first_attempt_ended_.notify_all();
     if (epoch_ == 0) return;
-    if (stage_ != Stage::Away && Clock::now() - opened_at_ > kSteadyConnection) {
+    if (stage_ != Stage::Disconnected && Clock::now() - opened_at_ > kSteadyConnection) {
       failures_ = 0;
       backoff_ = kReconnecting;
     }
-    stage_ = Stage::Away;
+    stage_ = Stage::Disconnected;
     own_requests_.clear();
-    // The first attempt comes at once, and even impatient requests wait for it.
+    // The first attempt comes at once, and even requests that are not `patient` wait for it.
     const bool refused = error.code() != ErrorCode::PeerLost;
-    if (++failures_ > 1 || refused) give_up(refused, deferred);
+    if (++failures_ > 1 || refused) fail_pending(refused, deferred);
     if (failures_ == 2) deferred.log(LogLevel::Warning, fmt::format("{}; trying on", error.what()));
     const auto pause = checked_duration(failures_ > 1 ? backoff_.next() : Seconds{}, "a pause");
     const auto jitter = pause * static_cast<int>(random_id() % 50) / 100;
@@ -374,7 +377,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
   /// Fails the requests that nobody waits for. Their changes move to the ledger, in their order.
-  void give_up(bool on_all, Deferred& deferred) {
+  void fail_pending(bool on_all, Deferred& deferred) {
     bool behind_a_change = false;
     for (auto entry = pending_.begin(); entry != pending_.end();) {
       auto& [transaction, handler] = entry->second;
@@ -385,7 +388,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
         behind_a_change = behind_a_change || changes;
         ++entry;
       } else {
-        ledger_.note_doubt(*transaction, revision_ + 1);
+        ledger_.note_unconfirmed(*transaction, revision_ + 1);
         entry = pending_.erase(entry);
       }
     }
@@ -396,7 +399,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
 
   mutable std::mutex mutex_;
   std::condition_variable_any first_attempt_ended_;
-  Stage stage_ = Stage::Away;
+  Stage stage_ = Stage::Disconnected;
   std::optional<Error> trouble_;
   std::int64_t failures_ = 0;
   Backoff backoff_ = kReconnecting;

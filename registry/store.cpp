@@ -94,7 +94,7 @@ std::size_t Store::bytes_to_read(const Transaction& transaction) const {
   return bytes;
 }
 
-bool Store::has_news(const Transaction& transaction) const {
+bool Store::has_changes(const Transaction& transaction) const {
   return transaction.epoch != epoch_ ||
          std::ranges::any_of(transaction.reads, [this](const Range& range) {
            const RangeResult now = read(range, kNoRecords);

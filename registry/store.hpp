@@ -27,7 +27,7 @@ class Store {
   [[nodiscard]] std::uint64_t epoch() const { return epoch_; }
   /// Of the keys and values that `read` would return.
   [[nodiscard]] std::size_t bytes_to_read(const Transaction& transaction) const;
-  [[nodiscard]] bool has_news(const Transaction& transaction) const;
+  [[nodiscard]] bool has_changes(const Transaction& transaction) const;
 
  private:
   struct Entry {

@@ -1,8 +1,9 @@
-// How a delete reaches a writer that the registry does not list at the time.
+// How a delete reaches a writer that the registry does not list at the time. It leaves a tombstone:
+// a durable record that the writer reads when it reconnects.
 //
 // A writer of records that others may delete is a holder. It has a durable record, which outlasts
-// its session, and one that does not. So the registry shows who is away, and tombstones are kept
-// for them.
+// its session, and one that does not. So the registry shows who is away (disconnected), and
+// tombstones are kept for them.
 #pragma once
 
 #include <cstddef>

@@ -19,8 +19,8 @@ namespace {
 
 /// A watch takes a connection, so a wait on more ranges watches all records instead.
 constexpr std::size_t kMostWatchesPerWait = 4;
-constexpr std::chrono::seconds kLeastPatience{2};
-constexpr std::chrono::seconds kMostPatience{10};
+constexpr std::chrono::seconds kShortestTimeout{2};
+constexpr std::chrono::seconds kLongestTimeout{10};
 
 class EtcdBackend final : public Backend {
  public:
@@ -31,11 +31,12 @@ class EtcdBackend final : public Backend {
         tls_(address_.tls || !credentials_.authority_file.empty() || !credentials_.key_file.empty()
                  ? make_tls_context(credentials_)
                  : nullptr),
-        // A frozen member must be noticed while there is still time to renew the lease at another.
-        patience_(address_.endpoints.size() == 1
-                      ? kMostPatience
-                      : std::clamp<Clock::duration>(settings.silence_limit / 3, kLeastPatience,
-                                                    kMostPatience)),
+        // An etcd member that hangs must be noticed while there is still time to renew the lease at
+        // another.
+        timeout_(address_.endpoints.size() == 1
+                     ? kLongestTimeout
+                     : std::clamp<Clock::duration>(settings.silence_limit / 3, kShortestTimeout,
+                                                   kLongestTimeout)),
         member_(mix_bits(random_id()) % address_.endpoints.size()),
         keyspace_(address_.prefix, settings.token, settings.silence_limit),
         thread_(start_thread("shardwire-etcd", [this] { run(); })) {}
@@ -58,7 +59,7 @@ class EtcdBackend final : public Backend {
       const std::lock_guard lock(mutex_);
       closed_ = true;
       // Even a session with no records is ended if that is quick: it keeps other tokens out.
-      poller_.end_by(Clock::now() + Clock::duration(kFarewellLimit) / (awaited ? 1 : 8));
+      poller_.end_by(Clock::now() + Clock::duration(kCloseLimit) / (awaited ? 1 : 8));
     }
     join_or_detach(thread_);
   }
@@ -140,7 +141,7 @@ class EtcdBackend final : public Backend {
     for (std::size_t untried = address_.endpoints.size(); untried-- > 0;) {
       try {
         resumed = keyspace_.attach(
-            std::make_unique<Gateway>(Target{endpoint(), tls_, patience_, &poller_}, credentials_));
+            std::make_unique<Gateway>(Target{endpoint(), tls_, timeout_, &poller_}, credentials_));
         break;
       } catch (const Error& error) {
         if (untried == 0 || error.code() != ErrorCode::PeerLost) throw;
@@ -201,14 +202,14 @@ class EtcdBackend final : public Backend {
 
   /// Returns whether any needed attention.
   bool serve_a_waiter() {
-    const auto stirred = std::ranges::find_if(waiting_, [](const Request& request) {
+    const auto due = std::ranges::find_if(waiting_, [](const Request& request) {
       return Clock::now() >= request.until || is_abandoned(*request.transaction) ||
              std::ranges::any_of(request.watches,
                                  [](const auto& http) { return http->has_more(); });
     });
-    if (stirred == waiting_.end()) return false;
-    Request request = std::move(*stirred);
-    waiting_.erase(stirred);
+    if (due == waiting_.end()) return false;
+    Request request = std::move(*due);
+    waiting_.erase(due);
     if (!answer_if_over(request)) watch(std::move(request));
     return true;
   }
@@ -217,7 +218,7 @@ class EtcdBackend final : public Backend {
   Address address_;
   Credentials credentials_;
   TlsContext tls_;
-  Clock::duration patience_;
+  Clock::duration timeout_;
   Poller poller_;
 
   // For the thread alone:

@@ -102,7 +102,7 @@ json::object wrap(std::string_view name, json::object inner) {
   if (status == Status::ResourceExhausted && !says("too many requests")) {
     fail(ErrorCode::LimitExceeded, "{}; compact and defragment etcd", message);
   }
-  // Any other refusal passes: no leader, an expired login or lease, a compacted revision.
+  // Any other refusal is temporary: no leader, an expired login or lease, a compacted revision.
   const bool lasting = status == Status::InvalidArgument && !says("auth");
   fail(lasting ? ErrorCode::InvalidArgument : ErrorCode::PeerLost, "{}", message);
 }
@@ -144,9 +144,9 @@ Span Span::of_prefix(const std::string& prefix) {
   return {prefix, std::move(end)};
 }
 
-Gateway::Gateway(Target route, const Credentials& credentials)
-    : route_(std::move(route)),
-      http_(route_),
+Gateway::Gateway(Target target, const Credentials& credentials)
+    : target_(std::move(target)),
+      http_(target_),
       // A member that is cut off from the others then refuses at once.
       headers_("Grpc-Metadata-hasleader: true\r\n") {
   if (credentials.user.empty()) return;
@@ -224,7 +224,7 @@ void Gateway::revoke_lease(std::int64_t lease) {
 }
 
 std::unique_ptr<Http> Gateway::watch(const Span& span) {
-  auto stream = std::make_unique<Http>(route_);
+  auto stream = std::make_unique<Http>(target_);
   const json::value answer =
       ask(*stream, "/v3/watch", headers_, wrap("create_request", describe(span)), true);
   if (const json::value& result = field(answer, "result"); field(result, "canceled").is_bool()) {

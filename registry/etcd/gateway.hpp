@@ -67,7 +67,7 @@ struct TxnResult {
 /// One member's v3 API, through its JSON gateway. PeerLost means that another try may succeed.
 class Gateway : Immovable {
  public:
-  Gateway(Target route, const Credentials& credentials);
+  Gateway(Target target, const Credentials& credentials);
 
   TxnResult commit(const Txn& txn);
   std::int64_t grant_lease(Clock::duration lifetime);
@@ -79,7 +79,7 @@ class Gateway : Immovable {
   [[nodiscard]] std::string local_host() const;
 
  private:
-  Target route_;
+  Target target_;
   Http http_;
   std::string headers_;
 };

@@ -100,14 +100,14 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
   }
 
  public:
-  explicit Stream(Target route) : route_(std::move(route)), socket_(route_.poller->loop_->io) {
+  explicit Stream(Target target) : target_(std::move(target)), socket_(target_.poller->loop_->io) {
     buffer_.reserve(16 * kKiB);
   }
   ~Stream() { close(); }
 
   void open() {
     error_code error;
-    for (const net::SocketAddress& address : net::resolve(route_.endpoint)) {
+    for (const net::SocketAddress& address : net::resolve(target_.endpoint)) {
       close();
       const Socket::endpoint_type peer(address.get(), address.length);
       file_ = net::open_socket(address);
@@ -119,7 +119,7 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
     }
     if (error) fail_with(error);
     net::tune_socket(socket());
-    if (route_.tls) shake_hands();
+    if (target_.tls) start_tls();
   }
 
   void close() {
@@ -160,11 +160,11 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
 
   /// Returns whether the pending operation has ended in time. If not, the socket is closed.
   bool finish() {
-    const Clock::time_point until = Clock::now() + route_.patience;
-    while (is_pending() && route_.poller->wait(until)) {
+    const Clock::time_point until = Clock::now() + target_.timeout;
+    while (is_pending() && target_.poller->wait(until)) {
     }
     // The answer may have come while this process was stopped.
-    if (is_pending()) route_.poller->loop_->io.poll();
+    if (is_pending()) target_.poller->loop_->io.poll();
     if (is_pending()) close();
     return !is_pending();
   }
@@ -174,11 +174,11 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
     if (*outcome_) fail_with(*outcome_);
   }
 
-  void shake_hands() {
-    SSL* tls = SSL_new(route_.tls.get());
+  void start_tls() {
+    SSL* tls = SSL_new(target_.tls.get());
     if (tls == nullptr) fail(ErrorCode::System, "cannot set up TLS: {}", tls_failure());
     tls_.emplace(socket_, tls);
-    const char* host = route_.endpoint.host.c_str();
+    const char* host = target_.endpoint.host.c_str();
     if (X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls), host) != 1) {
       if (SSL_set1_host(tls, host) != 1) invalid("'{}' is no name for a certificate", host);
       SSL_ctrl(tls, SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name,
@@ -211,7 +211,7 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
     fail(ErrorCode::PeerLost, "TLS failed: {}", reason);
   }
 
-  Target route_;
+  Target target_;
   FileDescriptor file_;
   Socket socket_;
   std::optional<asio::ssl::stream<Socket&>> tls_;
@@ -221,8 +221,8 @@ class Http::Stream : public std::enable_shared_from_this<Stream> {
   std::size_t moved_ = 0;
 };
 
-Http::Http(const Target& route)
-    : stream_(std::make_shared<Stream>(route)), host_(route.endpoint.text()) {
+Http::Http(const Target& target)
+    : stream_(std::make_shared<Stream>(target)), host_(target.endpoint.text()) {
   stream_->open();
 }
 

@@ -35,8 +35,8 @@ TlsContext make_tls_context(const Credentials& credentials);
 
 struct Target {
   net::HostPort endpoint;
-  TlsContext tls;              ///< None for plain HTTP.
-  Clock::duration patience{};  ///< For each step: connecting, and each piece sent or received.
+  TlsContext tls;             ///< None for plain HTTP.
+  Clock::duration timeout{};  ///< For each step: connecting, and each piece sent or received.
   Poller* poller = nullptr;
 };
 
@@ -48,7 +48,7 @@ class Http : Immovable {
     std::string body;
   };
 
-  explicit Http(const Target& route);
+  explicit Http(const Target& target);
   ~Http();
 
   /// `headers` are whole lines. With `streamed`, this returns after the body's first line.

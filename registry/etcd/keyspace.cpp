@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::size_t kSealBytes = 32;
 
-/// The Release in a session whose seal we cannot check, so it only picks the words of a refusal.
+/// The Release stored in a session whose HMAC we cannot check. It is used only to word the error.
 net::Release release_in(const std::string& session) {
   if (session.size() == kSealBytes) return {.protocol = 1, .minor = 1};  // 0.1 stores none.
   net::Release release = net::Release::ours();

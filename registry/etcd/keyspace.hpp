@@ -23,8 +23,8 @@ class Keyspace : Immovable {
  public:
   Keyspace(std::string prefix, std::string token, Clock::duration silence_limit);
 
-  /// Returns whether the session has lasted. Requests that are still on their way to an earlier
-  /// gateway can have no effect after this.
+  /// Returns whether the earlier session survived. Requests that are still on their way to an
+  /// earlier gateway can have no effect after this.
   bool attach(std::unique_ptr<Gateway> gateway);
   void detach() { gateway_.reset(); }
   [[nodiscard]] Gateway* gateway() const { return gateway_.get(); }
@@ -46,6 +46,7 @@ class Keyspace : Immovable {
   [[nodiscard]] std::string piece(ByteSpan digest, std::size_t index) const;
 
   [[nodiscard]] Bytes digest(const std::string& key, ByteSpan value) const;
+  /// The payload behind its HMAC, as it is stored under `key`.
   [[nodiscard]] std::string seal(const std::string& key, const Bytes& payload) const;
   /// The payload, if the entry was sealed with this token and protocol, for this key and in this
   /// epoch.

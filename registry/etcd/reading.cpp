@@ -26,7 +26,7 @@ const std::pair<const std::string, Reader::Head>* Reader::Listing::newest() cons
 
 void Reader::forget() {
   known_.clear();
-  spoiled_.clear();
+  corrupt_.clear();
 }
 
 void Reader::ignore(const std::string& key, Head& head) {
@@ -41,7 +41,7 @@ void Reader::merge(Listing& listing, const TxnResult::Found& found) {
     Head& head = listing.heads[entry.key];
     head.modified = entry.modified;
     const std::optional<Bytes> payload = keyspace_.unseal(entry);
-    if (payload && !spoiled_.contains({entry.key, entry.modified})) {
+    if (payload && !corrupt_.contains({entry.key, entry.modified})) {
       head.record = net::decode<stored::RecordT>(*payload);
     } else {
       ignore(entry.key, head);
@@ -138,7 +138,7 @@ Result Reader::read(const Transaction& transaction, std::int64_t revision) {
         const stored::RecordT& record = *head.record;
         const Bytes& value = record.size == 0 ? record.value : values.at(record.digest);
         if (record.size != 0 && keyspace_.digest(key, value) != record.digest) {
-          spoiled_.emplace(key, head.modified);
+          corrupt_.emplace(key, head.modified);
           ignore(key, head);
           continue;
         }

@@ -12,6 +12,7 @@ namespace shardwire::registry::etcd {
 /// Reads ranges as if records without a valid HMAC were not there.
 class Reader {
  public:
+  /// A record as etcd stores it, without its value if that is long.
   struct Head {
     std::int64_t modified = 0;
     std::optional<stored::RecordT> record;  ///< None if its HMAC is not valid.
@@ -47,7 +48,7 @@ class Reader {
   /// Large ranges by their prefix, so that only their changes need be read and checked again.
   std::map<std::string, std::shared_ptr<Listing>> known_;
   /// Records whose long value did not match, by key and revision.
-  std::set<std::pair<std::string, std::int64_t>> spoiled_;
+  std::set<std::pair<std::string, std::int64_t>> corrupt_;
   bool warned_ = false;
 };
 

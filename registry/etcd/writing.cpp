@@ -67,7 +67,7 @@ Writer::Outcome Writer::apply(const Transaction& transaction) {
       records[record.key] = &record;
     }
   }
-  // First, since a writer's own records may mislead without those that it restores.
+  // Restored records go first, since a reader could misread the writer's own without them.
   restore(restored);
   const Changes changes = prepare(transaction.erases, records);
   std::optional<std::int64_t> revision;
