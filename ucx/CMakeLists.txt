@@ -11,7 +11,8 @@ if(NOT SHARDWIRE_UCX OR NOT UCX_INCLUDE_DIR)
 endif()
 
 shardwire_module(ucx
-  SOURCES channel.cpp context.cpp library.cpp relay.cpp peer_worker.cpp settings.cpp ucx.cpp worker.cpp
+  SOURCES channel.cpp context.cpp library.cpp peer_worker.cpp settings.cpp stream_server.cpp
+          ucx.cpp worker.cpp
   SCHEMAS wire.fbs
   USES shardwire_layout shardwire_net ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_ucx SYSTEM PRIVATE ${UCX_INCLUDE_DIR})

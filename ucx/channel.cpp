@@ -60,11 +60,11 @@ class UcxChannel final : public transport::Channel {
                const Deadline& deadline) {
     Bytes own_address;
     on_thread([&] {
-      link_ = std::make_unique<PeerWorker>(context);
-      own_address = link_->worker().address();
+      peer_worker_ = std::make_unique<PeerWorker>(context);
+      own_address = peer_worker_->worker().address();
     });
     const auto answer = net::decode<wire::PackedT>(handshake(net::encode(seal(own_address))));
-    on_thread([&] { link_->connect(unseal(&answer)); });
+    on_thread([&] { peer_worker_->connect(unseal(&answer)); });
     // A write of nothing is a flush, which ends once UCX has set the connection up.
     const auto flushed = std::make_shared<Mailbox<transport::Outcome>>();
     read({.write = true, .done = [flushed](auto outcome) { flushed->push(std::move(outcome)); }});
@@ -85,9 +85,9 @@ class UcxChannel final : public transport::Channel {
         const auto details = net::decode<wire::RegionT>(region.details);
         const Bytes packed = unseal(details.key.get());
         // On a broken channel the first job fails, which makes the caller connect anew.
-        const bool usable = link_ && link_->status() == UCS_OK;
+        const bool usable = peer_worker_ && peer_worker_->status() == UCS_OK;
         Key key{.address = details.address, .on_gpu = details.on_gpu};
-        if (usable) key = link_->unpack(packed, key);
+        if (usable) key = peer_worker_->unpack(packed, key);
         imported.push_back(
             std::make_shared<PeerMemory>(region, details.writable, key, forget_on_release(key)));
       }
@@ -106,8 +106,8 @@ class UcxChannel final : public transport::Channel {
   void cancel(JobId job) override {
     const std::shared_ptr<Inbox> inbox = inbox_;
     inbox->post([this, job] {
-      const auto work = std::ranges::find(works_, job, &Work::id);
-      if (work == works_.end()) return;
+      const auto work = std::ranges::find(jobs_, job, &ActiveJob::id);
+      if (work == jobs_.end()) return;
       work->error = Error(ErrorCode::Cancelled, "the transfer was cancelled");
       work->drain_by = std::min(work->drain_by, Clock::now() + kDrainLimit);
     });
@@ -120,7 +120,7 @@ class UcxChannel final : public transport::Channel {
   }
 
   void owner_lost() override {
-    inbox_->post([this] { break_off("its connection has ended", false); });
+    inbox_->post([this] { close_with("its connection has ended", false); });
   }
 
  private:
@@ -141,59 +141,60 @@ class UcxChannel final : public transport::Channel {
   Hold forget_on_release(const Key& key) {
     return on_release([this, inbox = inbox_, key] {
       inbox->post([this, key] {
-        if (link_) link_->forget(key);
+        if (peer_worker_) peer_worker_->forget(key);
       });
     });
   }
 
   void run() {
     for (inbox_->run_tasks(); !stopping_; inbox_->run_tasks()) {
-      if (link_) advance_jobs();
-      if (link_) {
-        link_->worker().turn(inbox_->wakeup(), works_.empty() ? -1 : kBusyCheckMilliseconds);
+      if (peer_worker_) advance_jobs();
+      if (peer_worker_) {
+        peer_worker_->worker().progress(inbox_->wakeup(),
+                                        jobs_.empty() ? -1 : kBusyCheckMilliseconds);
       } else {
         await_wakeup(inbox_->wakeup(), -1, -1);
       }
     }
-    link_.reset();
+    peer_worker_.reset();
   }
 
   void admit(JobId id, transport::Job job) {
     const auto writable = [](const auto& segment) { return segment.source->model().writable; };
     if (job.write && !std::ranges::all_of(job.segments, writable)) {
       job.done({make_error(ErrorCode::InvalidArgument, "the region of {} is read-only", peer_)});
-    } else if (!link_) {
+    } else if (!peer_worker_) {
       job.done(broken_);
     } else {
-      works_.push_back({.id = id, .job = std::move(job)});
+      jobs_.push_back({.id = id, .job = std::move(job)});
     }
   }
 
   void advance_jobs() {
     bool overdue = false;
-    for (auto work = works_.begin(); work != works_.end();) {
-      if (link_->advance(*work)) {
+    for (auto work = jobs_.begin(); work != jobs_.end();) {
+      if (peer_worker_->advance(*work)) {
         work->job.done({.error = std::move(work->error), .operations = work->operations});
-        work = works_.erase(work);
+        work = jobs_.erase(work);
       } else {
         overdue = overdue || (work->error && Clock::now() >= work->drain_by);
         ++work;
       }
     }
-    if (link_->status() != UCS_OK) {
-      break_off(explain(link_->status()), false);
+    if (peer_worker_->status() != UCS_OK) {
+      close_with(explain(peer_worker_->status()), false);
     } else if (overdue) {
-      break_off("the channel was closed to stop another transfer", true);
+      close_with("the channel was closed to stop another transfer", true);
     }
   }
 
-  void break_off(std::string_view reason, bool bystander) {
-    if (!link_) return;
-    link_.reset();
+  void close_with(std::string_view reason, bool bystander) {
+    if (!peer_worker_) return;
+    peer_worker_.reset();
     if (hang_up_) hang_up_();
     healthy_ = false;
     broken_ = {make_error(ErrorCode::PeerLost, "lost {} over UCX: {}", peer_, reason), bystander};
-    for (const Work& work : std::exchange(works_, {})) {
+    for (const ActiveJob& work : std::exchange(jobs_, {})) {
       work.job.done(work.error ? transport::Outcome{work.error} : broken_);
     }
   }
@@ -204,8 +205,8 @@ class UcxChannel final : public transport::Channel {
   std::atomic<bool> healthy_ = true;
 
   // Only the channel's thread touches these.
-  std::list<Work> works_;
-  std::unique_ptr<PeerWorker> link_;  ///< None once broken.
+  std::list<ActiveJob> jobs_;
+  std::unique_ptr<PeerWorker> peer_worker_;  ///< None once broken.
   transport::Outcome broken_;
   std::function<void()> hang_up_;
   bool stopping_ = false;

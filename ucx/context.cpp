@@ -62,7 +62,7 @@ Context::Context(const std::string& interface, std::vector<std::string> rdma_por
   }
 }
 
-std::string Context::gpu_obstacle() const {
+std::string Context::why_no_gpu() const {
   // Earlier releases take any pointer for the host's, or need a current CUDA context.
   if (std::pair(ucp().major, ucp().minor) < std::pair(1U, 19U)) {
     return fmt::format(

@@ -21,7 +21,7 @@ class Context : Immovable {
   /// As in "UCX_TLS=tcp UCX_NET_DEVICES=lo".
   [[nodiscard]] const std::string& settings() const { return settings_; }
   /// Why it cannot reach CUDA memory and what to do, or empty if it can.
-  [[nodiscard]] std::string gpu_obstacle() const;
+  [[nodiscard]] std::string why_no_gpu() const;
 
  private:
   ucp_context_h handle_ = nullptr;

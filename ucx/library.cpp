@@ -93,7 +93,7 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
 void* open_library() {
   const char* chosen = std::getenv("SHARDWIRE_UCX_LIBRARY");
   const char* name = chosen != nullptr && *chosen != '\0' ? chosen : "libucp.so.0";
-  // A host that uses UCX itself has made its own choices.
+  // An application that has loaded UCX itself has chosen its own settings.
   if (void* loaded = ::dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return loaded;
   const LoadEnvironment settings;
   void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL);

@@ -12,6 +12,7 @@ inline std::uint64_t checksum(const Bytes& bytes) {
   return mix_bytes(bytes.size(), bytes);
 }
 
+/// Adds the checksum to a UCX address or key.
 inline wire::PackedT seal(const Bytes& bytes) {
   return {.bytes = bytes, .checksum = checksum(bytes)};
 }

@@ -25,11 +25,11 @@ PeerWorker::~PeerWorker() {
 
 void PeerWorker::connect(const Bytes& owner_address) {
   worker_.connect(owner_address);
-  relays_ = worker_.talks_over_tcp();
+  uses_stream_ = worker_.talks_over_tcp();
 }
 
 Key PeerWorker::unpack(const Bytes& packed_key, Key key) {
-  if (relays_) return key;
+  if (uses_stream_) return key;
   check(ucp().ep_rkey_unpack(worker_.endpoint(), packed_key.data(), &key.handle),
         "unpack the owner's key");
   keys_.insert(key.handle);
@@ -44,8 +44,8 @@ void PeerWorker::forget(const Key& key) {
   if (keys_.erase(key.handle) > 0) ucp().rkey_destroy(key.handle);
 }
 
-bool PeerWorker::advance(Work& work) {
-  work.link = this;
+bool PeerWorker::advance(ActiveJob& work) {
+  work.peer = this;
   const auto posted = [&] { return work.error || work.segment == work.job.segments.size(); };
   while (!posted() && outstanding_ < kMaxOutstanding && status() == UCS_OK) {
     try {
@@ -57,16 +57,16 @@ bool PeerWorker::advance(Work& work) {
   // A put that has completed has only left this process.
   if (work.job.write && posted() && status() == UCS_OK && !std::exchange(work.flushed, true)) {
     const ucp_request_param_t parameters = tracked(work);
-    if (relays_) {
-      relay(work, {.length = 1}, &work.flush_answer, {});
+    if (uses_stream_) {
+      post_on_stream(work, {.length = 1}, &work.flush_answer, {});
     } else {
-      account(work, ucp().ep_flush_nbx(worker_.endpoint(), &parameters));
+      count_pending(work, ucp().ep_flush_nbx(worker_.endpoint(), &parameters));
     }
   }
   return posted() && work.outstanding == 0 && status() == UCS_OK;
 }
 
-void PeerWorker::post_next(Work& work) {
+void PeerWorker::post_next(ActiveJob& work) {
   const transport::Segment& segment = work.job.segments[work.segment];
   const Key& key = static_cast<const PeerMemory*>(segment.source)->key();
   const transport::Memory& memory = segment.destination->memory();
@@ -78,7 +78,7 @@ void PeerWorker::post_next(Work& work) {
     return;
   }
   if (!work.cursor) {
-    if (!relays_)
+    if (!uses_stream_)
       work.local = static_cast<const LocalMemory*>(segment.destination)->handle(context_);
     work.cursor.emplace(segment.copy);
   }
@@ -86,18 +86,18 @@ void PeerWorker::post_next(Work& work) {
   std::byte* here = memory.data + cursor.destination_offset();
   const std::uint64_t there = key.address + cursor.source_offset();
   const std::int64_t length = cursor.length();
-  if (relays_) {
-    const auto kind = work.job.write ? RelayRequest::Kind::Put : RelayRequest::Kind::Get;
-    relay(work, {kind, key.on_gpu ? 1U : 0U, there, static_cast<std::uint64_t>(length)}, here,
-          memory.device);
+  if (uses_stream_) {
+    const auto kind = work.job.write ? StreamRequest::Kind::Put : StreamRequest::Kind::Get;
+    post_on_stream(work, {kind, key.on_gpu ? 1U : 0U, there, static_cast<std::uint64_t>(length)},
+                   here, memory.device);
   } else {
     ucp_request_param_t parameters = tracked(work, memory.device);
     parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     parameters.memh = work.local;
     ucp_ep_h owner = worker_.endpoint();
-    account(work, work.job.write
-                      ? ucp().put_nbx(owner, here, length, there, key.handle, &parameters)
-                      : ucp().get_nbx(owner, here, length, there, key.handle, &parameters));
+    count_pending(work, work.job.write
+                            ? ucp().put_nbx(owner, here, length, there, key.handle, &parameters)
+                            : ucp().get_nbx(owner, here, length, there, key.handle, &parameters));
   }
   cursor.advance(length);
   if (!cursor.done()) return;
@@ -105,23 +105,25 @@ void PeerWorker::post_next(Work& work) {
   ++work.segment;
 }
 
-void PeerWorker::relay(Work& work, const RelayRequest& request, std::byte* here, Device device) {
+void PeerWorker::post_on_stream(ActiveJob& work, const StreamRequest& request, std::byte* here,
+                                Device device) {
   const ucp_request_param_t header = tracked(work);
-  account(work, ucp().stream_send_nbx(worker_.endpoint(), &work.relayed.emplace_back(request),
-                                      sizeof request, &header));
+  count_pending(
+      work, ucp().stream_send_nbx(worker_.endpoint(), &work.stream_requests.emplace_back(request),
+                                  sizeof request, &header));
   if (status() != UCS_OK) return;
   ucp_request_param_t data = tracked(work, device);
-  if (request.kind == RelayRequest::Kind::Put) {
-    account(work, ucp().stream_send_nbx(worker_.endpoint(), here, request.length, &data));
+  if (request.kind == StreamRequest::Kind::Put) {
+    count_pending(work, ucp().stream_send_nbx(worker_.endpoint(), here, request.length, &data));
     return;
   }
   data.cb.recv_stream = [](void* receipt, ucs_status_t status, std::size_t /*length*/, void* of) {
     on_done(receipt, status, of);
   };
-  account(work, worker_.receive(here, request.length, data));
+  count_pending(work, worker_.receive(here, request.length, data));
 }
 
-ucp_request_param_t PeerWorker::tracked(Work& work, Device device) {
+ucp_request_param_t PeerWorker::tracked(ActiveJob& work, Device device) {
   ucp_request_param_t parameters = parameters_for(device);
   parameters.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   parameters.user_data = &work;
@@ -130,14 +132,14 @@ ucp_request_param_t PeerWorker::tracked(Work& work, Device device) {
 }
 
 void PeerWorker::on_done(void* request, ucs_status_t status, void* work) {
-  Work& owner = *static_cast<Work*>(work);
+  ActiveJob& owner = *static_cast<ActiveJob*>(work);
   --owner.outstanding;
-  --owner.link->outstanding_;
-  owner.link->worker_.note(status);
+  --owner.peer->outstanding_;
+  owner.peer->worker_.note(status);
   ucp().request_free(request);
 }
 
-void PeerWorker::account(Work& work, ucs_status_ptr_t request) {
+void PeerWorker::count_pending(ActiveJob& work, ucs_status_ptr_t request) {
   if (!worker_.is_pending(request)) return;
   ++work.outstanding;
   ++outstanding_;

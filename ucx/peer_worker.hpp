@@ -8,11 +8,11 @@
 
 #include "core/hold.hpp"
 #include "layout/run_cursor.hpp"
-#include "ucx/relay.hpp"
+#include "ucx/stream_server.hpp"
 
 namespace shardwire::ucx {
 
-/// An owner's region, as one route has unpacked it.
+/// An owner's region, as one PeerWorker has unpacked it.
 struct Key {
   ucp_rkey_h handle = nullptr;
   std::uint64_t address = 0;
@@ -48,7 +48,7 @@ class PeerMemory final : public transport::RemoteMemory {
 };
 
 /// A job, and how far it has come.
-struct Work {
+struct ActiveJob {
   transport::JobId id = 0;
   transport::Job job;
   std::size_t segment = 0;
@@ -56,12 +56,12 @@ struct Work {
   ucp_mem_h local = nullptr;
   int outstanding = 0;
   bool flushed = false;
-  std::deque<RelayRequest> relayed;
+  std::deque<StreamRequest> stream_requests;
   std::byte flush_answer{};
   std::uint64_t operations = 0;
   std::optional<Error> error;  ///< Once it is set, nothing more is posted.
   Clock::time_point drain_by = Clock::time_point::max();
-  class PeerWorker* link = nullptr;
+  class PeerWorker* peer = nullptr;
 };
 
 /// A worker with an endpoint to one owner, used by one thread. Once it is destroyed, UCX touches no
@@ -80,19 +80,20 @@ class PeerWorker : Immovable {
   void forget(const Key& key);
 
   /// Posts as much of `work` as there is room for. Returns true once it has ended. Until then, or
-  /// until this route is destroyed, `work` must stay where it is.
-  bool advance(Work& work);
+  /// until this worker is destroyed, `work` must stay where it is.
+  bool advance(ActiveJob& work);
 
  private:
-  void post_next(Work& work);
-  void relay(Work& work, const RelayRequest& request, std::byte* here, Device device);
-  [[nodiscard]] static ucp_request_param_t tracked(Work& work, Device device = {});
+  void post_next(ActiveJob& work);
+  void post_on_stream(ActiveJob& work, const StreamRequest& request, std::byte* here,
+                      Device device);
+  [[nodiscard]] static ucp_request_param_t tracked(ActiveJob& work, Device device = {});
   static void on_done(void* request, ucs_status_t status, void* work);
-  void account(Work& work, ucs_status_ptr_t request);
+  void count_pending(ActiveJob& work, ucs_status_ptr_t request);
 
   std::shared_ptr<Context> context_;
   Worker worker_;
-  bool relays_ = false;
+  bool uses_stream_ = false;
   int outstanding_ = 0;
   std::unordered_set<ucp_rkey_h> keys_;
 };

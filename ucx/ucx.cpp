@@ -9,8 +9,8 @@
 #include "net/interfaces.hpp"
 #include "ucx/channel.hpp"
 #include "ucx/packed.hpp"
-#include "ucx/relay.hpp"
 #include "ucx/settings.hpp"
+#include "ucx/stream_server.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -27,14 +27,14 @@ class UcxTransport final : public transport::Transport {
   explicit UcxTransport(std::vector<std::string> ports) : ports_(std::move(ports)) {}
 
   [[nodiscard]] std::string_view name() const override { return "ucx"; }
-  /// They are System V segments, of which the whole host has 4,096.
+  /// Allocations are System V segments, of which the whole host has 4,096.
   [[nodiscard]] std::uint64_t most_allocations() const override { return 256; }
   [[nodiscard]] bool pins_memory() const override { return !ports_.empty(); }
 
   void serve_on(const std::string& host) override {
     const auto context = context_on(net::interface_with(host));
     const std::lock_guard lock(mutex_);
-    home_ = context;
+    serving_context_ = context;
   }
 
   std::shared_ptr<std::byte> allocate(std::int64_t size) override {
@@ -68,8 +68,8 @@ class UcxTransport final : public transport::Transport {
   std::unique_ptr<transport::Registration> register_gpu_memory(transport::RegionId id,
                                                                const transport::Memory& memory,
                                                                Access access) override {
-    const std::string obstacle = context_for(access)->gpu_obstacle();
-    if (!obstacle.empty()) fail(ErrorCode::Unsupported, "{}", obstacle);
+    const std::string reason = context_for(access)->why_no_gpu();
+    if (!reason.empty()) fail(ErrorCode::Unsupported, "{}", reason);
     return register_memory(id, memory, access);
   }
 
@@ -91,7 +91,8 @@ class UcxTransport final : public transport::Transport {
   transport::Accepted accept(ByteSpan offer) override {
     if (offer.empty()) return {};
     const auto reader = net::decode<wire::PackedT>(offer);
-    const auto server = std::make_shared<Server>(context_for(Access::Published), unseal(&reader));
+    const auto server =
+        std::make_shared<StreamServer>(context_for(Access::Published), unseal(&reader));
     return {net::encode(seal(server->address())), server};
   }
 
@@ -107,7 +108,7 @@ class UcxTransport final : public transport::Transport {
   /// A destination is registered when it is first read into, so by then there is a context.
   std::shared_ptr<Context> context_for(Access access) {
     const std::lock_guard lock(mutex_);
-    if (home_) return home_;
+    if (serving_context_) return serving_context_;
     if (is_published(access) || contexts_.empty()) {
       fail(ErrorCode::Unsupported, "ucx cannot register memory before it knows its interface");
     }
@@ -123,7 +124,7 @@ class UcxTransport final : public transport::Transport {
   std::vector<std::string> ports_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Context>> contexts_;  ///< By network interface.
-  std::shared_ptr<Context> home_;                             ///< Serves what is published.
+  std::shared_ptr<Context> serving_context_;                  ///< Serves what is published.
   std::map<std::pair<std::byte*, std::int64_t>, std::weak_ptr<Mapped>> allocated_;
 };
 
@@ -137,12 +138,11 @@ std::unique_ptr<transport::Transport> make_transport(const std::vector<std::stri
 std::vector<std::string> describe_library(const std::vector<std::string>& devices) {
   const Library& library = ucp();
   const Context context(net::interface_with("127.0.0.1"), chosen_ports(devices));
-  const std::string obstacle = context.gpu_obstacle();
-  return {
-      fmt::format("UCX {}.{}.{} from {}", library.major, library.minor, library.release,
-                  library.path),
-      "on loopback, " + context.settings(),
-      obstacle.empty() ? "GPU memory is registered with UCX" : "GPU memory is staged: " + obstacle};
+  const std::string reason = context.why_no_gpu();
+  return {fmt::format("UCX {}.{}.{} from {}", library.major, library.minor, library.release,
+                      library.path),
+          "on loopback, " + context.settings(),
+          reason.empty() ? "GPU memory is registered with UCX" : "GPU memory is staged: " + reason};
 }
 
 }  // namespace shardwire::ucx

@@ -15,15 +15,15 @@
 namespace shardwire::ucx {
 namespace {
 
-/// About the cost of a sleep.
+/// How long an idle worker polls before it sleeps: about the cost of a sleep.
 constexpr std::chrono::microseconds kSpin{50};
 /// In a long transfer a worker polls across longer gaps, since two ends that wake each other tend
 /// to be put on one processor.
 constexpr std::chrono::milliseconds kLongestSpin{2};
 /// A worker whose shared-memory peer has a full queue cannot be armed. After this long the peer is
-/// taken to be stalled, and the worker naps between tries.
+/// taken to be stalled, and the worker sleeps between tries.
 constexpr std::chrono::milliseconds kStalledAfter{20};
-constexpr int kNapMilliseconds = 2;
+constexpr int kStalledSleepMilliseconds = 2;
 constexpr std::chrono::seconds kCloseLimit{1};
 
 }  // namespace
@@ -119,7 +119,7 @@ ucs_status_ptr_t Worker::receive(void* data, std::size_t length,
   return ucp().stream_recv_nbx(endpoint_, data, length, &received, &parameters);
 }
 
-void Worker::turn(const ReadableFlag& wakeup, int milliseconds) {
+void Worker::progress(const ReadableFlag& wakeup, int milliseconds) {
   if (ucp().worker_progress(get()) != 0) {
     last_active_ = Clock::now();
     return;
@@ -135,7 +135,7 @@ void Worker::turn(const ReadableFlag& wakeup, int milliseconds) {
   } else if (idle < kStalledAfter) {
     std::this_thread::yield();
   } else {
-    await_wakeup(wakeup, -1, kNapMilliseconds);
+    await_wakeup(wakeup, -1, kStalledSleepMilliseconds);
   }
 }
 

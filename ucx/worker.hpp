@@ -36,8 +36,9 @@ class Worker : Immovable {
   /// Starts to receive exactly `length` bytes of the endpoint's stream.
   ucs_status_ptr_t receive(void* data, std::size_t length, ucp_request_param_t parameters) const;
 
-  /// Does what UCX has to do. If that has been nothing for a while, sleeps as `await_wakeup` does.
-  void turn(const ReadableFlag& wakeup, int milliseconds);
+  /// Lets UCX make progress. If it has had nothing to do for a while, sleeps as `await_wakeup`
+  /// does.
+  void progress(const ReadableFlag& wakeup, int milliseconds);
 
  private:
   std::shared_ptr<Context> context_;

@@ -1,4 +1,4 @@
-#include "ucx/relay.hpp"
+#include "ucx/stream_server.hpp"
 
 #include <bit>
 #include <optional>
@@ -11,13 +11,14 @@
 namespace shardwire::ucx {
 namespace {
 
-/// Carries out one reader's relayed requests, in order.
-class Relay : Immovable {
+/// Carries out one reader's StreamRequests, in order.
+class RequestLoop : Immovable {
  public:
-  Relay(const std::shared_ptr<Context>& context, const Bytes& reader_address) : worker_(context) {
+  RequestLoop(const std::shared_ptr<Context>& context, const Bytes& reader_address)
+      : worker_(context) {
     worker_.connect(reader_address);
   }
-  ~Relay() {
+  ~RequestLoop() {
     worker_.disconnect([this] { return receiving(); });
   }
 
@@ -35,13 +36,13 @@ class Relay : Immovable {
   }
 
  private:
-  void carry_out(const RelayRequest& request) {
+  void carry_out(const StreamRequest& request) {
     static constexpr std::byte kFlushed{};
     void* data = std::bit_cast<void*>(request.address);
     const Device device = request.on_gpu != 0 ? Device::cuda() : Device{};
-    if (request.kind == RelayRequest::Kind::Get) {
+    if (request.kind == StreamRequest::Kind::Get) {
       send(data, request.length, device);
-    } else if (request.kind == RelayRequest::Kind::Put) {
+    } else if (request.kind == StreamRequest::Kind::Put) {
       receive(data, request.length, device);
     } else {
       send(&kFlushed, 1, {});
@@ -56,40 +57,40 @@ class Relay : Immovable {
 
   void receive(void* data, std::size_t length, Device device) {
     ucs_status_ptr_t request = worker_.receive(data, length, parameters_for(device));
-    if (worker_.is_pending(request)) receipt_ = request;
+    if (worker_.is_pending(request)) pending_receive_ = request;
   }
 
   bool receiving() {
-    if (receipt_ == nullptr) return false;
-    const ucs_status_t status = ucp().request_check_status(receipt_);
+    if (pending_receive_ == nullptr) return false;
+    const ucs_status_t status = ucp().request_check_status(pending_receive_);
     if (status == UCS_INPROGRESS) return true;
-    ucp().request_free(std::exchange(receipt_, nullptr));
+    ucp().request_free(std::exchange(pending_receive_, nullptr));
     worker_.note(status);
     return false;
   }
 
-  RelayRequest request_;
-  bool has_request_ = false;  ///< Once the receipt has completed.
-  void* receipt_ = nullptr;
+  StreamRequest request_;
+  bool has_request_ = false;  ///< Once the pending receive has completed.
+  void* pending_receive_ = nullptr;
   Worker worker_;
 };
 
 }  // namespace
 
-Server::Server(const std::shared_ptr<Context>& context, const Bytes& reader_address) {
+StreamServer::StreamServer(const std::shared_ptr<Context>& context, const Bytes& reader_address) {
   const auto started = std::make_shared<Mailbox<std::optional<Error>>>();
   thread_ = start_thread("shardwire-ucx", [this, context, reader_address, started] {
-    std::optional<Relay> relay;
+    std::optional<RequestLoop> loop;
     try {
-      address_ = relay.emplace(context, reader_address).worker().address();
+      address_ = loop.emplace(context, reader_address).worker().address();
     } catch (...) {
       started->push(current_error());
       return;
     }
     started->push({});
     while (!stopping_) {
-      relay->serve();
-      relay->worker().turn(wakeup_, -1);
+      loop->serve();
+      loop->worker().progress(wakeup_, -1);
     }
   });
   if (const std::optional<Error> failure = started->pop_uninterruptibly()) {
@@ -98,7 +99,7 @@ Server::Server(const std::shared_ptr<Context>& context, const Bytes& reader_addr
   }
 }
 
-Server::~Server() {
+StreamServer::~StreamServer() {
   stopping_ = true;
   wakeup_.set();
   thread_.join();

@@ -10,8 +10,8 @@
 namespace shardwire::ucx {
 
 /// Over TCP, UCX emulates gets and puts in the owner, which aborts if the reader goes away during
-/// the answer. So there they are relayed as these requests, on a UCP stream.
-struct RelayRequest {
+/// the answer. So there they are sent as these requests on a UCP stream instead.
+struct StreamRequest {
   enum class Kind : std::uint32_t {
     Get,    ///< The owner sends the bytes.
     Put,    ///< The bytes follow.
@@ -24,12 +24,12 @@ struct RelayRequest {
   std::uint64_t length = 0;
 };
 
-/// The owner's end of a channel, which serves what is relayed or emulated. Once it is destroyed,
-/// that reader's requests touch no memory here.
-class Server : Immovable {
+/// The owner's end of a channel, whose thread serves StreamRequests and UCX's emulated gets and
+/// puts. Once it is destroyed, that reader's requests touch no memory here.
+class StreamServer : Immovable {
  public:
-  Server(const std::shared_ptr<Context>& context, const Bytes& reader_address);
-  ~Server();
+  StreamServer(const std::shared_ptr<Context>& context, const Bytes& reader_address);
+  ~StreamServer();
 
   [[nodiscard]] const Bytes& address() const { return address_; }
 
