@@ -34,7 +34,8 @@ CUfunction load_kernel(Device device) {
   return function;
 }
 
-/// Room on a GPU for the kernel's table. It doubles, and keeps what it has outgrown.
+/// Room on a GPU for the kernel's table. It grows by doubling, and keeps its old blocks, since
+/// freeing one waits for all work on the GPU.
 class MoveTable {
  public:
   std::byte* reserve(Device device, std::size_t size) {

@@ -74,7 +74,8 @@ struct Driver {
 #undef SHARDWIRE_CUDA_MEMBER
 };
 
-/// Loads and starts the driver on first use, for good. Throws Unsupported if that fails.
+/// Loads and starts the driver on first use, and never unloads it. Throws Unsupported if that
+/// fails.
 const Driver& driver();
 
 /// The driver if something else has loaded it, else null. Without it there is no GPU memory.
@@ -86,7 +87,7 @@ void check(CUresult result, std::string_view action);
 /// Refuses a device that this process does not have.
 CUdevice handle_of(Device device);
 
-/// The one that the CUDA runtime, and so PyTorch, uses. It is retained for good.
+/// The one that the CUDA runtime, and so PyTorch, uses. It is never released.
 CUcontext primary_context(Device device);
 
 /// Makes the device's primary context current on this thread, and then puts back what was.

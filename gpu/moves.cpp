@@ -15,7 +15,7 @@ using Loop = StridedCopy::Loop;
 
 /// Keeps a move's indices within 32 bits, where a GPU divides quickly.
 constexpr std::int64_t kMoveBytes = kGiB;
-/// A run of fewer units is not worth cutting into an unaligned head, a body and a tail.
+/// A contiguous run of fewer units is not worth cutting into an unaligned head, a body and a tail.
 constexpr std::int64_t kShortestBody = 4;
 
 /// The widest unit that divides all the numbers whose bits are in `bits`.

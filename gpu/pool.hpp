@@ -9,8 +9,8 @@
 
 namespace shardwire::gpu {
 
-/// An `Item` for `device` that no other thread has, default-made if none is spare. Items last for
-/// good: freeing anything on a GPU waits for all of its work, the application's too.
+/// An `Item` for `device` that no other thread has, default-made if none is spare. Items are never
+/// freed: freeing anything on a GPU waits for all of its work, the application's too.
 template <class Item>
 std::shared_ptr<Item> borrow(Device device) {
   struct Spares {

@@ -37,10 +37,10 @@ HostPort HostPort::parse(std::string_view text) {
   }
   if (host.empty()) invalid("the address '{}' has no host; give HOST:PORT", text);
   // The resolver would stop at a NUL, and so reach another host.
-  const auto is_stray = [](unsigned char letter) {
+  const auto is_forbidden = [](unsigned char letter) {
     return letter <= ' ' || letter == '[' || letter == ']';
   };
-  if (std::ranges::any_of(host, is_stray)) {
+  if (std::ranges::any_of(host, is_forbidden)) {
     invalid("a host cannot hold a space, a bracket or a control character, as in '{}'", text);
   }
 

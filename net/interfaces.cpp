@@ -126,13 +126,13 @@ std::optional<std::string> external_host(const std::vector<int>& families) {
   });
   if (addresses.empty()) return {};
   const std::set<std::string> named = hosts_of_own_name();
-  const auto merit = [&](const OwnAddress& address) {
+  const auto preference = [&](const OwnAddress& address) {
     const bool is_named = named.contains(address.host);
     const bool leads_out = is_named || address.is_default || address.has_neighbours;
     return std::tuple(leads_out && !address.is_internal, address.family == families.front(),
                       is_named, address.is_default, address.has_neighbours);
   };
-  return std::ranges::max(addresses, {}, merit).host;
+  return std::ranges::max(addresses, {}, preference).host;
 }
 
 bool is_internal(const std::string& host) {

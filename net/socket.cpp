@@ -14,7 +14,8 @@
 namespace shardwire::net {
 namespace {
 
-/// Data that is sent into a silence starts the count again, so twice this must be within 30 s.
+/// Sending to a silent peer restarts the timeout, so noticing a lost host can take twice this,
+/// which must stay under 30 s.
 constexpr std::chrono::milliseconds kToleratedSilence{13'000};
 
 struct alignas(cmsghdr) FileBuffer {

@@ -22,7 +22,7 @@ FileDescriptor accept_socket(int listening);
 
 /// No delay for small messages, and a bound on how long a vanished host goes unnoticed.
 void tune_socket(int socket);
-/// Raises that bound to `silence`, for a connection whose ends keep their own watch.
+/// Raises that bound to `silence`, for a connection whose ends send heartbeats of their own.
 void tolerate_silence(int socket, std::chrono::milliseconds silence);
 
 // Like the system calls, these return -1 and set errno. Neither raises SIGPIPE.

@@ -12,8 +12,8 @@ namespace shardwire::transport {
 /// Adds the source side of `copy` to a request.
 void append_copy(wire::CopyListT& list, RegionId region, const StridedCopy& copy);
 
-/// A peer's request, checked against the owner's regions. Its runs lie back to back at the
-/// destination.
+/// A peer's request, checked against the owner's regions. Its contiguous runs lie back to back at
+/// the destination.
 struct RequestedCopies {
   std::vector<std::shared_ptr<PublishedRegion>> regions;
   std::vector<StridedCopy> copies;  ///< One for each of `regions`.

@@ -12,9 +12,9 @@ namespace shardwire::transport {
 struct LinkModel {
   bool readable = true;             ///< False if the owner must pack, whatever the cost.
   bool owner_gathers = false;       ///< The link carries strided copies whole, and packs by itself.
-  std::int64_t operation_cost = 0;  ///< Of each stretch that is contiguous at the source.
-  std::int64_t scatter_entries = 1;  ///< Destination runs that one operation can fill.
-  std::int64_t scatter_cost = 0;     ///< Of each destination run.
+  std::int64_t operation_cost = 0;  ///< Of each contiguous run at the source.
+  std::int64_t scatter_entries = 1;  ///< Contiguous runs that one operation can fill.
+  std::int64_t scatter_cost = 0;     ///< Of each contiguous run at the destination.
   double staging_cost = 1;           ///< Of copying one byte through staging.
   std::int64_t round_trip_cost = 0;  ///< Of asking the owner to pack.
   std::int64_t job_bytes = kMiB;     ///< The size that reads are cut to.
@@ -25,7 +25,7 @@ struct LinkModel {
   bool writable = false;  ///< The link can write this memory one-sidedly: see `Job::write`.
 };
 
-/// A memfd mapped from the owner: every run is a plain memory copy.
+/// A memfd mapped from the owner: each contiguous run is a plain memory copy.
 inline constexpr LinkModel kMappedLink{.job_bytes = 2 * kMiB, .window = 16};
 
 /// Memory of a GPU that is mapped on the destination's: one kernel launch takes a whole batch.
@@ -39,7 +39,7 @@ inline constexpr LinkModel kStagedGpuLink{.readable = false,
                                           .window = 8,
                                           .stages_gpu = true};
 
-/// process_vm_readv, which pins pages anew for each source run.
+/// process_vm_readv, which pins pages anew for each contiguous run at the source.
 inline constexpr LinkModel kProcessLink{.operation_cost = 3 * kKiB,
                                         .scatter_entries = 1024,
                                         .scatter_cost = 64,

@@ -21,7 +21,7 @@ int ProcessMemory::read(RunStream& remote, RunStream& local) const {
   while (remote.remaining() > 0) {
     const std::span<iovec> to = local.peek();
     const std::span<iovec> from = remote.peek();
-    // A short count is normal, and may end in the middle of a run.
+    // A short count is normal, and may end in the middle of a contiguous run.
     const ssize_t count =
         ::process_vm_readv(pid_, to.data(), to.size(), from.data(), from.size(), 0);
     if (count <= 0) return count < 0 ? errno : EFAULT;

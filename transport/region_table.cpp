@@ -8,7 +8,7 @@
 namespace shardwire::transport {
 namespace {
 
-constexpr Seconds kRecallPatience{5};
+constexpr Seconds kRecallTimeout{5};
 
 [[noreturn]] void fail_withdrawn(RegionId id) {
   fail(ErrorCode::VersionRevoked, "memory region {:#x} is no longer published", id);
@@ -59,7 +59,7 @@ void PublishedRegion::withdraw() {
   }
   if (borrowers.empty()) return;
   const InterruptScope uninterruptible([] { return false; });
-  const Deadline deadline(kRecallPatience);
+  const Deadline deadline(kRecallTimeout);
   for (const auto& [connection, returned] : borrowers) {
     if (returned.try_wait(deadline)) continue;
     log(LogLevel::Warning, "disconnecting a reader that does not let go of withdrawn memory");
@@ -69,7 +69,7 @@ void PublishedRegion::withdraw() {
   for (const Importer& importer : importers_) {
     const auto connection = importer.connection.lock();
     if (!importer.lent || (connection && !connection->closed())) continue;
-    while (!importer.channels.try_wait(Deadline(kRecallPatience))) {
+    while (!importer.channels.try_wait(Deadline(kRecallTimeout))) {
       log(LogLevel::Warning, "still waiting for a transport to shut a reader out");
     }
   }

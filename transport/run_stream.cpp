@@ -16,29 +16,27 @@ Side opposite(Side side) {
 }  // namespace
 
 void RunStream::add(std::byte* base, const StridedCopy& copy) {
-  const Stretch& stretch =
-      stretches_.emplace_back(Stretch{base, layout::packed(copy, opposite(side_), 0)});
-  size_ += layout::total_bytes(stretch.copy);
-  runs_ += layout::count_runs(stretch.copy);
+  const Piece& piece = pieces_.emplace_back(Piece{base, layout::packed(copy, opposite(side_), 0)});
+  size_ += layout::total_bytes(piece.copy);
+  runs_ += layout::count_runs(piece.copy);
 }
 
 layout::RunCursor& RunStream::cursor() {
-  if (!cursor_) return cursor_.emplace(stretches_.front().copy);
-  return cursor_->done() ? cursor_.emplace(stretches_[++stretch_].copy) : *cursor_;
+  if (!cursor_) return cursor_.emplace(pieces_.front().copy);
+  return cursor_->done() ? cursor_.emplace(pieces_[++piece_].copy) : *cursor_;
 }
 
 std::span<iovec> RunStream::peek() {
   iovecs_.clear();
   layout::RunCursor ahead = cursor();
-  for (std::size_t stretch = stretch_; iovecs_.size() < kMaxIovecs; ahead.advance(ahead.length())) {
+  for (std::size_t piece = piece_; iovecs_.size() < kMaxIovecs; ahead.advance(ahead.length())) {
     if (ahead.done()) {
-      if (++stretch == stretches_.size()) break;
-      ahead = layout::RunCursor(stretches_[stretch].copy);
+      if (++piece == pieces_.size()) break;
+      ahead = layout::RunCursor(pieces_[piece].copy);
     }
     const std::int64_t offset =
         side_ == Side::Source ? ahead.source_offset() : ahead.destination_offset();
-    iovecs_.push_back(
-        {stretches_[stretch].base + offset, static_cast<std::size_t>(ahead.length())});
+    iovecs_.push_back({pieces_[piece].base + offset, static_cast<std::size_t>(ahead.length())});
   }
   return iovecs_;
 }
@@ -57,7 +55,7 @@ void RunStream::exchange(std::span<std::byte> buffer, bool large) {
   position_ += std::ssize(buffer);
   while (!buffer.empty()) {
     StridedCopy copy = cursor().take(std::ssize(buffer));
-    std::byte* memory = stretches_[stretch_].base;
+    std::byte* memory = pieces_[piece_].base;
     if (side_ == Side::Source) {
       copy.destination_offset = 0;
       layout::copy_on_host(copy, memory, buffer.data());

@@ -13,7 +13,7 @@
 
 namespace shardwire::transport {
 
-/// The most pieces that one vectored system call takes.
+/// The most iovecs that one vectored system call takes.
 inline constexpr std::size_t kMaxIovecs = 1024;
 
 /// The bytes of several copies, on one side, as a single stream.
@@ -28,14 +28,14 @@ class RunStream : Immovable {
   [[nodiscard]] std::int64_t remaining() const { return size_ - position_; }
   [[nodiscard]] std::int64_t runs() const { return runs_; }
 
-  /// The next stretches of memory, at most `kMaxIovecs` of them, without moving on.
+  /// The next contiguous runs, at most `kMaxIovecs` of them, without moving on.
   std::span<iovec> peek();
   void skip(std::int64_t bytes);
   /// Copies the next bytes between `buffer` and the memory, out of a source or into a destination.
   void exchange(std::span<std::byte> buffer, bool large);
 
  private:
-  struct Stretch {
+  struct Piece {
     std::byte* base;
     StridedCopy copy;  ///< Dense on the other side, so that runs which touch on this one merge.
   };
@@ -43,11 +43,11 @@ class RunStream : Immovable {
   layout::RunCursor& cursor();
 
   layout::Side side_;
-  std::vector<Stretch> stretches_;
+  std::vector<Piece> pieces_;
   std::int64_t size_ = 0;
   std::int64_t runs_ = 0;
   std::int64_t position_ = 0;
-  std::size_t stretch_ = 0;
+  std::size_t piece_ = 0;
   std::optional<layout::RunCursor> cursor_;
   std::vector<iovec> iovecs_;
 };

@@ -14,7 +14,8 @@ namespace shardwire::transport {
 namespace {
 
 constexpr unsigned kMaxStreams = 4;
-/// Shorter runs are received in one piece and then scattered, which beats an iovec for each.
+/// Shorter contiguous runs are received in one piece and then scattered, which beats an iovec for
+/// each.
 constexpr std::int64_t kShortRunBytes = kKiB;
 constexpr std::int64_t kBounceBytes = 256 * kKiB;
 

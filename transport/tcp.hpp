@@ -8,7 +8,7 @@
 namespace shardwire::transport {
 
 /// Reads over further connections to the owner's one port. A request holds the strided copies
-/// themselves, and the reply their runs back to back.
+/// themselves, and the reply their contiguous runs back to back.
 std::unique_ptr<Transport> make_tcp_transport(const net::Network& network);
 
 /// The owner's half: the reply to a ReadCopies request.

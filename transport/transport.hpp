@@ -51,7 +51,8 @@ class Registration : Immovable {
   [[nodiscard]] const Memory& memory() const { return memory_; }
   /// What a peer's channel needs to import published memory.
   [[nodiscard]] virtual Bytes describe() const { return {}; }
-  /// Whether importers must drop their RemoteMemory before the memory may be freed.
+  /// Whether the memory is lent: peers reach it directly, so it may be freed only once they have
+  /// dropped their RemoteMemory.
   [[nodiscard]] virtual bool is_lent() const { return false; }
   /// False if only a link whose model has `gpu_kernel` can fill it.
   [[nodiscard]] virtual bool takes_any_source() const { return true; }
@@ -101,14 +102,15 @@ struct Segment {
 struct Outcome {
   /// PeerLost asks the caller to try again on a new channel.
   std::optional<Error> error;
-  /// Set with PeerLost if the job was only caught in another job's drain.
+  /// Set with PeerLost if the job ended only because another job on its channel failed or was
+  /// cancelled.
   bool bystander = false;
   std::uint64_t operations = 0;
 };
 
 struct Job {
   std::vector<Segment> segments;
-  bool gather = false;  ///< Asks a link with `owner_gathers` to pack the runs.
+  bool gather = false;  ///< Asks a link with `owner_gathers` to pack the contiguous runs.
   bool large = false;   ///< Part of a transfer that is larger than the caches.
   /// Reverses the flow: each segment's local memory goes to its peer's, and the job is done once
   /// the bytes have landed there. Only for a link whose model is `writable`.

@@ -18,11 +18,11 @@
 namespace shardwire::verbs {
 namespace {
 
-constexpr std::chrono::milliseconds kRoutePatience{250};
+constexpr std::chrono::milliseconds kRouteTimeout{250};
 /// Outlasts a queue pair's ACK timeout of 537 ms, so that a lost probe is sent again. Two tries and
 /// a second for dead routes come to 2.5 s.
-constexpr std::chrono::milliseconds kProbePatience{750};
-constexpr std::chrono::milliseconds kOnlyTryPatience{1000};
+constexpr std::chrono::milliseconds kProbeTimeout{750};
+constexpr std::chrono::milliseconds kOnlyTryTimeout{1000};
 constexpr std::size_t kReasonsShown = 4;
 
 std::string list_ports(const std::vector<PortAddress>& ports) {
@@ -55,11 +55,11 @@ class Connector : Immovable {
     if (likely.size() < all.size()) {
       check_routes(likely);
       // Waiting out a dead route now and others later would cost twice the time.
-      if (!routes_.end_within(kRoutePatience)) check_routes(all);
-      working = attempt(likely, kProbePatience);
-      if (working.empty()) working = attempt(all, kProbePatience);
+      if (!routes_.end_within(kRouteTimeout)) check_routes(all);
+      working = attempt(likely, kProbeTimeout);
+      if (working.empty()) working = attempt(all, kProbeTimeout);
     } else {
-      working = attempt(all, kOnlyTryPatience);
+      working = attempt(all, kOnlyTryTimeout);
     }
     if (working.empty()) {
       check_deadline();
@@ -74,7 +74,7 @@ class Connector : Immovable {
   struct Candidate {
     PortPair pair;
     std::shared_ptr<Lane> lane;
-    std::size_t place = 0;  ///< Among the lanes of its pair.
+    std::size_t index = 0;  ///< Among the lanes of its pair.
   };
   using Candidates = std::vector<Candidate>;
 
@@ -95,13 +95,13 @@ class Connector : Immovable {
     for (const PortPair& pair : pairs) routes_.start(pair, path(pair));
   }
 
-  Candidates attempt(const std::vector<PortPair>& pairs, Seconds patience) {
+  Candidates attempt(const std::vector<PortPair>& pairs, Seconds timeout) {
     check_deadline();
     failures_.clear();
     Candidates candidates = create_lanes(pairs);
     if (candidates.empty()) return {};
     exchange(candidates);
-    prove(candidates, patience);
+    probe_lanes(candidates, timeout);
     return candidates;
   }
 
@@ -118,8 +118,8 @@ class Connector : Immovable {
         const Port& port = hardware_->ports[pair.local];
         const auto count =
             std::min<std::size_t>(port.settings.queue_pairs, kMaxPairs / pairs.size());
-        for (std::size_t place = 0; place < count; ++place) {
-          candidates.push_back({pair, Lane::create(*poller_, port, peer_), place});
+        for (std::size_t index = 0; index < count; ++index) {
+          candidates.push_back({pair, Lane::create(*poller_, port, peer_), index});
         }
       } catch (const Error& error) {
         failures_[pair] = error.what();
@@ -133,7 +133,7 @@ class Connector : Immovable {
 
   void exchange(Candidates& candidates) {
     Offer offer;
-    for (const auto& [pair, lane, place] : candidates) {
+    for (const auto& [pair, lane, index] : candidates) {
       offer.queues.push_back({.reader_port = local_[pair.local],
                               .owner_port = static_cast<std::uint32_t>(pair.remote),
                               .reader = lane->end()});
@@ -152,22 +152,22 @@ class Connector : Immovable {
   }
 
   void start_lane(const Candidate& candidate, const QueueReply& reply) {
-    const Path way = path(candidate.pair);
-    if (!reply.owner || !compatible(way.local, way.remote)) {
+    const Path route = path(candidate.pair);
+    if (!reply.owner || !compatible(route.local, route.remote)) {
       failures_[candidate.pair] = "the peer refused: " + reply.refusal;
       return;
     }
     try {
-      candidate.lane->connect(way, *reply.owner);
+      candidate.lane->connect(route, *reply.owner);
     } catch (const Error& error) {
       failures_[candidate.pair] = error.what();
     }
   }
 
-  void prove(Candidates& candidates, Seconds patience) {
+  void probe_lanes(Candidates& candidates, Seconds timeout) {
     std::vector<std::shared_ptr<Lane>> lanes;
     for (const Candidate& candidate : candidates) lanes.push_back(candidate.lane);
-    const auto failures = probe(*hardware_, answer_, lanes, patience, deadline_);
+    const auto failures = probe(*hardware_, answer_, lanes, timeout, deadline_);
     for (std::size_t i = 0; i < failures.size(); ++i) {
       if (const auto& failure = failures[i]) failures_[candidates[i].pair] = *failure;
     }
@@ -200,7 +200,7 @@ class Connector : Immovable {
     const std::vector<PortPair> rails = disjoint_pairs(pairs);
     // Jobs take the lanes in turn, so neighbours should be on different rails.
     std::ranges::sort(working, {},
-                      [](const Candidate& one) { return std::pair(one.place, one.pair); });
+                      [](const Candidate& one) { return std::pair(one.index, one.pair); });
     std::vector<std::shared_ptr<Lane>> lanes;
     for (const Candidate& candidate : working) {
       if (std::ranges::count(rails, candidate.pair) > 0) lanes.push_back(candidate.lane);

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::int64_t kTrialBytes = 4 * kKiB;
 /// Longer than a queue pair takes to give up by itself.
-constexpr Seconds kTrialPatience{5};
+constexpr Seconds kTrialTimeout{5};
 
 using TrialBytes = std::array<std::uint64_t, kTrialBytes / sizeof(std::uint64_t)>;
 
@@ -48,7 +48,7 @@ class Loopback : Immovable {
                     .done = [results](transport::Outcome end) { results->push(std::move(end)); }});
     // The READ points into this frame, so nothing may unwind it.
     const InterruptScope uninterruptible([] { return false; });
-    if (const auto outcome = results->try_pop(Deadline(kTrialPatience))) return !outcome->error;
+    if (const auto outcome = results->try_pop(Deadline(kTrialTimeout))) return !outcome->error;
     lane_->abandon("the trial was given up");
     results->pop_uninterruptibly();
     return false;
@@ -95,11 +95,11 @@ GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory
   const gpu::Allocation allocation = gpu::find_allocation(memory.data, memory.size);
   check_fit_for_rdma(allocation);
   std::vector<std::string> reasons;
-  for (const Way way : {Way::Dmabuf, Way::Peermem}) {
-    const std::string_view name = way == Way::Dmabuf ? "dmabuf" : "nvidia-peermem";
+  for (const Mechanism mechanism : {Mechanism::Dmabuf, Mechanism::Peermem}) {
+    const std::string_view name = mechanism == Mechanism::Dmabuf ? "dmabuf" : "nvidia-peermem";
     try {
-      auto pinned = pin(allocation, way, access);
-      prove(memory.device, way);
+      auto pinned = pin(allocation, mechanism, access);
+      prove(memory.device, mechanism);
       return {std::move(pinned), name};
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
@@ -109,12 +109,12 @@ GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory
   fail(ErrorCode::Unsupported, "GPUDirect RDMA does not work. {}", join(reasons, ". "));
 }
 
-std::unique_ptr<PinnedMemory> GpuDirect::pin(const gpu::Allocation& allocation, Way way,
+std::unique_ptr<PinnedMemory> GpuDirect::pin(const gpu::Allocation& allocation, Mechanism mechanism,
                                              transport::Access access) const {
   gpu::prepare_for_nic(allocation);
   const transport::Memory memory{
       .data = allocation.data, .size = allocation.size, .device = allocation.device};
-  if (way == Way::Peermem)
+  if (mechanism == Mechanism::Peermem)
     return std::make_unique<PinnedMemory>(*hardware_, owner_, memory, access);
   if (!gpu::facts_of(allocation.device).exports_dmabuf) {
     fail(ErrorCode::Unsupported,
@@ -128,18 +128,18 @@ std::unique_ptr<PinnedMemory> GpuDirect::pin(const gpu::Allocation& allocation, 
   return std::make_unique<PinnedMemory>(*hardware_, owner_, memory, access, &dmabuf);
 }
 
-void GpuDirect::prove(shardwire::Device gpu, Way way) {
+void GpuDirect::prove(shardwire::Device gpu, Mechanism mechanism) {
   const std::lock_guard lock(mutex_);
-  const std::pair key(gpu, way);
-  if (!failures_.contains(key)) failures_.emplace(key, try_all_devices(gpu, way));
+  const std::pair key(gpu, mechanism);
+  if (!failures_.contains(key)) failures_.emplace(key, try_all_devices(gpu, mechanism));
   if (const auto& failure = failures_.at(key)) throw Error(ErrorCode::Unsupported, *failure);
 }
 
-std::optional<std::string> GpuDirect::try_all_devices(shardwire::Device gpu, Way way) {
+std::optional<std::string> GpuDirect::try_all_devices(shardwire::Device gpu, Mechanism mechanism) {
   std::shared_ptr<std::byte>& block = trial_blocks_[gpu];
   if (!block) block = gpu::allocate(gpu, kGpuPageBytes);
   const auto on_gpu =
-      pin(gpu::find_allocation(block.get(), kTrialBytes), way, transport::Access::Both);
+      pin(gpu::find_allocation(block.get(), kTrialBytes), mechanism, transport::Access::Both);
   const auto page = Mapping::anonymous(kTrialBytes);
   const PinnedMemory on_host(*hardware_, owner_, {.data = page->data(), .size = kTrialBytes},
                              transport::Access::Both);

@@ -21,8 +21,8 @@ class Probes : Immovable {
       : lanes_(lanes),
         expected_(htole64(answer.owner)),
         source_(0, kWordBytes, transport::kVerbsLink, answer.probe, answer.ports),
-        landing_(Mapping::anonymous(std::ssize(lanes) * kWordBytes)),
-        pinned_(hardware, 0, {.data = landing_->data(), .size = landing_->size()},
+        destination_(Mapping::anonymous(std::ssize(lanes) * kWordBytes)),
+        pinned_(hardware, 0, {.data = destination_->data(), .size = destination_->size()},
                 transport::Access::Destination),
         in_flight_(lanes.size()),
         failures_(lanes.size(), "a READ got no answer") {}
@@ -53,7 +53,7 @@ class Probes : Immovable {
       const auto& [lane, outcome] = *result;
       in_flight_[lane] = false;
       --pending_;
-      failures_[lane] = judge(lane, outcome);
+      failures_[lane] = failure_of(lane, outcome);
     }
     return failures_;
   }
@@ -61,10 +61,10 @@ class Probes : Immovable {
  private:
   using Results = Mailbox<std::pair<std::size_t, transport::Outcome>>;
 
-  [[nodiscard]] std::optional<std::string> judge(std::size_t lane,
-                                                 const transport::Outcome& outcome) const {
+  [[nodiscard]] std::optional<std::string> failure_of(std::size_t lane,
+                                                      const transport::Outcome& outcome) const {
     if (outcome.error) return outcome.error->what();
-    if (std::memcmp(landing_->data() + (lane * kWordBytes), &expected_, kWordBytes) != 0) {
+    if (std::memcmp(destination_->data() + (lane * kWordBytes), &expected_, kWordBytes) != 0) {
       return "a READ returned wrong bytes";
     }
     return std::nullopt;
@@ -73,7 +73,7 @@ class Probes : Immovable {
   std::span<const std::shared_ptr<Lane>> lanes_;
   std::uint64_t expected_;
   PeerMemory source_;
-  std::shared_ptr<Mapping> landing_;
+  std::shared_ptr<Mapping> destination_;
   PinnedMemory pinned_;
   std::shared_ptr<Results> results_ = std::make_shared<Results>();
   std::vector<bool> in_flight_;
@@ -97,11 +97,11 @@ ProbeTarget::ProbeTarget(const Hardware& hardware, std::uint64_t owner)
 
 std::vector<std::optional<std::string>> probe(const Hardware& hardware, const Answer& answer,
                                               std::span<const std::shared_ptr<Lane>> lanes,
-                                              Seconds patience, const Deadline& deadline) {
+                                              Seconds timeout, const Deadline& deadline) {
   if (lanes.empty()) return {};
   Probes probes(hardware, answer, lanes);
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) probes.start(lane);
-  return probes.collect(deadline.within(patience));
+  return probes.collect(deadline.within(timeout));
 }
 
 }  // namespace shardwire::verbs

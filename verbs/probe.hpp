@@ -16,7 +16,7 @@
 
 namespace shardwire::verbs {
 
-/// The published word that readers prove their paths with. It holds the owner's id.
+/// The published word that a reader READs to test a path. It holds the owner's id.
 class ProbeTarget {
  public:
   ProbeTarget(const Hardware& hardware, std::uint64_t owner);
@@ -29,9 +29,9 @@ class ProbeTarget {
 };
 
 /// Reads the owner's word on all `lanes` at once, and returns why each failed, if it did. A lane
-/// that has not answered within `patience` is abandoned.
+/// that has not answered within `timeout` is abandoned.
 std::vector<std::optional<std::string>> probe(const Hardware& hardware, const Answer& answer,
                                               std::span<const std::shared_ptr<Lane>> lanes,
-                                              Seconds patience, const Deadline& deadline);
+                                              Seconds timeout, const Deadline& deadline);
 
 }  // namespace shardwire::verbs

@@ -40,7 +40,7 @@ class VerbsTransport final : public transport::Transport {
 
   std::string describe_path(shardwire::Device gpu) {
     const auto block = gpu::allocate(gpu, kGpuPageBytes);
-    const auto [memory, way] = gpu_direct_.register_memory(
+    const auto [memory, mechanism] = gpu_direct_.register_memory(
         {.data = block.get(), .size = kGpuPageBytes, .device = gpu}, transport::Access::Both);
     const std::vector<Distance>& distances = memory->remote_keys().distances;
     std::vector<std::string> nearest;
@@ -48,7 +48,7 @@ class VerbsTransport final : public transport::Transport {
       if (distances[i] == std::ranges::min(distances))
         nearest.push_back(hardware_.devices[i]->name());
     }
-    return fmt::format("{}, through {}", way, join(nearest, ", "));
+    return fmt::format("{}, through {}", mechanism, join(nearest, ", "));
   }
 
   std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,

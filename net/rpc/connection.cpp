@@ -211,7 +211,7 @@ ssize_t Connection::receive_frame() {
     const std::span bytes(reinterpret_cast<std::uint8_t*>(&header), sizeof header);
     count = receive_some(socket(), bytes.subspan(received), &message.files);
   } else if (received < kHeaderBytes + header.body_size) {
-    // The body grows with what has arrived, so a length alone claims little memory.
+    // The body grows with what has arrived, so a false length allocates little memory.
     const std::int64_t filled = received - kHeaderBytes;
     if (filled == std::ssize(message.body)) {
       message.body.resize(std::min<std::int64_t>(header.body_size, std::max(8 * filled, kMiB)));

@@ -16,7 +16,7 @@ namespace {
 
 /// After a failure the socket stays readable, and accepting at once again would spin.
 constexpr std::chrono::milliseconds kPauseAfterFailure{100};
-constexpr std::chrono::seconds kProofLimitInACrowd{1};
+constexpr std::chrono::seconds kAuthenticationLimitWhenFull{1};
 
 class Refusal final : public Session {
  public:
@@ -30,10 +30,11 @@ class Refusal final : public Session {
   std::size_t limit_;
 };
 
-/// Strangers must not take the descriptors that real peers and shared memory need.
+/// Unauthenticated connections must not take the descriptors that real peers and shared memory
+/// need.
 ListenerLimits within_descriptors(ListenerLimits limits) {
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
-    limits.strangers = std::min<rlim_t>(limits.strangers, (files.rlim_cur / 4) + 1);
+    limits.unauthenticated = std::min<rlim_t>(limits.unauthenticated, (files.rlim_cur / 4) + 1);
   }
   return limits;
 }
@@ -88,7 +89,7 @@ void Listener::accept_waiting() {
   const auto forget_when_closed = [weak = weak_from_this()](Connection* connection) {
     if (const auto self = weak.lock()) self->forget(connection);
   };
-  const auto admit_when_proved = [weak = weak_from_this()](const auto& connection) {
+  const auto admit_when_authenticated = [weak = weak_from_this()](const auto& connection) {
     const auto self = weak.lock();
     return self ? self->admit(connection) : nullptr;
   };
@@ -96,16 +97,16 @@ void Listener::accept_waiting() {
   if (!watch_) return;
   if (!spare_) spare_ = open_spare();
   int failure = 0;
-  while (failure == 0 && strangers_.size() < limits_.strangers) {
+  while (failure == 0 && unauthenticated_.size() < limits_.unauthenticated) {
     FileDescriptor socket = accept_socket(watch_->fd());
     if (!socket) {
       failure = errno;
       continue;
     }
-    auto connection =
-        Connection::accept(network_, std::move(socket), admit_when_proved, forget_when_closed);
+    auto connection = Connection::accept(network_, std::move(socket), admit_when_authenticated,
+                                         forget_when_closed);
     connections_.emplace(connection.get(), connection);
-    strangers_.emplace(connection.get(), Clock::now());
+    unauthenticated_.emplace(connection.get(), Clock::now());
     ++accepted_;
   }
   if (failure == EAGAIN || failure == ECONNABORTED) {
@@ -117,7 +118,7 @@ void Listener::accept_waiting() {
   } else {
     pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
   }
-  const auto slow = slow_strangers();
+  const auto slow = slow_to_authenticate();
   lock.unlock();
   for (const auto& connection : slow) connection->close();
   if (is_out_of_files(failure)) {
@@ -125,7 +126,8 @@ void Listener::accept_waiting() {
   }
 }
 
-/// Left in the backlog, a peer would wait with no cause. False if even the spare does not help.
+/// Uses the spare descriptor to tell the next peer that there are no others; left in the backlog,
+/// it would wait without knowing why. False if even that fails.
 bool Listener::turn_away_next() {
   const Bytes greeting = Authenticator::greeting_out_of_files();
   // Otherwise another listener, or a thread that dials, could take the spare's place.
@@ -139,10 +141,10 @@ bool Listener::turn_away_next() {
   return served;
 }
 
-std::vector<std::shared_ptr<Connection>> Listener::slow_strangers() const {
+std::vector<std::shared_ptr<Connection>> Listener::slow_to_authenticate() const {
   std::vector<std::shared_ptr<Connection>> slow;
-  const auto cutoff = Clock::now() - kProofLimitInACrowd;
-  for (const auto& [connection, accepted] : strangers_) {
+  const auto cutoff = Clock::now() - kAuthenticationLimitWhenFull;
+  for (const auto& [connection, accepted] : unauthenticated_) {
     if (accepted < cutoff) slow.push_back(connections_.at(connection));
   }
   return slow;
@@ -150,8 +152,8 @@ std::vector<std::shared_ptr<Connection>> Listener::slow_strangers() const {
 
 std::shared_ptr<Session> Listener::admit(const std::shared_ptr<Connection>& connection) {
   std::unique_lock lock(mutex_);
-  strangers_.erase(connection.get());
-  const bool full = connections_.size() - strangers_.size() > limits_.peers;
+  unauthenticated_.erase(connection.get());
+  const bool full = connections_.size() - unauthenticated_.size() > limits_.peers;
   lock.unlock();
   if (full) return std::make_shared<Refusal>(limits_.peers);
   return sessions_ ? sessions_(connection) : nullptr;
@@ -159,7 +161,7 @@ std::shared_ptr<Session> Listener::admit(const std::shared_ptr<Connection>& conn
 
 void Listener::forget(Connection* connection) {
   std::unique_lock lock(mutex_);
-  strangers_.erase(connection);
+  unauthenticated_.erase(connection);
   const auto ended = connections_.extract(connection);
   lock.unlock();
 }
@@ -171,7 +173,7 @@ void Listener::close() {
   watch_.reset();
   spare_ = {};
   pause_.reset();
-  strangers_.clear();
+  unauthenticated_.clear();
   const auto connections = std::exchange(connections_, {});
   lock.unlock();
   for (const auto& [key, connection] : connections) connection->close();

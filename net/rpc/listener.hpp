@@ -16,7 +16,7 @@ struct ListenerLimits {
   std::size_t peers = 32'768;
   /// Connections that have yet to prove the token, and at most a quarter of `ulimit -n`. At this
   /// many, new ones wait in the kernel's backlog and those older than a second are closed.
-  std::size_t strangers = 1024;
+  std::size_t unauthenticated = 1024;
 };
 
 /// Accepts connections and keeps them until they end or it is destroyed.
@@ -37,8 +37,8 @@ class Listener : public std::enable_shared_from_this<Listener>, Immovable {
  private:
   std::function<void()> accept_handler();
   void accept_waiting();
-  bool turn_away_next();                                            ///< With the mutex held.
-  std::vector<std::shared_ptr<Connection>> slow_strangers() const;  ///< With the mutex held.
+  bool turn_away_next();                                                  ///< With the mutex held.
+  std::vector<std::shared_ptr<Connection>> slow_to_authenticate() const;  ///< With the mutex held.
   std::shared_ptr<Session> admit(const std::shared_ptr<Connection>& connection);
   void forget(Connection* connection);
 
@@ -54,7 +54,7 @@ class Listener : public std::enable_shared_from_this<Listener>, Immovable {
   FileDescriptor spare_;          ///< Makes room to tell a peer that no other is left.
   std::unique_ptr<Timer> pause_;
   std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
-  std::unordered_map<Connection*, Clock::time_point> strangers_;  ///< When each was accepted.
+  std::unordered_map<Connection*, Clock::time_point> unauthenticated_;  ///< When each was accepted.
 };
 
 }  // namespace shardwire::net

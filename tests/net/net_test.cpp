@@ -403,7 +403,7 @@ TEST(Strangers, HarmNoRealReader) {
 TEST_F(Connections, ACrowdOfStrangersMakesWayAndPeersAreLimited) {
   listener = Listener::start(network, resolve({"127.0.0.1"}).front(),
                              [](const auto&) { return std::make_shared<Echo>(); },
-                             {.peers = 1, .strangers = 4});
+                             {.peers = 1, .unauthenticated = 4});
   std::vector<RawPeer> crowd;
   while (crowd.size() < 4) crowd.emplace_back(listener->address());
   const auto first = dial();

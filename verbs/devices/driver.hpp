@@ -59,7 +59,8 @@ struct Driver {
 #undef SHARDWIRE_VERBS
 };
 
-/// Loads the library on first use, for good. Throws Unsupported if it is missing or too old.
+/// Loads the library on first use, and never unloads it. Throws Unsupported if it is missing or too
+/// old.
 const Driver& driver();
 
 struct Release {

@@ -35,9 +35,9 @@ std::string describe(const Port& port) {
                      port.device->limits().max_qp_init_rd_atom);
 }
 
-class Survey {
+class PortFinder {
  public:
-  Survey() {
+  PortFinder() {
     int count = 0;
     list_.reset(driver().get_device_list(&count));
     if (!list_ || count <= 0) {
@@ -145,13 +145,13 @@ std::vector<PortAddress> Hardware::addresses() const {
 
 Hardware open_hardware(const std::vector<std::string>& entries) {
   const std::vector<PortRequest> requests = parse_requests(entries);
-  Survey survey;
+  PortFinder finder;
   bool lacks_requested = false;
-  for (const PortRequest& request : requests) lacks_requested |= !survey.add(request);
+  for (const PortRequest& request : requests) lacks_requested |= !finder.add(request);
   if (requests.empty()) {
-    for (const std::string& name : survey.names()) survey.add({.device = name});
+    for (const std::string& name : finder.names()) finder.add({.device = name});
   }
-  Hardware hardware = survey.take();
+  Hardware hardware = finder.take();
   hardware.lacks_requested = lacks_requested;
   if (hardware.devices.size() > 1) hardware.topology = Topology::discover();
   return hardware;

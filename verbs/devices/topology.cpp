@@ -78,7 +78,7 @@ Places ask_hwloc() {
   for (const char* component : {"cuda", "gl", "levelzero", "nvml", "opencl", "rsmi", "x86"}) {
     hwloc.topology_set_components(machine, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
   }
-  // A NIC may hang on a socket that this process is not allowed to run on.
+  // A NIC may be attached to a CPU socket that this process is not allowed to run on.
   hwloc.topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
   hwloc.topology_set_io_types_filter(machine, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
   if (hwloc.topology_load(machine) != 0) fail_system("read the machine's topology");

@@ -7,7 +7,7 @@
 
 namespace shardwire::verbs {
 
-/// A stretch of a region that one key reaches.
+/// The part of a region that one memory key (lkey or rkey) covers.
 struct Chunk {
   std::int64_t offset = 0;
   std::int64_t size = 0;

@@ -24,10 +24,10 @@ std::vector<PortPair> rank_pairs(std::span<const PortAddress> local,
   std::ranges::sort(pairs, std::greater(), [&](const PortPair& pair) {
     const PortAddress& from = local[pair.local];
     const PortAddress& to = remote[pair.remote];
-    const int telling_bits = from.fabric == Fabric::InfiniBand ? 64 : 128;
-    return std::tuple(from.name == to.name, std::min(common_prefix(from.gid, to.gid), telling_bits),
-                      pair.local == pair.remote, local.size() - pair.local,
-                      remote.size() - pair.remote);
+    const int significant_bits = from.fabric == Fabric::InfiniBand ? 64 : 128;
+    return std::tuple(
+        from.name == to.name, std::min(common_prefix(from.gid, to.gid), significant_bits),
+        pair.local == pair.remote, local.size() - pair.local, remote.size() - pair.remote);
   });
   if (pairs.size() > kMaxPairs) pairs.resize(kMaxPairs);
   return pairs;

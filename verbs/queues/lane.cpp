@@ -13,7 +13,7 @@ namespace {
 /// How long a cancelled job's requests may take before all jobs of its lane are given up for it.
 constexpr std::chrono::milliseconds kCancelGrace{100};
 /// How long a flush may take before the queue pair is destroyed instead.
-constexpr std::chrono::seconds kDrainPatience{1};
+constexpr std::chrono::seconds kDrainTimeout{1};
 /// Longer requests gain nothing on a NIC, and make Soft-RoCE drop its own packets.
 constexpr std::int64_t kMaxRequestBytes = kMiB;
 
@@ -45,10 +45,10 @@ void Lane::update(Change change) {
     post_more();
     retire(ended);
     backlog_ = waiting_.size() + running_.size();
-    if (breakdown_ && queue_.drained()) to_break.swap(siblings_);
+    if (broken_ && queue_.drained()) to_break.swap(siblings_);
   }
   for (Task& task : ended) task.job.done(std::move(task.outcome));
-  // Last, so that a caller with jobs on several lanes hears of the cause before the bystanders.
+  // Last, so that a caller with jobs on several lanes gets the error that was the cause first.
   for (const auto& sibling : to_break) {
     if (const auto lane = sibling.lock()) lane->on_sibling_failure();
   }
@@ -56,7 +56,7 @@ void Lane::update(Change change) {
 
 void Lane::connect(const Path& path, const QueueEnd& peer) {
   const std::lock_guard lock(mutex_);
-  if (breakdown_) fail(ErrorCode::System, "{} has failed", device_->name());
+  if (broken_) fail(ErrorCode::System, "{} has failed", device_->name());
   queue_.pair().connect(path, peer);
   const std::int64_t max_message = std::min(path.local.max_message, path.remote.max_message);
   rules_ = {.local_device = path.local.device,
@@ -98,7 +98,7 @@ void Lane::cancel(transport::JobId id) {
 }
 
 void Lane::abandon(const std::string& reason) {
-  update([&] { break_down(reason, false); });
+  update([&] { mark_broken(reason, false); });
 }
 
 void Lane::on_completions() {
@@ -112,10 +112,10 @@ void Lane::on_alarm() {
     const auto overdue = [&](const Task& task) {
       return task.grace_end && *task.grace_end <= now && task.last_request > queue_.succeeded();
     };
-    if (breakdown_) {
+    if (broken_) {
       if (!queue_.drained() && drain_end_ <= now) force_drain();
     } else if (std::ranges::any_of(running_, overdue)) {
-      break_down("another transfer on its queue pair was cancelled", true);
+      mark_broken("another transfer on its queue pair was cancelled", true);
     }
   });
 }
@@ -125,9 +125,9 @@ void Lane::on_fatal_event(ibv_event_type event) {
     take_completions();
     const std::string reason =
         fmt::format("the device reports: {}", driver().event_type_str(event));
-    break_down(reason, false);
-    // Another lane of the device may have heard first, and taken this one for a bystander.
-    if (event == IBV_EVENT_DEVICE_FATAL) breakdown_ = {.error = error(ErrorCode::PeerLost, reason)};
+    mark_broken(reason, false);
+    // Another lane of the device may have got the event first, and broken this one as a bystander.
+    if (event == IBV_EVENT_DEVICE_FATAL) broken_ = {.error = error(ErrorCode::PeerLost, reason)};
     if (event == IBV_EVENT_CQ_ERR) force_drain();
   });
 }
@@ -135,21 +135,21 @@ void Lane::on_fatal_event(ibv_event_type event) {
 void Lane::on_sibling_failure() {
   update([&] {
     siblings_.clear();  // The lane that failed tells them all.
-    break_down("another rail to the peer failed", true);
+    mark_broken("another rail to the peer failed", true);
   });
 }
 
 void Lane::take_completions() {
   const SendQueue::Polled polled = queue_.poll();
-  if (polled.first_failure && !breakdown_) fail_request(*polled.first_failure);
+  if (polled.first_failure && !broken_) fail_request(*polled.first_failure);
   if (polled.queue_broke) {
-    break_down("its completion queue has failed", false);
+    mark_broken("its completion queue has failed", false);
     force_drain();
   }
 }
 
 void Lane::post_more() {
-  while (!breakdown_ && queue_.has_room()) {
+  while (!broken_ && queue_.has_room()) {
     if (!unroller_) {
       if (waiting_.empty()) return;
       running_.splice(running_.end(), waiting_, waiting_.begin());
@@ -162,7 +162,7 @@ void Lane::post_more() {
     task.outcome.operations += task.last_request - before;
     if (number != 0) {
       task.outcome.error = error(ErrorCode::System, "cannot post a request: " + errno_text(number));
-      break_down("another transfer on its queue pair could not be posted", true);
+      mark_broken("another transfer on its queue pair could not be posted", true);
     } else if (unroller_->done()) {
       task.fully_posted = true;
       unroller_.reset();
@@ -180,43 +180,43 @@ void Lane::retire(Tasks& ended) {
     if (task.fully_posted) task.outcome.error.reset();
     ended.splice(ended.end(), running_, running_.begin());
   }
-  if (!breakdown_ || !queue_.drained()) return;
+  if (!broken_ || !queue_.drained()) return;
   running_.splice(running_.end(), waiting_);
   for (Task& task : running_) {
     if (task.outcome.error) continue;
-    task.outcome.error = breakdown_->error;
-    task.outcome.bystander = breakdown_->bystander;
+    task.outcome.error = broken_->error;
+    task.outcome.bystander = broken_->bystander;
   }
   ended.splice(ended.end(), running_);
 }
 
 void Lane::fail_request(const SendQueue::Failure& failure) {
   const std::string status = driver().wc_status_str(failure.status);
-  const auto culprit = std::ranges::find_if(
+  const auto failed = std::ranges::find_if(
       running_, [&](const Task& task) { return task.last_request >= failure.request; });
   const bool revoked = failure.status == IBV_WC_REM_ACCESS_ERR;
   const bool local = failure.status == IBV_WC_LOC_PROT_ERR || failure.status == IBV_WC_LOC_LEN_ERR;
-  if (culprit == running_.end() || !(revoked || local)) {
-    break_down(fmt::format("the peer or the link is gone ({})", status), false);
+  if (failed == running_.end() || !(revoked || local)) {
+    mark_broken(fmt::format("the peer or the link is gone ({})", status), false);
     return;
   }
-  culprit->outcome.error =
+  failed->outcome.error =
       revoked ? error(ErrorCode::VersionRevoked,
                       fmt::format("the owner no longer publishes that memory ({})", status))
               : error(ErrorCode::System,
                       fmt::format("the device cannot reach the local memory ({})", status));
-  break_down("another transfer on its queue pair failed", true);
+  mark_broken("another transfer on its queue pair failed", true);
 }
 
-void Lane::break_down(const std::string& reason, bool bystanders) {
-  if (breakdown_) return;
-  breakdown_ = {.error = error(ErrorCode::PeerLost, reason), .bystander = bystanders};
+void Lane::mark_broken(const std::string& reason, bool bystanders) {
+  if (broken_) return;
+  broken_ = {.error = error(ErrorCode::PeerLost, reason), .bystander = bystanders};
   healthy_ = false;
   unroller_.reset();
   if (!queue_.flush()) {
     force_drain();
   } else if (!queue_.drained()) {
-    drain_end_ = Clock::now() + kDrainPatience;
+    drain_end_ = Clock::now() + kDrainTimeout;
     poller_->set_alarm(this, drain_end_);
   }
 }
@@ -224,7 +224,7 @@ void Lane::break_down(const std::string& reason, bool bystanders) {
 void Lane::force_drain() {
   if (queue_.destroy()) return;
   // No job may end while the device can still write, however long that takes.
-  drain_end_ = Clock::now() + kDrainPatience;
+  drain_end_ = Clock::now() + kDrainTimeout;
   poller_->set_alarm(this, drain_end_);
 }
 

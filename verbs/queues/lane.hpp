@@ -17,7 +17,8 @@
 
 namespace shardwire::verbs {
 
-/// Runs jobs, in order, on one queue pair. Any thread may call it. After a failure it stays broken.
+/// One queue pair of a rail, and the jobs that it runs in order. Any thread may call it. After a
+/// failure it stays broken.
 class Lane final : public Poller::Watcher {
  public:
   static std::shared_ptr<Lane> create(Poller& poller, const Port& port, std::string peer);
@@ -33,7 +34,7 @@ class Lane final : public Poller::Watcher {
   [[nodiscard]] std::size_t backlog() const { return backlog_; }
 
   void connect(const Path& path, const QueueEnd& peer);
-  /// Makes a failure of this lane break `lanes` too, whose jobs then end as bystanders.
+  /// Makes a failure of this lane break `lanes` too, whose jobs then end with `Outcome::bystander`.
   void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
   void read(transport::JobId id, transport::Job job);
   void cancel(transport::JobId id);
@@ -67,7 +68,7 @@ class Lane final : public Poller::Watcher {
   void retire(Tasks& ended);
   void fail_request(const SendQueue::Failure& failure);
   /// Stops posting and drains. `bystanders` says that the cause is not this lane's link.
-  void break_down(const std::string& reason, bool bystanders);
+  void mark_broken(const std::string& reason, bool bystanders);
   void force_drain();
   [[nodiscard]] Error error(ErrorCode code, std::string_view reason) const;
 
@@ -87,7 +88,7 @@ class Lane final : public Poller::Watcher {
   /// What is left to post of the last running task.
   std::optional<Unroller> unroller_;
   /// Once broken: how a job ends that has no error of its own.
-  std::optional<transport::Outcome> breakdown_;
+  std::optional<transport::Outcome> broken_;
   Clock::time_point drain_end_;
 };
 

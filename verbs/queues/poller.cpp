@@ -60,7 +60,7 @@ void Poller::run() {
   sources.push_back({.fd = wakeup_.fd(), .events = POLLIN});
 
   while (!stopping_) {
-    if (::poll(sources.data(), sources.size(), ring_alarms()) <= 0) continue;
+    if (::poll(sources.data(), sources.size(), fire_due_alarms()) <= 0) continue;
     for (std::size_t i = 0; i < devices.size(); ++i) {
       pollfd& completions = sources[2 * i];
       pollfd& events = sources[(2 * i) + 1];
@@ -71,7 +71,7 @@ void Poller::run() {
   }
 }
 
-int Poller::ring_alarms() {
+int Poller::fire_due_alarms() {
   while (true) {
     std::unique_lock lock(mutex_);
     if (alarms_.empty()) return -1;
@@ -101,7 +101,7 @@ bool Poller::take_completion_event(const Device& device) {
 bool Poller::take_async_event(const Device& device) {
   ibv_async_event event{};
   if (driver().get_async_event(device.context(), &event) != 0) return may_retry(errno);
-  const auto watchers = victims(device, event);
+  const auto watchers = affected_watchers(device, event);
   driver().ack_async_event(&event);
   log(severity(event.event_type),
       fmt::format("{} reports: {}", device.name(), driver().event_type_str(event.event_type)));
@@ -117,8 +117,8 @@ std::shared_ptr<Poller::Watcher> Poller::find(const void* context) {
   return found != watchers_.end() ? found->second.lock() : nullptr;
 }
 
-std::vector<std::shared_ptr<Poller::Watcher>> Poller::victims(const Device& device,
-                                                              const ibv_async_event& event) {
+std::vector<std::shared_ptr<Poller::Watcher>> Poller::affected_watchers(
+    const Device& device, const ibv_async_event& event) {
   switch (event.event_type) {
     case IBV_EVENT_CQ_ERR:
       return {find(event.element.cq->cq_context)};

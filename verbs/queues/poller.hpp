@@ -41,13 +41,14 @@ class Poller : Immovable {
  private:
   void run();
   /// Returns the milliseconds until the next alarm, or -1.
-  int ring_alarms();
+  int fire_due_alarms();
   // These return false once the descriptor is dead.
   bool take_completion_event(const Device& device);
   bool take_async_event(const Device& device);
 
   std::shared_ptr<Watcher> find(const void* context);
-  std::vector<std::shared_ptr<Watcher>> victims(const Device& device, const ibv_async_event& event);
+  std::vector<std::shared_ptr<Watcher>> affected_watchers(const Device& device,
+                                                          const ibv_async_event& event);
   std::vector<std::shared_ptr<Watcher>> watchers_of(const Device& device);
 
   const Hardware* hardware_;

@@ -12,7 +12,7 @@
 
 namespace shardwire::verbs {
 
-/// A reader's queue pair and the account of its slots. Requests are numbered from 1 and end in
+/// A reader's queue pair and the count of its free slots. Requests are numbered from 1 and end in
 /// order, so one completion accounts for all before it. One thread at a time may use it.
 class SendQueue : Immovable {
  public:
@@ -38,7 +38,7 @@ class SendQueue : Immovable {
   /// Whether no request can touch memory any more.
   [[nodiscard]] bool drained() const { return ended_ == posted_; }
 
-  /// Whether a whole batch fits. Waiting for that keeps batches from splintering.
+  /// Whether a whole batch fits. Waiting for that avoids posting many small batches.
   [[nodiscard]] bool has_room() const { return posted_ - ended_ + chain_.size() < depth_; }
   /// Posts a batch of chained requests, the last signalled. Returns an errno if only part went out.
   int post_batch(Unroller& requests);

@@ -27,8 +27,8 @@ class Unroller {
   Unroller(std::span<const transport::Segment> segments, bool write, const RequestRules& rules);
 
   [[nodiscard]] bool done() const { return segments_.empty() && !unconfirmed_; }
-  /// Fills in the next request: as many runs as follow each other at the peer and fit `entries`.
-  /// Returns its length.
+  /// Fills in the next request: as many contiguous runs as follow each other at the peer and fit
+  /// `entries`. Returns its length.
   std::int64_t next(ibv_send_wr& request, std::span<ibv_sge> entries);
 
  private:
