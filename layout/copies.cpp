@@ -22,7 +22,7 @@ auto stride_on(Side side) {
   return side == Side::Source ? &Loop::source_stride : &Loop::destination_stride;
 }
 
-/// Whether `outer` steps to just where another turn of `inner` would, on both sides.
+/// Whether `outer` steps to just where another iteration of `inner` would, on both sides.
 bool continues(const Loop& outer, const Loop& inner) {
   Loop next{.count = outer.count};
   return !__builtin_mul_overflow(inner.count, inner.source_stride, &next.source_stride) &&
@@ -34,7 +34,7 @@ bool continues_run(const Loop& loop, std::int64_t run_length) {
   return loop.source_stride == run_length && loop.destination_stride == run_length;
 }
 
-void drop_single_turns(StridedCopy& copy) {
+void drop_loops_of_one(StridedCopy& copy) {
   std::erase_if(copy.loops, [](const Loop& loop) { return loop.count == 1; });
 }
 
@@ -49,8 +49,8 @@ void walk_backwards(StridedCopy& copy, Loop& loop) {
 
 enum class RunOrder : std::uint8_t { Kept, Free };
 
-/// Folds each loop into the run or an inner loop that it continues. No product can overflow once
-/// `total_bytes` has passed.
+/// Folds each loop into the contiguous run or an inner loop that it continues. No product can
+/// overflow once `total_bytes` has passed.
 void merge_loops(StridedCopy& copy, RunOrder order) {
   auto kept = copy.loops.end();
   for (std::size_t i = copy.loops.size(); i-- > 0;) {
@@ -130,7 +130,7 @@ void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size) 
 
 StridedCopy simplify(StridedCopy copy) {
   if (total_bytes(copy) == 0) return {copy.source_offset, copy.destination_offset};
-  drop_single_turns(copy);
+  drop_loops_of_one(copy);
   for (Loop& loop : copy.loops) {
     if (loop.source_stride < 0 || (loop.source_stride == 0 && loop.destination_stride < 0)) {
       walk_backwards(copy, loop);
@@ -166,7 +166,7 @@ StridedCopy copy_between(const Shape& shape, std::int64_t element_size, const Sh
 StridedCopy packed(StridedCopy copy, Side side, std::int64_t offset) {
   copy.*offset_on(side) = offset;
   if (total_bytes(copy) == 0) return {copy.source_offset, copy.destination_offset};
-  drop_single_turns(copy);
+  drop_loops_of_one(copy);
   std::int64_t stride = copy.run_length;
   for (std::size_t i = copy.loops.size(); i-- > 0;) {
     copy.loops[i].*stride_on(side) = stride;

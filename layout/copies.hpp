@@ -24,8 +24,8 @@ std::int64_t total_bytes(const StridedCopy& copy);
 /// From the lowest byte touched to past the highest. Empty for a copy of no bytes.
 Extent extent(const StridedCopy& copy, Side side);
 
-/// The length of the stretches that are contiguous on one side, as runs follow each other. At
-/// least the run length.
+/// The length of the contiguous runs on one side. It exceeds `run_length` where they adjoin on that
+/// side alone.
 std::int64_t contiguous_length(const StridedCopy& copy, Side side);
 
 /// Refuses a copy with a negative count, too many loops, an overflow, or bytes outside
@@ -36,7 +36,7 @@ void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size);
 /// of which is negative. A copy of no bytes gets run length 0 and no loops.
 StridedCopy simplify(StridedCopy copy);
 
-/// The same runs in the same order, from the destination to the source.
+/// The same contiguous runs in the same order, from the destination to the source.
 StridedCopy reversed(StridedCopy copy);
 
 /// The simplified copy between two views of one shape, with byte strides. Its offsets count from
@@ -45,8 +45,8 @@ StridedCopy reversed(StridedCopy copy);
 StridedCopy copy_between(const Shape& shape, std::int64_t element_size, const Shape& source_strides,
                          const Shape& destination_strides);
 
-/// The same runs in the same order, but lying back to back from `offset` on `side`. Loops that
-/// this makes contiguous on both sides are merged.
+/// The same contiguous runs in the same order, but lying back to back from `offset` on `side`.
+/// Loops that this makes contiguous on both sides are merged.
 StridedCopy packed(StridedCopy copy, Side side, std::int64_t offset);
 
 }  // namespace shardwire::layout

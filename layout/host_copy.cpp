@@ -14,9 +14,10 @@ namespace {
 
 using Loop = StridedCopy::Loop;
 
-/// In a shorter run, too large a share of the lines is only partly written.
+/// In a shorter contiguous run, too large a part of the cache lines is only partly written.
 constexpr std::int64_t kShortestStreamedRun = 2 * kCacheLineBytes;
-/// Runs along each edge of a tile: enough to use whole cache lines, few enough to stay in L1.
+/// Contiguous runs along each edge of a tile: enough to use whole cache lines, few enough to stay
+/// in L1.
 constexpr std::int64_t kTileEdge = 32;
 
 /// A run length that is known at compile time turns `memcpy` into a move; 0 stands for any.
@@ -101,8 +102,8 @@ class HostCopier {
       return;
     }
     const Loop loop = &outer_[level] == crossing_ ? Loop{} : outer_[level];
-    for (std::int64_t turn = 0; turn < loop.count; ++turn) {
-      run(source + (turn * loop.source_stride), destination + (turn * loop.destination_stride),
+    for (std::int64_t index = 0; index < loop.count; ++index) {
+      run(source + (index * loop.source_stride), destination + (index * loop.destination_stride),
           level + 1);
     }
   }
@@ -140,8 +141,8 @@ class HostCopier {
 
 void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* destination,
                   Reuse reuse) {
-  const auto never_turns = [](const Loop& loop) { return loop.count == 0; };
-  if (copy.run_length == 0 || std::ranges::any_of(copy.loops, never_turns)) return;
+  const auto is_empty = [](const Loop& loop) { return loop.count == 0; };
+  if (copy.run_length == 0 || std::ranges::any_of(copy.loops, is_empty)) return;
   HostCopier(copy, reuse).run(source + copy.source_offset, destination + copy.destination_offset);
 }
 

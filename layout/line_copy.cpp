@@ -18,7 +18,7 @@ namespace {
 constexpr std::int64_t kLine = kCacheLineBytes;
 /// Enough useful bytes on their way to hide the latency of memory.
 constexpr std::int64_t kPrefetchBytes = 4 * kKiB;
-/// In longer runs the processor's own prefetcher does better.
+/// In longer contiguous runs the processor's own prefetcher does better.
 constexpr std::int64_t kLongestPrefetchedRun = 16 * kKiB;
 
 // Each of these moves one line. `stream` needs an aligned destination.
@@ -97,19 +97,19 @@ bool is_intel() {
 #endif
 }
 
-/// The runs that a run touches at the destination, where a line may hold a part of two.
-struct Seams {
+/// The contiguous runs that adjoin one at the destination, and so may share a cache line with it.
+struct Neighbours {
   bool follows_another = false;
   const std::byte* next = nullptr;  ///< The source of the run that follows.
 };
 
 template <class Lines, bool Streaming, bool Prefetching>
 void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::int64_t ahead,
-              Seams seams) {
+              Neighbours neighbours) {
   std::int64_t done = Streaming ? -std::bit_cast<std::uintptr_t>(to) % kLine : 0;
   if (done != 0) {
     if (Prefetching) prefetch(from, ahead);
-    if (!seams.follows_another) std::memcpy(to, from, done);
+    if (!neighbours.follows_another) std::memcpy(to, from, done);
   }
   if (Streaming && !Prefetching && is_intel()) {
     done += stream_pages_together<Lines>(to + done, from + done, length - done);
@@ -124,14 +124,14 @@ void copy_run(std::byte* to, const std::byte* from, std::int64_t length, std::in
   }
   if (Prefetching) prefetch(from + length - 1, ahead);
   if (done == length) return;
-  if (!Streaming || seams.next == nullptr) {
+  if (!Streaming || neighbours.next == nullptr) {
     std::memcpy(to + done, from + done, length - done);
     return;
   }
   // Writing a line in two parts would fetch it from memory, which stalls the stream.
   alignas(kLine) std::array<std::byte, 2 * kLine> both;
   Lines::copy(both.data(), from + length - kLine);
-  Lines::copy(both.data() + kLine, seams.next);
+  Lines::copy(both.data() + kLine, neighbours.next);
   Lines::stream(to + done, both.data() + kLine - (length - done));
 }
 
@@ -152,13 +152,13 @@ void copy_lines(Plane plane, const std::byte* source, std::byte* destination) {
           source + (row * plane.rows.source_stride) + (column * columns.source_stride);
       std::byte* to = destination + (row * plane.rows.destination_stride) +
                       (column * columns.destination_stride);
-      const Seams seams{joined && column > 0, joined && column + 1 < columns.count
-                                                  ? from + columns.source_stride
-                                                  : nullptr};
+      const Neighbours neighbours{joined && column > 0, joined && column + 1 < columns.count
+                                                            ? from + columns.source_stride
+                                                            : nullptr};
       if (prefetching) {
-        copy_run<Lines, Streaming, true>(to, from, length, ahead, seams);
+        copy_run<Lines, Streaming, true>(to, from, length, ahead, neighbours);
       } else if constexpr (Streaming) {
-        copy_run<Lines, true, false>(to, from, length, 0, seams);
+        copy_run<Lines, true, false>(to, from, length, 0, neighbours);
       } else {
         std::memcpy(to, from, length);
       }

@@ -7,7 +7,7 @@
 
 #include "shardwire/strided_copy.hpp"
 
-// The inner loops of a copy on the host, for runs of a cache line or more.
+// The inner loops of a copy on the host, for contiguous runs of a cache line or more.
 namespace shardwire::layout {
 
 /// The two loops that a kernel runs. The others go around it.
@@ -19,7 +19,7 @@ struct Plane {
 
 using PlaneKernel = void (*)(Plane plane, const std::byte* source, std::byte* destination);
 
-/// Both fetch coming runs early, since the processor cannot guess where they start.
+/// Both prefetch the next contiguous runs, since the processor cannot guess where they start.
 struct LineKernels {
   std::string_view name;
   PlaneKernel cached;

@@ -136,12 +136,12 @@ std::vector<Interval> indices_at(std::span<const Interval> held,
                                  std::span<const Interval> positions) {
   std::vector<Interval> indices;
   auto interval = held.begin();
-  std::int64_t run_position = 0;
+  std::int64_t interval_position = 0;
   for (Interval wanted : positions) {
     while (wanted.size() > 0) {
-      for (; wanted.start >= run_position + interval->size(); ++interval)
-        run_position += interval->size();
-      const std::int64_t start = interval->start + (wanted.start - run_position);
+      for (; wanted.start >= interval_position + interval->size(); ++interval)
+        interval_position += interval->size();
+      const std::int64_t start = interval->start + (wanted.start - interval_position);
       const std::int64_t size = std::min(wanted.size(), interval->stop - start);
       append(indices, {start, start + size});
       wanted.start += size;
@@ -152,7 +152,8 @@ std::vector<Interval> indices_at(std::span<const Interval> held,
 
 }  // namespace
 
-std::vector<std::vector<Interval>> mesh_runs(const MeshSlice& slice, const Shape& global_shape) {
+std::vector<std::vector<Interval>> mesh_intervals(const MeshSlice& slice,
+                                                  const Shape& global_shape) {
   count_elements(global_shape);  // Refuses a malformed shape.
   count_ranks(slice.mesh, slice.placements);
   check_coordinate(slice);

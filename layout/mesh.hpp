@@ -10,7 +10,8 @@
 namespace shardwire::layout {
 
 /// The intervals that a rank holds in each dim, by DTensor's rule.
-std::vector<std::vector<Interval>> mesh_runs(const MeshSlice& slice, const Shape& global_shape);
+std::vector<std::vector<Interval>> mesh_intervals(const MeshSlice& slice,
+                                                  const Shape& global_shape);
 
 /// A mesh and its placements, as in "4:S(0)" or "2x2:SS(0,2),S(0)".
 struct MeshLayout {

@@ -52,28 +52,27 @@ bool share_a_byte(const ByteSet& left, const ByteSet& right) {
   return can_sum_to(std::move(terms), right.bytes.end - 1 - left.bytes.begin);
 }
 
-/// An interval that holds all of a set's addresses, or all of their remainders.
-struct Shadow {
+/// A range that contains all of a set's addresses, or all of their remainders modulo a stride.
+struct Bound {
   Extent range;
   const ByteSet* set;
 };
 
-/// Groups sets whose shadows chain together. With a `period`, shadows wrap around at it.
-std::vector<Group> group_by_shadow(std::vector<Shadow> shadows,
-                                   std::optional<std::int64_t> period) {
-  std::ranges::sort(shadows, {}, [](const Shadow& shadow) { return shadow.range.begin; });
-  std::int64_t reach = shadows[0].range.end;
+/// Groups sets whose bounds overlap, directly or through others. Bounds wrap around at `period`.
+std::vector<Group> group_by_bound(std::vector<Bound> bounds, std::optional<std::int64_t> period) {
+  std::ranges::sort(bounds, {}, [](const Bound& bound) { return bound.range.begin; });
+  std::int64_t reach = bounds[0].range.end;
   bool wraps = false;
-  for (const Shadow& shadow : shadows) {
-    if (!period || shadow.range.end <= *period) continue;
+  for (const Bound& bound : bounds) {
+    if (!period || bound.range.end <= *period) continue;
     wraps = true;
-    reach = std::max(reach, shadow.range.end - *period);
+    reach = std::max(reach, bound.range.end - *period);
   }
   std::vector<Group> groups(1);
-  for (const Shadow& shadow : shadows) {
-    if (shadow.range.begin >= reach) groups.emplace_back();
-    groups.back().push_back(shadow.set);
-    reach = std::max(reach, shadow.range.end);
+  for (const Bound& bound : bounds) {
+    if (bound.range.begin >= reach) groups.emplace_back();
+    groups.back().push_back(bound.set);
+    reach = std::max(reach, bound.range.end);
   }
   if (wraps && groups.size() > 1) {
     groups[0].insert(groups[0].end(), groups.back().begin(), groups.back().end());
@@ -82,7 +81,7 @@ std::vector<Group> group_by_shadow(std::vector<Shadow> shadows,
   return groups;
 }
 
-Shadow shadow_modulo(const ByteSet& set, std::int64_t period) {
+Bound bound_modulo(const ByteSet& set, std::int64_t period) {
   std::int64_t width = 1;
   for (const Term& term : set.terms) width += (term.step % period) * term.most;
   std::int64_t begin = set.bytes.begin % period;
@@ -93,18 +92,18 @@ Shadow shadow_modulo(const ByteSet& set, std::int64_t period) {
 /// Splits `group` into parts that cannot overlap each other: by address if it can, or else by the
 /// remainder modulo a stride, which is what tells column blocks apart.
 std::vector<Group> separate(const Group& group) {
-  std::vector<Shadow> shadows;
-  shadows.reserve(group.size());
-  for (const ByteSet* set : group) shadows.push_back({set->bytes, set});
-  std::vector<Group> parts = group_by_shadow(shadows, std::nullopt);
+  std::vector<Bound> bounds;
+  bounds.reserve(group.size());
+  for (const ByteSet* set : group) bounds.push_back({set->bytes, set});
+  std::vector<Group> parts = group_by_bound(bounds, std::nullopt);
 
   const ByteSet* widest =
       std::ranges::max(group, {}, [](const ByteSet* set) { return set->bytes.size(); });
   for (const Term& term : widest->terms) {
     if (parts.size() > 1) break;
     if (term.step <= 1) continue;
-    for (Shadow& shadow : shadows) shadow = shadow_modulo(*shadow.set, term.step);
-    parts = group_by_shadow(shadows, term.step);
+    for (Bound& bound : bounds) bound = bound_modulo(*bound.set, term.step);
+    parts = group_by_bound(bounds, term.step);
   }
   return parts;
 }

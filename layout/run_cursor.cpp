@@ -14,22 +14,22 @@ StridedCopy RunCursor::take_within(std::int64_t limit, std::size_t depth, Step s
     return piece;
   }
 
-  // Grow outwards while whole loops fit; the loop at which that ends gives what turns it can.
+  // Grow outwards while whole loops fit; then take as many iterations of the next as fit.
   std::size_t level = loops.size() - 1;
   std::int64_t size = piece.run_length;
-  std::int64_t turns = 0;
+  std::int64_t iterations = 0;
   for (;; --level) {
     const std::int64_t growth = step(loops[level], size);
-    turns = loops[level].count - indices_[level];
-    if (growth > 0) turns = std::min(turns, ((limit - size) / growth) + 1);
-    if (turns < loops[level].count || level == loops.size() - depth) break;
-    size += (turns - 1) * growth;
+    iterations = loops[level].count - indices_[level];
+    if (growth > 0) iterations = std::min(iterations, ((limit - size) / growth) + 1);
+    if (iterations < loops[level].count || level == loops.size() - depth) break;
+    size += (iterations - 1) * growth;
   }
 
-  const std::size_t outermost = turns > 1 ? level : level + 1;
+  const std::size_t outermost = iterations > 1 ? level : level + 1;
   piece.loops.assign(loops.begin() + static_cast<std::ptrdiff_t>(outermost), loops.end());
-  if (turns > 1) piece.loops.front().count = turns;
-  turn(level + 1, turns);
+  if (iterations > 1) piece.loops.front().count = iterations;
+  step_loops(level + 1, iterations);
   return piece;
 }
 

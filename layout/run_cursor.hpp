@@ -23,7 +23,7 @@ class RunCursor {
   [[nodiscard]] bool done() const { return done_; }
   [[nodiscard]] std::int64_t source_offset() const { return source_ + into_run_; }
   [[nodiscard]] std::int64_t destination_offset() const { return destination_ + into_run_; }
-  /// What is left of the current run.
+  /// What is left of the current contiguous run.
   [[nodiscard]] std::int64_t length() const { return copy_->run_length - into_run_; }
 
   /// Moves on by at most `length()` bytes.
@@ -31,7 +31,7 @@ class RunCursor {
     into_run_ += bytes;
     if (into_run_ < copy_->run_length) return;
     into_run_ = 0;
-    turn(copy_->loops.size(), 1);
+    step_loops(copy_->loops.size(), 1);
   }
 
   /// Moves over the next piece, of 1 to `max_bytes` bytes, and returns it as a copy of its own.
@@ -42,20 +42,20 @@ class RunCursor {
 
  private:
   /// The largest next piece whose size is at most `limit`. `step(loop, inner_size)` says how much
-  /// each further turn of a loop adds to the size.
+  /// each further iteration of a loop adds to the size.
   template <class Step>
   StridedCopy take_within(std::int64_t limit, std::size_t depth, Step step);
 
-  /// Adds `turns` to the last of the first `levels` loops, carrying into those outside it.
-  void turn(std::size_t levels, std::int64_t turns) {
-    for (; levels > 0; --levels, turns = 1) {
+  /// Adds `iterations` to the last of the first `levels` loops, carrying into those outside it.
+  void step_loops(std::size_t levels, std::int64_t iterations) {
+    for (; levels > 0; --levels, iterations = 1) {
       const StridedCopy::Loop& loop = copy_->loops[levels - 1];
       std::int64_t& index = indices_[levels - 1];
-      const bool wraps = index + turns >= loop.count;
-      if (wraps) turns = -index;
-      index += turns;
-      source_ += turns * loop.source_stride;
-      destination_ += turns * loop.destination_stride;
+      const bool wraps = index + iterations >= loop.count;
+      if (wraps) iterations = -index;
+      index += iterations;
+      source_ += iterations * loop.source_stride;
+      destination_ += iterations * loop.destination_stride;
       if (!wraps) return;
     }
     done_ = true;

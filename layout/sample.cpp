@@ -48,15 +48,16 @@ Selection thinned(const Selection& box) {
   Selection thin = box;
   std::int64_t left = 32;
   std::int64_t width = 16;
-  for (auto runs = thin.intervals.rbegin(); runs != thin.intervals.rend(); ++runs, width = 1) {
-    const Interval whole = runs->front();
+  for (auto intervals = thin.intervals.rbegin(); intervals != thin.intervals.rend();
+       ++intervals, width = 1) {
+    const Interval whole = intervals->front();
     const std::int64_t length = std::min(width, whole.size());
-    // Runs may not touch.
+    // Intervals may not touch.
     const auto count = std::clamp<std::int64_t>(std::min(left, whole.size() / (2 * length)), 1, 4);
     const std::int64_t step = count > 1 ? (whole.size() - length) / (count - 1) : 0;
-    runs->clear();
+    intervals->clear();
     for (std::int64_t i = 0; i < count; ++i) {
-      runs->push_back({whole.start + (i * step), whole.start + (i * step) + length});
+      intervals->push_back({whole.start + (i * step), whole.start + (i * step) + length});
     }
     left /= count;
   }

@@ -15,7 +15,7 @@ namespace shardwire {
 namespace layout {
 namespace {
 
-constexpr std::size_t kRunsShown = 4;
+constexpr std::size_t kIntervalsShown = 4;
 
 Selection resolve(const Slice& box, const Shape& global_shape) {
   if (box.offsets.size() != global_shape.size() || box.shape.size() != global_shape.size()) {
@@ -42,15 +42,15 @@ Selection resolve(const Whole& /*whole*/, const Shape& global_shape) {
 }
 
 Selection resolve(const MeshSlice& slice, const Shape& global_shape) {
-  return {.intervals = mesh_runs(slice, global_shape)};
+  return {.intervals = mesh_intervals(slice, global_shape)};
 }
 
 Selection resolve(const FlatSlice& slice, const Shape& /*global_shape*/) {
   return {.flat = Interval{slice.start, slice.stop}};
 }
 
-void validate_runs(std::span<const Interval> intervals, std::size_t dim,
-                   const Shape& global_shape) {
+void validate_intervals(std::span<const Interval> intervals, std::size_t dim,
+                        const Shape& global_shape) {
   std::int64_t previous_stop = -1;
   for (const Interval& interval : intervals) {
     if (interval.start < 0 || interval.stop > global_shape[dim]) {
@@ -65,12 +65,12 @@ void validate_runs(std::span<const Interval> intervals, std::size_t dim,
   }
 }
 
-std::string format_runs(std::span<const Interval> intervals) {
+std::string format_intervals(std::span<const Interval> intervals) {
   if (intervals.empty()) return "0:0";
   const auto format = [](const Interval& interval) {
     return fmt::format("{}:{}", interval.start, interval.stop);
   };
-  if (intervals.size() > kRunsShown) {
+  if (intervals.size() > kIntervalsShown) {
     return fmt::format("{}+{}+...+{} ({} runs)", format(intervals[0]), format(intervals[1]),
                        format(intervals.back()), intervals.size());
   }
@@ -104,7 +104,7 @@ void validate(const Selection& selection, const Shape& global_shape) {
   }
   std::int64_t boxes = 1;
   for (std::size_t dim = 0; dim < global_shape.size(); ++dim) {
-    validate_runs(selection.intervals[dim], dim, global_shape);
+    validate_intervals(selection.intervals[dim], dim, global_shape);
     boxes *= std::ssize(selection.intervals[dim]);  // No more than the elements, so no overflow.
   }
   if (boxes > kMaxBoxesPerShard) {
@@ -132,7 +132,7 @@ std::string to_string(const Selection& selection) {
     return fmt::format("flat[{}:{}]", selection.flat->start, selection.flat->stop);
   }
   return fmt::format("[{}]",
-                     fmt::join(std::views::transform(selection.intervals, format_runs), ", "));
+                     fmt::join(std::views::transform(selection.intervals, format_intervals), ", "));
 }
 
 }  // namespace layout

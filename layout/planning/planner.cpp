@@ -53,22 +53,23 @@ class Locator {
 
  private:
   std::int64_t local_index(std::size_t dim, std::int64_t index) {
-    const std::vector<Interval>& runs = shard_->selection.intervals[dim];
-    if (index < runs[0].stop) return index - runs[0].start;
-    run_positions_.resize(shape_->size());
-    Shape& positions = run_positions_[dim];
+    const std::vector<Interval>& intervals = shard_->selection.intervals[dim];
+    if (index < intervals[0].stop) return index - intervals[0].start;
+    interval_positions_.resize(shape_->size());
+    Shape& positions = interval_positions_[dim];
     if (positions.empty()) {
       positions.push_back(0);
-      for (const Interval& run : runs) positions.push_back(positions.back() + run.size());
+      for (const Interval& interval : intervals)
+        positions.push_back(positions.back() + interval.size());
     }
-    const auto run = std::ranges::upper_bound(runs, index, {}, &Interval::stop);
-    return positions[run - runs.begin()] + (index - run->start);
+    const auto interval = std::ranges::upper_bound(intervals, index, {}, &Interval::stop);
+    return positions[interval - intervals.begin()] + (index - interval->start);
   }
 
   const Shard* shard_;
   const Shape* shape_;
-  /// The local index at which each run starts. Made on demand, as most dims have one run.
-  std::vector<Shape> run_positions_;
+  /// The local index at which each interval starts. Made on demand, as most dims have only one.
+  std::vector<Shape> interval_positions_;
 };
 
 StridedCopy copy_box(Box box, std::int64_t element_size, Locator& source, Locator& destination) {
@@ -110,7 +111,7 @@ std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t e
 
   // Staying with a source once it is in use lets its boxes merge into one copy.
   std::vector<bool> in_use(sources.size());
-  const auto reluctance = [&](std::size_t index) {
+  const auto cost = [&](std::size_t index) {
     const std::size_t owner = sources[index].owner;
     return std::tuple(!in_use[index], bytes_by_owner_[owner], mix_bits(mix_bits(seed_) + owner),
                       index);
@@ -123,7 +124,7 @@ std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t e
       gaps.push_back(to_slice(box));
       return;
     }
-    const std::size_t chosen = std::ranges::min(holders, {}, reluctance);
+    const std::size_t chosen = std::ranges::min(holders, {}, cost);
     in_use[chosen] = true;
     if (chose) chose(box, chosen);
     copies.push_back({chosen, copy_box(box, element_size, locators[chosen], target)});

@@ -11,7 +11,7 @@ namespace shardwire::layout {
 namespace {
 
 /// The intervals that share an index with `range`.
-std::span<const Interval> runs_in(std::span<const Interval> intervals, Interval range) {
+std::span<const Interval> intervals_in(std::span<const Interval> intervals, Interval range) {
   const auto first = std::ranges::upper_bound(intervals, range.start, {}, &Interval::stop);
   return {first,
           std::ranges::lower_bound(first, intervals.end(), range.stop, {}, &Interval::start)};
@@ -41,7 +41,7 @@ class Tiler {
   Tiler(const Shape& global_shape, const TileVisitor& visit)
       : shape_(global_shape), visit_(visit), region_(global_shape.size()) {}
 
-  void interval(const Selection& wanted, std::span<const Holding> holdings) {
+  void tile(const Selection& wanted, std::span<const Holding> holdings) {
     blocks_.reserve(holdings.size() + 1);
     for (std::size_t i = 0; i < holdings.size(); ++i) add_blocks(holdings[i], i);
     const std::size_t held = blocks_.size();
@@ -101,21 +101,21 @@ class Tiler {
     return selection.intervals[dim];
   }
 
-  [[nodiscard]] std::span<const Interval> runs_in_region(const Block& block,
-                                                         std::size_t dim) const {
-    return runs_in(intervals(block, dim), region_[dim]);
+  [[nodiscard]] std::span<const Interval> intervals_in_region(const Block& block,
+                                                              std::size_t dim) const {
+    return intervals_in(intervals(block, dim), region_[dim]);
   }
 
   [[nodiscard]] bool touches_region(const Block& block) const {
     for (std::size_t dim = 0; dim < region_.size(); ++dim) {
-      if (runs_in_region(block, dim).empty()) return false;
+      if (intervals_in_region(block, dim).empty()) return false;
     }
     return true;
   }
 
   /// The middle one of a candidate's edges inside the region. None if it spans the dim.
   [[nodiscard]] std::optional<std::int64_t> inner_edge(const Block& block, std::size_t dim) const {
-    const auto inside = runs_in_region(block, dim);
+    const auto inside = intervals_in_region(block, dim);
     const Interval& middle = inside[inside.size() / 2];
     if (middle.start > region_[dim].start) return middle.start;
     if (middle.stop < region_[dim].stop) return middle.stop;
@@ -130,9 +130,9 @@ class Tiler {
   }
 
   /// None once the region is a single box of the wanted selection.
-  [[nodiscard]] std::optional<Split> split_between_wanted_runs() const {
+  [[nodiscard]] std::optional<Split> split_between_wanted_intervals() const {
     for (std::size_t dim = 0; dim < region_.size(); ++dim) {
-      const auto inside = runs_in_region(*wanted_, dim);
+      const auto inside = intervals_in_region(*wanted_, dim);
       const std::size_t half = inside.size() / 2;
       if (half == 0) continue;
       return Split{dim,
@@ -157,8 +157,8 @@ class Tiler {
       const std::int64_t at = *median;
       const Split split{dim, {region_[dim].start, at}, {at, region_[dim].stop}};
       const auto is_cut = [&](const Block* block) {
-        // Only a interval with start < at < stop counts as sharing an index with this empty range.
-        return !runs_in(intervals(*block, dim), {at, at}).empty();
+        // Only an interval with start < at < stop counts as sharing an index with this empty range.
+        return !intervals_in(intervals(*block, dim), {at, at}).empty();
       };
       if (std::ranges::none_of(blocks, is_cut)) return split;
       if (!outermost) outermost = split;
@@ -178,7 +178,7 @@ class Tiler {
 
   /// `candidates_` from `first` on are the blocks that touch the region.
   void cover(std::size_t first) {
-    std::optional<Split> split = split_between_wanted_runs();
+    std::optional<Split> split = split_between_wanted_intervals();
     if (!split) {
       const Blocks blocks = nearest(first);
       holders_.clear();
@@ -198,7 +198,7 @@ class Tiler {
       region_[split->dim] = half;
       for (std::size_t i = first; i < last; ++i) {
         const Block* block = candidates_[i];
-        if (!runs_in_region(*block, split->dim).empty()) candidates_.push_back(block);
+        if (!intervals_in_region(*block, split->dim).empty()) candidates_.push_back(block);
       }
       cover(last);
       candidates_.resize(last);
@@ -212,7 +212,7 @@ class Tiler {
   std::vector<Block> blocks_;
   std::vector<Interval> flat_boxes_;
   const Block* wanted_ = nullptr;
-  std::vector<const Block*> candidates_;  ///< A stack, with a stretch for each level of `cover`.
+  std::vector<const Block*> candidates_;  ///< A stack, with a section for each level of `cover`.
   std::vector<std::int64_t> points_;
   std::vector<std::size_t> holders_;
 };
@@ -222,7 +222,7 @@ class Tiler {
 void tile(const Shape& global_shape, const Selection& wanted, std::span<const Holding> holdings,
           const TileVisitor& visit) {
   validate(wanted, global_shape);
-  Tiler(global_shape, visit).interval(wanted, holdings);
+  Tiler(global_shape, visit).tile(wanted, holdings);
 }
 
 Slice to_slice(Box box) {

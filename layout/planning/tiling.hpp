@@ -11,6 +11,7 @@ namespace shardwire::layout {
 /// One interval for each dim.
 using Box = std::span<const Interval>;
 
+/// What one source holds, and its `Source::distance`.
 struct Holding {
   const Selection* selection = nullptr;
   int distance = 0;

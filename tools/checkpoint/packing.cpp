@@ -58,9 +58,10 @@ void check_cuts(const layout::MeshLayout& mesh, std::int64_t rank, const Shape& 
   if (packed == 1 || elements.empty()) return;
   const MeshSlice slice = mesh.slice(rank, elements.size());
   const Shape values = shape_in_values(elements, dtype);
-  std::vector<layout::Interval> held = layout::mesh_runs(slice, elements).back();
-  for (layout::Interval& run : held) run = {run.start * packed, run.stop * packed};
-  if (held == layout::mesh_runs(slice, values).back()) return;
+  std::vector<layout::Interval> held = layout::mesh_intervals(slice, elements).back();
+  for (layout::Interval& interval : held)
+    interval = {interval.start * packed, interval.stop * packed};
+  if (held == layout::mesh_intervals(slice, values).back()) return;
   invalid(
       "the layout {} cuts the shape {} through a packed byte: {}; shard another dim, or give each "
       "rank a multiple of {} values of the last",

@@ -35,12 +35,12 @@ class PatternWalk {
       visit_bytes(0, unit_);
       return;
     }
-    for (const layout::Interval& run : selection_.intervals.at(dim)) {
+    for (const layout::Interval& interval : selection_.intervals.at(dim)) {
       if (dim + 1 == strides_.size()) {
-        visit_bytes(offset + (run.start * unit_), run.size() * unit_);
+        visit_bytes(offset + (interval.start * unit_), interval.size() * unit_);
         continue;
       }
-      for (std::int64_t i = run.start; i < run.stop; ++i)
+      for (std::int64_t i = interval.start; i < interval.stop; ++i)
         walk(dim + 1, offset + (i * strides_[dim]));
     }
   }
