@@ -74,7 +74,7 @@ void raise(const Error& error) {
       nb::make_tuple(text(to_string(error.code())), text(error.what()), error.partial());
   nb::object make;
   nb::object exception;
-  // Python code runs here, so the thread may lose the GIL for good. Nothing may be freed then.
+  // Python code runs here, so the thread may never get the GIL back. Nothing may be freed then.
   const std::exception_ptr failure = caught([&] {
     make = nb::module_::import_("shardwire._errors").attr("from_engine");
     exception = nb::steal(PyObject_CallObject(make.ptr(), arguments.ptr()));

@@ -14,21 +14,21 @@
 namespace shardwire::python {
 namespace {
 
-struct Lingering {
+struct PendingClose {
   Registry registry;
   Seconds limit;
   HomeProcess home;
 };
 
 /// Runs after the interpreter has ended, which the registry's thread does not need.
-void linger(int status, void* argument) {
-  const std::unique_ptr<Lingering> lingering(static_cast<Lingering*>(argument));
-  if (!lingering->home.is_current()) return;
-  const auto end = Clock::now() + lingering->limit;
-  while (status == 0 && Clock::now() < end && lingering->registry.counters().at("sessions") > 0) {
+void close_when_unused(int status, void* argument) {
+  const std::unique_ptr<PendingClose> pending(static_cast<PendingClose*>(argument));
+  if (!pending->home.is_current()) return;
+  const auto end = Clock::now() + pending->limit;
+  while (status == 0 && Clock::now() < end && pending->registry.counters().at("sessions") > 0) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-  lingering->registry.close();
+  pending->registry.close();
 }
 
 }  // namespace
@@ -36,9 +36,9 @@ void linger(int status, void* argument) {
 void close_at_process_exit(Registry registry, Seconds limit) {
   // OpenSSL adds its clean-up on first use, and exit handlers that were added later run earlier.
   net::sign("any token", {});
-  auto lingering = std::make_unique<Lingering>(Lingering{std::move(registry), limit});
-  if (::on_exit(linger, lingering.get()) != 0) fail_system("add an exit handler", ENOMEM);
-  std::ignore = lingering.release();
+  auto pending = std::make_unique<PendingClose>(PendingClose{std::move(registry), limit});
+  if (::on_exit(close_when_unused, pending.get()) != 0) fail_system("add an exit handler", ENOMEM);
+  std::ignore = pending.release();
 }
 
 }  // namespace shardwire::python

@@ -120,7 +120,7 @@ TEST(SyntheticJob, SurvivesItsTextAndNothingElseIsTaken) {
   EXPECT_EQ(read.model, job.model);
   EXPECT_EQ(read.transport.token, job.transport.token);
   EXPECT_EQ(encode(read), text);
-  EXPECT_EQ(decode<VolumeFacts>(encode(VolumeFacts{.mark = UINT64_MAX})).mark, UINT64_MAX);
+  EXPECT_EQ(decode<VolumeFacts>(encode(VolumeFacts{.nonce = UINT64_MAX})).nonce, UINT64_MAX);
 
   std::string wrong_layout = text;
   wrong_layout.replace(text.find("S(1)"), 1, "Q");

@@ -128,7 +128,7 @@ TEST_F(VerbsFabric, ABrokenRailEndsTheJobsOfTheOthersAsBystanders) {
 
 TEST_F(VerbsFabric, ARailOutlivesALostProbe) {
   Rig rig(two_rails(0, 1));
-  // A busy machine may overrun the probe's patience, but hardly every time.
+  // A busy machine may overrun the probe's timeout, but hardly every time.
   for (int attempt = 0; attempt < 10 && nic::census().bytes_read["a1"] < kKiB; ++attempt) {
     nic::behave({.lossy_device = "a1"});
     rig.connect();

@@ -43,10 +43,10 @@ std::function<void()> launcher(std::vector<Rows> loops, PartsByOwner sources) {
 
 }  // namespace
 
-std::vector<PlainWay> gpu_copy_ways(const Stage& stage, Device source_gpu) {
+std::vector<Baseline> gpu_copy_baselines(const PreparedCase& prepared, Device source_gpu) {
   std::vector<Rows> blocks;
   PartsByOwner block_sources;
-  for (const std::vector<Part>& parts : stage.destinations) {
+  for (const std::vector<Part>& parts : prepared.destinations) {
     const std::int64_t size = total_bytes(parts);
     if (size == 0) continue;
     const TensorView source = allocate_tensor({size}, DType::UInt8, source_gpu);
@@ -55,18 +55,18 @@ std::vector<PlainWay> gpu_copy_ways(const Stage& stage, Device source_gpu) {
                       .destination = static_cast<std::byte*>(parts.front().tensor.data),
                       .length = size});
   }
-  std::vector<PlainWay> ways = {{"cuMemcpy", launcher(blocks, block_sources), false}};
+  std::vector<Baseline> baselines = {{"cuMemcpy", launcher(blocks, block_sources), false}};
 
-  PartsByOwner twins = make_twins(stage, {}, source_gpu);
-  std::vector<Rows> loops = cut_into_rows(stage.reshard, twins, stage.destinations,
+  PartsByOwner copies = copy_shards(prepared, {}, source_gpu);
+  std::vector<Rows> loops = cut_into_rows(prepared.reshard, copies, prepared.destinations,
                                           std::numeric_limits<std::int64_t>::max() / 2);
   const bool strided = std::ranges::any_of(loops, [](const Rows& rows) { return rows.count > 1; });
-  ways.push_back({strided ? "cuMemcpy2DAsync loop" : "cuMemcpyAsync loop",
-                  launcher(std::move(loops), std::move(twins))});
-  return ways;
+  baselines.push_back({strided ? "cuMemcpy2DAsync loop" : "cuMemcpyAsync loop",
+                       launcher(std::move(loops), std::move(copies))});
+  return baselines;
 }
 #else
-std::vector<PlainWay> gpu_copy_ways(const Stage&, Device) {
+std::vector<Baseline> gpu_copy_baselines(const PreparedCase&, Device) {
   return {};
 }
 #endif

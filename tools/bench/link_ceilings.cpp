@@ -22,16 +22,16 @@ struct PlainStream {
 };
 
 /// Each reader gets from each volume as many bytes as it wants of it, in one piece a stream.
-PlainWay socket_way(const Stage& stage, std::int64_t streams_per_volume) {
+Baseline socket_baseline(const PreparedCase& prepared, std::int64_t streams_per_volume) {
   const auto streams = std::make_shared<std::vector<PlainStream>>();
   std::vector<TensorView> blocks;
-  for (std::size_t reader = 0; reader < stage.destinations.size(); ++reader) {
+  for (std::size_t reader = 0; reader < prepared.destinations.size(); ++reader) {
     std::map<std::size_t, std::int64_t> wanted;
-    for_each_copy(seen_by_reader(stage.reshard, reader),
+    for_each_copy(seen_by_reader(prepared.reshard, reader),
                   [&](std::size_t, std::size_t volume, const StridedCopy& copy) {
                     wanted[volume] += layout::total_bytes(copy);
                   });
-    const std::vector<Part>& parts = stage.destinations[reader];
+    const std::vector<Part>& parts = prepared.destinations[reader];
     blocks.push_back(on_gpu(parts.front()) ? allocate_tensor({total_bytes(parts)}, DType::UInt8)
                                            : parts.front().tensor);
     auto* next = static_cast<std::byte*>(blocks.back().data);
@@ -40,15 +40,15 @@ PlainWay socket_way(const Stage& stage, std::int64_t streams_per_volume) {
       for (std::int64_t offset = 0; offset < bytes; offset += each) {
         const std::span<std::byte> destination(next, std::min(each, bytes - offset));
         next += destination.size();
-        streams->push_back({PlainSocket::dial(stage.volumes[volume].plain_address, stage.token,
-                                              Deadline(kDefaultTimeout)),
+        streams->push_back({PlainSocket::dial(prepared.volumes[volume].plain_address,
+                                              prepared.token, Deadline(kDefaultTimeout)),
                             offset, destination});
       }
     }
   }
-  const auto team = std::make_shared<Team>(streams->size());
-  const auto read_all = [streams, team, blocks] {
-    team->run(streams->size(), [&](std::size_t index) {
+  const auto pool = std::make_shared<ForkJoinPool>(streams->size());
+  const auto read_all = [streams, pool, blocks] {
+    pool->run(streams->size(), [&](std::size_t index) {
       PlainStream& stream = (*streams)[index];
       read_range(stream.socket, stream.offset, stream.destination);
     });
@@ -67,12 +67,12 @@ std::optional<double> port_rate(const ibv_port_attr& port) {
 
 }  // namespace
 
-std::vector<PlainWay> socket_ways(const Stage& stage) {
+std::vector<Baseline> socket_baselines(const PreparedCase& prepared) {
   // The most that the tcp transport opens to a volume.
   const std::int64_t most = std::min(4U, usable_processors());
-  std::vector<PlainWay> ways = {socket_way(stage, 1)};
-  if (most > 1) ways.push_back(socket_way(stage, most));
-  return ways;
+  std::vector<Baseline> baselines = {socket_baseline(prepared, 1)};
+  if (most > 1) baselines.push_back(socket_baseline(prepared, most));
+  return baselines;
 }
 
 std::optional<double> line_rate(const std::vector<std::string>& devices) {

@@ -57,14 +57,14 @@ class Readers {
     return pulls_;
   }
 
-  void for_parts(Team& team, void (*action)(const std::vector<Part>&)) const {
+  void for_parts(ForkJoinPool& pool, void (*action)(const std::vector<Part>&)) const {
     for (const std::vector<Part>& parts : destinations_) {
-      team.run(parts.size(), [&](std::size_t index) { action({parts[index]}); });
+      pool.run(parts.size(), [&](std::size_t index) { action({parts[index]}); });
     }
   }
 
  private:
-  Team threads_;
+  ForkJoinPool threads_;
   PartsByOwner destinations_;
   std::vector<Client> clients_;
   std::vector<Subscription> subscriptions_;
@@ -91,20 +91,21 @@ void record_pulls(Result& result, const std::vector<TimedPull>& pulls) {
   result.pull_times.emplace_back(returned - called);
 }
 
-/// The ways that compare with `transport`. For RDMA there is none, only the line rate.
-std::vector<PlainWay> plain_ways(const BenchCommand& command, const std::string& transport,
-                                 const ClusterFacts& cluster, const Stage& stage) {
+/// The baselines that compare with `transport`. For RDMA there is none, only the line rate.
+std::vector<Baseline> baselines_for(const BenchCommand& command, const std::string& transport,
+                                    const ClusterFacts& cluster, const PreparedCase& prepared) {
   // UCX does not say how it moves bytes, but on one host nothing beats a copy.
   const bool copies =
       transport == "local" || (transport == "ucx" && cluster.host == net::host_identity());
-  if (!copies) return transport == "verbs" ? std::vector<PlainWay>() : socket_ways(stage);
+  if (!copies) return transport == "verbs" ? std::vector<Baseline>() : socket_baselines(prepared);
   if (command.memory == SourceMemory::Cuda) {
     const std::int64_t gpu = command.volume_gpu.value_or(command.gpu);
-    return gpu_copy_ways(stage, device_for(command.memory, gpu));
+    return gpu_copy_baselines(prepared, device_for(command.memory, gpu));
   }
-  if (command.memory == SourceMemory::Caller) return process_read_ways(stage);
-  Volume volume(cluster.registry, {.transport = {.transports = {"local"}, .token = stage.token}});
-  return memory_copy_ways(stage, std::bind_front(&Volume::empty, volume));
+  if (command.memory == SourceMemory::Caller) return process_read_baselines(prepared);
+  Volume volume(cluster.registry,
+                {.transport = {.transports = {"local"}, .token = prepared.token}});
+  return memory_copy_baselines(prepared, std::bind_front(&Volume::empty, volume));
 }
 
 }  // namespace
@@ -128,18 +129,19 @@ Result measure(const BenchCommand& command, const Case& chosen, const ClusterFac
                const std::string& token) {
   Result result{.measured = chosen, .readers = command.readers};
   ProgressBar progress(chosen.name);
-  Team team(std::min(usable_processors(), kMostThreads));
+  ForkJoinPool pool(std::min(usable_processors(), kMostThreads));
   Readers readers(command, chosen.reshard, volumes.registry, token);
-  // Clearing keeps a pass from vouching for the next, and leaves the caches the same for each.
+  // Clearing keeps the bytes of one pass from hiding a failure of the next, and leaves the caches
+  // the same for each.
   const auto pull_and_verify = [&] {
-    readers.for_parts(team, clear_parts);
+    readers.for_parts(pool, clear_parts);
     record_pulls(result, readers.pull());
-    readers.for_parts(team, verify_pattern);
+    readers.for_parts(pool, verify_pattern);
   };
-  const auto time_way = [&](const PlainWay& way) {
-    readers.for_parts(team, clear_parts);
+  const auto time_baseline = [&](const Baseline& baseline) {
+    readers.for_parts(pool, clear_parts);
     const auto start = Clock::now();
-    way.move_bytes();
+    baseline.move_bytes();
     return Seconds(Clock::now() - start);
   };
 
@@ -155,27 +157,29 @@ Result measure(const BenchCommand& command, const Case& chosen, const ClusterFac
   const auto bytes = static_cast<std::int64_t>(result.traffic.useful_bytes);
   result.fits_in_cache = command.memory != SourceMemory::Cuda && bytes <= cache_bytes();
 
-  std::vector<PlainWay> ways;
+  std::vector<Baseline> baselines;
   if (command.ceilings && bytes > 0) {
     const std::string& transport = result.traffic.transport;
-    ways = plain_ways(command, transport, volumes,
-                      {chosen.reshard, readers.destinations(), volumes.volumes, token, team});
+    baselines =
+        baselines_for(command, transport, volumes,
+                      {chosen.reshard, readers.destinations(), volumes.volumes, token, pool});
     const auto rate = transport == "verbs" ? line_rate(command.transport.devices) : std::nullopt;
     if (rate) result.ceilings.push_back({"line rate", *rate});
   }
-  for (const PlainWay& way : ways) {
-    time_way(way);
-    if (way.reshards) readers.for_parts(team, verify_pattern);
+  for (const Baseline& baseline : baselines) {
+    time_baseline(baseline);
+    if (baseline.reshards) readers.for_parts(pool, verify_pattern);
   }
 
-  std::vector<std::vector<Seconds>> way_times(ways.size());
+  std::vector<std::vector<Seconds>> baseline_times(baselines.size());
   for (std::int64_t done = 0; done < chosen.iterations; ++done) {
     progress.update(done * bytes, chosen.iterations * bytes);
     pull_and_verify();
-    for (std::size_t i = 0; i < ways.size(); ++i) way_times[i].push_back(time_way(ways[i]));
+    for (std::size_t i = 0; i < baselines.size(); ++i)
+      baseline_times[i].push_back(time_baseline(baselines[i]));
   }
-  for (std::size_t i = 0; i < ways.size(); ++i) {
-    result.ceilings.push_back({ways[i].name, result.gb_per_s(median(way_times[i]))});
+  for (std::size_t i = 0; i < baselines.size(); ++i) {
+    result.ceilings.push_back({baselines[i].name, result.gb_per_s(median(baseline_times[i]))});
   }
   std::ranges::sort(result.ceilings, std::greater(), &Ceiling::gb_per_s);
   return result;

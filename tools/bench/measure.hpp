@@ -34,7 +34,7 @@ Seconds median(std::vector<Seconds> times);
 /// The shortest of `times` that `percent` of them do not exceed.
 Seconds percentile(std::vector<Seconds> times, std::int64_t percent);
 
-/// Times the pulls of a case from `volumes`, in turn with the plain ways. Throws on a wrong byte.
+/// Times the pulls of a case from `volumes`, in turn with the baselines. Throws on a wrong byte.
 Result measure(const BenchCommand& command, const Case& chosen, const ClusterFacts& volumes,
                const std::string& token);
 

@@ -23,7 +23,7 @@ namespace {
 
 using RowLoop = std::function<void(const Rows&)>;
 
-/// Asks for the run that lies about a page of useful bytes ahead.
+/// Prefetches the row that lies about a page of useful bytes ahead.
 inline void prefetch_ahead(const Rows& rows, std::int64_t row) {
   constexpr std::int64_t kAheadBytes = 4 * kKiB;
   const std::int64_t later = row + 1 + (kAheadBytes / rows.length);
@@ -126,19 +126,19 @@ void read_span_and_pick(pid_t pid, const Rows& rows) {
 
 /// The process with a volume's pid may be another one, if the volume is in a container.
 bool can_read(const VolumeFacts& volume) {
-  return transport::ProcessMemory(volume.pid, volume.mark_address, volume.mark).probe() == 0;
+  return transport::ProcessMemory(volume.pid, volume.nonce_address, volume.nonce).probe() == 0;
 }
 
-/// The loops of a case, shared by its ways.
+/// The loops of a case, shared by its baselines.
 class ThreadedRows {
  public:
-  ThreadedRows(const Stage& stage, PartsByOwner sources)
-      : team_(stage.team), sources_(std::move(sources)) {
+  ThreadedRows(const PreparedCase& prepared, PartsByOwner sources)
+      : pool_(prepared.pool), sources_(std::move(sources)) {
     std::int64_t bytes = 0;
-    for (const std::vector<Part>& parts : stage.destinations) bytes += total_bytes(parts);
+    for (const std::vector<Part>& parts : prepared.destinations) bytes += total_bytes(parts);
     // Large enough to be worth waking a thread, and small enough to keep all busy to the end.
-    const auto share = bytes / static_cast<std::int64_t>(4 * team_.size());
-    rows_ = cut_into_rows(stage.reshard, sources_, stage.destinations,
+    const auto share = bytes / static_cast<std::int64_t>(4 * pool_.size());
+    rows_ = cut_into_rows(prepared.reshard, sources_, prepared.destinations,
                           std::clamp(share, 256 * kKiB, 2 * kMiB));
   }
 
@@ -146,16 +146,17 @@ class ThreadedRows {
     return std::ranges::any_of(rows_, [](const Rows& rows) { return rows.count > 1; });
   }
   void run(const RowLoop& loop) const {
-    team_.run(rows_.size(), [&](std::size_t index) { loop(rows_[index]); });
+    pool_.run(rows_.size(), [&](std::size_t index) { loop(rows_[index]); });
   }
 
  private:
-  Team& team_;
+  ForkJoinPool& pool_;
   PartsByOwner sources_;
   std::vector<Rows> rows_;
 };
 
-PlainWay threaded_way(std::string name, const std::shared_ptr<ThreadedRows>& rows, RowLoop loop) {
+Baseline threaded_baseline(std::string name, const std::shared_ptr<ThreadedRows>& rows,
+                           RowLoop loop) {
   return {std::move(name), [rows, loop = std::move(loop)] { rows->run(loop); }};
 }
 
@@ -170,49 +171,51 @@ PartsByOwner shards_of_volumes(const Reshard& reshard) {
 
 }  // namespace
 
-PartsByOwner make_twins(const Stage& stage, const Allocator& allocate, Device device) {
-  PartsByOwner twins = shards_of_volumes(stage.reshard);
-  for (std::vector<Part>& parts : twins) allocate_parts(parts, allocate, device);
-  stage.team.run(twins.size(), [&](std::size_t rank) { fill_with_pattern(twins[rank]); });
-  return twins;
+PartsByOwner copy_shards(const PreparedCase& prepared, const Allocator& allocate, Device device) {
+  PartsByOwner copies = shards_of_volumes(prepared.reshard);
+  for (std::vector<Part>& parts : copies) allocate_parts(parts, allocate, device);
+  prepared.pool.run(copies.size(), [&](std::size_t rank) { fill_with_pattern(copies[rank]); });
+  return copies;
 }
 
-std::vector<PlainWay> memory_copy_ways(const Stage& stage, const Allocator& allocate) {
-  const auto rows = std::make_shared<ThreadedRows>(stage, make_twins(stage, allocate));
-  std::vector<PlainWay> ways;
+std::vector<Baseline> memory_copy_baselines(const PreparedCase& prepared,
+                                            const Allocator& allocate) {
+  const auto rows = std::make_shared<ThreadedRows>(prepared, copy_shards(prepared, allocate));
+  std::vector<Baseline> baselines;
   const auto add = [&](const std::string& name, void (*loop)(const Rows&, bool)) {
-    ways.push_back(threaded_way(name, rows, [loop](const Rows& some) { loop(some, false); }));
+    baselines.push_back(
+        threaded_baseline(name, rows, [loop](const Rows& some) { loop(some, false); }));
     if (!rows->strided()) return;
-    ways.push_back(
-        threaded_way(name + " + prefetch", rows, [loop](const Rows& some) { loop(some, true); }));
+    baselines.push_back(threaded_baseline(name + " + prefetch", rows,
+                                          [loop](const Rows& some) { loop(some, true); }));
   };
   add("memcpy", memcpy_rows);
 #ifdef __x86_64__
   add("streaming stores", stream_rows);
 #endif
-  return ways;
+  return baselines;
 }
 
-std::vector<PlainWay> process_read_ways(const Stage& stage) {
-  if (!std::ranges::all_of(stage.volumes, can_read)) {
+std::vector<Baseline> process_read_baselines(const PreparedCase& prepared) {
+  if (!std::ranges::all_of(prepared.volumes, can_read)) {
     log(LogLevel::Warning, "there is no ceiling to show: process_vm_readv is forbidden here");
     return {};
   }
-  PartsByOwner shards = shards_of_volumes(stage.reshard);
+  PartsByOwner shards = shards_of_volumes(prepared.reshard);
   for (std::size_t rank = 0; rank < shards.size(); ++rank) {
     allocate_parts(shards[rank], [&](const Shape&, DType, Device) {
-      return TensorView{.data = std::bit_cast<void*>(stage.volumes[rank].shards_address)};
+      return TensorView{.data = std::bit_cast<void*>(prepared.volumes[rank].shards_address)};
     });
   }
-  const auto rows = std::make_shared<ThreadedRows>(stage, std::move(shards));
-  const auto way = [&](const char* name, void (*read)(pid_t, const Rows&)) {
-    return threaded_way(name, rows, [read, &volumes = stage.volumes](const Rows& some) {
+  const auto rows = std::make_shared<ThreadedRows>(prepared, std::move(shards));
+  const auto baseline = [&](const char* name, void (*read)(pid_t, const Rows&)) {
+    return threaded_baseline(name, rows, [read, &volumes = prepared.volumes](const Rows& some) {
       read(volumes[some.volume].pid, some);
     });
   };
-  if (!rows->strided()) return {way("process_vm_readv", read_each_row)};
-  return {way("process_vm_readv of rows", read_each_row),
-          way("process_vm_readv of spans", read_span_and_pick)};
+  if (!rows->strided()) return {baseline("process_vm_readv", read_each_row)};
+  return {baseline("process_vm_readv of rows", read_each_row),
+          baseline("process_vm_readv of spans", read_span_and_pick)};
 }
 
 }  // namespace shardwire::tools::bench

@@ -129,8 +129,8 @@ std::string describe_many(const std::vector<Result>& results) {
 Record to_record(const Result& result, SourceMemory memory) {
   const Reshard& reshard = result.measured.reshard;
   const Ceiling ceiling = best_ceiling(result);
-  Record ways;
-  for (const Ceiling& way : result.ceilings) ways.add(way.name, way.gb_per_s);
+  Record baselines;
+  for (const Ceiling& baseline : result.ceilings) baselines.add(baseline.name, baseline.gb_per_s);
   return Record()
       .add("case", result.measured.name)
       .add_traffic(result.traffic)
@@ -147,7 +147,7 @@ Record to_record(const Result& result, SourceMemory memory) {
       .add("ceiling", ceiling.name)
       .add("ceiling_gb_per_s", ceiling.gb_per_s)
       .add("ceiling_ratio", median_rate(result) / ceiling.gb_per_s)
-      .add("ceilings", ways)
+      .add("ceilings", baselines)
       .add("fits_in_cache", result.fits_in_cache)
       .add("readers", result.readers)
       .add("memory", to_string(memory))

@@ -63,9 +63,9 @@ void listen_for_cases(const BenchCommand& command) {
 }
 
 RemoteCluster::RemoteCluster(const std::string& address, const std::string& token,
-                             const SyntheticVolumeJob& job, std::optional<Seconds> patience)
+                             const SyntheticVolumeJob& job, std::optional<Seconds> timeout)
     : socket_(retry_until_present(
-          patience, [&] { return PlainSocket::dial(address, token, Deadline(kDefaultTimeout)); })) {
+          timeout, [&] { return PlainSocket::dial(address, token, Deadline(kDefaultTimeout)); })) {
   const Deadline deadline(kDefaultTimeout);
   try {
     if (socket_.receive_text(deadline.within(kGreetingLimit)) != kListenerGreeting) {

@@ -17,9 +17,9 @@ void listen_for_cases(const BenchCommand& command);
 /// Volumes on the listening host, which live as long as this does.
 class RemoteCluster {
  public:
-  /// With `patience`, waits that long for the listener to start.
+  /// With `timeout`, waits that long for the listener to start.
   RemoteCluster(const std::string& address, const std::string& token, const SyntheticVolumeJob& job,
-                std::optional<Seconds> patience);
+                std::optional<Seconds> timeout);
 
   [[nodiscard]] const ClusterFacts& facts() const { return facts_; }
 

@@ -6,7 +6,7 @@
 namespace shardwire::tools::bench {
 namespace {
 
-/// Unrolls all of `loops` but the innermost around the single run `first`.
+/// Unrolls all of `loops` but the innermost around the contiguous run `first`.
 void add_rows(std::vector<Rows>& all, Rows first, std::span<const StridedCopy::Loop> loops,
               std::int64_t max_bytes) {
   if (loops.empty()) {

@@ -12,7 +12,7 @@ namespace shardwire::tools::bench {
 /// The parts of each reader, or of each volume.
 using PartsByOwner = std::vector<std::vector<Part>>;
 
-/// What one plain loop copies: `count` runs of `length` bytes.
+/// What one plain loop copies: `count` contiguous runs of `length` bytes.
 struct Rows {
   std::size_t volume = 0;
   const std::byte* source = nullptr;

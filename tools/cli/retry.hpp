@@ -8,12 +8,12 @@
 
 namespace shardwire::tools {
 
-/// Calls `attempt`, again and again for `patience` if there is any, for as long as it fails in a
+/// Calls `attempt`, again and again for `timeout` if there is any, for as long as it fails in a
 /// way that a process which has yet to start would cure.
 template <class Attempt>
-auto retry_until_present(std::optional<Seconds> patience, const Attempt& attempt) {
-  if (!patience) return attempt();
-  const Deadline deadline(*patience);
+auto retry_until_present(std::optional<Seconds> timeout, const Attempt& attempt) {
+  if (!timeout) return attempt();
+  const Deadline deadline(*timeout);
   for (Backoff backoff(Seconds(0.02), Seconds(0.5));;) {
     try {
       return attempt();
@@ -25,7 +25,7 @@ auto retry_until_present(std::optional<Seconds> patience, const Attempt& attempt
       }
       deadline.sleep(backoff.next());
       if (deadline.expired()) {
-        fail(ErrorCode::Timeout, "timed out after {:g} s: {}", patience->count(), error.what());
+        fail(ErrorCode::Timeout, "timed out after {:g} s: {}", timeout->count(), error.what());
       }
     }
   }

@@ -211,7 +211,7 @@ void check_rank(std::int64_t rank, const layout::MeshLayout& mesh) {
   }
 }
 
-/// A model's tensors differ in their dims, but with one shape such a placement is a slip.
+/// A model's tensors differ in their dims, but with one shape such a placement is a mistake.
 void check_dims(std::string_view option, const layout::MeshLayout& mesh, const Shape& shape) {
   if (mesh.slice(0, shape.size()).placements != mesh.placements) {
     invalid("{}: the layout {} names a dim that the shape {} lacks", option, to_string(mesh),

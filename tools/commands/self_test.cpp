@@ -87,7 +87,7 @@ void print_trial(const TestedPath& path, Method method, std::string_view result,
 
 /// Returns how many of the methods failed.
 std::size_t test_path(const TestedPath& path, bool json) {
-  // Short runs from two volumes, in more bytes than a staging slot holds.
+  // Short contiguous runs from two volumes, in more bytes than a staging slot holds.
   Reshard reshard{.shape = {2048, 768},
                   .tensors = 3,
                   .from = layout::MeshLayout::parse("2:S(0)"),

@@ -110,7 +110,7 @@ class SurveyTables {
                  std::move(rows), 4);
   }
 
-  [[nodiscard]] std::string lack_of(const Gap& gap) const {
+  [[nodiscard]] std::string describe_missing(const Gap& gap) const {
     if (!gap.conflict.empty()) return printable(gap.conflict);
     std::vector<std::string> regions(gap.regions.size());
     for (std::size_t i = 0; i < std::min(regions.size(), most_items_); ++i) {
@@ -120,7 +120,7 @@ class SurveyTables {
                        printable(gap.key), format_shape(gap.shape));
   }
 
-  [[nodiscard]] std::string lack_of(const RunInfo& run, const VersionInfo& version) const {
+  [[nodiscard]] std::string describe_missing(const RunInfo& run, const VersionInfo& version) const {
     std::vector<std::int64_t> behind;
     std::ranges::set_difference(version.missing_ranks, run.absent_ranks,
                                 std::back_inserter(behind));
@@ -132,7 +132,7 @@ class SurveyTables {
     add("not yet published by", behind);
     add("no longer offered by", version.passed_ranks);
     const std::size_t shown = std::min(version.gaps.size(), most_items_);
-    for (std::size_t i = 0; i < shown; ++i) text += "  " + lack_of(version.gaps[i]) + '\n';
+    for (std::size_t i = 0; i < shown; ++i) text += "  " + describe_missing(version.gaps[i]) + '\n';
     if (shown == version.gaps.size()) return text;
     return text + "  " + left_out(version.gaps.size() - shown, Section::Missing);
   }
@@ -144,46 +144,46 @@ class SurveyTables {
       for (const RunInfo& run : model.runs) {
         if (run.versions.empty() && ++versions <= most_items_) {
           text += fmt::format("no rank of {}, run {}, has published\n{}", printable(model.name),
-                              printable(name_of(run)), lack_of(run, {}));
+                              printable(name_of(run)), describe_missing(run, {}));
         }
         for (const VersionInfo& version : run.versions) {
           if (version.complete() || ++versions > most_items_) continue;
-          text +=
-              fmt::format("version {} of {}, run {}, is incomplete\n{}", version.version,
-                          printable(model.name), printable(name_of(run)), lack_of(run, version));
+          text += fmt::format("version {} of {}, run {}, is incomplete\n{}", version.version,
+                              printable(model.name), printable(name_of(run)),
+                              describe_missing(run, version));
         }
       }
     }
     for (const Gap& gap : survey_.incomplete_puts) {
       if (++versions > most_items_) continue;
       text += fmt::format("version {} of {} is incomplete\n  {}\n", gap.version, printable(gap.key),
-                          lack_of(gap));
+                          describe_missing(gap));
     }
     return versions > most_items_ ? text + left_out(versions - most_items_, Section::Missing)
                                   : text;
   }
 
-  /// A row for all that stand alike, unless each is wanted.
+  /// Readers in the same state share a row, if there are too many to show each.
   [[nodiscard]] std::string readers() const {
     std::map<std::string, std::string> run_names;
     for (const ModelInfo& model : survey_.models) {
       for (const RunInfo& run : model.runs) run_names[run.id] = name_of(run);
     }
-    const auto standing = [](const ReaderInfo* reader) {
+    const auto group_key = [](const ReaderInfo* reader) {
       return std::tuple(!reader->connected, reader->model, reader->run, reader->version,
                         reader->reshares_at.empty());
     };
     std::vector<const ReaderInfo*> sorted;
     sorted.reserve(survey_.readers.size());
     for (const ReaderInfo& reader : survey_.readers) sorted.push_back(&reader);
-    std::ranges::stable_sort(sorted, {}, standing);
+    std::ranges::stable_sort(sorted, {}, group_key);
 
     const bool grouped = sorted.size() > most_rows_;
     std::vector<Cells> rows;
     for (auto first = sorted.begin(); first != sorted.end();) {
       const ReaderInfo& reader = **first;
       const auto end =
-          grouped ? std::ranges::upper_bound(sorted, standing(&reader), {}, standing) : first + 1;
+          grouped ? std::ranges::upper_bound(sorted, group_key(&reader), {}, group_key) : first + 1;
       const auto others = end - std::exchange(first, end) - 1;
       std::string who = reader.connected ? process_of(reader.host, reader.pid) : reader.id;
       if (others > 0) who += fmt::format(" and {} more", others);

@@ -43,8 +43,8 @@ BOOST_DESCRIBE_STRUCT(TensorSpec, (), (name, dtype, shape))
 BOOST_DESCRIBE_STRUCT(SyntheticVolumeJob, (),
                       (model, layout, transport, memory, gpu, serves_plain_streams, registry, rank))
 BOOST_DESCRIBE_STRUCT(VolumeFacts, (),
-                      (register_nanoseconds, plain_address, pid, shards_address, mark_address,
-                       mark))
+                      (register_nanoseconds, plain_address, pid, shards_address, nonce_address,
+                       nonce))
 BOOST_DESCRIBE_STRUCT(ClusterFacts, (), (registry, host, volumes))
 
 template <class Message>

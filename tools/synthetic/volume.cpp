@@ -53,8 +53,8 @@ void serve_job(const SyntheticVolumeJob& job) {
   VolumeFacts facts{.register_nanoseconds = std::chrono::nanoseconds(Clock::now() - start).count(),
                     .pid = ::getpid(),
                     .shards_address = std::bit_cast<std::uint64_t>(parts.front().tensor.data),
-                    .mark = random_id()};
-  facts.mark_address = std::bit_cast<std::uint64_t>(&facts.mark);
+                    .nonce = random_id()};
+  facts.nonce_address = std::bit_cast<std::uint64_t>(&facts.nonce);
 
   if (!job.serves_plain_streams) {
     announce_ready(facts);

@@ -44,8 +44,8 @@ struct VolumeFacts {
   std::string plain_address;              ///< Where `serve_ranges` runs.
   pid_t pid = 0;
   std::uint64_t shards_address = 0;
-  std::uint64_t mark_address = 0;  ///< Of a word that tells this process from any other.
-  std::uint64_t mark = 0;
+  std::uint64_t nonce_address = 0;  ///< Of a word that tells this process from any other.
+  std::uint64_t nonce = 0;
 };
 
 /// Reads a job, prints `kSyntheticVolumeReady` and a line of facts or else what went wrong, and

@@ -13,10 +13,11 @@
 
 namespace shardwire::tools::bench {
 
-/// Threads that are started once, so that starting them is never timed. The caller is one of them.
-class Team : Immovable {
+/// Threads for a parallel loop. They start once, so that starting them is never timed. The caller
+/// is one of them.
+class ForkJoinPool : Immovable {
  public:
-  explicit Team(std::size_t size);
+  explicit ForkJoinPool(std::size_t size);
 
   [[nodiscard]] std::size_t size() const { return helpers_.size() + 1; }
   /// Calls `task` with each index below `count`. Once all have ended, throws what the first threw.
@@ -32,7 +33,7 @@ class Team : Immovable {
   const std::function<void(std::size_t)>* task_ = nullptr;
   std::size_t count_ = 0;
   std::atomic<std::size_t> next_ = 0;
-  std::size_t vacancies_ = 0;  ///< Helpers that may still join this run.
+  std::size_t helpers_wanted_ = 0;  ///< Helpers that may still join this loop.
   std::size_t working_ = 0;
   std::exception_ptr failure_;
   std::vector<std::jthread> helpers_;

@@ -1,36 +1,36 @@
-#include "tools/bench/team.hpp"
+#include "tools/bench/fork_join_pool.hpp"
 
 #include <algorithm>
 #include <utility>
 
 namespace shardwire::tools::bench {
 
-Team::Team(std::size_t size) {
+ForkJoinPool::ForkJoinPool(std::size_t size) {
   for (std::size_t i = 1; i < size; ++i) {
     helpers_.emplace_back([this](const std::stop_token& stop) { help(stop); });
   }
 }
 
-void Team::run(std::size_t count, const std::function<void(std::size_t)>& task) {
+void ForkJoinPool::run(std::size_t count, const std::function<void(std::size_t)>& task) {
   if (count == 0) return;
   std::unique_lock lock(mutex_);
   task_ = &task;
   count_ = count;
   next_ = 0;
-  vacancies_ = std::min(count - 1, helpers_.size());
+  helpers_wanted_ = std::min(count - 1, helpers_.size());
   lock.unlock();
   if (count > 1) started_.notify_all();
   take_tasks();
   lock.lock();
-  vacancies_ = 0;
+  helpers_wanted_ = 0;
   finished_.wait(lock, [&] { return working_ == 0; });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-void Team::help(const std::stop_token& stop) {
+void ForkJoinPool::help(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  while (started_.wait(lock, stop, [&] { return vacancies_ > 0; })) {
-    --vacancies_;
+  while (started_.wait(lock, stop, [&] { return helpers_wanted_ > 0; })) {
+    --helpers_wanted_;
     ++working_;
     lock.unlock();
     take_tasks();
@@ -39,7 +39,7 @@ void Team::help(const std::stop_token& stop) {
   }
 }
 
-void Team::take_tasks() {
+void ForkJoinPool::take_tasks() {
   try {
     for (std::size_t index = next_++; index < count_; index = next_++) (*task_)(index);
   } catch (...) {
