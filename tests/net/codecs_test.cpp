@@ -1,4 +1,5 @@
 // The codecs that are written by hand, against today's schemas.
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -50,9 +51,11 @@ void note_fields(const flatbuffers::StructDef& table, const json::value& value,
 class Codecs : public ::testing::Test {
  public:
   void SetUp() override {
+    std::array<const char*, 2> include_paths = {SHARDWIRE_SOURCE_DIR, nullptr};
     for (const char* file : {"endpoint/messages.fbs", "engine/records/records.fbs",
                              "net/rpc/wire.fbs", "verbs/handshake/wire.fbs"}) {
-      ASSERT_TRUE(schemas.Parse(source_file(file).c_str())) << file << schemas.error_;
+      ASSERT_TRUE(schemas.Parse(source_file(file).c_str(), include_paths.data()))
+          << file << schemas.error_;
     }
     schemas.opts.strict_json = true;
   }
