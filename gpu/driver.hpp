@@ -74,8 +74,7 @@ struct Driver {
 #undef SHARDWIRE_CUDA_MEMBER
 };
 
-/// Loads and starts the driver on first use, and never unloads it. Throws Unsupported if that
-/// fails.
+/// Loads and starts the driver once, on first use. Throws Unsupported if that fails.
 const Driver& driver();
 
 /// The driver if something else has loaded it, else null. Without it there is no GPU memory.

@@ -28,8 +28,7 @@ inline constexpr std::uint32_t kBlockUnits = 2 * kUnitsInFlight * kBlockThreads;
 inline constexpr std::uint32_t kTileEdge = 32;
 inline constexpr int kMoveDims = 5;
 
-/// A strided copy of fewer than 2^31 aligned units, each one load and one store. Dim 0 varies
-/// fastest.
+/// A strided copy of fewer than 2^31 aligned units of `width` bytes. Dim 0 varies fastest.
 struct Move {
   enum class Kind : std::uint8_t {
     Copy,

@@ -24,8 +24,7 @@ std::int64_t total_bytes(const StridedCopy& copy);
 /// From the lowest byte touched to past the highest. Empty for a copy of no bytes.
 Extent extent(const StridedCopy& copy, Side side);
 
-/// The length of the contiguous runs on one side. It exceeds `run_length` where they adjoin on that
-/// side alone.
+/// The length of the contiguous runs on one side. More than `run_length` if they adjoin there.
 std::int64_t contiguous_length(const StridedCopy& copy, Side side);
 
 /// Refuses a copy with a negative count, too many loops, an overflow, or bytes outside

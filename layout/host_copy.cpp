@@ -16,8 +16,7 @@ using Loop = StridedCopy::Loop;
 
 /// In a shorter contiguous run, too large a part of the cache lines is only partly written.
 constexpr std::int64_t kShortestStreamedRun = 2 * kCacheLineBytes;
-/// Contiguous runs along each edge of a tile: enough to use whole cache lines, few enough to stay
-/// in L1.
+/// Contiguous runs along a tile's edge: enough to use whole cache lines, few enough to stay in L1.
 constexpr std::int64_t kTileEdge = 32;
 
 /// A run length that is known at compile time turns `memcpy` into a move; 0 stands for any.

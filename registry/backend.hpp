@@ -7,9 +7,8 @@
 
 namespace shardwire::registry {
 
-/// One process's session with the embedded registry or with etcd. When a connection is lost, it
-/// reports that and waits to be told to connect again: retrying and announcing are the directory's
-/// job.
+/// One process's session with the embedded registry or etcd. It reports a lost connection and waits
+/// to be told to connect again: retrying and restoring records are the directory's job.
 class Backend : Immovable {
  public:
   struct SessionInfo {

@@ -181,8 +181,7 @@ class ServerBackend final : public Backend {
     observer_.opened(session);
   }
 
-  /// Counts periods rather than time, so that a process which was suspended does not take the
-  /// registry for silent.
+  /// Counts periods rather than time, so that being suspended does not look like silence.
   void send_heartbeat(std::uint64_t attempt) {
     std::unique_lock lock(mutex_);
     if (closed_) return;

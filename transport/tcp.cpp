@@ -14,8 +14,7 @@ namespace shardwire::transport {
 namespace {
 
 constexpr unsigned kMaxStreams = 4;
-/// Shorter contiguous runs are received in one piece and then scattered, which beats an iovec for
-/// each.
+/// Shorter contiguous runs are received together and then scattered, which beats an iovec each.
 constexpr std::int64_t kShortRunBytes = kKiB;
 constexpr std::int64_t kBounceBytes = 256 * kKiB;
 

@@ -44,7 +44,7 @@ class CopySender final : public net::Payload {
  private:
   ssize_t send_runs(int socket) {
     const std::span<iovec> pieces = stream_.peek();
-    // A lone word may be a generation word, which its owner changes at any time: it is read
+    // A lone word may be a generation word, which its owner changes at any time: read it
     // atomically.
     std::uint64_t word = 0;
     if (stream_.size() == sizeof word && pieces.front().iov_len == sizeof word &&

@@ -102,8 +102,7 @@ struct Segment {
 struct Outcome {
   /// PeerLost asks the caller to try again on a new channel.
   std::optional<Error> error;
-  /// Set with PeerLost if the job ended only because another job on its channel failed or was
-  /// cancelled.
+  /// Set with PeerLost if the job ended only because another job failed or was cancelled.
   bool bystander = false;
   std::uint64_t operations = 0;
 };

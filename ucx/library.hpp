@@ -64,8 +64,7 @@ struct Library {
 #undef SHARDWIRE_UCP
 };
 
-/// Loads the library on first use, and never unloads it. Throws Unsupported if it is missing or too
-/// old.
+/// Loads the library once, on first use. Throws Unsupported if it is missing or too old.
 const Library& ucp();
 
 /// The status in words, with the error that UCX last logged on this thread.

@@ -36,8 +36,7 @@ class Worker : Immovable {
   /// Starts to receive exactly `length` bytes of the endpoint's stream.
   ucs_status_ptr_t receive(void* data, std::size_t length, ucp_request_param_t parameters) const;
 
-  /// Lets UCX make progress. If it has had nothing to do for a while, sleeps as `await_wakeup`
-  /// does.
+  /// Lets UCX make progress. After it has been idle for a while, sleeps as `await_wakeup` does.
   void progress(const ReadableFlag& wakeup, int milliseconds);
 
  private:

@@ -75,8 +75,7 @@ Bytes Authenticator::receive(ByteSpan message) {
   stage_ = Stage::Over;
   const Bytes wanted = proof(role_ == Role::Dialer ? Role::Acceptor : Role::Dialer);
   if (CRYPTO_memcmp(wanted.data(), message.data(), kProofBytes) != 0) {
-    // The advice reads a file, which an unauthenticated peer must not be able to make a listener
-    // do.
+    // The advice reads a file, which a listener must not do for an unauthenticated peer.
     refusal_ = Error(ErrorCode::AuthFailed, role_ == Role::Dialer
                                                 ? "the tokens differ: " + advise_on_token(token_)
                                                 : "the tokens differ");

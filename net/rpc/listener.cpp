@@ -30,8 +30,7 @@ class Refusal final : public Session {
   std::size_t limit_;
 };
 
-/// Unauthenticated connections must not take the descriptors that real peers and shared memory
-/// need.
+/// Unauthenticated connections must not take the descriptors that peers and shared memory need.
 ListenerLimits within_descriptors(ListenerLimits limits) {
   if (rlimit files{}; ::getrlimit(RLIMIT_NOFILE, &files) == 0) {
     limits.unauthenticated = std::min<rlim_t>(limits.unauthenticated, (files.rlim_cur / 4) + 1);

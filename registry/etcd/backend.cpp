@@ -31,8 +31,7 @@ class EtcdBackend final : public Backend {
         tls_(address_.tls || !credentials_.authority_file.empty() || !credentials_.key_file.empty()
                  ? make_tls_context(credentials_)
                  : nullptr),
-        // An etcd member that hangs must be noticed while there is still time to renew the lease at
-        // another.
+        // A hung etcd member must be noticed in time to renew the lease at another.
         timeout_(address_.endpoints.size() == 1
                      ? kLongestTimeout
                      : std::clamp<Clock::duration>(settings.silence_limit / 3, kShortestTimeout,

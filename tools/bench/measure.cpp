@@ -131,8 +131,7 @@ Result measure(const BenchCommand& command, const Case& chosen, const ClusterFac
   ProgressBar progress(chosen.name);
   ForkJoinPool pool(std::min(usable_processors(), kMostThreads));
   Readers readers(command, chosen.reshard, volumes.registry, token);
-  // Clearing keeps the bytes of one pass from hiding a failure of the next, and leaves the caches
-  // the same for each.
+  // Clearing keeps old bytes from hiding a failed pass, and leaves the caches the same for each.
   const auto pull_and_verify = [&] {
     readers.for_parts(pool, clear_parts);
     record_pulls(result, readers.pull());

@@ -64,8 +64,7 @@ Tensors open_indexed(const fs::path& index) {
 }
 
 void read_copy(const InputFile& file, const StridedCopy& copy, std::byte* destination) {
-  // A system call for each short contiguous run would cost more than reading across the gaps
-  // between them.
+  // A system call for each short contiguous run would cost more than reading across the gaps.
   constexpr std::int64_t kLargestGap = 8 * kKiB;
   constexpr std::int64_t kPieceBytes = 4 * kMiB;
   const bool read_gaps =

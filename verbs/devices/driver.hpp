@@ -59,8 +59,7 @@ struct Driver {
 #undef SHARDWIRE_VERBS
 };
 
-/// Loads the library on first use, and never unloads it. Throws Unsupported if it is missing or too
-/// old.
+/// Loads the library once, on first use. Throws Unsupported if it is missing or too old.
 const Driver& driver();
 
 struct Release {
