@@ -1,6 +1,9 @@
 #include "layout/selection.hpp"
 
 #include <algorithm>
+#include <ranges>
+
+#include <fmt/format.h>
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
@@ -12,7 +15,7 @@ namespace shardwire {
 namespace layout {
 namespace {
 
-constexpr std::size_t kRunsShown = 4;
+constexpr std::size_t kIntervalsShown = 4;
 
 Selection resolve(const Slice& box, const Shape& global_shape) {
   if (box.offsets.size() != global_shape.size() || box.shape.size() != global_shape.size()) {
@@ -39,15 +42,15 @@ Selection resolve(const Whole& /*whole*/, const Shape& global_shape) {
 }
 
 Selection resolve(const MeshSlice& slice, const Shape& global_shape) {
-  return {.intervals = mesh_runs(slice, global_shape)};
+  return {.intervals = mesh_intervals(slice, global_shape)};
 }
 
 Selection resolve(const FlatSlice& slice, const Shape& /*global_shape*/) {
   return {.flat = Interval{slice.start, slice.stop}};
 }
 
-void validate_runs(std::span<const Interval> intervals, std::size_t dim,
-                   const Shape& global_shape) {
+void validate_intervals(std::span<const Interval> intervals, std::size_t dim,
+                        const Shape& global_shape) {
   std::int64_t previous_stop = -1;
   for (const Interval& interval : intervals) {
     if (interval.start < 0 || interval.stop > global_shape[dim]) {
@@ -62,18 +65,16 @@ void validate_runs(std::span<const Interval> intervals, std::size_t dim,
   }
 }
 
-std::string format_runs(std::span<const Interval> intervals) {
+std::string format_intervals(std::span<const Interval> intervals) {
   if (intervals.empty()) return "0:0";
   const auto format = [](const Interval& interval) {
     return fmt::format("{}:{}", interval.start, interval.stop);
   };
-  if (intervals.size() > kRunsShown) {
+  if (intervals.size() > kIntervalsShown) {
     return fmt::format("{}+{}+...+{} ({} runs)", format(intervals[0]), format(intervals[1]),
                        format(intervals.back()), intervals.size());
   }
-  std::vector<std::string> texts;
-  for (const Interval& interval : intervals) texts.push_back(format(interval));
-  return join(texts, "+");
+  return fmt::to_string(fmt::join(std::views::transform(intervals, format), "+"));
 }
 
 }  // namespace
@@ -103,7 +104,7 @@ void validate(const Selection& selection, const Shape& global_shape) {
   }
   std::int64_t boxes = 1;
   for (std::size_t dim = 0; dim < global_shape.size(); ++dim) {
-    validate_runs(selection.intervals[dim], dim, global_shape);
+    validate_intervals(selection.intervals[dim], dim, global_shape);
     boxes *= std::ssize(selection.intervals[dim]);  // No more than the elements, so no overflow.
   }
   if (boxes > kMaxBoxesPerShard) {
@@ -126,19 +127,12 @@ Shape local_shape(const Selection& selection) {
   return shape;
 }
 
-bool is_whole(const Selection& selection, const Shape& global_shape) {
-  if (selection.flat) return selection.flat->size() == count_elements(global_shape);
-  return std::ranges::equal(selection.intervals, global_shape, {}, count_indices);
-}
-
 std::string to_string(const Selection& selection) {
   if (selection.flat) {
     return fmt::format("flat[{}:{}]", selection.flat->start, selection.flat->stop);
   }
-  std::vector<std::string> dims;
-  dims.reserve(selection.intervals.size());
-  for (const auto& intervals : selection.intervals) dims.push_back(format_runs(intervals));
-  return fmt::format("[{}]", join(dims, ", "));
+  return fmt::format("[{}]",
+                     fmt::join(std::views::transform(selection.intervals, format_intervals), ", "));
 }
 
 }  // namespace layout

@@ -37,10 +37,10 @@ HostPort HostPort::parse(std::string_view text) {
   }
   if (host.empty()) invalid("the address '{}' has no host; give HOST:PORT", text);
   // The resolver would stop at a NUL, and so reach another host.
-  const auto is_stray = [](unsigned char letter) {
+  const auto is_forbidden = [](unsigned char letter) {
     return letter <= ' ' || letter == '[' || letter == ']';
   };
-  if (std::ranges::any_of(host, is_stray)) {
+  if (std::ranges::any_of(host, is_forbidden)) {
     invalid("a host cannot hold a space, a bracket or a control character, as in '{}'", text);
   }
 
@@ -125,10 +125,8 @@ std::uint64_t host_identity() {
   std::string boot;
   if (!(file >> boot)) boot = host_name();
   struct stat network_namespace{};
-  std::uint64_t identity =
-      ::stat("/proc/self/ns/net", &network_namespace) == 0 ? network_namespace.st_ino : 0;
-  for (const char letter : boot) identity = mix_bits(identity + static_cast<unsigned char>(letter));
-  return identity;
+  const bool known = ::stat("/proc/self/ns/net", &network_namespace) == 0;
+  return mix_bytes(known ? network_namespace.st_ino : 0, boot);
 }
 
 }  // namespace shardwire::net
