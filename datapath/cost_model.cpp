@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/checked.hpp"
-#include "datapath/job_size.hpp"
 #include "datapath/reports.hpp"
 #include "layout/copies.hpp"
 
@@ -56,7 +55,54 @@ Load pack_load(const StridedCopy& copy, const LinkModel& link, bool staged) {
   return {layout::total_bytes(copy), 1, 1};
 }
 
+/// Follows a StepCutter through a batch by sizes alone, as if a copy could be cut at any byte.
+class PieceCounter {
+ public:
+  PieceCounter(const transport::LinkModel& link, std::int64_t batch_bytes)
+      : link_(&link), left_(batch_bytes) {}
+
+  /// The pieces that the batch's next copy is cut into.
+  std::int64_t cut(std::int64_t bytes) {
+    std::int64_t pieces = 0;
+    while (bytes > 0) {
+      if (segments_ == 0 || segments_ == link_->job_segments ||
+          is_nearly_full(filled_, capacity_)) {
+        capacity_ = job_capacity(*link_, left_);
+        filled_ = 0;
+        segments_ = 0;
+        // Full jobs of this size are counted at once, as a huge copy has billions.
+        const std::int64_t steady = std::min(bytes - 1, left_ - (link_->window * capacity_));
+        const std::int64_t full_jobs = std::max<std::int64_t>(steady / capacity_, 0);
+        pieces += full_jobs;
+        bytes -= full_jobs * capacity_;
+        left_ -= full_jobs * capacity_;
+      }
+      const std::int64_t taken = std::min(bytes, capacity_ - filled_);
+      bytes -= taken;
+      left_ -= taken;
+      filled_ += taken;
+      ++segments_;
+      ++pieces;
+    }
+    return pieces;
+  }
+
+ private:
+  const transport::LinkModel* link_;
+  std::int64_t left_;
+  // Of the last job:
+  std::int64_t capacity_ = 0;
+  std::int64_t filled_ = 0;
+  std::size_t segments_ = 0;
+};
+
 }  // namespace
+
+// Each job costs a switch of threads, so small ones grow while there are enough for the window.
+std::int64_t job_capacity(const transport::LinkModel& link, std::int64_t bytes_left) {
+  constexpr std::int64_t kLargestGrown = 4 * kMiB;
+  return std::max(link.job_bytes, std::min(bytes_left / link.window, kLargestGrown));
+}
 
 Route choose_route(const StridedCopy& copy, const LinkModel& link, Method wanted) {
   const std::int64_t useful = layout::total_bytes(copy);

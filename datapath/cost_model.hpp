@@ -12,6 +12,14 @@ namespace shardwire::datapath {
 /// What one staging slot holds, at either end. A page for its generation makes it 1 MiB.
 inline constexpr std::int64_t kSlotBytes = kMiB - (4 * kKiB);
 
+/// The most bytes in a job that needs no staging slot, and starts when a batch has `bytes_left`.
+std::int64_t job_capacity(const transport::LinkModel& link, std::int64_t bytes_left);
+
+/// Filling the last eighth would only cut runs into crumbs.
+inline bool is_nearly_full(std::int64_t bytes, std::int64_t capacity) {
+  return bytes > capacity - (capacity / 8);
+}
+
 /// How one copy will be read.
 struct Route {
   Method method = Method::Direct;

@@ -26,7 +26,7 @@ class TrafficMeter {
   };
 
   Histogram transfer_time_;
-  std::array<Totals, kAllTransports.size()> by_transport_;
+  std::array<Totals, std::tuple_size_v<decltype(kTransports)>> by_transport_;
 };
 
 }  // namespace shardwire::datapath

@@ -11,24 +11,42 @@
 
 namespace shardwire::datapath {
 
+constexpr decltype(kTransports) kTransports = {{
+    {"local", true, &transport::kMappedLink,
+     [](auto&, auto& network, auto& all) { return make_local_transport(network, all.published); }},
+    {"verbs", true, &transport::kVerbsLink,
+     [](auto& options, auto&, auto&) { return verbs::make_transport(options.devices); }},
+    {"tcp", true, &transport::kTcpLink,
+     [](auto&, auto& network, auto&) { return transport::make_tcp_transport(network); }},
+    // Its emulated reads check no bounds.
+    {"ucx", false, &transport::kUcxLink,
+     [](auto& options, auto&, auto&) { return ucx::make_transport(options.devices); }},
+}};
+
+const TransportKind& transport_named(std::string_view name) {
+  const auto* kind = std::ranges::find(kTransports, name, &TransportKind::name);
+  if (kind != kTransports.end()) return *kind;
+  invalid("unknown transport '{}'; use one of {}", name, join(transport_names(), ", "));
+}
+
+std::vector<std::string> transport_names(bool only_automatic) {
+  std::vector<std::string> names;
+  for (const TransportKind& kind : kTransports) {
+    if (kind.automatic || !only_automatic) names.emplace_back(kind.name);
+  }
+  return names;
+}
+
 Transports::Transports(const TransportOptions& options, const net::Network& network)
     : published(std::make_shared<transport::RegionTable>()),
       automatic(options.transports.empty()),
       require_gpu_direct(options.require_gpu_direct),
       reactor(network.reactor) {
-  const auto make = [&](const std::string& name) {
-    if (name == "local") return transport::make_local_transport(network, published);
-    if (name == "verbs") return verbs::make_transport(options.devices);
-    if (name == "tcp") return transport::make_tcp_transport(network);
-    if (name == "ucx") return ucx::make_transport(options.devices);
-    invalid("it is unknown; use {}", join({kAllTransports.begin(), kAllTransports.end()}, ", "));
-  };
-  std::vector<std::string> names = options.transports;
-  if (automatic) names.assign(kTransportNames.begin(), kTransportNames.end());
+  const std::vector<std::string> names = automatic ? transport_names(true) : options.transports;
   for (const std::string& name : names) {
     if (std::ranges::count(names, name) > 1) invalid("the transport '{}' is named twice", name);
     try {
-      preferred_first.push_back(make(name));
+      preferred_first.push_back(transport_named(name).make(options, network, *this));
     } catch (const Error& error) {
       // Naming a device asks for verbs as plainly as naming verbs does.
       if (!automatic || (name == "verbs" && !options.devices.empty())) {

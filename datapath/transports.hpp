@@ -21,10 +21,21 @@ class RegionTable;
 
 namespace shardwire::datapath {
 
-/// In the automatic order.
-inline constexpr std::array<std::string_view, 3> kTransportNames = {"local", "verbs", "tcp"};
-/// Those, and ucx, which is used only when named, since its emulated reads check no bounds.
-inline constexpr std::array<std::string_view, 4> kAllTransports = {"local", "verbs", "tcp", "ucx"};
+struct Transports;
+
+/// What is known of a transport before there is one.
+struct TransportKind {
+  std::string_view name;
+  bool automatic;                     ///< Whether it is tried when none is named.
+  const transport::LinkModel* model;  ///< Its usual one, for estimates.
+  std::unique_ptr<transport::Transport> (*make)(const TransportOptions&, const net::Network&,
+                                                const Transports&);
+};
+/// In order of preference.
+extern const std::array<TransportKind, 4> kTransports;
+/// Refuses an unknown name.
+const TransportKind& transport_named(std::string_view name);
+std::vector<std::string> transport_names(bool only_automatic = false);
 
 /// A data path's transports. Regions and links share them, since they may outlive the data path.
 struct Transports {

@@ -1,6 +1,5 @@
 #include "layout/selection.hpp"
 
-#include <algorithm>
 #include <ranges>
 
 #include <fmt/format.h>

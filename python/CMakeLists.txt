@@ -7,9 +7,8 @@ find_package(nanobind CONFIG REQUIRED)
 get_directory_property(project_options COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS PROTECT_STACK
-  native/endpoint.cpp native/events.cpp native/interpreter.cpp native/lingering.cpp
-  native/module.cpp native/monitoring.cpp native/values.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
 target_compile_options(_native PRIVATE ${project_options})
 target_compile_definitions(_native PRIVATE SHARDWIRE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE shardwire_endpoint shardwire_engine)

@@ -68,13 +68,11 @@ class LocalTransport final : public Transport {
   [[nodiscard]] std::string_view name() const override { return "local"; }
   [[nodiscard]] bool is_local() const override { return true; }
 
-  std::unique_ptr<Registration> register_memory(RegionId /*id*/, const Memory& memory,
-                                                Access /*access*/) override {
+  std::unique_ptr<Registration> register_memory(const Memory& memory, Access /*access*/) override {
     return std::make_unique<LocalRegistration>(memory);
   }
 
-  std::unique_ptr<Registration> register_gpu_memory(RegionId /*id*/, const Memory& memory,
-                                                    Access access) override {
+  std::unique_ptr<Registration> register_gpu_memory(const Memory& memory, Access access) override {
     return register_local_gpu(memory, access);
   }
 

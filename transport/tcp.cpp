@@ -155,8 +155,7 @@ class TcpTransport final : public Transport {
 
   [[nodiscard]] std::string_view name() const override { return "tcp"; }
 
-  std::unique_ptr<Registration> register_memory(RegionId /*id*/, const Memory& memory,
-                                                Access /*access*/) override {
+  std::unique_ptr<Registration> register_memory(const Memory& memory, Access /*access*/) override {
     return std::make_unique<Registration>(memory);
   }
 

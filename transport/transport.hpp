@@ -176,12 +176,10 @@ class Transport : Immovable {
   [[nodiscard]] virtual std::uint64_t most_allocations() const { return UINT64_MAX; }
   /// Whether a registration holds on to host pages, and so does not follow their addresses.
   [[nodiscard]] virtual bool pins_memory() const { return false; }
-  virtual std::unique_ptr<Registration> register_memory(RegionId id, const Memory& memory,
-                                                        Access access) = 0;
+  virtual std::unique_ptr<Registration> register_memory(const Memory& memory, Access access) = 0;
   /// Null if this transport never reaches a GPU. Throws Unsupported, with the reason and the
   /// remedy, if it cannot reach this memory. Either way the memory is then staged.
-  virtual std::unique_ptr<Registration> register_gpu_memory(RegionId /*id*/,
-                                                            const Memory& /*memory*/,
+  virtual std::unique_ptr<Registration> register_gpu_memory(const Memory& /*memory*/,
                                                             Access /*access*/) {
     return nullptr;
   }

@@ -47,8 +47,7 @@ class UcxTransport final : public transport::Transport {
     return {mapped, mapped->data()};
   }
 
-  std::unique_ptr<transport::Registration> register_memory(transport::RegionId /*id*/,
-                                                           const transport::Memory& memory,
+  std::unique_ptr<transport::Registration> register_memory(const transport::Memory& memory,
                                                            Access access) override {
     const auto context = context_for(access);
     auto mapped = access == Access::Published ? allocation(memory) : nullptr;
@@ -65,12 +64,11 @@ class UcxTransport final : public transport::Transport {
     return std::make_unique<LocalMemory>(memory, context.get(), mapped, std::move(description));
   }
 
-  std::unique_ptr<transport::Registration> register_gpu_memory(transport::RegionId id,
-                                                               const transport::Memory& memory,
+  std::unique_ptr<transport::Registration> register_gpu_memory(const transport::Memory& memory,
                                                                Access access) override {
     const std::string reason = context_for(access)->why_no_gpu();
     if (!reason.empty()) fail(ErrorCode::Unsupported, "{}", reason);
-    return register_memory(id, memory, access);
+    return register_memory(memory, access);
   }
 
   std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,

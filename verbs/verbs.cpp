@@ -26,14 +26,12 @@ class VerbsTransport final : public transport::Transport {
   [[nodiscard]] std::string_view name() const override { return "verbs"; }
   [[nodiscard]] bool pins_memory() const override { return true; }
 
-  std::unique_ptr<transport::Registration> register_memory(transport::RegionId /*id*/,
-                                                           const transport::Memory& memory,
+  std::unique_ptr<transport::Registration> register_memory(const transport::Memory& memory,
                                                            transport::Access access) override {
     return std::make_unique<PinnedMemory>(hardware_, id_, memory, access);
   }
 
-  std::unique_ptr<transport::Registration> register_gpu_memory(transport::RegionId /*id*/,
-                                                               const transport::Memory& memory,
+  std::unique_ptr<transport::Registration> register_gpu_memory(const transport::Memory& memory,
                                                                transport::Access access) override {
     return gpu_direct_.register_memory(memory, access).memory;
   }

@@ -16,12 +16,7 @@ void Task::run() {
   const Activity with_callbacks;
   const Inside throughout(with_callbacks);
   std::optional<Inside> until_done(std::in_place, *this);
-  std::exception_ptr failure;
-  try {
-    body();
-  } catch (...) {
-    failure = std::current_exception();
-  }
+  std::exception_ptr failure = attempt(body);
   // What the body holds is let go before anyone learns that it is done.
   body = nullptr;
 

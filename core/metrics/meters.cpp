@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "core/text.hpp"
 
 namespace shardwire {
 

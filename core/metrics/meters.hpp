@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/concurrency/deadline.hpp"
+#include "core/hold.hpp"
 #include "shardwire/error.hpp"
 #include "shardwire/metrics.hpp"
 
@@ -28,15 +29,10 @@ class Histogram {
 };
 
 /// Observes its own lifetime.
-class Timing : Immovable {
- public:
-  explicit Timing(Histogram& histogram) : histogram_(histogram) {}
-  ~Timing() { histogram_.observe(Clock::now() - start_); }
-
- private:
-  Histogram& histogram_;
-  Clock::time_point start_ = Clock::now();
-};
+inline Hold timing(Histogram& histogram) {
+  return on_release(
+      [&histogram, start = Clock::now()] { histogram.observe(Clock::now() - start); });
+}
 
 /// Times the calls of one kind that succeed, and counts the others by their error code.
 class CallMeter {

@@ -69,7 +69,7 @@ std::unique_ptr<transport::Registration> Region::register_host_memory(
     transport::Transport& transport) {
   const bool watched = watch_ && transport.pins_memory();
   if (watched) watch_->before_pinning();
-  auto made = transport.register_memory(id_, memory_, access_);
+  auto made = transport.register_memory(memory_, access_);
   if (watched) watch_->after_pinning();
   return made;
 }
@@ -78,7 +78,7 @@ std::unique_ptr<transport::Registration> Region::register_gpu_memory(
     transport::Transport& transport) {
   std::string reason = "it never does";
   try {
-    auto made = transport.register_gpu_memory(id_, memory_, access_);
+    auto made = transport.register_gpu_memory(memory_, access_);
     if (made || !transports_->require_gpu_direct) return made;
   } catch (const Error& error) {
     if (!transport::is_transport_failure(error)) throw;

@@ -1,7 +1,6 @@
 #include "datapath/peers/peer.hpp"
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
 #include "net/rpc/message.hpp"
@@ -166,12 +165,7 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
   if (unknown.empty()) return imports;
   lock.unlock();
 
-  std::exception_ptr failure;
-  try {
-    import_new(link, regions, unknown, imports, deadline);
-  } catch (...) {
-    failure = std::current_exception();
-  }
+  const auto failure = attempt([&] { import_new(link, regions, unknown, imports, deadline); });
 
   // An entry that has gone meanwhile was withdrawn, and must not be cached.
   lock.lock();

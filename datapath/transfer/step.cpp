@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "datapath/job_size.hpp"
 #include "gpu/copy.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"

@@ -1,7 +1,11 @@
 #include "engine/catalog/announcer.hpp"
 
-#include "core/fail.hpp"
+#include <sys/utsname.h>
+#include <unistd.h>
+
 #include "core/log.hpp"
+#include "engine/records_generated.h"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -9,6 +13,15 @@ namespace {
 constexpr Seconds kAnswerWait{0.25};
 
 }  // namespace
+
+void announce_process(registry::Directory& directory, const std::string& key, VolumeId id,
+                      const std::string& address) {
+  utsname system{};
+  ::uname(&system);
+  const record::ProcessT process{
+      .id = id, .host = system.nodename, .pid = ::getpid(), .address = address};
+  directory.post({.writes = {{key, net::encode(process)}}});
+}
 
 std::optional<registry::Result> Announcer::send(registry::Transaction transaction) {
   const InterruptScope uninterruptible([] { return false; });

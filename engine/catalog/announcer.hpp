@@ -4,9 +4,14 @@
 #include <optional>
 
 #include "core/concurrency/mailbox.hpp"
+#include "net/ids_generated.h"
 #include "registry/directory.hpp"
 
 namespace shardwire::engine {
+
+/// Says where a volume or a subscription runs, for as long as the directory's session lasts.
+void announce_process(registry::Directory& directory, const std::string& key, VolumeId id,
+                      const std::string& address);
 
 /// Writes to the registry what training and inference must not wait for.
 ///

@@ -6,7 +6,6 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "engine/catalog/presence.hpp"
 #include "engine/records/record_keys.hpp"
 #include "net/rpc/message.hpp"
 

@@ -7,12 +7,29 @@
 #include "core/concurrency/call.hpp"
 #include "core/concurrency/task.hpp"
 #include "core/concurrency/thread_pool.hpp"
-#include "engine/client/read_meter.hpp"
+#include "datapath/traffic_meter.hpp"
 #include "engine/read/read_context.hpp"
 #include "engine/volume/volume_core.hpp"
 #include "shardwire/client.hpp"
 
 namespace shardwire::engine {
+
+/// A client's gets, or its pulls.
+struct ReadMeter {
+  datapath::TrafficMeter traffic;
+  Histogram plan_time;
+
+  void add(const Report& report) noexcept {
+    plan_time.observe(report.plan_seconds);
+    traffic.add(report);
+  }
+
+  void read_out(const std::string& call, MetricList& list) const {
+    traffic.read_out(call, list);
+    list.histogram("plan_seconds", "From a call's start to its first byte, waits included.",
+                   plan_time, {{"call", call}});
+  }
+};
 
 /// What a Client and its subscriptions have in common.
 class ClientCore : public ReadContext {

@@ -223,8 +223,7 @@ void Relay::withdraw(Clock::duration patience) {
 }
 
 void Relay::retract(const Deadline& deadline) {
-  std::optional<Timing> timing;
-  if (state_.member != MemberId::None) timing.emplace(volume_->reader_wait);
+  const Hold timed = member() != MemberId::None ? timing(volume_->reader_wait) : nullptr;
   withdraw(patience_);
   released_.wait(deadline, "waiting for the workers that read the last version from this one");
   const std::lock_guard lock(mutex_);

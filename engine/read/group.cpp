@@ -22,20 +22,13 @@ constexpr Seconds kFailedRanksWait{5};
 struct PackedVote {
   std::int64_t step;
   std::int64_t failure;
-  std::uint64_t completed_at;
-  RunId run;
-  std::uint64_t version;
+  RunVersion wanted;
   std::int64_t ready;
 };
 constexpr std::size_t kNumbersPerRank = sizeof(PackedVote) / sizeof(std::int64_t);
 
 Numbers numbers_of(Group::Step step, const Vote& vote, const std::exception_ptr& failure) {
-  PackedVote packed{static_cast<std::int64_t>(step),
-                    0,
-                    vote.completed_at,
-                    vote.run,
-                    vote.version,
-                    vote.ready ? 1 : 0};
+  PackedVote packed{static_cast<std::int64_t>(step), 0, vote, vote.ready ? 1 : 0};
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (...) {
@@ -51,7 +44,8 @@ std::vector<PackedVote> votes_in(const Numbers& numbers) {
             numbers.size());
   }
   std::vector<PackedVote> packed_votes(numbers.size() / kNumbersPerRank);
-  std::memcpy(packed_votes.data(), numbers.data(), packed_votes.size() * sizeof(PackedVote));
+  std::memcpy(static_cast<void*>(packed_votes.data()), numbers.data(),
+              packed_votes.size() * sizeof(PackedVote));
   return packed_votes;
 }
 
@@ -127,7 +121,7 @@ std::vector<Vote> Group::exchange(Step step, const Vote& vote, const std::except
                               votes.size(), to_string(code)),
                   partial);
     }
-    votes.push_back({packed.completed_at, packed.run, packed.version, packed.ready != 0});
+    votes.push_back({packed.wanted, packed.ready != 0});
   }
   return votes;
 }

@@ -5,20 +5,17 @@
 #include <vector>
 
 #include "core/concurrency/deadline.hpp"
-#include "net/ids_generated.h"
+#include "engine/records/share_view.hpp"
 #include "shardwire/client.hpp"
 #include "shardwire/error.hpp"
 
 namespace shardwire::engine {
 
-/// Where one rank of a group stands.
-struct Vote {
-  std::uint64_t completed_at = 0;  ///< Tells apart the starts of a run that keeps its name.
-  RunId run{};                     ///< None while it has none.
-  std::uint64_t version = 0;
+/// Where one rank of a group stands. Its run is None while it has none.
+struct Vote : RunVersion {
   bool ready = false;
 
-  [[nodiscard]] bool same_start(const Vote& other) const {
+  [[nodiscard]] bool same_start(const RunVersion& other) const {
     return completed_at == other.completed_at && run == other.run;
   }
 };

@@ -48,7 +48,7 @@ class ShareReader::Negotiation {
       leases_.begin_waiting();
     }
     leases_.begin_read();
-    reader_.run_version_ = {vote_.completed_at, vote_.run, vote_.version};
+    reader_.run_version_ = vote_;
     return vote_.version;
   }
 
@@ -159,18 +159,14 @@ class ShareReader::Negotiation {
       const RunVersion held = *wanted_.held;
       run_versions.insert(std::ranges::lower_bound(run_versions, held, std::greater{}), held);
     }
-    const auto chosen = std::ranges::find_if(run_versions, [&](const RunVersion& run_version) {
-      if (run_version.version < lowest || (wanted_.exact && run_version.version != lowest))
-        return false;
-      if (run_version.version < lowest_wanted(run_version.completed_at, run_version.run))
-        return false;
-      if (raised_.same_start({run_version.completed_at, run_version.run}) &&
-          run_version.version < raised_.version)
-        return false;
-      return run_version == wanted_.held || lease_relays(run_version);
+    const auto chosen = std::ranges::find_if(run_versions, [&](const RunVersion& offer) {
+      if (offer.version < lowest || (wanted_.exact && offer.version != lowest)) return false;
+      if (offer.version < lowest_wanted(offer.completed_at, offer.run)) return false;
+      if (raised_.same_start(offer) && offer.version < raised_.version) return false;
+      return offer == wanted_.held || lease_relays(offer);
     });
     if (chosen == run_versions.end()) return false;
-    vote_ = {chosen->completed_at, chosen->run, chosen->version, true};
+    vote_ = {*chosen, true};
     return true;
   }
 
@@ -222,7 +218,8 @@ class ShareReader::Negotiation {
     const bool starts_over = wanted_.group.is_alone() && leases_.holds_none();
     if (starts_over || !vote_.same_start({run.completed_at, run.id})) {
       const std::uint64_t lowest = lowest_wanted(run.completed_at, run.id);
-      vote_ = {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())};
+      vote_ = {
+          {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())}};
     }
     while (true) {
       if (auto failure = leases_.ask(*reader_.plan_, vote_.version, answer_limit_, deadline_))

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/log.hpp"
-#include "core/random.hpp"
 
 namespace shardwire::engine {
 

@@ -5,7 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "core/text.hpp"
 #include "engine/memory/casts.hpp"
 #include "engine/records/record_keys.hpp"
 

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/text.hpp"
 #include "net/ids_generated.h"
 
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
@@ -37,7 +38,9 @@ enum class Table : char {
 
 /// A table's records of all names that start with `prefix`, and those of one name.
 std::string starting(Table table, std::string_view prefix);
-std::string of(Table table, std::string_view name);
+inline std::string of(Table table, std::string_view name) {
+  return starting(table, name) + '\0';
+}
 
 /// Refuses a key or share name that is empty, too long, or holds a NUL.
 void check(std::string_view name, std::string_view what);
@@ -48,40 +51,88 @@ std::vector<std::string> ancestors(std::string_view key);
 /// The key or share name in a record's key.
 std::string name_in(std::string_view record_key);
 
-std::string puts_of(std::string_view key);
-std::string put(std::string_view key, PublicationId publication);
+inline std::string puts_of(std::string_view key) {
+  return of(Table::Puts, key);
+}
+inline std::string put(std::string_view key, PublicationId publication) {
+  return puts_of(key) + format_id(publication);
+}
 PublicationId publication_in(const std::string& record_key);
 
-std::string share(std::string_view name);
-std::string completed(std::string_view name);
+inline std::string share(std::string_view name) {
+  return of(Table::Shares, name);
+}
+inline std::string completed(std::string_view name) {
+  return share(name) + 'c';
+}
 /// The name is shared for as long as there is a record under this prefix.
-std::string members(std::string_view name);
-std::string run(std::string_view name, RunId run);
-std::string manifests(std::string_view name, RunId run);
-std::string manifest(std::string_view name, RunId run, MemberId member);
-std::string states(std::string_view name, RunId run);
-std::string state(std::string_view name, RunId run, MemberId member);
+inline std::string members(std::string_view name) {
+  return share(name) + "r/";
+}
+inline std::string run(std::string_view name, RunId run) {
+  return members(name) + format_id(run) + '/';
+}
+inline std::string manifests(std::string_view name, RunId run) {
+  return record_keys::run(name, run) + "m/";
+}
+inline std::string manifest(std::string_view name, RunId run, MemberId member) {
+  return manifests(name, run) + format_id(member);
+}
+inline std::string states(std::string_view name, RunId run) {
+  return record_keys::run(name, run) + "s/";
+}
+inline std::string state(std::string_view name, RunId run, MemberId member) {
+  return states(name, run) + format_id(member);
+}
 
 enum class ShareRecord : std::uint8_t { Completed, Manifest, State };
 ShareRecord kind_of(std::string_view record_key);
 
-std::string membership(std::string_view name);
-std::string newest_run(std::string_view name, std::uint64_t job);
-std::string run_size(std::string_view name, RunId run);
-std::string claims(std::string_view name, std::uint64_t job);
-std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank);
+inline std::string membership(std::string_view name) {
+  return of(Table::Memberships, name);
+}
+inline std::string newest_run(std::string_view name, std::uint64_t job) {
+  return membership(name) + "u/" + format_id(job);
+}
+inline std::string run_size(std::string_view name, RunId run) {
+  return membership(name) + "n/" + format_id(run);
+}
+inline std::string claims(std::string_view name, std::uint64_t job) {
+  return membership(name) + "c/" + format_id(job) + '/';
+}
+inline std::string claim(std::string_view name, std::uint64_t job, std::int64_t rank) {
+  return claims(name, job) + format_id(rank);
+}
 
-std::string relays(std::string_view name);
-std::string relay(std::string_view name, SubscriptionId reader);
-std::string relay_manifest(std::string_view name, ManifestId manifest);
+inline std::string relays(std::string_view name) {
+  return of(Table::Relays, name) + "s/";
+}
+inline std::string relay(std::string_view name, SubscriptionId reader) {
+  return relays(name) + format_id(reader);
+}
+inline std::string relay_manifest(std::string_view name, ManifestId manifest) {
+  return of(Table::Relays, name) + "m/" + format_id(manifest);
+}
 
-std::string pulls(std::string_view name);
-std::string pulls(std::string_view name, RunId run);
-std::string pulled(std::string_view name, RunId run, SubscriptionId reader);
+inline std::string pulls(std::string_view name) {
+  return of(Table::Pulls, name);
+}
+inline std::string pulls(std::string_view name, RunId run) {
+  return pulls(name) + format_id(run) + '/';
+}
+inline std::string pulled(std::string_view name, RunId run, SubscriptionId reader) {
+  return pulls(name, run) + format_id(reader);
+}
 
-std::string readers(std::string_view name);
-std::string reader(std::string_view name, SubscriptionId reader);
-std::string volume(VolumeId volume);
+inline std::string readers(std::string_view name) {
+  return of(Table::Readers, name);
+}
+inline std::string reader(std::string_view name, SubscriptionId reader) {
+  return readers(name) + format_id(reader);
+}
+inline std::string volume(VolumeId volume) {
+  return starting(Table::Volumes, format_id(volume));
+}
 /// Ids in the key of a `pulled` record, as text. The reader's also ends a `relay` and a `reader`.
 std::string run_in_pull(std::string_view record_key);
 std::string reader_in(std::string_view record_key);

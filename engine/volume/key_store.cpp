@@ -7,7 +7,6 @@
 
 #include "core/concurrency/release_signal.hpp"
 #include "core/random.hpp"
-#include "core/tensor/tensor.hpp"
 #include "datapath/peers/requests.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/records/put_version.hpp"

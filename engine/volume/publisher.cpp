@@ -127,8 +127,7 @@ void Publisher::withdraw(Buffer& buffer) {
 }
 
 void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
-  std::optional<Timing> timing;
-  if (buffer.version) timing.emplace(volume_->reader_wait);
+  const Hold timed = buffer.version ? timing(volume_->reader_wait) : nullptr;
   withdraw(buffer);
   buffer.released.wait(deadline, "waiting for readers");
   const std::lock_guard lock(mutex_);

@@ -4,7 +4,7 @@
 
 #include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
-#include "engine/catalog/presence.hpp"
+#include "engine/records/record_keys.hpp"
 #include "engine/volume/publisher.hpp"
 #include "engine/volume/volume_core.hpp"
 #include "gpu/streams.hpp"
@@ -38,7 +38,9 @@ MetricList read_out_volume(const engine::VolumeCore& volume) {
 
 Volume::Volume(const std::string& registry, const VolumeOptions& options)
     : core_(make_process_bound<engine::VolumeCore>(registry, options)) {
-  engine::announce_volume(*core_->directory, core_->data_path.address());
+  const datapath::PeerAddress& self = core_->data_path.address();
+  engine::announce_process(*core_->directory, engine::record_keys::volume(self.id), self.id,
+                           self.address);
 }
 
 void Volume::put(const std::string& key, const TensorView& tensor, const PutOptions& options) {

@@ -18,8 +18,8 @@
 #include "net/auth/token.hpp"
 #include "python/native/endpoint.hpp"
 #include "python/native/interpreter.hpp"
-#include "python/native/lingering.hpp"
 #include "python/native/monitoring.hpp"
+#include "python/native/pending_close.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
 

@@ -279,11 +279,11 @@ class UcxChannel : public Ucx {
       return accepted.answer;
     };
     channel = peer->connect({"127.0.0.1:1", "the owner"}, handshake, deadline);
-    local = peer->register_memory(1, {ours.data(), kBytes}, Access::Destination);
+    local = peer->register_memory({ours.data(), kBytes}, Access::Destination);
   }
 
   void publish(Access access) {
-    published = owner->register_memory(2, {theirs.data(), kBytes}, access);
+    published = owner->register_memory({theirs.data(), kBytes}, access);
     remote = channel->import({{{2, kBytes, published->describe()}}}, deadline).front();
   }
 

@@ -176,7 +176,7 @@ TEST_F(VerbsFaults, PublishedMemoryIsNeverWritten) {
   Buffer published{.mapping = Mapping::anonymous(kKiB)};
   published.poison();
   published.registration = scene.rig.reader->register_memory(
-      3, {.data = published.mapping->data(), .size = kKiB}, transport::Access::Published);
+      {.data = published.mapping->data(), .size = kKiB}, transport::Access::Published);
   Read read = scene.rig.start(scene.source, published, {{.run_length = kKiB}});
   EXPECT_EQ(code_of(drained(read)), ErrorCode::System);
   EXPECT_TRUE(published.poisoned());

@@ -199,7 +199,7 @@ TEST_F(GpuDirectRdma, DevicesShareOneExportAndAreProvedOnce) {
   const auto add = [&] {
     const transport::Memory memory{
         .data = static_cast<std::byte*>(tensor.data), .size = 4 * kKiB, .device = Device::cuda()};
-    return transport->register_gpu_memory(1, memory, transport::Access::Published);
+    return transport->register_gpu_memory(memory, transport::Access::Published);
   };
   const auto first = add();
   EXPECT_EQ(nic::census().requests, 2 * 2) << "each device reads the GPU and writes it";

@@ -139,7 +139,7 @@ TEST_F(VerbsReads, PublishesUnalignedReadOnlyMemory) {
   source.registration.reset();
   ASSERT_EQ(::mprotect(source.mapping->data(), source.mapping->size(), PROT_READ), 0);
   const transport::Memory inner{.data = source.mapping->data() + 4001, .size = 9000};
-  source.registration = rig_->owner->register_memory(1, inner, transport::Access::Published);
+  source.registration = rig_->owner->register_memory(inner, transport::Access::Published);
   const std::array regions{transport::RegionDescription{1, 9000, source.registration->describe()}};
   source.remote = rig_->channel->import(regions, Deadline(Seconds(60))).at(0);
 

@@ -70,7 +70,7 @@ Source Rig::publish(std::int64_t size, transport::Access access) const {
   source.mapping = Mapping::anonymous(size);
   fill(*source.mapping, size);
   source.registration =
-      owner->register_memory(1, {.data = source.mapping->data(), .size = size}, access);
+      owner->register_memory({.data = source.mapping->data(), .size = size}, access);
   import(source);
   return source;
 }
@@ -84,7 +84,7 @@ Buffer Rig::destination(std::int64_t size, transport::Access access) const {
   Buffer buffer{.mapping = Mapping::anonymous(size)};
   buffer.poison();
   buffer.registration =
-      reader->register_memory(2, {.data = buffer.mapping->data(), .size = size}, access);
+      reader->register_memory({.data = buffer.mapping->data(), .size = size}, access);
   return buffer;
 }
 

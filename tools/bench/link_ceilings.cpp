@@ -4,7 +4,6 @@
 
 #include "core/checked.hpp"
 #include "core/concurrency/thread.hpp"
-#include "core/limits.hpp"
 #include "layout/copies.hpp"
 #include "tools/bench/ceilings.hpp"
 #include "tools/cli/console.hpp"

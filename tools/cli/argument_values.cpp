@@ -1,6 +1,5 @@
 #include "tools/cli/argument_values.hpp"
 
-#include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
@@ -87,21 +86,13 @@ std::optional<DType> parse_packed_values(std::string_view text) {
 }
 
 std::string parse_transport(std::string_view text) {
-  std::string name = lowercase(trim(text));
-  if (std::ranges::count(datapath::kAllTransports, name) == 0) {
-    invalid("unknown transport '{}'; use one of {}", text, known_transports());
-  }
-  return name;
+  return std::string(datapath::transport_named(lowercase(trim(text))).name);
 }
 
 std::vector<std::string> parse_transports(std::string_view text) {
   std::vector<std::string> names = parse_list(text);
   for (std::string& name : names) name = parse_transport(name);
   return names;
-}
-
-std::string known_transports() {
-  return join({datapath::kAllTransports.begin(), datapath::kAllTransports.end()}, ", ");
 }
 
 }  // namespace shardwire::tools

@@ -35,7 +35,4 @@ std::optional<DType> parse_packed_values(std::string_view text);
 std::string parse_transport(std::string_view text);
 std::vector<std::string> parse_transports(std::string_view text);
 
-/// "local, verbs, tcp, ucx".
-std::string known_transports();
-
 }  // namespace shardwire::tools

@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "datapath/transports.hpp"
 #include "registry/directory.hpp"
 #include "tools/bench/cases.hpp"
 #include "tools/checkpoint/packing.hpp"
@@ -49,7 +50,7 @@ CLI::Option* add_rank(CLI::App& app, std::int64_t& rank, const std::string& layo
 
 void add_transport(CLI::App& app, TransportOptions& options) {
   add(app, "--transport", "T,...", options.transports, parse_transports,
-      fmt::format("Use only these: {}", known_transports()));
+      fmt::format("Use only these: {}", join(datapath::transport_names(), ", ")));
   add(app, "--devices", "D,...", options.devices, parse_devices,
       "RDMA devices, as NAME[:PORT[:GID_INDEX]] (default: every active port)");
 }
@@ -151,7 +152,8 @@ void describe(CLI::App& app, PlanCommand& command) {
   add_reshard(app, command.reshard)->required();
   add(app, "--tensors", "N", command.reshard.tensors, parse_count, "How many (default 1)");
   add(app, "--transport", "T", command.transport, parse_transport,
-      fmt::format("One of {} (default {})", known_transports(), command.transport));
+      fmt::format("One of {} (default {})", join(datapath::transport_names(), ", "),
+                  command.transport));
 }
 
 void describe(CLI::App& app, bench::BenchCommand& command) {

@@ -163,7 +163,7 @@ void execute(const DoctorCommand& command) {
   if (command.self_test) show_release(command.json);
   std::vector<std::string> transports = command.transport.transports;
   const bool named = !transports.empty();
-  if (!named) transports.assign(datapath::kTransportNames.begin(), datapath::kTransportNames.end());
+  if (!named) transports = datapath::transport_names(true);
 
   std::vector<std::string> testable;
   std::vector<std::string> broken;

@@ -2,20 +2,13 @@
 #include "core/text.hpp"
 #include "datapath/cost_model.hpp"
 #include "datapath/reports.hpp"
+#include "datapath/transports.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/cli/record.hpp"
 #include "tools/commands/commands.hpp"
 
 namespace shardwire::tools {
 namespace {
-
-const transport::LinkModel& link_model(const std::string& name) {
-  if (name == "local") return transport::kMappedLink;
-  if (name == "verbs") return transport::kVerbsLink;
-  if (name == "tcp") return transport::kTcpLink;
-  if (name == "ucx") return transport::kUcxLink;
-  fail(ErrorCode::Unsupported, "there is no cost model for the transport {}", name);
-}
 
 /// The copies that the reader needs from each rank of the source layout.
 std::vector<std::vector<StridedCopy>> plan_copies(const Reshard& reshard) {
@@ -31,8 +24,8 @@ Report estimate(const PlanCommand& command) {
   Report report;
   for (std::size_t rank = 0; rank < copies.size(); ++rank) {
     if (copies[rank].empty()) continue;
-    Traffic traffic = datapath::estimate_traffic(copies[rank], link_model(command.transport),
-                                                 command.reshard.method);
+    Traffic traffic = datapath::estimate_traffic(
+        copies[rank], *datapath::transport_named(command.transport).model, command.reshard.method);
     traffic.transport = command.transport;
     datapath::accumulate(report, traffic);
     report.sources.push_back({traffic, fmt::format("rank {}", rank)});

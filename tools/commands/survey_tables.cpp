@@ -10,7 +10,6 @@
 #include "core/text.hpp"
 #include "layout/selection.hpp"
 #include "tools/cli/argument_values.hpp"
-#include "tools/cli/console.hpp"
 #include "tools/commands/survey_output.hpp"
 
 namespace shardwire::tools {

@@ -8,7 +8,6 @@
 #include <iostream>
 
 #include "core/fail.hpp"
-#include "core/parsing.hpp"
 #include "core/printable.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"

@@ -1,4 +1,4 @@
-#include "python/native/lingering.hpp"
+#include "python/native/pending_close.hpp"
 
 #include <cstdlib>
 #include <memory>
