@@ -7,9 +7,9 @@ namespace shardwire::datapath {
 void TrafficMeter::add(const Report& report) noexcept {
   transfer_time_.observe(report.transfer_seconds);
   for (const SourceTraffic& traffic : report.sources) {
-    const auto* known = std::ranges::find(kTransports, traffic.transport, &TransportKind::name);
-    if (known == kTransports.end()) continue;
-    Totals& totals = by_transport_[known - kTransports.begin()];
+    const auto known = std::ranges::find(all_transports(), traffic.transport, &TransportKind::name);
+    if (known == all_transports().end()) continue;
+    Totals& totals = by_transport_[known - all_transports().begin()];
     totals.useful_bytes += traffic.useful_bytes;
     totals.wire_bytes += traffic.wire_bytes;
     totals.operations += traffic.operations;
@@ -22,7 +22,7 @@ void TrafficMeter::read_out(const std::string& call, MetricList& list) const {
                  transfer_time_, {{"call", call}});
   for (std::size_t i = 0; i < by_transport_.size(); ++i) {
     const Totals& totals = by_transport_[i];
-    const Labels labels = {{"call", call}, {"transport", std::string(kTransports[i].name)}};
+    const Labels labels = {{"call", call}, {"transport", std::string(all_transports()[i].name)}};
     list.counter("useful_bytes", "Bytes asked for by the calls that succeeded.",
                  totals.useful_bytes, labels);
     list.counter("wire_bytes", "Tensor data moved by the calls that succeeded.", totals.wire_bytes,

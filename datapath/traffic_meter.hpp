@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <string>
+#include <vector>
 
 #include "core/metrics/meters.hpp"
 #include "datapath/transports.hpp"
@@ -26,7 +26,7 @@ class TrafficMeter {
   };
 
   Histogram transfer_time_;
-  std::array<Totals, std::tuple_size_v<decltype(kTransports)>> by_transport_;
+  std::vector<Totals> by_transport_ = std::vector<Totals>(all_transports().size());
 };
 
 }  // namespace shardwire::datapath

@@ -1,6 +1,7 @@
 #include "datapath/transports.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
@@ -11,27 +12,32 @@
 
 namespace shardwire::datapath {
 
-constexpr decltype(kTransports) kTransports = {{
-    {"local", true, &transport::kMappedLink,
-     [](auto&, auto& network, auto& all) { return make_local_transport(network, all.published); }},
-    {"verbs", true, &transport::kVerbsLink,
-     [](auto& options, auto&, auto&) { return verbs::make_transport(options.devices); }},
-    {"tcp", true, &transport::kTcpLink,
-     [](auto&, auto& network, auto&) { return transport::make_tcp_transport(network); }},
-    // Its emulated reads check no bounds.
-    {"ucx", false, &transport::kUcxLink,
-     [](auto& options, auto&, auto&) { return ucx::make_transport(options.devices); }},
-}};
+std::span<const TransportKind> all_transports() {
+  static constexpr auto kKinds = std::to_array<TransportKind>({
+      {"local", true, &transport::kMappedLink,
+       [](auto&, auto& network, auto& all) {
+         return make_local_transport(network, all.published);
+       }},
+      {"verbs", true, &transport::kVerbsLink,
+       [](auto& options, auto&, auto&) { return verbs::make_transport(options.devices); }},
+      {"tcp", true, &transport::kTcpLink,
+       [](auto&, auto& network, auto&) { return transport::make_tcp_transport(network); }},
+      // Its emulated reads check no bounds.
+      {"ucx", false, &transport::kUcxLink,
+       [](auto& options, auto&, auto&) { return ucx::make_transport(options.devices); }},
+  });
+  return kKinds;
+}
 
 const TransportKind& transport_named(std::string_view name) {
-  const auto* kind = std::ranges::find(kTransports, name, &TransportKind::name);
-  if (kind != kTransports.end()) return *kind;
+  const auto kind = std::ranges::find(all_transports(), name, &TransportKind::name);
+  if (kind != all_transports().end()) return *kind;
   invalid("unknown transport '{}'; use one of {}", name, join(transport_names(), ", "));
 }
 
 std::vector<std::string> transport_names(bool only_automatic) {
   std::vector<std::string> names;
-  for (const TransportKind& kind : kTransports) {
+  for (const TransportKind& kind : all_transports()) {
     if (kind.automatic || !only_automatic) names.emplace_back(kind.name);
   }
   return names;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -32,7 +32,7 @@ struct TransportKind {
                                                 const Transports&);
 };
 /// In order of preference.
-extern const std::array<TransportKind, 4> kTransports;
+std::span<const TransportKind> all_transports();
 /// Refuses an unknown name.
 const TransportKind& transport_named(std::string_view name);
 std::vector<std::string> transport_names(bool only_automatic = false);

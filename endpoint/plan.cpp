@@ -84,23 +84,25 @@ class ReadPlan final : public Plan {
         from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
     open_.run(deadline);
     batch_.bind(deadline);
-    instant_ = batch_.is_in_memory() && is_small();
     batch_.rest();
   }
 
   Report run(const std::optional<std::string>& notification, const Deadline& deadline) override {
-    instant_ = false;
+    failed_ = true;
     Report report = datapath::transfer(data_path_, std::array{&batch_}, deadline);
     after(report, [&] {
       // Closing a region does not unregister a GPU allocation that others share.
       if (from_gpu_ || batch_.outlives_regions()) open_.run(deadline);
       if (notification) send_notification(data_path_, batch_.owner(), *notification, deadline);
     });
-    instant_ = batch_.is_in_memory() && is_small();
+    failed_ = false;
     return report;
   }
 
-  [[nodiscard]] bool is_instant() const override { return instant_; }
+  [[nodiscard]] bool is_instant() const override {
+    return !failed_ && batch_.is_in_memory() && batch_.useful_bytes() <= kInstantBytes &&
+           batch_.items().size() <= kInstantCopies;
+  }
 
  private:
   static std::vector<ReadItem> items_for(const std::vector<Pairing>& pairings) {
@@ -111,15 +113,11 @@ class ReadPlan final : public Plan {
     return items;
   }
 
-  [[nodiscard]] bool is_small() const {
-    return batch_.useful_bytes() <= kInstantBytes && batch_.items().size() <= kInstantCopies;
-  }
-
   datapath::DataPath& data_path_;
   datapath::PeerBatch batch_;
   OpenCheck open_;
   bool from_gpu_;
-  bool instant_ = false;
+  bool failed_ = false;  ///< The next run may have to connect.
 };
 
 /// Long runs between hosts' memories go one-sidedly where the link can, and the owner fetches the

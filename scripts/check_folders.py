@@ -42,7 +42,8 @@ def main() -> int:
         for position, folder in enumerate(folders, 1)
         for finding in findings_in(folder, folders[:position])
     ]
-    tops = {ROOT / folder.relative_to(ROOT).parts[0] for folder in folders}
+    built = re.findall(r"set\(SHARDWIRE_FOLDERS ([^)]+)\)", (ROOT / "CMakeLists.txt").read_text())
+    tops = [ROOT / name for name in [*built[0].split(), "python"]]
     used = {path.parent for top in tops for path in top.rglob("*") if path.suffix in SOURCES}
     findings += [f"{folder}: not in the table" for folder in sorted(used - set(folders))]
     for finding in findings:

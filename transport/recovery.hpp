@@ -7,6 +7,7 @@
 namespace shardwire::transport {
 
 /// What a read tries first after a failure. Once that is used up, another source is tried.
+/// Silence is no error, and has a path of its own: see `datapath::SourceFailure`.
 enum class Recovery : std::uint8_t {
   Reconnect,       ///< The link broke. datapath/transfer/transfer.cpp makes a new one.
   OtherTransport,  ///< This transport cannot do it. `PeerBatch::bind` takes the next.

@@ -27,9 +27,10 @@ struct Library {
 
   decltype(&ucs_status_string) status_string =
       entry_point<decltype(status_string)>(handle, "ucs_status_string");
-  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a member.
+  // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a member.
 #define SHARDWIRE_UCP(name) \
   decltype(&ucp_##name) name = entry_point<decltype(name)>(handle, "ucp_" #name)
+  // NOLINTEND(bugprone-macro-parentheses)
   SHARDWIRE_UCP(config_read);
   SHARDWIRE_UCP(config_modify);
   SHARDWIRE_UCP(config_release);

@@ -60,23 +60,28 @@ bool Requests::wait(Seconds silence_limit, const Deadline& deadline,
     // While the others' replies still come in, it may be this process that is slow.
     if (pending_.size() < awaited) continue;
 
-    const auto now = Clock::now();
-    for (auto entry = pending_.begin(); entry != pending_.end();) {
-      Pending& request = (entry++)->second;
-      const Seconds quiet = request.peer->quiet_for(
-          request.since, std::max(last_reply_, request.may_work_until), now);
-      if (quiet >= silence_limit / 2 && now < request.may_work_until) request.peer->ping();
-      if (quiet < silence_limit) continue;
-      if (request.abandoned != nullptr && *request.abandoned) continue;
-      request.since = now;
-      const SourceFailure silence =
-          data_path_.health().mark_silent(request.peer->address(), silence_limit, request.answered);
-      request.silent = request.on_silence && request.on_silence(silence);
-      if (request.silent) continue;
-      pending_.erase(std::prev(entry));
-      complete = false;
-    }
+    if (gives_up_silent(silence_limit)) complete = false;
   }
+}
+
+bool Requests::gives_up_silent(Seconds silence_limit) {
+  const std::size_t awaited = pending_.size();
+  const auto now = Clock::now();
+  for (auto entry = pending_.begin(); entry != pending_.end();) {
+    Pending& request = (entry++)->second;
+    const Seconds quiet =
+        request.peer->quiet_for(request.since, std::max(last_reply_, request.may_work_until), now);
+    if (quiet >= silence_limit / 2 && now < request.may_work_until) request.peer->ping();
+    if (quiet < silence_limit) continue;
+    if (request.abandoned != nullptr && *request.abandoned) continue;
+    request.since = now;
+    const SourceFailure silence =
+        data_path_.health().mark_silent(request.peer->address(), silence_limit, request.answered);
+    request.silent = request.on_silence && request.on_silence(silence);
+    if (request.silent) continue;
+    pending_.erase(std::prev(entry));
+  }
+  return pending_.size() < awaited;
 }
 
 }  // namespace shardwire::datapath

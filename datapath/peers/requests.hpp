@@ -47,6 +47,7 @@ class Requests : Immovable {
   };
   using Replies = Mailbox<std::pair<std::size_t, net::Reply>>;
 
+  bool gives_up_silent(Seconds silence_limit);
   void take(std::size_t number, const net::Reply& reply);
 
   DataPath& data_path_;

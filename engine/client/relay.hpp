@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/concurrency/release_signal.hpp"
+#include "engine/client/client_core.hpp"
 #include "engine/memory/binding.hpp"
 #include "engine/read/share_reader.hpp"
 

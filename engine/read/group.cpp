@@ -28,7 +28,7 @@ struct PackedVote {
 constexpr std::size_t kNumbersPerRank = sizeof(PackedVote) / sizeof(std::int64_t);
 
 Numbers numbers_of(Group::Step step, const Vote& vote, const std::exception_ptr& failure) {
-  PackedVote packed{static_cast<std::int64_t>(step), 0, vote, vote.ready ? 1 : 0};
+  PackedVote packed{static_cast<std::int64_t>(step), 0, vote.wanted(), vote.ready ? 1 : 0};
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (...) {

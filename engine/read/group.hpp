@@ -15,6 +15,7 @@ namespace shardwire::engine {
 struct Vote : RunVersion {
   bool ready = false;
 
+  [[nodiscard]] const RunVersion& wanted() const { return *this; }
   [[nodiscard]] bool same_start(const RunVersion& other) const {
     return completed_at == other.completed_at && run == other.run;
   }

@@ -48,7 +48,7 @@ class ShareReader::Negotiation {
       leases_.begin_waiting();
     }
     leases_.begin_read();
-    reader_.run_version_ = vote_;
+    reader_.run_version_ = vote_.wanted();
     return vote_.version;
   }
 

@@ -253,8 +253,9 @@ bool Reading::ReadAttempt::drops(SourceRead& read, const datapath::SourceFailure
     reading_.plan(*read.pending->leased, read.pending->plan->purpose(), read.needs(), without);
   } catch (const Error& refusal) {
     if (refusal.code() != ErrorCode::Incomplete) throw;
-    if (silent) return false;
-    throw Error(failure_.value_or(error));
+    if (!silent) throw Error(failure_.value_or(error));
+    log(LogLevel::Warning, fmt::format("waiting on, with no replica: {}", error.what()));
+    return false;
   }
   log(LogLevel::Warning, fmt::format("going on with a replica: {}", error.what()));
   (silent ? reading_.silent_ : reading_.failed_).insert(source.id());

@@ -214,7 +214,7 @@ Manifest decode_manifest(ByteSpan bytes) {
       .owner = {message.owner_id(), net::read_text(message.owner_address()), message.owner_host()},
       .buffers = net::read_tables(message.buffers(), read_buffer),
       .version = {message.version(), message.serial(),
-                  message.serial() != 0 ? std::uint64_t(message.id()) : 0},
+                  message.serial() != 0 ? static_cast<std::uint64_t>(message.id()) : 0},
       .in_place = message.in_place(),
       .put_at = message.put_at()};
   manifest.unmatched_overrides = net::read_tables(

@@ -15,7 +15,7 @@ void try_descriptor(std::string_view bytes) {
           "the region's bytes have offsets");
   require(descriptor->word_offset >= 0 && descriptor->word_offset <= INT64_MAX - 8,
           "the word's bytes have offsets");
-  const net::HostPort owner = net::HostPort::parse(descriptor->owner.address);
+  const net::HostPort owner = net::HostPort::parse(descriptor->address);
   require(owner.host.find('\0') == std::string::npos, "the resolver gets the whole host name");
 
   std::string again = encode_descriptor(*descriptor);

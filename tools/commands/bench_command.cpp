@@ -6,6 +6,7 @@
 #include "tools/bench/rows.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/cli/machine.hpp"
+#include "tools/commands/commands.hpp"
 
 namespace shardwire::tools {
 namespace {

@@ -23,9 +23,10 @@ Function entry_point(void* library, const char* name) {
 /// reach the provider through the context. Most calls return a positive errno.
 struct Driver {
   void* library;
-  // NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is the name of a member.
+  // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a member.
 #define SHARDWIRE_VERBS(name) \
   decltype(&ibv_##name) name = entry_point<decltype(name)>(library, "ibv_" #name)
+  // NOLINTEND(bugprone-macro-parentheses)
   SHARDWIRE_VERBS(get_device_list);
   SHARDWIRE_VERBS(free_device_list);
   SHARDWIRE_VERBS(open_device);
