@@ -8,6 +8,7 @@
 #include "tools/cli/argument_values.hpp"
 #include "tools/cli/record.hpp"
 #include "tools/cli/slice_expression.hpp"
+#include "tools/commands/command_line.hpp"
 #include "tools/synthetic/codec.hpp"
 #include "tools/synthetic/pattern.hpp"
 

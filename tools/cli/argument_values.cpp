@@ -5,7 +5,6 @@
 #include "core/fail.hpp"
 #include "core/parsing.hpp"
 #include "core/tensor/tensor.hpp"
-#include "datapath/transports.hpp"
 #include "net/address.hpp"
 #include "verbs/devices/port_request.hpp"
 
@@ -83,16 +82,6 @@ std::optional<DType> parse_packed_values(std::string_view text) {
   if (name == "f6_e2m3" || name == "fp6_e2m3") return DType::Float6E2M3FnX4;
   if (name == "f6_e3m2" || name == "fp6_e3m2") return DType::Float6E3M2FnX4;
   return std::nullopt;
-}
-
-std::string parse_transport(std::string_view text) {
-  return std::string(datapath::transport_named(lowercase(trim(text))).name);
-}
-
-std::vector<std::string> parse_transports(std::string_view text) {
-  std::vector<std::string> names = parse_list(text);
-  for (std::string& name : names) name = parse_transport(name);
-  return names;
 }
 
 }  // namespace shardwire::tools

@@ -32,7 +32,5 @@ Seconds parse_seconds(std::string_view text);
 Shape parse_shape(std::string_view text);
 /// The dtype that packs the values named, such as "F4". None for any other name.
 std::optional<DType> parse_packed_values(std::string_view text);
-std::string parse_transport(std::string_view text);
-std::vector<std::string> parse_transports(std::string_view text);
 
 }  // namespace shardwire::tools

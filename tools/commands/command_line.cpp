@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "core/fail.hpp"
+#include "core/parsing.hpp"
 #include "core/text.hpp"
 #include "datapath/transports.hpp"
 #include "registry/directory.hpp"
@@ -306,6 +307,16 @@ Action parse_command_line(int argc, const char* const* argv) {
   }
   if (!chosen) invalid("a command is required, such as `shardwire demo`");
   return chosen;
+}
+
+std::string parse_transport(std::string_view text) {
+  return std::string(datapath::transport_named(lowercase(trim(text))).name);
+}
+
+std::vector<std::string> parse_transports(std::string_view text) {
+  std::vector<std::string> names = parse_list(text);
+  for (std::string& name : names) name = parse_transport(name);
+  return names;
 }
 
 }  // namespace shardwire::tools
