@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "shardwire/report.hpp"
 #include "shardwire/strided_copy.hpp"
@@ -20,20 +21,39 @@ inline bool is_nearly_full(std::int64_t bytes, std::int64_t capacity) {
   return bytes > capacity - (capacity / 8);
 }
 
+/// Whether a copy of `bytes`, which starts `gap` after another ends, is read in one range with it.
+inline bool joins_range(std::int64_t gap, std::int64_t bytes) {
+  return gap >= 0 && gap <= bytes / transport::kSharedLinkSpareCost;
+}
+
 /// How one copy will be read.
 struct Route {
   Method method = Method::Direct;
   std::uint8_t span_depth = 0;  ///< Span: the innermost loops whose gaps are read across.
   bool staged = false;          ///< The bytes land in the reader's staging first.
+  bool owner_slot = false;      ///< Pack: into the owner's staging, and not by the link itself.
 
   bool operator==(const Route&) const = default;
 };
 
-/// The cheapest route for a simplified copy, or the best one that uses the method `wanted`.
-Route choose_route(const StridedCopy& copy, const transport::LinkModel& link, Method wanted);
+/// Simplified copies that differ only in their offsets.
+struct RepeatedCopy {
+  StridedCopy copy;
+  std::int64_t count = 1;
+};
 
-/// What reading `copies` from one peer would report, all but the transport's name.
-Traffic estimate_traffic(std::span<const StridedCopy> copies, const transport::LinkModel& link,
+/// Whether small contiguous copies may be packed too, though that takes the owner's CPU.
+enum class SmallCopies : std::uint8_t { Packed, OneSided };
+
+/// The cheapest routes for all the copies from one peer, or the best that use the method `wanted`.
+/// They share the cost of asking the owner to pack, so many are packed where one would not be.
+std::vector<Route> choose_routes(std::span<const RepeatedCopy> copies,
+                                 const transport::LinkModel& link, Method wanted,
+                                 SmallCopies small = SmallCopies::Packed);
+
+/// What reading `copies` from one peer would report, all but the transport's name, if none lie
+/// side by side.
+Traffic estimate_traffic(std::span<const RepeatedCopy> copies, const transport::LinkModel& link,
                          Method wanted);
 
 }  // namespace shardwire::datapath

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/log.hpp"
+#include "core/random.hpp"
 #include "shardwire/options.hpp"
 #include "transport/transport.hpp"
 
@@ -54,8 +55,12 @@ struct Transports {
   bool require_gpu_direct;
   std::weak_ptr<net::Reactor> reactor;
   OnceLog fallbacks;
+  std::atomic<transport::RegionId> next_region = random_id() / 2;
   std::atomic<std::uint64_t> regions_registered = 0;
   std::atomic<std::uint64_t> control_messages = 0;
+  /// Replies add to it, and may come after this has gone.
+  std::shared_ptr<std::atomic<std::uint64_t>> control_bytes =
+      std::make_shared<std::atomic<std::uint64_t>>();
 };
 
 }  // namespace shardwire::datapath

@@ -17,7 +17,6 @@ namespace {
 using datapath::kGenerationBytes;
 using datapath::PeerAddress;
 using datapath::ReadItem;
-using Bound = datapath::PeerBatch::Bound;
 
 constexpr std::int64_t kInstantBytes = 64 * kKiB;
 constexpr std::size_t kInstantCopies = 64;
@@ -101,7 +100,7 @@ class ReadPlan final : public Plan {
 
   [[nodiscard]] bool is_instant() const override {
     return !failed_ && batch_.is_in_memory() && batch_.useful_bytes() <= kInstantBytes &&
-           batch_.items().size() <= kInstantCopies;
+           batch_.list().items.size() <= kInstantCopies;
   }
 
  private:
@@ -146,7 +145,7 @@ class WritePlan final : public Plan {
         }
       }
     }
-    choose_one_sided(std::move(candidates), write_items, method, deadline);
+    choose_one_sided(candidates, write_items, method, deadline);
     if (!rest_.sources.empty()) check_reachable();
   }
 
@@ -168,17 +167,20 @@ class WritePlan final : public Plan {
 
  private:
   /// A copy is worth writing one-sidedly if its reverse is worth reading so.
-  void choose_one_sided(std::vector<ReadItem> candidates, const std::vector<WriteItem>& write_items,
-                        Method method, const Deadline& deadline) {
+  void choose_one_sided(const std::vector<ReadItem>& candidates,
+                        const std::vector<WriteItem>& write_items, Method method,
+                        const Deadline& deadline) {
     if (candidates.empty()) return;
-    datapath::PeerBatch reads(data_path_, peer_, std::move(candidates), method);
+    datapath::PeerBatch reads(data_path_, peer_, candidates, method);
     reads.bind(deadline);
     std::vector<ReadItem> chosen;
-    for (const Bound& bound : reads.bound()) {
+    for (const datapath::Way& way : reads.ways()) {
       const bool direct =
-          bound.model->writable && bound.route.method == Method::Direct && !bound.route.staged;
-      append_item(direct ? fallback_ : rest_, write_items[bound.item]);
-      if (direct) chosen.push_back(reads.items()[bound.item]);
+          way.model.writable && way.route.method == Method::Direct && !way.route.staged;
+      for (const datapath::ReadList::Item& item : way.items) {
+        append_item(direct ? fallback_ : rest_, write_items[item.pattern]);
+        if (direct) chosen.push_back(candidates[item.pattern]);
+      }
     }
     if (chosen.empty()) return;
     one_sided_.emplace(data_path_, peer_, std::move(chosen), Method::Direct, datapath::Flow::Write);

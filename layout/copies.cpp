@@ -121,7 +121,11 @@ void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size) 
   // A cursor walks both sides, so neither may overflow.
   const Extent source = extent(copy, Side::Source);
   const Extent destination = extent(copy, Side::Destination);
-  const Extent touched = side == Side::Source ? source : destination;
+  check_bounds(side == Side::Source ? source : destination, 0, side, memory_size);
+}
+
+void check_bounds(const Extent& extent, std::int64_t offset, Side side, std::int64_t memory_size) {
+  const Extent touched{checked_add(extent.begin, offset), checked_add(extent.end, offset)};
   if (touched.begin < 0 || touched.end > memory_size) {
     invalid("a copy touches bytes [{}, {}), outside the {} bytes of its {}", touched.begin,
             touched.end, memory_size, side == Side::Source ? "source" : "destination");

@@ -30,6 +30,8 @@ std::int64_t contiguous_length(const StridedCopy& copy, Side side);
 /// Refuses a copy with a negative count, too many loops, an overflow, or bytes outside
 /// [0, memory_size) on `side`. Any copy from a peer or a user passes here first.
 void check_bounds(const StridedCopy& copy, Side side, std::int64_t memory_size);
+/// The same for a copy that is known to be sound, given its extent and a further offset.
+void check_bounds(const Extent& extent, std::int64_t offset, Side side, std::int64_t memory_size);
 
 /// The same bytes to the same places in the fewest loops, ordered by falling source stride, none
 /// of which is negative. A copy of no bytes gets run length 0 and no loops.

@@ -7,6 +7,10 @@
 
 namespace shardwire::transport {
 
+/// All workers read through the same NICs at once, and those are what bounds a sync. So a span may
+/// add a 32nd to the bytes, where it would otherwise double them to save a copy.
+inline constexpr std::int64_t kSharedLinkSpareCost = 32;
+
 /// What the cost model knows about a way to some memory. Costs are in the bytes that the link
 /// could have moved in the same time.
 struct LinkModel {
@@ -16,6 +20,7 @@ struct LinkModel {
   std::int64_t scatter_entries = 1;  ///< Contiguous runs that one operation can fill.
   std::int64_t scatter_cost = 0;     ///< Of each contiguous run at the destination.
   double staging_cost = 1;           ///< Of copying one byte through staging.
+  double spare_cost = 1;             ///< Of reading one byte that is not wanted.
   std::int64_t round_trip_cost = 0;  ///< Of asking the owner to pack.
   std::int64_t job_bytes = kMiB;     ///< The size that reads are cut to.
   int window = 4;                    ///< Jobs in progress for each peer.
@@ -23,6 +28,8 @@ struct LinkModel {
   bool gpu_kernel = false;           ///< The destination's GPU does the copying.
   bool stages_gpu = false;           ///< It is not readable because it lies on a GPU.
   bool writable = false;  ///< The link can write this memory one-sidedly: see `Job::write`.
+
+  bool operator==(const LinkModel&) const = default;
 };
 
 /// A memfd mapped from the owner: each contiguous run is a plain memory copy.
@@ -34,7 +41,7 @@ inline constexpr LinkModel kGpuLink{
 
 /// GPU memory that only its owner can touch, and packs into pinned slots. The costs are a NIC's.
 inline constexpr LinkModel kStagedGpuLink{.readable = false,
-                                          .operation_cost = 16 * kKiB,
+                                          .operation_cost = 32 * kKiB,
                                           .scatter_entries = 30,
                                           .window = 8,
                                           .stages_gpu = true};
@@ -46,18 +53,28 @@ inline constexpr LinkModel kProcessLink{.operation_cost = 3 * kKiB,
                                         .round_trip_cost = 256 * kKiB,
                                         .window = 8};
 
-inline constexpr LinkModel kTcpLink{
-    .owner_gathers = true, .operation_cost = 4 * kKiB, .job_bytes = 4 * kMiB, .window = 8};
+inline constexpr LinkModel kTcpLink{.owner_gathers = true,
+                                    .operation_cost = 4 * kKiB,
+                                    .spare_cost = kSharedLinkSpareCost,
+                                    .round_trip_cost = 256 * kKiB,
+                                    .job_bytes = 4 * kMiB,
+                                    .window = 8};
 
-/// A ConnectX NIC does about 2.5 million READs a second, so 16 KiB each fill 330 Gb/s.
-inline constexpr LinkModel kVerbsLink{.operation_cost = 16 * kKiB,
+/// A ConnectX NIC does about 2.5 million READs a second, so it takes 20 KiB in each to fill
+/// 400 Gb/s. With these costs none is under 32 KiB, which leaves room for other requests.
+inline constexpr LinkModel kVerbsLink{.operation_cost = 32 * kKiB,
                                       .scatter_entries = 30,
+                                      .staging_cost = 0.9,
+                                      .spare_cost = kSharedLinkSpareCost,
                                       .round_trip_cost = 256 * kKiB,
                                       .job_bytes = 4 * kMiB,
                                       .window = 8};
 
 /// UCP has no scatter list for a get. An emulated get costs about as much as a NIC's READ.
-inline constexpr LinkModel kUcxLink{
-    .operation_cost = 16 * kKiB, .round_trip_cost = 256 * kKiB, .job_bytes = 4 * kMiB, .window = 8};
+inline constexpr LinkModel kUcxLink{.operation_cost = 32 * kKiB,
+                                    .spare_cost = kSharedLinkSpareCost,
+                                    .round_trip_cost = 256 * kKiB,
+                                    .job_bytes = 4 * kMiB,
+                                    .window = 8};
 
 }  // namespace shardwire::transport

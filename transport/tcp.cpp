@@ -85,10 +85,9 @@ class TcpChannel final : public Channel {
   }
 
   JobId read(Job job) override {
-    wire::CopyListT request{.gather = job.gather};
-    for (const Segment& segment : job.segments) {
-      append_copy(request, segment.source->id(), segment.copy);
-    }
+    CopyListWriter request;
+    request.list().gather = job.gather;
+    for (const Segment& segment : job.segments) request.add({segment.source->id()}, segment.copy);
     const auto receiver = std::make_shared<CopyReceiver>(std::move(job));
     std::unique_lock lock(mutex_);
     const Stream stream = least_busy_stream();
@@ -99,7 +98,7 @@ class TcpChannel final : public Channel {
 
     ++*stream.requests;
     stream.connection->call(
-        wire::Verb::ReadCopies, net::encode(request),
+        wire::Verb::ReadCopies, net::encode(request.list()),
         [receiver, requests = stream.requests](net::Reply reply) {
           --*requests;
           receiver->finish(std::move(reply.error));

@@ -19,9 +19,10 @@ class CopySender final : public net::Payload {
  public:
   CopySender(RequestedCopies request, bool gather)
       : regions_(std::move(request.regions)), gather_(gather) {
-    for (std::size_t i = 0; i < regions_.size(); ++i) {
-      if (regions_[i]->memory().device.is_gpu()) invalid("GPU memory is served only by packing");
-      stream_.add(regions_[i]->memory().data, request.copies[i]);
+    if (request.on_gpu) invalid("GPU memory is served only by packing");
+    for (const RequestedCopies::Item& item : request.items) {
+      stream_.add(regions_[item.region]->memory().data + item.offset,
+                  request.patterns[item.pattern].copy);
     }
     std::ranges::sort(regions_);
     regions_.erase(std::unique(regions_.begin(), regions_.end()), regions_.end());

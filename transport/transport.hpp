@@ -18,11 +18,10 @@
 #include "shardwire/error.hpp"
 #include "shardwire/strided_copy.hpp"
 #include "transport/link_model.hpp"
+#include "transport/place.hpp"
 #include "transport/recovery.hpp"
 
 namespace shardwire::transport {
-
-using RegionId = std::uint64_t;
 
 enum class Access : std::uint8_t {
   Destination,  ///< This process reads into it. Peers cannot reach it.

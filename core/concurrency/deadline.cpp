@@ -36,6 +36,12 @@ Deadline Deadline::within(Seconds limit) const {
   return sooner.end_ < end_ ? sooner : *this;
 }
 
+Deadline Deadline::stopped_by(std::stop_token stop) const {
+  Deadline other = *this;
+  other.stop_ = std::move(stop);
+  return other;
+}
+
 Clock::duration Deadline::remaining() const {
   return std::max(end_ - Clock::now(), Clock::duration::zero());
 }

@@ -24,6 +24,8 @@ class Deadline {
 
   /// The same, but ending within `limit` from now.
   [[nodiscard]] Deadline within(Seconds limit) const;
+  /// The same, but with another way to stop it in place of its own.
+  [[nodiscard]] Deadline stopped_by(std::stop_token stop) const;
   [[nodiscard]] Clock::duration remaining() const;
   [[nodiscard]] bool expired() const { return Clock::now() >= end_; }
 

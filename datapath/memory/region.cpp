@@ -4,7 +4,6 @@
 
 #include "core/fail.hpp"
 #include "core/mapping.hpp"
-#include "core/random.hpp"
 #include "gpu/copy.hpp"
 #include "transport/region_table.hpp"
 
@@ -14,7 +13,7 @@ Region::Region(std::shared_ptr<Transports> transports, const transport::Memory& 
                Access access, Hold keep_alive, std::shared_ptr<RemapWatch> watch)
     : keep_alive_(std::move(keep_alive)),
       transports_(std::move(transports)),
-      id_(random_id()),
+      id_(++transports_->next_region),
       memory_(memory),
       access_(access),
       watch_(std::move(watch)) {

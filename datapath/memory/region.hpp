@@ -13,6 +13,7 @@
 namespace shardwire::datapath {
 
 using transport::Access;
+using transport::Place;
 using transport::RegionId;
 
 /// Local memory that is known to the transports. Once it is destroyed, none of them touches it.

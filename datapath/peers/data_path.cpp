@@ -85,6 +85,10 @@ void DataPath::read_out(MetricList& list) const {
                listener_ ? listener_->accepted() : 0);
   list.counter("control_messages", "Control messages sent to peers.",
                transports_->control_messages);
+  list.counter("control_bytes", "Bytes of those messages, and of their replies.",
+               *transports_->control_bytes);
+  list.gauge("copy_lists", "Lists of what to pack that it keeps for readers.",
+             packer_->kept_lists());
   list.gauge("peers", "Peers that it has dialled and not lost.",
              std::ranges::count_if(peers_, [](const auto& e) { return !e.second->lost(); }));
   list.gauge("regions_published", "Memory regions that peers may read.",

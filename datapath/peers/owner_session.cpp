@@ -36,9 +36,10 @@ void OwnerSession::handle(wire::Verb verb, const Bytes& body, const net::Respond
       responder.send({.payload = transport::serve_copies(body, published)});
       break;
     case wire::Verb::Pack:
-      packer_->request(
-          this, transport::check_request(net::decode<wire::CopyListT>(body), published, kSlotBytes),
-          responder);
+      packer_->request(this, net::decode<wire::CopyListT>(body), responder);
+      break;
+    case wire::Verb::ForgetLists:
+      packer_->forget_lists(this, net::decode<wire::CopyListT>(body).batch);
       break;
     case wire::Verb::ReleaseSlot:
       packer_->release(this, net::decode<wire::SlotT>(body).generation);

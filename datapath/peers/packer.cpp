@@ -13,42 +13,80 @@ namespace {
 constexpr std::int64_t kSlotsPerReader = 8;
 constexpr std::chrono::milliseconds kSlotPatience{1000};
 
-bool touches_gpu(const transport::RequestedCopies& request) {
-  return std::ranges::any_of(request.regions,
-                             [](const auto& region) { return region->memory().device.is_gpu(); });
+/// In items, for all readers together: at most 128 MiB. Past it, readers send their lists again.
+constexpr std::size_t kMostKept = 1 << 22;
+
+std::size_t kept_size_of(const transport::RequestedCopies& list) {
+  return 8 + std::max(list.items.size(), list.regions.size()) + (4 * list.patterns.size());
 }
 
 void gather(const transport::RequestedCopies& request, Region& slot) {
-  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> holds;
+  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> gpu_holds;
   std::map<Device, std::vector<gpu::Copy>> on_gpus;
-  for (std::size_t i = 0; i < request.copies.size(); ++i) {
-    const transport::PublishedRegion* region = request.regions[i].get();
-    if (!holds.contains(region)) holds.emplace(region, region->hold());
-    const transport::Memory& source = region->memory();
-    if (source.device.is_gpu()) {
-      on_gpus[source.device].push_back({.source = source.data, .copy = request.copies[i]});
-    } else {
-      layout::copy_on_host(request.copies[i], source.data, slot.data());
+  std::int64_t filled = 0;
+  for (auto item = request.items.begin(); item != request.items.end();) {
+    const std::uint32_t number = item->region;
+    const transport::PublishedRegion& region = *request.regions[number];
+    const transport::Memory& source = region.memory();
+    auto hold = gpu_holds.contains(&region) ? std::shared_lock<std::shared_mutex>() : region.hold();
+    for (; item != request.items.end() && item->region == number; ++item) {
+      const auto& [copy, bytes] = request.patterns[item->pattern];
+      const std::byte* from = source.data + item->offset;
+      if (source.device.is_gpu()) {
+        on_gpus[source.device].push_back({from, slot.pinned_on(source.device) + filled, copy});
+      } else {
+        layout::copy_on_host(copy, from, slot.data() + filled);
+      }
+      filled += bytes;
     }
+    if (source.device.is_gpu()) gpu_holds.try_emplace(&region, std::move(hold));
   }
-  for (auto& [device, copies] : on_gpus) {
-    std::byte* pinned = slot.pinned_on(device);
-    for (gpu::Copy& copy : copies) copy.destination = pinned;
-    gpu::run_copies(device, copies);
-  }
+  for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
 }
 
 }  // namespace
 
 Packer::Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
                std::int64_t cap_bytes)
-    : reactor_(std::move(reactor)), pool_(transports, Access::Published, cap_bytes) {}
+    : reactor_(std::move(reactor)),
+      regions_(transports->published),
+      pool_(transports, Access::Published, cap_bytes) {}
 
-void Packer::request(Reader reader, transport::RequestedCopies copies,
-                     const net::Responder& responder) {
+void Packer::request(Reader reader, const wire::CopyListT& list, const net::Responder& responder) {
+  List copies;
+  if (list.batch == 0 || !list.items.empty()) {
+    copies = std::make_shared<transport::RequestedCopies>(
+        transport::check_request(list, *regions_, kSlotBytes));
+  }
   const std::lock_guard lock(mutex_);
-  waiting_.push_back({reader, std::move(copies), responder});
+  const ListKey key(reader, list.batch, list.step);
+  auto kept = lists_.find(key);
+  if (kept == lists_.end()) {
+    if (!copies) invalid("no list of copies is kept for this step");
+    if (list.batch != 0 && kept_size_ + kept_size_of(*copies) <= kMostKept) {
+      kept_size_ += kept_size_of(*copies);
+      kept = lists_.emplace(key, copies).first;
+    }
+  }
+  waiting_.push_back({reader, copies ? copies : kept->second, kept != lists_.end(), responder});
   serve_waiting();
+}
+
+void Packer::erase_lists(const ListKey& first, const ListKey& last) {
+  const auto end = lists_.upper_bound(last);
+  for (auto list = lists_.lower_bound(first); list != end; list = lists_.erase(list)) {
+    kept_size_ -= kept_size_of(*list->second);
+  }
+}
+
+void Packer::forget_lists(Reader reader, std::uint64_t batch) {
+  const std::lock_guard lock(mutex_);
+  erase_lists({reader, batch, 0}, {reader, batch, UINT32_MAX});
+}
+
+std::size_t Packer::kept_lists() const {
+  const std::lock_guard lock(mutex_);
+  return lists_.size();
 }
 
 void Packer::release(Reader reader, std::uint64_t generation) {
@@ -64,6 +102,7 @@ void Packer::forget(Reader reader) {
   std::erase_if(waiting_, [&](const Request& request) { return request.reader == reader; });
   std::erase_if(loans_, [&](const auto& loan) { return loan.second.reader == reader; });
   loan_counts_.erase(reader);
+  erase_lists({reader, 0, 0}, {reader, UINT64_MAX, UINT32_MAX});
   serve_waiting();
 }
 
@@ -104,7 +143,7 @@ void Packer::serve_waiting() {
       const auto work = std::make_shared<std::pair<std::shared_ptr<Packer>, StagingPool::Slot>>(
           shared_from_this(), slot);
       const auto post =
-          touches_gpu(request->copies) ? &net::Reactor::post_blocking : &net::Reactor::post;
+          request->copies->on_gpu ? &net::Reactor::post_blocking : &net::Reactor::post;
       std::invoke(post, *reactor_, [work, request = std::move(*request), generation] {
         work->first->fill(request, *work->second, generation);
       });
@@ -126,7 +165,7 @@ void Packer::serve_waiting() {
 
 void Packer::fill(const Request& request, Region& slot, std::uint64_t generation) {
   try {
-    gather(request.copies, slot);
+    gather(*request.copies, slot);
   } catch (const Error& error) {
     request.responder.fail(error);
     release(request.reader, generation);
@@ -138,7 +177,8 @@ void Packer::fill(const Request& request, Region& slot, std::uint64_t generation
       loan->second.since = Clock::now();
     }
   }
-  request.responder.send({net::encode(wire::SlotT{.region = slot.id(), .generation = generation})});
+  request.responder.send({net::encode(wire::SlotT{
+      .region = slot.id(), .generation = generation, .list_is_kept = request.is_kept})});
 }
 
 }  // namespace shardwire::datapath

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <tuple>
 #include <unordered_map>
 
 #include "datapath/memory/staging.hpp"
@@ -16,6 +17,8 @@ namespace shardwire::datapath {
 ///
 /// A reader that keeps a slot too long while others wait loses it. The slot's generation changes
 /// first, so that reader finds out.
+///
+/// It keeps the lists of what to gather, already checked, so that a later pull need not send them.
 class Packer : public std::enable_shared_from_this<Packer>, Immovable {
  public:
   using Reader = const net::Session*;
@@ -23,15 +26,20 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
          std::int64_t cap_bytes);
 
-  void request(Reader reader, transport::RequestedCopies copies, const net::Responder& responder);
+  void request(Reader reader, const wire::CopyListT& list, const net::Responder& responder);
+  void forget_lists(Reader reader, std::uint64_t batch);
   void release(Reader reader, std::uint64_t generation);
   void forget(Reader reader);
+  [[nodiscard]] std::size_t kept_lists() const;
   [[nodiscard]] std::int64_t reserved_bytes() const { return pool_.reserved_bytes(); }
 
  private:
+  using List = std::shared_ptr<const transport::RequestedCopies>;
+  using ListKey = std::tuple<Reader, std::uint64_t, std::uint32_t>;  ///< With batch and step.
   struct Request {
     Reader reader;
-    transport::RequestedCopies copies;
+    List copies;
+    bool is_kept;
     net::Responder responder;
   };
   struct Loan {
@@ -42,6 +50,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
 
   using Loans = std::map<std::uint64_t, Loan>;  ///< By generation, so the oldest comes first.
 
+  void erase_lists(const ListKey& first, const ListKey& last);
   void serve_waiting();
   [[nodiscard]] bool within_budget(Reader reader);
   StagingPool::Slot find_slot(Reader reader);
@@ -49,9 +58,12 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   void fill(const Request& request, Region& slot, std::uint64_t generation);
 
   std::shared_ptr<net::Reactor> reactor_;
+  std::shared_ptr<const transport::RegionTable> regions_;
   StagingPool pool_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::uint64_t last_generation_ = 0;
+  std::map<ListKey, List> lists_;
+  std::size_t kept_size_ = 0;
   Loans loans_;
   std::unordered_map<Reader, std::int64_t> loan_counts_;
   std::list<Request> waiting_;

@@ -73,10 +73,17 @@ std::shared_ptr<Peer> Peer::dial(const net::Network& network,
   return peer;
 }
 
-void Peer::call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler) {
+void Peer::count(const Bytes& request) {
   ++transports_->control_messages;
+  *transports_->control_bytes += request.size();
+}
+
+void Peer::call(wire::Verb verb, Bytes body, net::Connection::ReplyHandler handler) {
+  count(body);
   control_->call(verb, std::move(body),
-                 [heard = heard_, handler = std::move(handler)](net::Reply reply) {
+                 [heard = heard_, bytes = transports_->control_bytes,
+                  handler = std::move(handler)](net::Reply reply) {
+                   *bytes += reply.message.body.size();
                    if (!reply.error) heard->at = Clock::now();
                    handler(std::move(reply));
                  });
@@ -88,12 +95,14 @@ void Peer::ping() {
 }
 
 Bytes Peer::call(wire::Verb verb, Bytes body, const Deadline& deadline) {
-  ++transports_->control_messages;
-  return control_->call(verb, std::move(body), deadline).body;
+  count(body);
+  Bytes reply = control_->call(verb, std::move(body), deadline).body;
+  *transports_->control_bytes += reply.size();
+  return reply;
 }
 
 void Peer::notify(wire::Verb verb, Bytes body) {
-  ++transports_->control_messages;
+  count(body);
   control_->notify(verb, std::move(body));
 }
 
@@ -126,6 +135,14 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
     state.refusal = {*failure, Clock::now() + checked_duration(state.refusals.next(), "a pause")};
   }
   throw Error(*failure);
+}
+
+bool Peer::has_imported(RegionId region) {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(links_, [&](const auto& entry) {
+    const std::shared_ptr<Link>& link = entry.second.link;
+    return link && link->imported.contains(region);
+  });
 }
 
 std::optional<Peer::Refusal> Peer::recent_refusal(transport::Transport& transport) {

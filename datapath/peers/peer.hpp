@@ -83,6 +83,7 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   /// One result for each of `regions`. All that are new to the link cost one request together.
   std::vector<Import> import(Link& link, std::span<const RegionId> regions,
                              const Deadline& deadline);
+  [[nodiscard]] bool has_imported(RegionId region);
 
  private:
   class Notices;
@@ -98,6 +99,7 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
     std::atomic<bool> pinging;
   };
 
+  void count(const Bytes& request);
   std::shared_ptr<Link> connect(transport::Transport& transport, const Deadline& deadline);
   void import_new(Link& link, std::span<const RegionId> regions,
                   const std::vector<std::size_t>& unknown, std::vector<Import>& imports,

@@ -1,95 +1,117 @@
 #include "datapath/transfer/peer_batch.hpp"
 
 #include <algorithm>
-#include <numeric>
-#include <set>
-#include <tuple>
+#include <functional>
 #include <utility>
 
 #include "core/checked.hpp"
+#include "core/random.hpp"
 #include "core/text.hpp"
-#include "layout/copies.hpp"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::datapath {
 namespace {
 
-auto way(const PeerBatch::Bound& bound) {
-  return std::tuple(bound.link, bound.route.method, bound.route.staged, bound.device,
-                    bound.model->readable, bound.model->gpu_kernel);
-}
-
 constexpr std::chrono::minutes kAvoidedFor{1};
-
-void check_method(const transport::LinkModel& model, Method method) {
-  if (model.readable || method == Method::Auto || method == Method::Pack) return;
-  fail(ErrorCode::Unsupported, "{}, so the method cannot be {}; use auto or pack{}",
-       model.stages_gpu ? "only the owner can bring its GPU memory this way"
-                        : "this process may not read the owner's memory",
-       to_string(method), model.stages_gpu ? "" : ", or publish from Volume.empty");
-}
 
 }  // namespace
 
-bool same_way(const PeerBatch::Bound& left, const PeerBatch::Bound& right) {
-  return way(left) == way(right);
+PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, ReadList list, RoutingRules rules)
+    : data_path_(&data_path), owner_(std::move(owner)), list_(std::move(list)), rules_(rules) {
+  rules_.require_gpu_direct = data_path.transports()->require_gpu_direct;
+  // The owner's slots are in host memory.
+  if (rules_.require_gpu_direct) rules_.small = SmallCopies::OneSided;
+  std::vector<layout::Extent> written;
+  written.reserve(list_.patterns.size());
+  for (const Pattern& pattern : list_.patterns) {
+    written.push_back(layout::extent(pattern.copy, layout::Side::Destination));
+  }
+  for (const ReadList::Item& item : list_.items) {
+    const Pattern& pattern = list_.pattern(item);
+    // Not all regions are imported, and no distance between two items may overflow.
+    layout::check_bounds(pattern.source, item.source.offset, layout::Side::Source, INT64_MAX / 2);
+    if (const auto& [region, offset] = list_.destination(item); region) {
+      layout::check_bounds(written[item.pattern], offset, layout::Side::Destination,
+                           region->size());
+    }
+    useful_bytes_ = checked_add(useful_bytes_, pattern.bytes);
+  }
 }
 
 PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, std::vector<ReadItem> items,
                      Method method, Flow flow)
-    : data_path_(&data_path),
-      owner_(std::move(owner)),
-      items_(std::move(items)),
-      method_(method),
-      flow_(flow) {
-  for (const ReadItem& item : items_) {
-    if (item.destination) {
-      layout::check_bounds(item.copy, layout::Side::Destination, item.destination->size());
-    } else {
-      digests_.resize(items_.size());
-    }
-    useful_bytes_ = checked_add(useful_bytes_, layout::total_bytes(item.copy));
-  }
+    : PeerBatch(data_path, std::move(owner), ReadList(std::move(items)),
+                RoutingRules{method, flow, SmallCopies::OneSided}) {}
+
+PeerBatch::~PeerBatch() {
+  forget_lists();
+}
+
+void PeerBatch::forget_lists() {
+  const KeptLists kept = std::exchange(kept_lists_, {});
+  if (!kept.asked) return;
+  peer_->notify(wire::Verb::ForgetLists, net::encode(wire::CopyListT{.batch = kept.id}));
 }
 
 void PeerBatch::rest() {
-  held_memories_.clear();
+  held_sources_.clear();
   held_links_.clear();
 }
 
 void PeerBatch::avoid(transport::Transport& transport, const Error& reason) {
   avoided_.insert_or_assign(&transport, Peer::Refusal{reason, Clock::now() + kAvoidedFor});
-  stale_ = true;
+  is_bound_ = false;
 }
 
 bool PeerBatch::resume() {
   // A better transport gets its next try between runs, since trying it needs the owner's CPU.
   const bool due = held_links_.empty() && Clock::now() >= rebind_at_;
-  if (due || stale_ || bound_.size() != items_.size() || !peer_ || peer_->lost()) return false;
-  const auto hold_all = [](const auto& known, auto& held) {
+  if (due || !is_bound_ || peer_->lost()) return false;
+  const auto hold_all = [](const auto& known, auto& held, auto weak) {
     while (held.size() < known.size()) {
-      if (!held.emplace_back(known[held.size()].lock())) return false;
+      auto strong = std::invoke(weak, known[held.size()]).lock();
+      if (!strong) return false;
+      held.push_back(std::move(strong));
     }
     return true;
   };
-  return hold_all(links_, held_links_) && hold_all(memories_, held_memories_) &&
+  return hold_all(links_, held_links_, std::identity{}) &&
+         hold_all(sources_, held_sources_, &Source::memory) &&
          std::ranges::all_of(held_links_,
                              [](const auto& link) { return link->channel->healthy(); });
+}
+
+bool PeerBatch::needs_owner() {
+  if (resume() || list_.items.empty()) return false;
+  // A word that is read after each lease is in a new batch each time.
+  return is_bound_ || list_.items.size() > 1 ||
+         !data_path_->peer(owner_)->has_imported(list_.items.front().source.region);
+}
+
+const transport::RemoteMemory& PeerBatch::source(const Way& way, RegionId region) const {
+  const auto found = std::ranges::lower_bound(
+      sources_, std::pair<const Link*, RegionId>(way.link, region), {},
+      [](const Source& source) { return std::pair(source.link, source.region); });
+  return *held_sources_.at(found - sources_.begin());
 }
 
 void PeerBatch::bind(const Deadline& deadline) {
   if (resume()) return;
   rest();
-  bound_.clear();
-  bound_.reserve(items_.size());
-  memories_.clear();
+  forget_lists();
+  is_bound_ = false;
+  ways_.clear();
+  sources_.clear();
   links_.clear();
   peer_ = data_path_->peer(owner_);
-  stale_ = false;
   rebind_at_ = Clock::time_point::max();
   std::erase_if(avoided_, [](const auto& entry) { return entry.second.retry_at <= Clock::now(); });
 
-  std::vector<std::size_t> unbound(items_.size());
-  std::iota(unbound.begin(), unbound.end(), 0);
+  // In this order the owner's memory is read in one sweep, and neighbours are found.
+  std::span unbound(list_.items);
+  if (!std::ranges::is_sorted(unbound, {}, &ReadList::Item::source)) {
+    std::ranges::sort(unbound, {}, &ReadList::Item::source);
+  }
   std::vector<std::string> reasons;
   ErrorCode code = ErrorCode::Unsupported;
   Transports& transports = *data_path_->transports();
@@ -110,11 +132,12 @@ void PeerBatch::bind(const Deadline& deadline) {
     avoided_.clear();
     fail(code, "cannot read from {} ({})", owner_.label(), join(reasons, "; "));
   }
-  std::ranges::stable_sort(bound_, {}, way);
-  in_memory_ = std::ranges::all_of(bound_, [](const Bound& bound) {
-    return bound.link->transport->is_local() && bound.route.method == Method::Direct &&
-           !bound.device.is_gpu();
+  in_memory_ = std::ranges::all_of(ways_, [](const Way& way) {
+    return way.link->transport->is_local() && way.route.method == Method::Direct &&
+           !way.device.is_gpu();
   });
+  kept_lists_.id = random_id();
+  is_bound_ = true;
 }
 
 /// The last transport is tried whatever it said before, since there is nothing to fall back on.
@@ -129,14 +152,9 @@ std::optional<Error> PeerBatch::known_refusal(transport::Transport& transport, b
 }
 
 std::optional<Error> PeerBatch::bind_over(transport::Transport& transport,
-                                          std::vector<std::size_t>& unbound,
+                                          std::span<ReadList::Item>& unbound,
                                           const Deadline& deadline) {
-  std::vector<RegionId> regions;
-  regions.reserve(unbound.size());
-  for (const std::size_t index : unbound) regions.push_back(items_[index].source);
-  std::ranges::sort(regions);
-  regions.erase(std::unique(regions.begin(), regions.end()), regions.end());
-
+  const std::vector<RegionId> regions = regions_to_import(list_, unbound, transport, rules_);
   std::shared_ptr<Link> link;
   std::vector<Import> imports;
   try {
@@ -147,64 +165,23 @@ std::optional<Error> PeerBatch::bind_over(transport::Transport& transport,
     return known_refusal(transport, false).value_or(error);
   }
   links_.push_back(held_links_.emplace_back(link));
-  for (const Import& import : imports) {
-    if (import.memory) memories_.push_back(held_memories_.emplace_back(import.memory));
-  }
 
-  std::optional<Error> refusal;
-  // A registration can pin gigabytes before it fails, so a destination gets one try.
-  std::set<const Region*> refused;
-  std::erase_if(unbound, [&](std::size_t index) {
-    const ReadItem& item = items_[index];
-    const Import& import =
-        imports[std::ranges::lower_bound(regions, item.source) - regions.begin()];
-    if (import.refusal) refusal = import.refusal;
-    if (import.refusal || refused.contains(item.destination.get())) return false;
-    try {
-      bind_item(index, *link, *import.memory, deadline);
-      return true;
-    } catch (const Error& error) {
-      if (!is_transport_failure(error)) throw;
-      refused.insert(item.destination.get());
-      refusal = error;
-      return false;
-    }
-  });
-  return refusal;
-}
+  std::vector<Source> sources;
+  std::vector<std::shared_ptr<transport::RemoteMemory>> held;
+  for (std::size_t i = 0; i < regions.size(); ++i) {
+    if (!imports[i].memory) continue;
+    sources.push_back({link.get(), regions[i], held.emplace_back(imports[i].memory)});
+  }
+  const auto before =
+      std::ranges::lower_bound(sources_, link.get(), {}, &Source::link) - sources_.begin();
+  sources_.insert(sources_.begin() + before, sources.begin(), sources.end());
+  held_sources_.insert(held_sources_.begin() + before, held.begin(), held.end());
 
-void PeerBatch::bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
-                          const Deadline& deadline) {
-  const ReadItem& item = items_[index];
-  layout::check_bounds(item.copy, layout::Side::Source, source.size());
-  const Device device = item.destination ? item.destination->device() : Device{};
-  const bool through_host = method_ == Method::Span || method_ == Method::Pack;
-  const transport::LinkModel& model = source.model_into(through_host ? Device{} : device, deadline);
-  check_method(model, method_);
-  Bound bound{index,  &link, &source, nullptr, choose_route(item.copy, model, method_),
-              &model, device};
-  if (!item.destination) {
-    if (bound.route.method == Method::Direct) bound.route.method = Method::Span;
-    bound.route.staged = true;
-  }
-  bool stages_gpu = model.stages_gpu && !through_host && item.destination;
-  if (!bound.route.staged) {
-    const transport::Registration* held = item.destination->registration(*link.transport);
-    bound.route.staged = held == nullptr || !(held->takes_any_source() || model.gpu_kernel);
-    bound.destination = bound.route.staged ? nullptr : held;
-    stages_gpu = stages_gpu || (bound.route.staged && !through_host);
-  }
-  if (flow_ == Flow::Write && (!model.writable || bound.route.staged)) {
-    fail(ErrorCode::Unsupported, "it cannot write this memory one-sidedly");
-  }
-  if (stages_gpu && data_path_->transports()->require_gpu_direct) {
-    fail(ErrorCode::Unsupported,
-         "require_gpu_direct is set, but the way from the owner's memory to {} leads through "
-         "staging",
-         to_string(device));
-  }
-  outlives_regions_ |= link.transport->is_local() || link.transport->pins_memory();
-  bound_.push_back(bound);
+  Routed routed = route_items(list_, unbound, *link, regions, imports, rules_, deadline);
+  if (!routed.ways.empty()) outlives_regions_ |= transport.is_local() || transport.pins_memory();
+  ways_.insert(ways_.end(), routed.ways.begin(), routed.ways.end());
+  unbound = routed.refused;
+  return std::move(routed.refusal);
 }
 
 }  // namespace shardwire::datapath

@@ -2,43 +2,27 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
-#include "datapath/cost_model.hpp"
 #include "datapath/peers/data_path.hpp"
+#include "datapath/transfer/routing.hpp"
 
 namespace shardwire::datapath {
-
-struct ReadItem {
-  RegionId source = 0;
-  /// With none, the bytes are only summed into a digest (see `layout::digest_on_host`).
-  std::shared_ptr<Region> destination;
-  StridedCopy copy;  ///< Simplified, and not empty.
-};
-
-/// Write runs each item backwards, from its `destination` to the peer's `source`. That takes the
-/// direct method and a link whose model is `writable`.
-enum class Flow : std::uint8_t { Read, Write };
 
 /// Reads from one peer, prepared once and run any number of times, by one Transfer at a time.
 class PeerBatch : Immovable {
  public:
-  /// An item together with the way it is read.
-  struct Bound {
-    std::size_t item = 0;
-    Link* link = nullptr;
-    const transport::RemoteMemory* source = nullptr;
-    const transport::Registration* destination = nullptr;
-    Route route;
-    const transport::LinkModel* model = nullptr;
-    Device device;  ///< Of the destination.
-  };
-
+  PeerBatch(DataPath& data_path, PeerAddress owner, ReadList list, RoutingRules rules);
+  /// Of these, the contiguous ones stay one-sided however small they are.
   PeerBatch(DataPath& data_path, PeerAddress owner, std::vector<ReadItem> items, Method method,
             Flow flow = Flow::Read);
+  ~PeerBatch();
 
   /// Picks each item's transport and route, unless that is done and every link is still healthy.
   void bind(const Deadline& deadline);
+  /// Whether `bind` is likely to wait for the owner.
+  [[nodiscard]] bool needs_owner();
   /// Until the next `bind`, holds nothing of the owner's: a mapping would keep its memory allocated
   /// after it has gone.
   void rest();
@@ -46,11 +30,12 @@ class PeerBatch : Immovable {
   void avoid(transport::Transport& transport, const Error& reason);
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
-  [[nodiscard]] Flow flow() const { return flow_; }
-  [[nodiscard]] const std::vector<ReadItem>& items() const { return items_; }
+  [[nodiscard]] Flow flow() const { return rules_.flow; }
+  /// `bind` reorders its items.
+  [[nodiscard]] const ReadList& list() const { return list_; }
   [[nodiscard]] std::int64_t useful_bytes() const { return useful_bytes_; }
-  /// After a run, for each item with no destination.
-  std::vector<std::uint64_t>& digests() { return digests_; }
+  /// After a run, by the number of each destination that has no region.
+  std::map<std::uint32_t, std::uint64_t>& digests() { return digests_; }
 
   // After `bind`:
   [[nodiscard]] const std::shared_ptr<Peer>& peer() const { return peer_; }
@@ -59,39 +44,50 @@ class PeerBatch : Immovable {
   [[nodiscard]] bool outlives_regions() const { return outlives_regions_; }
   /// Whether all of it is direct copies between the memories of this host.
   [[nodiscard]] bool is_in_memory() const { return in_memory_; }
-  /// Items that can share a job are next to each other.
-  [[nodiscard]] const std::vector<Bound>& bound() const { return bound_; }
+  [[nodiscard]] const std::vector<Way>& ways() const { return ways_; }
+  /// For an item that is not read through the owner's staging.
+  [[nodiscard]] const transport::RemoteMemory& source(const Way& way, RegionId region) const;
+
+  /// The steps whose copy lists the owner keeps under `id`. They hold until it is bound anew.
+  struct KeptLists {
+    std::uint64_t id = 0;
+    std::set<std::uint32_t> steps;
+    bool asked = false;
+  };
+  KeptLists& kept_lists() { return kept_lists_; }
 
  private:
+  struct Source {
+    const Link* link;
+    RegionId region;
+    std::weak_ptr<transport::RemoteMemory> memory;
+  };
+
   bool resume();
+  void forget_lists();
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
-  std::optional<Error> bind_over(transport::Transport& transport, std::vector<std::size_t>& unbound,
-                                 const Deadline& deadline);
-  void bind_item(std::size_t index, Link& link, transport::RemoteMemory& source,
-                 const Deadline& deadline);
+  std::optional<Error> bind_over(transport::Transport& transport,
+                                 std::span<ReadList::Item>& unbound, const Deadline& deadline);
 
   DataPath* data_path_;
   PeerAddress owner_;
-  std::vector<ReadItem> items_;
-  Method method_;
-  Flow flow_;
+  ReadList list_;
+  RoutingRules rules_;
   std::int64_t useful_bytes_ = 0;
-  std::vector<std::uint64_t> digests_;
+  std::map<std::uint32_t, std::uint64_t> digests_;
 
   std::map<transport::Transport*, Peer::Refusal> avoided_;
-  bool stale_ = false;
+  bool is_bound_ = false;
   bool in_memory_ = false;
   bool outlives_regions_ = false;
   Clock::time_point rebind_at_;  ///< When a transport that was passed over gets another try.
   std::shared_ptr<Peer> peer_;
   std::vector<std::weak_ptr<Link>> links_;
-  std::vector<std::weak_ptr<transport::RemoteMemory>> memories_;
+  std::vector<Source> sources_;  ///< In order.
   std::vector<std::shared_ptr<Link>> held_links_;
-  std::vector<std::shared_ptr<transport::RemoteMemory>> held_memories_;
-  std::vector<Bound> bound_;
+  std::vector<std::shared_ptr<transport::RemoteMemory>> held_sources_;
+  std::vector<Way> ways_;
+  KeptLists kept_lists_;
 };
-
-/// Whether the two can be read in one job.
-bool same_way(const PeerBatch::Bound& left, const PeerBatch::Bound& right);
 
 }  // namespace shardwire::datapath

@@ -12,30 +12,35 @@ namespace {
 
 using layout::Side;
 
-/// The piece's copy with its source in a staging slot.
-StridedCopy from_slot(const Step::Item& item) {
-  if (item.bound->route.method != Method::Span) {
-    return layout::packed(item.copy, Side::Source, item.slot_offset);
-  }
-  StridedCopy copy = item.copy;
-  copy.source_offset = item.slot_offset;
+/// A shorter list costs no more to send again than to keep and forget.
+constexpr std::size_t kShortestKeptList = 16;
+
+StridedCopy moved(StridedCopy copy, std::int64_t at_source, std::int64_t at_destination) {
+  copy.source_offset += at_source;
+  copy.destination_offset += at_destination;
   return copy;
 }
 
-/// The piece's copy with its destination in a staging slot.
-StridedCopy into_slot(const Step::Item& item) {
-  if (item.bound->route.method != Method::Span) {
-    return layout::packed(item.copy, Side::Destination, item.slot_offset);
+/// A piece's copy out of a staging slot, and what to add to its source offset.
+std::pair<const StridedCopy*, std::int64_t> from_slot(const Step::Piece& piece, const Way& way) {
+  if (way.route.method != Method::Span) return {&piece.pattern->unpacked, piece.slot_offset};
+  return {&piece.pattern->copy, piece.slot_offset - piece.pattern->source.begin};
+}
+
+/// Adds the read of a span into a slot, as part of the one before if it lies behind that.
+void add_span(std::vector<transport::Segment>& segments, const transport::Segment& span) {
+  if (!segments.empty() && segments.back().source == span.source) {
+    StridedCopy& last = segments.back().copy;
+    const std::int64_t distance = span.copy.destination_offset - last.destination_offset;
+    if (span.copy.source_offset - last.source_offset == distance) {
+      last.run_length = distance + span.copy.run_length;
+      return;
+    }
   }
-  return {item.copy.source_offset, item.slot_offset,
-          layout::extent(item.copy, Side::Source).size()};
+  segments.push_back(span);
 }
 
 }  // namespace
-
-bool uses_owner_slot(const PeerBatch::Bound& bound) {
-  return bound.route.method == Method::Pack && !bound.model->owner_gathers;
-}
 
 std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* packed,
                                                const transport::Registration* staging) const {
@@ -43,82 +48,118 @@ std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* pa
     return {{packed, staging, {.run_length = wire_bytes}}};
   }
   std::vector<transport::Segment> segments;
-  segments.reserve(items.size());
-  for (const Item& item : items) {
-    if (packed != nullptr) {
-      segments.push_back({packed, item.bound->destination, from_slot(item)});
-    } else if (staging != nullptr) {
-      segments.push_back({item.bound->source, staging, into_slot(item)});
+  if (way->route.method != Method::Span) segments.reserve(pieces.size());
+  const transport::RemoteMemory* source = packed;
+  for (const auto& [item, pattern, slot_offset] : pieces) {
+    const auto [region, offset] = item->source;
+    if (packed == nullptr && (source == nullptr || source->id() != region)) {
+      source = &batch->source(*way, region);
+    }
+    if (staging == nullptr) {
+      const Destination& to = batch->list().destination(*item);
+      segments.push_back({source, to.region->registration(*way->link->transport),
+                          packed != nullptr ? moved(pattern->unpacked, slot_offset, to.offset)
+                                            : moved(pattern->copy, offset, to.offset)});
+    } else if (way->route.method == Method::Span) {
+      add_span(
+          segments,
+          {source, staging, {offset + pattern->source.begin, slot_offset, pattern->source.size()}});
     } else {
-      segments.push_back({item.bound->source, item.bound->destination, item.copy});
+      segments.push_back(
+          {source, staging,
+           layout::packed(moved(pattern->copy, offset, 0), Side::Destination, slot_offset)});
     }
   }
   return segments;
 }
 
-Bytes Step::pack_request() const {
-  wire::CopyListT request;
-  for (const Item& item : items) {
-    transport::append_copy(request, item.bound->source->id(), item.copy);
+Bytes Step::pack_request(PeerBatch::KeptLists& kept) const {
+  transport::CopyListWriter request;
+  if (pieces.size() >= kShortestKeptList) {
+    request.list().batch = kept.id;
+    request.list().step = number;
+    kept.asked = true;
   }
-  return net::encode(request);
+  if (!kept.steps.contains(number)) {
+    for (const Piece& piece : pieces) request.add(piece.item->source, piece.pattern->copy);
+  }
+  return net::encode(request.list());
 }
 
-std::vector<std::uint64_t> Step::unpack(const PeerBatch& batch, Region& slot, bool large) const {
-  if (const Device device = way().device; device.is_gpu()) {
-    const std::byte* pinned = slot.pinned_on(device);
-    std::vector<gpu::Copy> copies;
-    copies.reserve(items.size());
-    for (const Item& item : items) {
-      copies.push_back(
-          {pinned, batch.items()[item.bound->item].destination->data(), from_slot(item)});
-    }
-    gpu::run_copies(device, copies);
-    return {};
-  }
+std::vector<std::uint64_t> Step::unpack(Region& slot, bool large) const {
+  const bool on_gpu = way->device.is_gpu();
+  const std::byte* staged = on_gpu ? slot.pinned_on(way->device) : slot.data();
+  std::vector<gpu::Copy> gpu_copies;
   std::vector<std::uint64_t> digests;
-  for (std::size_t i = 0; i < items.size(); ++i) {
-    const StridedCopy copy = from_slot(items[i]);
-    if (const auto& destination = batch.items()[items[i].bound->item].destination) {
-      layout::copy_on_host(copy, slot.data(), destination->data(),
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    const auto [copy, offset] = from_slot(pieces[i], *way);
+    const Destination& to = batch->list().destination(*pieces[i].item);
+    if (on_gpu) {
+      gpu_copies.push_back({staged, to.region->data(), moved(*copy, offset, to.offset)});
+    } else if (to.region) {
+      layout::copy_on_host(*copy, staged + offset, to.region->data() + to.offset,
                            large ? layout::Reuse::Later : layout::Reuse::Soon);
     } else {
-      digests.resize(items.size());
-      digests[i] = layout::digest_on_host(copy, slot.data());
+      digests.resize(pieces.size());
+      digests[i] = layout::digest_on_host(moved(*copy, offset, to.offset), staged);
     }
   }
+  if (on_gpu) gpu::run_copies(way->device, gpu_copies);
   return digests;
 }
 
-const PeerBatch::Bound* StepCutter::upcoming() const {
-  return position_ < batch_->bound().size() ? &batch_->bound()[position_] : nullptr;
+const Way* StepCutter::upcoming() const {
+  return way_ < batch_->ways().size() ? &batch_->ways()[way_] : nullptr;
+}
+
+const Pattern& StepCutter::take(Step& step, std::int64_t room) {
+  const Route& route = step.way->route;
+  const bool spans = route.method == Method::Span;
+  const Pattern& whole = batch_->list().pattern(step.way->items[item_]);
+  const bool in_one_piece =
+      !spans || route.span_depth >= whole.copy.loops.size() || whole.source.size() == whole.bytes;
+  if (!cursor_ && in_one_piece && (spans ? whole.source.size() : whole.bytes) <= room) {
+    ++item_;
+    return whole;
+  }
+  if (!cursor_) cursor_.emplace(whole.copy);
+  const std::size_t depth = in_one_piece ? kMaxLoops : route.span_depth;
+  step.parts.emplace_front(spans ? cursor_->take_span(room, depth) : cursor_->take(room));
+  if (cursor_->done()) {
+    cursor_.reset();
+    ++item_;
+  }
+  return step.parts.front();
 }
 
 Step StepCutter::next() {
-  const PeerBatch::Bound& first = *upcoming();
-  const bool spans = first.route.method == Method::Span;
-  const std::int64_t capacity =
-      first.route.staged || uses_owner_slot(first)
-          ? kSlotBytes
-          : job_capacity(*first.model, batch_->useful_bytes() - cut_bytes_);
-  Step step;
-  while (step.items.size() < first.model->job_segments &&
-         !is_nearly_full(step.wire_bytes, capacity)) {
-    const PeerBatch::Bound* bound = upcoming();
-    if (bound == nullptr || !same_way(*bound, first)) break;
-    if (!cursor_) cursor_.emplace(batch_->items()[bound->item].copy);
-    const std::int64_t room = capacity - step.wire_bytes;
-    StridedCopy copy =
-        spans ? cursor_->take_span(room, bound->route.span_depth) : cursor_->take(room);
-    const std::int64_t useful = layout::total_bytes(copy);
-    const std::int64_t wire = spans ? layout::extent(copy, Side::Source).size() : useful;
-    step.items.push_back({bound, std::move(copy), step.wire_bytes});
-    step.useful_bytes += useful;
-    step.wire_bytes += wire;
-    if (cursor_->done()) {
-      cursor_.reset();
-      ++position_;
+  const Way& way = *upcoming();
+  const ReadList& list = batch_->list();
+  const bool spans = way.route.method == Method::Span;
+  const std::int64_t capacity = way.route.staged || way.route.owner_slot
+                                    ? kSlotBytes
+                                    : job_capacity(way.model, batch_->useful_bytes() - cut_bytes_);
+  // Pieces that reach the link as one range are no more work for it, however many they are.
+  const bool one_range = way.route.staged && way.route.owner_slot;
+  Step step{.batch = batch_, .way = &way, .number = steps_++};
+  for (std::size_t segments = 0; item_ < way.items.size() && segments < way.model.job_segments &&
+                                 !is_nearly_full(step.wire_bytes, capacity);) {
+    const ReadList::Item& item = way.items[item_];
+    bool joins = false;
+    if (spans && !cursor_ && !step.pieces.empty()) {
+      const std::int64_t gap = list.gap_between(*step.pieces.back().item, item);
+      joins = joins_range(gap, list.pattern(item).bytes) && gap < capacity / 16;
+      if (joins) step.wire_bytes += gap;
     }
+    const Pattern& pattern = take(step, capacity - step.wire_bytes);
+    step.pieces.push_back({&item, &pattern, step.wire_bytes});
+    step.useful_bytes += pattern.bytes;
+    step.wire_bytes += spans ? pattern.source.size() : pattern.bytes;
+    if (!joins && !one_range) ++segments;
+  }
+  if (item_ == way.items.size()) {
+    ++way_;
+    item_ = 0;
   }
   cut_bytes_ += step.useful_bytes;
   return step;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <forward_list>
 #include <optional>
 #include <vector>
 
@@ -10,43 +11,48 @@ namespace shardwire::datapath {
 
 /// As much of a batch as one job or one staging slot takes. All of it is read in the same way.
 struct Step {
-  struct Item {
-    const PeerBatch::Bound* bound;
-    StridedCopy copy;
+  /// An item, or a part of one.
+  struct Piece {
+    const ReadList::Item* item;
+    const Pattern* pattern;
     std::int64_t slot_offset;  ///< Where it lies in a staging slot, at either end.
   };
 
-  std::vector<Item> items;
+  const PeerBatch* batch = nullptr;
+  const Way* way = nullptr;
+  std::uint32_t number = 0;  ///< The same in each run of the batch.
+  std::vector<Piece> pieces;
+  std::forward_list<Pattern> parts;  ///< Of the pieces that are not whole items.
   std::int64_t useful_bytes = 0;
   std::int64_t wire_bytes = 0;
-
-  [[nodiscard]] const PeerBatch::Bound& way() const { return *items.front().bound; }
 
   /// What the link reads: from the owner's `packed` slot if there is one, and into the reader's
   /// `staging` slot if there is one.
   [[nodiscard]] std::vector<transport::Segment> segments(
       const transport::RemoteMemory* packed, const transport::Registration* staging) const;
   /// The request that has the owner fill a slot.
-  [[nodiscard]] Bytes pack_request() const;
+  [[nodiscard]] Bytes pack_request(PeerBatch::KeptLists& kept) const;
   /// Copies from the reader's slot to the destinations. Returns the pieces' digests, where asked.
-  std::vector<std::uint64_t> unpack(const PeerBatch& batch, Region& slot, bool large) const;
+  std::vector<std::uint64_t> unpack(Region& slot, bool large) const;
 };
-
-/// Whether the owner fills a staging slot for this item, as opposed to the link gathering it.
-bool uses_owner_slot(const PeerBatch::Bound& bound);
 
 /// Cuts a bound batch into steps as they are needed, so that a plan never holds them all.
 class StepCutter {
  public:
   explicit StepCutter(const PeerBatch& batch) : batch_(&batch) {}
 
-  /// The item that the next step starts with; none at the end.
-  [[nodiscard]] const PeerBatch::Bound* upcoming() const;
+  /// The way of the next step; none at the end.
+  [[nodiscard]] const Way* upcoming() const;
   Step next();
 
  private:
+  /// Of the next item, or of as much of it as fits.
+  const Pattern& take(Step& step, std::int64_t room);
+
   const PeerBatch* batch_;
-  std::size_t position_ = 0;
+  std::size_t way_ = 0;
+  std::size_t item_ = 0;
+  std::uint32_t steps_ = 0;
   std::int64_t cut_bytes_ = 0;
   std::optional<layout::RunCursor> cursor_;
 };

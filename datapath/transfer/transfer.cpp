@@ -1,7 +1,6 @@
 #include "datapath/transfer/transfer.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -12,6 +11,7 @@
 #include "core/concurrency/mailbox.hpp"
 #include "datapath/memory/generation.hpp"
 #include "datapath/reports.hpp"
+#include "datapath/transfer/connecting.hpp"
 #include "datapath/transfer/step.hpp"
 #include "gpu/devices.hpp"
 #include "net/rpc/message.hpp"
@@ -91,7 +91,7 @@ struct ActiveStep {
   Block generation;  ///< Where the borrowed slot's generation is read to.
 
   [[nodiscard]] std::int64_t staging_bytes() const {
-    return step.wire_bytes * ((staging ? 1 : 0) + (uses_owner_slot(step.way()) ? 1 : 0));
+    return step.wire_bytes * ((staging ? 1 : 0) + (step.way->route.owner_slot ? 1 : 0));
   }
 };
 
@@ -120,7 +120,10 @@ class Transfer : Immovable {
   [[nodiscard]] bool touched() const { return touched_; }
 
   void connect_all() {
-    for (BatchProgress& progress : batches_) connect(progress);
+    std::vector<PeerBatch*> batches;
+    for (const BatchProgress& progress : batches_) batches.push_back(progress.batch);
+    const auto failures = bind_side_by_side(batches, failover_.silence_limit, deadline_);
+    for (std::size_t i = 0; i < batches.size(); ++i) connect(batches_[i], failures[i]);
   }
 
   Report run(const Progress& on_progress) {
@@ -149,11 +152,15 @@ class Transfer : Immovable {
 
  private:
   /// The loop that reconnects. It leaves the batch dropped, or ready to run from its start.
-  void connect(BatchProgress& progress) {
+  void connect(BatchProgress& progress, std::exception_ptr first_failure = nullptr) {
+    const auto bind = [&](const Deadline& deadline) {
+      if (first_failure) std::rethrow_exception(std::exchange(first_failure, nullptr));
+      progress.batch->bind(deadline);
+    };
     while (progress.state == State::Disconnected) {
       if (progress.failures > 0) deadline_.sleep(progress.backoff.next());
       try {
-        if (ask_owner(progress, &PeerBatch::bind, progress.batch)) progress.state = State::Running;
+        if (ask_owner(progress, bind)) progress.state = State::Running;
       } catch (const Error& error) {
         // A new connection can help only where an old one has died unnoticed.
         const std::shared_ptr<Peer>& peer = progress.batch->peer();
@@ -162,7 +169,7 @@ class Transfer : Immovable {
       }
     }
     forget_progress(progress);
-    std::ranges::fill(progress.batch->digests(), 0);
+    progress.batch->digests().clear();
     progress.cutter = StepCutter(*progress.batch);
   }
 
@@ -195,16 +202,15 @@ class Transfer : Immovable {
   }
 
   /// Runs a step that blocks until the owner answers. False if the batch is dropped instead.
-  template <class Function, class Subject>
-  bool ask_owner(BatchProgress& progress, Function step, Subject subject) {
+  bool ask_owner(BatchProgress& progress, const std::function<void(const Deadline&)>& step) {
     try {
-      std::invoke(step, subject, deadline_.within(failover_.silence_limit));
+      step(deadline_.within(failover_.silence_limit));
       return true;
     } catch (const Error& error) {
       if (error.code() != ErrorCode::Timeout || deadline_.expired()) throw;
     }
     if (fail_over_silent(progress)) return false;
-    std::invoke(step, subject, deadline_);
+    step(deadline_);
     return true;
   }
 
@@ -228,9 +234,9 @@ class Transfer : Immovable {
   void flush_gpus() const {
     std::set<Device> written;
     for (const BatchProgress& progress : batches_) {
-      for (const PeerBatch::Bound& bound : progress.batch->bound()) {
-        if (bound.device.is_gpu() && !bound.route.staged && !bound.model->gpu_kernel)
-          written.insert(bound.device);
+      for (const Way& way : progress.batch->ways()) {
+        if (way.device.is_gpu() && !way.route.staged && !way.model.gpu_kernel)
+          written.insert(way.device);
       }
     }
     for (const Device device : written) gpu::flush_remote_writes(device);
@@ -256,8 +262,8 @@ class Transfer : Immovable {
 
   void fill(BatchProgress& progress) {
     while (progress.state == State::Running) {
-      const PeerBatch::Bound* next = progress.cutter.upcoming();
-      if (next == nullptr || progress.active_steps >= next->model->window) return;
+      const Way* next = progress.cutter.upcoming();
+      if (next == nullptr || progress.active_steps >= next->model.window) return;
       StagingPool::Slot staging;
       if (next->route.staged) staging = data_path_.staging().try_take();
       if (next->route.staged && !staging) {
@@ -280,7 +286,7 @@ class Transfer : Immovable {
     progress.most_staging_bytes = std::max(progress.most_staging_bytes, progress.staging_bytes);
     staging_bytes_ += active.staging_bytes();
     most_staging_bytes_ = std::max(most_staging_bytes_, staging_bytes_);
-    if (uses_owner_slot(active.step.way())) {
+    if (active.step.way->route.owner_slot) {
       request_pack(active);
     } else {
       or_fall_back(active, [&] { read_data(active); });
@@ -293,7 +299,7 @@ class Transfer : Immovable {
       start_stage();
     } catch (const Error& error) {
       const bool falls_back = is_transport_failure(error);
-      if (falls_back) active.progress->batch->avoid(*active.step.way().link->transport, error);
+      if (falls_back) active.progress->batch->avoid(*active.step.way->link->transport, error);
       events_->push(
           {active.id, {falls_back ? Error(ErrorCode::PeerLost, error.what()) : error, falls_back}});
     }
@@ -302,7 +308,7 @@ class Transfer : Immovable {
   void request_pack(ActiveStep& active) {
     const std::shared_ptr<Peer>& peer = active.progress->batch->peer();
     peer->call(
-        wire::Verb::Pack, active.step.pack_request(),
+        wire::Verb::Pack, active.step.pack_request(active.progress->batch->kept_lists()),
         [events = events_, id = active.id, owner = std::weak_ptr(peer)](const net::Reply& reply) {
           Event event{.active = id};
           try {
@@ -318,7 +324,7 @@ class Transfer : Immovable {
   static void import_borrowed(ActiveStep& active, const Deadline& deadline) {
     const RegionId region = active.borrowed->slot().region;
     const Import import = active.progress->batch->peer()
-                              ->import(*active.step.way().link, {&region, 1}, deadline)
+                              ->import(*active.step.way->link, {&region, 1}, deadline)
                               .front();
     if (import.refusal) throw Error(*import.refusal);
     if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
@@ -327,10 +333,10 @@ class Transfer : Immovable {
 
   void submit(ActiveStep& active, ActiveStep::Stage stage,
               std::vector<transport::Segment> segments) {
-    const PeerBatch::Bound& way = active.step.way();
+    const Way& way = *active.step.way;
     active.job = way.link->channel->read(
         {.segments = std::move(segments),
-         .gather = way.route.method == Method::Pack && way.model->owner_gathers,
+         .gather = way.route.method == Method::Pack && !way.route.owner_slot,
          .large = total_bytes_ >= kLargerThanCaches && !active.staging,
          .write = active.progress->batch->flow() == Flow::Write,
          .done = [events = events_, id = active.id](transport::Outcome outcome) {
@@ -340,7 +346,7 @@ class Transfer : Immovable {
   }
 
   void read_data(ActiveStep& active) {
-    transport::Transport& transport = *active.step.way().link->transport;
+    transport::Transport& transport = *active.step.way->link->transport;
     const auto* staging = active.staging ? active.staging->registration(transport) : nullptr;
     touched_ = touched_ || staging == nullptr;
     submit(active, ActiveStep::Stage::Reading, active.step.segments(active.packed.get(), staging));
@@ -348,21 +354,21 @@ class Transfer : Immovable {
 
   void read_generation(ActiveStep& active) {
     active.generation = data_path_.scratch().allocate(kGenerationBytes);
-    const auto* word = active.generation.region->registration(*active.step.way().link->transport);
+    const auto* word = active.generation.region->registration(*active.step.way->link->transport);
     submit(active, ActiveStep::Stage::Checking,
            {{active.packed.get(), word, {kSlotBytes, active.generation.offset, kGenerationBytes}}});
   }
 
   void unpack(ActiveStep& active) {
-    const PeerBatch& batch = *active.progress->batch;
-    touched_ = touched_ || batch.items()[active.step.way().item].destination;
+    const ReadList& list = active.progress->batch->list();
+    touched_ = touched_ || list.destination(*active.step.pieces.front().item).region;
     const auto post =
-        active.step.way().device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
+        active.step.way->device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
     std::invoke(post, *data_path_.network().reactor,
-                [events = events_, &active, &batch, large = total_bytes_ >= kLargerThanCaches] {
+                [events = events_, &active, large = total_bytes_ >= kLargerThanCaches] {
                   Event event{.active = active.id};
                   try {
-                    event.digests = active.step.unpack(batch, *active.staging, large);
+                    event.digests = active.step.unpack(*active.staging, large);
                   } catch (...) {
                     event.outcome.error = current_error();
                   }
@@ -392,12 +398,16 @@ class Transfer : Immovable {
 
   /// Starts the step's next stage. Returns true if there is none.
   bool advance(ActiveStep& active, ActiveStep::Stage ended, Event event) {
-    const PeerBatch::Bound& way = active.step.way();
+    const Way& way = *active.step.way;
     Traffic& traffic = active.progress->traffic[{way.link->transport->name(), way.route.method}];
     if (ended == ActiveStep::Stage::Idle) {
       active.borrowed = std::move(event.borrowed);
+      if (active.borrowed->slot().list_is_kept) {
+        active.progress->batch->kept_lists().steps.insert(active.step.number);
+      }
       or_fall_back(active, [&] {
-        if (ask_owner(*active.progress, import_borrowed, std::ref(active))) read_data(active);
+        if (ask_owner(*active.progress, std::bind_front(import_borrowed, std::ref(active))))
+          read_data(active);
       });
       return false;
     }
@@ -421,7 +431,8 @@ class Transfer : Immovable {
       return false;
     }
     for (std::size_t i = 0; i < event.digests.size(); ++i) {
-      active.progress->batch->digests()[active.step.items[i].bound->item] += event.digests[i];
+      active.progress->batch->digests()[active.step.pieces[i].item->destination] +=
+          event.digests[i];
     }
     traffic.useful_bytes += active.step.useful_bytes;
     active.progress->useful_bytes += active.step.useful_bytes;
@@ -445,7 +456,7 @@ class Transfer : Immovable {
       if (active.stage == ActiveStep::Stage::Idle) {
         idle.push_back(&active);
       } else if (active.stage != ActiveStep::Stage::Unpacking) {
-        active.step.way().link->channel->cancel(active.job);
+        active.step.way->link->channel->cancel(active.job);
       }
     }
     for (const ActiveStep* active : idle) finish(*active);
@@ -487,9 +498,9 @@ class Transfer : Immovable {
 
 }  // namespace
 
-void connect(DataPath& data_path, PeerBatch& batch, const Deadline& deadline,
+void connect(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
              const Failover& failover) {
-  Transfer(data_path, std::array{&batch}, deadline, failover).connect_all();
+  Transfer(data_path, batches, deadline, failover).connect_all();
 }
 
 Report transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,

@@ -24,7 +24,7 @@ Report transfer(DataPath& data_path, std::span<PeerBatch* const> batches, const 
                 const Progress& on_progress = {}, const Failover& failover = {});
 
 /// Only the first step of that, which is the one that needs the owner's CPU.
-void connect(DataPath& data_path, PeerBatch& batch, const Deadline& deadline,
+void connect(DataPath& data_path, std::span<PeerBatch* const> batches, const Deadline& deadline,
              const Failover& failover);
 
 }  // namespace shardwire::datapath

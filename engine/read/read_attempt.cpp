@@ -86,14 +86,16 @@ void Reading::ReadAttempt::ask_for_lease(datapath::Requests& requests, SourceRea
 
 /// The generation word's read too, so that nothing after this needs the owner's CPU.
 void Reading::ReadAttempt::connect() {
+  std::vector<datapath::PeerBatch*> batches;
   for (SourceRead* read : remaining()) {
-    heartbeat();
     read->batch = &read->pending->plan->batch(read->number, read->lease->state().buffer);
     for (datapath::PeerBatch* batch : {&read->lease->generation_read(), read->batch}) {
-      read_of_[batch] = read;
-      if (!read->dropped) datapath::connect(data_path_, *batch, deadline_, failover_);
+      read_of_[batches.emplace_back(batch)] = read;
     }
   }
+  heartbeat();
+  datapath::connect(data_path_, batches, deadline_, failover_);
+  heartbeat();
 }
 
 /// First, so that the owners work on them while the bytes move.
@@ -179,10 +181,8 @@ void Reading::ReadAttempt::count(SourceRead& read) {
     if (read.verification) or_drop(read, [&] { read.verification->conclude(reading_.sums_); });
     reading_.proven_bytes_ += bytes;
   } else {
-    const std::vector<std::uint64_t>& sums = read.batch->digests();
-    for (std::size_t i = 0; i < sums.size(); ++i) {
-      reading_.sums_[read.source().target_of(i)] += sums[i];
-    }
+    for (const auto& [i, sum] : read.batch->digests())
+      reading_.sums_[read.source().target_of(i)] += sum;
   }
 }
 
@@ -234,6 +234,7 @@ void Reading::ReadAttempt::or_drop(SourceRead& read, const std::function<void()>
 }
 
 bool Reading::ReadAttempt::drops(SourceRead& read, const datapath::SourceFailure& failure) {
+  if (read.dropped) return true;
   const PlanSource& source = read.source();
   const auto& [cause, silent] = failure;
   const bool lost = read.lease->peer()->lost();

@@ -72,8 +72,10 @@ TEST_F(Endpoints, ARequestOutsideARegionIsRefusedAndTheOwnerKeepsServing) {
   const auto peer = reader.peer(owner.address());
   const auto request = [&](wire::Verb verb, RegionId region, const Shape& numbers) {
     return [=, this] {
-      peer->call(verb, net::encode(wire::CopyListT{.regions = {region}, .numbers = numbers}),
-                 deadline);
+      wire::CopyListT list{.patterns = {numbers.begin() + 1, numbers.end()}};
+      transport::PlaceCoder().append(list.items, {region, numbers.front()});
+      append_varint(list.items, 0);
+      peer->call(verb, net::encode(list), deadline);
     };
   };
   for (const wire::Verb verb : {wire::Verb::ReadCopies, wire::Verb::Pack}) {
@@ -190,7 +192,7 @@ TEST_F(Endpoints, TheArenaNeverHandsOutAByteTwiceAndTakesAllBack) {
 
 TEST(CostModel, LongRunsGoDirectAndShortOnesDoNot) {
   const auto method = [](const StridedCopy& copy, const transport::LinkModel& link) {
-    return choose_route(copy, link, Method::Auto).method;
+    return choose_routes(std::array{RepeatedCopy{copy}}, link, Method::Auto).front().method;
   };
   const StridedCopy long_runs{0, 0, 64 * kKiB, {{512, 256 * kKiB, 64 * kKiB}}};
   const StridedCopy short_runs{0, 0, 384, {{1024, 1536, 384}}};
@@ -204,8 +206,10 @@ TEST(CostModel, LongRunsGoDirectAndShortOnesDoNot) {
   EXPECT_EQ(method(small_gaps, transport::kVerbsLink), Method::Span);
   EXPECT_EQ(method(transposed, transport::kVerbsLink), Method::Span);
 
-  const Traffic direct = estimate_traffic({&short_runs, 1}, transport::kVerbsLink, Method::Direct);
-  const Traffic span = estimate_traffic({&short_runs, 1}, transport::kVerbsLink, Method::Span);
+  const Traffic direct =
+      estimate_traffic(std::array{RepeatedCopy{short_runs}}, transport::kVerbsLink, Method::Direct);
+  const Traffic span =
+      estimate_traffic(std::array{RepeatedCopy{short_runs}}, transport::kVerbsLink, Method::Span);
   EXPECT_EQ(direct.operations, 1024);
   EXPECT_EQ(direct.wire_bytes, 1024 * 384);
   EXPECT_EQ(span.wire_bytes, (1023 * 1536) + 384);

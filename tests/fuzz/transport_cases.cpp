@@ -37,10 +37,11 @@ void try_copy_list(std::string_view input) {
   if (!request) return;
   Memory gathered(request->bytes);
   Memory streamed;
-  for (const StridedCopy& copy : request->copies) {
-    layout::copy_on_host(copy, memory.data(), gathered.data());
+  for (const auto& item : request->items) {
+    const StridedCopy& copy = request->patterns[item.pattern].copy;
+    layout::copy_on_host(copy, memory.data() + item.offset, gathered.data() + streamed.size());
     for (layout::RunCursor run(copy); !run.done(); run.advance(run.length())) {
-      const std::byte* first = memory.data() + run.source_offset();
+      const std::byte* first = memory.data() + item.offset + run.source_offset();
       streamed.insert(streamed.end(), first, first + run.length());
     }
   }

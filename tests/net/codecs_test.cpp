@@ -117,10 +117,12 @@ TEST_F(Codecs, LoseNoField) {
 }
 
 TEST_F(Codecs, ListsOfNumbersMeanWhatTheSchemasSay) {
-  wire::CopyListT list;
-  transport::append_copy(list, 1, {64, 0, 16, {{3, 256}, {4, 32}}});
-  transport::append_copy(list, 2, {8, 0, 100});
-  EXPECT_EQ(list.numbers, (std::vector<std::int64_t>{64, 16, 2, 3, 256, 4, 32, 8, 100, 0}));
+  transport::CopyListWriter writer;
+  writer.add({1}, {64, 0, 16, {{3, 256}, {4, 32}}});
+  writer.add({2}, {8, 0, 100});
+  writer.add({2, 4}, {2, 50, 100});
+  EXPECT_EQ(writer.list().patterns, (std::vector<std::int64_t>{16, 2, 3, 256, 4, 32, 100, 0}));
+  EXPECT_EQ(writer.list().items, (Bytes{2, 128, 1, 0, 2, 16, 1, 0, 3, 1}));
 
   const auto items = endpoint::items_of(
       {.sources = {1}, .destinations = {2}, .numbers = {64, 128, 16, 1, 4, 32, 48}});

@@ -11,16 +11,16 @@ namespace shardwire::tools {
 namespace {
 
 /// The copies that the reader needs from each rank of the source layout.
-std::vector<std::vector<StridedCopy>> plan_copies(const Reshard& reshard) {
-  std::vector<std::vector<StridedCopy>> copies(reshard.from.world_size());
+std::vector<std::vector<datapath::RepeatedCopy>> plan_copies(const Reshard& reshard) {
+  std::vector<std::vector<datapath::RepeatedCopy>> copies(reshard.from.world_size());
   for_each_copy(reshard, [&](std::size_t, std::size_t volume, const StridedCopy& copy) {
-    copies[volume].push_back(copy);
+    copies[volume].push_back({copy});
   });
   return copies;
 }
 
 Report estimate(const PlanCommand& command) {
-  const std::vector<std::vector<StridedCopy>> copies = plan_copies(command.reshard);
+  const std::vector<std::vector<datapath::RepeatedCopy>> copies = plan_copies(command.reshard);
   Report report;
   for (std::size_t rank = 0; rank < copies.size(); ++rank) {
     if (copies[rank].empty()) continue;

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "datapath/cost_model.hpp"
+#include "datapath/peers/peer.hpp"
+#include "datapath/transfer/read_list.hpp"
+
+// Decides how each item of a list is read over one link.
+namespace shardwire::datapath {
+
+/// Write runs each item backwards, from its `destination` to the peer's `source`. That takes the
+/// direct method and a link whose model is `writable`.
+enum class Flow : std::uint8_t { Read, Write };
+
+/// What the caller has asked for.
+struct RoutingRules {
+  Method method = Method::Auto;
+  Flow flow = Flow::Read;
+  SmallCopies small = SmallCopies::Packed;
+  bool require_gpu_direct = false;
+};
+
+/// How some items are read. Those with one way can share a job.
+struct Way {
+  Link* link = nullptr;
+  transport::LinkModel model;
+  Route route;
+  Device device;  ///< Of the destinations.
+  std::span<ReadList::Item> items;
+};
+
+/// The regions that `items`, which are in order of their sources, should import. A model in the
+/// caller's memory has a region for each tensor, and where each gives only a few rows it is cheaper
+/// to leave them all to the owner, who packs them.
+std::vector<RegionId> regions_to_import(const ReadList& list, std::span<const ReadList::Item> items,
+                                        const transport::Transport& transport,
+                                        const RoutingRules& rules);
+
+struct Routed {
+  std::vector<Way> ways;
+  std::span<ReadList::Item> refused;
+  std::optional<Error> refusal;  ///< Why, for one of those.
+};
+
+/// Reorders `items` by way, with those that the link cannot read last. `imports` are of `regions`.
+Routed route_items(const ReadList& list, std::span<ReadList::Item> items, Link& link,
+                   std::span<const RegionId> regions, std::span<const Import> imports,
+                   const RoutingRules& rules, const Deadline& deadline);
+
+}  // namespace shardwire::datapath
