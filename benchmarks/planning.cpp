@@ -1,10 +1,9 @@
 // How the cost of planning and of a replay grows with the model. Prints one JSON object.
-#include <malloc.h>
-
 #include <cstdio>
-#include <string_view>
+#include <string>
 #include <vector>
 
+#include "benchmarks/scale.hpp"
 #include "core/fail.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tools/bench/measure.hpp"
@@ -13,12 +12,6 @@
 
 namespace shardwire::tools {
 namespace {
-
-/// Of the whole process, over all of malloc's arenas.
-std::int64_t heap_bytes() {
-  const struct mallinfo2 heap = ::mallinfo2();
-  return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
-}
 
 /// Volumes that hold tensors by rows, and a reader of half of their columns, in this process.
 class Workload {
@@ -133,18 +126,24 @@ Record measure_replay() {
       .add("few", Workload(2, 10, 16).replay());
 }
 
+Record measure(const std::vector<std::string>& words) {
+  const std::string part = words.empty() ? "" : words.front();
+  if (part == "planning") return measure_planning();
+  if (part == "replay") return measure_replay();
+  if (part == "run-size") return measure_run_size();
+  if (part == "parts") return measure_parts();
+  if (part == "trainers" && words.size() == 4) {
+    return measure_trainers(words[1], words[2], std::stoll(words[3]));
+  }
+  invalid("give planning, replay, run-size, parts, or trainers TRANSPORT caller|volume COLUMNS");
+}
+
 }  // namespace
 }  // namespace shardwire::tools
 
 int main(int argc, char** argv) {
-  const std::string_view part = argc == 2 ? argv[1] : "";
-  if (part != "planning" && part != "replay") {
-    std::fputs("Usage: planning_benchmark planning|replay\n", stderr);
-    return 2;
-  }
   try {
-    (part == "planning" ? shardwire::tools::measure_planning() : shardwire::tools::measure_replay())
-        .print();
+    shardwire::tools::measure({argv + 1, argv + argc}).print();
   } catch (const std::exception& error) {
     std::fprintf(stderr, "planning_benchmark: %s\n", error.what());
     return 1;

@@ -1,5 +1,6 @@
 #include "layout/selection.hpp"
 
+#include <algorithm>
 #include <ranges>
 
 #include <fmt/format.h>
@@ -116,6 +117,25 @@ std::int64_t count_indices(std::span<const Interval> intervals) {
   std::int64_t count = 0;
   for (const Interval& interval : intervals) count += interval.size();
   return count;
+}
+
+std::int64_t count_selected(const Selection& selection) {
+  if (selection.flat) return selection.flat->size();
+  if (std::ranges::any_of(selection.intervals, std::ranges::empty)) return 0;
+  std::int64_t count = 1;
+  for (const auto& intervals : selection.intervals) count *= count_indices(intervals);
+  return count;
+}
+
+Interval flat_bounds(const Selection& selection, const Shape& global_shape) {
+  if (selection.flat) return *selection.flat;
+  std::int64_t first = 0;
+  std::int64_t last = 0;
+  for (std::size_t dim = 0; dim < global_shape.size(); ++dim) {
+    first = (first * global_shape[dim]) + selection.intervals[dim].front().start;
+    last = (last * global_shape[dim]) + selection.intervals[dim].back().stop - 1;
+  }
+  return {first, last + 1};
 }
 
 Shape local_shape(const Selection& selection) {

@@ -26,7 +26,7 @@ struct Selection {
   std::vector<std::vector<Interval>> intervals;
   std::optional<Interval> flat;
 
-  bool operator==(const Selection&) const = default;
+  auto operator<=>(const Selection&) const = default;
 };
 
 /// Refuses a slice that does not fit `global_shape`.
@@ -37,6 +37,9 @@ void validate(const Selection& selection, const Shape& global_shape);
 /// The number of indices in `intervals`.
 std::int64_t count_indices(std::span<const Interval> intervals);
 Shape local_shape(const Selection& selection);
+std::int64_t count_selected(const Selection& selection);
+/// From its first element to past its last, in the flattened tensor. It must not be empty.
+Interval flat_bounds(const Selection& selection, const Shape& global_shape);
 /// "[0:4, 0:8]", "[0:1+6:7, 0:3]" or "flat[100:900]", shortened if there are many intervals.
 std::string to_string(const Selection& selection);
 

@@ -31,7 +31,12 @@ struct Record {
   /// When it was written. A write that sets this restores a durable record: the record keeps this
   /// revision, and gives way to a newer one.
   std::uint64_t revision = 0;
+  /// Durable records that its writer writes again whenever it has to write this one again.
+  std::shared_ptr<const std::vector<Record>> needs;
 };
+
+/// On etcd a longer value lies in pieces, which only its writer can erase.
+inline constexpr std::size_t kLongestDurableValue = 32 << 10;
 
 /// All keys that start with `key`, or that key alone.
 struct Range {

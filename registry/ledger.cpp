@@ -107,6 +107,9 @@ Transaction Ledger::announcement() const {
   for (const std::string& key : unconfirmed_) {
     if (const auto own = own_.find(key); own != own_.end()) {
       announcement.writes.push_back({key, own->second.value});
+      if (const auto& needs = own->second.needs) {
+        announcement.writes.insert(announcement.writes.end(), needs->begin(), needs->end());
+      }
     } else if (const auto kept = kept_.find(key); kept != kept_.end()) {
       announcement.writes.push_back(kept->second);
       restores_tombstones = restores_tombstones || key.starts_with(kTombstones);

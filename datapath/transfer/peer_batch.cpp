@@ -13,6 +13,7 @@ namespace shardwire::datapath {
 namespace {
 
 constexpr std::chrono::minutes kAvoidedFor{1};
+constexpr std::size_t kQuicklyBoundItems = 256;
 
 }  // namespace
 
@@ -83,8 +84,8 @@ bool PeerBatch::resume() {
 
 bool PeerBatch::needs_owner() {
   if (resume() || list_.items.empty()) return false;
-  // A word that is read after each lease is in a new batch each time.
-  return is_bound_ || list_.items.size() > 1 ||
+  // Each `get`, and each lease's generation word, is a new batch of regions that are known.
+  return is_bound_ || list_.items.size() > kQuicklyBoundItems ||
          !data_path_->peer(owner_)->has_imported(list_.items.front().source.region);
 }
 
@@ -136,7 +137,7 @@ void PeerBatch::bind(const Deadline& deadline) {
     return way.link->transport->is_local() && way.route.method == Method::Direct &&
            !way.device.is_gpu();
   });
-  kept_lists_.id = random_id();
+  if (rules_.is_repeated) kept_lists_.id = random_id();
   is_bound_ = true;
 }
 

@@ -15,7 +15,6 @@ struct Destination {
   std::shared_ptr<Region> region;
   std::int64_t offset = 0;
 };
-using Destinations = std::shared_ptr<const std::vector<Destination>>;
 
 /// A copy, and what is needed of it for each of the many items that repeat it.
 struct Pattern {
@@ -56,7 +55,8 @@ struct ReadList {
   [[nodiscard]] std::int64_t gap_between(const Item& before, const Item& item) const;
 
   std::vector<Pattern> patterns;
-  Destinations destinations;  ///< The lists of all peers can share them.
+  /// The lists of all peers can share these.
+  std::shared_ptr<const std::vector<Destination>> destinations;
   std::vector<Item> items;
 };
 

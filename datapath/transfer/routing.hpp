@@ -20,6 +20,7 @@ struct RoutingRules {
   Method method = Method::Auto;
   Flow flow = Flow::Read;
   SmallCopies small = SmallCopies::Packed;
+  bool is_repeated = true;  ///< So the owner is asked to keep the copy lists.
   bool require_gpu_direct = false;
 };
 

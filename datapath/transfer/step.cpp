@@ -75,7 +75,7 @@ std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* pa
 
 Bytes Step::pack_request(PeerBatch::KeptLists& kept) const {
   transport::CopyListWriter request;
-  if (pieces.size() >= kShortestKeptList) {
+  if (kept.id != 0 && pieces.size() >= kShortestKeptList) {
     request.list().batch = kept.id;
     request.list().step = number;
     kept.asked = true;

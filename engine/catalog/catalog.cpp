@@ -23,7 +23,7 @@ Located Lookup::locate(const std::string& key) const {
   const TrainingRun& run = share->run();
   const std::array wanted = {WantedKey{key.substr(run.name.size() + 1)}};
   const std::string source = match_keys(run, wanted, false).front();
-  return run.locate(source.empty() ? wanted.front().key : source);
+  return run.locate(source.empty() ? wanted.front().key : source, RunLayout::EmptyShards::All);
 }
 
 Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline) {
@@ -37,7 +37,15 @@ Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline
 }
 
 ShareViewPtr Catalog::find_share(const std::string& name, const Deadline& deadline) {
-  return read({}, {name}, deadline).views.front();
+  std::unique_lock lock(mutex_);
+  const auto entry = known_shares_.find(name);
+  const ShareViewPtr known = entry != known_shares_.end() ? entry->second : nullptr;
+  lock.unlock();
+  auto in_step = known ? known->in_step(*directory_, deadline) : std::nullopt;
+  if (!in_step) return read({}, {name}, deadline).views.front();
+  in_step->record_completion(*directory_, deadline);
+  lock.lock();
+  return known_shares_[name] = std::make_shared<ShareView>(std::move(*in_step));
 }
 
 Lookup Catalog::read(const std::vector<std::string>& keys,
@@ -52,6 +60,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
   }
   lock.unlock();
 
+  const auto read_manifests = [&](auto values) { return manifests_.read(values, deadline); };
   Lookup lookup;
   for (bool stale = true, first = true; stale; first = false) {
     stale = false;
@@ -60,7 +69,7 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
     for (const std::string& key : keys) lookup.reads.push_back({record_keys::puts_of(key)});
     lookup.seen = directory_->transact({.reads = lookup.reads, .epoch = epoch}, deadline);
     for (std::size_t i = 0; i < views.size(); ++i) {
-      auto view = views[i]->updated(lookup.seen, lookup.seen.ranges[i]);
+      auto view = views[i]->updated(lookup.seen, lookup.seen.ranges[i], read_manifests);
       stale = stale || !view;
       if (!view && first && lookup.seen.epoch == epoch) {
         view = views[i]->without_departed(*directory_, deadline);

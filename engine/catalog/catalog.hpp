@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/records/manifest_store.hpp"
 #include "engine/records/share_view.hpp"
 
 namespace shardwire::engine {
@@ -32,16 +33,19 @@ struct Lookup {
 /// that their manifests cross the wire once.
 class Catalog {
  public:
-  explicit Catalog(registry::Directory& directory) : directory_(&directory) {}
+  explicit Catalog(registry::Directory& directory)
+      : directory_(&directory), manifests_(directory) {}
 
   Lookup find(std::span<const std::string> keys, const Deadline& deadline);
   ShareViewPtr find_share(const std::string& name, const Deadline& deadline);
+  ManifestReader& manifests() { return manifests_; }
 
  private:
   Lookup read(const std::vector<std::string>& keys, const std::vector<std::string>& share_names,
               const Deadline& deadline);
 
   registry::Directory* directory_;
+  ManifestReader manifests_;
   std::mutex mutex_;
   std::uint64_t epoch_ = 0;
   std::map<std::string, ShareViewPtr> known_shares_;

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "core/fail.hpp"
-#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 #include "engine/records/key_names.hpp"
 
@@ -84,21 +82,17 @@ std::vector<std::string> unread_keys(const TrainingRun& run,
   std::vector<std::string> unread = keys_besides(run, source_keys);
   if (unread.empty()) return unread;
   std::unordered_set<std::string_view> read(source_keys.begin(), source_keys.end());
-  // Tied weights are tied on every rank that has both, so most ranks need not be looked at.
-  std::unordered_set<std::string_view> undecided(unread.begin(), unread.end());
-  std::set<std::string> tied;
-  for (auto member = run.members.begin(); member != run.members.end() && !undecided.empty();
-       ++member) {
-    std::map<std::pair<std::uint32_t, std::int64_t>, const Entry*> read_at;
-    for (const Entry& entry : member->manifest->entries) {
-      if (read.contains(entry.key)) read_at.emplace(std::pair(entry.place, entry.offset), &entry);
+  std::unordered_set<std::string_view> tied;
+  for (const Manifest* manifest : run.layout->distinct_manifests()) {
+    const auto& ties = manifest->form_list->ties;
+    std::set<std::uint32_t> read_firsts;
+    for (const auto& [entry, first] : ties) {
+      if (read.contains(manifest->key(entry)) || read.contains(manifest->key(first))) {
+        read_firsts.insert(first);
+      }
     }
-    for (const Entry& entry : member->manifest->entries) {
-      if (count_elements(layout::local_shape(entry.selection())) == 0) continue;
-      if (undecided.erase(entry.key) == 0) continue;
-      const auto alias_of = read_at.find({entry.place, entry.offset});
-      if (alias_of != read_at.end() && *alias_of->second->form == *entry.form)
-        tied.insert(entry.key);
+    for (const auto& [entry, first] : ties) {
+      if (read_firsts.contains(first)) tied.insert({manifest->key(entry), manifest->key(first)});
     }
   }
   std::erase_if(unread, [&](const std::string& key) { return tied.contains(key); });

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_map>
 #include <utility>
 
 #include "engine/read/retry.hpp"
@@ -35,7 +36,7 @@ struct RequestGroup {
   [[nodiscard]] LeasedPlan leased_plan() {
     if (share) return share->leased_plan(leases, share_version.value());
     return {puts.get(), &leases, 0,
-            [this](std::size_t target, const SourceIds&) { return located[target].locations; },
+            [this](std::size_t target, const SourceIds&) { return std::vector{located[target]}; },
             replicas.get()};
   }
 };
@@ -45,13 +46,18 @@ void lease_puts(ClientCore& client, RequestGroup& group, Lookup lookup, const De
   retry_with_other_sources(deadline, [&]() -> std::optional<Error> {
     if (group.puts) lookup = client.catalog.find(keys_of(group.requests), deadline);
     group.located.clear();
+    std::unordered_map<std::string_view, std::size_t> first_with_key;
     for (const Request& request : group.requests) {
-      group.located.emplace_back(locate_put(request.key, lookup.puts.at(request.key))).require();
+      const std::size_t i = group.located.size();
+      const std::size_t first = first_with_key.try_emplace(request.key, i).first->second;
+      group.located.push_back(first < i ? group.located[first]
+                                        : locate_put(request.key, lookup.puts.at(request.key)));
+      group.located.back().require();
     }
     group.puts.reset();
     group.puts = std::make_unique<ReadPlan>(
         client, std::make_shared<Destinations>(client.data_path, group.requests, group.located),
-        group.located);
+        group.located, deadline);
     group.replicas = std::make_unique<Replicas>(group.located);
     ++client.plans_built;
     if (const auto failure = group.leases.ask(*group.puts, 0, answer_limit, deadline)) {

@@ -1,6 +1,8 @@
 #include "engine/client/relay.hpp"
 
 #include <algorithm>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "core/log.hpp"
@@ -33,10 +35,11 @@ std::vector<std::size_t> wave_ends(const Destinations& destinations) {
 
 std::uint64_t layout_of(const Manifest& manifest) {
   std::uint64_t hash = 0;
-  for (const Entry& entry : manifest.entries) {
-    hash = mix_bytes(hash, entry.key);
-    hash = mix_bits(hash + (entry.selection().flat ? 2 : 1));
-    for (const std::int64_t number : flatten(entry.selection())) hash = mix_bits(hash + number);
+  for (std::size_t entry = 0; entry < manifest.size(); ++entry) {
+    const layout::Selection& selection = manifest.form(entry).shard.selection;
+    hash = mix_bytes(hash, manifest.key(entry));
+    hash = mix_bits(hash + (selection.flat ? 2 : 1));
+    for (const std::int64_t number : flatten(selection)) hash = mix_bits(hash + number);
   }
   return hash;
 }
@@ -76,14 +79,21 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
                    const Deadline& deadline) {
   const RunVersion run_version = reader.run_version();
   LeasedPlan leased = reader.leased_plan(leases, run_version.version);
-  leased.locations = [&, leased = leased.locations](std::size_t target, const SourceIds& avoid) {
-    std::vector<ShardLocation> locations = leased(target, avoid);
-    for (ShardLocation& location :
-         relays_.choose(run_version, avoid, deadline).locations(parts[target].key)) {
-      if (avoid.size() < kMostFailures) location.priority = SourcePriority::Relay;
-      locations.push_back(std::move(location));
+  // The parts are in order, so those of one key look it up once.
+  Located found;
+  std::pair<const RunLayout*, std::string> found_for;
+  std::shared_ptr<const RunLayout> relays;
+  leased.locate = [&, at_trainers = leased.locate](std::size_t target, const SourceIds& avoid) {
+    const auto chosen = relays_.choose(run_version, avoid, deadline).layout;
+    if (std::pair key(chosen.get(), parts[target].key); key != found_for) {
+      relays = chosen;
+      found = relays->find(key.second, RunLayout::EmptyShards::Any);
+      found_for = std::move(key);
     }
-    return locations;
+    found.priority = avoid.size() < kMostFailures ? SourcePriority::Relay : SourcePriority::Listed;
+    std::vector<Located> located = at_trainers(target, avoid);
+    located.push_back(found);
+    return located;
   };
   Reading reading(client_, {&leased, 1}, options, planning_since, deadline);
   reading.check_sources();
@@ -91,7 +101,7 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
   // Not before the next version is leased, and not after others have begun to wait for this one.
   retract(deadline);
   bind(leased.plan->destinations(), parts);
-  const Reading::Waves waves{wave_ends(*leased.plan->destinations()),
+  const Reading::Waves waves{wave_ends(*leased.plan->destinations()), &plans_,
                              [&](std::size_t end, const auto& sums) {
                                record(*leased.plan->destinations(), sums);
                                serve(end);
@@ -100,11 +110,24 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
   try {
     offer(run_version, options.verify);
     join(waves.ends.size(), deadline);
+    renew_plans(reader, relays_.choose(run_version, {}, deadline).members);
     return reading.run(waves);
   } catch (...) {
     withdraw({});
     released_.wait_uninterruptibly();
     throw;
+  }
+}
+
+void Relay::renew_plans(const ShareReader& reader, const std::vector<Member>& relays) {
+  std::vector<ManifestPtr> manifests;
+  manifests.reserve(relays.size());
+  for (const Member& relay : relays) manifests.push_back(relay.manifest);
+  if (planned_for_.lock() != reader.layout() || manifests != planned_relays_) plans_.clear();
+  planned_for_ = reader.layout();
+  planned_relays_ = std::move(manifests);
+  for (const auto& plan : plans_) {
+    if (plan) plan->renew_members(relays);
   }
 }
 
@@ -114,17 +137,17 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
   const auto& targets = destinations->targets();
   std::vector<Part> served;
   std::vector<std::size_t> served_targets;
+  std::set<std::tuple<std::string_view, const layout::Selection&>> seen;
+  plans_.clear();
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    bool repeats = false;
-    for (std::size_t k = i; k > 0 && parts[k - 1].key == parts[i].key; --k) {
-      repeats = repeats || targets[k - 1].shard.selection == targets[i].shard.selection;
-    }
-    if (!targets[i].type || repeats) continue;
+    if (!targets[i].type || !seen.emplace(parts[i].key, targets[i].shard.selection).second)
+      continue;
     served.push_back({parts[i].key, parts[i].tensor, parts[i].slice, targets[i].type->shape});
     served.back().tensor.properties = {};
     served_targets.push_back(i);
   }
   binding_ = std::make_shared<Binding>(volume_->data_path, served, ShareOptions{});
+  volume_->leases->describe(binding_->manifest().id, binding_->encoded_places());
   tracked_ = binding_->track(served);
   bound_ = destinations;
   entry_targets_ = std::move(served_targets);
@@ -163,9 +186,11 @@ void Relay::offer(const RunVersion& run_version, bool verified) {
 void Relay::join(std::size_t waves, const Deadline& deadline) {
   registry::Directory& directory = *volume_->directory;
   if (announced_manifest_ != state_.manifest) {
+    StoredManifest stored(volume_->directory, binding_->manifest());
     directory.post({.erases = {{record_keys::relay_manifest(name_, announced_manifest_)}},
                     .writes = {{record_keys::relay_manifest(name_, state_.manifest),
-                                encode(binding_->manifest())}}});
+                                std::move(stored.value)}}});
+    announced_lists_ = std::move(stored.lists);
     announced_manifest_ = state_.manifest;
   }
   std::vector<registry::Record> records;

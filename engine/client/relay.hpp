@@ -30,12 +30,16 @@ class Relay : Immovable {
               const Deadline& deadline);
   /// Any thread may ask.
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
+  /// Lets go of the destinations that its plans hold.
+  void forget_plans() { plans_.clear(); }
   /// Returns once no reader can succeed on the destinations.
   void retract(const Deadline& deadline);
 
  private:
   void bind(const std::shared_ptr<const Destinations>& destinations,
             const std::vector<Part>& parts);
+  /// Keeps the plans of the waves if they would read from the same sources again.
+  void renew_plans(const ShareReader& reader, const std::vector<Member>& relays);
   void offer(const RunVersion& run_version, bool verified);
   void join(std::size_t waves, const Deadline& deadline);
   void record(const Destinations& destinations, const Reading::Sums& sums);
@@ -54,6 +58,11 @@ class Relay : Immovable {
   std::shared_ptr<Binding> binding_;
   std::vector<std::size_t> entry_targets_;  ///< The target of each entry of the manifest.
   ManifestId announced_manifest_{};
+  std::vector<std::unique_ptr<registry::SharedValue>> announced_lists_;
+
+  std::vector<std::shared_ptr<ReadPlan>> plans_;  ///< By wave.
+  std::weak_ptr<const RunLayout> planned_for_;
+  std::vector<ManifestPtr> planned_relays_;
 
   record::RelayT
       state_;  ///< Its member, which also names the publication, is None while there is none.

@@ -58,6 +58,7 @@ void Subscriber::bind(std::vector<Part> parts) {
   if (options_.reshare) std::ranges::stable_sort(parts, {}, &Part::key);
   if (!reader_ || !same_destinations(parts, parts_)) {
     reader_ = std::make_unique<ShareReader>(*client_, name_, parts, options_.strict);
+    if (relay_) relay_->forget_plans();
     parts_ = std::move(parts);
     gpus_ = gpus_of(parts_);
     replace_held({});

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
-#include <unordered_map>
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
@@ -18,6 +17,28 @@ std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
   views.reserve(parts.size());
   for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
   return views;
+}
+
+void check_shards_agree(const Manifest& manifest) {
+  std::map<layout::Selection, std::uint32_t> earlier;
+  for (std::uint32_t first = 0, entry = 1; entry < manifest.size(); ++entry) {
+    const std::string& key = manifest.key(entry);
+    if (key != manifest.key(first)) {
+      first = entry;
+      earlier.clear();
+      continue;
+    }
+    const Form& form = manifest.form(entry);
+    if (form.type != manifest.form(first).type) {
+      invalid("the parts have '{}' as {} and as {}", key, to_string(manifest.form(first).type),
+              to_string(form.type));
+    }
+    earlier.try_emplace(manifest.form(first).shard.selection, first);
+    const std::uint32_t same = earlier.try_emplace(form.shard.selection, entry).first->second;
+    if (!form.is_empty() && !Entry{&manifest, entry}.is_tied_to({&manifest, same})) {
+      invalid("the parts have {} of '{}' twice", layout::to_string(form.shard.selection), key);
+    }
+  }
 }
 
 }  // namespace
@@ -50,8 +71,8 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
     for (const auto& [device, size] : sizes)
       buffer[device] = data_path.volume_memory(device).allocate(size);
   }
-  fill_manifest(std::move(checked_parts),
-                register_views(data_path, views, datapath::Access::Published, watch_));
+  const auto registered = register_views(data_path, views, datapath::Access::Published, watch_);
+  fill_manifest(checked_parts, registered);
   prepare_checks(views);
 }
 
@@ -79,63 +100,47 @@ std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<CheckedPart>&
   return ends;
 }
 
-void Binding::fill_manifest(std::vector<CheckedPart> checked_parts,
+void Binding::fill_manifest(const std::vector<CheckedPart>& checked_parts,
                             const std::vector<Registered>& registered) {
-  // The blocks of a buffer come first.
-  const auto& blocks = buffers_.front();
-  std::vector<Place> places(blocks.size());
-  std::unordered_map<datapath::RegionId, std::uint32_t> place_of_region;
-  for (std::size_t i = 0; i < checked_parts.size(); ++i) {
-    if (const auto block = blocks.find(bound_[i].device);
-        bound_[i].copied && block != blocks.end()) {
-      checked_parts[i].place = std::distance(blocks.begin(), block);
-    }
-    const auto& region = registered[i].region;
-    if (!region) continue;
-    const auto [place, added] = place_of_region.try_emplace(region->id(), places.size());
-    if (added) {
-      places.push_back({region->id()});
-      regions_.push_back(region);
-    }
-    checked_parts[i].place = place->second;
-    checked_parts[i].offset = registered[i].offset;
-  }
-  for (const auto& buffer : buffers_) {
-    auto place = places.begin();
-    for (const auto& [device, block] : buffer) *place++ = {block.region->id(), block.offset};
-    manifest_.buffers.push_back(places);
-  }
-
   std::vector<std::size_t> order(checked_parts.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {},
                            [&](std::size_t i) -> const std::string& { return bound_[i].part.key; });
+  std::vector<Manifest::Shard> shards;
   for (const std::size_t i : order) {
-    Entry entry = checked_parts[i].entry(bound_[i].part.key);
-    for (const Entry& earlier : manifest_.find(entry.key)) {
-      if (earlier.type() != entry.type()) {
-        invalid("the parts have '{}' as {} and as {}", entry.key, to_string(earlier.type()),
-                to_string(entry.type()));
+    bound_[i].entry = shards.size();
+    shards.push_back({bound_[i].part.key, &checked_parts[i].form});
+    if (registered[i].region) regions_.push_back(registered[i].region);
+  }
+  std::ranges::sort(regions_);
+  regions_.erase(std::unique(regions_.begin(), regions_.end()), regions_.end());
+
+  std::vector<Place> places;
+  std::vector<const datapath::Region*> regions;
+  for (const auto& blocks : buffers_) {
+    for (const std::size_t i : order) {
+      const datapath::Region* region = registered[i].region.get();
+      std::int64_t offset = registered[i].offset;
+      if (const auto block = blocks.find(bound_[i].device);
+          bound_[i].copied && block != blocks.end()) {
+        region = block->second.region.get();
+        offset = block->second.offset + checked_parts[i].offset;
       }
-      const bool same = *earlier.form == *entry.form && earlier.offset == entry.offset &&
-                        earlier.place == entry.place;
-      if (earlier.selection() == entry.selection() && !same &&
-          bound_[i].part.tensor.num_elements() > 0) {
-        invalid("the parts have {} of '{}' twice", layout::to_string(entry.selection()), entry.key);
-      }
+      regions.push_back(region);
+      places.push_back({region != nullptr ? region->id() : 0, offset});
     }
-    bound_[i].entry = manifest_.entries.size();
-    manifest_.entries.push_back(std::move(entry));
+  }
+  manifest_.buffers = buffers_.size();
+  manifest_.fill(shards, std::move(places));
+  check_shards_agree(manifest_);
+  encoded_places_ = std::make_shared<const Bytes>(encode_places(manifest_.places));
+  for (std::uint32_t buffer = 0; buffer < buffers_.size(); ++buffer) {
+    samplers_.push_back(std::make_shared<Sampler>(
+        manifest_, buffer, std::span(regions).subspan(buffer * order.size(), order.size())));
   }
 }
 
 void Binding::prepare_checks(std::span<const layout::Footprint> views) {
-  for (std::uint32_t buffer = 0; buffer < buffers_.size(); ++buffer) {
-    std::vector<const datapath::Region*> regions;
-    for (const auto& [device, block] : buffers_[buffer]) regions.push_back(block.region.get());
-    for (const auto& region : regions_) regions.push_back(region.get());
-    samplers_.push_back(std::make_shared<Sampler>(manifest_, buffer, regions));
-  }
   std::int64_t cost = 0;
   for (const Bound& bound : bound_) {
     cost += digest_cost(bound.device.is_gpu() ? kCheapDigests : bound.part.tensor.num_bytes());
@@ -204,10 +209,11 @@ void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
   std::vector<Snapshot> snapshots;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (!bound_[i].takes_copy) continue;
-    const Entry& entry = manifest_.entries[bound_[i].entry];
+    const std::size_t entry = bound_[i].entry;
+    std::byte* region = buffers_[buffer].at(bound_[i].device).region->data();
     snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
-                         entry.form.get(),
-                         buffers_[buffer].at(bound_[i].device).data() + entry.offset, entry.key});
+                         &manifest_.form(entry), region + manifest_.place(buffer, entry).offset,
+                         manifest_.key(entry)});
   }
   take_snapshots(snapshots, reactor);
 }

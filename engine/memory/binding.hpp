@@ -22,6 +22,7 @@ class Binding : Immovable {
           const ShareOptions& options);
 
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
+  [[nodiscard]] const auto& encoded_places() const { return encoded_places_; }
   /// Whether this binding serves `parts` too: only what is copied may have moved.
   [[nodiscard]] bool serves(const std::vector<Part>& parts) const;
   /// Whether memory that it serves in place may have been freed or remapped since.
@@ -59,7 +60,7 @@ class Binding : Immovable {
   /// Returns the size of a buffer on each device.
   std::map<Device, std::int64_t> lay_out_copies(std::vector<CheckedPart>& checked_parts,
                                                 const std::vector<DType>& dtypes);
-  void fill_manifest(std::vector<CheckedPart> checked_parts,
+  void fill_manifest(const std::vector<CheckedPart>& checked_parts,
                      const std::vector<Registered>& registered);
   void prepare_checks(std::span<const layout::Footprint> views);
 
@@ -70,6 +71,7 @@ class Binding : Immovable {
   std::vector<std::map<Device, datapath::Block>> buffers_;
   std::set<Device> gpus_;
   Manifest manifest_;
+  std::shared_ptr<const Bytes> encoded_places_;
   std::vector<layout::Extent> in_place_;                  ///< In order, and apart.
   std::vector<std::shared_ptr<const Sampler>> samplers_;  ///< By buffer.
   bool is_small_ = false;

@@ -129,10 +129,6 @@ std::int64_t CheckedPart::store_as(DType dtype) {
   return count_bytes(view.shape, dtype);
 }
 
-Entry CheckedPart::entry(std::string key) const {
-  return {std::move(key), std::make_shared<const Form>(form), offset, place};
-}
-
 CheckedPart check_part(const Part& part, ValueKind kind) {
   record_keys::check(part.key, "key");
   try {

@@ -13,11 +13,9 @@ struct CheckedPart {
   Form form;  ///< As it would be served in place.
   layout::Footprint view;
   std::int64_t offset = 0;
-  std::uint32_t place = 0;
 
   /// Makes the form describe a copy without gaps, of type `dtype`. Returns that copy's size.
   std::int64_t store_as(DType dtype);
-  [[nodiscard]] Entry entry(std::string key) const;
 };
 
 /// Refuses a part whose tensor does not fit its slice, naming its key.

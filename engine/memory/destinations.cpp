@@ -83,8 +83,8 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
     const Request& request = requests[i];
     Target& target = targets_[i];
     target.key = request.key;
-    if (located[i].locations.empty()) continue;
-    const Form& source = *located[i].first().form;
+    if (!located[i].sharding) continue;
+    const Form& source = located[i].first();
     reading(request.key, [&] {
       if (request.global_shape && *request.global_shape != source.type.shape) {
         invalid("its global shape is {}, not {}", format_shape(source.type.shape),
@@ -99,6 +99,7 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
   }
   const auto registered = register_views(data_path, views, datapath::Access::Destination, watch_);
   const std::vector<std::size_t> aliases = find_aliases(views);
+  std::vector<datapath::Destination> starts(requests.size());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     Target& target = targets_[i];
     target.alias_of = aliases[i];
@@ -110,7 +111,9 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
     target.shard.offset = registered[i].offset;
     target.shard.strides = std::move(views[i].strides);
     total_bytes_ = checked_add(total_bytes_, bytes_of(i));
+    starts[i] = {target.region, target.shard.offset};
   }
+  starts_ = std::make_shared<const std::vector<datapath::Destination>>(std::move(starts));
 }
 
 std::int64_t Destinations::bytes_of(std::size_t target) const {
@@ -136,7 +139,7 @@ void Destinations::begin_write() const {
 
 bool Destinations::fit(std::span<const Located> located) const {
   return std::ranges::equal(targets_, located, [](const Target& target, const Located& source) {
-    return source.locations.empty() ? !target.type : target.type == source.first().type();
+    return source.sharding ? target.type == source.first().type : !target.type;
   });
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "datapath/transfer/read_list.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/records/located.hpp"
 
@@ -35,6 +36,8 @@ class Destinations : Immovable {
 
   /// In the order of the requests.
   [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }
+  /// Where each starts.
+  [[nodiscard]] const auto& starts() const { return starts_; }
   /// What filling one target moves: nothing, if it aliases one that is filled.
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
@@ -44,6 +47,7 @@ class Destinations : Immovable {
   /// place.
   void begin_write() const;
 
+  [[nodiscard]] bool are_kept() const { return watch_ != nullptr; }
   /// Whether the keys still have the types that these were made for.
   [[nodiscard]] bool fit(std::span<const Located> located) const;
   /// Whether one may have been freed or remapped since.
@@ -51,6 +55,7 @@ class Destinations : Immovable {
 
  private:
   std::vector<Target> targets_;
+  std::shared_ptr<const std::vector<datapath::Destination>> starts_;
   std::vector<std::pair<Tracking, std::size_t>> tracked_;  ///< With the target.
   std::int64_t total_bytes_ = 0;
   std::set<std::shared_ptr<datapath::Region>> gpu_regions_;

@@ -32,24 +32,23 @@ std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, cons
 }
 
 std::uint64_t PublicationDigests::measure(std::size_t entry, const layout::Selection* part) const {
-  const Entry& held = manifest_->entries[entry];
-  if (count_elements(layout::local_shape(held.selection())) == 0) return 0;
-  const Place& place = manifest_->buffers[buffer_][held.place];
+  const Form& form = manifest_->form(entry);
+  if (form.is_empty()) return 0;
+  const Place& place = manifest_->place(buffer_, entry);
   const auto region = regions_->find(place.region);
   const auto in_use = region->hold();
-  return digest_of(held.type(), held.form->shard,
-                   region->memory().data + place.offset + held.offset,
-                   part != nullptr ? *part : held.selection());
+  return digest_of(form.type, form.shard, region->memory().data + place.offset,
+                   part != nullptr ? *part : form.shard.selection);
 }
 
 std::uint64_t PublicationDigests::measure_part(std::size_t entry,
                                                const layout::Selection& part) const {
-  layout::validate(part, manifest_->entries.at(entry).type().shape);
+  layout::validate(part, manifest_->form(entry).type.shape);
   return measure(entry, &part);
 }
 
 void PublicationDigests::record_all() {
-  for (std::size_t entry = 0; entry < manifest_->entries.size(); ++entry) record(entry);
+  for (std::size_t entry = 0; entry < manifest_->size(); ++entry) record(entry);
 }
 
 void PublicationDigests::record(std::size_t entry, std::optional<std::uint64_t> digest) {
@@ -59,7 +58,7 @@ void PublicationDigests::record(std::size_t entry, std::optional<std::uint64_t> 
 
 bool PublicationDigests::has_all() {
   const std::lock_guard lock(mutex_);
-  return known_.size() == manifest_->entries.size();
+  return known_.size() == manifest_->size();
 }
 
 std::optional<std::size_t> PublicationDigests::find_change(std::size_t first, std::size_t end) {
@@ -74,8 +73,8 @@ std::optional<std::size_t> PublicationDigests::find_change(std::size_t first, st
 std::vector<std::uint64_t> PublicationDigests::part_digests(
     std::size_t entry, std::span<const layout::Selection> parts,
     const std::function<void()>& before_pass) {
-  if (entry >= manifest_->entries.size()) invalid("a manifest has no entry {}", entry);
-  const Entry& held = manifest_->entries[entry];
+  if (entry >= manifest_->size()) invalid("a manifest has no entry {}", entry);
+  const Form& held = manifest_->form(entry);
   const auto pass = [&](const layout::Selection* part) {
     before_pass();
     return measure(entry, part);
@@ -88,8 +87,8 @@ std::vector<std::uint64_t> PublicationDigests::part_digests(
   std::vector<std::uint64_t> sums;
   decltype(known.parts) measured;
   for (const layout::Selection& part : parts) {
-    layout::validate(part, held.type().shape);
-    if (part == held.selection()) {
+    layout::validate(part, held.type.shape);
+    if (part == held.shard.selection) {
       sums.push_back(known.whole);
     } else if (const auto kept = known.parts.find(part.intervals); kept != known.parts.end()) {
       sums.push_back(kept->second);
@@ -99,7 +98,8 @@ std::vector<std::uint64_t> PublicationDigests::part_digests(
   }
   if (recorded_before && !measured.empty() && pass(nullptr) != known.whole) {
     fail(ErrorCode::VerifyFailed,
-         "'{}' has changed since it was published; change it only within an update", held.key);
+         "'{}' has changed since it was published; change it only within an update",
+         manifest_->key(entry));
   }
   if (known.parts.size() + measured.size() <= kMaxPartsKept) known.parts.merge(measured);
   return sums;

@@ -41,17 +41,20 @@ std::uint64_t with_window(std::uint64_t fingerprint, const gpu::Window& window) 
 
 Sampler::Sampler(const Manifest& manifest, std::uint32_t buffer,
                  std::span<const datapath::Region* const> regions) {
-  for (const Entry& entry : manifest.entries) {
-    const auto index = static_cast<std::uint32_t>(seeds_.size());
-    seeds_.push_back(mix_bytes(0, entry.key));
-    const auto size = static_cast<std::int64_t>(element_size(entry.type().dtype));
-    const layout::Sample sample =
-        layout::sample_of(layout::local_shape(entry.selection()), entry.form->shard.strides, size);
+  std::vector<layout::Sample> samples;
+  for (const Form& form : manifest.forms) {
+    samples.push_back(layout::sample_of(layout::local_shape(form.shard.selection),
+                                        form.shard.strides,
+                                        static_cast<std::int64_t>(element_size(form.type.dtype))));
+  }
+  for (std::uint32_t index = 0; index < manifest.size(); ++index) {
+    seeds_.push_back(mix_bytes(0, manifest.key(index)));
+    const std::size_t size = element_size(manifest.form(index).type.dtype);
+    const layout::Sample& sample = samples[manifest.form_list->forms[index]];
     if (sample.elements == 0) continue;
 
-    const datapath::Region& region = *regions[entry.place];
-    const std::byte* data =
-        region.data() + manifest.buffers[buffer][entry.place].offset + entry.offset;
+    const datapath::Region& region = *regions[index];
+    const std::byte* data = region.data() + manifest.place(buffer, index).offset;
     if (region.device().is_gpu()) gpu_regions_.insert(&region);
     std::vector<gpu::Window>& windows = windows_[region.device()];
     for (const std::int64_t start : sample.starts) {

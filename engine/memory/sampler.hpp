@@ -16,7 +16,7 @@ namespace shardwire::engine {
 /// and of a sample of the shard, so it is the same wherever and however equal shards lie.
 class Sampler {
  public:
-  /// `regions` has one for each place of the buffer. They must outlive the sampler.
+  /// `regions` has one for each entry. They must outlive the sampler.
   Sampler(const Manifest& manifest, std::uint32_t buffer,
           std::span<const datapath::Region* const> regions);
 

@@ -146,6 +146,10 @@ std::vector<Registered> register_views(datapath::DataPath& data_path,
   for (const Claim& claim : claims) {
     if (watch && !claim.device.is_gpu()) watch->add(claim.data(), claim.extent.size());
   }
+  const auto is_callers = [&](const Claim& claim) {
+    return !claim.device.is_gpu() &&
+           !data_path.volume_memory().find(claim.data(), claim.extent.size());
+  };
   std::vector<Registered> registered(views.size());
   for (auto first = claims.begin(); first != claims.end();) {
     Claim joined = *first;
@@ -154,7 +158,9 @@ std::vector<Registered> register_views(datapath::DataPath& data_path,
       // Peers may read all of a published region, so it takes in no bytes between the views.
       const std::int64_t end = joined.extent.end;
       const bool tight = published || joined.device.is_gpu();
-      if (last->extent.begin >= (tight ? end : round_up(end, kPageBytes) + 1)) break;
+      const bool adjoins = published && last != first && last->extent.begin == end && watch &&
+                           is_callers(*first) && is_callers(*last);
+      if (!adjoins && last->extent.begin >= (tight ? end : round_up(end, kPageBytes) + 1)) break;
       joined.extent.end = std::max(end, last->extent.end);
     }
     const auto region = region_for(data_path, joined, access, watch);

@@ -40,9 +40,9 @@ std::set<Device> gpus_of(std::span<const Part> parts);
 std::set<Device> gpus_of(std::span<const Request> requests);
 
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
-/// destinations that only the rest of a page parts. On a GPU, a region is a whole allocation.
-/// Volume memory is registered already. The caller keeps it all alive. One that will use the
-/// regions again, after the user has had the memory back, gives a new `watch`.
+/// watched ones that touch, and destinations that only the rest of a page parts. On a GPU, a region
+/// is a whole allocation. Volume memory is registered already. The caller keeps it all alive. One
+/// that will use the regions again, after the user has had the memory back, gives a new `watch`.
 std::vector<Registered> register_views(datapath::DataPath& data_path,
                                        std::span<const layout::Footprint> views,
                                        datapath::Access access,

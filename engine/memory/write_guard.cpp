@@ -42,8 +42,8 @@ TrackedParts::TrackedParts(std::span<const InPlace> parts) {
 
 WriteGuard::WriteGuard(Subject subject)
     : subject_(std::move(subject)),
-      fingerprints_(std::make_shared<std::vector<std::uint64_t>>(
-          subject_.digests->manifest().entries.size())) {}
+      fingerprints_(
+          std::make_shared<std::vector<std::uint64_t>>(subject_.digests->manifest().size())) {}
 
 std::span<const TrackedParts::Words> WriteGuard::words_of(std::size_t first,
                                                           std::size_t end) const {
@@ -73,7 +73,7 @@ std::shared_ptr<const std::vector<std::uint64_t>> WriteGuard::fingerprints() {
 
 std::optional<std::string> WriteGuard::find_change(std::size_t first, std::size_t end) const {
   const auto blame = [&](std::size_t entry, std::string_view what) {
-    return fmt::format("'{}' was {}", subject_.digests->manifest().entries[entry].key, what);
+    return fmt::format("'{}' was {}", subject_.digests->manifest().key(entry), what);
   };
   // First, so that memory which has been freed is not touched.
   if (subject_.sampler->is_stale()) return "GPU memory was freed";
@@ -143,10 +143,10 @@ wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFinge
       reply.sums.push_back(std::reduce(some.begin(), some.end()));
       continue;
     }
-    const std::vector<Entry>& entries = guard->digests().manifest().entries;
-    if (part->entry >= entries.size()) invalid("a manifest has no entry {}", part->entry);
+    const Manifest& manifest = guard->digests().manifest();
+    if (part->entry >= manifest.size()) invalid("a manifest has no entry {}", part->entry);
     guard->check(part->entry, part->entry + 1);
-    const std::array box = {part->entries > 0 ? entries[part->entry].selection()
+    const std::array box = {part->entries > 0 ? manifest.form(part->entry).shard.selection
                                               : unflatten(part->selection, false)};
     reply.sums.push_back(request.exact
                              ? guard->digests().part_digests(part->entry, box, [] {}).front()

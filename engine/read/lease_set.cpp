@@ -6,6 +6,7 @@
 
 #include "core/random.hpp"
 #include "datapath/memory/generation.hpp"
+#include "datapath/transfer/connecting.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -103,6 +104,50 @@ Lease& LeaseSet::at(const PlanSource& source) {
   return leases_.try_emplace(source.id(), context_.data_path, source).first->second;
 }
 
+/// An owner checks its memory before it grants a lease, and would have to start that again.
+Clock::time_point LeaseSet::may_work_until(Seconds answer_limit) const {
+  return Clock::now() +
+         checked_duration(std::max(context_.failover_after - answer_limit, Seconds{}), "a limit");
+}
+
+std::optional<datapath::SourceFailure> LeaseSet::connect(ReadPlan& plan, Seconds answer_limit,
+                                                         const Deadline& deadline) {
+  std::optional<datapath::SourceFailure> silence;
+  std::vector<datapath::PeerBatch*> batches;
+  datapath::Requests requests(context_.data_path);
+  for (std::size_t number = 0; number < plan.sources().size(); ++number) {
+    const PlanSource& source = plan.sources()[number];
+    const ManifestPtr& manifest = source.manifests.front();
+    if (context_.places.has(*manifest)) continue;
+    auto request = PlaceCache::request(context_.data_path.peer(source.owner), *manifest);
+    request.may_work_until = may_work_until(answer_limit);
+    request.on_silence = [&](const datapath::SourceFailure& found) {
+      silence = found;
+      return false;
+    };
+    request.on_reply = [&, number](const net::Reply& reply) {
+      if (reply.error || !context_.places.accept(manifest, reply)) return;
+      for (std::uint32_t buffer = 0; buffer < manifest->buffers; ++buffer) {
+        batches.push_back(&plan.batch(number, buffer));
+      }
+    };
+    requests.send(std::move(request));
+  }
+  requests.wait(answer_limit, deadline);
+  const Hold until_rested = on_release([&] {
+    for (datapath::PeerBatch* batch : batches) batch->rest();
+  });
+  for (const std::exception_ptr& failure :
+       datapath::bind_side_by_side(batches, context_.failover_after, deadline)) {
+    try {
+      if (failure) std::rethrow_exception(failure);
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::Cancelled) throw;
+    }
+  }
+  return silence;
+}
+
 std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
                                                      std::uint64_t min_version,
                                                      Seconds answer_limit,
@@ -113,10 +158,6 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
   const std::size_t lost_before = lost_.size();
   std::optional<Error> failure;
   std::optional<datapath::SourceFailure> silence;
-  // An owner checks its memory before it grants a lease, and would have to start that again.
-  const auto may_work_until =
-      Clock::now() +
-      checked_duration(std::max(context_.failover_after - answer_limit, Seconds{}), "a limit");
   datapath::Requests requests(context_.data_path);
   for (const PlanSource& source : plan.sources()) {
     auto kept = earlier.extract(source.id());
@@ -125,7 +166,7 @@ std::optional<datapath::SourceFailure> LeaseSet::ask(const ReadPlan& plan,
     lease.publications_.clear();
     auto request = lease.request(source, min_version, silence_limit_);
     request.reconnect = [&] { return lease.peer_ = context_.data_path.peer(source.owner); };
-    request.may_work_until = may_work_until;
+    request.may_work_until = may_work_until(answer_limit);
     request.on_silence = [&](const datapath::SourceFailure& found) {
       silence = found;
       return false;

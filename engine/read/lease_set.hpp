@@ -62,6 +62,11 @@ class LeaseSet : Immovable {
   explicit LeaseSet(ReadContext& context) : context_(context) {}
   ~LeaseSet();
 
+  /// Asks those of the plan's sources that are new where their entries lie, and connects to them,
+  /// all at once. So no trainer waits for that under a lease. Returns the silence of one; any other
+  /// failure is left for `ask` and the read to find.
+  std::optional<datapath::SourceFailure> connect(ReadPlan& plan, Seconds answer_limit,
+                                                 const Deadline& deadline);
   /// Asks each of the plan's sources for its puts, or for `min_version` or later, and keeps only
   /// those leases. Returns a failure that a new plan may avoid: a source that is newly lost, or
   /// is silent for `answer_limit`. Throws any other.
@@ -88,6 +93,8 @@ class LeaseSet : Immovable {
   [[nodiscard]] bool holds_none() const;
 
  private:
+  [[nodiscard]] Clock::time_point may_work_until(Seconds answer_limit) const;
+
   ReadContext& context_;
   std::map<SourceId, Lease> leases_;
   Clock::duration waited_{};  ///< For volumes to answer and to grant, over all rounds.

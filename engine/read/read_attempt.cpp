@@ -41,6 +41,7 @@ Reading::ReadAttempt::~ReadAttempt() {
 
 std::vector<Reading::PendingPlan> Reading::ReadAttempt::run() {
   lease();
+  fetch_places();
   connect();
   const bool verifies = fills_ && reading_.options_.verify;
   datapath::Requests digests(data_path_);
@@ -82,6 +83,24 @@ void Reading::ReadAttempt::ask_for_lease(datapath::Requests& requests, SourceRea
     return !drops(read, silence);
   };
   requests.send(std::move(request));
+}
+
+/// From relays, and from replicas that take over. The others were asked before they were leased.
+void Reading::ReadAttempt::fetch_places() {
+  PlaceCache& places = reading_.context_.places;
+  datapath::Requests requests(data_path_);
+  for (SourceRead* read : remaining()) {
+    const ManifestPtr& manifest = read->source().manifests.front();
+    if (places.has(*manifest)) continue;
+    requests.send(for_source(*read, PlaceCache::request(read->lease->peer(), *manifest),
+                             [&places, &manifest](const net::Reply& reply) {
+                               if (places.accept(manifest, reply)) return;
+                               fail(ErrorCode::VersionRevoked,
+                                    "the volume at {} no longer offers this version; read again",
+                                    manifest->owner.address);
+                             }));
+  }
+  requests.wait(failover_.silence_limit, deadline_, reading_.heartbeat_);
 }
 
 /// The generation word's read too, so that nothing after this needs the owner's CPU.
@@ -181,8 +200,7 @@ void Reading::ReadAttempt::count(SourceRead& read) {
     if (read.verification) or_drop(read, [&] { read.verification->conclude(reading_.sums_); });
     reading_.proven_bytes_ += bytes;
   } else {
-    for (const auto& [i, sum] : read.batch->digests())
-      reading_.sums_[read.source().target_of(i)] += sum;
+    for (const auto& [target, sum] : read.batch->digests()) reading_.sums_[target] += sum;
   }
 }
 
@@ -196,6 +214,7 @@ std::vector<Reading::PendingPlan> Reading::ReadAttempt::replacements() {
   try {
     for (const auto& [pending, needs] : lost) {
       plans.push_back(reading_.plan(*pending->leased, pending->plan->purpose(), needs));
+      ++reading_.context_.plans_built;
     }
   } catch (const Error& error) {
     throw Error(error.code() == ErrorCode::Incomplete ? failure() : error);

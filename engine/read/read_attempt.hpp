@@ -42,6 +42,7 @@ class Reading::ReadAttempt : Immovable {
 
   void lease();
   void ask_for_lease(datapath::Requests& requests, SourceRead& read);
+  void fetch_places();
   void connect();
   void ask_for_digests(datapath::Requests& requests);
   void move();

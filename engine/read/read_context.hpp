@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "datapath/peers/data_path.hpp"
 #include "engine/catalog/catalog.hpp"
+#include "engine/read/place_cache.hpp"
 #include "shardwire/client.hpp"
 
 namespace shardwire::engine {
@@ -27,6 +28,7 @@ struct ReadContext : Immovable {
   datapath::DataPath data_path;
   std::shared_ptr<registry::Directory> directory;
   Catalog catalog;
+  PlaceCache places;
   std::atomic<std::uint64_t> plans_built = 0;
   std::atomic<std::uint64_t> failovers = 0;
   Histogram lease_wait;

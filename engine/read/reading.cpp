@@ -54,12 +54,22 @@ Report Reading::run(const Waves& waves) {
   const LeasedPlan& leased = leased_plans_.front();
   heartbeat_ = waves.heartbeat;
   leased.plan->destinations()->begin_write();
-  std::size_t first = 0;
+  waves.plans->resize(waves.ends.size());
   try {
-    for (const std::size_t end : waves.ends) {
-      const auto needs =
-          needs_between(*leased.plan->destinations(), std::exchange(first, end), end);
-      finish({plan(leased, ReadPlan::Purpose::Fill, needs)});
+    for (std::size_t wave = 0; wave < waves.ends.size(); ++wave) {
+      const std::size_t end = waves.ends[wave];
+      std::shared_ptr<ReadPlan>& kept = (*waves.plans)[wave];
+      std::shared_ptr<ReadPlan> made = kept;
+      const bool all_is_well = failed_.empty() && silent_.empty();
+      if (!kept || !all_is_well || kept->is_stale()) {
+        const std::size_t first = wave > 0 ? waves.ends[wave - 1] : 0;
+        made = plan(leased, ReadPlan::Purpose::Fill,
+                    needs_between(*leased.plan->destinations(), first, end))
+                   .made;
+        kept = all_is_well ? made : nullptr;
+        ++context_.plans_built;
+      }
+      finish({{&leased, made.get(), made}});
       waves.proven(end, std::exchange(sums_, {}));
     }
   } catch (const Error& error) {
@@ -98,21 +108,16 @@ Reading::PendingPlan Reading::plan(const LeasedPlan& leased, ReadPlan::Purpose p
   SourceIds avoid = also;
   avoid.insert(failed_.begin(), failed_.end());
   avoid.insert(silent_.begin(), silent_.end());
-  const auto locations_of = [&](std::size_t target) {
-    std::vector<ShardLocation> locations = leased.locations(target, avoid);
-    std::erase_if(locations, [&](const ShardLocation& location) {
-      return failed_.contains(location.source()) || also.contains(location.source());
-    });
-    for (ShardLocation& location : locations) {
-      if (silent_.contains(location.source())) location.priority = SourcePriority::Dropped;
-      if (location.priority == SourcePriority::Listed && leased.leases->holds(location.source())) {
-        location.priority = SourcePriority::Leased;
-      }
-    }
-    return locations;
-  };
+  const ReadPlan::Supply supply{
+      [&](std::size_t target) { return leased.locate(target, avoid); },
+      [&](SourceId source, SourcePriority priority) -> std::optional<SourcePriority> {
+        if (failed_.contains(source) || also.contains(source)) return {};
+        if (silent_.contains(source)) return SourcePriority::Dropped;
+        const bool is_leased = priority == SourcePriority::Listed && leased.leases->holds(source);
+        return is_leased ? SourcePriority::Leased : priority;
+      }};
   auto made = std::make_shared<ReadPlan>(context_, leased.plan->destinations(), purpose, needs,
-                                         locations_of);
+                                         supply, deadline_);
   return {&leased, made.get(), made};
 }
 

@@ -23,7 +23,7 @@ struct LeasedPlan {
   LeaseSet* leases = nullptr;
   std::uint64_t version = 0;  ///< Of a share.
   /// The shards of a target's key in this very version. It need not leave out those to `avoid`.
-  std::function<std::vector<ShardLocation>(std::size_t target, const SourceIds& avoid)> locations;
+  std::function<std::vector<Located>(std::size_t target, const SourceIds& avoid)> locate;
   const Replicas* replicas = nullptr;  ///< To be compared first, if any.
 };
 
@@ -41,6 +41,8 @@ class Reading : Immovable {
   /// Consecutive targets that are planned, moved and proven together.
   struct Waves {
     std::vector<std::size_t> ends;
+    /// One for each, from an earlier pull with the same sources, or none. They are filled in.
+    std::vector<std::shared_ptr<ReadPlan>>* plans = nullptr;
     /// Called after each, with its end, and its digests if it was verified.
     std::function<void(std::size_t, const Sums&)> proven;
     /// Called often while the read gets on, or waits for a source that it can do without.

@@ -105,11 +105,13 @@ void RelaySelector::fetch_manifests(const std::vector<record::RelayT>& picks,
   try {
     const registry::Result result = context_.directory->transact(
         {.reads = std::move(reads), .patient = false}, deadline.within(context_.failover_after));
+    std::vector<ByteSpan> values;
     for (const registry::RangeResult& range : result.ranges) {
-      if (range.records.empty()) continue;
-      const auto manifest =
-          std::make_shared<Manifest>(decode_manifest(range.records.front().value));
-      manifests_.emplace(manifest->id, manifest);
+      if (!range.records.empty()) values.emplace_back(range.records.front().value);
+    }
+    for (const ManifestPtr& manifest :
+         context_.catalog.manifests().read(values, deadline.within(context_.failover_after))) {
+      if (manifest) manifests_.emplace(manifest->id, manifest);
     }
   } catch (const Error& error) {
     if (!registry::is_outage(error)) throw;
@@ -146,6 +148,7 @@ const TrainingRun& RelaySelector::choose(const RunVersion& run_version, const So
         {std::make_shared<record::MemberT>(record::MemberT{.id = relay.member}),
          manifests_.at(relay.manifest)});
   }
+  chosen_.layout = std::make_shared<RunLayout>(chosen_.members);
   chosen_for_.emplace(run_version, avoid);
   return chosen_;
 }

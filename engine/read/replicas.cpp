@@ -1,9 +1,9 @@
 #include "engine/read/replicas.hpp"
 
 #include <algorithm>
-#include <array>
 #include <deque>
 
+#include "core/checked.hpp"
 #include "core/fail.hpp"
 #include "core/limits.hpp"
 #include "core/tensor/tensor.hpp"
@@ -22,28 +22,6 @@ constexpr Seconds kFingerprintLimit{1};
 /// Each request for digests is answered soon enough to tell that too.
 constexpr std::int64_t kBytesPerDigestRequest = 256 * kMiB;
 
-std::int64_t size_of(const layout::Selection& selection) {
-  if (selection.flat) return selection.flat->size();
-  std::int64_t size = 1;
-  for (const auto& runs : selection.intervals) size *= layout::count_indices(runs);
-  return size;
-}
-
-std::int64_t bytes_of(const Entry& shard) {
-  return size_of(shard.selection()) * static_cast<std::int64_t>(element_size(shard.type().dtype));
-}
-
-/// The first and last index in the flattened tensor of a selection that is not empty.
-layout::Interval bounds_of(const layout::Selection& selection, const Shape& shape) {
-  if (selection.flat) return {selection.flat->start, selection.flat->stop - 1};
-  layout::Interval bounds;
-  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    bounds = {(bounds.start * shape[dim]) + selection.intervals[dim].front().start,
-              (bounds.stop * shape[dim]) + selection.intervals[dim].back().stop - 1};
-  }
-  return bounds;
-}
-
 }  // namespace
 
 /// One round of questions to the owners.
@@ -52,7 +30,7 @@ class Replicas::Comparison {
   Comparison(const Replicas& replicas, std::span<const Stretch> stretches, bool exact)
       : replicas_(replicas), stretches_(stretches), exact_(exact), sums_(stretches.size()) {
     for (std::size_t number = 0; number < stretches.size(); ++number) {
-      const std::vector<std::size_t>& owners = *stretches[number].owners;
+      const std::vector<std::size_t>& owners = *stretches[number].overlap->owners;
       sums_[number].resize(owners.size());
       for (std::size_t position = 0; position < owners.size(); ++position) ask(number, position);
     }
@@ -96,20 +74,19 @@ class Replicas::Comparison {
 
   void ask(std::size_t number, std::size_t position) {
     const Stretch& stretch = stretches_[number];
-    const Overlap& overlap = stretch.overlaps.front();
-    const auto& [manifest, entry] = overlap.shards[position];
-    std::deque<Question>& questions = questions_[(*stretch.owners)[position]];
+    const Overlap& overlap = *stretch.overlap;
+    const Entry entry = stretch.entry(position);
+    std::deque<Question>& questions = questions_[(*overlap.owners)[position]];
     if (questions.empty() || questions.back().bytes >= kBytesPerDigestRequest)
       questions.emplace_back();
     Question& question = questions.back();
-    if (exact_) question.bytes += bytes_of(*entry);
+    if (exact_) question.bytes += entry.form().bytes();
 
-    wire::DigestPartT part{.manifest = manifest->id,
-                           .entry = static_cast<std::uint64_t>(entry - manifest->entries.data())};
+    wire::DigestPartT part{.manifest = entry.manifest->id, .entry = entry.number};
     if (overlap.box) {
       part.selection = flatten(exact_ ? *overlap.box : layout::thinned(*overlap.box));
     } else {
-      part.entries = stretch.overlaps.size();
+      part.entries = stretch.keys;
     }
     question.request.parts.push_back(std::make_unique<wire::DigestPartT>(std::move(part)));
     question.answers.push_back(&sums_[number][position]);
@@ -145,88 +122,89 @@ class Replicas::Comparison {
 };
 
 Replicas::Replicas(std::span<const Located> located) {
-  std::set<const Entry*> seen;
+  std::vector<std::pair<std::string_view, const Located*>> keys;
   for (const Located& key : located) {
-    if (key.locations.size() < 2) continue;
-    std::int64_t held = 0;
-    for (const ShardLocation& location : key.locations)
-      held += size_of(location.entry->selection());
-    if (!key.problem && held == count_elements(key.first().type().shape)) continue;
-    if (seen.insert(&key.first()).second) add_key(key.locations);
+    if (key.locations().size() < 2) continue;
+    const auto [overlaps, added] = overlaps_.try_emplace(key.sharding);
+    if (added && (key.problem || key.sharding->copies > 1)) {
+      find_overlaps(*key.sharding, overlaps->second);
+    }
+    if (!overlaps->second.empty()) keys.emplace_back(key.entry(key.locations()[0]).key(), &key);
   }
+  std::ranges::sort(keys);
 
-  const auto follows = [](const Overlap& left, const Overlap& right) {
-    return !left.box && !right.box &&
-           std::ranges::equal(left.shards, right.shards, [](const Shard& a, const Shard& b) {
-             return a.manifest == b.manifest && a.entry + 1 == b.entry;
-           });
-  };
-  for (auto& [owners, overlaps] : groups_) {
-    std::ranges::stable_sort(overlaps, {}, [](const Overlap& overlap) -> const std::string& {
-      return overlap.shards.front().entry->key;
-    });
-    for (auto first = overlaps.begin(); first != overlaps.end();) {
-      auto last = first + 1;
-      while (last != overlaps.end() && follows(last[-1], *last)) ++last;
-      stretches_.push_back({&owners, {first, last}});
-      first = last;
+  std::map<const std::vector<std::size_t>*, std::size_t> last_stretches;  // By owners.
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (i > 0 && keys[i].first == keys[i - 1].first) continue;
+    const Located& key = *keys[i].second;
+    for (const Overlap& overlap : overlaps_.at(key.sharding)) {
+      digest_cost_ += digest_cost(overlap.shards.front()->form->bytes());
+      const auto [last, added] = last_stretches.try_emplace(overlap.owners);
+      if (!added && extend(stretches_[last->second], overlap, key)) continue;
+      last->second = stretches_.size();
+      Stretch& stretch = stretches_.emplace_back(Stretch{&overlap});
+      for (const ShardLocation* shard : overlap.shards) {
+        stretch.firsts.push_back(key.entry(*shard).number);
+      }
     }
   }
 }
 
-void Replicas::add_key(const std::vector<ShardLocation>& locations) {
-  const Shape& shape = locations.front().entry->type().shape;
-  using Locations = std::vector<const ShardLocation*>;
-  // In order of the first element, so that only neighbours in the list can overlap.
-  std::map<layout::Interval, std::vector<Locations>> by_bounds;
-  for (const ShardLocation& location : locations) {
-    const layout::Selection& selection = location.entry->selection();
-    if (location.entry->form->per_rank || size_of(selection) == 0) continue;
-    std::vector<Locations>& alike = by_bounds[bounds_of(selection, shape)];
-    const auto same = std::ranges::find_if(
-        alike, [&](const Locations& others) { return others[0]->entry->selection() == selection; });
-    (same != alike.end() ? *same : alike.emplace_back()).push_back(&location);
+bool Replicas::extend(Stretch& stretch, const Overlap& overlap, const Located& key) {
+  if (stretch.overlap->box || overlap.box) return false;
+  for (std::size_t position = 0; position < overlap.shards.size(); ++position) {
+    Entry next = stretch.entry(position);
+    next.number += stretch.keys;
+    if (key.entry(*overlap.shards[position]) != next) return false;
+  }
+  ++stretch.keys;
+  return true;
+}
+
+void Replicas::find_overlaps(const Sharding& sharding, std::vector<Overlap>& overlaps) {
+  const Shape& shape = sharding.locations.front().form->type.shape;
+  std::map<layout::Selection, std::vector<const ShardLocation*>> by_selection;
+  for (const ShardLocation& location : sharding.locations) {
+    if (location.form->per_rank || location.form->is_empty()) continue;
+    by_selection[location.selection()].push_back(&location);
   }
 
-  std::vector<std::pair<layout::Interval, const ShardLocation*>> distinct;
+  std::vector<const ShardLocation*> distinct;
+  std::vector<const layout::Selection*> selections;
   std::int64_t held = 0;
-  for (auto& [bounds, alike] : by_bounds) {
-    for (Locations& same : alike) {
-      std::ranges::stable_sort(same, {}, &ShardLocation::rank);
-      if (same.size() > 1) add(same, {});
-      distinct.emplace_back(bounds, same.front());
-      held += size_of(same.front()->entry->selection());
-    }
+  for (auto& [selection, same] : by_selection) {
+    std::ranges::stable_sort(same, {}, &ShardLocation::rank);
+    if (same.size() > 1) overlaps.push_back(overlap_of(same, {}));
+    distinct.push_back(same.front());
+    selections.push_back(&selection);
+    held = checked_add(held, layout::count_selected(selection));
   }
   if (held <= count_elements(shape)) return;
 
-  for (auto left = distinct.begin(); left != distinct.end(); ++left) {
-    const layout::Holding holding{&left->second->entry->selection()};
-    for (auto right = left + 1; right != distinct.end() && right->first.start <= left->first.stop;
-         ++right) {
-      layout::tile(shape, right->second->entry->selection(), {&holding, 1},
+  const layout::ShardIndex index(shape, selections);
+  for (std::size_t left = 0; left < distinct.size(); ++left) {
+    const layout::Holding holding{selections[left]};
+    for (const std::size_t right : index.near(*selections[left])) {
+      if (right <= left) continue;
+      layout::tile(shape, *selections[right], {&holding, 1},
                    [&](layout::Box box, std::span<const std::size_t> holdings) {
                      if (holdings.empty()) return;
-                     add(std::array{left->second, right->second},
-                         layout::select(layout::to_slice(box), shape));
+                     overlaps.push_back(overlap_of({distinct[left], distinct[right]},
+                                                   layout::select(layout::to_slice(box), shape)));
                    });
     }
   }
 }
 
-void Replicas::add(std::span<const ShardLocation* const> locations,
-                   std::optional<layout::Selection> box) {
+Replicas::Overlap Replicas::overlap_of(std::vector<const ShardLocation*> shards,
+                                       std::optional<layout::Selection> box) {
   std::vector<std::size_t> owners;
-  Overlap overlap{.box = std::move(box)};
-  for (const ShardLocation* location : locations) {
-    const auto [known, added] = owner_numbers_.try_emplace(location->source(), owners_.size());
-    if (added) owners_.push_back({location->manifest->owner, location->member, location->rank});
+  for (const ShardLocation* shard : shards) {
+    const auto [known, added] = owner_numbers_.try_emplace(shard->source(), owners_.size());
+    if (added) owners_.push_back({shard->manifest->owner, shard->member, shard->rank});
     owners.push_back(known->second);
-    manifests_.insert(location->manifest);
-    overlap.shards.push_back({location->manifest.get(), location->entry});
   }
-  digest_cost_ += digest_cost(bytes_of(*locations.front()->entry));
-  groups_[owners].push_back(std::move(overlap));
+  return {&*owner_sets_.insert(std::move(owners)).first, std::move(shards), std::move(box)};
 }
 
 void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
@@ -234,8 +212,11 @@ void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
   if (stretches_.empty()) return;
   const auto one_by_one = [](std::span<const Stretch> stretches) {
     std::vector<Stretch> singles;
-    for (const auto& [owners, overlaps] : stretches) {
-      for (const Overlap& overlap : overlaps) singles.push_back({owners, {&overlap, 1}});
+    for (const Stretch& stretch : stretches) {
+      for (std::uint32_t key = 0; key < stretch.keys; ++key) {
+        Stretch& single = singles.emplace_back(Stretch{stretch.overlap, stretch.firsts});
+        for (std::uint32_t& entry : single.firsts) entry += key;
+      }
     }
     return singles;
   };
@@ -254,18 +235,18 @@ void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
   if (!found) return;
 
   const auto name = [&](std::size_t position) {
-    const Owner& owner = owners_[(*found->stretch.owners)[position]];
+    const Owner& owner = owners_[(*found->stretch.overlap->owners)[position]];
     return owner.member != MemberId::None ? fmt::format("rank {}", owner.rank)
                                           : "the volume at " + owner.address.address;
   };
-  const Overlap& overlap = found->stretch.overlaps.front();
-  const Entry& entry = *overlap.shards.front().entry;
+  const Overlap& overlap = *found->stretch.overlap;
+  const Entry entry = found->stretch.entry(0);
   fail(ErrorCode::VerifyFailed,
        "{} and {} both hold {} of '{}', with different values. If those are shards, give each its "
        "slice, as a DTensor or a Part; if pipeline stages, give each its own keys; if it differs "
        "by design, share the module or set snapshot=True. Otherwise the replicas have drifted",
        name(found->first), name(found->second),
-       layout::to_string(overlap.box.value_or(entry.selection())), entry.key);
+       layout::to_string(overlap.box.value_or(entry.form().shard.selection)), entry.key());
 }
 
 }  // namespace shardwire::engine

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -36,30 +37,34 @@ class Replicas : Immovable {
     MemberId member{};
     std::int64_t rank = 0;
   };
-  struct Shard {
-    const Manifest* manifest = nullptr;
-    const Entry* entry = nullptr;
-  };
   /// Whole shards with one selection, or a box that two different shards have in common.
   struct Overlap {
-    std::vector<Shard> shards;  ///< One for each owner of its group.
+    const std::vector<std::size_t>* owners = nullptr;
+    std::vector<const ShardLocation*> shards;  ///< One for each of those.
     std::optional<layout::Selection> box;
   };
-  /// Overlaps by the owners that have them. One sum from each owner stands for a whole group.
-  using Groups = std::map<std::vector<std::size_t>, std::vector<Overlap>>;
+  /// The overlaps of keys that follow each other at all their owners. One sum from each owner
+  /// stands for them all. One with a box has one key.
+  struct Stretch {
+    const Overlap* overlap = nullptr;   ///< Of the first key.
+    std::vector<std::uint32_t> firsts;  ///< That key's entry at each owner.
+    std::uint32_t keys = 1;
 
-  void add_key(const std::vector<ShardLocation>& locations);
-  void add(std::span<const ShardLocation* const> locations, std::optional<layout::Selection> box);
+    [[nodiscard]] Entry entry(std::size_t position) const {
+      return {overlap->shards[position]->manifest.get(), firsts[position]};
+    }
+  };
+
+  void find_overlaps(const Sharding& sharding, std::vector<Overlap>& overlaps);
+  Overlap overlap_of(std::vector<const ShardLocation*> shards,
+                     std::optional<layout::Selection> box);
+  /// Returns false if the key's shards do not follow the stretch.
+  static bool extend(Stretch& stretch, const Overlap& overlap, const Located& key);
 
   std::vector<Owner> owners_;
   std::map<SourceId, std::size_t> owner_numbers_;
-  std::set<ManifestPtr> manifests_;
-  Groups groups_;
-  /// The same, with whole shards that follow each other at all owners joined into stretches.
-  struct Stretch {
-    const std::vector<std::size_t>* owners;
-    std::span<const Overlap> overlaps;
-  };
+  std::set<std::vector<std::size_t>> owner_sets_;
+  std::map<std::shared_ptr<const Sharding>, std::vector<Overlap>> overlaps_;
   std::vector<Stretch> stretches_;
   std::int64_t digest_cost_ = 0;
 };

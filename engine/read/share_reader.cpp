@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "engine/memory/casts.hpp"
@@ -13,6 +14,7 @@ namespace {
 
 /// However many destinations are one view, the list of each stays short.
 constexpr std::size_t kMostFallbacks = 8;
+constexpr std::size_t kKeysBetweenChecks = 64;
 
 /// Each rank knows only its own keys, so a pattern that no rank's keys match shows only here.
 void check_overrides(const TrainingRun& run) {
@@ -61,10 +63,9 @@ ShareReader::ShareReader(ReadContext& context, std::string name, const std::vect
 }
 
 LeasedPlan ShareReader::leased_plan(LeaseSet& leases, std::uint64_t version) const {
-  return {
-      plan_.get(), &leases, version,
-      [this](std::size_t target, const SourceIds&) { return run_.locations(source_keys_[target]); },
-      replicas_.get()};
+  return {plan_.get(), &leases, version,
+          [this](std::size_t target, const SourceIds&) { return std::vector{located_[target]}; },
+          replicas_.get()};
 }
 
 std::vector<std::string> ShareReader::source_keys_in(const TrainingRun& run) const {
@@ -87,21 +88,34 @@ void ShareReader::check_keys(const TrainingRun& run, const std::vector<std::stri
   if (strict_) check_layers_are_whole(keys_, source_keys, unread_keys_);
 }
 
-std::optional<std::string> ShareReader::plan_for(const TrainingRun& run) {
-  const auto same = [](const Member& left, const Member& right) {
-    return left.state->id == right.state->id && left.manifest->id == right.manifest->id;
-  };
-  if (plan_ && std::ranges::equal(run.members, run_.members, same) && !plan_->is_stale()) {
+std::vector<Located> ShareReader::locate_keys(const TrainingRun& run,
+                                              const std::vector<std::string>& source_keys,
+                                              const Deadline& deadline) const {
+  std::vector<Located> located;
+  located.reserve(requests_.size());
+  std::unordered_map<std::string_view, std::size_t> first_with_key;
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    if (i % kKeysBetweenChecks == 0) deadline.check("planning");
+    const std::string& key = source_keys[i].empty() ? keys_[i].key : source_keys[i];
+    const std::size_t first = first_with_key.try_emplace(key, i).first->second;
+    located.push_back(first < i ? located[first] : run.locate(key, RunLayout::EmptyShards::Any));
+  }
+  return located;
+}
+
+std::optional<std::string> ShareReader::plan_for(const TrainingRun& run, const Deadline& deadline) {
+  if (plan_ && run_.layout->is_of(run.members) && !plan_->is_stale()) {
+    const auto layout = run_.layout;
     run_ = run;
+    run_.layout = layout;
     return {};
   }
   std::vector<std::string> source_keys = source_keys_in(run);
-  std::vector<Located> located;
+  std::vector<Located> located = locate_keys(run, source_keys, deadline);
   std::vector<std::string> missing;
   for (std::size_t i = 0; i < requests_.size(); ++i) {
-    const Located& found =
-        located.emplace_back(run.locate(source_keys[i].empty() ? keys_[i].key : source_keys[i]));
-    if (found.locations.empty()) {
+    const Located& found = located[i];
+    if (!found.sharding) {
       missing.push_back(keys_[i].key);
     } else if (found.problem &&
                (!run.lost_ranks || found.problem->code() != ErrorCode::Incomplete)) {
@@ -117,11 +131,12 @@ std::optional<std::string> ShareReader::plan_for(const TrainingRun& run) {
   plan_.reset();
   if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
     destinations_.reset();
-    destinations_ = std::make_shared<Destinations>(context_.data_path, requests_, located,
-                                                   std::make_shared<datapath::RemapWatch>());
+    destinations_ = std::make_shared<Destinations>(
+        context_.data_path, requests_, located,
+        is_subscription_ ? std::make_shared<datapath::RemapWatch>() : nullptr);
   }
   try {
-    plan_ = std::make_unique<ReadPlan>(context_, destinations_, located);
+    plan_ = std::make_unique<ReadPlan>(context_, destinations_, located, deadline);
   } catch (const Error& error) {
     if (!run.lost_ranks || error.code() != ErrorCode::Incomplete) throw;
     return fmt::format("{} ({})", run.missing, error.what());
@@ -130,6 +145,7 @@ std::optional<std::string> ShareReader::plan_for(const TrainingRun& run) {
   replicas_ = run.is_of_workers ? nullptr : std::make_unique<Replicas>(located);
   run_ = run;
   source_keys_ = std::move(source_keys);
+  located_ = std::move(located);
   missing_keys_ = std::move(missing);
   ++context_.plans_built;
   return {};

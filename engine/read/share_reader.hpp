@@ -41,6 +41,7 @@ class ShareReader : Immovable {
 
   // After `acquire`:
   [[nodiscard]] LeasedPlan leased_plan(LeaseSet& leases, std::uint64_t version) const;
+  [[nodiscard]] const std::shared_ptr<const RunLayout>& layout() const { return run_.layout; }
   [[nodiscard]] const RunVersion& run_version() const { return run_version_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
   [[nodiscard]] const std::vector<std::string>& unread_keys() const { return unread_keys_; }
@@ -52,9 +53,12 @@ class ShareReader : Immovable {
  private:
   class Negotiation;
   /// Returns why not, if the run is short of ranks and no longer holds all that is asked for.
-  std::optional<std::string> plan_for(const TrainingRun& run);
+  std::optional<std::string> plan_for(const TrainingRun& run, const Deadline& deadline);
   /// The run's key for each request, or an empty one.
   [[nodiscard]] std::vector<std::string> source_keys_in(const TrainingRun& run) const;
+  [[nodiscard]] std::vector<Located> locate_keys(const TrainingRun& run,
+                                                 const std::vector<std::string>& source_keys,
+                                                 const Deadline& deadline) const;
   void check_keys(const TrainingRun& run, const std::vector<std::string>& source_keys,
                   const std::vector<std::string>& missing);
 
@@ -70,6 +74,7 @@ class ShareReader : Immovable {
   Clock::duration waited_{};
   bool name_is_unknown_ = false;
   std::vector<std::string> source_keys_;
+  std::vector<Located> located_;
   std::vector<std::string> missing_keys_;
   std::vector<std::string> unread_keys_;
   std::unique_ptr<Replicas> replicas_;

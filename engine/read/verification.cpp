@@ -1,6 +1,5 @@
 #include "engine/read/verification.hpp"
 
-#include "core/tensor/tensor.hpp"
 #include "engine/memory/publication_digests.hpp"
 #include "net/rpc/message.hpp"
 
@@ -27,13 +26,12 @@ std::map<std::size_t, Bytes> Verification::requests(LeaseId lease) const {
       const Piece& piece = pieces_[next];
       if (next == first || piece.entry != pieces_[next - 1].entry) {
         if (bytes >= kShardBytesPerRequest) break;
-        bytes +=
-            count_bytes(layout::local_shape(piece.entry->selection()), piece.entry->type().dtype);
+        bytes += piece.entry.form().bytes();
       }
-      request.parts.push_back(std::make_unique<wire::DigestPartT>(wire::DigestPartT{
-          .manifest = piece.manifest->id,
-          .entry = static_cast<std::uint64_t>(piece.entry - piece.manifest->entries.data()),
-          .selection = flatten(piece.part)}));
+      request.parts.push_back(std::make_unique<wire::DigestPartT>(
+          wire::DigestPartT{.manifest = piece.entry.manifest->id,
+                            .entry = piece.entry.number,
+                            .selection = flatten(piece.part)}));
     }
     requests.emplace(first, net::encode(request));
   }
@@ -53,7 +51,7 @@ void Verification::measure(const std::function<void()>& between) {
   for (const Piece& piece : pieces_) {
     const Destinations::Target& target = destinations_->targets()[piece.target];
     landed_.push_back(
-        digest_of(piece.entry->type(), target.shard, target.region->data(), piece.part));
+        digest_of(piece.entry.form().type, target.shard, target.region->data(), piece.part));
     between();
   }
 }

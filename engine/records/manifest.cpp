@@ -1,12 +1,10 @@
 #include "engine/records/manifest.hpp"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <tuple>
 #include <utility>
 
-#include "core/checked.hpp"
 #include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 #include "engine/records_generated.h"
@@ -18,138 +16,95 @@ namespace {
 
 using flatbuffers::FlatBufferBuilder;
 
-/// Writes each distinct list of numbers once, for all entries to point at.
-class EntryWriter {
- public:
-  auto operator()(FlatBufferBuilder& builder, const Entry& entry) {
-    const Form& form = *entry.form;
-    const auto key = builder.CreateString(entry.key);
-    const auto shape = once(builder, form.type.shape, shapes_);
-    const auto order = once(builder, Bytes(form.dim_order.begin(), form.dim_order.end()), orders_);
-    const auto selection = once(builder, flatten(form.shard.selection), shapes_);
-    const auto strides = once(builder, form.shard.strides, shapes_);
-    return record::CreateEntry(builder, key, static_cast<std::uint8_t>(form.type.kind),
-                               static_cast<std::uint8_t>(form.type.dtype), shape,
-                               static_cast<std::uint8_t>(form.properties.memory_format),
-                               form.properties.requires_grad, form.properties.pinned, order,
-                               form.shard.selection.flat.has_value(), selection, entry.place,
-                               entry.offset, strides, form.per_rank);
-  }
+constexpr std::size_t kMaxBuffers = 2;
 
- private:
-  template <class Number>
-  using List = flatbuffers::Offset<flatbuffers::Vector<Number>>;
-  template <class Number>
-  using Written = std::map<std::vector<Number>, List<Number>>;
-
-  template <class Number>
-  static List<Number> once(FlatBufferBuilder& builder, const std::vector<Number>& numbers,
-                           Written<Number>& written) {
-    const auto [list, added] = written.try_emplace(numbers);
-    if (added) list->second = builder.CreateVector(numbers);
-    return list->second;
-  }
-
-  Written<std::int64_t> shapes_;
-  Written<std::uint8_t> orders_;
-};
-
-auto write_buffer(FlatBufferBuilder& builder, const std::vector<Place>& places) {
-  std::vector<std::uint64_t> regions;
-  Shape offsets;
-  for (const Place& place : places) {
-    regions.push_back(place.region);
-    offsets.push_back(place.offset);
-  }
-  return record::CreateBufferDirect(builder, &regions, &offsets);
+auto write_form(FlatBufferBuilder& builder, const Form& form) {
+  const Bytes order(form.dim_order.begin(), form.dim_order.end());
+  const Shape selection = flatten(form.shard.selection);
+  return record::CreateFormDirect(builder, static_cast<std::uint8_t>(form.type.kind),
+                                  static_cast<std::uint8_t>(form.type.dtype), &form.type.shape,
+                                  static_cast<std::uint8_t>(form.properties.memory_format),
+                                  form.properties.requires_grad, form.properties.pinned, &order,
+                                  form.shard.selection.flat.has_value(), &selection,
+                                  &form.shard.strides, form.per_rank);
 }
 
-std::vector<Place> read_buffer(const record::Buffer& buffer) {
-  const auto regions = net::read_numbers(buffer.regions());
-  const Shape offsets = net::read_numbers(buffer.offsets());
-  if (regions.size() != offsets.size()) invalid("a manifest's buffer is cut short");
-  std::vector<Place> places;
-  places.reserve(regions.size());
-  for (std::size_t i = 0; i < regions.size(); ++i) places.push_back({regions[i], offsets[i]});
-  return places;
-}
-
-Form read_form(const record::Entry& entry) {
-  const Bytes order = net::read_numbers(entry.dim_order());
-  return {.type = {static_cast<ValueKind>(entry.kind()), static_cast<DType>(entry.dtype()),
-                   net::read_numbers(entry.global_shape())},
-          .properties = {static_cast<MemoryFormat>(entry.memory_format()), entry.requires_grad(),
-                         entry.pinned()},
-          .dim_order = {order.begin(), order.end()},
-          .shard = {unflatten(net::read_numbers(entry.selection()), entry.flat()), 0,
-                    net::read_numbers(entry.strides())},
-          .per_rank = entry.per_rank()};
-}
-
-/// Reads and checks each form once, however many entries point at it.
-class EntryReader {
- public:
-  explicit EntryReader(const std::vector<std::vector<Place>>& buffers) : buffers_(&buffers) {}
-
-  Entry operator()(const record::Entry& stored) {
-    Entry entry{net::read_text(stored.key()), nullptr, stored.offset(), stored.place()};
-    const Identity identity(
-        stored.global_shape(), stored.selection(), stored.strides(), stored.dim_order(),
-        {stored.kind(), stored.dtype(), stored.memory_format()},
-        {stored.requires_grad(), stored.pinned(), stored.flat(), stored.per_rank()});
-    Known& known = known_[identity];
-    if (!known.form) known = check(read_form(stored), entry.key);
-    entry.form = known.form;
-
-    const auto lacks_place = [&](const auto& places) { return entry.place >= places.size(); };
-    const bool empty = known.extent.size() == 0;
-    if (buffers_->empty() || (!empty && std::ranges::any_of(*buffers_, lacks_place))) {
-      contradicts_itself(entry.key);
-    }
-    // With its whole extent in range, no offset that the planner derives from it can overflow.
-    const StridedCopy extent{.source_offset = checked_add(entry.offset, known.extent.begin),
-                             .run_length = known.extent.size()};
-    layout::check_bounds(extent, layout::Side::Source, INT64_MAX / 2);
-    return entry;
+void check(const Form& form) {
+  if (form.type.kind > ValueKind::Bytes || form.properties.memory_format > MemoryFormat::Preserve) {
+    invalid("a manifest has no valid kind or memory format");
   }
+  count_bytes(form.type.shape, form.type.dtype);
+  layout::validate(form.shard.selection, form.type.shape);
+  const Shape local = layout::local_shape(form.shard.selection);
+  std::vector<std::size_t> dims = form.dim_order;
+  std::ranges::sort(dims);
+  const bool is_order =
+      dims.empty() || (dims.size() == form.type.shape.size() && dims.back() + 1 == dims.size() &&
+                       std::ranges::adjacent_find(dims) == dims.end());
+  if (!is_order || form.shard.strides.size() != local.size()) {
+    invalid("a manifest contradicts itself");
+  }
+  // With its whole extent in range, no offset that the planner derives from it can overflow.
+  StridedCopy view{.source_offset = INT64_MAX / 4,
+                   .run_length = static_cast<std::int64_t>(element_size(form.type.dtype))};
+  for (std::size_t dim = 0; dim < local.size(); ++dim) {
+    view.loops.push_back({local[dim], form.shard.strides[dim]});
+  }
+  layout::check_bounds(view, layout::Side::Source, INT64_MAX / 2);
+}
 
- private:
-  using Identity = std::tuple<const void*, const void*, const void*, const void*,
-                              std::array<std::uint8_t, 3>, std::array<bool, 4>>;
-  struct Known {
-    std::shared_ptr<const Form> form;
-    layout::Extent extent;
+Form read_form(const record::Form& stored) {
+  const Bytes order = net::read_numbers(stored.dim_order());
+  Form form{.type = {static_cast<ValueKind>(stored.kind()), static_cast<DType>(stored.dtype()),
+                     net::read_numbers(stored.global_shape())},
+            .properties = {static_cast<MemoryFormat>(stored.memory_format()),
+                           stored.requires_grad(), stored.pinned()},
+            .dim_order = {order.begin(), order.end()},
+            .shard = {unflatten(net::read_numbers(stored.selection()), stored.flat()), 0,
+                      net::read_numbers(stored.strides())},
+            .per_rank = stored.per_rank()};
+  check(form);
+  return form;
+}
+
+auto write_list(FlatBufferBuilder& builder, const EncodedList& list) {
+  return list.digest.empty() ? record::CreateListDirect(builder, &list.bytes)
+                             : record::CreateListDirect(builder, nullptr, list.digest.c_str());
+}
+
+EncodedList read_list(const record::List* list) {
+  if (list == nullptr) return {};
+  return {net::read_numbers(list->bytes()), net::read_text(list->digest())};
+}
+
+bool comes_before(const Form* left, const Form* right) {
+  const auto fields = [](const Form& form) {
+    return std::tie(form.type.shape, form.shard.selection, form.shard.strides, form.type.kind,
+                    form.type.dtype, form.properties.memory_format, form.properties.requires_grad,
+                    form.properties.pinned, form.dim_order, form.per_rank);
   };
+  return fields(*left) < fields(*right);
+}
 
-  [[noreturn]] static void contradicts_itself(const std::string& key) {
-    invalid("the manifest of '{}' contradicts itself", key);
+/// Needs the forms of `list`, and the first buffer's places.
+void find_ties(const Manifest& manifest, FormList& list) {
+  std::vector<std::tuple<Place, std::uint32_t, std::uint32_t>> by_place;
+  for (std::uint32_t entry = 0; entry < list.forms.size(); ++entry) {
+    if (manifest.forms[list.forms[entry]].is_empty()) continue;
+    by_place.emplace_back(manifest.places[entry], list.forms[entry], entry);
   }
-
-  static Known check(Form form, const std::string& key) {
-    if (form.type.kind > ValueKind::Bytes ||
-        form.properties.memory_format > MemoryFormat::Preserve) {
-      invalid("the manifest of '{}' has no valid kind or memory format", key);
+  std::ranges::sort(by_place);
+  for (std::size_t first = 0, i = 1; i < by_place.size(); ++i) {
+    const auto& [place, form, entry] = by_place[i];
+    const auto& [first_place, first_form, first_entry] = by_place[first];
+    if (place == first_place && form == first_form) {
+      list.ties.emplace_back(entry, first_entry);
+    } else {
+      first = i;
     }
-    count_bytes(form.type.shape, form.type.dtype);
-    layout::validate(form.shard.selection, form.type.shape);
-    const Shape local = layout::local_shape(form.shard.selection);
-    std::vector<std::size_t> dims = form.dim_order;
-    std::ranges::sort(dims);
-    const bool is_order =
-        dims.empty() || (dims.size() == form.type.shape.size() && dims.back() + 1 == dims.size() &&
-                         std::ranges::adjacent_find(dims) == dims.end());
-    if (!is_order || form.shard.strides.size() != local.size()) contradicts_itself(key);
-    StridedCopy view{.run_length = static_cast<std::int64_t>(element_size(form.type.dtype))};
-    for (std::size_t dim = 0; dim < local.size(); ++dim) {
-      view.loops.push_back({local[dim], form.shard.strides[dim]});
-    }
-    return {std::make_shared<const Form>(std::move(form)),
-            layout::extent(view, layout::Side::Source)};
   }
-
-  const std::vector<std::vector<Place>>* buffers_;
-  std::map<Identity, Known> known_;
-};
+  std::ranges::sort(list.ties);
+}
 
 }  // namespace
 
@@ -183,48 +138,118 @@ std::string to_string(const TensorType& type) {
   return fmt::format("{} {}", to_string(type.dtype), format_shape(type.shape));
 }
 
-std::span<const Entry> Manifest::find(std::string_view key, std::size_t guess) const {
-  const bool guessed = guess < entries.size() && entries[guess].key == key &&
-                       (guess == 0 || entries[guess - 1].key != key);
-  const auto first = guessed ? entries.begin() + static_cast<std::ptrdiff_t>(guess)
-                             : std::ranges::lower_bound(entries, key, std::less{}, &Entry::key);
-  return {first,
-          std::find_if(first, entries.end(), [&](const Entry& entry) { return entry.key != key; })};
+std::int64_t Form::bytes() const {
+  return layout::count_selected(shard.selection) *
+         static_cast<std::int64_t>(element_size(type.dtype));
 }
 
-Bytes encode(const Manifest& manifest) {
+void Manifest::fill(std::span<const Shard> shards, std::vector<Place> all_places) {
+  KeyList key_list;
+  FormList numbers;
+  std::map<const Form*, std::uint32_t, decltype(&comes_before)> known(comes_before);
+  forms.clear();
+  places = std::move(all_places);
+  for (const auto& [key, form] : shards) {
+    const auto [number, added] = known.try_emplace(form, known.size());
+    if (added) forms.push_back(*form);
+    // The same as the one before is the shortest to send.
+    for (std::size_t at = key_list.keys.size(); form->is_empty() && at < places.size();
+         at += shards.size()) {
+      places[at] = at > 0 ? places[at - 1] : Place{};
+    }
+    key_list.keys.emplace_back(key);
+    numbers.forms.push_back(number->second);
+  }
+  numbers.form_count = forms.size();
+  find_ties(*this, numbers);
+  keys = std::make_shared<const KeyList>(std::move(key_list));
+  form_list = std::make_shared<const FormList>(std::move(numbers));
+}
+
+bool Entry::is_tied_to(const Entry& other) const {
+  if (manifest == other.manifest) {
+    return manifest->form_list->alias_of(number) == manifest->form_list->alias_of(other.number);
+  }
+  return !manifest->places.empty() && !other.manifest->places.empty() &&
+         manifest->owner.id == other.manifest->owner.id && form().type == other.form().type &&
+         form().shard == other.form().shard &&
+         manifest->place(0, number) == other.manifest->place(0, other.number);
+}
+
+Bytes encode_places(std::span<const Place> places) {
+  Bytes bytes;
+  transport::PlaceCoder coder;
+  for (const Place& place : places) coder.append(bytes, place);
+  return bytes;
+}
+
+std::vector<Place> decode_places(ByteSpan bytes, const Manifest& manifest) {
+  std::vector<Place> places(manifest.size() * manifest.buffers);
+  transport::PlaceCoder coder;
+  for (Place& place : places) place = coder.take(bytes);
+  if (!bytes.empty()) invalid("a manifest has more places than entries");
+  return places;
+}
+
+Bytes encode(const Manifest& manifest, const EncodedLists& lists, WithPlaces with_places) {
   FlatBufferBuilder builder;
   const auto address = builder.CreateString(manifest.owner.address);
-  const auto entries = net::write_tables(builder, manifest.entries, EntryWriter());
-  const auto buffers = net::write_tables(builder, manifest.buffers, write_buffer);
+  const auto keys = write_list(builder, lists.keys);
+  const auto form_list = write_list(builder, lists.forms);
+  const auto forms = net::write_tables(builder, manifest.forms, write_form);
+  const auto places = with_places == WithPlaces::No || manifest.places.empty()
+                          ? 0
+                          : builder.CreateVector(encode_places(manifest.places));
   const auto unmatched = manifest.unmatched_overrides.empty()
                              ? 0
                              : builder.CreateVectorOfStrings(manifest.unmatched_overrides);
-  builder.Finish(record::CreateManifest(builder, manifest.id, manifest.owner.id, address,
-                                        manifest.owner.host, entries, buffers,
-                                        manifest.version.number, manifest.version.serial,
-                                        manifest.in_place, manifest.put_at, unmatched));
+  builder.Finish(record::CreateManifest(
+      builder, manifest.id, manifest.owner.id, address, manifest.owner.host, keys, form_list, forms,
+      manifest.buffers, places, manifest.version.number, manifest.version.serial, manifest.in_place,
+      manifest.put_at, unmatched));
   return net::finished_bytes(builder);
 }
 
-Manifest decode_manifest(ByteSpan bytes) {
+Bytes encode(const Manifest& manifest) {
+  return encode(manifest, {{manifest.keys->encode()}, {manifest.form_list->encode()}},
+                WithPlaces::Yes);
+}
+
+EncodedLists lists_in(ByteSpan bytes) {
+  const auto& message = net::verified<record::Manifest>(bytes);
+  return {read_list(message.keys()), read_list(message.form_list())};
+}
+
+Manifest decode_manifest(ByteSpan bytes, std::shared_ptr<const KeyList> keys,
+                         std::shared_ptr<const FormList> form_list) {
   const auto& message = net::verified<record::Manifest>(bytes);
   Manifest manifest{
       .id = message.id(),
       .owner = {message.owner_id(), net::read_text(message.owner_address()), message.owner_host()},
-      .buffers = net::read_tables(message.buffers(), read_buffer),
+      .keys = std::move(keys),
+      .form_list = std::move(form_list),
+      .forms = net::read_tables(message.forms(), read_form),
+      .buffers = message.buffers(),
       .version = {message.version(), message.serial(),
                   message.serial() != 0 ? static_cast<std::uint64_t>(message.id()) : 0},
       .in_place = message.in_place(),
       .put_at = message.put_at()};
   manifest.unmatched_overrides = net::read_tables(
       message.unmatched_overrides(), [](const flatbuffers::String& text) { return text.str(); });
-  manifest.entries = net::read_tables(message.entries(), EntryReader(manifest.buffers));
-  if (!std::ranges::is_sorted(manifest.entries, {}, &Entry::key)) {
-    invalid("a manifest's keys are out of order");
+  if (manifest.form_list->forms.size() != manifest.size() ||
+      manifest.form_list->form_count != manifest.forms.size() || manifest.buffers < 1 ||
+      manifest.buffers > kMaxBuffers) {
+    invalid("a manifest contradicts itself");
   }
-
+  const Bytes places = net::read_numbers(message.places());
+  if (!places.empty()) manifest.places = decode_places(places, manifest);
   return manifest;
+}
+
+Manifest decode_manifest(ByteSpan bytes) {
+  const EncodedLists lists = lists_in(bytes);
+  return decode_manifest(bytes, std::make_shared<const KeyList>(KeyList::decode(lists.keys.bytes)),
+                         std::make_shared<const FormList>(FormList::decode(lists.forms.bytes)));
 }
 
 }  // namespace shardwire::engine

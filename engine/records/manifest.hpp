@@ -9,8 +9,10 @@
 
 #include "core/bytes.hpp"
 #include "datapath/peer_address.hpp"
+#include "engine/records/entry_lists.hpp"
 #include "layout/planning/planner.hpp"
 #include "shardwire/tensor.hpp"
+#include "transport/place.hpp"
 
 namespace shardwire::engine {
 
@@ -34,26 +36,12 @@ struct Form {
   layout::Shard shard;                 ///< At offset 0.
   bool per_rank = false;               ///< Replicas may differ, and the lowest rank's is read.
 
+  [[nodiscard]] bool is_empty() const { return layout::count_selected(shard.selection) == 0; }
+  [[nodiscard]] std::int64_t bytes() const;
   bool operator==(const Form&) const = default;
 };
 
-/// One shard of one key.
-struct Entry {
-  std::string key;
-  std::shared_ptr<const Form> form;
-  std::int64_t offset = 0;  ///< Of its first element, from the place.
-  std::uint32_t place = 0;  ///< An index into a buffer. Unused for an empty shard.
-
-  [[nodiscard]] const TensorType& type() const { return form->type; }
-  [[nodiscard]] const layout::Selection& selection() const { return form->shard.selection; }
-};
-
-struct Place {
-  std::uint64_t region = 0;
-  std::int64_t offset = 0;
-
-  bool operator==(const Place&) const = default;
-};
+using transport::Place;
 
 /// Orders the puts of one key. A whole tensor put without a version keeps the newest number, and
 /// gets a serial that is above all before it and its own.
@@ -65,13 +53,17 @@ struct PutVersion {
   auto operator<=>(const PutVersion&) const = default;
 };
 
-/// Which shards a publication holds, and where.
+/// Which shards a publication holds. Each is an entry, and they are in order of their keys.
 struct Manifest {
   ManifestId id{};
   datapath::PeerAddress owner;
-  std::vector<Entry> entries;  ///< Sorted by key.
-  /// A version lies in one of these; a lease says which.
-  std::vector<std::vector<Place>> buffers;
+  std::shared_ptr<const KeyList> keys;
+  std::shared_ptr<const FormList> form_list;
+  std::vector<Form> forms;
+  std::size_t buffers = 1;  ///< A version lies in one of these; a lease says which.
+  /// Of each entry's first element, in each buffer in turn. The reader of a share has none here,
+  /// and asks the owner.
+  std::vector<Place> places;
   // For a put:
   PutVersion version;
   bool in_place = false;
@@ -81,16 +73,60 @@ struct Manifest {
 
   /// A put is offered once, under its manifest's number.
   [[nodiscard]] PublicationId publication() const { return PublicationId(id); }
-  /// `guess` is where the key may start, such as where it does in another rank's manifest.
-  [[nodiscard]] std::span<const Entry> find(std::string_view key, std::size_t guess = 0) const;
+  [[nodiscard]] std::size_t size() const { return keys->keys.size(); }
+  [[nodiscard]] const std::string& key(std::size_t entry) const { return keys->keys[entry]; }
+  [[nodiscard]] const Form& form(std::size_t entry) const { return forms[form_list->forms[entry]]; }
+  [[nodiscard]] const Place& place(std::size_t buffer, std::size_t entry) const {
+    return places[(buffer * size()) + entry];
+  }
+
+  struct Shard {
+    std::string_view key;
+    const Form* form;
+  };
+  /// Sets the entries, which are in order, and their places. Those of an empty one mean nothing.
+  void fill(std::span<const Shard> shards, std::vector<Place> all_places);
+};
+using ManifestPtr = std::shared_ptr<const Manifest>;
+
+/// One shard of one key.
+struct Entry {
+  const Manifest* manifest = nullptr;
+  std::uint32_t number = 0;
+
+  [[nodiscard]] const std::string& key() const { return manifest->key(number); }
+  [[nodiscard]] const Form& form() const { return manifest->form(number); }
+  /// Whether the two are the same memory.
+  [[nodiscard]] bool is_tied_to(const Entry& other) const;
+  bool operator==(const Entry&) const = default;
 };
 
 /// A selection as the numbers that messages hold, and back. The result is yet to be validated.
 Shape flatten(const layout::Selection& selection);
 layout::Selection unflatten(const Shape& numbers, bool flat);
 
+Bytes encode_places(std::span<const Place> places);
+/// Refuses other than one for each entry and buffer.
+std::vector<Place> decode_places(ByteSpan bytes, const Manifest& manifest);
+
+/// With all its lists and places.
 Bytes encode(const Manifest& manifest);
 /// Refuses a manifest that is not consistent in itself.
 Manifest decode_manifest(ByteSpan bytes);
+
+// The same for a manifest whose lists may lie elsewhere (manifest_store.hpp).
+struct EncodedList {
+  Bytes bytes;
+  std::string digest;
+};
+struct EncodedLists {
+  EncodedList keys;
+  EncodedList forms;
+};
+enum class WithPlaces : std::uint8_t { No, Yes };
+Bytes encode(const Manifest& manifest, const EncodedLists& lists, WithPlaces with_places);
+EncodedLists lists_in(ByteSpan bytes);
+Manifest decode_manifest(ByteSpan bytes, std::shared_ptr<const KeyList> keys,
+                         std::shared_ptr<const FormList> form_list);
 
 }  // namespace shardwire::engine

@@ -15,12 +15,12 @@ PutVersion choose_put_version(const std::string& key, const TensorType& type, bo
     invalid("'{}' was put before, so a shard of it needs a version above {}", key,
             existing.front()->version.number);
   }
-  if (!newest.problem && version < newest.locations.front().manifest->version) {
+  if (!newest.problem && version < newest.locations().front().manifest->version) {
     invalid("cannot put version {} of '{}': versions must rise, and {} is complete", version.number,
             key, newest.version);
   }
   for (const ManifestPtr& put : existing) {
-    const TensorType& held = put->entries.front().type();
+    const TensorType& held = put->form(0).type;
     if (put->version == version && held != type) {
       invalid("cannot put a shard of '{}' as {}: version {} is {} at {}", key, to_string(type),
               version.number, to_string(held), put->owner.address);
@@ -33,7 +33,7 @@ std::vector<ManifestPtr> superseded_puts(const std::string& key, std::vector<Man
   if (puts.empty() || puts.front()->version == puts.back()->version) return {};
   const Located newest = locate_put(key, puts);
   if (newest.problem) return {};
-  const PutVersion version = newest.locations.front().manifest->version;
+  const PutVersion version = newest.locations().front().manifest->version;
   std::erase_if(puts, [&](const ManifestPtr& put) { return put->version >= version; });
   return puts;
 }

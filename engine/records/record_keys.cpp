@@ -42,6 +42,13 @@ PublicationId publication_in(const std::string& record_key) {
   return PublicationId{std::stoull(record_key.substr(record_key.find('\0') + 1), nullptr, 16)};
 }
 
+std::string tallies(std::string_view name, const record::MemberT& state) {
+  std::string key =
+      fmt::format("{}{}/{}", of(Table::Tallies, name), format_id(state.run), state.latest);
+  for (const std::uint64_t version : state.offered) key += fmt::format(",{}", version);
+  return key + '/';
+}
+
 ShareRecord kind_of(std::string_view record_key) {
   const std::string_view rest = record_key.substr(record_key.find('\0') + 1);
   if (rest == "c") return ShareRecord::Completed;

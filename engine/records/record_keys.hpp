@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/text.hpp"
-#include "net/ids_generated.h"
+#include "engine/records_generated.h"
 
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
 ///
@@ -14,6 +14,7 @@
 ///   s/NAME\0c              Completed: the last run to have had all its ranks, and those before it
 ///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
 ///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
+///   t/NAME\0RUN/OFFER/MEMBER  empty: the same offer, in a form that can be counted
 ///   r/NAME\0u/JOB          RunSize of that job's newest run that has no name
 ///   r/NAME\0c/JOB/RANK     Member that has claimed this rank in that run
 ///   r/NAME\0n/RUN          RunSize of a named run
@@ -22,6 +23,7 @@
 ///   f/NAME\0m/MANIFEST     its Manifest
 ///   w/NAME\0READER         Process of a subscription that is open
 ///   v/VOLUME               Process of a volume
+///   d/...                  the long lists of manifests (registry/shared_value.hpp)
 ///   ~/k/KEY\0              the directory's note that the key was deleted
 ///   ~...                   its other records about deletes (registry/tombstones.hpp)
 namespace shardwire::engine::record_keys {
@@ -29,6 +31,7 @@ namespace shardwire::engine::record_keys {
 enum class Table : char {
   Puts = 'k',
   Shares = 's',
+  Tallies = 't',
   Memberships = 'r',
   Pulls = 'p',
   Relays = 'f',
@@ -83,6 +86,14 @@ inline std::string states(std::string_view name, RunId run) {
 }
 inline std::string state(std::string_view name, RunId run, MemberId member) {
   return states(name, run) + format_id(member);
+}
+
+/// In a run with fewer ranks, reading their states costs no more than counting them.
+inline constexpr std::int64_t kFewestTalliedRanks = 8;
+/// The members whose `latest` and `offered` are those of `state`.
+std::string tallies(std::string_view name, const record::MemberT& state);
+inline std::string tally(std::string_view name, const record::MemberT& state) {
+  return tallies(name, state) + format_id(state.id);
 }
 
 enum class ShareRecord : std::uint8_t { Completed, Manifest, State };

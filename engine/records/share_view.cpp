@@ -60,34 +60,16 @@ std::uint64_t last_joined(const TrainingRun& run) {
 
 }  // namespace
 
-std::vector<ShardLocation> TrainingRun::locations(std::string_view key) const {
-  std::vector<ShardLocation> locations;
-  locations.reserve(members.size());
-  // Ranks mostly hold the same keys, so one search serves them all.
-  std::size_t position = 0;
-  for (const Member& member : members) {
-    const std::span<const Entry> found = member.manifest->find(key, position);
-    if (!found.empty()) position = found.data() - member.manifest->entries.data();
-    for (const Entry& entry : found) {
-      locations.push_back(
-          {member.manifest, &entry, member.state->id, SourcePriority::Listed, member.state->rank});
-    }
-  }
-  return locations;
-}
-
-Located TrainingRun::locate(const std::string& key) const {
-  Located located = engine::locate(name + '/' + key, locations(key), version());
+Located TrainingRun::locate(const std::string& key, RunLayout::EmptyShards empty) const {
+  Located located = check_located(name + '/' + key, layout->find(key, empty), version());
   if (lost_ranks && located.problem && located.problem->code() != ErrorCode::InvalidArgument) {
     located.problem = make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read: {} ({})", name,
                                  key, missing, located.problem->what());
   }
   if (!complete()) {
-    located.problem =
-        make_error(ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
-                   located.locations.empty() || !located.problem
-                       ? ""
-                       : fmt::format(" ({})", located.problem->what()));
+    located.problem = make_error(
+        ErrorCode::Incomplete, "'{}/{}' cannot be read yet: {}{}", name, key, missing,
+        !located.sharding || !located.problem ? "" : fmt::format(" ({})", located.problem->what()));
   }
   if (complete() && located.problem && located.problem->code() == ErrorCode::Incomplete &&
       members.front().state->world_size == 1) {
@@ -99,57 +81,92 @@ Located TrainingRun::locate(const std::string& key) const {
   return located;
 }
 
-bool TrainingRun::has(std::string_view key) const {
-  return std::ranges::any_of(
-      members, [&](const Member& member) { return !member.manifest->find(key).empty(); });
-}
-
-std::vector<std::string> TrainingRun::keys() const {
-  std::vector<std::string> keys;
-  const Manifest* last = nullptr;
-  for (const Member& member : members) {
-    const std::vector<Entry>& entries = member.manifest->entries;
-    // Most ranks have the keys of the one before.
-    if (last != nullptr && std::ranges::equal(entries, last->entries, {}, &Entry::key, &Entry::key))
-      continue;
-    last = member.manifest.get();
-    const auto known = std::ssize(keys);
-    for (const Entry& entry : entries) keys.push_back(entry.key);
-    std::inplace_merge(keys.begin(), keys.begin() + known, keys.end());
-    keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
-  }
-  return keys;
-}
-
 ShareView::ShareView(std::string name)
     : run_{.name = std::move(name), .missing = "no rank has published, and none shares this name"} {
 }
 
 registry::Range ShareView::changes(std::uint64_t epoch) const {
-  return {.key = record_keys::share(run_.name), .revision = epoch == epoch_ ? revision_ : 0};
+  return {.key = record_keys::share(run_.name),
+          .revision = epoch == epoch_ && !lacks_lists_ ? revision_ : 0};
 }
 
 std::optional<ShareView> ShareView::updated(const registry::Result& result,
-                                            const registry::RangeResult& range) const {
+                                            const registry::RangeResult& range,
+                                            const ReadManifests& read_manifests) const {
   const bool whole = range.records.size() == range.count;
   if (!whole && result.epoch != epoch_) return {};
   ShareView view = whole ? ShareView(run_.name) : *this;
   view.epoch_ = result.epoch;
   view.revision_ = result.revision;
+  std::vector<const std::string*> manifest_keys;
+  std::vector<ByteSpan> manifest_values;
   for (const registry::Record& record : range.records) {
     view.record_keys_.insert(record.key);
     const record_keys::ShareRecord kind = record_keys::kind_of(record.key);
     if (kind == record_keys::ShareRecord::Completed) {
       view.completed_ = net::decode<record::CompletedT>(record.value);
     } else if (kind == record_keys::ShareRecord::Manifest) {
-      view.manifests_[record.key] = std::make_shared<Manifest>(decode_manifest(record.value));
+      manifest_keys.push_back(&record.key);
+      manifest_values.emplace_back(record.value);
     } else {
       const auto state = net::decode<record::MemberT>(record.value);
       view.states_[state.id] = std::make_shared<record::MemberT>(state);
     }
   }
   if (view.record_keys_.size() != range.count) return {};
-  if (!range.records.empty()) view.choose_run();
+  const std::vector<ManifestPtr> manifests = read_manifests(manifest_values);
+  for (std::size_t i = 0; i < manifests.size(); ++i) {
+    view.manifests_[*manifest_keys[i]] = manifests[i];
+    if (manifests[i]) continue;
+    view.manifests_.erase(*manifest_keys[i]);
+    view.lacks_lists_ = true;
+  }
+  if (!range.records.empty()) view.choose_run(run_);
+  return view;
+}
+
+std::optional<ShareView> ShareView::in_step(registry::Directory& directory,
+                                            const Deadline& deadline) const {
+  const std::string& name = run_.name;
+  if (!run_.complete() || run_.members.size() != states_.size() ||
+      std::ssize(states_) < record_keys::kFewestTalliedRanks) {
+    return {};
+  }
+  const registry::Range all{.key = record_keys::share(name), .count_only = true};
+  const registry::Range sample{record_keys::state(name, run_.id, states_.begin()->first), false};
+  const registry::Result first = directory.transact({.reads = {all, sample}}, deadline);
+  if (first.epoch != epoch_ || first.ranges[1].records.empty()) return {};
+  if (first.ranges[0].count == record_keys_.size() && first.ranges[0].revision <= revision_) {
+    return *this;
+  }
+
+  const auto offer = net::decode<record::MemberT>(first.ranges[1].records.front().value);
+  const registry::Result result = directory.transact(
+      {.reads = {all,
+                 {.key = record_keys::manifests(name, run_.id), .count_only = true},
+                 {.key = record_keys::tallies(name, offer), .count_only = true},
+                 {record_keys::completed(name), false, revision_}},
+       .epoch = epoch_},
+      deadline);
+  const registry::RangeResult& manifests = result.ranges[1];
+  if (result.epoch != epoch_ || manifests.count != states_.size() ||
+      manifests.revision > revision_ || result.ranges[2].count != states_.size()) {
+    return {};
+  }
+  ShareView view = *this;
+  view.revision_ = result.revision;
+  for (const registry::Record& record : result.ranges[3].records) {
+    view.record_keys_.insert(record.key);
+    view.completed_ = net::decode<record::CompletedT>(record.value);
+  }
+  if (view.record_keys_.size() != result.ranges[0].count) return {};
+  for (auto& [member, state] : view.states_) {
+    const auto now = std::make_shared<record::MemberT>(*state);
+    now->latest = offer.latest;
+    now->offered = offer.offered;
+    state = now;
+  }
+  view.choose_run(run_);
   return view;
 }
 
@@ -174,8 +191,7 @@ ShareView ShareView::without_departed(registry::Directory& directory,
     view.record_keys_.erase(state_key);
     view.record_keys_.erase(manifest_key);
   }
-  view.run_ = ShareView(run_.name).run_;
-  view.choose_run();
+  view.choose_run(run_);
   return view;
 }
 
@@ -188,7 +204,7 @@ std::vector<Member> ShareView::members() const {
   return members;
 }
 
-void ShareView::choose_run() {
+void ShareView::choose_run(const TrainingRun& earlier) {
   // By id, and by whether its members are superseded: new ranks do not revive those.
   std::map<std::pair<RunId, bool>, TrainingRun> runs;
   for (const auto& [member, state] : states_) {
@@ -199,6 +215,7 @@ void ShareView::choose_run() {
     run.members.push_back({state, manifest->second});
   }
   if (runs.empty()) {
+    run_ = ShareView(run_.name).run_;
     if (!empty()) {
       run_.missing = "no rank has published; those that share it have yet to call publish()";
     } else if (!was_never_shared()) {
@@ -227,6 +244,8 @@ void ShareView::choose_run() {
   run_ = std::move(std::ranges::max_element(runs, {}, [](const auto& entry) {
                      return std::pair(entry.second.completed_at, last_joined(entry.second));
                    })->second);
+  run_.layout = earlier.layout->is_of(run_.members) ? earlier.layout
+                                                    : std::make_shared<RunLayout>(run_.members);
   if (!run_.complete()) return;
   // A rank that has restarted may reuse a version, even while its dead self is still listed.
   run_.completed_at =

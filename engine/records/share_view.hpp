@@ -1,14 +1,15 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "engine/records/located.hpp"
-#include "engine/records_generated.h"
+#include "engine/records/run_layout.hpp"
 
 namespace shardwire::engine {
 
@@ -19,11 +20,6 @@ struct RunVersion {
   std::uint64_t version = 0;
 
   auto operator<=>(const RunVersion&) const = default;
-};
-
-struct Member {
-  std::shared_ptr<const record::MemberT> state;
-  ManifestPtr manifest;
 };
 
 /// The ranks of one run that have published.
@@ -39,16 +35,14 @@ struct TrainingRun {
   bool is_of_workers = false;  ///< Its members are workers that stand in for the trainers.
   std::uint64_t reached = 0;   ///< Every rank has published this version or a later one.
   std::optional<std::uint64_t> offered;  ///< The newest that every rank still offers.
+  std::shared_ptr<const RunLayout> layout = std::make_shared<RunLayout>();  ///< Of `members`.
 
   [[nodiscard]] bool complete() const { return completed_at != 0; }
   [[nodiscard]] std::uint64_t version() const { return offered.value_or(reached); }
   /// `key` comes without the share's name.
-  [[nodiscard]] Located locate(const std::string& key) const;
-  /// The same shards, with nothing proved about them.
-  [[nodiscard]] std::vector<ShardLocation> locations(std::string_view key) const;
-  [[nodiscard]] bool has(std::string_view key) const;
-  /// In order.
-  [[nodiscard]] std::vector<std::string> keys() const;
+  [[nodiscard]] Located locate(const std::string& key, RunLayout::EmptyShards empty) const;
+  [[nodiscard]] bool has(std::string_view key) const { return layout->has(key); }
+  [[nodiscard]] std::vector<std::string> keys() const { return layout->keys(); }
 };
 
 /// A share's records as one look-up saw them. Later look-ups fetch only what has changed.
@@ -58,9 +52,16 @@ class ShareView {
 
   /// The read that brings this view up to date, if the directory is still in `epoch`.
   [[nodiscard]] registry::Range changes(std::uint64_t epoch) const;
+  /// As `ManifestReader::read`.
+  using ReadManifests = std::function<std::vector<ManifestPtr>(std::span<const ByteSpan>)>;
   /// The view after that read. None if records were erased, which takes a read from scratch.
   [[nodiscard]] std::optional<ShareView> updated(const registry::Result& result,
-                                                 const registry::RangeResult& range) const;
+                                                 const registry::RangeResult& range,
+                                                 const ReadManifests& read_manifests) const;
+  /// The view as it is now, if all that has happened is that all ranks of a large run have come to
+  /// one offer. That is found out by counting, in bytes that do not grow with the ranks.
+  [[nodiscard]] std::optional<ShareView> in_step(registry::Directory& directory,
+                                                 const Deadline& deadline) const;
 
   /// This view less the members that have left. It spares reading the others' manifests again.
   [[nodiscard]] ShareView without_departed(registry::Directory& directory,
@@ -83,7 +84,8 @@ class ShareView {
   void await_change(registry::Directory& directory, const Deadline& deadline) const;
 
  private:
-  void choose_run();
+  /// Takes over the layout of `earlier`, if it still holds.
+  void choose_run(const TrainingRun& earlier);
 
   std::uint64_t epoch_ = 0;
   std::uint64_t revision_ = 0;
@@ -91,6 +93,7 @@ class ShareView {
   std::map<MemberId, std::shared_ptr<const record::MemberT>> states_;  ///< By member.
   std::map<std::string, ManifestPtr> manifests_;                       ///< By record key.
   std::set<std::string> record_keys_;
+  bool lacks_lists_ = false;  ///< Of some manifest, so the next look-up starts from scratch.
   TrainingRun run_;
 };
 

@@ -17,20 +17,14 @@ namespace engine {
 namespace {
 
 /// `shape` is the key's, for when there is no shard to tell it.
-std::optional<Gap> gap_among(const std::string& key, std::uint64_t version, const Shape& shape,
-                             std::vector<ShardLocation> locations) {
-  const Located located = locate(key, std::move(locations), version);
+std::optional<Gap> gap_of(const std::string& key, const Shape& shape, const Located& located) {
   if (!located.problem) return {};
-  Gap gap{key, version, located.locations.empty() ? shape : located.first().type().shape};
+  Gap gap{key, located.version, located.sharding ? located.first().type.shape : shape};
   if (located.problem->code() == ErrorCode::InvalidArgument) {
     gap.conflict = located.problem->what();
     return gap;
   }
-  std::vector<const layout::Selection*> shards;
-  shards.reserve(located.locations.size());
-  for (const ShardLocation& location : located.locations)
-    shards.push_back(&location.entry->selection());
-  gap.regions = layout::find_gaps(gap.shape, shards);
+  gap.regions = located.sharding ? located.sharding->gaps : layout::find_gaps(gap.shape, {});
   if (gap.regions.empty()) return {};
   return gap;
 }
@@ -44,13 +38,13 @@ bool has_published(const Member& member) {
 VersionInfo describe_version(const std::string& name, std::int64_t world_size,
                              const std::vector<Member>& members, const KeyTypes& types,
                              std::uint64_t version) {
-  TrainingRun offering{.name = name};
+  std::vector<Member> offering;
   std::set<std::int64_t> offer;
   std::set<std::int64_t> passed;
   for (const Member& member : members) {
     if (!has_published(member)) continue;
     if (std::ranges::count(member.state->offered, version) > 0) {
-      offering.members.push_back(member);
+      offering.push_back(member);
       offer.insert(member.state->rank);
     } else if (member.state->latest > version) {
       passed.insert(member.state->rank);
@@ -61,8 +55,12 @@ VersionInfo describe_version(const std::string& name, std::int64_t world_size,
     if (offer.contains(rank)) continue;
     (passed.contains(rank) ? info.passed_ranks : info.missing_ranks).push_back(rank);
   }
+  const RunLayout layout(std::move(offering));
   for (const auto& [key, type] : types) {
-    auto gap = gap_among((name + '/').append(key), version, type->shape, offering.locations(key));
+    const std::string full_key = (name + '/').append(key);
+    auto gap =
+        gap_of(full_key, type->shape,
+               check_located(full_key, layout.find(key, RunLayout::EmptyShards::Any), version));
     if (gap) info.gaps.push_back(std::move(*gap));
   }
   return info;
@@ -90,6 +88,7 @@ RunInfo describe_run(const ShareView& share, std::vector<Member> members) {
   run.state = state_of(share, members, run.world_size);
 
   KeyTypes types;
+  std::set<const KeyList*> key_lists;
   std::set<std::uint64_t, std::greater<>> versions;
   for (const Member& member : members) {
     RankInfo& rank = run.ranks.emplace_back(RankInfo{member.state->rank});
@@ -97,7 +96,11 @@ RunInfo describe_run(const ShareView& share, std::vector<Member> members) {
     rank.volume = member.manifest->owner.address;
     rank.versions = member.state->offered;
     versions.insert(rank.versions.begin(), rank.versions.end());
-    for (const Entry& entry : member.manifest->entries) types.try_emplace(entry.key, &entry.type());
+    const Manifest& manifest = *member.manifest;
+    if (!key_lists.insert(manifest.keys.get()).second) continue;
+    for (std::size_t entry = 0; entry < manifest.size(); ++entry) {
+      types.try_emplace(manifest.key(entry), &manifest.form(entry).type);
+    }
   }
   run.keys = types.size();
   for (const auto& [key, type] : types) run.bytes += count_bytes(type->shape, type->dtype);
@@ -117,7 +120,7 @@ std::vector<Gap> gaps_of_puts(const std::string& key, const std::vector<Manifest
   std::vector<Gap> gaps;
   for (std::span rest(puts); !rest.empty();) {
     const std::uint64_t version = rest.front()->version.number;
-    auto gap = gap_among(key, version, {}, take_newest(rest));
+    auto gap = gap_of(key, {}, locate(key, take_newest(rest), version));
     if (!gap) break;
     gaps.push_back(std::move(*gap));
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/records/manifest_store.hpp"
+
 namespace shardwire::engine {
 
 Listing::Listing(registry::Directory& directory, std::string prefix,
@@ -31,8 +33,10 @@ Listing::Listing(registry::Directory& directory, std::string prefix,
       ++group.count;
     }
   }
+  ManifestReader manifests(directory);
+  const auto read_manifests = [&](auto values) { return manifests.read(values, deadline); };
   for (const auto& [name, group] : std::exchange(tables_[Table::Shares], {})) {
-    shares_.emplace(name, ShareView(name).updated(result, group).value());
+    shares_.emplace(name, ShareView(name).updated(result, group, read_manifests).value());
   }
 }
 
@@ -45,7 +49,7 @@ std::vector<KeyInfo> Listing::keys() const {
     for (const std::string& key : view.run().keys()) {
       const std::string full_key = (name + '/').append(key);
       if (!full_key.starts_with(prefix_)) continue;
-      listed.push_back(describe(full_key, view.run().locate(key)));
+      listed.push_back(describe(full_key, view.run().locate(key, RunLayout::EmptyShards::All)));
     }
   }
   std::ranges::sort(listed, {}, &KeyInfo::key);

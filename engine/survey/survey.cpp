@@ -4,7 +4,6 @@
 #include <tuple>
 #include <utility>
 
-#include "core/tensor/tensor.hpp"
 #include "core/text.hpp"
 #include "engine/survey/completeness.hpp"
 #include "engine/survey/listing.hpp"
@@ -21,10 +20,10 @@ class Census {
   void count(const Manifest& manifest) {
     VolumeInfo& volume = volumes_[manifest.owner.id];
     volume.address = manifest.owner.address;
-    volume.shards += manifest.entries.size();
-    for (const Entry& entry : manifest.entries) {
-      volume.bytes += count_bytes(layout::local_shape(entry.selection()), entry.type().dtype);
-    }
+    volume.shards += manifest.size();
+    std::vector<std::int64_t> bytes(manifest.forms.size());
+    std::ranges::transform(manifest.forms, bytes.begin(), &Form::bytes);
+    for (const std::uint32_t form : manifest.form_list->forms) volume.bytes += bytes[form];
   }
 
   /// Under a prefix, only those that hold something there.

@@ -176,8 +176,7 @@ ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& e
   if (put.manifest.version.serial != 0) return nullptr;
   const layout::Selection& selection = put.checked.form.shard.selection;
   for (const ManifestPtr& earlier : existing) {
-    if (earlier->version != put.manifest.version ||
-        earlier->entries.front().selection() != selection) {
+    if (earlier->version != put.manifest.version || earlier->form(0).shard.selection != selection) {
       continue;
     }
     const auto stored = find(earlier->publication());
@@ -236,10 +235,9 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
       put.stored->view.strides = form.shard.strides;
     }
     put.stored->region = places[i].region;
-    put.checked.offset = places[i].offset;
     put.manifest.in_place = put.stored->in_place;
-    put.manifest.entries = {put.checked.entry(put.part->key)};
-    put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
+    put.manifest.fill(std::array{Manifest::Shard{put.part->key, &put.checked.form}},
+                      {{places[i].region ? places[i].region->id() : 0, places[i].offset}});
   }
   take_snapshots(snapshots, *data_path_.network().reactor);
 }

@@ -50,6 +50,20 @@ void LeaseTable::offer(PublicationId publication, Hold memory, std::shared_ptr<W
       make_publication({.id = publication, .memory = std::move(memory), .guard = std::move(guard)});
 }
 
+void LeaseTable::describe(ManifestId manifest, std::weak_ptr<const Bytes> places) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(places_, [](const auto& entry) { return entry.second.expired(); });
+  places_[manifest] = std::move(places);
+}
+
+wire::PlacesT LeaseTable::places(ManifestId manifest) const {
+  std::unique_lock lock(mutex_);
+  const auto entry = places_.find(manifest);
+  const auto places = entry != places_.end() ? entry->second.lock() : nullptr;
+  lock.unlock();
+  return places ? wire::PlacesT{.known = true, .places = *places} : wire::PlacesT{};
+}
+
 void LeaseTable::open_member(MemberId member) {
   const std::lock_guard lock(mutex_);
   members_.try_emplace(member);

@@ -41,6 +41,8 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
 
   /// Offers a put. `memory` is held until the publication is withdrawn and has no readers.
   void offer(PublicationId publication, Hold memory, std::shared_ptr<WriteGuard> guard);
+  /// Tells readers where the entries of a manifest lie, for as long as `places` lives.
+  void describe(ManifestId manifest, std::weak_ptr<const Bytes> places);
   void open_member(MemberId member);
   /// Offers a version of a share, and turns the reservations that it meets into leases.
   void offer(PublicationId publication, const ShareVersion& version, Hold memory,
@@ -69,6 +71,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void digest(Reader reader, wire::DigestRequestT request, const net::Responder& responder);
   void confirm(Reader reader, const wire::ConfirmT& request, const net::Responder& responder);
   void fingerprint(wire::FingerprintRequestT request, const net::Responder& responder);
+  [[nodiscard]] wire::PlacesT places(ManifestId manifest) const;
   void begin_read(Reader reader, std::span<const LeaseId> leases);
   void release(Reader reader, std::span<const LeaseId> leases);
   void forget(Reader reader);
@@ -136,6 +139,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   mutable std::mutex mutex_;
   std::unordered_map<PublicationId, std::shared_ptr<Publication>> offered_;
   std::unordered_map<MemberId, MemberState> members_;
+  std::unordered_map<ManifestId, std::weak_ptr<const Bytes>> places_;
   std::map<LeaseKey, LeaseRecord> leases_;
   std::unordered_map<Reader, std::weak_ptr<net::Connection>> connections_;
   std::vector<std::int64_t> free_words_;

@@ -158,6 +158,7 @@ bool Publisher::restore(const CudaStreams& streams) {
 void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline) {
   check_full_keys(name_, parts);
   auto binding = std::make_shared<Binding>(volume_->data_path, parts, options_);
+  volume_->leases->describe(binding->manifest().id, binding->encoded_places());
   for (Buffer& buffer : buffers_) {
     // Readers of a snapshot keep its memory, and the new binding has its own.
     if (!options_.copy) vacate(buffer, deadline);
@@ -172,13 +173,18 @@ void Publisher::announce_manifest(const Deadline& deadline) {
   if (announced_manifest_ == manifest.id) return;
   const record::MemberT now = state();
   const std::string key = record_keys::manifest(name_, now.run, now.id);
-  registry::Transaction transaction{.writes = {{key, encode(manifest)}}};
+  StoredManifest stored(volume_->directory, manifest);
+  registry::Transaction transaction{.writes = {{key, std::move(stored.value)}}};
   if (first_announced_.revision == 0) {
+    if (now.rank == 0 && !stored.lists.empty()) {
+      registry::sweep_shared_values(*volume_->directory, deadline);
+    }
     first_announced_ = volume_->directory->transact(std::move(transaction), deadline);
   } else {
     announcer_.send(std::move(transaction));
   }
   announced_manifest_ = manifest.id;
+  announced_lists_ = std::move(stored.lists);
 }
 
 void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
@@ -229,6 +235,11 @@ void Publisher::announce_state(bool first, const Deadline& deadline) {
   const record::MemberT now = state();
   registry::Transaction transaction{.writes = {state_record(name_, now)},
                                     .reads = {{record_keys::completed(name_), false}}};
+  if (now.world_size >= record_keys::kFewestTalliedRanks) {
+    if (!tally_.empty()) transaction.erases = {{tally_, false}};
+    tally_ = record_keys::tally(name_, now);
+    transaction.writes.push_back({tally_});
+  }
   try_announcing(name_, fmt::format("version {}", now.latest), [&] {
     const auto result = first ? volume_->directory->transact(std::move(transaction), deadline)
                               : announcer_.send(std::move(transaction));
@@ -261,6 +272,8 @@ void Publisher::release() {
   const record::MemberT now = state();
   for (Buffer& buffer : buffers_) withdraw(buffer);
   volume_->leases->close_member(now.id);
+  if (!tally_.empty()) volume_->directory->post({.erases = {{tally_, false}}});
+  announced_lists_.clear();
   try {
     leave_run(*volume_->directory, name_, now, Deadline(kLeaveLimit));
   } catch (const Error& error) {

@@ -9,6 +9,7 @@
 #include "core/concurrency/release_signal.hpp"
 #include "engine/catalog/announcer.hpp"
 #include "engine/memory/binding.hpp"
+#include "engine/records/manifest_store.hpp"
 #include "engine/records_generated.h"
 #include "engine/volume/name_conflicts.hpp"
 #include "engine/volume/volume_core.hpp"
@@ -69,6 +70,8 @@ class Publisher : Immovable {
   NameConflicts conflicts_{*volume_, name_, options_};
   Announcer announcer_{*volume_->directory};
   ManifestId announced_manifest_{};
+  std::vector<std::unique_ptr<registry::SharedValue>> announced_lists_;
+  std::string tally_;  ///< The key of its record, if it has one.
   bool run_recorded_ = false;
   registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
   std::array<Buffer, 2> buffers_;

@@ -35,6 +35,10 @@ class ReaderSession final : public net::Session {
       case wire::Verb::Fingerprint:
         leases_->fingerprint(net::decode<wire::FingerprintRequestT>(body), responder);
         break;
+      case wire::Verb::Places:
+        responder.send(
+            {net::encode(leases_->places(net::decode<wire::PlacesRequestT>(body).manifest))});
+        break;
       case wire::Verb::BeginRead:
         leases_->begin_read(this, net::decode<wire::ReleaseT>(body).leases);
         break;

@@ -96,7 +96,8 @@ std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t e
 
 std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t element_size,
                                        const Shard& destination, std::span<const Source> sources,
-                                       const Selection& wanted, const Choices& chose) {
+                                       const Selection& wanted, const Choices& chose,
+                                       std::int64_t tensors) {
   if (element_size < 1) invalid("an element cannot have {} bytes", element_size);
   Locator target(destination, global_shape);
   std::vector<Locator> locators;
@@ -129,7 +130,7 @@ std::vector<PlannedCopy> Planner::plan(const Shape& global_shape, std::int64_t e
     if (chose) chose(box, chosen);
     copies.push_back({chosen, copy_box(box, element_size, locators[chosen], target)});
     std::int64_t& load = bytes_by_owner_[sources[chosen].owner];
-    load = checked_add(load, total_bytes(copies.back().copy));
+    load = checked_add(load, checked_multiply(total_bytes(copies.back().copy), tensors));
   };
   tile(global_shape, wanted, holdings, std::cref(read_box));
 

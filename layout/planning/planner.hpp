@@ -45,10 +45,12 @@ class Planner {
 
   /// Gets each box, with the index of the source that it is read from.
   using Choices = std::function<void(Box, std::size_t)>;
-  /// The same for `wanted`, a part of the destination's selection.
+  /// The same for `wanted`, a part of the destination's selection. The copies will be made for so
+  /// many `tensors` of one layout.
   std::vector<PlannedCopy> plan(const Shape& global_shape, std::int64_t element_size,
                                 const Shard& destination, std::span<const Source> sources,
-                                const Selection& wanted, const Choices& chose);
+                                const Selection& wanted, const Choices& chose,
+                                std::int64_t tensors = 1);
 
  private:
   std::uint64_t seed_;

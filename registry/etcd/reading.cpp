@@ -54,6 +54,10 @@ void Reader::remember(const Range& range, const std::shared_ptr<Listing>& listin
   std::size_t heads = listing->heads.size();
   for (const auto& [prefix, known] : known_) heads += known->heads.size();
   if (heads > kMostRemembered) known_.clear();
+  const auto is_long = [](const auto& entry) {
+    return entry.second.record && entry.second.record->value.size() > kLongestInlineValue;
+  };
+  if (!listing->heads.empty() && is_long(*listing->heads.begin())) return;
   if (listing->heads.size() <= kMostRemembered) known_[range.key] = listing;
 }
 

@@ -138,7 +138,7 @@ Writer::Changes Writer::prepare(const std::vector<Range>& erases, const Records&
     stored::RecordT head{.durable = record->durable,
                          .keeper = static_cast<std::uint8_t>(record->keeper),
                          .revision = record->revision};
-    if (value.size() <= kLongestInlineValue) {
+    if (value.size() <= (record->durable ? kLongestDurableValue : kLongestInlineValue)) {
       head.value = value;
     } else {
       head.size = value.size();

@@ -20,11 +20,13 @@ add_unit(layout
   core/parsing.cpp core/tensor/dtype.cpp core/tensor/tensor.cpp core/text.cpp
   layout/copies.cpp layout/host_copy.cpp layout/line_copy.cpp layout/mesh.cpp layout/notation.cpp
   layout/planning/coverage.cpp layout/planning/merge.cpp layout/planning/planner.cpp
-  layout/planning/tiling.cpp layout/run_cursor.cpp layout/selection.cpp)
+  layout/planning/shard_index.cpp layout/planning/tiling.cpp layout/run_cursor.cpp
+  layout/selection.cpp)
 add_unit(messages
   endpoint/descriptor.cpp endpoint/write_items.cpp
   engine/records/located.cpp engine/records/manifest.cpp engine/records/record_keys.cpp
-  engine/records/run_history.cpp engine/records/share_view.cpp
+  engine/records/entry_lists.cpp engine/records/run_history.cpp engine/records/run_layout.cpp
+  engine/records/share_view.cpp
   net/auth/authenticator.cpp net/release.cpp net/rpc/connection.cpp net/rpc/frame.cpp
   net/rpc/message.cpp registry/codec.cpp registry/store.cpp transport/copy_list.cpp
   verbs/devices/address.cpp verbs/handshake/pairing.cpp verbs/handshake/wire.cpp)

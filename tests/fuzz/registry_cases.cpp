@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "core/tensor/tensor.hpp"
 #include "engine/records/record_keys.hpp"
@@ -52,20 +53,20 @@ bool is_quick_to_plan(const layout::Selection& selection) {
   return boxes <= kMostBoxesToPlan;
 }
 
-/// Plans `wanted` from the entry, into a dense tensor.
-void check_plan(const engine::Entry& entry, const layout::Selection& wanted) {
-  const auto unit = static_cast<std::int64_t>(element_size(entry.type().dtype));
+/// Plans `wanted` from a shard of that form, into a dense tensor.
+void check_plan(const engine::Form& form, const layout::Selection& wanted) {
+  const auto unit = static_cast<std::int64_t>(element_size(form.type.dtype));
   const Shape shape = layout::local_shape(wanted);
-  const layout::Source source{&entry.form->shard};
+  const layout::Source source{&form.shard};
   auto plan = accepted([&] {
-    return layout::Planner().plan(entry.type().shape, unit, {wanted, 0, dense_strides(shape, unit)},
+    return layout::Planner().plan(form.type.shape, unit, {wanted, 0, dense_strides(shape, unit)},
                                   {&source, 1});
   });
   if (!plan) return;
-  const std::int64_t size = count_bytes(shape, entry.type().dtype);
+  const std::int64_t size = count_bytes(shape, form.type.dtype);
   std::int64_t planned = 0;
   for (layout::PlannedCopy& piece : *plan) {
-    piece.copy.source_offset += entry.offset;
+    piece.copy.source_offset += INT64_MAX / 4;
     layout::check_bounds(piece.copy, layout::Side::Source, INT64_MAX / 2);
     layout::check_bounds(piece.copy, layout::Side::Destination, size);
     planned += layout::total_bytes(piece.copy);
@@ -77,7 +78,9 @@ engine::Manifest rows_of_weight(std::int64_t first) {
   const Shape shape = {8, 8};
   const engine::Form form{.type = {ValueKind::Tensor, DType::BFloat16, shape},
                           .shard = {layout::select(Slice{{first, 0}, {4, 8}}, shape), 0, {16, 2}}};
-  return {.entries = {{"weight", std::make_shared<engine::Form>(form)}}, .buffers = {{{1, 0}}}};
+  engine::Manifest manifest;
+  manifest.fill(std::array{engine::Manifest::Shard{"weight", &form}}, {{1, 0}});
+  return manifest;
 }
 
 /// Lists a share in which rank 0 is sound, and rank 1 and the completed run are as given.
@@ -97,10 +100,16 @@ void check_share(const record::MemberT& member, const Bytes& manifest,
                   {record_keys::manifest("m", member.run, member.id), manifest},
                   {record_keys::state("m", member.run, member.id), net::encode(member)}},
       .count = 5};
-  const auto view = engine::ShareView("m").updated({}, range);
+  const auto view = engine::ShareView("m").updated({}, range, [](auto values) {
+    std::vector<engine::ManifestPtr> manifests;
+    for (const ByteSpan value : values) {
+      manifests.push_back(std::make_shared<engine::Manifest>(engine::decode_manifest(value)));
+    }
+    return manifests;
+  });
   if (!view) return;
   for (const std::string& key : view->run().keys()) {
-    const engine::Located located = view->run().locate(key);
+    const engine::Located located = view->run().locate(key, engine::RunLayout::EmptyShards::Any);
     require(describe(key, located).missing.empty() == !located.problem, "a key says what it lacks");
   }
 }
@@ -116,15 +125,16 @@ record::MemberT second_rank() {
 }
 
 void try_manifest(std::string_view input) {
-  const auto manifest = round_tripped(input, engine::decode_manifest,
-                                      [](const auto& message) { return engine::encode(message); });
+  const auto manifest = round_tripped(
+      input, [](ByteSpan bytes) { return engine::decode_manifest(bytes); },
+      [](const auto& message) { return engine::encode(message); });
   if (!manifest) return;
-  for (const engine::Entry& entry : manifest->entries) {
-    require(entry.type().kind <= ValueKind::Bytes &&
-                entry.form->properties.memory_format <= MemoryFormat::Preserve,
-            "an entry's kind and format have names");
-    if (!is_quick_to_plan(entry.selection())) return;
-    check_plan(entry, entry.selection());
+  for (const engine::Form& form : manifest->forms) {
+    require(form.type.kind <= ValueKind::Bytes &&
+                form.properties.memory_format <= MemoryFormat::Preserve,
+            "a form's kind and format have names");
+    if (!is_quick_to_plan(form.shard.selection)) return;
+    check_plan(form, form.shard.selection);
   }
   check_share(second_rank(), body_of(input), {});
 }
@@ -139,19 +149,26 @@ void try_completed(std::string_view input) {
   if (completed) check_share(second_rank(), encode(rows_of_weight(4)), *completed);
 }
 
+void try_places(std::string_view input) {
+  const auto reply = unpacked<wire::PlacesT>(input);
+  if (!reply) return;
+  const auto places = accepted([&] { return decode_places(reply->places, rows_of_weight(0)); });
+  require(!places || places->size() == 1, "each entry has one place");
+}
+
 /// As an owner goes about it, up to reading its memory.
 template <class Request>
 void try_digest_request(std::string_view input) {
   const auto request = unpacked<Request>(input);
   if (!request) return;
-  const engine::Entry entry = rows_of_weight(0).entries.front();
+  const engine::Form form = rows_of_weight(0).form(0);
   for (const auto& part : request->parts) {
     const auto wanted = accepted([&] {
       layout::Selection selection = engine::unflatten(part->selection, false);
-      layout::validate(selection, entry.type().shape);
+      layout::validate(selection, form.type.shape);
       return selection;
     });
-    if (wanted) check_plan(entry, *wanted);
+    if (wanted) check_plan(form, *wanted);
   }
 }
 
@@ -167,6 +184,8 @@ Cases registry_cases() {
           {"wire.LeaseKeys", try_unpacking<wire::LeaseKeysT>},
           {"wire.LeaseShare", try_unpacking<wire::LeaseShareT>},
           {"wire.LeaseState", try_unpacking<wire::LeaseStateT>},
+          {"wire.Places", try_places},
+          {"wire.PlacesRequest", try_unpacking<wire::PlacesRequestT>},
           {"wire.Release", try_unpacking<wire::ReleaseT>},
           {"wire.Withdraw", try_unpacking<wire::WithdrawT>},
           {"record.Manifest", try_manifest},

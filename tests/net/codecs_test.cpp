@@ -93,7 +93,14 @@ TEST_F(Codecs, LoseNoField) {
                                  net::verified<wire::TransactionResult>(bytes).resumed());
        }},
       {"shardwire.record.Manifest",
-       [](const Bytes& bytes) { return encode(engine::decode_manifest(bytes)); }},
+       [](const Bytes& bytes) {
+         // A list that lies elsewhere is named by its digest.
+         const engine::EncodedLists lists = engine::lists_in(bytes);
+         if (lists.keys.digest.empty()) return encode(engine::decode_manifest(bytes));
+         return encode(engine::decode_manifest(bytes, std::make_shared<engine::KeyList>(),
+                                               std::make_shared<engine::FormList>()),
+                       lists, engine::WithPlaces::No);
+       }},
       {"shardwire.verbs.schema.Offer",
        [](const Bytes& bytes) { return encode(verbs::decode_offer(bytes)); }},
       {"shardwire.verbs.schema.Answer",
@@ -131,8 +138,8 @@ TEST_F(Codecs, ListsOfNumbersMeanWhatTheSchemasSay) {
   const std::string table = "shardwire.record.Manifest";
   const engine::Manifest manifest =
       engine::decode_manifest(bytes_of(table, values.at(table).at(0)));
-  EXPECT_EQ(to_string(manifest.entries.at(0).selection()), "flat[0:40]");
-  EXPECT_EQ(to_string(manifest.entries.at(1).selection()), "[0:2+4:6, 0:6]");
+  EXPECT_EQ(to_string(manifest.form(0).shard.selection), "flat[0:40]");
+  EXPECT_EQ(to_string(manifest.form(1).shard.selection), "[0:2+4:6, 0:6]");
 }
 
 TEST_F(Codecs, RefuseKindsThatHaveNoName) {

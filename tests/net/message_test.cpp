@@ -83,33 +83,26 @@ TEST(SharedOffsets, ToOneTableAreRefused) {
                                [&] { verbs::decode_region(region); }));
 }
 
-TEST(SharedOffsets, AreFreeInAManifestUnlessEachEntryNeedsACopy) {
+TEST(SharedOffsets, AreRefusedAmongTheFormsOfAManifest) {
   constexpr std::int64_t kRuns = 4000;
-  const auto manifest = [&](bool one_form) {
-    FlatBufferBuilder builder;
-    Shape runs = {kRuns};
-    for (std::int64_t i = 0; i < kRuns; ++i) runs.insert(runs.end(), {2 * i, (2 * i) + 1});
-    const auto selection = builder.CreateVector(runs);
-    const auto strides = builder.CreateVector(Shape{8});
-    const auto shape = builder.CreateVector(Shape{2 * kRuns});
-    const auto entries = many(builder, [&] {
-      const auto own_shape = one_form ? shape : builder.CreateVector(Shape{2 * kRuns});
-      record::EntryBuilder entry(builder);
-      entry.add_dtype(static_cast<std::uint8_t>(DType::Float32));
-      entry.add_global_shape(own_shape);
-      entry.add_selection(selection);
-      entry.add_strides(strides);
-      return entry.Finish();
-    });
-    const record::BufferT buffer{.regions = {1}, .offsets = {0}};
-    const auto buffers = builder.CreateVector(std::vector{record::CreateBuffer(builder, &buffer)});
-    return with_root(builder, record::CreateManifest(builder, ManifestId{1}, VolumeId{1}, {}, 1,
-                                                     entries, buffers));
-  };
-  const engine::Manifest decoded = engine::decode_manifest(manifest(true));
-  ASSERT_EQ(decoded.entries.size(), kMany);
-  EXPECT_EQ(decoded.entries.back().form->shard.selection.intervals.front().size(), kRuns);
-  EXPECT_TRUE(is_refused(engine::decode_manifest, manifest(false)));
+  FlatBufferBuilder builder;
+  Shape runs = {kRuns};
+  for (std::int64_t i = 0; i < kRuns; ++i) runs.insert(runs.end(), {2 * i, (2 * i) + 1});
+  const auto selection = builder.CreateVector(runs);
+  const auto strides = builder.CreateVector(Shape{8});
+  const auto shape = builder.CreateVector(Shape{2 * kRuns});
+  const auto forms = many(builder, [&] {
+    record::FormBuilder form(builder);
+    form.add_dtype(static_cast<std::uint8_t>(DType::Float32));
+    form.add_global_shape(shape);
+    form.add_selection(selection);
+    form.add_strides(strides);
+    return form.Finish();
+  });
+  EXPECT_TRUE(
+      is_refused([](const Bytes& bytes) { return engine::decode_manifest(bytes); },
+                 with_root(builder, record::CreateManifest(builder, ManifestId{1}, VolumeId{1}, {},
+                                                           1, {}, {}, forms))));
 }
 
 TEST(SharedOffsets, AreNotSuspectedInTheDensestMessage) {
