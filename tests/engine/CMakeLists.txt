@@ -4,14 +4,14 @@ shardwire_test(engine
   LABELS threads)
 shardwire_test(closing SOURCES closing_test.cpp USES test_support LABELS threads)
 shardwire_test(conformance
-  SOURCES conformance_test.cpp races_test.cpp
+  SOURCES conformance_test.cpp many_ranks_test.cpp races_test.cpp
   USES test_support
   LABELS softroce threads)
 add_dependencies(conformance_test test_peer)
 shardwire_test(fallback SOURCES fallback_test.cpp USES test_support verbs_double LABELS threads)
 shardwire_test(cluster
   SOURCES changes_test.cpp failover_test.cpp fan_out_test.cpp lease_table_test.cpp resharing_test.cpp
-    runs_test.cpp source_health_test.cpp
+    run_layouts_test.cpp runs_test.cpp source_health_test.cpp
   USES test_support
   LABELS threads)
 add_dependencies(cluster_test test_peer)

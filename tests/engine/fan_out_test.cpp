@@ -63,6 +63,27 @@ TEST_F(Verify, CatchesASourceThatChangedOutsideAnUpdate) {
   }
 }
 
+TEST_F(FanOut, PlansAreKeptWhileTheirSourcesStay) {
+  Worker first(registry.address());
+  Worker next(registry.address());
+  const auto plans_to_pull = [&](Worker& worker, std::uint64_t version) {
+    const std::uint64_t before = worker.client.counters().at("plans_built");
+    const Report report = worker.subscription.pull({.version = version});
+    EXPECT_TRUE(worker.has(version));
+    return std::pair(worker.client.counters().at("plans_built") - before, from_trainers(report));
+  };
+  using Cost = std::pair<std::uint64_t, std::uint64_t>;
+  step(1);
+  EXPECT_EQ(plans_to_pull(first, 1), Cost(1 + kKeys, kModelBytes));
+  EXPECT_EQ(plans_to_pull(next, 1), Cost(1 + kKeys, 0));
+  step(2);
+  EXPECT_EQ(plans_to_pull(first, 2), Cost(0, kModelBytes));
+  EXPECT_EQ(plans_to_pull(next, 2), Cost(0, 0));
+  step(3);
+  EXPECT_EQ(plans_to_pull(next, 3), Cost(kKeys, kModelBytes));
+  EXPECT_EQ(plans_to_pull(first, 3), Cost(kKeys, 0));
+}
+
 TEST_F(FanOut, TrainersSendTheModelOnceToSixteenWorkers) {
   const std::vector<std::pair<std::string, int>> mixed = {
       {"4:S(1)", 4}, {"3:S(0)", 3}, {"2x2:SS(1,2),S(0)", 4}, {"1:R", 1}, {"2:S(1)", 2}};
