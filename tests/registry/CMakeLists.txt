@@ -7,5 +7,5 @@ shardwire_test(registry
   LABELS threads)
 add_dependencies(registry_test test_peer)
 
-add_executable(registry_bench registry_bench.cpp)
+add_executable(registry_bench bench_growth.cpp bench_jobs.cpp bench_site.cpp registry_bench.cpp)
 target_link_libraries(registry_bench PRIVATE registry_rig)
