@@ -8,6 +8,13 @@
 #include "engine/records/record_keys.hpp"
 
 namespace shardwire::engine {
+namespace {
+
+/// Beyond this many, a client forgets the shares that it has no subscription to. Their names may
+/// have ended.
+constexpr std::size_t kSharesKept = 64;
+
+}  // namespace
 
 ShareViewPtr Lookup::share_of(const std::string& key) const {
   if (shares.empty()) return nullptr;
@@ -38,6 +45,14 @@ Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline
 
 ShareViewPtr Catalog::find_share(const std::string& name, const Deadline& deadline) {
   return read({}, {name}, deadline).views.front();
+}
+
+Hold Catalog::keep(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  return on_release([this, entry = kept_.insert(name)] {
+    const std::lock_guard relock(mutex_);
+    kept_.erase(entry);
+  });
 }
 
 Lookup Catalog::read(const std::vector<std::string>& keys,
@@ -79,6 +94,9 @@ Lookup Catalog::read(const std::vector<std::string>& keys,
   lock.lock();
   epoch_ = lookup.seen.epoch;
   for (const std::string& name : share_names) known_shares_.erase(name);
+  if (known_shares_.size() >= kept_.size() + kSharesKept) {
+    std::erase_if(known_shares_, [&](const auto& known) { return !kept_.contains(known.first); });
+  }
   known_shares_.insert(lookup.shares.begin(), lookup.shares.end());
   return lookup;
 }

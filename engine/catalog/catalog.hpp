@@ -3,11 +3,13 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "core/hold.hpp"
 #include "engine/records/share_view.hpp"
 
 namespace shardwire::engine {
@@ -36,6 +38,8 @@ class Catalog {
 
   Lookup find(std::span<const std::string> keys, const Deadline& deadline);
   ShareViewPtr find_share(const std::string& name, const Deadline& deadline);
+  /// Until the result is let go, this share is not forgotten.
+  Hold keep(const std::string& name);
 
  private:
   Lookup read(const std::vector<std::string>& keys, const std::vector<std::string>& share_names,
@@ -45,6 +49,7 @@ class Catalog {
   std::mutex mutex_;
   std::uint64_t epoch_ = 0;
   std::map<std::string, ShareViewPtr> known_shares_;
+  std::multiset<std::string> kept_;
 };
 
 }  // namespace shardwire::engine

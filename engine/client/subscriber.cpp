@@ -38,6 +38,7 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
       id_{random_id()} {
   const Call call(client_->calls, kDefaultTimeout);
   record_keys::check(name_, "share name");
+  view_kept_ = client_->catalog.keep(name_);
   bind(std::move(parts));
   if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
   records_.emplace(client_->directory, name_, id_, client_->data_path.address().id,
@@ -226,6 +227,7 @@ void Subscriber::close() {
     records_.reset();
     relay_.reset();
     reader_.reset();
+    view_kept_.reset();
     parts_.clear();
     provider_ = nullptr;
     options_.parts_changed = nullptr;

@@ -45,6 +45,7 @@ class Subscriber : Immovable {
   SubscribeOptions options_;
   SubscriptionId id_;
   CallTracker calls_{"subscription", client_->calls};
+  Hold view_kept_;
 
   TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;
