@@ -23,6 +23,8 @@ class Authenticator {
  public:
   Authenticator(Role role, std::string token);
 
+  /// The same end at the start of a new exchange.
+  [[nodiscard]] Authenticator anew() const { return {role_, token_}; }
   [[nodiscard]] Bytes greeting() const;
   /// All that an acceptor with no descriptor to spare says: a greeting with a fixed nonce.
   static Bytes greeting_out_of_files();

@@ -100,20 +100,46 @@ std::function<void()> Connection::handler(void (Connection::*method)()) {
 
 void Connection::start_timer(Clock::duration limit) {
   const std::lock_guard lock(mutex_);
-  opening_timer_ = std::make_unique<Timer>(*reactor_, limit, [weak = weak_from_this()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    std::unique_lock timer_lock(self->mutex_);
-    if (self->stage_ == Stage::Open) return;
-    timer_lock.unlock();
-    self->lose("it does not answer");
-  });
+  if (stage_ == Stage::Open || stage_ == Stage::Closed) return;
+  opening_timer_ =
+      std::make_unique<Timer>(*reactor_, kOpeningTick, [weak = weak_from_this(), limit] {
+        const auto self = weak.lock();
+        if (!self) return;
+        if (limit > kOpeningTick) {
+          self->start_timer(limit - kOpeningTick);
+          return;
+        }
+        std::unique_lock timer_lock(self->mutex_);
+        if (self->stage_ == Stage::Open) return;
+        timer_lock.unlock();
+        self->lose("it does not answer");
+      });
+}
+
+/// For a connection that the listener has ended. No request has been sent before it is open.
+bool Connection::dial_again_if_slow() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (stage_ != Stage::Authenticating || !dialled_ ||
+        Clock::now() - dialled_->second < kShortestAuthenticationLimit) {
+      return false;
+    }
+    stage_ = Stage::Dialing;
+    outbound_ = {};
+    awaiting_writable_ = false;
+  }
+  inbound_ = {};
+  authenticator_ = authenticator_.anew();
+  untried_.push_back(dialled_->first);
+  dial_next();
+  return true;
 }
 
 void Connection::dial_next() {
   while (!untried_.empty()) {
     const SocketAddress address = untried_.back();
     untried_.pop_back();
+    dialled_ = {address, Clock::now()};
     FileDescriptor socket = open_socket(address);
     if (!socket ||
         (::connect(socket.get(), address.get(), address.length) != 0 && errno != EINPROGRESS)) {
@@ -198,7 +224,8 @@ void Connection::receive() {
         authenticator_.expected() > 0 ? receive_authentication() : receive_frame();
     if (count > 0) continue;
     if (count < 0 && errno == EAGAIN) break;
-    lose(count == 0 ? "it closed the connection" : errno_text(errno));
+    const std::string reason = count == 0 ? "it closed the connection" : errno_text(errno);
+    if (!dial_again_if_slow()) lose(reason);
     return;
   }
   watch_->when_readable(handler(&Connection::receive));

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "net/address.hpp"
@@ -28,6 +29,12 @@ struct Network {
   std::shared_ptr<Reactor> reactor;
   std::string token;
 };
+
+/// The limits on opening a connection are counted in these, one timer at a time. So a process that
+/// was stopped or starved reads what has arrived before it blames its peer.
+inline constexpr std::chrono::milliseconds kOpeningTick{100};
+/// No listener gives a peer less time to prove the token.
+inline constexpr std::chrono::seconds kShortestAuthenticationLimit{1};
 
 struct Reply {
   std::optional<Error> error;
@@ -73,7 +80,8 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   using ReplyHandler = std::function<void(Reply)>;
 
   /// Returns at once: requests wait for the connection, or fail with it. `peer` names the other
-  /// end in errors, as in "the registry at HOST:PORT".
+  /// end in errors, as in "the registry at HOST:PORT". It dials again if the listener tires of
+  /// waiting for this process.
   static std::shared_ptr<Connection> dial(const Network& network,
                                           std::vector<SocketAddress> addresses, std::string peer,
                                           SessionFactory sessions = {});
@@ -117,6 +125,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
 
   std::function<void()> handler(void (Connection::*method)());
   void start_timer(Clock::duration limit);
+  bool dial_again_if_slow();
   void dial_next();
   void finish_dialing();
   void start_authenticating();
@@ -138,6 +147,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   std::function<void(Connection*)> on_closed_;
 
   std::vector<SocketAddress> untried_;
+  std::optional<std::pair<SocketAddress, Clock::time_point>> dialled_;
   int dial_errno_ = 0;
   Authenticator authenticator_;
   Inbound inbound_;

@@ -14,10 +14,6 @@
 namespace shardwire::net {
 namespace {
 
-/// After a failure the socket stays readable, and accepting at once again would spin.
-constexpr std::chrono::milliseconds kPauseAfterFailure{100};
-constexpr std::chrono::seconds kAuthenticationLimitWhenFull{1};
-
 class Refusal final : public Session {
  public:
   explicit Refusal(std::size_t limit) : limit_(limit) {}
@@ -105,19 +101,21 @@ void Listener::accept_waiting() {
     auto connection = Connection::accept(network_, std::move(socket), admit_when_authenticated,
                                          forget_when_closed);
     connections_.emplace(connection.get(), connection);
-    unauthenticated_.emplace(connection.get(), Clock::now());
+    unauthenticated_.emplace(connection.get(), paused_);
     ++accepted_;
   }
   if (failure == EAGAIN || failure == ECONNABORTED) {
     watch_->when_readable(accept_handler());
     return;
   }
+  const auto slow = slow_to_authenticate();
   if (is_out_of_files(failure) && turn_away_next()) {
     watch_->when_readable(accept_handler());
   } else {
-    pause_ = std::make_unique<Timer>(*network_.reactor, kPauseAfterFailure, accept_handler());
+    // The socket stays readable, and accepting at once again would spin.
+    pause_ = std::make_unique<Timer>(*network_.reactor, kOpeningTick, accept_handler());
+    paused_ += kOpeningTick;
   }
-  const auto slow = slow_to_authenticate();
   lock.unlock();
   for (const auto& connection : slow) connection->close();
   if (is_out_of_files(failure)) {
@@ -142,7 +140,7 @@ bool Listener::turn_away_next() {
 
 std::vector<std::shared_ptr<Connection>> Listener::slow_to_authenticate() const {
   std::vector<std::shared_ptr<Connection>> slow;
-  const auto cutoff = Clock::now() - kAuthenticationLimitWhenFull;
+  const auto cutoff = paused_ - kShortestAuthenticationLimit;
   for (const auto& [connection, accepted] : unauthenticated_) {
     if (accepted < cutoff) slow.push_back(connections_.at(connection));
   }

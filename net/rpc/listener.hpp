@@ -54,7 +54,8 @@ class Listener : public std::enable_shared_from_this<Listener>, Immovable {
   FileDescriptor spare_;          ///< Makes room to tell a peer that no other is left.
   std::unique_ptr<Timer> pause_;
   std::unordered_map<Connection*, std::shared_ptr<Connection>> connections_;
-  std::unordered_map<Connection*, Clock::time_point> unauthenticated_;  ///< When each was accepted.
+  Clock::duration paused_{};  ///< The sum of all pauses, as they were asked for.
+  std::unordered_map<Connection*, Clock::duration> unauthenticated_;  ///< `paused_` at its start.
 };
 
 }  // namespace shardwire::net

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <future>
 #include <map>
+#include <thread>
 
 #include <gmock/gmock.h>
 
@@ -20,6 +21,7 @@
 #include "net/socket.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/peer_process.hpp"
 #include "tests/support/tensors.hpp"
 
 namespace shardwire::net {
@@ -411,6 +413,73 @@ TEST_F(Connections, ACrowdOfStrangersMakesWayAndPeersAreLimited) {
   EXPECT_TRUE(crowd.front().is_dropped());
   EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"the echo", "at most 1 connections"},
                          [&] { dial()->call(wire::Verb::Transact, {}, deadline); }));
+}
+
+/// A listener that takes four new peers at a time, and its dialers. Either can be held up.
+class Starvation : public Connections {
+ public:
+  Starvation() {
+    listener = Listener::start(listening, resolve({"127.0.0.1"}).front(),
+                               [](const auto&) { return std::make_shared<Echo>(); },
+                               {.unauthenticated = 4});
+  }
+  ~Starvation() override {
+    listening.reactor->stop();
+    dialling.reactor->stop();
+  }
+
+  /// Until the result is destroyed.
+  static std::promise<void> stall(const Network& end) {
+    std::promise<void> resume;
+    std::promise<void> stalled;
+    const std::future<void> has_stalled = stalled.get_future();
+    end.reactor->post([stalled = std::make_shared<std::promise<void>>(std::move(stalled)),
+                       resumed = resume.get_future().share()] {
+      stalled->set_value();
+      resumed.wait();
+    });
+    has_stalled.wait();
+    return resume;
+  }
+  void dial_all(int count) {
+    while (std::ssize(dialers) < count) {
+      dialers.push_back(Connection::dial(dialling, {listener->address()}, "the echo"));
+    }
+  }
+  void expect_all_served() {
+    for (const auto& dialer : dialers) {
+      EXPECT_EQ(dialer->call(wire::Verb::Transact, {7}, deadline).body, Bytes{7});
+    }
+  }
+
+  Network listening{std::make_shared<Reactor>(1), "secret"};
+  Network dialling{std::make_shared<Reactor>(1), "secret"};
+  std::vector<std::shared_ptr<Connection>> dialers;
+};
+
+TEST_F(Starvation, ADialerThatWasDroppedForBeingSlowDialsAgain) {
+  {
+    const auto stalled = stall(dialling);
+    dial_all(24);
+    ASSERT_TRUE(test::eventually([&] { return listener->accepted() > 4; }));
+  }
+  expect_all_served();
+  EXPECT_GT(listener->accepted(), dialers.size());
+}
+
+TEST_F(Starvation, AListenerDropsNobodyForItsOwnDelay) {
+  {
+    std::promise<void> listener_stalled;
+    {
+      const auto stalled = stall(dialling);
+      dial_all(4);
+      ASSERT_TRUE(test::eventually([&] { return listener->accepted() == 4; }));
+      listener_stalled = stall(listening);
+    }
+    std::this_thread::sleep_for(kShortestAuthenticationLimit + kOpeningTick);
+  }
+  expect_all_served();
+  EXPECT_EQ(listener->accepted(), 4);
 }
 
 TEST(Message, ADamagedOneIsRefused) {
