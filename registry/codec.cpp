@@ -60,9 +60,10 @@ Bytes encode(const Transaction& transaction, const wire::PresenceT* presence) {
   const auto writes = net::write_tables(builder, transaction.writes, write_record);
   const auto reads = net::write_tables(builder, transaction.reads, write_range);
   const auto present = presence != nullptr ? wire::Presence::Pack(builder, presence) : 0;
-  builder.Finish(wire::CreateTransaction(
-      builder, conditions, erases, writes, reads, transaction.epoch,
-      std::chrono::ceil<milliseconds>(transaction.wait).count(), transaction.urgent, present));
+  builder.Finish(wire::CreateTransaction(builder, conditions, erases, writes, reads,
+                                         transaction.epoch,
+                                         std::chrono::ceil<milliseconds>(transaction.wait).count(),
+                                         transaction.urgent, present, transaction.wait_id));
   return net::finished_bytes(builder);
 }
 
@@ -81,7 +82,8 @@ Transaction decode(const wire::Transaction& message) {
           .reads = net::read_tables(message.reads(), read_range),
           .epoch = message.epoch(),
           .wait = milliseconds(std::min(message.wait_ms(), kLongestWaitMs)),
-          .urgent = message.urgent()};
+          .urgent = message.urgent(),
+          .wait_id = message.wait_id()};
 }
 
 Result decode_result(ByteSpan bytes) {

@@ -10,7 +10,6 @@
 namespace shardwire::registry {
 namespace {
 
-/// Bounds how long the directory keeps a wait whose caller has given up.
 constexpr std::chrono::seconds kLongestWait{30};
 /// A large range changes in bursts, and each waiter would read it again for every change.
 constexpr std::uint64_t kLargeRange = 32;
@@ -32,9 +31,12 @@ std::shared_ptr<Replies> start(Directory& directory, Transaction transaction) {
 
 }  // namespace
 
-Result Directory::transact(Transaction transaction, const Deadline& deadline) {
+Result Directory::transact(Transaction transaction, const Deadline& deadline,
+                           const std::function<void()>& submitted) {
   return transactions_.measure([&] {
-    auto reply = start(*this, std::move(transaction))->try_pop(deadline);
+    const auto replies = start(*this, std::move(transaction));
+    if (submitted) submitted();
+    auto reply = replies->try_pop(deadline);
     if (!reply) {
       if (const auto error = trouble()) throw in_context("no registry until the deadline", *error);
       deadline.fail_timeout("waiting for the registry at " + address());
@@ -60,16 +62,23 @@ void Directory::await_change(std::vector<Range> reads, const Result& seen,
     records += reads[i].known_count;
   }
   const auto wait = std::min<Clock::duration>(deadline.remaining(), kLongestWait);
-  // A failure ends the wait too: the caller's next read reports it.
-  start(*this, {.reads = std::move(reads), .epoch = seen.epoch, .wait = wait})->try_pop(deadline);
+  const std::uint64_t wait_id = random_id();
+  try {
+    // A failure ends the wait too: the caller's next read reports it.
+    start(*this, {.reads = std::move(reads), .epoch = seen.epoch, .wait = wait, .wait_id = wait_id})
+        ->try_pop(deadline);
+  } catch (const Error&) {
+    post({.wait_id = wait_id});
+    throw;
+  }
   if (records < kLargeRange) return;
   deadline.sleep(std::min({kPausePerRecord * static_cast<double>(records), kLongestPauseAfterChange,
                            Seconds(deadline.remaining()) / 2}));
 }
 
-void Directory::prune(const std::string& prefix, std::size_t count, std::uint64_t period,
-                      const Deadline& deadline) {
-  if (mix_bits(random_id()) % period != 0) return;
+void Directory::prune(const std::string& prefix, std::size_t count, const Deadline& deadline) {
+  const Range all{.key = prefix, .count_only = true, .upper_bound = true};
+  if (transact({.reads = {all}}, deadline).ranges.front().count <= count) return;
   std::vector<Record> oldest =
       std::move(transact({.reads = {{prefix}}}, deadline).ranges.front().records);
   if (oldest.size() <= count) return;

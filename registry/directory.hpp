@@ -42,10 +42,13 @@ struct Range {
   std::uint64_t revision = 0;
   std::uint64_t known_count = 0;  ///< A read that waits returns if the count differs.
   bool count_only = false;
+  /// With `count_only`: a count that is too high will do, and no revision is needed. That spares
+  /// etcd from sending every record, for its HMAC to be checked.
+  bool upper_bound = false;
 };
 
 /// If the conditions hold, the erases and then the writes happen as one. The reads come last.
-/// On etcd, more than 128 changes or 1 MiB of them happen in several steps.
+/// On etcd, more than 128 changes or 1 MiB of them happen in several steps, in key order.
 struct Transaction {
   std::vector<Range> conditions;
   std::vector<Range> erases;
@@ -58,6 +61,8 @@ struct Transaction {
 
   // For the directory's own use:
   bool urgent = false;  ///< Served even while a restarted registry waits for its writers.
+  /// Names its wait. A later transaction with the same number ends that wait.
+  std::uint64_t wait_id = 0;
   std::optional<std::weak_ptr<const void>> caller;  ///< Expires when the reply is no longer wanted.
 };
 
@@ -104,15 +109,15 @@ class Directory : Immovable {
   /// deleter how to reach it. Only the first call counts.
   virtual void become_holder(const std::string& prefix, Bytes contact) = 0;
 
-  Result transact(Transaction transaction, const Deadline& deadline);
+  /// `submitted` runs before the wait, so that a caller can order its transactions with a lock.
+  Result transact(Transaction transaction, const Deadline& deadline,
+                  const std::function<void()>& submitted = {});
   /// Submits changes that nobody waits for.
   void post(Transaction transaction) { submit(std::move(transaction), nullptr); }
   /// Returns when `reads` would no longer give `seen`, or a while has passed, or at the deadline.
   void await_change(std::vector<Range> reads, const Result& seen, const Deadline& deadline);
-  /// One call in `period`, by chance, erases all but the `count` records under `prefix` that were
-  /// written last.
-  void prune(const std::string& prefix, std::size_t count, std::uint64_t period,
-             const Deadline& deadline);
+  /// Erases all but the `count` records under `prefix` that were written last.
+  void prune(const std::string& prefix, std::size_t count, const Deadline& deadline);
   void read_out(MetricList& list) const;
 
  private:

@@ -9,7 +9,6 @@
 #include "net/rpc/message.hpp"
 #include "net/socket.hpp"
 #include "registry/codec.hpp"
-#include "registry/ranges.hpp"
 
 namespace shardwire {
 namespace registry {
@@ -106,6 +105,7 @@ MetricList Server::read_out() {
   const std::lock_guard lock(mutex_);
   list.counter("connections_accepted", "Connections that peers have made.", listener_->accepted());
   list.gauge("records", "Records in the registry.", store_.size());
+  list.counter("records_visited", "Records that reads have looked at.", store_.records_visited());
   list.counter("reply_bytes", "Bytes in the registry's replies.", reply_bytes_);
   list.gauge("sessions", "Volumes and clients that are connected.", writers_.size());
   list.counter("silent_sessions", "Sessions ended for their silence.", silent_dropped_);
@@ -185,9 +185,9 @@ void Server::drop_requests(Store::Writer writer) {
   const auto is_its = [&](const Request& request) { return request.writer == writer; };
   std::erase_if(held_, is_its);
   std::erase_if(backlog_, is_its);
-  for (auto waiter = waiters_.begin(); waiter != waiters_.end();) {
-    const auto& [id, request] = *waiter++;
-    if (request.writer == writer) stop_waiting(id);
+  for (auto waiter = waiters_.lower_bound({writer, 0});
+       waiter != waiters_.end() && waiter->first.first == writer;) {
+    stop_waiting((waiter++)->first);
   }
 }
 
@@ -251,6 +251,9 @@ void Server::serve_backlog() {
 
 void Server::transact(Request request) {
   Transaction& transaction = request.transaction;
+  if (const Waiter ended{request.writer, transaction.wait_id}; waiters_.contains(ended)) {
+    answer(stop_waiting(ended), true);
+  }
   Store::Keys changed;
   const bool committed = store_.apply(transaction, request.writer, changed);
   wake(changed);
@@ -259,7 +262,7 @@ void Server::transact(Request request) {
     answer(request, committed);
     return;
   }
-  const std::uint64_t id = ++last_waiter_;
+  const Waiter id{request.writer, transaction.wait_id != 0 ? transaction.wait_id : random_id()};
   request.timer =
       std::make_unique<net::Timer>(*network_.reactor, transaction.wait, [this, id] { expire(id); });
   for (const Range& range : transaction.reads) {
@@ -268,7 +271,7 @@ void Server::transact(Request request) {
   waiters_.emplace(id, std::move(request));
 }
 
-Server::Request Server::stop_waiting(std::uint64_t waiter) {
+Server::Request Server::stop_waiting(Waiter waiter) {
   const auto entry = waiters_.extract(waiter);
   for (const Range& range : entry.mapped().transaction.reads) {
     const auto waiting = waiters_by_range_.find({range.key, range.prefix});
@@ -279,20 +282,28 @@ Server::Request Server::stop_waiting(std::uint64_t waiter) {
   return std::move(entry.mapped());
 }
 
-void Server::expire(std::uint64_t waiter) {
+void Server::expire(Waiter waiter) {
   const std::lock_guard lock(mutex_);
   if (waiters_.contains(waiter)) answer(stop_waiting(waiter), true);
 }
 
 void Server::wake(const Store::Keys& changed) {
-  if (changed.empty()) return;
-  std::set<std::uint64_t> woken;
-  for (const auto& [range, waiters] : waiters_by_range_) {
-    const auto key = changed.lower_bound(range.first);
-    if (key == changed.end() || !contains({range.first, range.second}, *key)) continue;
-    woken.insert(waiters.begin(), waiters.end());
+  std::set<const std::set<Waiter>*> touched;
+  std::set<Waiter> woken;
+  for (const std::string& key : changed) {
+    // Only a range named by a prefix of the key can hold it. Each step skips to the next such.
+    auto next = waiters_by_range_.upper_bound({key, true});
+    while (next != waiters_by_range_.begin()) {
+      const auto& [range, waiters] = *--next;
+      const auto common = std::ranges::mismatch(key, range.first);
+      if (common.in2 != range.first.end()) {
+        next = waiters_by_range_.upper_bound({std::string(key.begin(), common.in1), true});
+      } else if ((range.second || common.in1 == key.end()) && touched.insert(&waiters).second) {
+        woken.insert(waiters.begin(), waiters.end());
+      }
+    }
   }
-  for (const std::uint64_t waiter : woken) answer(stop_waiting(waiter), true);
+  for (const Waiter& waiter : woken) answer(stop_waiting(waiter), true);
 }
 
 void Server::answer(const Request& request, bool committed) {

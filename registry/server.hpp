@@ -46,6 +46,9 @@ class Server : public Activity {
     std::unique_ptr<net::Timer> timer;
   };
 
+  /// A request that waits, by its writer and the wait's number.
+  using Waiter = std::pair<Store::Writer, std::uint64_t>;
+
   void stop();
   void serve(ClientSession& session, const Bytes& body, const net::Responder& responder);
   bool admit(ClientSession& session, const wire::Presence& presence);
@@ -59,8 +62,8 @@ class Server : public Activity {
   void schedule_backlog();
   void serve_backlog();
   void transact(Request request);
-  Request stop_waiting(std::uint64_t waiter);
-  void expire(std::uint64_t waiter);
+  Request stop_waiting(Waiter waiter);
+  void expire(Waiter waiter);
   void wake(const Store::Keys& changed);
   void answer(const Request& request, bool committed);
 
@@ -82,10 +85,9 @@ class Server : public Activity {
   // These two change within a connection's lock, and so without the mutex.
   std::atomic<std::size_t> unsent_bytes_ = 0;
   std::atomic<bool> backlog_scheduled_ = false;
-  std::uint64_t last_waiter_ = 0;
-  std::map<std::uint64_t, Request> waiters_;
+  std::map<Waiter, Request> waiters_;
   /// By a range's key and whether it is a prefix. Thousands of waiters share a few ranges.
-  std::map<std::pair<std::string, bool>, std::set<std::uint64_t>> waiters_by_range_;
+  std::map<std::pair<std::string, bool>, std::set<Waiter>> waiters_by_range_;
 
   CallMeter served_;
   std::uint64_t reply_bytes_ = 0;

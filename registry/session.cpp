@@ -22,7 +22,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Seconds kOpenLimit{30};
+/// Opening takes at most this, or three times the silence limit if that is longer.
+constexpr Clock::duration kOpenLimit = 30s;
+/// A wrong address is refused sooner. A first connection that fails later may have met a busy host.
+constexpr Clock::duration kPromptFailure = 1s;
 /// A restarted registry holds reads back for longer than this, so that all can reconnect first.
 constexpr Backoff kReconnecting{10ms, 250ms};
 /// A connection that lasts this long was no failed attempt.
@@ -51,13 +54,20 @@ class SessionDirectory final : public Directory, Backend::Observer {
   ~SessionDirectory() override { close(); }
 
   void open() {
-    const Deadline deadline(kOpenLimit);
+    const Deadline deadline(std::max(kOpenLimit, 3 * silence_limit()));
     std::unique_lock lock(mutex_);
-    backend_->connect({});
-    deadline.wait(
-        first_attempt_ended_, lock, [this] { return epoch_ != 0 || trouble_; },
-        "waiting for the registry at " + address_);
-    if (epoch_ == 0) throw Error(trouble_->code(), trouble_->what());
+    for (std::optional<Error> slow_failure;; slow_failure = std::exchange(trouble_, {})) {
+      const auto started = Clock::now();
+      backend_->connect({});
+      if (!deadline.try_wait(attempt_ended_, lock, [this] { return epoch_ != 0 || trouble_; })) {
+        if (!slow_failure) deadline.fail_timeout("waiting for the registry at " + address_);
+        throw Error(slow_failure->code(), slow_failure->what());
+      }
+      if (epoch_ != 0) return;
+      if (trouble_->code() != ErrorCode::PeerLost || Clock::now() - started < kPromptFailure) {
+        throw Error(trouble_->code(), trouble_->what());
+      }
+    }
   }
 
   void submit(Transaction transaction, Handler handler) override {
@@ -88,17 +98,15 @@ class SessionDirectory final : public Directory, Backend::Observer {
 
   void follow(const std::string& key) override {
     const std::lock_guard lock(mutex_);
-    const auto [entry, added] = followed_.try_emplace(key);
-    entry->second.push_back(added ? std::make_shared<int>() : entry->second.front());
-    if (added && stage_ == Stage::Connected) watch_key(key, {});
+    if (++followed_[key].followers == 1 && stage_ == Stage::Connected) watch_key(key, {});
   }
 
   void unfollow(const std::string& key) override {
     const std::lock_guard lock(mutex_);
     const auto entry = followed_.find(key);
-    if (entry == followed_.end()) return;
-    entry->second.pop_back();
-    if (entry->second.empty()) followed_.erase(entry);
+    if (entry == followed_.end() || --entry->second.followers > 0) return;
+    if (stage_ == Stage::Connected) enqueue({.wait_id = *entry->second.wait_id}, {});
+    followed_.erase(entry);
   }
 
   void when_forbidden(std::function<void(const std::vector<std::string>&)> handler) override {
@@ -136,6 +144,12 @@ class SessionDirectory final : public Directory, Backend::Observer {
   struct Request {
     std::shared_ptr<const Transaction> transaction;
     Handler handler;  ///< None once it has been told of a failure.
+  };
+
+  struct Followed {
+    int followers = 0;
+    /// Shared, so that a wait can tell when it is no longer wanted.
+    std::shared_ptr<const std::uint64_t> wait_id = std::make_shared<std::uint64_t>(random_id());
   };
 
   struct Holder {
@@ -204,7 +218,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
     local_host_ = session.local_host;
     if (!session.resumed) ledger_.mark_own_unconfirmed();
     if (std::exchange(epoch_, session.epoch) != session.epoch) ledger_.mark_kept_unconfirmed();
-    first_attempt_ended_.notify_all();
+    attempt_ended_.notify_all();
     if (!session.resumed && ledger_.has_own() && when_forbidden_) may_have_missed_deletes_ = true;
     if (!may_have_missed_deletes_) {
       announce();
@@ -294,8 +308,9 @@ class SessionDirectory final : public Directory, Backend::Observer {
   }
 
   void watch_key(const std::string& key, const Result& seen) {
-    const std::weak_ptr<const void> followers = followed_.at(key).front();
+    const std::weak_ptr<const void> followers = followed_.at(key).wait_id;
     Transaction waiting = wait_for(key, seen);
+    waiting.wait_id = *followed_.at(key).wait_id;
     waiting.caller = followers;
     request_then(std::move(waiting), [this, key, followers](const Result& result, Deferred&) {
       if (!followers.expired()) watch_key(key, result);
@@ -359,7 +374,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   void reconnect_later(const Error& error, Deferred& deferred) {
     if (stage_ == Stage::Closed) return;
     trouble_.emplace(error.code(), error.what());
-    first_attempt_ended_.notify_all();
+    attempt_ended_.notify_all();
     if (epoch_ == 0) return;
     if (stage_ != Stage::Disconnected && Clock::now() - opened_at_ > kSteadyConnection) {
       failures_ = 0;
@@ -398,7 +413,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   std::atomic<std::uint64_t> requests_ = 0;
 
   mutable std::mutex mutex_;
-  std::condition_variable_any first_attempt_ended_;
+  std::condition_variable_any attempt_ended_;
   Stage stage_ = Stage::Disconnected;
   std::optional<Error> trouble_;
   std::int64_t failures_ = 0;
@@ -414,8 +429,7 @@ class SessionDirectory final : public Directory, Backend::Observer {
   std::uint64_t last_request_ = 0;
   std::map<std::uint64_t, Request> pending_;
   std::map<std::uint64_t, Continuation> own_requests_;
-  /// Each follower of a key holds the same token, so it expires with the last of them.
-  std::map<std::string, std::vector<std::shared_ptr<const void>>> followed_;
+  std::map<std::string, Followed> followed_;
   std::function<void(const std::vector<std::string>&)> when_forbidden_;
   std::optional<Holder> holder_;
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -9,13 +9,15 @@
 
 namespace shardwire::registry {
 
-/// The embedded registry's contents. It does no I/O and no locking.
-class Store {
+/// The embedded registry's contents. It does no I/O and no locking. A read takes time for the
+/// records that it returns, and not for the others in its range.
+class Store : Immovable {
  public:
   using Writer = std::uint64_t;
   using Keys = std::set<std::string>;
 
   Store();
+  ~Store();
 
   /// Returns whether the conditions held, and adds the keys it changed to `changed`.
   bool apply(Transaction& transaction, Writer writer, Keys& changed);
@@ -23,30 +25,25 @@ class Store {
   Keys forget(Writer writer);
 
   [[nodiscard]] Result read(const Transaction& transaction) const;
-  [[nodiscard]] std::size_t size() const { return entries_.size(); }
+  [[nodiscard]] std::size_t size() const;
   [[nodiscard]] std::uint64_t epoch() const { return epoch_; }
   /// Of the keys and values that `read` would return.
   [[nodiscard]] std::size_t bytes_to_read(const Transaction& transaction) const;
   [[nodiscard]] bool has_changes(const Transaction& transaction) const;
+  /// How many records all reads and conditions have looked at.
+  [[nodiscard]] std::uint64_t records_visited() const;
 
  private:
-  struct Entry {
-    Bytes value;
-    std::uint64_t revision = 0;
-    std::uint64_t first_revision = 0;  ///< Lower if it was restored.
-    Writer writer = 0;                 ///< None if durable.
-    Keeper keeper = Keeper::Nobody;
-  };
+  class Entries;
 
   /// The revision after which the records of one of its reads are wanted.
   [[nodiscard]] std::uint64_t wanted_after(const Transaction& transaction,
                                            const Range& range) const;
-  [[nodiscard]] RangeResult read(const Range& range, std::uint64_t after) const;
-  void disown(const std::string& key, const Entry& entry);
+  void erase(const std::string& key);
 
   std::uint64_t epoch_;
   std::uint64_t revision_;
-  std::map<std::string, Entry> entries_;
+  std::unique_ptr<Entries> entries_;
   std::unordered_map<Writer, Keys> keys_by_writer_;
 };
 

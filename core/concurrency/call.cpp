@@ -53,7 +53,11 @@ void Dependents::add(Entry entry) {
     entry.close();
     return;
   }
-  std::erase_if(entries_, [](const Entry& each) { return each.object.expired(); });
+  // Only once the list has doubled, since a program may keep thousands that it has closed.
+  if (entries_.size() >= 2 * alive_at_last_sweep_) {
+    std::erase_if(entries_, [](const Entry& each) { return each.object.expired(); });
+    alive_at_last_sweep_ = entries_.size();
+  }
   entries_.push_back(std::move(entry));
 }
 

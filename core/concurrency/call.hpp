@@ -86,6 +86,7 @@ class Dependents : Immovable {
   std::mutex mutex_;
   bool closed_ = false;
   std::vector<Entry> entries_;
+  std::size_t alive_at_last_sweep_ = 0;
 };
 
 /// One call of the public interface: it has a deadline, and holds its objects open.

@@ -24,13 +24,14 @@ class PullRecords : Immovable {
   void lose();
 
  private:
+  void write(RunId run, const record::PulledT& pulled);
+
   std::shared_ptr<registry::Directory> directory_;
   Announcer announcer_;
   std::string name_;
   SubscriptionId reader_;
-  std::optional<RunVersion> held_;
-  std::uint64_t held_since_ = 0;  ///< 0 if the registry has not said.
-  RunId recorded_run_{};
+  RunId run_{};
+  std::optional<record::PulledT> last_;  ///< What its record says, with `held_since` filled in.
 };
 
 /// Waits until `readers` subscriptions are open at once, and hold `version` of `run` or a later

@@ -11,13 +11,16 @@
 /// Where the engine's records lie in the directory. A NUL ends each name, which cannot hold one.
 ///
 ///   k/KEY\0PUBLICATION     Manifest of one shard that was put
+///   t/KEY\0TALLY           Tally of the shards that are not listed (known_puts.hpp)
 ///   s/NAME\0c              Completed: the last run to have had all its ranks, and those before it
 ///   s/NAME\0r/RUN/m/MEMBER Manifest of one rank of a share
 ///   s/NAME\0r/RUN/s/MEMBER Member: what that rank offers
 ///   r/NAME\0u/JOB          RunSize of that job's newest run that has no name
 ///   r/NAME\0c/JOB/RANK     Member that has claimed this rank in that run
 ///   r/NAME\0n/RUN          RunSize of a named run
-///   p/NAME\0RUN/READER     Pulled: the last version that a subscription finished
+///   r/NAME\0s/RUN          written when closed subscriptions are swept from the recent pulls
+///   p/NAME\0RUN/r/READER   Pulled: the last version that an open or recent subscription finished
+///   p/NAME\0RUN/c/READER   the same, of one that has closed
 ///   f/NAME\0s/READER       Relay: what a subscription that reshares offers
 ///   f/NAME\0m/MANIFEST     its Manifest
 ///   w/NAME\0READER         Process of a subscription that is open
@@ -28,6 +31,8 @@ namespace shardwire::engine::record_keys {
 
 enum class Table : char {
   Puts = 'k',
+  /// After the puts: where etcd takes a batch in steps, no tally is ahead of its shards.
+  Tallies = 't',
   Shares = 's',
   Memberships = 'r',
   Pulls = 'p',
@@ -58,6 +63,19 @@ inline std::string put(std::string_view key, PublicationId publication) {
   return puts_of(key) + format_id(publication);
 }
 PublicationId publication_in(const std::string& record_key);
+/// The first digit of a put's number says whether it is listed, so that those form one range.
+inline ManifestId put_id(std::uint64_t random, bool listed) {
+  return ManifestId{listed ? (random >> 4U) | 1U : random | (1ULL << 60U)};
+}
+inline bool is_listed(PublicationId publication) {
+  return static_cast<std::uint64_t>(publication) >> 60U == 0;
+}
+inline std::string listed_puts(std::string_view key) {
+  return puts_of(key) + '0';
+}
+inline std::string tallies(std::string_view key) {
+  return of(Table::Tallies, key);
+}
 
 inline std::string share(std::string_view name) {
   return of(Table::Shares, name);
@@ -117,11 +135,17 @@ inline std::string relay_manifest(std::string_view name, ManifestId manifest) {
 inline std::string pulls(std::string_view name) {
   return of(Table::Pulls, name);
 }
-inline std::string pulls(std::string_view name, RunId run) {
-  return pulls(name) + format_id(run) + '/';
+inline std::string recent_pulls(std::string_view name, RunId run) {
+  return pulls(name) + format_id(run) + "/r/";
+}
+inline std::string closed_pulls(std::string_view name, RunId run) {
+  return pulls(name) + format_id(run) + "/c/";
 }
 inline std::string pulled(std::string_view name, RunId run, SubscriptionId reader) {
-  return pulls(name, run) + format_id(reader);
+  return recent_pulls(name, run) + format_id(reader);
+}
+inline std::string pulls_swept(std::string_view name, RunId run) {
+  return membership(name) + "s/" + format_id(run);
 }
 
 inline std::string readers(std::string_view name) {

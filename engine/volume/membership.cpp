@@ -78,8 +78,9 @@ std::optional<RunId> open_run(registry::Directory& directory, const std::string&
   if (newest.empty() || claimed) return {};
   const auto run = net::decode<record::RunSizeT>(newest.front().value);
   if (run.world_size != state.world_size) return {};
-  const Range members{.key = record_keys::run(name, run.run), .count_only = true};
-  if (directory.transact({.reads = {members}}, deadline).ranges.front().count == 0) return {};
+  // A condition, since etcd answers that without sending every member.
+  const registry::Transaction if_empty{.conditions = {{record_keys::run(name, run.run)}}};
+  if (directory.transact(if_empty, deadline).committed) return {};
   return run.run;
 }
 
@@ -91,8 +92,7 @@ bool try_claim(registry::Directory& directory, const std::string& name, std::uin
   const registry::Result membership =
       directory.transact({.reads = {{newest_key, false},
                                     {claim_key, false},
-                                    {record_keys::state(name, state.run, state.id), false},
-                                    {.key = record_keys::claims(name, job), .count_only = true}}},
+                                    {record_keys::state(name, state.run, state.id), false}}},
                          deadline);
   if (membership.ranges[2].count > 0) {
     directory.transact({.writes = {state_record(name, state)}}, deadline);
@@ -105,8 +105,10 @@ bool try_claim(registry::Directory& directory, const std::string& name, std::uin
   const auto claimant =
       claims.empty() ? record::MemberT{} : net::decode<record::MemberT>(claims.front().value);
   const bool mine = claimant.id == state.id;
-  if (!mine && std::cmp_less(membership.ranges[3].count, claimant.world_size)) {
-    conflicts.check_rank(claimant, deadline);
+  if (!mine && !claims.empty()) {
+    const Range all{.key = record_keys::claims(name, job), .count_only = true};
+    const std::uint64_t count = directory.transact({.reads = {all}}, deadline).ranges.front().count;
+    if (std::cmp_less(count, claimant.world_size)) conflicts.check_rank(claimant, deadline);
   }
   const auto open = mine ? state.run : open_run(directory, name, state, membership, deadline);
   state.run = open.value_or(RunId{random_id()});
@@ -154,15 +156,23 @@ bool record_completion(registry::Directory& directory, const std::string& name,
                        const record::MemberT& state, const Deadline& deadline) {
   const std::string key = record_keys::completed(name);
   // Counting first spares all but the last few ranks from reading every other's state.
-  const Range manifests{.key = record_keys::manifests(name, state.run), .count_only = true};
+  const Range manifests{
+      .key = record_keys::manifests(name, state.run), .count_only = true, .upper_bound = true};
   const registry::Result last = directory.transact({.reads = {{key, false}, manifests}}, deadline);
   const record::CompletedT known = completed_in(last.ranges.front());
   if (is_superseded(known, state)) return true;
   if (known.run == state.run && known.revision >= state.since) return true;
   if (std::cmp_less(last.ranges.back().count, state.world_size)) return false;
 
-  const auto result =
-      directory.transact({.reads = {{record_keys::states(name, state.run)}}}, deadline);
+  // Of ranks that first publish together, only the last to say so has to read the others.
+  const Range states{record_keys::states(name, state.run)};
+  if (known.run != state.run) {
+    const Range own{.key = record_keys::state(name, state.run, state.id), .count_only = true};
+    const registry::Result newest =
+        directory.transact({.reads = {{.key = states.key, .count_only = true}, own}}, deadline);
+    if (newest.ranges.front().revision > newest.ranges.back().revision) return false;
+  }
+  const auto result = directory.transact({.reads = {states}}, deadline);
   std::set<std::int64_t> published;
   Completion completion{.run = state.run, .began_at = state.since};
   for (const registry::Record& record : result.ranges.front().records) {

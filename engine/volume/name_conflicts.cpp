@@ -1,6 +1,8 @@
 #include "engine/volume/name_conflicts.hpp"
 
 #include <map>
+#include <utility>
+#include <vector>
 
 #include "core/text.hpp"
 #include "datapath/peers/requests.hpp"
@@ -67,6 +69,12 @@ void NameConflicts::check_name(const record::MemberT& newcomer, const Deadline& 
   const record::CompletedT completed = completed_in(read({record_keys::completed(*name_), false}));
   const bool same_run = completed.run == newcomer.run;
   if (completed.revision == 0 || (options_->replace && !same_run)) return;
+
+  // So the ranks of a named run that restarts do not each read the states of all before them.
+  const registry::Range manifests{.key = record_keys::manifests(*name_, completed.run),
+                                  .count_only = true,
+                                  .upper_bound = true};
+  if (same_run && std::cmp_less(read(manifests).count, newcomer.world_size)) return;
 
   // The newest member of each rank.
   std::map<std::int64_t, record::MemberT> ranks;

@@ -180,6 +180,7 @@ TxnResult Gateway::commit(const Txn& txn) {
     json::object object = describe(get.span);
     if (get.at != 0) object["revision"] = std::to_string(get.at);
     if (get.modified_since != 0) object["min_mod_revision"] = std::to_string(get.modified_since);
+    if (get.first_only) object["limit"] = "1";
     operations.push_back(wrap("request_range", std::move(object)));
   }
   json::object request;

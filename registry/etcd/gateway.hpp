@@ -45,6 +45,7 @@ struct Txn {
     Span span;
     std::int64_t at = 0;  ///< 0 for the present.
     std::int64_t modified_since = 0;
+    bool first_only = false;
   };
 
   std::vector<Check> checks;
@@ -56,7 +57,7 @@ struct Txn {
 struct TxnResult {
   struct Found {
     std::vector<KeyValue> entries;
-    std::size_t count = 0;  ///< Whenever they were modified.
+    std::size_t count = 0;  ///< Of all in the span, whether or not they were asked for.
   };
 
   bool succeeded = false;

@@ -26,6 +26,7 @@ const std::pair<const std::string, Reader::Head>* Reader::Listing::newest() cons
 
 void Reader::forget() {
   known_.clear();
+  known_heads_ = 0;
   corrupt_.clear();
 }
 
@@ -51,17 +52,22 @@ void Reader::merge(Listing& listing, const TxnResult::Found& found) {
 
 void Reader::remember(const Range& range, const std::shared_ptr<Listing>& listing) {
   if (!range.prefix || listing->heads.size() < kFewestRemembered) return;
-  std::size_t heads = listing->heads.size();
-  for (const auto& [prefix, known] : known_) heads += known->heads.size();
-  if (heads > kMostRemembered) known_.clear();
-  if (listing->heads.size() <= kMostRemembered) known_[range.key] = listing;
+  const std::size_t heads = listing->heads.size();
+  if (heads > kMostRemembered) return;
+  if (known_heads_ + heads > kMostRemembered) {
+    known_.clear();
+    known_heads_ = 0;
+  }
+  if (known_.try_emplace(range.key, listing).second) known_heads_ += heads;
 }
 
 Reader::Listings Reader::list(std::span<const Range> ranges, std::int64_t& revision) {
   Listings listings;
   std::vector<std::size_t> unread;
   for (const Range& range : ranges) {
-    auto known = range.prefix ? known_.extract(range.key) : decltype(known_)::node_type();
+    auto known = range.prefix && !range.upper_bound ? known_.extract(range.key)
+                                                    : decltype(known_)::node_type();
+    if (known) known_heads_ -= known.mapped()->heads.size();
     unread.push_back(listings.size());
     listings.push_back(known ? std::move(known.mapped()) : std::make_shared<Listing>());
   }
@@ -71,13 +77,19 @@ Reader::Listings Reader::list(std::span<const Range> ranges, std::int64_t& revis
     unread.resize(unread.size() - count);
     Txn txn;
     for (const std::size_t i : batch) {
-      txn.gets.push_back({keyspace_.span(ranges[i]), revision, listings[i]->revision + 1});
+      // With a revision to filter by, etcd would load the whole range despite the limit.
+      const bool first_only = ranges[i].upper_bound;
+      txn.gets.push_back({keyspace_.span(ranges[i]), revision,
+                          first_only ? 0 : listings[i]->revision + 1, first_only});
     }
     const TxnResult result = keyspace_.commit(std::move(txn));
     if (revision == 0) revision = result.revision;
     for (std::size_t k = 0; k < count; ++k) {
       Listing& listing = *listings[batch[k]];
       merge(listing, result.found[k]);
+      if (ranges[batch[k]].upper_bound) {
+        listing.unlisted = result.found[k].count - listing.heads.size();
+      }
       const bool only_changes = std::exchange(listing.revision, revision) != 0;
       if (only_changes && listing.heads.size() != result.found[k].count) {
         listing = {};  // Some have gone, and only a whole read says which.
@@ -130,7 +142,7 @@ Result Reader::read(const Transaction& transaction, std::int64_t revision) {
   const std::map<Bytes, Bytes> values = fetch_values(transaction, listings, revision);
   Result result{.revision = keyspace_.our_revision(revision), .epoch = keyspace_.epoch()};
   for (std::size_t i = 0; i < listings.size(); ++i) {
-    RangeResult& range = result.ranges.emplace_back();
+    RangeResult& range = result.ranges.emplace_back(RangeResult{.count = listings[i]->unlisted});
     for (auto& [key, head] : listings[i]->heads) {
       if (!head.record) continue;
       const std::uint64_t changed = keyspace_.our_revision(head.modified);

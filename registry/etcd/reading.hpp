@@ -21,6 +21,7 @@ class Reader {
   struct Listing {
     std::int64_t revision = 0;
     std::map<std::string, Head> heads;  ///< By etcd's key.
+    std::size_t unlisted = 0;           ///< Those after the first, for a Range::upper_bound.
 
     /// The valid record that was changed last.
     [[nodiscard]] const std::pair<const std::string, Head>* newest() const;
@@ -47,6 +48,7 @@ class Reader {
   Keyspace& keyspace_;
   /// Large ranges by their prefix, so that only their changes need be read and checked again.
   std::map<std::string, std::shared_ptr<Listing>> known_;
+  std::size_t known_heads_ = 0;
   /// Records whose long value did not match, by key and revision.
   std::set<std::pair<std::string, std::int64_t>> corrupt_;
   bool warned_ = false;

@@ -90,6 +90,13 @@ Writer::Outcome Writer::apply(const Transaction& transaction) {
 std::optional<std::vector<Txn::Check>> Writer::evaluate(const std::vector<Range>& conditions) {
   std::vector<Txn::Check> checks;
   if (conditions.empty()) return checks;
+  // One valid record shows that a range is not empty, however many it has.
+  for (const Range& condition : conditions) {
+    if (!condition.prefix || condition.revision != 0) continue;
+    const Range first{.key = condition.key, .count_only = true, .upper_bound = true};
+    std::int64_t now = 0;
+    if (reader_.list({&first, 1}, now).front()->newest() != nullptr) return {};
+  }
   std::int64_t revision = 0;
   const Reader::Listings listings = reader_.list(conditions, revision);
   for (std::size_t i = 0; i < conditions.size(); ++i) {
