@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <set>
 #include <utility>
 
 #include "core/concurrency/release_signal.hpp"
@@ -42,19 +43,29 @@ void check_shard_count(const std::string& key, std::size_t shards) {
        "'{:.200}' may have {} shards; put larger ones, or delete it first", key, kMaxShardsPerKey);
 }
 
-/// Refuses two parts of a batch that could not both be right.
-void check_together(const Part& earlier, const Form& earlier_form, const Part& part,
-                    const Form& form) {
-  if (earlier_form.type != form.type) {
-    invalid("the batch has '{}' as {} and as {}", part.key, to_string(earlier_form.type),
-            to_string(form.type));
+/// A batch's parts of one key.
+struct PartsOfKey {
+  const Part* first = nullptr;
+  const TensorType* type = nullptr;
+  std::set<const layout::Selection*, SelectionOrder> slices;
+
+  /// Refuses a part that could not be right together with the earlier ones.
+  void add(const Part& part, const Form& form) {
+    const bool repeats = !slices.insert(&form.shard.selection).second;
+    if (first == nullptr) {
+      first = &part;
+      type = &form.type;
+      return;
+    }
+    if (*type != form.type) {
+      invalid("the batch has '{}' as {} and as {}", part.key, to_string(*type),
+              to_string(form.type));
+    }
+    if (is_plain(*first) || is_plain(part) || (repeats && part.tensor.num_elements() > 0)) {
+      invalid("the batch has {} of '{}' twice", layout::to_string(form.shard.selection), part.key);
+    }
   }
-  const bool same_slice =
-      earlier_form.shard.selection == form.shard.selection && part.tensor.num_elements() > 0;
-  if (is_plain(earlier) || is_plain(part) || same_slice) {
-    invalid("the batch has {} of '{}' twice", layout::to_string(form.shard.selection), part.key);
-  }
-}
+};
 
 /// Unlike other requests, this does not dial again an owner that has long been silent since it was
 /// first dialled: that one is frozen, and would cost the put a second time limit.
@@ -90,78 +101,149 @@ void KeyStore::put(std::span<const Part> parts, std::size_t byte_values, const P
   std::unordered_map<std::string_view, std::size_t> shards;
   for (const Part& part : parts) check_shard_count(part.key, ++shards[part.key]);
   std::vector<Put> puts;
-  std::unordered_map<std::string_view, std::vector<std::size_t>> by_key;
+  puts.reserve(parts.size());  // `by_key` points into them.
+  std::unordered_map<std::string_view, PartsOfKey> by_key;
   for (const Part& part : parts) {
     const bool bytes = puts.size() >= parts.size() - byte_values;
-    CheckedPart checked = check_part(part, bytes ? ValueKind::Bytes : ValueKind::Tensor);
-    for (const std::size_t i : by_key[part.key]) {
-      check_together(*puts[i].part, puts[i].checked.form, part, checked.form);
-    }
-    by_key[part.key].push_back(puts.size());
     puts.push_back({&part,
-                    std::move(checked),
-                    {.id = ManifestId{random_id()}, .owner = data_path_.address()}});
+                    check_part(part, bytes ? ValueKind::Bytes : ValueKind::Tensor),
+                    {.owner = data_path_.address()}});
+    by_key[part.key].add(part, puts.back().checked.form);
   }
   if (puts.empty()) return;
   gpu::await_streams(gpus_of(parts), options.streams, deadline);
 
   std::uint64_t revision = 0;
-  const Existing existing = look_up(puts, revision, deadline);
+  Existing existing = look_up(puts, options.version, revision, deadline);
+  for (const auto& [key, known] : existing) check_room(key, known, shards.at(key), deadline);
+  read_rest(existing, PutVersion{.number = options.version.value_or(0)}, deadline);
+  std::unordered_map<std::string_view, PutVersion> versions;
   for (Put& put : puts) {
-    check_shard_count(put.part->key, existing.at(put.part->key).size() + shards.at(put.part->key));
+    const std::string& key = put.part->key;
+    const auto [version, added] = versions.try_emplace(key);
+    if (added) {
+      version->second = choose_put_version(key, put.checked.form.type, is_plain(*put.part),
+                                           options.version, existing.at(key).manifests(), revision);
+    }
     put.manifest.put_at = revision;
-    put.manifest.version =
-        choose_put_version(put.part->key, put.checked.form.type, is_plain(*put.part),
-                           options.version, existing.at(put.part->key), revision);
+    put.manifest.version = version->second;
   }
   std::vector<PublicationId> moved;
   std::erase_if(puts, [&](const Put& put) {
-    const ManifestPtr earlier =
-        repeated(put, existing.at(put.part->key), options.version.has_value());
-    if (!earlier) return false;
+    const auto stored = repeated(put, options.version.has_value());
+    if (!stored) return false;
     // The earlier put serves on, unless that would tie the key to memory which this one lets go.
-    const auto stored = find(earlier->publication());
-    const bool serves_on =
-        stored && (!stored->in_place || (!options.copy && stored->view == put.checked.view));
-    if (!serves_on) moved.push_back(earlier->publication());
+    const HeldShard& earlier = stored->shard;
+    const bool serves_on = !earlier.in_place || (!options.copy && earlier.view == put.checked.view);
+    if (!serves_on) moved.push_back(earlier.id);
     return serves_on;
   });
+  number(puts);
   store(puts, options.copy);
   for (Put& put : puts) {
     put.guard = guard(put);
     if (put.guard->can_change()) put.guard->record();
     if (options.digest) put.guard->digests().record_all();
   }
-  const Existing announced = announce(puts, overwritten(puts, existing), deadline);
+  Existing announced = announce(puts, overwritten(puts), deadline);
   const ReleaseSignal released;
   withdraw(moved, true, released.hold());
+  read_rest(announced, {}, deadline);
   sweep(announced, released, deadline);
   released.wait(deadline, kAwaitingReaders);
 }
 
-KeyStore::Existing KeyStore::look_up(std::span<const Put> puts, std::uint64_t& revision,
-                                     const Deadline& deadline) {
+KeyStore::Existing KeyStore::unread(std::span<const Put> puts) {
   Existing existing;
-  std::map<std::string, std::string> key_by_ancestor;
   for (const Put& put : puts) {
-    existing.try_emplace(put.part->key);
-    for (std::string& name : record_keys::ancestors(put.part->key)) {
-      key_by_ancestor.try_emplace(std::move(name), put.part->key);
+    existing.try_emplace(
+        put.part->key, put.part->key,
+        is_plain(*put.part) ? KnownPuts::Scope::Manifests : KnownPuts::Scope::Listed);
+  }
+  return existing;
+}
+
+KeyStore::Existing KeyStore::look_up(std::span<Put> puts,
+                                     const std::optional<std::uint64_t>& version,
+                                     std::uint64_t& revision, const Deadline& deadline) {
+  Existing existing = unread(puts);
+  std::vector<registry::Range> reads;
+  std::map<std::string, std::string> key_by_ancestor;
+  for (const auto& [key, known] : existing) {
+    known.ask(reads);
+    for (std::string& name : record_keys::ancestors(key)) {
+      key_by_ancestor.try_emplace(std::move(name), key);
     }
   }
-  std::vector<registry::Range> reads;
-  for (const auto& [key, manifests] : existing) reads.push_back({record_keys::puts_of(key)});
   for (const auto& [name, key] : key_by_ancestor) {
     reads.push_back({.key = record_keys::members(name), .count_only = true});
   }
+  std::vector<std::pair<Put*, PublicationId>> twins;
+  std::unique_lock lock(mutex_);
+  for (Put& put : puts) {
+    if (is_plain(*put.part) && !version) continue;
+    for (const PublicationId id : held_.with_slice(put.part->key, {.number = version.value_or(0)},
+                                                   put.checked.form.shard.selection)) {
+      twins.emplace_back(&put, id);
+      reads.push_back(
+          {.key = record_keys::put(put.part->key, id), .prefix = false, .count_only = true});
+    }
+  }
+  lock.unlock();
+
   const registry::Result result = directory_.transact({.reads = std::move(reads)}, deadline);
   revision = result.revision;
-  auto range = result.ranges.begin();
-  for (auto& [key, manifests] : existing) manifests = read_puts((range++)->records);
+  std::span<const registry::RangeResult> ranges = result.ranges;
+  for (auto& [key, known] : existing) known.take(ranges);
+  auto range = ranges.begin();
   for (const auto& [name, key] : key_by_ancestor) {
     if ((range++)->count > 0) invalid("cannot put '{}': the name '{}' is shared", key, name);
   }
+  for (const auto& [put, id] : twins) {
+    if ((range++)->count > 0) put->twins.push_back(id);
+  }
   return existing;
+}
+
+/// Reads all manifests of the keys that may have a complete version `above` this one, or by default
+/// above their oldest.
+void KeyStore::read_rest(Existing& existing, const std::optional<PutVersion>& above,
+                         const Deadline& deadline) {
+  std::vector<Existing::value_type*> unsure;
+  std::vector<registry::Range> reads;
+  std::unique_lock lock(mutex_);
+  const Shortfalls none;
+  for (auto& entry : existing) {
+    auto& [key, known] = entry;
+    const Shortfalls* learnt = held_.shortfalls(key);
+    if (!known.needs_all(above.value_or(known.oldest_version()), learnt ? *learnt : none)) continue;
+    known = KnownPuts(key, KnownPuts::Scope::All);
+    known.ask(reads);
+    unsure.push_back(&entry);
+  }
+  lock.unlock();
+  if (unsure.empty()) return;
+
+  const registry::Result result = directory_.transact({.reads = std::move(reads)}, deadline);
+  std::span<const registry::RangeResult> ranges = result.ranges;
+  for (auto* entry : unsure) {
+    auto& [key, known] = *entry;
+    known.take(ranges);
+    Shortfalls found = known.shortfalls(above.value_or(known.oldest_version()));
+    const std::lock_guard relock(mutex_);
+    if (Shortfalls* learnt = held_.shortfalls(key)) *learnt = std::move(found);
+  }
+}
+
+void KeyStore::check_room(const std::string& key, const KnownPuts& known, std::size_t added,
+                          const Deadline& deadline) {
+  std::size_t count = known.shard_count();
+  if (count + added > kMaxShardsPerKey && !known.has_all()) {
+    const registry::Range all{
+        .key = record_keys::puts_of(key), .count_only = true, .upper_bound = true};
+    count = directory_.transact({.reads = {all}}, deadline).ranges.front().count;
+  }
+  check_shard_count(key, count + added);
 }
 
 std::shared_ptr<KeyStore::Stored> KeyStore::find(PublicationId publication) {
@@ -171,29 +253,37 @@ std::shared_ptr<KeyStore::Stored> KeyStore::find(PublicationId publication) {
 }
 
 /// The put of the same shard and version that this volume holds, if any. Refuses one that differs.
-ManifestPtr KeyStore::repeated(const Put& put, const std::vector<ManifestPtr>& existing,
-                               bool versioned) {
-  if (put.manifest.version.serial != 0) return nullptr;
+std::shared_ptr<KeyStore::Stored> KeyStore::repeated(const Put& put, bool versioned) {
   const layout::Selection& selection = put.checked.form.shard.selection;
-  for (const ManifestPtr& earlier : existing) {
-    if (earlier->version != put.manifest.version ||
-        earlier->entries.front().selection() != selection) {
-      continue;
-    }
-    const auto stored = find(earlier->publication());
-    if (!stored) continue;
+  for (const PublicationId twin : put.twins) {
+    auto earlier = find(twin);
+    if (!earlier) continue;
     if (put.part->tensor.num_elements() == 0) return earlier;
     if (!versioned) {
       invalid("{} of '{}' was put before, so it needs a version above 0",
               layout::to_string(selection), put.part->key);
     }
-    if (!same_bytes(put.checked.view, stored->view)) {
+    if (!same_bytes(put.checked.view, earlier->shard.view)) {
       invalid("version {} of '{}' was put before with other contents; use a higher version",
               put.manifest.version.number, put.part->key);
     }
     return earlier;
   }
   return nullptr;
+}
+
+/// Lists a whole tensor, the first shard of each version, and one that takes the place of a listed
+/// one.
+void KeyStore::number(std::span<Put> puts) {
+  std::set<std::string_view> keys;
+  const std::lock_guard lock(mutex_);
+  for (Put& put : puts) {
+    const std::string& key = put.part->key;
+    const bool first = is_plain(*put.part) ||
+                       (keys.insert(key).second && !held_.has_listed(key, put.manifest.version));
+    put.manifest.id = record_keys::put_id(
+        random_id(), first || std::ranges::any_of(put.twins, record_keys::is_listed));
+  }
 }
 
 void KeyStore::store(std::span<Put> puts, bool copy) {
@@ -213,16 +303,18 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
   for (std::size_t i = 0; i < puts.size(); ++i) {
     Put& put = puts[i];
     const Form& form = put.checked.form;
-    put.stored = std::make_shared<Stored>(
-        Stored{.record_key = record_keys::put(put.part->key, put.manifest.publication()),
-               .put_at = put.manifest.put_at,
-               .view = put.checked.view,
-               .in_place = in_place(put)});
-    if (put.stored->in_place) {
+    put.stored = std::make_shared<Stored>(Stored{.shard = {.id = put.manifest.publication(),
+                                                           .key = put.part->key,
+                                                           .version = put.manifest.version,
+                                                           .selection = form.shard.selection,
+                                                           .put_at = put.manifest.put_at,
+                                                           .view = put.checked.view,
+                                                           .in_place = in_place(put)}});
+    if (put.stored->shard.in_place) {
       put.stored->keep_alive = put.part->tensor.owner;
     } else if (const std::int64_t size = put.checked.store_as(form.type.dtype); size > 0) {
       // Tied weights are stored once.
-      if (aliases[i] != i && !puts[aliases[i]].stored->in_place &&
+      if (aliases[i] != i && !puts[aliases[i]].stored->shard.in_place &&
           puts[aliases[i]].checked.form.shard.strides == form.shard.strides) {
         places[i] = places[aliases[i]];
       } else {
@@ -231,13 +323,13 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
         places[i] = {block.region, block.offset};
         snapshots.push_back({&put.checked.view, form.type.dtype, &form, block.data()});
       }
-      put.stored->view.address =
+      put.stored->shard.view.address =
           std::bit_cast<std::int64_t>(places[i].region->data() + places[i].offset);
-      put.stored->view.strides = form.shard.strides;
+      put.stored->shard.view.strides = form.shard.strides;
     }
     put.stored->region = places[i].region;
     put.checked.offset = places[i].offset;
-    put.manifest.in_place = put.stored->in_place;
+    put.manifest.in_place = put.stored->shard.in_place;
     put.manifest.entries = {put.checked.entry(put.part->key)};
     put.manifest.buffers = {{{places[i].region ? places[i].region->id() : 0}}};
   }
@@ -246,7 +338,7 @@ void KeyStore::store(std::span<Put> puts, bool copy) {
 
 std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
   const datapath::Region* region = put.stored->region.get();
-  const bool tracked = put.stored->in_place && put.part->tensor.tracking.storage != nullptr;
+  const bool tracked = put.stored->shard.in_place && put.part->tensor.tracking.storage != nullptr;
   const std::array in_place = {TrackedParts::InPlace{0, &put.part->tensor}};
   return std::make_shared<WriteGuard>(WriteGuard::Subject{
       .sampler = std::make_shared<Sampler>(put.manifest, 0, std::span(&region, 1)),
@@ -259,19 +351,11 @@ std::shared_ptr<WriteGuard> KeyStore::guard(const Put& put) const {
 }
 
 /// Earlier versions that lie in the very memory being put again, and so no longer exist.
-std::vector<PublicationId> KeyStore::overwritten(std::span<const Put> puts,
-                                                 const Existing& existing) {
+std::vector<PublicationId> KeyStore::overwritten(std::span<const Put> puts) {
   std::vector<PublicationId> lost;
+  const std::lock_guard lock(mutex_);
   for (const Put& put : puts) {
-    for (const ManifestPtr& earlier : existing.at(put.part->key)) {
-      const auto stored = find(earlier->publication());
-      const bool other_version =
-          put.manifest.version.serial != 0 || earlier->version != put.manifest.version;
-      if (stored && stored->in_place && other_version &&
-          layout::find_overlap(std::array{stored->view, put.checked.view})) {
-        lost.push_back(earlier->publication());
-      }
-    }
+    held_.take_overwritten(put.part->key, put.manifest.version, put.checked.view, lost);
   }
   return lost;
 }
@@ -286,24 +370,28 @@ KeyStore::Existing KeyStore::announce(std::span<Put> puts,
   directory_.become_holder(record_keys::starting(record_keys::Table::Puts, ""),
                            net::encode(contact));
   registry::Transaction transaction{.erases = retire(overwritten, {})};
-  Existing existing;
+  Existing existing = unread(puts);
+  for (const auto& [key, known] : existing) known.ask(transaction.reads);
   std::vector<PublicationId> ids;
   for (Put& put : puts) {
-    transaction.writes.push_back({put.stored->record_key, encode(put.manifest)});
-    existing.try_emplace(put.part->key);
     ids.push_back(put.manifest.publication());
-    leases_.offer(put.manifest.publication(), put.stored, std::move(put.guard));
-    const std::lock_guard lock(mutex_);
-    stored_.emplace(put.manifest.publication(), std::move(put.stored));
+    transaction.writes.push_back(
+        {record_keys::put(put.part->key, ids.back()), encode(put.manifest)});
+    leases_.offer(ids.back(), put.stored, std::move(put.guard));
   }
-  for (const auto& [key, manifests] : existing)
-    transaction.reads.push_back({record_keys::puts_of(key)});
   try {
-    const registry::Result result = directory_.transact(std::move(transaction), deadline);
-    auto range = result.ranges.begin();
-    for (auto& [key, manifests] : existing) manifests = read_puts((range++)->records);
+    std::unique_lock lock(mutex_);
+    for (Put& put : puts) {
+      held_.add(put.stored->shard);
+      stored_.emplace(put.manifest.publication(), std::move(put.stored));
+    }
+    held_.take_tallies(transaction);
+    const registry::Result result =
+        directory_.transact(std::move(transaction), deadline, [&] { lock.unlock(); });
+    std::span<const registry::RangeResult> ranges = result.ranges;
+    for (auto& [key, known] : existing) known.take(ranges);
   } catch (const Error&) {
-    directory_.post({.erases = retire(ids, {})});
+    unlist(retire(ids, {}), nullptr);
     throw;
   }
   return existing;
@@ -319,8 +407,15 @@ void KeyStore::sweep(const Existing& existing, const ReleaseSignal& released,
   };
   std::map<VolumeId, Notice> notices;
   std::vector<registry::Range> copies_of_others;
-  for (const auto& [key, puts] : existing) {
-    for (const ManifestPtr& put : superseded_puts(key, puts)) {
+  for (const auto& [key, known] : existing) {
+    const std::vector<ManifestPtr>& puts = known.manifests();
+    const std::vector<ManifestPtr> superseded = superseded_puts(key, puts);
+    if (superseded.empty()) continue;
+    const PutVersion complete = puts[puts.size() - superseded.size() - 1]->version;
+    for (std::string& tally : known.tallies_below(complete)) {
+      copies_of_others.push_back({std::move(tally), false});
+    }
+    for (const ManifestPtr& put : superseded) {
       Notice& notice = notices[put->owner.id];
       notice.owner = put->owner;
       notice.request.publications.push_back(put->publication());
@@ -356,9 +451,11 @@ std::vector<registry::Range> KeyStore::retire(std::span<const PublicationId> pub
   std::erase_if(draining_, [](const auto& entry) { return entry.second.expired(); });
   for (const PublicationId id : publications) {
     if (const auto entry = stored_.extract(id)) {
-      records.push_back({entry.mapped()->record_key, false});
-      (entry.mapped()->in_place ? in_place : copied).push_back(id);
-      if (entry.mapped()->in_place) draining_.emplace(id, entry.mapped());
+      const HeldShard& shard = entry.mapped()->shard;
+      held_.remove(shard);
+      records.push_back({record_keys::put(shard.key, id), false});
+      (shard.in_place ? in_place : copied).push_back(id);
+      if (shard.in_place) draining_.emplace(id, entry.mapped());
     } else if (const auto draining = draining_.find(id); draining != draining_.end()) {
       // Whoever asks a second time waits for the readers too.
       const auto& stored = awaited.emplace_back(draining->second.lock());
@@ -382,24 +479,26 @@ void KeyStore::withdraw(std::span<const PublicationId> publications, bool supers
   auto records = retire(publications, {patience_, superseded, until_gone});
   if (records.empty()) return;
   // No reader chooses a superseded version, so its record may go in its own time.
-  directory_.submit(
-      {.erases = std::move(records)},
-      [until_erased = superseded ? nullptr : until_gone](const auto&, const auto&) {});
+  unlist(std::move(records), superseded ? nullptr : until_gone);
+}
+
+void KeyStore::unlist(std::vector<registry::Range> records, const Hold& until_erased) {
+  registry::Transaction transaction{.erases = std::move(records)};
+  const std::lock_guard lock(mutex_);
+  held_.take_tallies(transaction);
+  directory_.submit(std::move(transaction), [until_erased](const auto&, const auto&) {});
 }
 
 void KeyStore::withdraw_key(const std::string& key, std::uint64_t revision) {
-  const std::string records = record_keys::puts_of(key);
-  std::vector<PublicationId> deleted;
   std::unique_lock lock(mutex_);
-  for (const auto& [id, stored] : stored_) {
-    if (stored->put_at < revision && stored->record_key.starts_with(records)) deleted.push_back(id);
-  }
+  const std::vector<PublicationId> deleted = held_.put_before(key, revision);
   lock.unlock();
   withdraw(deleted, false, {});
 }
 
 void KeyStore::clear() {
   std::unique_lock lock(mutex_);
+  held_ = {};
   const auto dropped = std::exchange(stored_, {});
   lock.unlock();
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -10,7 +11,8 @@
 #include "core/concurrency/release_signal.hpp"
 #include "datapath/peers/data_path.hpp"
 #include "engine/memory/checked_part.hpp"
-#include "engine/records/located.hpp"
+#include "engine/records/known_puts.hpp"
+#include "engine/volume/held_shards.hpp"
 #include "engine/volume/lease_table.hpp"
 #include "shardwire/volume.hpp"
 
@@ -38,10 +40,7 @@ class KeyStore : Immovable {
     std::vector<Hold> until_released;  ///< First, so that it is let go last.
     Hold keep_alive;
     std::shared_ptr<datapath::Region> region;
-    std::string record_key;
-    std::uint64_t put_at = 0;
-    layout::Footprint view;
-    bool in_place = false;
+    HeldShard shard;
   };
   struct Put {
     const Part* part;
@@ -49,27 +48,39 @@ class KeyStore : Immovable {
     Manifest manifest;
     std::shared_ptr<Stored> stored;
     std::shared_ptr<WriteGuard> guard;
+    /// This volume's puts of the same slice and version, if the registry has them too.
+    std::vector<PublicationId> twins;
   };
-  using Existing = std::map<std::string, std::vector<ManifestPtr>>;
+  using Existing = std::map<std::string, KnownPuts>;
 
-  Existing look_up(std::span<const Put> puts, std::uint64_t& revision, const Deadline& deadline);
+  static Existing unread(std::span<const Put> puts);
+  Existing look_up(std::span<Put> puts, const std::optional<std::uint64_t>& version,
+                   std::uint64_t& revision, const Deadline& deadline);
+  void read_rest(Existing& existing, const std::optional<PutVersion>& above,
+                 const Deadline& deadline);
+  void check_room(const std::string& key, const KnownPuts& known, std::size_t added,
+                  const Deadline& deadline);
   std::shared_ptr<Stored> find(PublicationId publication);
-  ManifestPtr repeated(const Put& put, const std::vector<ManifestPtr>& existing, bool versioned);
+  std::shared_ptr<Stored> repeated(const Put& put, bool versioned);
+  void number(std::span<Put> puts);
   void store(std::span<Put> puts, bool copy);
   [[nodiscard]] std::shared_ptr<WriteGuard> guard(const Put& put) const;
-  std::vector<PublicationId> overwritten(std::span<const Put> puts, const Existing& existing);
+  std::vector<PublicationId> overwritten(std::span<const Put> puts);
   Existing announce(std::span<Put> puts, const std::vector<PublicationId>& overwritten,
                     const Deadline& deadline);
   void sweep(const Existing& existing, const ReleaseSignal& released, const Deadline& deadline);
   std::vector<registry::Range> retire(std::span<const PublicationId> publications,
                                       const LeaseTable::Withdrawal& withdrawal);
+  void unlist(std::vector<registry::Range> records, const Hold& until_erased);
 
   datapath::DataPath& data_path_;
   registry::Directory& directory_;
   LeaseTable& leases_;
   Clock::duration patience_;
+  /// Also held while a tally is submitted, so that the registry gets them in order.
   std::mutex mutex_;
   std::unordered_map<PublicationId, std::shared_ptr<Stored>> stored_;
+  HeldShards held_;  ///< Of `stored_`.
   /// Put in place and withdrawn, but perhaps still being read.
   std::unordered_map<PublicationId, std::weak_ptr<Stored>> draining_;
 };

@@ -176,6 +176,7 @@ Cases registry_cases() {
           {"record.Pulled", try_unpacking<record::PulledT>},
           {"record.Relay", try_unpacking<record::RelayT>},
           {"record.RunSize", try_unpacking<record::RunSizeT>},
+          {"record.Tally", try_unpacking<record::TallyT>},
           {"stored.Epoch", try_unpacking<stored::EpochT>},
           {"stored.Record", try_unpacking<stored::RecordT>}};
 }

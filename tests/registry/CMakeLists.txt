@@ -2,7 +2,8 @@ add_library(registry_rig STATIC etcd_server.cpp relay.cpp)
 target_link_libraries(registry_rig PUBLIC test_support)
 
 shardwire_test(registry
-  SOURCES backlog_test.cpp directory_test.cpp restarts_test.cpp returns_test.cpp survey_test.cpp
+  SOURCES backlog_test.cpp directory_test.cpp growth_test.cpp restarts_test.cpp returns_test.cpp
+    survey_test.cpp
   USES registry_rig
   LABELS threads)
 add_dependencies(registry_test test_peer)

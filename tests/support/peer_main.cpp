@@ -15,6 +15,7 @@
 //   freeze_in_next_read              stops this process after the first bytes have landed
 //   forbid_process_reads
 //   counter NAME
+//   registry                         starts one, and answers with its address
 //   page_faults                      answers with how many this process has had
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -51,6 +52,7 @@ class Peer {
     if (command == "pull") return std::to_string(pull(next<std::uint64_t>()));
     if (command == "pull_until") return pull_until(next<std::uint64_t>());
     if (command == "get") return get();
+    if (command == "registry") return own_registry_.emplace().address();
     if (command == "page_faults") return std::to_string(own_page_faults());
     if (command == "counter") return std::to_string(volume().counters().at(next<std::string>()));
     if (command == "put") {
@@ -180,6 +182,7 @@ class Peer {
   Storage storage_ = Storage::Host;
   bool freeze_ = false;
   Part part_;
+  std::optional<Registry> own_registry_;
   std::optional<Volume> volume_;
   std::optional<Client> client_;
   std::optional<Share> share_;
