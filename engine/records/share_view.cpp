@@ -129,10 +129,14 @@ std::optional<ShareView> ShareView::in_step(registry::Directory& directory,
                                             const Deadline& deadline) const {
   const std::string& name = run_.name;
   if (!run_.complete() || run_.members.size() != states_.size() ||
-      std::ssize(states_) < record_keys::kFewestTalliedRanks) {
+      std::ssize(states_) < record_keys::kFewestCountedRanks) {
     return {};
   }
-  const registry::Range all{.key = record_keys::share(name), .count_only = true};
+  const auto count = [this](std::string prefix) {
+    return registry::Range{
+        .key = std::move(prefix), .revision = revision_, .count_only = true, .upper_bound = true};
+  };
+  const registry::Range all = count(record_keys::share(name));
   const registry::Range sample{record_keys::state(name, run_.id, states_.begin()->first), false};
   const registry::Result first = directory.transact({.reads = {all, sample}}, deadline);
   if (first.epoch != epoch_ || first.ranges[1].records.empty()) return {};
@@ -141,13 +145,13 @@ std::optional<ShareView> ShareView::in_step(registry::Directory& directory,
   }
 
   const auto offer = net::decode<record::MemberT>(first.ranges[1].records.front().value);
-  const registry::Result result = directory.transact(
-      {.reads = {all,
-                 {.key = record_keys::manifests(name, run_.id), .count_only = true},
-                 {.key = record_keys::tallies(name, offer), .count_only = true},
-                 {record_keys::completed(name), false, revision_}},
-       .epoch = epoch_},
-      deadline);
+  const registry::Result result =
+      directory.transact({.reads = {all,
+                                    count(record_keys::manifests(name, run_.id)),
+                                    count(record_keys::offers_like(name, offer)),
+                                    {record_keys::completed(name), false, revision_}},
+                          .epoch = epoch_},
+                         deadline);
   const registry::RangeResult& manifests = result.ranges[1];
   if (result.epoch != epoch_ || manifests.count != states_.size() ||
       manifests.revision > revision_ || result.ranges[2].count != states_.size()) {

@@ -235,10 +235,10 @@ void Publisher::announce_state(bool first, const Deadline& deadline) {
   const record::MemberT now = state();
   registry::Transaction transaction{.writes = {state_record(name_, now)},
                                     .reads = {{record_keys::completed(name_), false}}};
-  if (now.world_size >= record_keys::kFewestTalliedRanks) {
-    if (!tally_.empty()) transaction.erases = {{tally_, false}};
-    tally_ = record_keys::tally(name_, now);
-    transaction.writes.push_back({tally_});
+  if (now.world_size >= record_keys::kFewestCountedRanks) {
+    if (!offer_key_.empty()) transaction.erases = {{offer_key_, false}};
+    offer_key_ = record_keys::offer(name_, now);
+    transaction.writes.push_back({offer_key_});
   }
   try_announcing(name_, fmt::format("version {}", now.latest), [&] {
     const auto result = first ? volume_->directory->transact(std::move(transaction), deadline)
@@ -272,7 +272,7 @@ void Publisher::release() {
   const record::MemberT now = state();
   for (Buffer& buffer : buffers_) withdraw(buffer);
   volume_->leases->close_member(now.id);
-  if (!tally_.empty()) volume_->directory->post({.erases = {{tally_, false}}});
+  if (!offer_key_.empty()) volume_->directory->post({.erases = {{offer_key_, false}}});
   announced_lists_.clear();
   try {
     leave_run(*volume_->directory, name_, now, Deadline(kLeaveLimit));

@@ -71,7 +71,7 @@ class Publisher : Immovable {
   Announcer announcer_{*volume_->directory};
   ManifestId announced_manifest_{};
   std::vector<std::unique_ptr<registry::SharedValue>> announced_lists_;
-  std::string tally_;  ///< The key of its record, if it has one.
+  std::string offer_key_;  ///< Of its record among the offers, if it has one.
   bool run_recorded_ = false;
   registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
   std::array<Buffer, 2> buffers_;

@@ -37,6 +37,10 @@ class Keyspace : Immovable {
 
   [[nodiscard]] std::uint64_t epoch() const { return epoch_.id; }
   [[nodiscard]] std::int64_t lease() const { return lease_; }
+  /// 0 for one from before this epoch.
+  [[nodiscard]] std::int64_t etcd_revision(std::uint64_t ours) const {
+    return ours > epoch_.base ? static_cast<std::int64_t>(ours - epoch_.base) : 0;
+  }
   [[nodiscard]] std::uint64_t our_revision(std::int64_t etcds) const { return epoch_.base + etcds; }
 
   [[nodiscard]] std::string record_key(const std::string& key) const { return records_ + key; }

@@ -107,11 +107,11 @@ TEST_P(Conformance, ABatchCostsOneLookUpAndMessagesPerVolume) {
   for (int i = 0; i < kKeys; ++i) parts.push_back(poisoned_part(fmt::format("k{}", i), shape));
   Client client = make_client();
   const Counters before = client.counters();
-  client.get_batch(parts);
+  const Report report = client.get_batch(parts);
   for (int i = 0; i < kKeys; ++i) ASSERT_TRUE(holds(parts[i], i)) << i;
   EXPECT_EQ(client.counters().at("registry_requests") - before.at("registry_requests"), 1);
-  // A staged read also asks for a slot, and for its description.
-  const int per_volume = from_gpu() && !gpu_to_gpu() ? 8 : 6;
+  // A packed read also asks for a slot, and for its description.
+  const int per_volume = report.method == "pack" ? 8 : 6;
   EXPECT_LE(client.counters().at("control_messages"), 2 * per_volume);
 }
 

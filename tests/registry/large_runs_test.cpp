@@ -21,7 +21,8 @@ class LargeRuns : public OnEitherBackend {
     std::vector<Part> all;
     for (std::int64_t i = 0; i < keys; ++i) {
       const std::string key = fmt::format("{}.{}", i, std::string(400, 'w'));
-      all.push_back(poisoned ? poisoned_part(key, {32, 2}, slice) : source_part(key, {32, 2}, slice, i));
+      all.push_back(poisoned ? poisoned_part(key, {32, 2}, slice)
+                             : source_part(key, {32, 2}, slice, i));
     }
     return all;
   }
@@ -42,7 +43,8 @@ class LargeRuns : public OnEitherBackend {
     const auto directory = registry::open_directory(address(), {.token = net::resolve_token({})});
     const auto result = directory->transact({.reads = {{prefix}}}, Deadline(kPatient));
     std::size_t bytes = 0;
-    for (const auto& record : result.ranges[0].records) bytes += record.key.size() + record.value.size();
+    for (const auto& record : result.ranges[0].records)
+      bytes += record.key.size() + record.value.size();
     return bytes;
   }
 
@@ -67,7 +69,7 @@ TEST_P(LargeRuns, KeysAreStoredOnceAndGoWithTheirLastUser) {
   earlier.front().close();
   EXPECT_TRUE(pulls_all(Client(address()), "model"));
   for (Share& share : shares) share.close();
-  EXPECT_EQ(bytes_under("d/") + bytes_under("t/"), 0);
+  EXPECT_EQ(bytes_under("d/") + bytes_under("o/"), 0);
 }
 
 TEST_P(LargeRuns, TheKeysOfAJobThatEndedAbruptlyAreSweptUpByTheNext) {
