@@ -6,6 +6,7 @@
 #include <chrono>
 #include <numeric>
 #include <random>
+#include <span>
 #include <thread>
 
 #include <gtest/gtest.h>
@@ -74,6 +75,55 @@ TEST_F(VerbsReads, RunsThatTouchAtTheSourceShareARead) {
   EXPECT_EQ(reads(3 * entries, 40), 3);
   EXPECT_EQ(reads((3 * entries) + 1, 40), 4);
   EXPECT_EQ(reads(1000, 24), 1);
+}
+
+TEST_F(VerbsReads, SegmentsThatTouchAtTheSourceShareARequest) {
+  constexpr std::int64_t kPiece = 24;
+  const Source source = rig_->publish(4 * kKiB, Access::Writable);
+  const Source other = rig_->publish(5 * kKiB);
+  const std::int64_t entries = source.remote->model().scatter_entries;
+  std::vector<Buffer> targets;
+  std::vector<transport::Segment> segments;
+  for (std::int64_t i = 0; i <= 2 * entries; ++i) {
+    const Buffer& target = targets.emplace_back(rig_->destination(kPiece, Access::Both));
+    segments.push_back({source.remote.get(), target.registration.get(), {i * kPiece, 0, kPiece}});
+  }
+  const auto requests = [&](std::int64_t count, bool write = false) {
+    if (write) source.poison();
+    for (std::int64_t i = 0; i < count && !write; ++i) targets[i].poison();
+    const transport::Outcome outcome =
+        rig_->start({segments.begin(), segments.begin() + count}, write).outcome.get();
+    EXPECT_EQ(code_of(outcome), std::nullopt);
+    for (std::int64_t i = 0; i < count; ++i) {
+      const Source& from = segments[i].source == source.remote.get() ? source : other;
+      EXPECT_FALSE(targets[i].poisoned());
+      EXPECT_TRUE(std::ranges::equal(
+          targets[i].bytes(),
+          std::span(from.mapping->data() + segments[i].copy.source_offset, kPiece)));
+    }
+    return outcome.operations;
+  };
+  EXPECT_EQ(requests(2 * entries), 2);
+  EXPECT_EQ(requests((2 * entries) + 1), 3);
+  EXPECT_EQ(requests((2 * entries) + 1, true), 3 + 1);
+  ++segments[2].copy.source_offset;
+  EXPECT_EQ(requests(3), 2) << "a gap ends the request";
+  segments[0].source = other.remote.get();
+  EXPECT_EQ(requests(2), 2) << "and so does another region";
+}
+
+TEST_F(VerbsReads, ARequestRunsOnFromOneStridedSegmentIntoTheNext) {
+  const Source source = rig_->publish(64 * kKiB);
+  const Buffer target = rig_->destination(64 * kKiB);
+  const std::int64_t entries = source.remote->model().scatter_entries;
+  std::vector<StridedCopy> strided;
+  std::vector<StridedCopy> adjoining;
+  for (std::int64_t i = 0; i < entries; ++i) {
+    strided.push_back({i * 7 * 24, (entries - i) * 7 * 40, 24, {{7, 24, 40}}});
+  }
+  for (std::int64_t i = 0; i < 1000; ++i) adjoining.push_back({i * 24, i * 24, 24});
+  EXPECT_EQ(rig_->read_exactly(source, target, strided), 7);
+  EXPECT_EQ(rig_->read_exactly(source, target, adjoining), 1);
 }
 
 TEST_F(VerbsReads, RandomCopiesMatchTheReference) {

@@ -90,16 +90,22 @@ Buffer Rig::destination(std::int64_t size, transport::Access access) const {
 
 Read Rig::start(const Source& source, const Buffer& target, const std::vector<StridedCopy>& copies,
                 bool write) const {
+  std::vector<transport::Segment> segments;
+  segments.reserve(copies.size());
+  for (const StridedCopy& copy : copies) {
+    segments.push_back({source.remote.get(), target.registration.get(), copy});
+  }
+  return start(std::move(segments), write);
+}
+
+Read Rig::start(std::vector<transport::Segment> segments, bool write) const {
   // A second call of `done` would throw from the promise, and end the program.
   const auto promise = std::make_shared<std::promise<transport::Outcome>>();
   Read read{.outcome = promise->get_future()};
-  transport::Job job{.write = write, .done = [promise](transport::Outcome outcome) {
-                       promise->set_value(std::move(outcome));
-                     }};
-  for (const StridedCopy& copy : copies) {
-    job.segments.push_back({source.remote.get(), target.registration.get(), copy});
-  }
-  read.id = channel->read(std::move(job));
+  read.id = channel->read(
+      {.segments = std::move(segments),
+       .write = write,
+       .done = [promise](transport::Outcome outcome) { promise->set_value(std::move(outcome)); }});
   return read;
 }
 

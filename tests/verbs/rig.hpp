@@ -53,6 +53,7 @@ struct Rig {
                                    transport::Access access = transport::Access::Destination) const;
   [[nodiscard]] Read start(const Source& source, const Buffer& target,
                            const std::vector<StridedCopy>& copies, bool write = false) const;
+  [[nodiscard]] Read start(std::vector<transport::Segment> segments, bool write = false) const;
   /// Reads and returns the number of READs. Throws the job's error, or if any byte of `target`
   /// is not what copying byte by byte would make it.
   std::uint64_t read_exactly(const Source& source, const Buffer& target,

@@ -26,7 +26,7 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
   std::size_t count = 0;
   Chunk target;
   std::uint64_t entry_end = 0;
-  while (!cursor_.done() && cursor_.source_offset() == reached && reached < limit) {
+  while (cursor_.source_offset() == reached && reached < limit) {
     const std::int64_t offset = cursor_.destination_offset();
     if (offset < target.offset || offset >= target.end()) target = rest_of_chunk(local_, offset);
     const std::uint64_t address = target.address + (offset - target.offset);
@@ -42,16 +42,17 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
     entry_end = address + length;
     reached += length;
     cursor_.advance(length);
+    if (!cursor_.done()) continue;
+    const bool leaves_region = segments_.size() == 1 || segments_[1].source != segments_[0].source;
+    if (write_ && leaves_region) unconfirmed_ = rest_of_chunk(remote_, reached - 1);
+    next_segment();
+    if (leaves_region) break;
+    target = {};
   }
   request.opcode = write_ ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
   request.sg_list = entries.data();
   request.num_sge = static_cast<int>(count);
   request.wr.rdma = {.remote_addr = source.address, .rkey = source.key};
-  if (cursor_.done()) {
-    const bool leaves_region = segments_.size() == 1 || segments_[1].source != segments_[0].source;
-    if (write_ && leaves_region) unconfirmed_ = rest_of_chunk(remote_, reached - 1);
-    next_segment();
-  }
   return reached - source.offset;
 }
 

@@ -28,7 +28,7 @@ class Unroller {
 
   [[nodiscard]] bool done() const { return segments_.empty() && !unconfirmed_; }
   /// Fills in the next request: as many contiguous runs as follow each other at the peer and fit
-  /// `entries`. Returns its length.
+  /// `entries`, whichever segments and destinations they belong to. Returns its length.
   std::int64_t next(ibv_send_wr& request, std::span<ibv_sge> entries);
 
  private:
