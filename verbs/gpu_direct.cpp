@@ -17,7 +17,7 @@ namespace shardwire::verbs {
 namespace {
 
 constexpr std::int64_t kTrialBytes = 4 * kKiB;
-/// Longer than a queue pair takes to give up by itself.
+/// Longer than a queue pair takes to give up by itself, unless `devices` says otherwise.
 constexpr Seconds kTrialTimeout{5};
 
 using TrialBytes = std::array<std::uint64_t, kTrialBytes / sizeof(std::uint64_t)>;

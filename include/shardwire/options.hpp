@@ -33,8 +33,8 @@ struct TransportOptions {
   /// From "local", "verbs", "tcp" and "ucx", in order of preference. Empty means those of the first
   /// three that work here.
   std::vector<std::string> transports{};
-  /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N" and ":pkey=INDEX".
-  /// Empty means every active port.
+  /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N", ":pkey=INDEX",
+  /// ":qps=N", ":timeout=N" and ":retries=N". Empty means every active port.
   std::vector<std::string> devices{};
   /// Empty means SHARDWIRE_TOKEN, or else the user's token file, which is made on first use.
   std::string token{};

@@ -33,12 +33,26 @@ TEST(PortRequests, ReadsEveryField) {
   EXPECT_EQ(parse_port_request("mlx5_0"), PortRequest{.device = "mlx5_0"});
   EXPECT_EQ(parse_port_request("a:sl=15"), (PortRequest{.device = "a", .service_level = 15}));
   EXPECT_EQ(parse_port_request("a:2:3:pkey=1:tc=106:sl=4"), (PortRequest{"a", 2, 3, 106, 4, 1}));
+  EXPECT_EQ(parse_port_request("a:retries=0:timeout=31"),
+            (PortRequest{.device = "a", .ack_timeout = 31, .retries = 0}));
 }
 
 TEST(PortRequests, RefusesMalformedEntries) {
   for (const char* entry : {"", ":1", "a:", "a:0", "a:x", "a:1x", "a:-1", "a:1:256", "a:1:2:3",
                             "a:sl=16", "a:tc=", "a:tc=1:2", "a:mtu=9"}) {
     EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {entry, "NAME[:PORT"},
+                           [&] { parse_port_request(entry); }));
+  }
+}
+
+TEST(PortRequests, SaysWhatATimeoutAndRetriesMayBe) {
+  for (const char* entry :
+       {"a:timeout=0", "a:timeout=32", "a:timeout=4s", "a:timeout=0.5", "a:timeout="}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {entry, "2^N", "1 to 31"},
+                           [&] { parse_port_request(entry); }));
+  }
+  for (const char* entry : {"a:retries=7", "a:retries=-1", "a:retries=256"}) {
+    EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {entry, "number of retries", "0 to 6"},
                            [&] { parse_port_request(entry); }));
   }
 }

@@ -72,6 +72,11 @@ TEST_F(VerbsFabric, SettingsReachTheQueuePair) {
   EXPECT_EQ(route.grh.sgid_index, 4);
   EXPECT_EQ(route.grh.traffic_class, 106);
   EXPECT_EQ(route.sl, 3);
+  EXPECT_EQ(nic::census().last_ack_timeout, 17);
+  EXPECT_EQ(nic::census().last_retries, 6);
+  read_some(connected_rig({.reader = {"mlx5_0:timeout=20:retries=3"}, .owner = {"mlx5_1"}}));
+  EXPECT_EQ(nic::census().last_ack_timeout, 20);
+  EXPECT_EQ(nic::census().last_retries, 3);
 }
 
 TEST_F(VerbsFabric, InfiniBandRoutesByLidAndGloballyOnlyWhereItMust) {

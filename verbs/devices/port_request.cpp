@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::uint8_t kMaxServiceLevel = 15;
 constexpr std::uint8_t kMaxQueuePairs = 16;
+// An ACK timeout of 0 never ends, and nor do 7 retries on Soft-RoCE.
+constexpr std::uint8_t kMaxAckTimeout = 31;
+constexpr std::uint8_t kMaxRetries = 6;
 
 std::vector<std::string_view> split_fields(std::string_view entry) {
   std::vector<std::string_view> fields;
@@ -45,6 +48,11 @@ void apply_setting(std::string_view field, PortRequest& request) {
   } else if (field.starts_with("qps=")) {
     request.queue_pairs =
         parse_number<std::uint8_t>(value, "number of queue pairs", 1, kMaxQueuePairs);
+  } else if (field.starts_with("timeout=")) {
+    request.ack_timeout = parse_number<std::uint8_t>(
+        value, "timeout, which is N in 4.096 us x 2^N,", 1, kMaxAckTimeout);
+  } else if (field.starts_with("retries=")) {
+    request.retries = parse_number<std::uint8_t>(value, "number of retries", 0, kMaxRetries);
   } else {
     invalid("'{}' is not a setting", field);
   }
@@ -70,7 +78,8 @@ PortRequest parse_port_request(std::string_view entry) {
     return parse_fields(split_fields(entry));
   } catch (const Error& error) {
     invalid(
-        "RDMA device '{}': {}; write NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX][:qps=N]",
+        "RDMA device '{}': {}; write NAME[:PORT[:GID_INDEX]][:tc=N][:sl=N][:pkey=INDEX][:qps=N]"
+        "[:timeout=N][:retries=N]",
         entry, error.what());
   }
 }

@@ -11,10 +11,6 @@
 namespace shardwire::verbs {
 namespace {
 
-// 4.096 us x 2^17 for each of 7 tries: a silent peer is given up after about 4 seconds. A retry
-// count of 7 would mean for ever on Soft-RoCE.
-constexpr std::uint8_t kAckTimeout = 17;
-constexpr std::uint8_t kRetries = 6;
 constexpr std::uint8_t kHopLimit = 255;
 constexpr int kMostReadsInFlight = 128;
 constexpr std::uint32_t kPacketNumbers = 1U << 24U;
@@ -87,8 +83,8 @@ void QueuePair::connect(const Path& path, const QueueEnd& peer) {
   modify({.qp_state = IBV_QPS_RTS,
           .sq_psn = end_.first_packet,
           .max_rd_atomic = static_cast<std::uint8_t>(std::min(reads, limits.max_qp_init_rd_atom)),
-          .timeout = kAckTimeout,
-          .retry_cnt = kRetries},
+          .timeout = path.port->settings.ack_timeout,
+          .retry_cnt = path.port->settings.retries},
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
              IBV_QP_RNR_RETRY,
          "start a queue pair");

@@ -115,6 +115,8 @@ struct Census {
   std::map<std::string, std::uint64_t> bytes_written;
   int most_route_lookups = 0;  ///< At one time.
   ibv_ah_attr last_route{};    ///< Of the queue pair connected last.
+  int last_ack_timeout = 0;
+  int last_retries = 0;
 };
 Census census();
 

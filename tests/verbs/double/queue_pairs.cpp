@@ -54,7 +54,8 @@ int make_ready_to_send(QueuePair& pair, const ibv_qp_attr& wanted) {
     return model().violate("a dead peer would be retried for ever");
   }
   pair.settings.sq_psn = wanted.sq_psn;
-  pair.settings.timeout = wanted.timeout;
+  model().census.last_ack_timeout = pair.settings.timeout = wanted.timeout;
+  model().census.last_retries = wanted.retry_cnt;
   pair.settings.max_rd_atomic = wanted.max_rd_atomic;
   return 0;
 }
