@@ -41,6 +41,7 @@ int Model::violate(const std::string& rule, int number) {
 }
 
 int Model::fault(Call call) {
+  ++census.calls[call];
   Fault& planned = faults[call];
   if (planned.failures == 0 || planned.successes-- > 0) return 0;
   --planned.failures;
@@ -100,6 +101,12 @@ void behave(const Behaviour& behaviour) {
 void inject(Call call, int successes, int number, int failures) {
   const Locked nic;
   nic->faults[call] = {.successes = successes, .number = number, .failures = failures};
+}
+
+void set_network(const std::string& device, int network) {
+  const Locked nic;
+  for (PortSpec& port : find_device(device).spec.ports) port.network = network;
+  nic->changed.notify_all();
 }
 
 void set_port_state(const std::string& device, ibv_port_state state) {

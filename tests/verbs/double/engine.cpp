@@ -26,15 +26,6 @@ bool sends_to(const QueuePair& from, const QueuePair& to) {
          destination(device_of(from.context), from.settings.ah_attr) == &port_of(to);
 }
 
-QueuePair* find_responder(const QueuePair& pair) {
-  const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);
-  if (found == model().queue_pairs.end()) return nullptr;
-  QueuePair& peer = found->second;
-  const bool answers =
-      sends_to(peer, pair) && sends_to(pair, peer) && peer.settings.rq_psn == pair.settings.sq_psn;
-  return answers ? &peer : nullptr;
-}
-
 /// Some bytes of a region.
 struct Window {
   const Region* region = nullptr;
@@ -180,6 +171,15 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
 }
 
 }  // namespace
+
+QueuePair* find_responder(const QueuePair& pair) {
+  const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);
+  if (found == model().queue_pairs.end()) return nullptr;
+  QueuePair& peer = found->second;
+  const bool answers =
+      sends_to(peer, pair) && sends_to(pair, peer) && peer.settings.rq_psn == pair.settings.sq_psn;
+  return answers ? &peer : nullptr;
+}
 
 void run_engine(Model& nic) {
   std::unique_lock lock(nic.mutex);

@@ -88,6 +88,8 @@ enum class Call : std::uint8_t {
 /// Lets `successes` such calls pass, and fails the `failures` after them with errno `number`.
 void inject(Call call, int successes, int number, int failures = 1);
 
+/// Moves a device's ports, which stay active. Alone on a network, a port is silent.
+void set_network(const std::string& device, int network);
 void set_port_state(const std::string& device, ibv_port_state state);
 /// Raises IBV_EVENT_DEVICE_FATAL. The device completes nothing from then on.
 void kill_device(const std::string& device);
@@ -106,6 +108,9 @@ struct Census {
   int queue_pairs = 0;
   int busy_queue_pairs = 0;  ///< With unfinished requests.
   std::vector<Registration> registrations;
+  std::map<Call, int> calls;
+  int unanswered = 0;       ///< Queue pairs whose first request had nobody to answer it.
+  int failed_lookups = 0;   ///< Of routes.
   std::uint64_t posts = 0;  ///< Calls of ibv_post_send.
   std::uint64_t requests = 0;
   std::uint64_t signalled = 0;

@@ -100,6 +100,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
     return 0;
   }
   nic->changed.notify_all();
+  if (pair.posted == 0 && find_responder(pair) == nullptr) ++nic->census.unanswered;
   if (pair.requests.empty()) pair.busy_since = Clock::now();
   for (ibv_send_wr* request = chain; request != nullptr; request = request->next) {
     if (const int number = check_request(pair, *request)) {

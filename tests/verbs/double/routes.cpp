@@ -57,6 +57,7 @@ int resolve_route(Locked& nic, const Device& device, const ibv_ah_attr& route) {
 
   const auto timeout = nic->behaviour.route_timeout;
   if (timeout.count() == 0 || destination(device, route) != nullptr) return 0;
+  ++nic->census.failed_lookups;
   nic->census.most_route_lookups = std::max(nic->census.most_route_lookups, ++nic->route_lookups);
   nic->changed.wait_for(nic.lock, timeout, [] { return false; });
   --nic->route_lookups;
