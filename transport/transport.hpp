@@ -152,6 +152,8 @@ using Handshake = std::function<Bytes(const Bytes& offer)>;
 struct Remote {
   std::string address;  ///< HOST:PORT of its control connection.
   std::string label;    ///< What errors call it.
+  /// A handshake that a channel may keep, and call from a thread of its own after `connect`.
+  std::function<Bytes(const Bytes& offer, const Deadline& deadline)> late_handshake;
 };
 
 struct Accepted {

@@ -140,7 +140,18 @@ std::shared_ptr<Link> Peer::connect(transport::Transport& transport, const Deadl
     const Bytes reply = call(wire::Verb::OpenChannel, net::encode(request), deadline);
     return net::decode<wire::ChannelOpenedT>(reply).answer;
   };
-  const auto channel = transport.connect({address_.address, address_.label()}, handshake, deadline);
+  // It must not keep the peer, whose end may be the transport's, and so that of the calling thread.
+  const auto late_handshake = [weak = std::weak_ptr(control_),
+                               name = std::string(transport.name())](const Bytes& offer,
+                                                                     const Deadline& limit) {
+    const auto control = weak.lock();
+    if (!control) fail(ErrorCode::PeerLost, "the connection has ended");
+    const Bytes request = net::encode(wire::OpenChannelT{.transport = name, .offer = offer});
+    const Bytes reply = control->call(wire::Verb::OpenChannel, request, limit).body;
+    return net::decode<wire::ChannelOpenedT>(reply).answer;
+  };
+  const auto channel =
+      transport.connect({address_.address, address_.label(), late_handshake}, handshake, deadline);
   channel->when_broken([weak = std::weak_ptr(control_), name = std::string(transport.name())] {
     if (const auto control = weak.lock()) {
       control->notify(wire::Verb::OpenChannel, net::encode(wire::OpenChannelT{.transport = name}));
