@@ -1,11 +1,11 @@
 #include "verbs/accept.hpp"
 
+#include <algorithm>
 #include <chrono>
-#include <memory>
-#include <utility>
-#include <vector>
+#include <map>
 
 #include "core/fail.hpp"
+#include "core/random.hpp"
 #include "verbs/handshake/pairing.hpp"
 #include "verbs/queues/queue_pair.hpp"
 
@@ -28,10 +28,43 @@ QueuePair serve(const Path& path, const QueueEnd& reader) {
 
 }  // namespace
 
-transport::Accepted accept_reader(const Hardware& hardware, const RegionKeys& probe,
-                                  const Offer& offer) {
-  Answer answer{.owner = probe.owner, .ports = hardware.addresses(), .probe = probe};
-  auto pairs = std::make_shared<std::vector<QueuePair>>();
+/// The owner's end of a channel.
+struct Acceptor::Served {
+  std::uint64_t channel = random_id();
+  std::mutex mutex;
+  std::map<std::uint32_t, QueuePair> pairs;  ///< By the reader's id.
+};
+
+std::shared_ptr<Acceptor::Served> Acceptor::find_or_add(std::uint64_t channel) {
+  std::shared_ptr<Served> served;
+  if (channel == 0) {
+    served.reset(new Served, [this](Served* ended) {
+      const std::unique_ptr<Served> deleted(ended);
+      const std::lock_guard lock(mutex_);
+      channels_.erase(ended->channel);
+    });
+  }
+  const std::lock_guard lock(mutex_);
+  if (served) {
+    channels_[served->channel] = served;
+  } else if (const auto found = channels_.find(channel); found != channels_.end()) {
+    served = found->second.lock();
+  }
+  // A late offer for a channel that was replaced must not replace its successor.
+  if (!served) fail(ErrorCode::PeerLost, "an RDMA offer is for a channel that has ended");
+  return served;
+}
+
+transport::Accepted Acceptor::accept(const Offer& offer) {
+  const Hardware& hardware = *hardware_;
+  const std::shared_ptr<Served> served = find_or_add(offer.channel);
+  const std::lock_guard lock(served->mutex);
+  std::erase_if(served->pairs,
+                [&](const auto& pair) { return std::ranges::count(offer.keep, pair.first) == 0; });
+  Answer answer{.owner = probe_.owner,
+                .ports = hardware.addresses(),
+                .probe = probe_,
+                .channel = served->channel};
   Clock::duration time_lost{};
   for (const QueueRequest& request : offer.queues) {
     if (request.owner_port >= hardware.ports.size()) {
@@ -47,13 +80,15 @@ transport::Accepted accept_reader(const Hardware& hardware, const RegionKeys& pr
       const Path path{.port = &hardware.ports[request.owner_port],
                       .local = answer.ports[request.owner_port],
                       .remote = request.reader_port};
-      reply.owner = pairs->emplace_back(serve(path, request.reader)).end();
+      QueuePair pair = serve(path, request.reader);
+      reply.owner = pair.end();
+      served->pairs.insert_or_assign(request.id, std::move(pair));
     } catch (const Error& error) {
       reply.refusal = error.what();
       time_lost += Clock::now() - start;
     }
   }
-  return {.answer = encode(answer), .state = std::move(pairs)};
+  return {.answer = encode(answer), .state = served};
 }
 
 }  // namespace shardwire::verbs

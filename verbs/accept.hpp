@@ -1,14 +1,38 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "core/immovable.hpp"
 #include "transport/transport.hpp"
 #include "verbs/devices/hardware.hpp"
 #include "verbs/handshake/wire.hpp"
 
 namespace shardwire::verbs {
 
-/// The owner's half of the handshake: a connected queue pair for each that is offered. From then on
-/// the devices serve the reader by themselves. `probe` is this transport's ProbeTarget.
-transport::Accepted accept_reader(const Hardware& hardware, const RegionKeys& probe,
-                                  const Offer& offer);
+/// The owner's half of the handshake. Any thread may call it.
+class Acceptor : Immovable {
+ public:
+  /// `probe` is this transport's ProbeTarget.
+  Acceptor(const Hardware& hardware, RegionKeys probe)
+      : hardware_(&hardware), probe_(std::move(probe)) {}
+
+  /// Connects a queue pair for each that is offered. From then on the devices serve the reader by
+  /// themselves. Every offer for one channel returns the same state.
+  transport::Accepted accept(const Offer& offer);
+
+ private:
+  struct Served;
+
+  std::shared_ptr<Served> find_or_add(std::uint64_t channel);
+
+  const Hardware* hardware_;
+  RegionKeys probe_;
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::weak_ptr<Served>> channels_;
+};
 
 }  // namespace shardwire::verbs

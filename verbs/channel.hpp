@@ -1,40 +1,37 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "transport/transport.hpp"
 #include "verbs/devices/address.hpp"
-#include "verbs/queues/lane.hpp"
+#include "verbs/rails.hpp"
 
 namespace shardwire::verbs {
 
-/// Spreads jobs over the lanes of every rail that reaches the peer. A broken lane breaks them all,
-/// and the next channel is made of the rails that still work.
+/// Imports one owner's memory, and reads it over the rails that reach that owner.
 class StripedChannel final : public transport::Channel {
  public:
-  /// `owner` and `owner_ports` are from the peer's answer. There is at least one lane.
+  /// `owner` and `owner_ports` are from the peer's answer.
   StripedChannel(std::string peer, std::uint64_t owner, std::vector<PortAddress> owner_ports,
-                 std::vector<std::shared_ptr<Lane>> lanes);
+                 std::shared_ptr<Rails> rails);
+  ~StripedChannel() override { rails_->close(); }
 
   std::vector<std::shared_ptr<transport::RemoteMemory>> import(
       std::span<const transport::RegionDescription> regions, const Deadline& deadline) override;
-  transport::JobId read(transport::Job job) override;
-  void cancel(transport::JobId job) override;
-  [[nodiscard]] bool healthy() const override;
+  transport::JobId read(transport::Job job) override { return rails_->read(std::move(job)); }
+  void cancel(transport::JobId job) override { rails_->cancel(job); }
+  [[nodiscard]] bool healthy() const override { return rails_->healthy(); }
 
  private:
-  [[nodiscard]] std::size_t best_lane(const transport::Job& job, std::uint64_t turn) const;
-
   std::string peer_;
   std::uint64_t owner_;
   std::vector<PortAddress> owner_ports_;
-  std::vector<std::shared_ptr<Lane>> lanes_;
-  transport::LinkModel model_ = transport::kVerbsLink;
-  std::atomic<std::uint64_t> jobs_ = 0;
+  std::shared_ptr<Rails> rails_;  ///< Shared with the thread that opens lanes.
+  transport::LinkModel model_ = rails_->model();
 };
 
 }  // namespace shardwire::verbs

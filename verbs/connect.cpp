@@ -2,27 +2,28 @@
 
 #include <algorithm>
 #include <chrono>
-#include <map>
-#include <optional>
+#include <cstddef>
+#include <functional>
+#include <string>
 #include <utility>
-#include <vector>
 
 #include "core/fail.hpp"
-#include "core/log.hpp"
+#include "core/random.hpp"
 #include "core/text.hpp"
 #include "verbs/channel.hpp"
 #include "verbs/handshake/pairing.hpp"
-#include "verbs/probe.hpp"
+#include "verbs/rails.hpp"
 #include "verbs/routes.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
+using Pairs = std::vector<PortPair>;
+
 constexpr std::chrono::milliseconds kRouteTimeout{250};
-/// Outlasts a queue pair's ACK timeout of 537 ms, so that a lost probe is sent again. Two tries and
-/// a second for dead routes come to 2.5 s.
-constexpr std::chrono::milliseconds kProbeTimeout{750};
 constexpr std::chrono::milliseconds kOnlyTryTimeout{1000};
+constexpr std::size_t kSingleTries = 2;
+constexpr std::size_t kMostOpeners = 16;
 constexpr std::size_t kReasonsShown = 4;
 
 std::string list_ports(const std::vector<PortAddress>& ports) {
@@ -32,207 +33,111 @@ std::string list_ports(const std::vector<PortAddress>& ports) {
   return join(names, ", ", kReasonsShown);
 }
 
-class Connector : Immovable {
- public:
-  Connector(const Hardware& hardware, Poller& poller, std::string peer,
-            transport::Handshake handshake, Deadline deadline)
-      : hardware_(&hardware),
-        poller_(&poller),
-        peer_(std::move(peer)),
-        handshake_(std::move(handshake)),
-        deadline_(std::move(deadline)),
-        local_(hardware.addresses()),
-        answer_(decode_answer(handshake_(encode(Offer())))) {}
-
-  std::shared_ptr<transport::Channel> connect() {
-    const std::vector<PortPair> all = rank_pairs(local_, answer_.ports);
-    if (all.empty()) {
-      fail(ErrorCode::Unsupported, "no RDMA port here matches one of {}: it has {}, and we have {}",
-           peer_, list_ports(answer_.ports), list_ports(local_));
-    }
-    Candidates working;
-    const std::vector<PortPair> likely = disjoint_pairs(all);
-    if (likely.size() < all.size()) {
-      check_routes(likely);
-      // Waiting out a dead route now and others later would cost twice the time.
-      if (!routes_.end_within(kRouteTimeout)) check_routes(all);
-      working = attempt(likely, kProbeTimeout);
-      if (working.empty()) working = attempt(all, kProbeTimeout);
-    } else {
-      working = attempt(all, kOnlyTryTimeout);
-    }
-    if (working.empty()) {
-      check_deadline();
-      fail(ErrorCode::Unsupported,
-           "no RDMA path reaches {} ({}); check the cabling and routes, or name other devices",
-           peer_, explain_failures());
-    }
-    return make_channel(working);
+std::string explain_failures(const Dialer& dialer, const Dialed& dialed) {
+  std::vector<std::string> reasons;
+  reasons.reserve(dialed.failures.size());
+  for (const auto& [pair, reason] : dialed.failures) {
+    reasons.push_back(format_path(dialer.path(pair)) + ": " + reason);
   }
+  return join(reasons, "; ", kReasonsShown);
+}
 
- private:
-  struct Candidate {
-    PortPair pair;
-    std::shared_ptr<Lane> lane;
-    std::size_t index = 0;  ///< Among the lanes of its pair.
+/// Returns the lanes of the first try that has any, with the failures of all.
+Dialed find_lanes(Dialer& dialer, const std::vector<Pairs>& tries,
+                  const transport::Handshake& handshake, const Deadline& deadline) {
+  const std::string activity = fmt::format("connecting to {} by RDMA", dialer.peer());
+  RouteChecks routes;
+  const auto check_routes = [&](const Pairs& pairs) {
+    for (const PortPair& pair : pairs) routes.start(pair, dialer.path(pair));
   };
-  using Candidates = std::vector<Candidate>;
-
-  [[nodiscard]] Path path(const PortPair& pair) const {
-    return {.port = &hardware_->ports[pair.local],
-            .local = local_[pair.local],
-            .remote = answer_.ports[pair.remote]};
+  Dialed found;
+  for (std::size_t i = 0; i < tries.size() && found.lanes.empty(); ++i) {
+    deadline.check(activity);
+    check_routes(tries[i]);
+    // Waiting out a dead route now and others later would cost twice the time.
+    if (i + 1 < tries.size() && !routes.end_within(kRouteTimeout)) check_routes(tries[i + 1]);
+    Dialed dialed = dialer.open(tries[i], routes, handshake,
+                                tries.size() == 1 ? kOnlyTryTimeout : kProbeTimeout, deadline);
+    for (const PortPair& pair : tries[i]) found.failures.erase(pair);
+    found.failures.merge(dialed.failures);
+    found.lanes = std::move(dialed.lanes);
   }
+  if (!found.lanes.empty()) return found;
+  deadline.check(activity);
+  fail(ErrorCode::Unsupported,
+       "no RDMA path reaches {} ({}); check the cabling and routes, or name other devices",
+       dialer.peer(), explain_failures(dialer, found));
+}
 
-  [[nodiscard]] std::string name(const PortPair& pair) const {
-    return fmt::format("{} to {}", format_address(local_[pair.local]),
-                       format_address(answer_.ports[pair.remote]));
+/// The pairs that work come first, and last those with a port that is down, since it may come back.
+Pairs choose_rails(const Dialer& dialer, const Dialed& found, const Pairs& ranked) {
+  const auto as_if_active = [](std::vector<PortAddress> ports) {
+    for (PortAddress& port : ports) port.active = true;
+    return ports;
+  };
+  Pairs pairs;
+  for (const Dialed::Entry& entry : found.lanes) pairs.push_back(entry.pair);
+  for (const Pairs& more : {ranked, rank_pairs(as_if_active(dialer.local_ports()),
+                                               as_if_active(dialer.owner_ports()))}) {
+    pairs.insert(pairs.end(), more.begin(), more.end());
   }
-
-  void check_deadline() const { deadline_.check(fmt::format("connecting to {} by RDMA", peer_)); }
-
-  void check_routes(const std::vector<PortPair>& pairs) {
-    for (const PortPair& pair : pairs) routes_.start(pair, path(pair));
-  }
-
-  Candidates attempt(const std::vector<PortPair>& pairs, Seconds timeout) {
-    check_deadline();
-    failures_.clear();
-    Candidates candidates = create_lanes(pairs);
-    if (candidates.empty()) return {};
-    exchange(candidates);
-    probe_lanes(candidates, timeout);
-    return candidates;
-  }
-
-  Candidates create_lanes(const std::vector<PortPair>& pairs) {
-    check_routes(pairs);
-    Candidates candidates;
-    std::optional<Error> over_limit;
-    for (const PortPair& pair : pairs) {
-      if (const int number = routes_.result(pair); number != 0) {
-        failures_[pair] = "no route: " + errno_text(number);
-        continue;
-      }
-      try {
-        const Port& port = hardware_->ports[pair.local];
-        const auto count =
-            std::min<std::size_t>(port.settings.queue_pairs, kMaxPairs / pairs.size());
-        for (std::size_t index = 0; index < count; ++index) {
-          candidates.push_back({pair, Lane::create(*poller_, port, peer_), index});
-        }
-      } catch (const Error& error) {
-        failures_[pair] = error.what();
-        if (error.code() == ErrorCode::LimitExceeded) over_limit = error;
-      }
-    }
-    drop_failed(candidates);
-    if (candidates.empty() && over_limit) throw Error(*over_limit);
-    return candidates;
-  }
-
-  void exchange(Candidates& candidates) {
-    Offer offer;
-    for (const auto& [pair, lane, index] : candidates) {
-      offer.queues.push_back({.reader_port = local_[pair.local],
-                              .owner_port = static_cast<std::uint32_t>(pair.remote),
-                              .reader = lane->end()});
-    }
-    Answer answer = decode_answer(handshake_(encode(offer)));
-    if (answer.owner != answer_.owner) {
-      fail(ErrorCode::PeerLost, "{} was restarted during the RDMA handshake", peer_);
-    }
-    if (answer.ports.size() != answer_.ports.size() || answer.queues.size() != candidates.size()) {
-      invalid("the RDMA answer of {} does not match the offer", peer_);
-    }
-    answer_ = std::move(answer);
-    for (std::size_t i = 0; i < candidates.size(); ++i)
-      start_lane(candidates[i], answer_.queues[i]);
-    drop_failed(candidates);
-  }
-
-  void start_lane(const Candidate& candidate, const QueueReply& reply) {
-    const Path route = path(candidate.pair);
-    if (!reply.owner || !compatible(route.local, route.remote)) {
-      failures_[candidate.pair] = "the peer refused: " + reply.refusal;
-      return;
-    }
-    try {
-      candidate.lane->connect(route, *reply.owner);
-    } catch (const Error& error) {
-      failures_[candidate.pair] = error.what();
-    }
-  }
-
-  void probe_lanes(Candidates& candidates, Seconds timeout) {
-    std::vector<std::shared_ptr<Lane>> lanes;
-    for (const Candidate& candidate : candidates) lanes.push_back(candidate.lane);
-    const auto failures = probe(*hardware_, answer_, lanes, timeout, deadline_);
-    for (std::size_t i = 0; i < failures.size(); ++i) {
-      if (const auto& failure = failures[i]) failures_[candidates[i].pair] = *failure;
-    }
-    drop_failed(candidates);
-  }
-
-  void drop_failed(Candidates& candidates) const {
-    std::erase_if(candidates, [&](const Candidate& one) { return failures_.contains(one.pair); });
-  }
-
-  [[nodiscard]] std::string explain_failures() const {
-    std::vector<std::string> reasons;
-    reasons.reserve(failures_.size());
-    for (const auto& [pair, reason] : failures_) reasons.push_back(name(pair) + ": " + reason);
-    return join(reasons, "; ", kReasonsShown);
-  }
-
-  /// Ports of one name are meant to be a rail. Other pairs fail on any rail fabric.
-  void warn_of_lost_rails() const {
-    for (const auto& [pair, reason] : failures_) {
-      if (local_[pair.local].name != answer_.ports[pair.remote].name) continue;
-      log(LogLevel::Warning,
-          fmt::format("reading {} without the rail {}: {}", peer_, name(pair), reason));
-    }
-  }
-
-  [[nodiscard]] std::shared_ptr<transport::Channel> make_channel(Candidates& working) const {
-    std::vector<PortPair> pairs;
-    for (const Candidate& candidate : working) pairs.push_back(candidate.pair);
-    const std::vector<PortPair> rails = disjoint_pairs(pairs);
-    // Jobs take the lanes in turn, so neighbours should be on different rails.
-    std::ranges::sort(working, {},
-                      [](const Candidate& one) { return std::pair(one.index, one.pair); });
-    std::vector<std::shared_ptr<Lane>> lanes;
-    for (const Candidate& candidate : working) {
-      if (std::ranges::count(rails, candidate.pair) > 0) lanes.push_back(candidate.lane);
-    }
-    for (const PortPair& pair : rails) {
-      log(LogLevel::Debug, fmt::format("reading {} over {}", peer_, name(pair)));
-    }
-    if (!failures_.empty()) {
-      log(LogLevel::Info, fmt::format("some RDMA paths to {} fail: {}", peer_, explain_failures()));
-    }
-    warn_of_lost_rails();
-    return std::make_shared<StripedChannel>(peer_, answer_.owner, answer_.ports, std::move(lanes));
-  }
-
-  const Hardware* hardware_;
-  Poller* poller_;
-  std::string peer_;
-  transport::Handshake handshake_;
-  Deadline deadline_;
-  std::vector<PortAddress> local_;
-  Answer answer_;
-  RouteChecks routes_;
-  std::map<PortPair, std::string> failures_;
-};
+  return disjoint_pairs(pairs);
+}
 
 }  // namespace
 
-std::shared_ptr<transport::Channel> connect_to_owner(const Hardware& hardware, Poller& poller,
-                                                     const std::string& peer,
-                                                     const transport::Handshake& handshake,
-                                                     const Deadline& deadline) {
-  return Connector(hardware, poller, peer, handshake, deadline).connect();
+Connector::Connector(const Hardware& hardware, Poller& poller)
+    : hardware_(&hardware),
+      poller_(&poller),
+      turn_(random_id()),
+      openers_("shardwire-rail", kMostOpeners) {}
+
+std::shared_ptr<transport::Channel> Connector::connect(const transport::Remote& remote,
+                                                       const transport::Handshake& handshake,
+                                                       const Deadline& deadline) {
+  auto dialer = std::make_unique<Dialer>(*hardware_, *poller_, remote.address);
+  dialer->refresh(handshake);
+  Pairs ranked = rank_pairs(dialer->local_ports(), dialer->owner_ports());
+  if (ranked.empty()) {
+    fail(ErrorCode::Unsupported, "no RDMA port here matches one of {}: it has {}, and we have {}",
+         remote.address, list_ports(dialer->owner_ports()), list_ports(dialer->local_ports()));
+  }
+  const Pairs likeliest = disjoint_pairs(ranked);
+  std::ranges::stable_partition(
+      ranked, [&](const PortPair& pair) { return history_.is_crossing(dialer->path(pair)); });
+
+  Dialed found = find_lanes(*dialer, plan_tries(*dialer, ranked), handshake, deadline);
+  const Pairs pairs = choose_rails(*dialer, found, ranked);
+  const auto is_among = [](const Pairs& some) {
+    return [&some](const Dialed::Entry& entry) { return std::ranges::count(some, entry.pair) > 0; };
+  };
+  const bool has_spare = std::erase_if(found.lanes, std::not_fn(is_among(pairs))) > 0;
+  if (has_spare || !found.failures.empty()) dialer->refresh(handshake);
+  if (std::ranges::none_of(found.lanes, is_among(likeliest))) {
+    for (const Dialed::Entry& entry : found.lanes) history_.note_crossing(dialer->path(entry.pair));
+  }
+
+  const std::uint64_t owner = dialer->owner();
+  std::vector<PortAddress> owner_ports = dialer->owner_ports();
+  return std::make_shared<StripedChannel>(
+      remote.address, owner, std::move(owner_ports),
+      Rails::create(history_, openers_, std::move(dialer), remote, pairs, found));
+}
+
+std::vector<Pairs> Connector::plan_tries(const Dialer& dialer, const Pairs& ranked) {
+  Pairs rails = disjoint_pairs(ranked);
+  const auto doubted = std::ranges::stable_partition(rails, [&](const PortPair& pair) {
+    return history_.standing(dialer.path(pair)) == PortHistory::Standing::Trusted;
+  });
+  if (const std::size_t trusted = rails.size() - doubted.size(); trusted > 0) {
+    std::rotate(rails.begin(), rails.begin() + static_cast<std::ptrdiff_t>(turn_++ % trusted),
+                doubted.begin());
+  }
+  std::vector<Pairs> tries;
+  for (std::size_t i = 0; i < std::min(rails.size(), kSingleTries); ++i)
+    tries.push_back({rails[i]});
+  if (tries.size() < ranked.size()) tries.push_back(ranked);
+  return tries;
 }
 
 }  // namespace shardwire::verbs

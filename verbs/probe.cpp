@@ -3,6 +3,7 @@
 #include <endian.h>
 
 #include <cstring>
+#include <set>
 #include <utility>
 
 #include "core/concurrency/mailbox.hpp"
@@ -12,6 +13,12 @@ namespace shardwire::verbs {
 namespace {
 
 constexpr std::int64_t kWordBytes = sizeof(std::uint64_t);
+
+std::set<const Device*> devices_of(std::span<const std::shared_ptr<Lane>> lanes) {
+  std::set<const Device*> devices;
+  for (const auto& lane : lanes) devices.insert(&lane->device());
+  return devices;
+}
 
 /// One READ on each lane. None is in flight once this is destroyed.
 class Probes : Immovable {
@@ -23,7 +30,7 @@ class Probes : Immovable {
         source_(0, kWordBytes, transport::kVerbsLink, answer.probe, answer.ports),
         destination_(Mapping::anonymous(std::ssize(lanes) * kWordBytes)),
         pinned_(hardware, 0, {.data = destination_->data(), .size = destination_->size()},
-                transport::Access::Destination),
+                transport::Access::Destination, nullptr, devices_of(lanes)),
         in_flight_(lanes.size()),
         failures_(lanes.size(), "a READ got no answer") {}
 

@@ -52,11 +52,11 @@ class VerbsTransport final : public transport::Transport {
   std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
-    return connect_to_owner(hardware_, poller_, remote.address, handshake, deadline);
+    return connector_.connect(remote, handshake, deadline);
   }
 
   transport::Accepted accept(ByteSpan offer) override {
-    return accept_reader(hardware_, probe_target_.keys(), decode_offer(offer));
+    return acceptor_.accept(decode_offer(offer));
   }
 
  private:
@@ -65,6 +65,8 @@ class VerbsTransport final : public transport::Transport {
   ProbeTarget probe_target_;
   Poller poller_;
   GpuDirect gpu_direct_{hardware_, poller_, id_};
+  Acceptor acceptor_{hardware_, probe_target_.keys()};
+  Connector connector_{hardware_, poller_};
 };
 
 std::unique_ptr<VerbsTransport> open_transport(const std::vector<std::string>& devices) {

@@ -20,7 +20,7 @@ using ::testing::HasSubstr;
 
 class VerbsFabric : public OnDouble {
  protected:
-  /// Runs several jobs, so that each rail gets some.
+  /// Runs several jobs, so that each open lane gets some.
   static void read_some(const Rig& rig) {
     const Source source = rig.publish(8 * kKiB);
     const Buffer target = rig.destination(4 * kKiB);
@@ -99,7 +99,7 @@ TEST_F(VerbsFabric, UnlikeFabricsAreUnsupported) {
 
 TEST_F(VerbsFabric, StripesOverRailsAndCarriesOnWithoutOne) {
   Rig rig = connected_rig(two_rails(0, 1));
-  read_some(rig);
+  ASSERT_TRUE(fills_lanes(rig, 4));
   EXPECT_GT(nic::census().bytes_read["a0"], kKiB);
   EXPECT_GT(nic::census().bytes_read["a1"], kKiB);
 
@@ -112,7 +112,8 @@ TEST_F(VerbsFabric, StripesOverRailsAndCarriesOnWithoutOne) {
 }
 
 TEST_F(VerbsFabric, ABrokenRailEndsTheJobsOfTheOthersAsBystanders) {
-  const Rig rig = connected_rig(two_rails(0, 1));
+  const Rig rig = connected_rig({{"a0:qps=1", "a1:qps=1"}, two_rails(0, 1).owner});
+  ASSERT_TRUE(fills_lanes(rig, 2));
   const Source source = rig.publish(kKiB);
   const Buffer target = rig.destination(kKiB);
   nic::behave({.pace = nic::Pace::Stalled});
@@ -132,13 +133,17 @@ TEST_F(VerbsFabric, ABrokenRailEndsTheJobsOfTheOthersAsBystanders) {
 }
 
 TEST_F(VerbsFabric, ARailOutlivesALostProbe) {
-  Rig rig(two_rails(0, 1));
+  const Cable cable = two_rails(0, 1);
   // A busy machine may overrun the probe's timeout, but hardly every time.
   for (int attempt = 0; attempt < 10 && nic::census().bytes_read["a1"] < kKiB; ++attempt) {
-    nic::behave({.lossy_device = "a1"});
-    rig.connect();
-    nic::behave({});
-    read_some(rig);
+    Rig rig(cable);
+    // One of the two starts on that rail.
+    for (int turn = 0; turn < 2; ++turn) {
+      nic::behave({.lossy_device = "a1"});
+      rig.connect();
+      nic::behave({});
+      read_some(rig);
+    }
   }
   EXPECT_GT(nic::census().bytes_read["a1"], kKiB);
 }
@@ -151,13 +156,13 @@ TEST_F(VerbsFabric, WarnsOfALostRailOnlyBetweenPortsOfOneName) {
     set_log_handler([&](LogLevel level, std::string_view message) {
       if (level == LogLevel::Warning) warnings.emplace_back(message);
     });
-    nic::inject(nic::Call::CreateQueuePair, 3, EIO);
+    nic::inject(nic::Call::CreateQueuePair, 0, EIO);
     EXPECT_NO_THROW(rig.connect());
     set_log_handler({});
     return warnings;
   };
   EXPECT_THAT(warnings_of({.reader = unlike.reader, .owner = unlike.reader}),
-              ElementsAre(HasSubstr("without the rail a1:1")));
+              ElementsAre(HasSubstr("without the rail a")));
   EXPECT_THAT(warnings_of(unlike), ::testing::IsEmpty());
 }
 
@@ -218,6 +223,8 @@ TEST_F(VerbsFabric, RefusesABadOfferAndKeepsServing) {
       .reader_port = {.max_message = 1}, .owner_port = 5, .reader = {1, 2, 16}};
   EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"port 5"},
                          [&] { rig.owner->accept(encode(verbs::Offer{{request}})); }));
+  EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"has ended"},
+                         [&] { rig.owner->accept(encode(verbs::Offer{.channel = 7})); }));
   EXPECT_TRUE(
       fails_with(ErrorCode::InvalidArgument, {"malformed"}, [&] { rig.owner->accept({}); }));
   read_some(rig);

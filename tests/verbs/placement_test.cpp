@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <functional>
 #include <mutex>
+#include <optional>
 
 #include <gmock/gmock.h>
 
@@ -58,28 +60,24 @@ TEST_F(VerbsPlacement, HostMemoryUsesTheNearestNicFirstAndThenAll) {
               MPOL_F_NODE | MPOL_F_ADDR);
     if (node != 0) GTEST_SKIP() << "the kernel does not say that the memory is on NUMA node 0";
   }
+  ASSERT_TRUE(fills_lanes(rig, 4, 4));
+  const std::uint64_t before = busy_devices()["on_node_1"];
   for (int job = 0; job < 8; ++job) rig.read_exactly(source, target, {{.run_length = 64 * kKiB}});
-  EXPECT_THAT(busy_devices(), ElementsAre(Key("on_node_0")));
+  EXPECT_EQ(busy_devices()["on_node_1"], before);
 
   nic::behave({.pace = nic::Pace::Stalled});
   std::vector<Read> reads(10);
   for (Read& read : reads) read = rig.start(source, target, {{.run_length = 64 * kKiB}});
   nic::behave({});
   for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
-  EXPECT_EQ(busy_devices()["on_node_1"] / (64 * kKiB), 2);
+  EXPECT_EQ((busy_devices()["on_node_1"] - before) / (64 * kKiB), 2);
 }
 
 TEST_F(VerbsPlacement, EachRailHasSeveralQueuePairs) {
   for (const auto& [device, count] : {std::pair("mlx5_0", 2), std::pair("mlx5_0:qps=16", 16)}) {
     const Rig rig = connected_rig({{device}, cable_.owner});
-    const Source source = rig.publish(kKiB);
-    const Buffer target = rig.destination(kKiB);
-    nic::behave({.pace = nic::Pace::Stalled});
-    std::vector<Read> reads(source.remote->model().window);
-    for (Read& read : reads) read = rig.start(source, target, {{.run_length = kKiB}});
-    EXPECT_EQ(nic::census().busy_queue_pairs, count);
-    nic::behave({});
-    for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
+    EXPECT_TRUE(fills_lanes(rig, count));
+    EXPECT_EQ(nic::census().queue_pairs, 2 * count);
   }
   EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"queue pairs", "1 to 16"},
                          [] { verbs::make_transport({"mlx5_0:qps=0"}); }));
@@ -255,6 +253,73 @@ TEST_F(GpuDirectRdma, AGpuUsesOnlyItsNearestNics) {
   const Shape shape = {3 * 1024, 1024};
   pull(source_part("w", shape, {}, 1, Storage::Gpu), poisoned_part("w", shape));
   EXPECT_THAT(busy_devices(), ElementsAre(Key("by_gpu_0")));
+}
+
+/// A reader and an owner with three rails each, and a source on the GPU that one of them is near.
+class NearestRail : public GpuDirectRdma {
+ public:
+  struct Scene {
+    TwoSockets machine;
+    Rig rig{{}};
+    TensorView tensor = blank_tensor({16 * 1024}, Storage::Gpu);
+    Source source{{.registration =
+                       rig.owner->register_gpu_memory({.data = static_cast<std::byte*>(tensor.data),
+                                                       .size = 64 * kKiB,
+                                                       .device = Device::cuda()},
+                                                      transport::Access::Published)}};
+    Buffer target = rig.destination(64 * kKiB);
+
+    /// Makes a new channel, and starts a read on it. Channels start on each rail in turn.
+    Read start(const std::function<void(const Deadline&)>& before_late_answer = {}) {
+      const Deadline deadline(Seconds(60));
+      const Connected connected = connect(*rig.reader, rig.owner, deadline, before_late_answer);
+      rig.owner_state = connected.owner_state;
+      rig.channel = connected.channel;
+      const std::vector regions{
+          transport::RegionDescription{1, 64 * kKiB, source.registration->describe()}};
+      source.remote = rig.channel->import(regions, deadline).at(0);
+      return rig.start(source, target, {{.run_length = 64 * kKiB}});
+    }
+  };
+};
+
+TEST_F(NearestRail, IsOpenedForTheFirstJobAndNoOtherIs) {
+  Scene scene;
+  const int before = nic::census().calls[nic::Call::CreateQueuePair];
+  for (int turn = 0; turn < 3; ++turn) EXPECT_FALSE(scene.start().outcome.get().error);
+  EXPECT_THAT(busy_devices(), ElementsAre(Key("by_gpu_0")));
+  EXPECT_EQ(nic::census().calls[nic::Call::CreateQueuePair] - before, 2 * (1 + 2 + 2));
+}
+
+TEST_F(NearestRail, AJobThatWaitsForItCanBeCancelled) {
+  Scene scene;
+  std::vector<std::optional<ErrorCode>> codes;
+  for (int turn = 0; turn < 3; ++turn) {
+    Read read = scene.start([](const Deadline& deadline) {
+      deadline.sleep(Seconds(60));
+      deadline.fail_timeout("in a test");
+    });
+    scene.rig.channel->cancel(read.id);
+    codes.push_back(code_of(read.outcome.get()));
+  }
+  EXPECT_GE(std::ranges::count(codes, ErrorCode::Cancelled), 2);
+}
+
+TEST_F(NearestRail, IsDoneWithoutIfTheOwnerDoesNotOpenIt) {
+  Scene scene;
+  for (int turn = 0; turn < 3; ++turn) {
+    Read read = scene.start([](const Deadline& deadline) { deadline.fail_timeout("in a test"); });
+    EXPECT_FALSE(read.outcome.get().error);
+    EXPECT_TRUE(scene.rig.channel->healthy());
+  }
+  EXPECT_EQ(busy_devices().size(), 3);
+}
+
+TEST_F(NearestRail, IsDoneWithoutIfItIsDead) {
+  Scene scene;
+  nic::set_port_state("by_gpu_0", IBV_PORT_DOWN);
+  for (int turn = 0; turn < 3; ++turn) EXPECT_FALSE(scene.start().outcome.get().error);
+  EXPECT_THAT(busy_devices(), ElementsAre(Key("on_node_0")));
 }
 
 }  // namespace

@@ -56,13 +56,31 @@ bool Buffer::poisoned() const {
 Rig::Rig(const Cable& cable)
     : reader(verbs::make_transport(cable.reader)), owner(verbs::make_transport(cable.owner)) {}
 
-void Rig::connect(const Deadline& deadline) {
-  const auto handshake = [this](const Bytes& offer) {
+Connected connect(transport::Transport& reader, const std::shared_ptr<transport::Transport>& owner,
+                  const Deadline& deadline,
+                  const std::function<void(const Deadline&)>& before_late_answer) {
+  Connected connected;
+  const auto handshake = [&](const Bytes& offer) {
+    ++*connected.handshakes;
     transport::Accepted accepted = owner->accept(offer);
-    owner_state = accepted.state;
+    connected.owner_state = accepted.state;
     return accepted.answer;
   };
-  channel = reader->connect({"owner:1"}, handshake, deadline);
+  const auto late = [weak = std::weak_ptr(owner), count = connected.handshakes, before_late_answer](
+                        const Bytes& offer, const Deadline& limit) {
+    ++*count;
+    if (before_late_answer) before_late_answer(limit);
+    return std::shared_ptr(weak)->accept(offer).answer;
+  };
+  connected.channel =
+      reader.connect({.address = "owner:1", .late_handshake = late}, handshake, deadline);
+  return connected;
+}
+
+void Rig::connect(const Deadline& deadline) {
+  Connected connected = test::connect(*reader, owner, deadline);
+  owner_state = std::move(connected.owner_state);
+  channel = std::move(connected.channel);
 }
 
 Source Rig::publish(std::int64_t size, transport::Access access) const {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -40,6 +42,18 @@ struct Read {
   std::future<transport::Outcome> outcome;
 };
 
+/// A channel, and the owner's end of it.
+struct Connected {
+  std::shared_ptr<void> owner_state;
+  std::shared_ptr<transport::Channel> channel;
+  std::shared_ptr<std::atomic<int>> handshakes = std::make_shared<std::atomic<int>>();
+};
+
+/// `before_late_answer` runs in each handshake after `connect`, and may wait or throw.
+Connected connect(transport::Transport& reader, const std::shared_ptr<transport::Transport>& owner,
+                  const Deadline& deadline = Deadline(Seconds(60)),
+                  const std::function<void(const Deadline&)>& before_late_answer = {});
+
 /// A reader and an owner in one process.
 struct Rig {
   explicit Rig(const Cable& cable);
@@ -63,7 +77,7 @@ struct Rig {
                               const std::vector<StridedCopy>& copies) const;
 
   std::unique_ptr<transport::Transport> reader;
-  std::unique_ptr<transport::Transport> owner;
+  std::shared_ptr<transport::Transport> owner;
   std::shared_ptr<void> owner_state;
   std::shared_ptr<transport::Channel> channel;
 };

@@ -7,6 +7,8 @@
 #include <filesystem>
 #include <fstream>
 #include <iostream>
+#include <optional>
+#include <utility>
 
 #include <gtest/gtest.h>
 
@@ -83,6 +85,14 @@ TEST_F(GuestCables, SaysWhyUncabledPortsCannotConnect) {
 /// A volume and a client that both of the guest's cables join.
 class TwoRails : public GuestCables {
  public:
+  void SetUp() override {
+    GuestCables::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    registry.emplace();
+    volume = Volume(registry->address(), {.transport = {{"verbs"}, {"rxe0", "rxe2"}}});
+    client = Client(registry->address(), {{{"verbs"}, {"rxe1", "rxe3"}}});
+  }
+
   void TearDown() override {
     if (repair.empty()) return;
     shell(repair);
@@ -100,32 +110,47 @@ class TwoRails : public GuestCables {
     return bytes;
   }
 
-  static Report read(std::int64_t mebibytes, const ReadOptions& options = {}) {
+  Report read(std::int64_t mebibytes, const ReadOptions& options = {}) {
     Bytes source(mebibytes * kMiB);
     Bytes out(source.size());
     fill_random(source);
     const Shape shape = {std::ssize(source)};
-    const Registry registry;
-    Volume volume(registry.address(), {.transport = {{"verbs"}, {"rxe0", "rxe2"}}});
-    volume.put_batch({{"w", view_of(source, DType::UInt8, shape)}}, {.copy = false});
-    Client client(registry.address(), {{{"verbs"}, {"rxe1", "rxe3"}}});
-    Report report = client.get({"w", view_of(out, DType::UInt8, shape)}, options);
+    volume->put_batch({{"w", view_of(source, DType::UInt8, shape)}}, {.copy = false});
+    Report report = client->get({"w", view_of(out, DType::UInt8, shape)}, options);
     EXPECT_TRUE(out == source);
+    client->delete_key("w");
     return report;
   }
 
+  /// Whether long reads come to use both rails.
+  bool uses_both() {
+    for (int turn = 0; turn < 20; ++turn) {
+      const std::int64_t first = received("roce1");
+      const std::int64_t second = received("roce3");
+      read(16);
+      if (received("roce1") - first > kMiB && received("roce3") - second > kMiB) return true;
+    }
+    return false;
+  }
+
+  std::optional<Registry> registry;
+  std::optional<Volume> volume;
+  std::optional<Client> client;
   std::string repair;
 };
 
-TEST_F(TwoRails, AReadDoesWithoutARailThatLosesEveryPacket) {
+TEST_F(TwoRails, ARailThatLosesEveryPacketIsLeftOutUntilItComesBack) {
   shell("tc qdisc add dev roce2 root netem loss 100%");
   repair = "tc qdisc delete dev roce2 root";
   const std::int64_t before = received("roce1");
-  EXPECT_EQ(read(8).wire_bytes, 8 * kMiB);
-  EXPECT_GT(received("roce1") - before, 8 * kMiB);
+  for (int turn = 0; turn < 2; ++turn) EXPECT_EQ(read(16).wire_bytes, 16 * kMiB);
+  EXPECT_GT(received("roce1") - before, 32 * kMiB);
+  shell(std::exchange(repair, {}));
+  EXPECT_TRUE(uses_both());
 }
 
 TEST_F(TwoRails, AReadFinishesOnTheOtherRailWhenOneGoesDown) {
+  ASSERT_TRUE(uses_both());
   const std::int64_t before = received("roce3");
   // When the first job ends, some for both rails are still to be started.
   const auto cut = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) {

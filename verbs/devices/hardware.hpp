@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -20,6 +21,8 @@ struct Port {
   std::uint8_t number = 0;
   GidEntry gid;
   PortRequest settings;
+  /// How many of its lanes, to any owner, have jobs.
+  std::unique_ptr<std::atomic<int>> busy_lanes = std::make_unique<std::atomic<int>>();
 
   /// Asks the driver, since a port's state, LID and MTU can change.
   [[nodiscard]] PortAddress address() const;

@@ -39,7 +39,7 @@ auto write_end(Builder& builder, const QueueEnd& end) {
 auto write_request(Builder& builder, const QueueRequest& request) {
   const auto port = write_port(builder, request.reader_port);
   const auto end = write_end(builder, request.reader);
-  return schema::CreateQueueRequest(builder, port, request.owner_port, end);
+  return schema::CreateQueueRequest(builder, port, request.owner_port, end, request.id);
 }
 
 auto write_reply(Builder& builder, const QueueReply& reply) {
@@ -112,7 +112,8 @@ QueueEnd read_end(const schema::QueueEnd* end) {
 QueueRequest read_request(const schema::QueueRequest* request) {
   return {.reader_port = read_port(request->reader_port()),
           .owner_port = request->owner_port(),
-          .reader = read_end(request->reader())};
+          .reader = read_end(request->reader()),
+          .id = request->id()};
 }
 
 QueueReply read_reply(const schema::QueueReply* reply) {
@@ -164,8 +165,9 @@ auto decode(ByteSpan bytes, Read read) {
 
 Bytes encode(const Offer& offer) {
   Builder builder;
-  return finish(builder, schema::CreateOffer(
-                             builder, net::write_tables(builder, offer.queues, write_request)));
+  const auto queues = net::write_tables(builder, offer.queues, write_request);
+  const auto keep = builder.CreateVector(offer.keep);
+  return finish(builder, schema::CreateOffer(builder, queues, offer.channel, keep));
 }
 
 Bytes encode(const Answer& answer) {
@@ -173,7 +175,8 @@ Bytes encode(const Answer& answer) {
   const auto ports = net::write_tables(builder, answer.ports, write_port);
   const auto queues = net::write_tables(builder, answer.queues, write_reply);
   const auto probe = write_region(builder, answer.probe);
-  return finish(builder, schema::CreateAnswer(builder, answer.owner, ports, queues, probe));
+  return finish(builder,
+                schema::CreateAnswer(builder, answer.owner, ports, queues, probe, answer.channel));
 }
 
 Bytes encode(const RegionKeys& region) {
@@ -183,7 +186,10 @@ Bytes encode(const RegionKeys& region) {
 
 Offer decode_offer(ByteSpan bytes) {
   return decode<schema::Offer>(bytes, [](const schema::Offer* offer) {
-    return Offer{.queues = read_list(offer->queues(), kMaxPairs, read_request)};
+    require(flatbuffers::VectorLength(offer->keep()) <= kMaxPairs, "a list is too long");
+    return Offer{.queues = read_list(offer->queues(), kMaxPairs, read_request),
+                 .channel = offer->channel(),
+                 .keep = net::read_numbers(offer->keep())};
   });
 }
 
@@ -192,7 +198,8 @@ Answer decode_answer(ByteSpan bytes) {
     return Answer{.owner = answer->owner(),
                   .ports = read_list(answer->ports(), kMaxPorts, read_port),
                   .queues = read_list(answer->queues(), kMaxPairs, read_reply),
-                  .probe = read_region(answer->probe())};
+                  .probe = read_region(answer->probe()),
+                  .channel = answer->channel()};
   });
 }
 

@@ -23,10 +23,13 @@ struct QueueRequest {
   PortAddress reader_port;
   std::uint32_t owner_port = 0;
   QueueEnd reader;
+  std::uint32_t id = 0;
 };
 
 struct Offer {
   std::vector<QueueRequest> queues;
+  std::uint64_t channel = 0;
+  std::vector<std::uint32_t> keep;
 };
 
 struct QueueReply {
@@ -47,6 +50,7 @@ struct Answer {
   std::vector<PortAddress> ports;
   std::vector<QueueReply> queues;
   RegionKeys probe;
+  std::uint64_t channel = 0;
 };
 
 Bytes encode(const Offer& offer);

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/limits.hpp"
+#include "layout/copies.hpp"
 
 namespace shardwire::verbs {
 namespace {
@@ -28,6 +29,7 @@ std::shared_ptr<Lane> Lane::create(Poller& poller, const Port& port, std::string
 Lane::Lane(Poller& poller, const Port& port, std::string peer)
     : poller_(&poller),
       device_(port.device),
+      busy_lanes_(port.busy_lanes.get()),
       peer_(std::move(peer)),
       queue_(port, static_cast<Watcher*>(this)) {}
 
@@ -44,7 +46,9 @@ void Lane::update(Change change) {
     change();
     post_more();
     retire(ended);
-    backlog_ = waiting_.size() + running_.size();
+    for (const Task& task : ended) backlog_bytes_ -= task.bytes;
+    const bool was_busy = backlog_.exchange(waiting_.size() + running_.size()) > 0;
+    if (was_busy != (backlog_ > 0)) *busy_lanes_ += was_busy ? -1 : 1;
     if (broken_ && queue_.drained()) to_break.swap(siblings_);
   }
   for (Task& task : ended) task.job.done(std::move(task.outcome));
@@ -74,9 +78,12 @@ void Lane::tie_to(const std::vector<std::shared_ptr<Lane>>& lanes) {
 }
 
 void Lane::read(transport::JobId id, transport::Job job) {
+  std::int64_t bytes = 0;
+  for (const transport::Segment& segment : job.segments) bytes += layout::total_bytes(segment.copy);
   update([&] {
+    backlog_bytes_ += bytes;
     Tasks& tasks = job.segments.empty() ? withdrawn_ : waiting_;
-    tasks.push_back({.id = id, .job = std::move(job)});
+    tasks.push_back({.id = id, .job = std::move(job), .bytes = bytes});
   });
 }
 

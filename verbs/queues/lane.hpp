@@ -26,15 +26,16 @@ class Lane final : public Poller::Watcher {
   ~Lane() override;
 
   [[nodiscard]] const QueueEnd& end() const { return queue_.pair().end(); }
-  [[nodiscard]] std::uint32_t scatter_entries() const { return queue_.scatter_entries(); }
   /// Fixed once it is connected.
   [[nodiscard]] const RequestRules& rules() const { return rules_; }
   [[nodiscard]] bool healthy() const { return healthy_; }
   /// The jobs that have not ended.
   [[nodiscard]] std::size_t backlog() const { return backlog_; }
+  [[nodiscard]] std::int64_t backlog_bytes() const { return backlog_bytes_; }
 
   void connect(const Path& path, const QueueEnd& peer);
-  /// Makes a failure of this lane break `lanes` too, whose jobs then end with `Outcome::bystander`.
+  /// Makes a failure of this lane break `lanes` too, as well as those tied before. Their jobs then
+  /// end with `Outcome::bystander`.
   void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
   void read(transport::JobId id, transport::Job job);
   void cancel(transport::JobId id);
@@ -50,6 +51,7 @@ class Lane final : public Poller::Watcher {
   struct Task {
     transport::JobId id = 0;
     transport::Job job;
+    std::int64_t bytes = 0;
     transport::Outcome outcome;
     std::uint64_t last_request = 0;
     bool fully_posted = false;
@@ -74,9 +76,11 @@ class Lane final : public Poller::Watcher {
 
   Poller* poller_;
   const Device* device_;
+  std::atomic<int>* busy_lanes_;
   std::string peer_;
   std::atomic<bool> healthy_ = true;
   std::atomic<std::size_t> backlog_ = 0;
+  std::atomic<std::int64_t> backlog_bytes_ = 0;
 
   std::mutex mutex_;
   SendQueue queue_;

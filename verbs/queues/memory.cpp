@@ -95,19 +95,24 @@ Distance distance_between(const Topology& topology, const Device& device,
 
 PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
                            const transport::Memory& memory, Access access,
-                           const gpu::Dmabuf* dmabuf)
+                           const gpu::Dmabuf* dmabuf, const std::set<const Device*>& only)
     : Registration(memory),
       access_(access),
       remote_keys_{.owner = owner,
                    .writable = access == Access::Writable,
                    .on_gpu = memory.device.is_gpu()} {
   for (const auto& device : hardware.devices) {
+    local_keys_.emplace_back();
+    remote_keys_.devices.emplace_back();
+    remote_keys_.distances.push_back(Distance::Far);
+    if (!only.empty() && !only.contains(device.get())) continue;
     if (const int number = pin(*device, dmabuf); number != 0) {
       regions_.clear();
       if (memory.device.is_gpu()) fail_on_gpu(*device, dmabuf != nullptr, number);
-      fail_to_register(memory, *device, std::ssize(hardware.devices), number);
+      fail_to_register(memory, *device,
+                       only.empty() ? std::ssize(hardware.devices) : std::ssize(only), number);
     }
-    remote_keys_.distances.push_back(distance_between(hardware.topology, *device, memory));
+    remote_keys_.distances.back() = distance_between(hardware.topology, *device, memory);
   }
 }
 
@@ -115,8 +120,8 @@ int PinnedMemory::pin(const Device& device, const gpu::Dmabuf* dmabuf) {
   // Nothing promises that nvidia-peermem takes any address but the true one.
   const bool peermem = memory().device.is_gpu() && dmabuf == nullptr;
   const unsigned rights = rights_for(access_);
-  Chunks& local = local_keys_.emplace_back();
-  Chunks& remote = remote_keys_.devices.emplace_back();
+  Chunks& local = local_keys_.back();
+  Chunks& remote = remote_keys_.devices.back();
   for (std::int64_t offset = 0; offset < memory().size; offset = local.back().end()) {
     const auto size = std::min<std::uint64_t>(memory().size - offset, device.limits().max_mr_size);
     std::byte* start = memory().data + offset;

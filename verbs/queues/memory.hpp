@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "gpu/memory.hpp"
@@ -11,13 +12,14 @@
 
 namespace shardwire::verbs {
 
-/// Local memory, registered with every open device.
+/// Local memory, registered with every open device or with some.
 class PinnedMemory final : public transport::Registration {
  public:
   /// `owner` identifies the transport to its peers. GPU memory without a `dmabuf` is pinned by its
-  /// pointer, which takes nvidia-peermem.
+  /// pointer, which takes nvidia-peermem. If `only` names devices, the others get no keys.
   PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
-               transport::Access access, const gpu::Dmabuf* dmabuf = nullptr);
+               transport::Access access, const gpu::Dmabuf* dmabuf = nullptr,
+               const std::set<const Device*>& only = {});
 
   [[nodiscard]] const Chunks& local_keys(std::uint32_t device) const { return local_keys_[device]; }
   [[nodiscard]] const RegionKeys& remote_keys() const { return remote_keys_; }

@@ -23,8 +23,7 @@ constexpr int kPollBatch = 32;
 // the send queue.
 SendQueue::SendQueue(const Port& port, void* context)
     : depth_(std::min({kDepth, port.device->limits().max_qp_wr, port.device->limits().max_cqe})),
-      scatter_entries_(std::min(
-          {kMostScatterEntries, port.device->limits().max_sge, port.device->limits().max_sge_rd})),
+      scatter_entries_(scatter_entries_on(*port.device)),
       completions_(
           port.device->own(driver().create_cq(port.device->context(), static_cast<int>(depth_),
                                               context, port.device->completion_events(), 0),
@@ -35,6 +34,10 @@ SendQueue::SendQueue(const Port& port, void* context)
   if (const int number = ibv_req_notify_cq(completions_.get(), 0); number != 0) {
     fail_system("arm a completion queue", number);
   }
+}
+
+std::uint32_t SendQueue::scatter_entries_on(const Device& device) {
+  return std::min({kMostScatterEntries, device.limits().max_sge, device.limits().max_sge_rd});
 }
 
 int SendQueue::post_batch(Unroller& requests) {

@@ -29,9 +29,11 @@ class SendQueue : Immovable {
   /// `context` comes back in the events of the queue pair and of its completion queue.
   SendQueue(const Port& port, void* context);
 
+  /// The most that one request has.
+  static std::uint32_t scatter_entries_on(const Device& device);
+
   [[nodiscard]] QueuePair& pair() { return pair_; }
   [[nodiscard]] const QueuePair& pair() const { return pair_; }
-  [[nodiscard]] std::uint32_t scatter_entries() const { return scatter_entries_; }
   [[nodiscard]] std::uint64_t posted() const { return posted_; }
   /// Every request up to this one has succeeded.
   [[nodiscard]] std::uint64_t succeeded() const { return succeeded_; }

@@ -135,7 +135,7 @@ Census census() {
   result.queue_pairs = static_cast<int>(nic->queue_pairs.size());
   for (const auto& [number, pair] : nic->queue_pairs) {
     result.unfinished += pair.requests.size();
-    result.busy_queue_pairs += pair.requests.empty() ? 0 : 1;
+    result.busy_queue_pairs += pair.requests.empty() || is_probing(pair) ? 0 : 1;
   }
   for (const auto& [handle, region] : nic->regions) {
     result.registrations.push_back(

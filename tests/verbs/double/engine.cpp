@@ -163,6 +163,7 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
   }
   if (pair.state == IBV_QPS_ERR) return pair.busy_since + kFlushTime;
   if (behaviour.pace == Pace::Stalled) return kNever;
+  if (behaviour.pace == Pace::OnlyProbes && !is_probing(pair)) return kNever;
   if (find_responder(pair) == nullptr) return pair.busy_since + behaviour.retry_time;
   if (device_of(pair.context).spec.name == behaviour.lossy_device) {
     return pair.busy_since + (kAckTimeoutUnit * (1LL << pair.settings.timeout));
@@ -171,6 +172,11 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
 }
 
 }  // namespace
+
+bool is_probing(const QueuePair& pair) {
+  const Request& oldest = pair.requests.front();
+  return oldest.position == 1 && length_of(oldest) == sizeof(std::uint64_t);
+}
 
 QueuePair* find_responder(const QueuePair& pair) {
   const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);

@@ -162,6 +162,8 @@ void enter_error_state(QueuePair& pair);
 int resolve_route(Locked& nic, const Device& device, const ibv_ah_attr& route);
 /// The port that packets sent by `route` arrive at, or null.
 const PortSpec* destination(const Device& device, const ibv_ah_attr& route);
+/// Whether the oldest request is the pair's first, and reads one word.
+bool is_probing(const QueuePair& pair);
 /// The queue pair that would answer `pair` now, or null.
 QueuePair* find_responder(const QueuePair& pair);
 void run_engine(Model& nic);

@@ -57,9 +57,10 @@ void install(const std::vector<DeviceSpec>& devices);
 
 enum class Pace : std::uint8_t {
   Running,
-  Stalled,  ///< No request is answered, but a queue pair in the error state is flushed.
-  Frozen,   ///< Nothing completes at all.
-  Null,     ///< Requests succeed as they are posted, unchecked and without moving a byte.
+  Stalled,     ///< No request is answered, but a queue pair in the error state is flushed.
+  OnlyProbes,  ///< As Stalled, but a queue pair's first request is answered if it is one word.
+  Frozen,      ///< Nothing completes at all.
+  Null,        ///< Requests succeed as they are posted, unchecked and without moving a byte.
 };
 
 struct Behaviour {
@@ -106,10 +107,11 @@ struct Census {
   std::vector<std::string> violations;  ///< Calls that hardware would punish.
   int objects = 0;                      ///< Of every kind, not yet destroyed.
   int queue_pairs = 0;
-  int busy_queue_pairs = 0;  ///< With unfinished requests.
+  int busy_queue_pairs = 0;  ///< With unfinished requests other than a probe.
   std::vector<Registration> registrations;
   std::map<Call, int> calls;
   int unanswered = 0;       ///< Queue pairs whose first request had nobody to answer it.
+  int most_unanswered = 0;  ///< Of those, waiting at one time.
   int failed_lookups = 0;   ///< Of routes.
   std::uint64_t posts = 0;  ///< Calls of ibv_post_send.
   std::uint64_t requests = 0;

@@ -80,6 +80,16 @@ int check_request(const QueuePair& pair, const ibv_send_wr& request) {
   return nic.fault(Call::PostRequest);
 }
 
+void count_unanswered() {
+  Model& nic = model();
+  const auto others = std::ranges::count_if(nic.queue_pairs, [](const auto& entry) {
+    const QueuePair& pair = entry.second;
+    return pair.state == IBV_QPS_RTS && !pair.requests.empty() && find_responder(pair) == nullptr;
+  });
+  ++nic.census.unanswered;
+  nic.census.most_unanswered = std::max(nic.census.most_unanswered, static_cast<int>(others) + 1);
+}
+
 }  // namespace
 
 void enter_error_state(QueuePair& pair) {
@@ -100,7 +110,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
     return 0;
   }
   nic->changed.notify_all();
-  if (pair.posted == 0 && find_responder(pair) == nullptr) ++nic->census.unanswered;
+  if (pair.posted == 0 && find_responder(pair) == nullptr) count_unanswered();
   if (pair.requests.empty()) pair.busy_since = Clock::now();
   for (ibv_send_wr* request = chain; request != nullptr; request = request->next) {
     if (const int number = check_request(pair, *request)) {

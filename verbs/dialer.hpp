@@ -1,0 +1,72 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/concurrency/deadline.hpp"
+#include "core/immovable.hpp"
+#include "transport/transport.hpp"
+#include "verbs/devices/hardware.hpp"
+#include "verbs/handshake/pairing.hpp"
+#include "verbs/handshake/wire.hpp"
+#include "verbs/queues/lane.hpp"
+#include "verbs/queues/poller.hpp"
+#include "verbs/routes.hpp"
+
+namespace shardwire::verbs {
+
+/// Outlasts a queue pair's default ACK timeout of 537 ms, so that a lost probe is sent again.
+inline constexpr std::chrono::milliseconds kProbeTimeout{750};
+
+/// Lanes that have answered a probe, and why the other pairs of ports have none.
+struct Dialed {
+  struct Entry {
+    PortPair pair;
+    std::shared_ptr<Lane> lane;
+  };
+  std::vector<Entry> lanes;
+  std::map<PortPair, std::string> failures;
+};
+
+/// The reader's half of the handshake with one owner. One thread at a time may use it.
+class Dialer : Immovable {
+ public:
+  Dialer(const Hardware& hardware, Poller& poller, std::string peer);
+
+  /// Learns the ports of both ends. Like `open`, it has the owner drop its ends of the lanes that
+  /// are gone.
+  void refresh(const transport::Handshake& handshake);
+  /// Opens and probes a lane for each of `pairs`, in one handshake. A pair may be repeated.
+  Dialed open(const std::vector<PortPair>& pairs, RouteChecks& routes,
+              const transport::Handshake& handshake, Seconds probe_timeout,
+              const Deadline& deadline);
+
+  [[nodiscard]] const std::string& peer() const { return peer_; }
+  [[nodiscard]] std::uint64_t owner() const { return answer_.owner; }
+  [[nodiscard]] const std::vector<PortAddress>& local_ports() const { return local_; }
+  [[nodiscard]] const std::vector<PortAddress>& owner_ports() const { return answer_.ports; }
+  [[nodiscard]] Path path(const PortPair& pair) const;
+
+ private:
+  Dialed create_lanes(const std::vector<PortPair>& pairs, RouteChecks& routes) const;
+  void exchange(Dialed& dialed, const transport::Handshake& handshake);
+  void start_lane(const Dialed::Entry& entry, const QueueReply& reply, Dialed& dialed) const;
+  void probe_lanes(Dialed& dialed, Seconds timeout, const Deadline& deadline) const;
+
+  const Hardware* hardware_;
+  Poller* poller_;
+  std::string peer_;
+  std::vector<PortAddress> local_;
+  Answer answer_;
+  std::map<std::uint32_t, std::weak_ptr<Lane>> offered_;  ///< By the id that the owner knows.
+  std::uint32_t last_id_ = 0;
+};
+
+/// "mlx5_0:1 (RoCE v2, 10.0.0.7) to mlx5_0:1 (RoCE v2, 10.0.0.8)".
+std::string format_path(const Path& path);
+
+}  // namespace shardwire::verbs
