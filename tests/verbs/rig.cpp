@@ -56,13 +56,31 @@ bool Buffer::poisoned() const {
 Rig::Rig(const Cable& cable)
     : reader(verbs::make_transport(cable.reader)), owner(verbs::make_transport(cable.owner)) {}
 
-void Rig::connect(const Deadline& deadline) {
-  const auto handshake = [this](const Bytes& offer) {
+Connected connect(transport::Transport& reader, const std::shared_ptr<transport::Transport>& owner,
+                  const Deadline& deadline,
+                  const std::function<void(const Deadline&)>& before_late_answer) {
+  Connected connected;
+  const auto handshake = [&](const Bytes& offer) {
+    ++*connected.handshakes;
     transport::Accepted accepted = owner->accept(offer);
-    owner_state = accepted.state;
+    connected.owner_state = accepted.state;
     return accepted.answer;
   };
-  channel = reader->connect({"owner:1"}, handshake, deadline);
+  const auto late = [weak = std::weak_ptr(owner), count = connected.handshakes, before_late_answer](
+                        const Bytes& offer, const Deadline& limit) {
+    ++*count;
+    if (before_late_answer) before_late_answer(limit);
+    return std::shared_ptr(weak)->accept(offer).answer;
+  };
+  connected.channel =
+      reader.connect({.address = "owner:1", .late_handshake = late}, handshake, deadline);
+  return connected;
+}
+
+void Rig::connect(const Deadline& deadline) {
+  Connected connected = test::connect(*reader, owner, deadline);
+  owner_state = std::move(connected.owner_state);
+  channel = std::move(connected.channel);
 }
 
 Source Rig::publish(std::int64_t size, transport::Access access) const {
@@ -90,16 +108,22 @@ Buffer Rig::destination(std::int64_t size, transport::Access access) const {
 
 Read Rig::start(const Source& source, const Buffer& target, const std::vector<StridedCopy>& copies,
                 bool write) const {
+  std::vector<transport::Segment> segments;
+  segments.reserve(copies.size());
+  for (const StridedCopy& copy : copies) {
+    segments.push_back({source.remote.get(), target.registration.get(), copy});
+  }
+  return start(std::move(segments), write);
+}
+
+Read Rig::start(std::vector<transport::Segment> segments, bool write) const {
   // A second call of `done` would throw from the promise, and end the program.
   const auto promise = std::make_shared<std::promise<transport::Outcome>>();
   Read read{.outcome = promise->get_future()};
-  transport::Job job{.write = write, .done = [promise](transport::Outcome outcome) {
-                       promise->set_value(std::move(outcome));
-                     }};
-  for (const StridedCopy& copy : copies) {
-    job.segments.push_back({source.remote.get(), target.registration.get(), copy});
-  }
-  read.id = channel->read(std::move(job));
+  read.id = channel->read(
+      {.segments = std::move(segments),
+       .write = write,
+       .done = [promise](transport::Outcome outcome) { promise->set_value(std::move(outcome)); }});
   return read;
 }
 

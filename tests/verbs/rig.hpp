@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <memory>
 #include <optional>
@@ -40,6 +42,18 @@ struct Read {
   std::future<transport::Outcome> outcome;
 };
 
+/// A channel, and the owner's end of it.
+struct Connected {
+  std::shared_ptr<void> owner_state;
+  std::shared_ptr<transport::Channel> channel;
+  std::shared_ptr<std::atomic<int>> handshakes = std::make_shared<std::atomic<int>>();
+};
+
+/// `before_late_answer` runs in each handshake after `connect`, and may wait or throw.
+Connected connect(transport::Transport& reader, const std::shared_ptr<transport::Transport>& owner,
+                  const Deadline& deadline = Deadline(Seconds(60)),
+                  const std::function<void(const Deadline&)>& before_late_answer = {});
+
 /// A reader and an owner in one process.
 struct Rig {
   explicit Rig(const Cable& cable);
@@ -53,6 +67,7 @@ struct Rig {
                                    transport::Access access = transport::Access::Destination) const;
   [[nodiscard]] Read start(const Source& source, const Buffer& target,
                            const std::vector<StridedCopy>& copies, bool write = false) const;
+  [[nodiscard]] Read start(std::vector<transport::Segment> segments, bool write = false) const;
   /// Reads and returns the number of READs. Throws the job's error, or if any byte of `target`
   /// is not what copying byte by byte would make it.
   std::uint64_t read_exactly(const Source& source, const Buffer& target,
@@ -62,7 +77,7 @@ struct Rig {
                               const std::vector<StridedCopy>& copies) const;
 
   std::unique_ptr<transport::Transport> reader;
-  std::unique_ptr<transport::Transport> owner;
+  std::shared_ptr<transport::Transport> owner;
   std::shared_ptr<void> owner_state;
   std::shared_ptr<transport::Channel> channel;
 };

@@ -41,6 +41,7 @@ int Model::violate(const std::string& rule, int number) {
 }
 
 int Model::fault(Call call) {
+  ++census.calls[call];
   Fault& planned = faults[call];
   if (planned.failures == 0 || planned.successes-- > 0) return 0;
   --planned.failures;
@@ -102,6 +103,12 @@ void inject(Call call, int successes, int number, int failures) {
   nic->faults[call] = {.successes = successes, .number = number, .failures = failures};
 }
 
+void set_network(const std::string& device, int network) {
+  const Locked nic;
+  for (PortSpec& port : find_device(device).spec.ports) port.network = network;
+  nic->changed.notify_all();
+}
+
 void set_port_state(const std::string& device, ibv_port_state state) {
   const Locked nic;
   for (PortSpec& port : find_device(device).spec.ports) port.state = state;
@@ -128,7 +135,7 @@ Census census() {
   result.queue_pairs = static_cast<int>(nic->queue_pairs.size());
   for (const auto& [number, pair] : nic->queue_pairs) {
     result.unfinished += pair.requests.size();
-    result.busy_queue_pairs += pair.requests.empty() ? 0 : 1;
+    result.busy_queue_pairs += pair.requests.empty() || is_probing(pair) ? 0 : 1;
   }
   for (const auto& [handle, region] : nic->regions) {
     result.registrations.push_back(

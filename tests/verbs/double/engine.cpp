@@ -26,15 +26,6 @@ bool sends_to(const QueuePair& from, const QueuePair& to) {
          destination(device_of(from.context), from.settings.ah_attr) == &port_of(to);
 }
 
-QueuePair* find_responder(const QueuePair& pair) {
-  const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);
-  if (found == model().queue_pairs.end()) return nullptr;
-  QueuePair& peer = found->second;
-  const bool answers =
-      sends_to(peer, pair) && sends_to(pair, peer) && peer.settings.rq_psn == pair.settings.sq_psn;
-  return answers ? &peer : nullptr;
-}
-
 /// Some bytes of a region.
 struct Window {
   const Region* region = nullptr;
@@ -172,6 +163,7 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
   }
   if (pair.state == IBV_QPS_ERR) return pair.busy_since + kFlushTime;
   if (behaviour.pace == Pace::Stalled) return kNever;
+  if (behaviour.pace == Pace::OnlyProbes && !is_probing(pair)) return kNever;
   if (find_responder(pair) == nullptr) return pair.busy_since + behaviour.retry_time;
   if (device_of(pair.context).spec.name == behaviour.lossy_device) {
     return pair.busy_since + (kAckTimeoutUnit * (1LL << pair.settings.timeout));
@@ -180,6 +172,20 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
 }
 
 }  // namespace
+
+bool is_probing(const QueuePair& pair) {
+  const Request& oldest = pair.requests.front();
+  return oldest.position == 1 && length_of(oldest) == sizeof(std::uint64_t);
+}
+
+QueuePair* find_responder(const QueuePair& pair) {
+  const auto found = model().queue_pairs.find(pair.settings.dest_qp_num);
+  if (found == model().queue_pairs.end()) return nullptr;
+  QueuePair& peer = found->second;
+  const bool answers =
+      sends_to(peer, pair) && sends_to(pair, peer) && peer.settings.rq_psn == pair.settings.sq_psn;
+  return answers ? &peer : nullptr;
+}
 
 void run_engine(Model& nic) {
   std::unique_lock lock(nic.mutex);

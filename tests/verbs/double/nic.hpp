@@ -57,9 +57,10 @@ void install(const std::vector<DeviceSpec>& devices);
 
 enum class Pace : std::uint8_t {
   Running,
-  Stalled,  ///< No request is answered, but a queue pair in the error state is flushed.
-  Frozen,   ///< Nothing completes at all.
-  Null,     ///< Requests succeed as they are posted, unchecked and without moving a byte.
+  Stalled,     ///< No request is answered, but a queue pair in the error state is flushed.
+  OnlyProbes,  ///< As Stalled, but a queue pair's first request is answered if it is one word.
+  Frozen,      ///< Nothing completes at all.
+  Null,        ///< Requests succeed as they are posted, unchecked and without moving a byte.
 };
 
 struct Behaviour {
@@ -88,6 +89,8 @@ enum class Call : std::uint8_t {
 /// Lets `successes` such calls pass, and fails the `failures` after them with errno `number`.
 void inject(Call call, int successes, int number, int failures = 1);
 
+/// Moves a device's ports, which stay active. Alone on a network, a port is silent.
+void set_network(const std::string& device, int network);
 void set_port_state(const std::string& device, ibv_port_state state);
 /// Raises IBV_EVENT_DEVICE_FATAL. The device completes nothing from then on.
 void kill_device(const std::string& device);
@@ -104,8 +107,12 @@ struct Census {
   std::vector<std::string> violations;  ///< Calls that hardware would punish.
   int objects = 0;                      ///< Of every kind, not yet destroyed.
   int queue_pairs = 0;
-  int busy_queue_pairs = 0;  ///< With unfinished requests.
+  int busy_queue_pairs = 0;  ///< With unfinished requests other than a probe.
   std::vector<Registration> registrations;
+  std::map<Call, int> calls;
+  int unanswered = 0;       ///< Queue pairs whose first request had nobody to answer it.
+  int most_unanswered = 0;  ///< Of those, waiting at one time.
+  int failed_lookups = 0;   ///< Of routes.
   std::uint64_t posts = 0;  ///< Calls of ibv_post_send.
   std::uint64_t requests = 0;
   std::uint64_t signalled = 0;
@@ -115,6 +122,8 @@ struct Census {
   std::map<std::string, std::uint64_t> bytes_written;
   int most_route_lookups = 0;  ///< At one time.
   ibv_ah_attr last_route{};    ///< Of the queue pair connected last.
+  int last_ack_timeout = 0;
+  int last_retries = 0;
 };
 Census census();
 
