@@ -10,8 +10,8 @@
 namespace shardwire::engine {
 namespace {
 
-const Entry& shard_of(const Manifest& put) {
-  return put.entries.front();
+const Form& shard_of(const Manifest& put) {
+  return put.form(0);
 }
 
 std::uint64_t added_since(const Contributions& seen, const Contributions& now) {
@@ -62,9 +62,9 @@ std::map<PutVersion, KnownPuts::Progress> KnownPuts::progress() const {
   for (const ManifestPtr& put : manifests_) {
     if (!record_keys::is_listed(put->publication())) continue;
     Progress& progress = versions[put->version];
-    progress.type = &shard_of(*put).type();
+    progress.type = &shard_of(*put).type;
     progress.contributions[record_keys::put(key_, put->publication())] =
-        elements_in(shard_of(*put).selection());
+        elements_in(shard_of(*put).shard.selection);
   }
   for (const auto& [record, tally] : tallies_) {
     versions[{.number = tally.version}].contributions[record] = tally.elements;
@@ -91,10 +91,10 @@ Shortfalls KnownPuts::shortfalls(const PutVersion& version) const {
   std::map<PutVersion, Progress> versions = progress();
   for (auto first = manifests_.begin(); first != manifests_.end() && (*first)->version > version;) {
     const Manifest& newest = **first;
-    const TensorType& type = shard_of(newest).type();
+    const TensorType& type = shard_of(newest).type;
     std::vector<const layout::Selection*> shards;
     for (; first != manifests_.end() && (*first)->version == newest.version; ++first) {
-      if (shard_of(**first).type() == type) shards.push_back(&shard_of(**first).selection());
+      if (shard_of(**first).type == type) shards.push_back(&shard_of(**first).shard.selection);
     }
     Shortfall& shortfall = found[newest.version];
     shortfall.seen = std::move(versions[newest.version].contributions);
