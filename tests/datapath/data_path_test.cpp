@@ -196,7 +196,7 @@ TEST(CostModel, LongRunsGoDirectAndShortOnesDoNot) {
   };
   const StridedCopy long_runs{0, 0, 64 * kKiB, {{512, 256 * kKiB, 64 * kKiB}}};
   const StridedCopy short_runs{0, 0, 384, {{1024, 1536, 384}}};
-  const StridedCopy small_gaps{0, 0, 1500, {{1024, 1536, 1500}}};
+  const StridedCopy small_gaps{0, 0, 1532, {{1024, 1536, 1532}}};
   const StridedCopy transposed{0, 0, 2, {{1024, 2048, 2}, {1024, 2, 2048}}};
   for (const auto& link : {transport::kVerbsLink, transport::kProcessLink, transport::kTcpLink}) {
     EXPECT_EQ(method(long_runs, link), Method::Direct);
@@ -213,6 +213,19 @@ TEST(CostModel, LongRunsGoDirectAndShortOnesDoNot) {
   EXPECT_EQ(direct.operations, 1024);
   EXPECT_EQ(direct.wire_bytes, 1024 * 384);
   EXPECT_EQ(span.wire_bytes, (1023 * 1536) + 384);
+}
+
+TEST(CostModel, ManySmallCopiesArePackedWhereAFewAreNot) {
+  const auto method = [](const RepeatedCopy& copies, SmallCopies small = SmallCopies::Packed) {
+    return choose_routes({&copies, 1}, transport::kVerbsLink, Method::Auto, small).front().method;
+  };
+  const StridedCopy row{.run_length = 2 * kKiB};
+  const StridedCopy eighth_of_rows{0, 0, 192, {{8, 1536, 192}}};
+  EXPECT_EQ(method({row, 4}), Method::Direct);
+  EXPECT_EQ(method({row, 64}), Method::Pack);
+  EXPECT_EQ(method({row, 64}, SmallCopies::OneSided), Method::Direct);
+  EXPECT_EQ(method({eighth_of_rows, 64}), Method::Pack);
+  EXPECT_EQ(method({{.run_length = 48 * kKiB}, 18432}), Method::Direct);
 }
 
 }  // namespace

@@ -22,14 +22,15 @@ class ManyRanks : public OverTransport {
       for (std::int64_t i = 0; i < keys; ++i) {
         parts.push_back(source_part(expert(i), shape, slice, i, GetParam().source));
       }
-      shares.push_back(
-          volumes.emplace_back(registry.address(), VolumeOptions{options})
-              .share("model", parts, {.rank = rank, .world_size = ranks, .copy = memory() == "copy"}));
+      shares.push_back(volumes.emplace_back(registry.address(), VolumeOptions{options})
+                           .share("model", parts,
+                                  {.rank = rank, .world_size = ranks, .copy = memory() == "copy"}));
       shares.back().publish(1);
     }
   }
 
-  static std::vector<Part> wanted(std::int64_t keys, const Shape& shape, const std::string& layout) {
+  static std::vector<Part> wanted(std::int64_t keys, const Shape& shape,
+                                  const std::string& layout) {
     std::vector<Part> parts;
     for (std::int64_t i = 0; i < keys; ++i) {
       parts.push_back(poisoned_part(expert(i), shape, rank_slice(layout, 1, shape)));
@@ -68,7 +69,9 @@ TEST_P(ManyRanks, SmallPiecesCostFewRequestsNoSpareBytesAndLittleMetadata) {
   if (transport() != "local" && transport() != "ucx") {
     EXPECT_GE(first.useful_bytes / first.operations, 32 << 10);
   }
-  if (!from_gpu()) EXPECT_LE(client.counters().at("control_bytes"), 16 * kRanks * kKeys);
+  if (!from_gpu()) {
+    EXPECT_LE(client.counters().at("control_bytes"), 16 * kRanks * kKeys);
+  }
 
   // Snapshots alternate between two buffers, and each has its lists.
   for (std::uint64_t version = 2; version <= 3; ++version) {
@@ -76,7 +79,9 @@ TEST_P(ManyRanks, SmallPiecesCostFewRequestsNoSpareBytesAndLittleMetadata) {
     const std::uint64_t before = client.counters().at("control_bytes");
     subscription.pull({.version = version});
     ASSERT_TRUE(hold_seeds(parts, version * kKeys));
-    if (version == 3) EXPECT_LE(client.counters().at("control_bytes") - before, 600 * kRanks);
+    if (version == 3) {
+      EXPECT_LE(client.counters().at("control_bytes") - before, 600 * kRanks);
+    }
   }
   subscription.close();
   for (const Volume& volume : volumes) {

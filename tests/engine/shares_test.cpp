@@ -81,8 +81,9 @@ TEST_F(Shares, ALaterVersionCostsAFewMessagesWhateverTheTensors) {
   const auto grown = [](const Counters& now, const Counters& before, const char* name) {
     return now.at(name) - before.at(name);
   };
-  // A lease, its confirmation and its release.
-  EXPECT_EQ(grown(client.counters(), reader, "control_messages"), 3);
+  // A lease, its confirmation and its release, and one slot that is packed and given back.
+  EXPECT_EQ(grown(client.counters(), reader, "control_messages"), 5);
+  EXPECT_LT(grown(client.counters(), reader, "control_bytes"), 500);
   EXPECT_EQ(grown(client.counters(), reader, "registry_requests"), 2);
   EXPECT_EQ(grown(client.counters(), reader, "plans_built"), 0);
   EXPECT_EQ(grown(client.counters(), reader, "regions_registered"), 0);

@@ -146,7 +146,7 @@ TEST_F(Codecs, RefuseKindsThatHaveNoName) {
   const std::string table = "shardwire.record.Manifest";
   for (const char* field : {"kind", "memory_format"}) {
     json::value manifest = values.at(table).at(0);
-    manifest.at("entries").at(0).as_object()[field] = 9;
+    manifest.at("forms").at(0).as_object()[field] = 9;
     EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"no valid kind"},
                            [&] { engine::decode_manifest(bytes_of(table, manifest)); }));
   }
