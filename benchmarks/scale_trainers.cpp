@@ -109,9 +109,11 @@ class Run {
     const std::int64_t heap_before = heap_bytes();
     Client client(registry_->address(), {.transport = job_.transport});
     std::optional<Subscription> subscription;
-    first_.note(*this, client, [&] { return subscription.emplace(client.subscribe("model", wanted)).pull(); });
+    first_.note(*this, client,
+                [&] { return subscription.emplace(client.subscribe("model", wanted)).pull(); });
     heap_bytes_ = heap_bytes() - heap_before;
     resident_bytes_ = memory.bytes();
+    staging_bytes_ = client.counters().at("staging_bytes");
     verify_pattern(wanted);
     publish();
     clear_parts(wanted);
@@ -124,6 +126,7 @@ class Run {
         .add("trainers", trainers_.size())
         .add("shards", trainers_.size() * job_.model.size())
         .add("heap_bytes", heap_bytes_)
+        .add("staging_bytes", staging_bytes_)
         .add("resident_bytes", resident_bytes_)
         .add("first", first_.record())
         .add("later", later_.record());
@@ -172,6 +175,7 @@ class Run {
   Pulls first_;
   Pulls later_;
   std::int64_t heap_bytes_ = 0;
+  std::uint64_t staging_bytes_ = 0;
   std::int64_t resident_bytes_ = 0;
 };
 
@@ -193,10 +197,7 @@ Record measure_trainers(const std::string& transport, const std::string& memory,
     few.pull_twice(wanted);
     many.pull_twice(wanted);
   }
-  return Record()
-      .add("keys", job.model.size())
-      .add("few", few.record())
-      .add("many", many.record());
+  return Record().add("keys", job.model.size()).add("few", few.record()).add("many", many.record());
 }
 
 }  // namespace shardwire::tools

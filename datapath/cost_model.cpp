@@ -211,7 +211,7 @@ Traffic estimate_traffic(std::span<const RepeatedCopy> copies, const LinkModel& 
     const std::int64_t bytes = checked_multiply(each.bytes, count);
     Load& load = loads[{route.owner_slot, route.staged}];
     load.bytes += bytes;
-    if (route.owner_slot || route.staged) {
+    if (route.uses_slot()) {
       load.operations += each.operations * real(count);
     } else {
       for (std::int64_t turn = 0; turn < count; ++turn) {

@@ -33,6 +33,7 @@ struct Route {
   bool staged = false;          ///< The bytes land in the reader's staging first.
   bool owner_slot = false;      ///< Pack: into the owner's staging, and not by the link itself.
 
+  [[nodiscard]] bool uses_slot() const { return staged || owner_slot; }
   bool operator==(const Route&) const = default;
 };
 

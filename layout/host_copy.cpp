@@ -18,6 +18,9 @@ using Loop = StridedCopy::Loop;
 constexpr std::int64_t kShortestStreamedRun = 2 * kCacheLineBytes;
 /// Contiguous runs along a tile's edge: enough to use whole cache lines, few enough to stay in L1.
 constexpr std::int64_t kTileEdge = 32;
+/// Up to here, choosing a kernel and ending a stream of stores cost more than they gain.
+constexpr std::int64_t kLargestPlainCopy = kKiB;
+constexpr std::int64_t kLinesPrefetched = 8;
 
 /// A run length that is known at compile time turns `memcpy` into a move; 0 stands for any.
 template <std::size_t RunLength>
@@ -142,7 +145,31 @@ void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* d
                   Reuse reuse) {
   const auto is_empty = [](const Loop& loop) { return loop.count == 0; };
   if (copy.run_length == 0 || std::ranges::any_of(copy.loops, is_empty)) return;
-  HostCopier(copy, reuse).run(source + copy.source_offset, destination + copy.destination_offset);
+  source += copy.source_offset;
+  destination += copy.destination_offset;
+  const Loop rows = copy.loops.empty() ? Loop{} : copy.loops.front();
+  if (copy.loops.size() > 1 || copy.run_length < kCacheLineBytes / 2 ||
+      copy.run_length > kLargestPlainCopy / rows.count) {
+    HostCopier(copy, reuse).run(source, destination);
+    return;
+  }
+  for (std::int64_t row = 0; row < rows.count; ++row) {
+    std::memcpy(destination + (row * rows.destination_stride), source + (row * rows.source_stride),
+                copy.run_length);
+  }
+}
+
+void prefetch(const StridedCopy& copy, Side side, const std::byte* base) {
+  const bool at_source = side == Side::Source;
+  const Loop rows = copy.loops.empty() ? Loop{} : copy.loops.back();
+  const std::int64_t stride = at_source ? rows.source_stride : rows.destination_stride;
+  const std::byte* run = base + (at_source ? copy.source_offset : copy.destination_offset);
+  std::int64_t lines = kLinesPrefetched;
+  for (std::int64_t row = 0; row < rows.count && lines > 0; ++row) {
+    for (std::int64_t at = 0; at < copy.run_length && lines > 0; at += kCacheLineBytes, --lines) {
+      __builtin_prefetch(run + (row * stride) + at);
+    }
+  }
 }
 
 bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination) {

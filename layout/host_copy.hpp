@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "shardwire/strided_copy.hpp"
+#include "layout/copies.hpp"
 
 namespace shardwire::layout {
 
@@ -13,6 +13,12 @@ enum class Reuse : std::uint8_t { Soon, Later };
 /// Carries out `copy`, whose offsets count from `source` and `destination`, on this thread.
 void copy_on_host(const StridedCopy& copy, const std::byte* source, std::byte* destination,
                   Reuse reuse = Reuse::Soon);
+
+/// In a list of small copies each misses the caches, so the one this far ahead is prefetched.
+inline constexpr std::size_t kCopiesAhead = 12;
+/// Starts to fetch the first few cache lines of one side of `copy`, whose offsets count from
+/// `base`.
+void prefetch(const StridedCopy& copy, Side side, const std::byte* base);
 
 /// Whether `copy_on_host` would change nothing.
 bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination);

@@ -119,11 +119,22 @@ class LocalChannel final : public Channel {
     return kForbiddenLink;
   }
 
+  static void prefetch(const Segment& segment) {
+    const auto& source = static_cast<const LocalMemory&>(*segment.source);
+    if (!source.mapped()) return;
+    layout::prefetch(segment.copy, layout::Side::Source, source.base());
+    if (layout::total_bytes(segment.copy) > kKiB) return;
+    layout::prefetch(segment.copy, layout::Side::Destination, segment.destination->memory().data);
+  }
+
   std::uint64_t copy(const Job& job) {
     RunStream remote(layout::Side::Source);
     RunStream local(layout::Side::Destination);
     std::uint64_t mapped_copies = 0;
-    for (const Segment& segment : job.segments) {
+    for (std::size_t i = 0; i < job.segments.size(); ++i) {
+      const Segment& segment = job.segments[i];
+      if (i + layout::kCopiesAhead < job.segments.size())
+        prefetch(job.segments[i + layout::kCopiesAhead]);
       const auto& source = static_cast<const LocalMemory&>(*segment.source);
       std::byte* destination = segment.destination->memory().data;
       if (source.mapped()) {

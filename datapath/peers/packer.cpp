@@ -1,6 +1,7 @@
 #include "datapath/peers/packer.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
@@ -20,6 +21,17 @@ std::size_t kept_size_of(const transport::RequestedCopies& list) {
   return 8 + std::max(list.items.size(), list.regions.size()) + (4 * list.patterns.size());
 }
 
+void prefetch_ahead(const transport::RequestedCopies& request, std::size_t item) {
+  if (request.on_gpu || item + (2 * layout::kCopiesAhead) >= request.items.size()) return;
+  // A region says where it lies, so it is fetched earlier still.
+  const auto* far = request.regions[request.items[item + (2 * layout::kCopiesAhead)].region].get();
+  __builtin_prefetch(far);
+  __builtin_prefetch(std::bit_cast<const std::byte*>(far) + kCacheLineBytes);
+  const auto& [region, pattern, offset] = request.items[item + layout::kCopiesAhead];
+  layout::prefetch(request.patterns[pattern].copy, layout::Side::Source,
+                   request.regions[region]->memory().data + offset);
+}
+
 void gather(const transport::RequestedCopies& request, Region& slot) {
   std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> gpu_holds;
   std::map<Device, std::vector<gpu::Copy>> on_gpus;
@@ -30,6 +42,7 @@ void gather(const transport::RequestedCopies& request, Region& slot) {
     const transport::Memory& source = region.memory();
     auto hold = gpu_holds.contains(&region) ? std::shared_lock<std::shared_mutex>() : region.hold();
     for (; item != request.items.end() && item->region == number; ++item) {
+      prefetch_ahead(request, item - request.items.begin());
       const auto& [copy, bytes] = request.patterns[item->pattern];
       const std::byte* from = source.data + item->offset;
       if (source.device.is_gpu()) {

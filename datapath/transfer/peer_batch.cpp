@@ -31,9 +31,9 @@ PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, ReadList list, Rout
     const Pattern& pattern = list_.pattern(item);
     // Not all regions are imported, and no distance between two items may overflow.
     layout::check_bounds(pattern.source, item.source.offset, layout::Side::Source, INT64_MAX / 2);
-    if (const auto& [region, offset] = list_.destination(item); region) {
-      layout::check_bounds(written[item.pattern], offset, layout::Side::Destination,
-                           region->size());
+    if (const Destination& to = list_.destination(item); to.region) {
+      layout::check_bounds(written[item.pattern], to.offset, layout::Side::Destination,
+                           to.region->size());
     }
     useful_bytes_ = checked_add(useful_bytes_, pattern.bytes);
   }

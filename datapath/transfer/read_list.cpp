@@ -15,7 +15,7 @@ ReadList::ReadList(std::vector<ReadItem> loose) {
   for (ReadItem& item : loose) {
     const auto number = static_cast<std::uint32_t>(items.size());
     items.push_back({{item.source, std::exchange(item.copy.source_offset, 0)}, number, number});
-    each.push_back({std::move(item.destination)});
+    each.emplace_back(std::move(item.destination), 0);
     patterns.emplace_back(std::move(item.copy));
   }
   destinations = std::make_shared<const std::vector<Destination>>(std::move(each));

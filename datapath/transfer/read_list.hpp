@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "datapath/memory/region.hpp"
@@ -11,9 +12,14 @@ namespace shardwire::datapath {
 
 /// Where the offsets of some copies count from.
 struct Destination {
+  Destination() = default;
+  Destination(std::shared_ptr<Region> in, std::int64_t at)
+      : region(std::move(in)), offset(at), data(region ? region->data() + at : nullptr) {}
+
   /// With none, the bytes are only summed into a digest (see `layout::digest_on_host`).
   std::shared_ptr<Region> region;
   std::int64_t offset = 0;
+  std::byte* data = nullptr;  ///< The same place, which spares small copies a look at the region.
 };
 
 /// A copy, and what is needed of it for each of the many items that repeat it.

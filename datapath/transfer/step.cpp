@@ -97,7 +97,13 @@ std::vector<std::uint64_t> Step::unpack(Region& slot, bool large) const {
     if (on_gpu) {
       gpu_copies.push_back({staged, to.region->data(), moved(*copy, offset, to.offset)});
     } else if (to.region) {
-      layout::copy_on_host(*copy, staged + offset, to.region->data() + to.offset,
+      if (i + layout::kCopiesAhead < pieces.size()) {
+        const Piece& ahead = pieces[i + layout::kCopiesAhead];
+        const Destination& later = batch->list().destination(*ahead.item);
+        if (ahead.pattern->bytes <= kKiB)
+          layout::prefetch(ahead.pattern->copy, Side::Destination, later.data);
+      }
+      layout::copy_on_host(*copy, staged + offset, to.data,
                            large ? layout::Reuse::Later : layout::Reuse::Soon);
     } else {
       digests.resize(pieces.size());
@@ -136,7 +142,7 @@ Step StepCutter::next() {
   const Way& way = *upcoming();
   const ReadList& list = batch_->list();
   const bool spans = way.route.method == Method::Span;
-  const std::int64_t capacity = way.route.staged || way.route.owner_slot
+  const std::int64_t capacity = way.route.uses_slot()
                                     ? kSlotBytes
                                     : job_capacity(way.model, batch_->useful_bytes() - cut_bytes_);
   // Pieces that reach the link as one range are no more work for it, however many they are.

@@ -23,6 +23,9 @@ using transport::Recovery;
 using transport::recovery_for;
 
 constexpr int kMaxAttempts = 3;
+/// With many sources, a full window of slots for each would only take memory and miss the caches.
+/// These last 0.6 ms at 400 Gb/s.
+constexpr std::int64_t kMostSlotted = 32;
 /// How often to look for a staging slot that another call has given back.
 constexpr Seconds kStagingPoll{0.001};
 
@@ -263,10 +266,16 @@ class Transfer : Immovable {
   void fill(BatchProgress& progress) {
     while (progress.state == State::Running) {
       const Way* next = progress.cutter.upcoming();
-      if (next == nullptr || progress.active_steps >= next->model.window) return;
+      if (next == nullptr) return;
+      const bool slotted = next->route.uses_slot();
+      const std::int64_t share = std::max<std::int64_t>(kMostSlotted / std::ssize(batches_), 1);
+      if (progress.active_steps >= next->model.window ||
+          (slotted && progress.active_steps >= share))
+        return;
       StagingPool::Slot staging;
-      if (next->route.staged) staging = data_path_.staging().try_take();
-      if (next->route.staged && !staging) {
+      const bool has_room = !slotted || slotted_ < kMostSlotted;
+      if (has_room && next->route.staged) staging = data_path_.staging().try_take();
+      if (!has_room || (next->route.staged && !staging)) {
         progress.state = State::AwaitingStaging;
         starved_.push_back(&progress);
         return;
@@ -281,6 +290,7 @@ class Transfer : Immovable {
   void launch(ActiveStep fresh) {
     ActiveStep& active = active_.emplace(fresh.id, std::move(fresh)).first->second;
     BatchProgress& progress = *active.progress;
+    if (active.step.way->route.uses_slot()) ++slotted_;
     if (progress.active_steps++ == 0) progress.waiting_since = Clock::now();
     progress.staging_bytes += active.staging_bytes();
     progress.most_staging_bytes = std::max(progress.most_staging_bytes, progress.staging_bytes);
@@ -442,6 +452,7 @@ class Transfer : Immovable {
 
   void finish(const ActiveStep& active) {
     --active.progress->active_steps;
+    if (active.step.way->route.uses_slot()) --slotted_;
     active.progress->staging_bytes -= active.staging_bytes();
     staging_bytes_ -= active.staging_bytes();
     const std::uint64_t id = active.id;
@@ -487,6 +498,7 @@ class Transfer : Immovable {
   std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
   std::unordered_map<std::uint64_t, ActiveStep> active_;
   std::uint64_t last_step_ = 0;
+  std::int64_t slotted_ = 0;  ///< Steps that use a slot at either end.
   bool touched_ = false;
   bool flushed_ = false;
   std::int64_t total_bytes_ = 0;
