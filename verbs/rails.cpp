@@ -18,7 +18,7 @@ namespace {
 using Standing = PortHistory::Standing;
 
 constexpr int kJobsForEachLane = 2;
-/// With no more than this to do, a lane is done before another could be opened.
+/// With no more than this to do, a device is done before another lane could be opened.
 constexpr std::int64_t kShortBacklog = transport::kVerbsLink.job_bytes;
 /// Jobs may be waiting for the answer, and the owner's NIC serves them even if its CPU does not.
 constexpr Seconds kAnswerTimeout{2};
@@ -177,11 +177,15 @@ const std::shared_ptr<Lane>& Rails::best_lane(const transport::Segment& segment)
   return lanes_[best];
 }
 
-// A job has use for a rail that is nearer to its GPUs. If even the best lane is behind, it has use
-// for any new lane that it would have preferred.
+// A job has use for a rail that is nearer to its GPUs. If even the best lane's device is behind, it
+// has use for any new lane that it would have preferred.
 Rails::Rail* Rails::rail_to_open(const transport::Segment& segment, const Lane& best) {
   const Remoteness open = remoteness(segment, best);
-  const bool is_behind = best.backlog_bytes() > kShortBacklog;
+  std::int64_t backlog = 0;
+  for (const auto& lane : lanes_) {
+    if (&lane->device() == &best.device()) backlog += lane->backlog_bytes();
+  }
+  const bool is_behind = backlog > kShortBacklog;
   if ((open.from_gpus == 0 && !is_behind) || !std::ranges::all_of(lanes_, &Lane::healthy)) {
     return nullptr;
   }

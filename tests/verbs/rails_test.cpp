@@ -103,6 +103,26 @@ TEST_F(VerbsRails, OnlyABacklogOpensMoreLanes) {
   EXPECT_EQ(calls(nic::Call::CreateQueuePair), 2 * 4);
 }
 
+TEST_F(VerbsRails, TheLanesOfOneNicShareABacklog) {
+  install(1, 2);
+  Rig rig({devices_of(0, 2), devices_of(1, 2)});
+  nic::set_port_state(device(0, 1), IBV_PORT_DOWN);
+  rig.connect();
+  ASSERT_TRUE(fills_lanes(rig, 2));
+  nic::set_port_state(device(0, 1), IBV_PORT_ACTIVE);
+  const Source source = rig.publish(kMiB);
+  const Buffer target = rig.destination(kMiB);
+  EXPECT_TRUE(eventually([&] {
+    nic::behave({.pace = nic::Pace::OnlyProbes});
+    std::vector<Read> reads(3);
+    for (Read& read : reads)
+      read = rig.start(source, target, {{.run_length = kMiB, .loops = {{.count = 4}}}});
+    nic::behave({});
+    for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
+    return nic::census().bytes_read[device(0, 1)] > kMiB;
+  }));
+}
+
 TEST_F(VerbsRails, ABacklogOpensNoneWhileOtherOwnersFillThePorts) {
   install(1);
   {

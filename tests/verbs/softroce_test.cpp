@@ -124,10 +124,10 @@ class TwoRails : public GuestCables {
 
   /// Whether long reads come to use both rails.
   bool uses_both() {
-    for (int turn = 0; turn < 20; ++turn) {
+    for (int turn = 0; turn < 40; ++turn) {
       const std::int64_t first = received("roce1");
       const std::int64_t second = received("roce3");
-      read(16);
+      read(12);
       if (received("roce1") - first > kMiB && received("roce3") - second > kMiB) return true;
     }
     return false;
@@ -143,8 +143,8 @@ TEST_F(TwoRails, ARailThatLosesEveryPacketIsLeftOutUntilItComesBack) {
   shell("tc qdisc add dev roce2 root netem loss 100%");
   repair = "tc qdisc delete dev roce2 root";
   const std::int64_t before = received("roce1");
-  for (int turn = 0; turn < 2; ++turn) EXPECT_EQ(read(16).wire_bytes, 16 * kMiB);
-  EXPECT_GT(received("roce1") - before, 32 * kMiB);
+  for (int turn = 0; turn < 2; ++turn) EXPECT_EQ(read(12).wire_bytes, 12 * kMiB);
+  EXPECT_GT(received("roce1") - before, 24 * kMiB);
   shell(std::exchange(repair, {}));
   EXPECT_TRUE(uses_both());
 }
