@@ -38,7 +38,7 @@ struct Acceptor::Served {
 std::shared_ptr<Acceptor::Served> Acceptor::find_or_add(std::uint64_t channel) {
   std::shared_ptr<Served> served;
   if (channel == 0) {
-    served.reset(new Served, [this](Served* ended) {
+    served = std::shared_ptr<Served>(new Served, [this](Served* ended) {
       const std::unique_ptr<Served> deleted(ended);
       const std::lock_guard lock(mutex_);
       channels_.erase(ended->channel);
