@@ -116,12 +116,12 @@ TEST_F(VerbsReads, ARequestRunsOnFromOneStridedSegmentIntoTheNext) {
   const Source source = rig_->publish(64 * kKiB);
   const Buffer target = rig_->destination(64 * kKiB);
   const std::int64_t entries = source.remote->model().scatter_entries;
-  std::vector<StridedCopy> strided;
-  std::vector<StridedCopy> adjoining;
+  std::vector<StridedCopy> strided(entries);
+  std::vector<StridedCopy> adjoining(1000);
   for (std::int64_t i = 0; i < entries; ++i) {
-    strided.push_back({i * 7 * 24, (entries - i) * 7 * 40, 24, {{7, 24, 40}}});
+    strided[i] = {i * 7 * 24, (entries - i) * 7 * 40, 24, {{7, 24, 40}}};
   }
-  for (std::int64_t i = 0; i < 1000; ++i) adjoining.push_back({i * 24, i * 24, 24});
+  for (std::int64_t i = 0; i < std::ssize(adjoining); ++i) adjoining[i] = {i * 24, i * 24, 24};
   EXPECT_EQ(rig_->read_exactly(source, target, strided), 7);
   EXPECT_EQ(rig_->read_exactly(source, target, adjoining), 1);
 }
