@@ -132,6 +132,30 @@ def _replay_rows(figures: Figures) -> Iterator[Row]:
     yield Row(title, many["messages"], few["messages"], "", "=", 1)
 
 
+def _scale_rows(figures: Figures) -> Iterator[Row]:
+    for name, case in figures["trainers"].items():
+        few, many = case["few"], case["many"]
+        for pull, target in (("first", 3), ("later", 2)):
+            times = many[pull]["seconds"] * 1e3, few[pull]["seconds"] * 1e3
+            yield Row(f"{name}: {pull} pull, 64 trainers / 4", *times, "ms", "<=", target)
+        own = (many["heap_bytes"] + many["staging_bytes"]) / 2**20
+        yield Row(f"{name}: worker's memory", own, 128, "MiB", "<=")
+        each = many["first"]["control_bytes"] / many["shards"]
+        yield Row(f"{name}: control bytes a shard", each, 16, "B", "<=")
+        sent = many["later"]["registry_bytes"], few["later"]["registry_bytes"]
+        yield Row(f"{name}: registry bytes, 64 / 4", *sent, "B", "<=", 2)
+    few, many = figures["run-size"]["few"], figures["run-size"]["many"]
+    for step, what in (("plan", "planning"), ("listed", "with all copies listed")):
+        times = many[f"{step}_seconds"] * 1e3, few[f"{step}_seconds"] * 1e3
+        yield Row(f"{what}, 1,024 trainers / 103", *times, "ms", "<=", 10)
+        yield Row(f"{what}, memory for 1,024", many[f"{step}_bytes"] / 2**20, 1024, "MiB", "<=")
+    few, many = figures["parts"]["few"], figures["parts"]["many"]
+    for field, scale, unit in (("seconds", 1e3, "ms"), ("bytes", 2**-20, "MiB")):
+        yield Row(
+            "10,000 Parts of a key / 1,000", many[field] * scale, few[field] * scale, unit, "<=", 15
+        )
+
+
 # These import torch and the other engines only when they run.
 
 
@@ -159,8 +183,21 @@ def _sync_model() -> Figures:
     return model_sync.measure()
 
 
-def _run_planning_benchmark(part: str) -> Figures:
-    return programs.json_lines("planning_benchmark", part)[0]
+def _run_planning_benchmark(*words: str) -> Figures:
+    return programs.json_lines("planning_benchmark", *words)[0]
+
+
+def _measure_scale() -> Figures:
+    # A worker reads 128 bytes for each column: 18,432 tensors of 8 KiB, or of 64 KiB.
+    cases = {
+        f"{transport}, {memory}, {columns // 8} KiB": (transport, memory, str(columns))
+        for transport, memory in (("local", "caller"), ("local", "volume"), ("tcp", "caller"))
+        for columns in (64, 512)
+    }
+    trainers = {name: _run_planning_benchmark("trainers", *words) for name, words in cases.items()}
+    return {"trainers": trainers} | {
+        part: _run_planning_benchmark(part) for part in ("run-size", "parts")
+    }
 
 
 @dataclass(frozen=True)
@@ -182,5 +219,6 @@ MEASUREMENTS = {
     "peers-shm": Measurement(_race_over_shared_memory, _shared_memory_rows),
     "sync": Measurement(_sync_model, _sync_rows),
     "planning": Measurement(partial(_run_planning_benchmark, "planning"), _planning_rows),
+    "scale": Measurement(_measure_scale, _scale_rows),
     "replay": Measurement(partial(_run_planning_benchmark, "replay"), _replay_rows),
 }

@@ -36,6 +36,29 @@ TEST_F(Fallback, VerbsIsTriedAgainOnceItsPortIsBack) {
   EXPECT_TRUE(holds(out, 1));
 }
 
+TEST_F(Fallback, SourcesAreProbedTogetherAndBeforeAnyIsLeased) {
+  constexpr std::int64_t kRanks = 8;
+  nic::install({nic::roce_device("owner", 1), nic::roce_device("reader", 2)});
+  std::vector<Volume> volumes;
+  std::vector<Share> shares;
+  for (std::int64_t rank = 0; rank < kRanks; ++rank) {
+    const Part row = source_part("w", {kRanks, 4}, rows(rank, 1, 4));
+    volumes.emplace_back(registry.address(), VolumeOptions{{.devices = {"owner"}}});
+    shares.push_back(volumes.back().share("model", {row}, {.rank = rank, .world_size = kRanks}));
+    shares.back().publish(1);
+  }
+  nic::set_network("reader", 99);
+  nic::behave({.retry_time = std::chrono::hours(1)});
+  const Part out = poisoned_part("w", {kRanks, 4});
+  Client client(registry.address(), {{.transports = {"verbs", "tcp"}, .devices = {"reader"}}});
+  Subscription subscription = client.subscribe("model", {out});
+  auto pull = subscription.pull_async();
+  EXPECT_TRUE(eventually([] { return nic::census().most_unanswered >= kRanks; }));
+  for (const Volume& volume : volumes) EXPECT_EQ(volume.counters().at("leases_granted"), 0);
+  EXPECT_EQ(pull.wait().transport, "tcp");
+  EXPECT_TRUE(holds(out, 1));
+}
+
 TEST_F(Fallback, MemoryThatCannotBeRegisteredMovesTheReadToTcp) {
   const Shape shape = {1024, 1024};
   const Part out = poisoned_part("w", shape, rank_slice("2:S(1)", 1, shape));
@@ -87,7 +110,7 @@ TEST_F(Fallback, AFailedDestinationIsRegisteredOnce) {
   }
   Volume volume(registry.address());
   volume.put_batch(parts);
-  Client client = client_over({"verbs", "tcp"});
+  Client client = client_over({"verbs", "tcp"}, Method::Direct);
   EXPECT_EQ(client.get_batch(outs).transport, "verbs");
   // Only one attempt fails, so a second would succeed and move some keys to verbs.
   nic::inject(nic::Call::RegisterMemory, 0, EFAULT);
