@@ -6,8 +6,10 @@ add_dependencies(command_testing shardwire_command)
 
 shardwire_test(tools
   SOURCES addresses_test.cpp checkpoint_test.cpp monitoring_test.cpp parsers_test.cpp
-          serve_and_get_test.cpp standalone_test.cpp
+          plan_test.cpp serve_and_get_test.cpp standalone_test.cpp
   USES shardwire_tools command_testing registry_rig)
+target_compile_definitions(tools_test PRIVATE
+  SHARDWIRE_TEST_MODELS="${CMAKE_CURRENT_SOURCE_DIR}/models")
 shardwire_test(tools_rdma SOURCES rdma_test.cpp USES command_testing LABELS softroce)
 if(TARGET cuda_double)
   add_dependencies(tools_test cuda_double)

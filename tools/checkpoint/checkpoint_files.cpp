@@ -20,16 +20,6 @@ constexpr std::string_view kIndexSuffix = ".safetensors.index.json";
 constexpr std::string_view kFileSuffix = ".safetensors";
 constexpr std::size_t kNamesShown = 3;
 
-bool is_folder(const fs::path& path) {
-  std::error_code reported_on_opening;
-  return fs::is_directory(path, reported_on_opening);
-}
-
-bool is_file(const fs::path& path) {
-  std::error_code counts_as_absent;
-  return fs::is_regular_file(path, counts_as_absent);
-}
-
 /// Sorted, without hidden ones.
 FileNames names_in(const fs::path& folder, std::string_view suffix = {}) {
   FileNames names;
@@ -150,10 +140,24 @@ FileNames choose_files(const fs::path& folder) {
 
 }  // namespace
 
+bool is_folder(const fs::path& path) {
+  std::error_code reported_on_opening;
+  return fs::is_directory(path, reported_on_opening);
+}
+
+bool is_file(const fs::path& path) {
+  std::error_code counts_as_absent;
+  return fs::is_regular_file(path, counts_as_absent);
+}
+
+fs::path model_folder(const fs::path& folder) {
+  const bool cached = is_folder(folder / "snapshots") && is_folder(folder / "blobs");
+  return cached ? choose_snapshot(folder) : folder;
+}
+
 std::vector<fs::path> find_checkpoint_files(const fs::path& path) {
   if (!is_folder(path)) return {path};
-  const bool cached = is_folder(path / "snapshots") && is_folder(path / "blobs");
-  const fs::path folder = cached ? choose_snapshot(path) : path;
+  const fs::path folder = model_folder(path);
   const FileNames names = choose_files(folder);
   std::vector<fs::path> files;
   files.reserve(names.size());

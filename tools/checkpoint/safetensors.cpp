@@ -64,16 +64,6 @@ json::object parse_object(std::string_view text, std::string_view what) {
   return std::move(value.get_object());
 }
 
-/// A file that an editor may have saved.
-json::object parse_file(std::string_view text, std::string_view what) {
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
-    invalid("the {} is in UTF-16 or is not text; save it as UTF-8", what);
-  }
-  return parse_object(text, what);
-}
-
 const json::value& field(const json::value& entry, std::string_view name) {
   const json::value* value = entry.is_object() ? entry.get_object().if_contains(name) : nullptr;
   if (value == nullptr) invalid("it has no \"{}\"", name);
@@ -203,6 +193,15 @@ std::string make_header(const Model& tensors) {
   std::string length(kLengthBytes, '\0');
   boost::endian::store_little_u64(reinterpret_cast<unsigned char*>(length.data()), text.size());
   return length + text;
+}
+
+json::object parse_file(std::string_view text, std::string_view what) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
+    invalid("the {} is in UTF-16 or is not text; save it as UTF-8", what);
+  }
+  return parse_object(text, what);
 }
 
 std::map<std::string, std::string> parse_index(std::string_view json) {

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include <boost/json/object.hpp>
+
 #include "tools/checkpoint/model.hpp"
 
 // The safetensors format, with no I/O: a 64-bit little-endian length, a JSON header of that length,
@@ -31,6 +33,9 @@ std::vector<Entry> parse_header(std::string_view json, std::int64_t data_bytes);
 
 /// The length and the header, for data that follows in the order of `tensors`.
 std::string make_header(const Model& tensors);
+
+/// A JSON file that an editor may have saved. Errors call it `what`.
+boost::json::object parse_file(std::string_view text, std::string_view what);
 
 /// The file of each tensor, from the index of a checkpoint that has several.
 std::map<std::string, std::string> parse_index(std::string_view json);

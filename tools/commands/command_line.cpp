@@ -1,6 +1,7 @@
 // The only file that includes CLI11, which is slow to compile.
 #include "tools/commands/command_line.hpp"
 
+#include <algorithm>
 #include <memory>
 
 #include <CLI/CLI.hpp>
@@ -68,11 +69,12 @@ void add_metrics(CLI::App& app, MetricsFileOptions& metrics) {
       ->needs(file);
 }
 
-/// All but --tensors. Returns --shape, which the layouts go with.
-CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
-  CLI::Option* shape =
-      add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768");
-  // CLI11 runs these in the order in which they were added, so the shape has been read by now.
+CLI::Option* add_shape(CLI::App& app, Reshard& reshard) {
+  return add(app, "--shape", "AxB", reshard.shape, parse_shape, "Of each tensor, such as 2048x768");
+}
+
+/// CLI11 runs options in the order in which they were added, so add this after --shape.
+CLI::Option* add_dtype(CLI::App& app, Reshard& reshard, const std::string& help) {
   const auto parse_type = [&reshard](std::string_view text) {
     const std::optional<DType> packed = parse_packed_values(text);
     if (!packed) return parse_dtype(text);
@@ -80,8 +82,13 @@ CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
     if (!reshard.shape.empty()) reshard.shape = shape_in_elements(reshard.shape, *packed);
     return *packed;
   };
-  add(app, "--dtype", "TYPE", reshard.dtype, parse_type, "Of each tensor (default bf16)")
-      ->needs(shape);
+  return add(app, "--dtype", "TYPE", reshard.dtype, parse_type, help);
+}
+
+/// All but --tensors.
+void add_reshard(CLI::App& app, Reshard& reshard) {
+  CLI::Option* shape = add_shape(app, reshard);
+  add_dtype(app, reshard, "Of each tensor (default bf16)")->needs(shape);
   shape->needs(add(app, "--from", "LAYOUT", reshard.from, layout::MeshLayout::parse,
                    "How the volumes hold them")
                    ->needs(shape));
@@ -90,7 +97,6 @@ CLI::Option* add_reshard(CLI::App& app, Reshard& reshard) {
           ->needs(shape));
   add_rank(app, reshard.rank, "--to");
   add_method(app, reshard.method);
-  return shape;
 }
 
 void describe(CLI::App& app, DemoCommand& command) {
@@ -150,11 +156,50 @@ void describe(CLI::App& app, ListCommand& command) {
 }
 
 void describe(CLI::App& app, PlanCommand& command) {
-  add_reshard(app, command.reshard)->required();
-  add(app, "--tensors", "N", command.reshard.tensors, parse_count, "How many (default 1)");
+  CLI::Option* model = add(app, "--model", "PATH", command.model, parse_text,
+                           "A config.json, a safetensors file or index, or a model's folder");
+  CLI::Option* shape = add_shape(app, command.reshard)->excludes(model);
+  add(app, "--tensors", "N", command.reshard.tensors, parse_count, "How many (default 1)")
+      ->needs(shape);
+  CLI::Option* dtype =
+      add_dtype(app, command.reshard, "Of each tensor (default: the model's, or bf16)");
+  add(app, "--from", "LAYOUT", command.from, job::parse_layout,
+      "The trainers. With --model, also degrees such as fsdp=64,ep=8")
+      ->required();
+  add(app, "--to", "LAYOUT", command.to, job::parse_layout,
+      "The workers. With --model, also degrees such as tp=8,dp=16")
+      ->required();
+  CLI::Option* rank = add_rank(app, command.reshard.rank, "--to");
+  add_method(app, command.reshard.method);
   add(app, "--transport", "T", command.transport, parse_transport,
-      fmt::format("One of {} (default {})", join(datapath::transport_names(), ", "),
-                  command.transport));
+      fmt::format("One of {} (default local, or verbs with --model)",
+                  join(datapath::transport_names(), ", ")));
+
+  job::Network& network = command.network;
+  for (CLI::Option* option :
+       {app.add_flag_callback(
+            "--stacked-experts", [&command] { command.stacked_experts = true; },
+            "A layer's experts are two tensors, as Transformers 5 has them in memory"),
+        add(app, "--gpus-per-host", "N", network.gpus_per_host, parse_count,
+            "One for each rank (default 8)"),
+        add(app, "--nics-per-host", "N", network.nics_per_host, parse_count,
+            "Default: one for each GPU"),
+        add(app, "--nic-rate", "RATE", network.bytes_per_second, job::parse_nic_rate,
+            "Each NIC's line rate (default 400Gb/s)"),
+        add(app, "--request-rate", "RATE", network.requests_per_second, job::parse_request_rate,
+            "Each NIC's requests a second (default 2.5M)"),
+        add(app, "--show", "WHAT", command.show, parse_plan_view,
+            "nics, a row for each; or tensors, with what --rank reads of them")}) {
+    option->needs(model);
+  }
+  app.parse_complete_callback([&command, model, shape, dtype, rank] {
+    if (model->empty() && shape->empty()) invalid("--model or --shape is required");
+    if (model->empty()) return;
+    if (!dtype->empty()) command.model_dtype = command.reshard.dtype;
+    if (!rank->empty() && command.show != PlanView::Tensors) {
+      invalid("--model plans all ranks, so --rank needs --show tensors");
+    }
+  });
 }
 
 void describe(CLI::App& app, bench::BenchCommand& command) {
@@ -237,12 +282,35 @@ void check_reshard(const Reshard& reshard) {
 /// What no single option can check.
 template <class Command>
 void check(const Command& command) {
-  if constexpr (requires { command.reshard; }) {
-    check_reshard(command.reshard);
-  } else if constexpr (requires { command.layout; }) {
+  if constexpr (requires { command.layout; }) {
     if (const std::optional<layout::MeshLayout> mesh = command.layout) {
       check_rank(command.rank, *mesh);
     }
+  }
+}
+
+void check(const PlanCommand& command) {
+  if (command.model.empty()) {
+    check_reshard(command.equal_tensors());
+    return;
+  }
+  constexpr std::int64_t kMostRanks = 16'384;
+  const std::int64_t workers = job::world_size(command.to);
+  if (std::max(job::world_size(command.from), workers) > kMostRanks) {
+    invalid("--from and --to may each have at most {} ranks", kMostRanks);
+  }
+  if (command.reshard.rank >= workers) {
+    invalid("--rank: the layout {} has ranks 0 to {}, not {}", job::describe(command.to),
+            workers - 1, command.reshard.rank);
+  }
+  if (command.model_dtype && shape_in_values({1}, *command.model_dtype) != Shape{1}) {
+    invalid("--dtype: a config does not say how a model is packed; name its safetensors files");
+  }
+  if (command.transport == "local") invalid("--transport: --model plans NICs, and local uses none");
+  if (command.network.nics() > command.network.gpus_per_host) {
+    invalid(
+        "--nics-per-host: at most one for each GPU; count a GPU's NICs as one, at their rates "
+        "together");
   }
 }
 
@@ -288,7 +356,7 @@ Action parse_command_line(int argc, const char* const* argv) {
   add_command<ServeCommand>(app, "serve", "Hold one rank's shard of a checkpoint", chosen);
   add_command<GetCommand>(app, "get", "Read slices into a safetensors file", chosen);
   add_command<ListCommand>(app, "ls", "List models, readers, volumes and keys", chosen);
-  add_command<PlanCommand>(app, "plan", "Work out a reshard's traffic, with no peer", chosen);
+  add_command<PlanCommand>(app, "plan", "Work out a reshard's or a job's traffic", chosen);
   add_command<bench::BenchCommand>(app, "bench", "Time reads against the machine's ceiling",
                                    chosen);
   add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);

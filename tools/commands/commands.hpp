@@ -11,8 +11,8 @@
 #include "tools/bench/cases.hpp"
 #include "tools/cli/metrics_file.hpp"
 #include "tools/cli/slice_expression.hpp"
+#include "tools/commands/plan_command.hpp"
 #include "tools/commands/survey_output.hpp"
-#include "tools/synthetic/reshard.hpp"
 
 // One struct of checked arguments and one `execute` for each subcommand. A failure is an Error.
 namespace shardwire::tools {
@@ -65,12 +65,6 @@ struct ListCommand {
   bool json = false;
 };
 
-struct PlanCommand {
-  Reshard reshard;
-  std::string transport = "local";
-  bool json = false;
-};
-
 struct DoctorCommand {
   TransportOptions transport;
   bool self_test = false;
@@ -82,7 +76,6 @@ void execute(const RegistryCommand& command);
 void execute(const ServeCommand& command);
 void execute(const GetCommand& command);
 void execute(const ListCommand& command);
-void execute(const PlanCommand& command);
 void execute(const bench::BenchCommand& command);
 void execute(const DoctorCommand& command);
 
