@@ -85,6 +85,7 @@ TEST(Plan, SpreadsEqualTensorsOverReplicas) {
                                              .to = layout::MeshLayout::parse("1:R")},
                                             "verbs");
   std::vector<std::uint64_t> halves;
+  halves.reserve(report.sources.size());
   for (const Traffic& source : report.sources) halves.push_back(source.useful_bytes / 64);
   EXPECT_THAT(halves, ::testing::UnorderedElementsAre(3, 3, 4, 4, 4, 4));
 }

@@ -197,7 +197,7 @@ JobTraffic JobPlan::read_by_all() const {
       seeds_matter ? std::max<std::size_t>(kPlans / worker_sets.size(), 1) : 1;
 
   const EqualTrainers equals(from_);
-  const Traffic nothing = datapath::empty_report();
+  const Traffic nothing{.transport = "none", .method = "none"};
   JobTraffic total{std::vector(from_.world_size(), nothing),
                    std::vector(to_.world_size(), nothing)};
   for (const Ranks& workers : worker_sets) {
