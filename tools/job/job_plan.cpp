@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <optional>
-#include <span>
 
 #include "core/checked.hpp"
 #include "core/random.hpp"
@@ -12,35 +11,14 @@
 #include "datapath/cost_model.hpp"
 #include "datapath/reports.hpp"
 #include "datapath/transports.hpp"
-#include "layout/planning/planner.hpp"
 #include "tools/cli/signals.hpp"
 
 namespace shardwire::tools::job {
 namespace {
 
-/// From the first row of a selection to its last. A scalar has one.
-layout::Interval rows_of(const layout::Selection& selection) {
-  if (selection.intervals.empty()) return {0, 1};
-  return {selection.intervals[0].front().start, selection.intervals[0].back().stop};
-}
-
-std::int64_t count_selected(const layout::Selection& selection) {
-  return count_elements(layout::local_shape(selection));
-}
-
-layout::Shard dense_shard(const layout::Selection& selection, std::int64_t unit) {
+layout::Shard dense_shard(const layout::Selection& selection, DType dtype) {
+  const auto unit = static_cast<std::int64_t>(element_size(dtype));
   return {selection, 0, dense_strides(layout::local_shape(selection), unit)};
-}
-
-StridedCopy shrunk(StridedCopy copy, std::int64_t factor) {
-  copy.source_offset /= factor;
-  copy.destination_offset /= factor;
-  copy.run_length /= factor;
-  for (StridedCopy::Loop& loop : copy.loops) {
-    loop.source_stride /= factor;
-    loop.destination_stride /= factor;
-  }
-  return copy;
 }
 
 /// The sets of trainers that hold the same of every tensor.
@@ -74,11 +52,25 @@ class JobPlan::Reader {
 
   /// Plans the group in as many chunks as it has replicas, for the planner to spread.
   void read(const Group& group, const layout::Selection& wanted) {
-    const std::span<const Holder> holders = near(*group.holders, rows_of(wanted));
-    const std::int64_t chunks = std::min(group.count, group.holders->replicas);
-    const std::int64_t larger = group.count % chunks;
-    read_chunks(group.tensor, wanted, holders, larger, (group.count / chunks) + 1);
-    read_chunks(group.tensor, wanted, holders, chunks - larger, group.count / chunks);
+    const Holders& holders = *group.holders;
+    std::vector<layout::Source> sources;
+    for (const std::size_t near : holders.index.near(wanted)) {
+      sources.push_back({.shard = &holders.shards[near], .owner = holders.ranks[near]});
+    }
+    const TensorSpec& tensor = group.tensor;
+    const auto unit = static_cast<std::int64_t>(element_size(tensor.dtype));
+    const layout::Shard destination = dense_shard(wanted, tensor.dtype);
+    std::int64_t left = group.count;
+    for (std::int64_t chunks = std::min(left, holders.replicas); chunks > 0; --chunks) {
+      throw_if_stop_requested();
+      const std::int64_t tensors = divide_up(left, chunks);
+      left -= tensors;
+      for (auto& [source, copy] :
+           planner_.plan(tensor.shape, unit, destination, sources, wanted, {}, tensors)) {
+        const auto trainer = static_cast<std::int64_t>(sources[source].owner);
+        copies_[trainer].push_back({std::move(copy), tensors});
+      }
+    }
   }
 
   std::map<std::int64_t, std::vector<datapath::RepeatedCopy>> take_copies() && {
@@ -86,38 +78,6 @@ class JobPlan::Reader {
   }
 
  private:
-  static std::span<const Holder> near(const Holders& holders, layout::Interval rows) {
-    const auto from_row = [&](std::int64_t row) {
-      return std::ranges::lower_bound(holders.list, row, {}, [](const Holder& holder) {
-        return rows_of(holder.selection).start;
-      });
-    };
-    return {from_row(rows.start - holders.most_rows + 1), from_row(rows.stop)};
-  }
-
-  /// A chunk is planned as one tensor whose elements are `tensors` times as large, so that the
-  /// planner weighs it rightly against the others.
-  void read_chunks(const TensorSpec& tensor, const layout::Selection& wanted,
-                   std::span<const Holder> holders, std::int64_t chunks, std::int64_t tensors) {
-    if (chunks == 0) return;
-    const std::int64_t unit = static_cast<std::int64_t>(element_size(tensor.dtype)) * tensors;
-    const layout::Shard destination = dense_shard(wanted, unit);
-    std::vector<layout::Shard> shards;
-    std::vector<layout::Source> sources;
-    shards.reserve(holders.size());
-    sources.reserve(holders.size());
-    for (const Holder& holder : holders) {
-      shards.push_back(dense_shard(holder.selection, unit));
-      sources.push_back({.shard = &shards.back(), .owner = static_cast<std::size_t>(holder.rank)});
-    }
-    for (std::int64_t chunk = 0; chunk < chunks; ++chunk) {
-      throw_if_stop_requested();
-      for (auto& [source, copy] : planner_.plan(tensor.shape, unit, destination, sources)) {
-        copies_[holders[source].rank].push_back({shrunk(std::move(copy), tensors), tensors});
-      }
-    }
-  }
-
   layout::Planner planner_;
   std::map<std::int64_t, std::vector<datapath::RepeatedCopy>> copies_;
 };
@@ -145,16 +105,17 @@ JobPlan::Holders JobPlan::find_holders(const TensorSpec& tensor, const Sharding:
   double replicas = 0;
   const auto elements = static_cast<double>(count_elements(tensor.shape));
   for (std::int64_t rank = 0, ranks = from_.world_size(); rank < ranks; ++rank) {
-    std::optional<layout::Selection> held = from_.held_by(rank, rule, tensor);
+    const std::optional<layout::Selection> held = from_.held_by(rank, rule, tensor);
     if (!held) continue;
-    replicas += static_cast<double>(count_selected(*held)) / elements;
-    holders.most_rows = std::max(holders.most_rows, rows_of(*held).size());
-    holders.list.push_back({rank, std::move(*held)});
+    replicas += static_cast<double>(layout::count_selected(*held)) / elements;
+    holders.ranks.push_back(rank);
+    holders.shards.push_back(dense_shard(*held, tensor.dtype));
   }
   holders.replicas = std::max<std::int64_t>(std::llround(replicas), 1);
-  std::ranges::sort(holders.list, {}, [](const Holder& holder) {
-    return std::pair(rows_of(holder.selection).start, holder.rank);
-  });
+  std::vector<const layout::Selection*> selections;
+  selections.reserve(holders.shards.size());
+  for (const layout::Shard& shard : holders.shards) selections.push_back(&shard.selection);
+  if (!selections.empty()) holders.index = layout::ShardIndex(tensor.shape, selections);
   return holders;
 }
 

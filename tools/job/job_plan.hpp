@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -8,7 +9,8 @@
 #include <vector>
 
 #include "core/immovable.hpp"
-#include "layout/selection.hpp"
+#include "layout/planning/planner.hpp"
+#include "layout/planning/shard_index.hpp"
 #include "shardwire/options.hpp"
 #include "shardwire/report.hpp"
 #include "tools/checkpoint/model.hpp"
@@ -37,15 +39,11 @@ class JobPlan : Immovable {
   [[nodiscard]] JobTraffic read_by_all() const;
 
  private:
-  struct Holder {
-    std::int64_t rank = 0;
-    layout::Selection selection;
-  };
-
   /// The trainers' shards of a tensor.
   struct Holders {
-    std::vector<Holder> list;  ///< By their first row.
-    std::int64_t most_rows = 0;
+    std::vector<std::size_t> ranks;
+    std::vector<layout::Shard> shards;
+    layout::ShardIndex index;
     std::int64_t replicas = 1;
   };
 
