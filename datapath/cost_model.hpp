@@ -32,6 +32,7 @@ struct Route {
   std::uint8_t span_depth = 0;  ///< Span: the innermost loops whose gaps are read across.
   bool staged = false;          ///< The bytes land in the reader's staging first.
   bool owner_slot = false;      ///< Pack: into the owner's staging, and not by the link itself.
+  bool joined = false;          ///< Span: copies that lie side by side are read as one range.
 
   [[nodiscard]] bool uses_slot() const { return staged || owner_slot; }
   bool operator==(const Route&) const = default;

@@ -64,7 +64,7 @@ inline constexpr LinkModel kTcpLink{.owner_gathers = true,
 /// 400 Gb/s. With these costs none is under 32 KiB, which leaves room for other requests.
 inline constexpr LinkModel kVerbsLink{.operation_cost = 32 * kKiB,
                                       .scatter_entries = 30,
-                                      .staging_cost = 0.9,
+                                      .staging_cost = 0.8,
                                       .spare_cost = kSharedLinkSpareCost,
                                       .round_trip_cost = 256 * kKiB,
                                       .job_bytes = 4 * kMiB,

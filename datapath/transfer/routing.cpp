@@ -52,9 +52,9 @@ class Router {
                              imports[next].memory->size());
       }
       const Device device = through_host() ? Device{} : device_of(list_.destination(item));
-      const bool as_before = i > 0 && numbers_[i - 1] != kRefused && device == last_device_ &&
-                             (imported ? items_[i - 1].source.region == item.source.region
-                                       : last_was_unimported_);
+      const bool as_before =
+          i > 0 && numbers_[i - 1] != kRefused && device == last_device_ &&
+          (imported ? items_[i - 1].source.region == item.source.region : last_was_unimported_);
       last_device_ = device;
       last_was_unimported_ = !imported;
       if (as_before) {
@@ -79,8 +79,8 @@ class Router {
       if (numbers_[i] == kRefused) continue;
       if (i >= range_end) std::tie(range_end, in_range) = find_range(i);
       const std::uint16_t model = std::exchange(numbers_[i], kRefused);
-      const Route route =
-          in_range ? Route{Method::Span, 0, true} : models_[model].routes[items_[i].pattern];
+      const Route route = in_range ? Route{.method = Method::Span, .staged = true, .joined = true}
+                                   : models_[model].routes[items_[i].pattern];
       const Destination& destination = list_.destination(items_[i]);
       // A registration can pin gigabytes before it fails, so a destination gets one try.
       if (refused_.contains(destination.region.get())) continue;

@@ -152,7 +152,7 @@ Step StepCutter::next() {
                                  !is_nearly_full(step.wire_bytes, capacity);) {
     const ReadList::Item& item = way.items[item_];
     bool joins = false;
-    if (spans && !cursor_ && !step.pieces.empty()) {
+    if (way.route.joined && !cursor_ && !step.pieces.empty()) {
       const std::int64_t gap = list.gap_between(*step.pieces.back().item, item);
       joins = joins_range(gap, list.pattern(item).bytes) && gap < capacity / 16;
       if (joins) step.wire_bytes += gap;
