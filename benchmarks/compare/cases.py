@@ -11,14 +11,13 @@ Array = NDArray[np.uint16]
 """The bits of bf16 values."""
 Read = Callable[[], object]
 
-SOURCES = 2
 ROWS, COLUMNS = 2048, 768
-SHARD_ROWS = ROWS // SOURCES
+"""The down projection of an expert of Qwen3-30B-A3B."""
 
 
 @dataclass(frozen=True)
 class Case:
-    """The reader wants the first `columns` of `tensors` tensors, whose rows two sources share."""
+    """The reader wants the first `columns` of `tensors` tensors."""
 
     name: str
     tensors: int
@@ -29,15 +28,34 @@ class Case:
         return self.tensors * ROWS * self.columns * 2
 
 
-CASES = (Case("contiguous", 64, COLUMNS), Case("moe", 128, COLUMNS // 4))
+@dataclass(frozen=True)
+class Workload:
+    """Sources that share the rows of every tensor evenly, and the cases that are read from them."""
+
+    sources: int
+    cases: tuple[Case, ...]
+
+    def __post_init__(self) -> None:
+        if ROWS % self.sources:
+            raise ValueError(f"{self.sources} sources cannot share {ROWS} rows evenly")
+
+    @property
+    def tensors(self) -> int:
+        return max(case.tensors for case in self.cases)
+
+    @property
+    def shard_rows(self) -> int:
+        return ROWS // self.sources
+
+    def rows_of(self, source: int) -> slice:
+        return slice(source * self.shard_rows, (source + 1) * self.shard_rows)
+
+
+TWO_SOURCES = Workload(2, (Case("contiguous", 64, COLUMNS), Case("moe", 128, COLUMNS // 4)))
 
 
 def random_bits(count: int) -> Array:
     return np.random.SFC64(1).random_raw(-(-count // 4)).view(np.uint16)[:count]
-
-
-def rows_of(source: int) -> slice:
-    return slice(source * SHARD_ROWS, (source + 1) * SHARD_ROWS)
 
 
 class Source(Protocol):
@@ -59,9 +77,9 @@ class Entry:
 
     engine: str
     settings: str
-    source: Callable[[Array, Sequence[Any]], Source]
-    """Takes a [tensors, SHARD_ROWS, COLUMNS] shard, and the addresses of the earlier sources."""
-    reader: Callable[[Array, Sequence[Any]], Reader]
+    source: Callable[[Workload, int, Array, Any], Source]
+    """Takes its rank, its [tensors, shard_rows, COLUMNS] shards, and rank 0's address or None."""
+    reader: Callable[[Workload, Array, Sequence[Any]], Reader]
     """Takes the memory that all destinations lie in, and the sources' addresses."""
     environment: Mapping[str, str] = field(default_factory=dict)
     polls: bool = False

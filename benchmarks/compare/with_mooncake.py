@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from compare.cases import Array, Entry, Read
+from compare.cases import Array, Entry, Read, Workload
 from compare.flat import Addresses, FlatReader
 
 # It refuses a batch that is longer than its queues.
@@ -28,7 +28,7 @@ def _check(status: int, action: str) -> None:
 
 
 class _Source(_Engine):
-    def __init__(self, shard: Array, earlier: Sequence[Any]) -> None:
+    def __init__(self, workload: Workload, rank: int, shard: Array, first: Any) -> None:
         super().__init__([shard])
         self._shard = shard
 
@@ -36,9 +36,9 @@ class _Source(_Engine):
         return f"127.0.0.1:{self.engine.get_rpc_port()}", self._shard.ctypes.data
 
 
-class _Link(_Engine):
-    def __init__(self, policy: int, address: tuple[str, int], memories: Sequence[Array]) -> None:
-        super().__init__(memories)
+class _Link:
+    def __init__(self, engine: Any, policy: int, address: tuple[str, int]) -> None:
+        self._engine = engine
         self._policy = policy
         self._peer, self._base = address
 
@@ -51,9 +51,14 @@ class _Link(_Engine):
         def read() -> None:
             os.sched_setscheduler(0, self._policy, os.sched_param(0))
             for batch in batches:
-                _check(self.engine.batch_transfer_sync_read(self._peer, *batch), "a read")
+                _check(self._engine.batch_transfer_sync_read(self._peer, *batch), "a read")
 
         return read
+
+
+def _connect(policy: int, addresses: Sequence[Any], memories: Sequence[Array]) -> list[_Link]:
+    engine = _Engine(memories).engine
+    return [_Link(engine, policy, address) for address in addresses]
 
 
 def entries() -> list[Entry]:
@@ -74,7 +79,7 @@ def entries() -> list[Entry]:
             "Mooncake",
             name,
             _Source,
-            partial(FlatReader, partial(_Link, policy)),
+            partial(FlatReader, partial(_connect, policy)),
             variables,
             polls=True,
         )

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch  # noqa: F401  # NIXL imports it, which would take seconds in each forked source.
+from numpy.typing import NDArray
 
-from compare.cases import SOURCES, Array, Entry, Read
-from compare.flat import Addresses, FlatReader
+from compare.cases import TWO_SOURCES, Array, Entry, Read, Workload
+from compare.flat import Addresses, StridedReader
 
 
 class _Agent:
@@ -29,7 +31,9 @@ class _Agent:
 
 
 class _Source(_Agent):
-    def __init__(self, progress_delay: int, shard: Array, earlier: Sequence[Any]) -> None:
+    def __init__(
+        self, progress_delay: int, workload: Workload, rank: int, shard: Array, first: Any
+    ) -> None:
         super().__init__([shard], progress_delay)
         self._shard = shard
 
@@ -37,20 +41,43 @@ class _Source(_Agent):
         return self.agent.getLocalMD(), self._shard.ctypes.data
 
 
-class _Link(_Agent):
-    def __init__(self, address: tuple[bytes, int], memories: Sequence[Array]) -> None:
-        super().__init__(memories, progress_delay=None)
+def _table(addresses: Addresses, *fields: int) -> NDArray[np.uint64]:
+    """Rows of address, length and device, and for strided descriptors of stride and count too."""
+    table = np.empty((len(addresses), 1 + len(fields)), np.uint64)
+    table[:, 0], table[:, 1:] = addresses, fields
+    return table
+
+
+class _Link:
+    def __init__(self, reader: _Agent, address: tuple[bytes, int]) -> None:
+        self.nixl, self.agent = reader.nixl, reader.agent
         metadata, self._base = address
         self._peer = self.agent.loadRemoteMD(metadata)
 
-    def _descriptors(self, addresses: Addresses, length: int) -> Any:
-        table = np.zeros((len(addresses), 3), np.uint64)
-        table[:, 0], table[:, 1] = addresses, length
-        return self.nixl.nixlXferDList(self.nixl.DRAM_SEG, table)
-
     def prepare(self, local: Addresses, offsets: Addresses, length: int) -> Read:
-        ends = self._descriptors(local, length), self._descriptors(self._base + offsets, length)
-        handle = self.agent.createXferReq(self.nixl.NIXL_READ, *ends, self._peer, b"", [])
+        def side(agent: str | bytes, addresses: Addresses) -> int:
+            descriptors = self.nixl.nixlXferDList(self.nixl.DRAM_SEG, _table(addresses, length, 0))
+            return int(self.agent.prepXferDlist(agent, descriptors))
+
+        sides = side(self.nixl.NIXL_INIT_AGENT, local), side(self._peer, self._base + offsets)
+        return self._request(*sides, len(local))
+
+    def prepare_strided(
+        self, local: Addresses, offsets: Addresses, length: int, stride: int, rows: int
+    ) -> Read:
+        def side(agent: str | bytes, addresses: Addresses, step: int) -> int:
+            table = _table(addresses, length, 0, step, rows)
+            return int(self.agent.prepXferDlist(agent, self.nixl.DRAM_SEG, table))
+
+        here = side(self.nixl.NIXL_INIT_AGENT, local, length)
+        return self._request(
+            here, side(self._peer, self._base + offsets, stride), len(local) * rows
+        )
+
+    def _request(self, local: int, remote: int, runs: int) -> Read:
+        """Made from prepared lists, so that NIXL merges the runs that are adjacent at both ends."""
+        every = np.arange(runs, dtype=np.int32)
+        handle = self.agent.makeXferReq(self.nixl.NIXL_READ, local, every, remote, every)
 
         def read() -> None:
             status = self.agent.postXferReq(handle, b"")
@@ -63,7 +90,12 @@ class _Link(_Agent):
         return read
 
 
-def entries(transport: str) -> list[Entry]:
+def _connect(addresses: Sequence[Any], memories: Sequence[Array]) -> list[_Link]:
+    reader = _Agent(memories, progress_delay=None)
+    return [_Link(reader, address) for address in addresses]
+
+
+def entries(transport: str, sources: int = TWO_SOURCES.sources) -> list[Entry]:
     if transport == "tcp":
         base = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
         larger = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
@@ -72,15 +104,15 @@ def entries(transport: str) -> list[Entry]:
         larger = {"UCX_SYSV_SEG_SIZE": "256k", "UCX_POSIX_SEG_SIZE": "256k"}
     delays = {"sleeping": 100_000}
     # Its default, but half as fast unless every polling thread has a processor to itself.
-    if len(os.sched_getaffinity(0)) >= 2 * SOURCES:
+    if len(os.sched_getaffinity(0)) >= 2 * sources:
         delays["polling"] = 0
     return [
         Entry(
             "NIXL",
             f"{segments} segments, {progress} sources",
             partial(_Source, delay),
-            partial(FlatReader, _Link),
-            {"NIXL_LOG_LEVEL": "ERROR", **base, **sizes},
+            partial(StridedReader, _connect),
+            {"NIXL_LOG_LEVEL": "ERROR", "NIXL_TELEMETRY_ENABLE": "no", **base, **sizes},
             polls=True,
         )
         for segments, sizes in (("default", {}), ("256 KiB", larger))

@@ -1,13 +1,13 @@
 """shardwire through its Python package. A read is a whole pull, leases included."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 import shardwire as sw
-from compare.cases import COLUMNS, ROWS, SHARD_ROWS, SOURCES, Array, Case, Entry, Read
+from compare.cases import COLUMNS, ROWS, Array, Case, Entry, Read, Workload
 
 ENGINES = {"volume": "shardwire, volume memory", "caller": "shardwire, caller's memory"}
 
@@ -21,7 +21,7 @@ def in_memory(array: Array, volume: sw.Volume, memory: str) -> Array:
     return copy
 
 
-def _parts(tensors: Array, box: sw.Slice) -> list[sw.Part]:
+def _parts(tensors: Iterable[Array], box: sw.Slice) -> list[sw.Part]:
     return [
         sw.Part(str(index), tensor.view(bfloat16), box, (ROWS, COLUMNS))
         for index, tensor in enumerate(tensors)
@@ -29,14 +29,27 @@ def _parts(tensors: Array, box: sw.Slice) -> list[sw.Part]:
 
 
 class _Source:
-    def __init__(self, transport: str, memory: str, shard: Array, earlier: Sequence[str]) -> None:
-        self._registry = None if earlier else sw.Registry()
-        self._address = self._registry.address if self._registry else earlier[0]
-        rank = len(earlier)
+    def __init__(
+        self,
+        transport: str,
+        memory: str,
+        separate: bool,
+        workload: Workload,
+        rank: int,
+        shard: Array,
+        first: str | None,
+    ) -> None:
+        if first is None:
+            self._registry = sw.Registry()
+            first = self._registry.address
+        self._address = first
         volume = sw.Volume(self._address, transports=[transport])
-        box = sw.Slice((rank * SHARD_ROWS, 0), shard.shape[1:])
-        parts = _parts(in_memory(shard, volume, memory), box)
-        self._share = volume.share("model", parts, rank=rank, world_size=SOURCES)
+        box = sw.Slice((workload.rows_of(rank).start, 0), shard.shape[1:])
+        if separate:
+            parts = _parts((in_memory(one.copy(), volume, memory) for one in shard), box)
+        else:
+            parts = _parts(in_memory(shard, volume, memory), box)
+        self._share = volume.share("model", parts, rank=rank, world_size=workload.sources)
         self._share.publish(1)
 
     def address(self) -> str:
@@ -44,7 +57,9 @@ class _Source:
 
 
 class _Reader:
-    def __init__(self, transport: str, memory: Array, addresses: Sequence[str]) -> None:
+    def __init__(
+        self, transport: str, workload: Workload, memory: Array, addresses: Sequence[str]
+    ) -> None:
         self._client = sw.Client(addresses[0], transports=[transport])
 
     def ways(self, case: Case) -> Sequence[str]:
@@ -55,8 +70,14 @@ class _Reader:
         return self._client.subscribe("model", _parts(destination, box)).pull
 
 
-def entries(transport: str) -> list[Entry]:
+def entries(transport: str, separate: bool = False) -> list[Entry]:
+    """With `separate`, a source allocates each tensor by itself, and not all as one block."""
     return [
-        Entry(engine, "default", partial(_Source, transport, memory), partial(_Reader, transport))
+        Entry(
+            engine,
+            "default",
+            partial(_Source, transport, memory, separate),
+            partial(_Reader, transport),
+        )
         for memory, engine in ENGINES.items()
     ]
