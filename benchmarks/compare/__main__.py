@@ -16,7 +16,7 @@ from compare.workers import WorkerFailed
 
 ROOT = Path(__file__).parents[2]
 PEER_PACKAGES = ("nixl-cu13", "mooncake-transfer-engine-non-cuda", "torch")
-LINE = "{:<10} {:<50} {:>19} {:>8} {:>8}  {}"
+LINE = "{:<13} {:<50} {:>19} {:>8} {:>8}  {}"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -64,7 +64,7 @@ def print_rows(name: str, figures: Figures) -> None:
         target = f"{row.relation} {row.target:g}x" if row.relation else ""
         print(LINE.format(name, row.title, both.strip(), ratio, target, row.verdict).rstrip())
     for peer, reason in figures.get("not_run", {}).items():
-        print(f"{name:<10} {peer} did not run: {reason}")
+        print(f"{name:<13} {peer} did not run: {reason}")
     sys.stdout.flush()
 
 
@@ -72,7 +72,7 @@ def measure(name: str, path: Path) -> bool:
     try:
         figures = MEASUREMENTS[name].measure()
     except (WorkerFailed, subprocess.CalledProcessError) as failure:
-        print(f"{name:<10} FAILED: {failure}", flush=True)
+        print(f"{name:<13} FAILED: {failure}", flush=True)
         return False
     path.write_text(
         json.dumps({"machine": describe_machine(), "figures": figures}, indent=1) + "\n"

@@ -52,6 +52,15 @@ def _peers(shared_memory: Figures, tcp: Figures) -> Figure:
     )
 
 
+def _many_trainers(figures: Figures) -> Figure:
+    figure = Figure(figsize=(7, 2.8), layout="constrained")
+    for (transport, race), axes in zip(figures["races"].items(), figure.subplots(2), strict=True):
+        rates = {name: one["gb_per_s"] for name, one in race["cases"]["moe"].items()}
+        title = f"{figures['sources']} trainers, {transport}, {figures['run_bytes']}-byte runs"
+        _bars(axes, title, _fastest_first(rates), "GB/s")
+    return figure
+
+
 def _ceilings(local: Figures, caller: Figures, tcp: Figures) -> Figure:
     panels = {
         transport: {
@@ -97,6 +106,7 @@ def _sync(sync: Figures) -> Figure:
 
 CHARTS: dict[str, tuple[Callable[..., Figure], tuple[str, ...]]] = {
     "peers": (_peers, ("peers-shm", "peers-tcp")),
+    "many-trainers": (_many_trainers, ("many-trainers",)),
     "ceilings": (_ceilings, ("local", "caller", "tcp")),
     "runs": (_runs, ("runs",)),
     "sync": (_sync, ("sync",)),
