@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from compare import programs
+from compare import many_trainers, programs
 
 Figures = dict[str, Any]
 MEMORIES = ("volume memory", "caller's memory")
@@ -180,6 +180,7 @@ MEASUREMENTS = {
     "methods": Measurement(programs.methods, _method_rows),
     "peers-tcp": Measurement(_race_over_tcp, partial(_peer_rows, ("NIXL", "Mooncake", "gloo"))),
     "peers-shm": Measurement(_race_over_shared_memory, _shared_memory_rows),
+    "many-trainers": Measurement(many_trainers.measure, many_trainers.rows),
     "sync": Measurement(_sync_model, _sync_rows),
     "planning": Measurement(partial(_run_planning_benchmark, "planning"), _planning_rows),
     "replay": Measurement(partial(_run_planning_benchmark, "replay"), _replay_rows),
