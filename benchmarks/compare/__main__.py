@@ -11,7 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from compare.targets import MEASUREMENTS, Figures
+from compare.rows import Figures
+from compare.targets import MEASUREMENTS
 from compare.workers import WorkerFailed
 
 ROOT = Path(__file__).parents[2]

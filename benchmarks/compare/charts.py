@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from compare.targets import Figures
+from compare.rows import Figures
 
 OURS, OTHERS = "#1667b1", "#a3a9b0"
 CASE_TITLES = {"contiguous": "contiguous", "moe": "384-byte runs"}

@@ -4,9 +4,9 @@ import resource
 from collections.abc import Iterator
 from typing import Any
 
-from compare import targets
 from compare.cases import COLUMNS, Case, Workload
 from compare.flat import STRIDED
+from compare.rows import MEMORIES, Row
 
 CASE = Case("moe", 256, COLUMNS // 8)
 WORKLOAD = Workload(64, (CASE,))
@@ -34,7 +34,7 @@ def measure() -> dict[str, Any]:
     return sizes | {"races": races, "not_run": not_run}
 
 
-def rows(figures: dict[str, Any]) -> Iterator["targets.Row"]:
+def rows(figures: dict[str, Any]) -> Iterator[Row]:
     for transport, race in figures["races"].items():
         rates = {engine: one["gb_per_s"] for engine, one in race["cases"][CASE.name].items()}
         strided = [trial["gb_per_s"] for trial in race["trials"] if trial["way"] == STRIDED]
@@ -42,6 +42,6 @@ def rows(figures: dict[str, Any]) -> Iterator["targets.Row"]:
             ("NIXL's best", rates.get("NIXL")),
             ("NIXL's strided trial", max(strided, default=None)),
         ):
-            for memory in targets.MEMORIES:
+            for memory in MEMORIES:
                 ours = rates.get(f"shardwire, {memory}")
-                yield targets.Row(f"{transport}, {memory} / {peer}", ours, theirs, "GB/s")
+                yield Row(f"{transport}, {memory} / {peer}", ours, theirs, "GB/s")
