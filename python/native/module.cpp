@@ -20,6 +20,7 @@
 #include "python/native/interpreter.hpp"
 #include "python/native/monitoring.hpp"
 #include "python/native/pending_close.hpp"
+#include "python/native/signature.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
 
@@ -337,6 +338,7 @@ NB_MODULE(_native, module) {
   python::translate_errors();
   python::bind_events(module);
   python::bind_values(module);
+  python::bind_signature(module);
   python::bind_options(module);
   python::bind_monitoring(module);
   python::bind_handle<shardwire::Report>(module, "ReportHandle");

@@ -12,6 +12,8 @@ Shape = tuple[int, ...]
 Names = str | Iterable[str] | None
 Method = Literal["auto", "direct", "span", "pack"]
 
+_INT64 = range(-(2**63), 2**63)
+
 
 def _whole_number(value: Any, name: str, allowed: range, wanted: str) -> int:
     try:
@@ -24,13 +26,14 @@ def _whole_number(value: Any, name: str, allowed: range, wanted: str) -> int:
 
 
 def integer(value: SupportsIndex, name: str) -> int:
-    return _whole_number(value, name, range(-(2**63), 2**63), "a 64-bit integer")
+    return _whole_number(value, name, _INT64, "a 64-bit integer")
 
 
 def integers(values: Iterable[SupportsIndex], name: str) -> Shape:
     if not isinstance(values, Iterable):
         raise InvalidArgument(f"{name} must be a sequence of integers, not {values!r}")
-    return tuple(integer(value, f"each number in {name}") for value in values)
+    each = f"each number in {name}"
+    return tuple([integer(value, each) for value in values])
 
 
 def version_number(value: SupportsIndex) -> int:

@@ -15,8 +15,8 @@ from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_p
 from shardwire._retraction import Watcher, watch_storages
 from shardwire._tensors.fsdp import drop_cached_copies
 from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
-from shardwire._tensors.signature import signature_of
-from shardwire._tensors.tracking import storage_fields
+from shardwire._tensors.signature import Signature, module_signature, signature_of
+from shardwire._tensors.tracking import fields_of, storage_fields
 from shardwire._tensors.unwrapping import (
     clear_cached_scale,
     is_sharded_tensor,
@@ -69,8 +69,8 @@ class _ParameterAddresses:
                 (self._plain if plain_tensor(tensor) is tensor else self.wrapped).append(tensor)
         self._known = self._current()
 
-    def _current(self) -> list[int]:
-        return [each.data_ptr() for each in (*self._plain, *map(plain_tensor, self.wrapped))]
+    def _current(self) -> tuple[bytes, bytes]:
+        return fields_of(self._plain), fields_of(list(map(plain_tensor, self.wrapped)))
 
     def have_changed(self) -> bool:
         return self._current() != self._known
@@ -175,8 +175,9 @@ class _ModelState(NamedTuple):
     """What a module or a callable gave at one moment."""
 
     module: Any
-    given: Mapping[str, Any] | list[Part]
-    signature: list[Any]
+    given: Mapping[str, Any] | list[Part] | None
+    """None for a module whose signature needed no `state_dict()`."""
+    signature: Signature | None
 
 
 class _DynamicProvider(Provider):
@@ -186,7 +187,9 @@ class _DynamicProvider(Provider):
         super().__init__(writable=writable, served=served)
         self._model = model
         self._known_copies: set[str] = set()
-        self._signature: list[Any] | None = None
+        self._signature: Signature | None = None
+        self._needs_state_dict = False
+        """The module has no signature of its own, and is not walked again until it changes."""
         self._states: dict[int, _ModelState] = {}
         """By thread, the state that a call in progress read. It keeps temporary tensors alive."""
         if writable and not is_module(model):
@@ -212,16 +215,22 @@ class _DynamicProvider(Provider):
         with self.watcher.in_provider():
             current = self._model if is_module(self._model) else self._model()
             module = current if is_module(current) else None
+            if module is not None and not self._needs_state_dict:
+                if (signature := module_signature(module)) is not None:
+                    return _ModelState(module, None, [id(module), signature])
+                self._needs_state_dict = True
             given = current if module is None else module.state_dict()
         given = given if isinstance(given, Mapping) else list_parts(given)
-        return _ModelState(module, given, [id(module), *signature_of(given)])
+        signature = signature_of(given)
+        return _ModelState(module, given, signature and [id(module), signature])
 
     def _parts_of(self, state: _ModelState) -> tuple[list[Part], list[Any]]:
         """The parts, and the tensors among which the model's parameters are."""
-        if state.module is None or not isinstance(state.given, Mapping):
-            given = _given_parts(state.given)
-            return given, [part.tensor for part in given]
-        parts, parameters = module_parts(state.module, state.given, writable=self._writable)
+        given = state.module.state_dict() if state.given is None else state.given
+        if state.module is None or not isinstance(given, Mapping):
+            listed = _given_parts(given)
+            return listed, [part.tensor for part in listed]
+        parts, parameters = module_parts(state.module, given, writable=self._writable)
         copies = [p.key for p in parts if p.is_copy and p.key not in self._known_copies]
         self._known_copies.update(copies)
         warn_of_copies([] if self._writable else copies, "each publish copies", stacklevel=5)
@@ -229,14 +238,14 @@ class _DynamicProvider(Provider):
 
     def has_changed(self) -> bool:
         state = self._read_state()
-        changed = state.signature != self._signature
+        changed = state.signature is None or state.signature != self._signature
         if changed or not self._writable:
             self._states[threading.get_ident()] = state
         return changed
 
     def provide(self) -> list[_native.Part]:
         state = self._states.pop(threading.get_ident(), None) or self._read_state()
-        self._signature = None
+        self._signature, self._needs_state_dict = None, False
         parts, parameters = self._parts_of(state)
         native = self._translate(parts)
         self._addresses = _ParameterAddresses(parameters if self._writable else ())

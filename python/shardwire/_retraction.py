@@ -17,9 +17,6 @@ from shardwire._handle import Handle
 from shardwire._parts import Part
 from shardwire._tensors.unwrapping import plain_tensor, storage_of, storages_of
 
-_MOVING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
-"""The methods of a storage that free its memory. `share_memory_()` calls the last two."""
-
 
 class Watcher:
     """Lets the optimizer and storage hooks below reach one share or subscription."""
@@ -64,9 +61,10 @@ class Watcher:
             pulls = list(self._pulls)
         return [pull for pull in pulls if not pull.done()]
 
-    def stop_writing(self, storage: Any) -> None:
+    def stop_writing(self, storages: set[Any]) -> None:
         pulls = self._pulls_in_progress()
-        if pulls and any(storage in storages_of(part.tensor) for part in self._destinations):
+        written = (each for part in self._destinations for each in storages_of(part.tensor))
+        if pulls and not storages.isdisjoint(written):
             for pull in pulls:
                 pull.cancel()
 
@@ -118,24 +116,46 @@ def _before_step(optimizer: Any, *arguments: object) -> None:
             watcher.retract_from(extents)
 
 
-def _retract_and_move(
-    reference: weakref.ref[Any], method: str, *arguments: Any, **options: Any
-) -> Any:
-    storage = reference()
-    assert storage is not None  # The caller has it.
+def before_moving(storages: list[Any]) -> None:
+    """Ends every read from these storages and every pull into them."""
+    moving = set(storages)
+    extents = [(storage.data_ptr(), storage.nbytes()) for storage in storages]
     for watcher in _watchers_safe_to_call():
-        watcher.stop_writing(storage)
-        watcher.retract_from([(storage.data_ptr(), storage.nbytes())])
-    return getattr(type(storage), method)(storage, *arguments, **options)
+        watcher.stop_writing(moving)
+        watcher.retract_from(extents)
+
+
+class _StorageHooks(weakref.ref[Any]):
+    """The methods of a storage that free its memory. `share_memory_()` calls the last two."""
+
+    __slots__ = ()
+
+    def _move(self, method: str, *arguments: Any, **options: Any) -> Any:
+        storage = self()
+        assert storage is not None  # The caller has it.
+        before_moving([storage])
+        return getattr(type(storage), method)(storage, *arguments, **options)
+
+    def resize(self, *arguments: Any, **options: Any) -> Any:
+        return self._move("resize_", *arguments, **options)
+
+    def share_fd(self, *arguments: Any, **options: Any) -> Any:
+        return self._move("_share_fd_cpu_", *arguments, **options)
+
+    def share_filename(self, *arguments: Any, **options: Any) -> Any:
+        return self._move("_share_filename_cpu_", *arguments, **options)
 
 
 def watch_storages(parts: list[Part]) -> None:
-    """Hooks `_MOVING_METHODS` on the parts' storage objects, and on no other storage."""
+    """Hooks the parts' storage objects, and no other storage."""
     for storage in (each for part in parts for each in storages_of(part.tensor)):
-        if "resize_" not in storage.__dict__:
-            reference = weakref.ref(storage)
-            for method in _MOVING_METHODS:
-                setattr(storage, method, functools.partial(_retract_and_move, reference, method))
+        if "resize_" not in (methods := vars(storage)):
+            hooks = _StorageHooks(storage)
+            methods.update(
+                resize_=hooks.resize,
+                _share_fd_cpu_=hooks.share_fd,
+                _share_filename_cpu_=hooks.share_filename,
+            )
 
 
 @functools.cache

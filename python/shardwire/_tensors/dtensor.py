@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +22,10 @@ def local_tensor(tensor: Any) -> Any:
     """This rank's memory of a DTensor. Anything else is returned as it is."""
     if not is_dtensor(tensor):
         return tensor
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
     # Not to_local(), which goes through autograd and may give a new view each time.
     local = tensor._local_tensor
-    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+    pending = sys.modules["torch.distributed._functional_collectives"].AsyncCollectiveTensor
+    return local.wait() if isinstance(local, pending) else local
 
 
 def _sharding_order(tensor: DTensor) -> list[int]:
@@ -40,15 +40,20 @@ def _sharding_order(tensor: DTensor) -> list[int]:
     return sharding + [axis for axis in axes if axis not in sharding]
 
 
+@functools.lru_cache(maxsize=256)
+def _mesh_slice(*axes: tuple[int, type, object, int]) -> MeshSlice:
+    """A model has few layouts and many tensors. A placement may equal one of another class."""
+    mesh, _, placements, coordinate = zip(*axes, strict=True)
+    return MeshSlice(mesh, placements, coordinate)
+
+
 def held_slice(tensor: DTensor) -> MeshSlice | None:
     """None on a rank that lies outside the mesh, and so holds nothing."""
     coordinate = tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return None
-    axes = _sharding_order(tensor)
-    mesh = tensor.device_mesh.shape
-    return MeshSlice(
-        mesh=[mesh[axis] for axis in axes],
-        placements=[tensor.placements[axis] for axis in axes],
-        coordinate=[coordinate[axis] for axis in axes],
+    placements = tensor.placements
+    axes = list(
+        zip(tensor.device_mesh.shape, map(type, placements), placements, coordinate, strict=True)
     )
+    return _mesh_slice(*(axes[axis] for axis in _sharding_order(tensor)))

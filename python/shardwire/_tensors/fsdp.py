@@ -24,6 +24,20 @@ def gathered_groups() -> list[Any]:
     ]
 
 
+def is_resharding_hook(hook: Any) -> bool:
+    """Whether it is FSDP2's `state_dict` hook, which reshards a group and ignores its arguments."""
+    return getattr(hook, "__name__", None) == "to_sharded_hook" and hook.__module__.startswith(
+        "torch.distributed."
+    )
+
+
+def reshard(module: Any) -> None:
+    """Puts the shards back in the place of gathered parameters, as `state_dict()` would."""
+    for layer in module.modules():
+        for hook in filter(is_resharding_hook, layer._state_dict_pre_hooks.values()):
+            hook()
+
+
 def gathered_storages(groups: list[Any]) -> set[Any]:
     copies = []
     for parameter in (each for group in groups for each in group.fsdp_params):

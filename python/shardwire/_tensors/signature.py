@@ -1,13 +1,57 @@
-"""Checks that a model's tensors are unchanged, far faster than converting them for the engine."""
+"""Checks that a model's tensors are unchanged, far faster than converting them for the engine.
+
+A signature equals an earlier one only if the engine would get the same memory in the same form. It
+is made of names and addresses, and so keeps no tensor or module alive.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from shardwire import _native
 from shardwire._parts import Part
 from shardwire._tensors.dtensor import is_dtensor
-from shardwire._tensors.unwrapping import is_zero3, plain_tensor
-from shardwire._tensors.views import is_tensor
+from shardwire._tensors.fsdp import is_resharding_hook
+from shardwire._tensors.tracking import fields_of
+from shardwire._tensors.unwrapping import plain_tensor
+from shardwire._tensors.views import inherits, is_plain_class, is_tensor
+
+Signature = list[Any]
+
+_MAKE_THE_STATE_DICT = (
+    "state_dict",
+    "_save_to_state_dict",
+    "get_extra_state",
+    "_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
+    "_modules",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "__getattribute__",
+)
+"""A module's class that overrides one of these may put anything in its state dict."""
+
+
+def _memory_signature(values: list[Any]) -> Signature | None:
+    """None if it cannot be told whether one of them has changed."""
+    if all(map(is_plain_class, set(map(type, values)))):
+        return [fields_of(values)]
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    signature: Signature = []
+    plain = []
+    for value in values:
+        kind: type = type(tensor := plain_tensor(value))
+        if is_plain_class(kind):
+            plain.append(tensor)
+            signature.append(value._spec if is_dtensor(value) else True)
+        elif kind is ndarray:
+            signature.append((tensor.__array_interface__, tensor.dtype))
+        elif is_tensor(tensor) or isinstance(tensor, Mapping | list | tuple | Part):
+            return None
+        else:
+            signature.append(False)  # Extra state.
+    return [fields_of(plain), signature]
 
 
 def _label(part: Part) -> dict[str, Any]:
@@ -16,27 +60,44 @@ def _label(part: Part) -> dict[str, Any]:
     return {**vars(part), "tensor": type(part), "global_shape": listed}
 
 
-def signature_of(given: Mapping[str, Any] | list[Part]) -> list[Any]:
-    """Equal to an earlier one only if the engine would get the same memory in the same form."""
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-    plain_types = () if torch is None else (torch.Tensor, torch.nn.Parameter)
-    strided = getattr(torch, "strided", None)
-    entries: Iterable[tuple[Any, Any]] = (
-        given.items() if isinstance(given, Mapping) else ((_label(p), p.tensor) for p in given)
-    )
-    signature: list[Any] = [type(given)]
-    for label, value in entries:
-        tensor = value if type(value) in plain_types else plain_tensor(value)
-        signature.append(label)
-        if type(tensor) in plain_types and tensor.layout is strided and not is_zero3(tensor):
-            storage = tensor.untyped_storage()
-            signature += storage._cdata, storage.nbytes(), tensor.data_ptr()
-            signature += tensor.dtype, tensor.shape, tensor.stride()
-            signature += tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-            if tensor is not value and is_dtensor(value):
-                signature.append(value._spec)
-        elif numpy is not None and type(tensor) is numpy.ndarray:
-            signature += tensor.__array_interface__, tensor.dtype
-        elif is_tensor(tensor) or isinstance(tensor, Mapping | list | tuple | Part):
-            signature.append(object())  # It equals no other, so these always count as changed.
-    return signature
+def signature_of(given: Mapping[str, Any] | list[Part]) -> Signature | None:
+    """None if the tensors must always count as changed."""
+    labels: list[Any]
+    if isinstance(given, Mapping):
+        labels, values = list(given), list(given.values())
+    else:
+        labels, values = list(map(_label, given)), [part.tensor for part in given]
+    if (memory := _memory_signature(values)) is None:
+        return None
+    return [type(given), labels, memory, [getattr(v, "requires_grad", None) for v in values]]
+
+
+def _renaming_hook() -> Any:
+    """The hook that takes the prefix of `checkpoint_wrapper` out of the keys."""
+    wrappers = sys.modules.get("torch.distributed.algorithms._checkpoint.checkpoint_wrapper")
+    return wrappers and wrappers.ActivationWrapper._post_state_dict_hook
+
+
+def module_signature(module: Any) -> Signature | None:
+    """None if only a call of `state_dict()` tells what is in it, as with a hook of the caller's.
+
+    Like that call, it returns FSDP's parameters to their sharded form.
+    """
+    if (found := _native.walk_module(module)) is None:
+        return None
+    names, tensors, classes, hooks = found
+    base = sys.modules["torch"].nn.Module
+    if not all(inherits(kind, base, _MAKE_THE_STATE_DICT) for kind in classes):
+        return None
+    renaming, distinct = _renaming_hook(), dict(zip(map(id, hooks), hooks, strict=True))
+    resharding = [hook for hook in distinct.values() if hook is not renaming]
+    if not all(map(is_resharding_hook, resharding)):
+        return None
+    if resharding:
+        for hook in resharding:
+            hook()
+        if (found := _native.walk_module(module)) is None:
+            return None
+        names, tensors, _, _ = found
+    memory = _memory_signature(tensors)
+    return None if memory is None else [names, memory, hooks.count(renaming)]

@@ -1,4 +1,4 @@
-"""Where PyTorch keeps a storage's address and a tensor's version counter.
+"""Where PyTorch keeps a storage's address, and a tensor's shape and version counter.
 
 The engine reads these fields straight from PyTorch's C++ objects, since it must not wait for the
 GIL to answer a reader. Their offsets are not public, so they are found once with a scratch tensor.
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardwire._errors import Unsupported
-from shardwire._native import read_word
+from shardwire._native import read_word, tensor_fields
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +64,73 @@ def _offsets() -> _Offsets:
         counter,
         _first(range(0, 20, 4), lambda at: read_word(found + at) % 2**32 == tensor._version),
     )
+
+
+class TensorOffsets(NamedTuple):
+    impl: int
+    """In the Python object: the pointer to its TensorImpl."""
+    data: int
+    size: int
+    """Both in a StorageImpl. The others are in a TensorImpl."""
+    storage: int
+    rank: int
+    """The sizes follow it, unless there are too many to fit before the strides."""
+    strides: int
+    storage_offset: int
+    dtype: int
+    dispatch_keys: int
+    """They tell the device, the layout, and whether it is a conjugate or negative view."""
+
+
+@functools.cache
+def _tensor_offsets() -> TensorOffsets:
+    import torch
+
+    sizes, strides, start = (2, 3, 4, 6, 7), (211, 101, 53, 17, 1), 419
+    with torch.inference_mode(False):
+        memory = torch.zeros(1237, dtype=torch.complex64, device="cpu")
+        views = [memory.as_strided(sizes, strides, start) for _ in range(4)]
+        conjugates = [view.conj() for view in views]
+        retyped = views[0].view(torch.float64)
+
+    def find(*words: int) -> int:
+        address = views[0]._cdata
+        return _first(
+            range(0, 192, 8),
+            lambda at: all(read_word(address + at + 8 * i) == w for i, w in enumerate(words)),
+        )
+
+    def holds_keys(at: int) -> bool:
+        plain, marked = ({read_word(t._cdata + at) for t in some} for some in (views, conjugates))
+        return len(plain) == len(marked) == 1 and (plain.pop() ^ marked.pop()).bit_count() == 1
+
+    def holds_dtype(at: int) -> bool:
+        own, same, other = (read_word(t._cdata + at) % 2**16 for t in (*views[:2], retyped))
+        return own == same != other
+
+    after = find(start) + 8
+    return TensorOffsets(
+        _first(range(0, 48, 8), lambda at: read_word(id(retyped) + at) == retyped._cdata),
+        _offsets().data,
+        _offsets().size,
+        find(memory.untyped_storage()._cdata),
+        find(len(sizes), *sizes),
+        find(*strides),
+        find(start),
+        _first(range(after, after + 32, 8), holds_dtype),
+        _first(range(after, after + 32, 8), holds_keys),
+    )
+
+
+def fields_of(tensors: list[torch.Tensor]) -> bytes:
+    """Differs from an earlier result if a tensor has other memory, or views it in another way."""
+    if not tensors:
+        return b""
+    import torch
+
+    offsets = _tensor_offsets()
+    with torch._C.DisableTorchFunction():  # No Python code may run under the native loop.
+        return tensor_fields(tensors, torch.Tensor, offsets)
 
 
 def _counter_address(alias: torch.Tensor, offsets: _Offsets) -> int:

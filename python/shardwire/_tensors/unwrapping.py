@@ -10,7 +10,7 @@ from shardwire._arguments import Shape
 from shardwire._errors import InvalidArgument, Unsupported
 from shardwire._slices import AnySlice, FlatSlice, Slice
 from shardwire._tensors.dtensor import held_slice, is_dtensor, local_tensor
-from shardwire._tensors.views import is_lazy, is_torch
+from shardwire._tensors.views import is_lazy, is_plain, is_torch
 
 if TYPE_CHECKING:
     import torch
@@ -39,6 +39,8 @@ class Sharded(NamedTuple):
 
 def plain_tensor(tensor: Any) -> Any:
     """The tensor inside a DTensor or a training wrapper. Anything else is returned as it is."""
+    if is_plain(tensor):
+        return tensor
     local = local_tensor(tensor)
     attribute = _TRAINING_WRAPPERS.get(type(local).__name__)
     return local if attribute is None else getattr(local, attribute)
@@ -53,9 +55,11 @@ def clear_cached_scale(tensor: Any) -> None:
 
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:
     """None if the tensor has no torch storage. If that is an error, `view_of` raises it."""
-    plain = plain_tensor(tensor)
-    if not is_torch(plain) or is_lazy(plain) or is_sharded_tensor(plain):
-        return None
+    plain = tensor
+    if not is_plain(plain):
+        plain = plain_tensor(tensor)
+        if not is_torch(plain) or is_lazy(plain) or is_sharded_tensor(plain):
+            return None
     if plain.numel() == 0 or not sys.modules["torch"]._C._has_storage(plain):
         return None
     storage: torch.UntypedStorage = plain.untyped_storage()
@@ -137,7 +141,7 @@ def refuse_placeholders(parts: list[Any]) -> None:
         part.key
         for part in parts
         if part.slice is None
-        and not (is_lazy(part.tensor) or is_sharded_tensor(part.tensor))
+        and (is_plain(part.tensor) or not (is_lazy(part.tensor) or is_sharded_tensor(part.tensor)))
         and not getattr(part.tensor, "is_nested", False)
         and getattr(part.tensor, "shape", None) == (0,)
         and not (is_zero3(part.tensor) or is_dtensor(part.tensor))

@@ -5,8 +5,9 @@ A framework is never imported here: a tensor of one that is not loaded cannot ex
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwire._errors import InvalidArgument, Unsupported
@@ -27,6 +28,29 @@ def is_torch(value: object) -> bool:
     return module is not None and isinstance(value, module.Tensor)
 
 
+def inherits(kind: type, base: type, names: Iterable[str]) -> bool:
+    """Whether it derives from `base`, and overrides none of these."""
+    return issubclass(kind, base) and all(
+        getattr(kind, name, None) is getattr(base, name, None) for name in names
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def is_plain_class(kind: type) -> bool:
+    """Whether it is torch's Tensor, its Parameter, or a Parameter that changes no operation."""
+    torch = sys.modules.get("torch")
+    operations = ("__torch_function__", "__torch_dispatch__", "detach")
+    return torch is not None and (
+        kind is torch.Tensor or inherits(kind, torch.nn.Parameter, operations)
+    )
+
+
+def is_plain(value: object) -> bool:
+    """A quick way past the tests for lazy tensors and for each kind of wrapper."""
+    kind: type = type(value)
+    return is_plain_class(kind)
+
+
 def is_parameter(value: object) -> bool:
     module = sys.modules.get("torch")
     return module is not None and isinstance(value, module.nn.Parameter)
@@ -34,7 +58,9 @@ def is_parameter(value: object) -> bool:
 
 def is_lazy(value: object) -> bool:
     """Whether it is a lazy module's parameter or buffer, on which most operations raise."""
-    return is_torch(value) and bool(sys.modules["torch"].nn.parameter.is_lazy(value))
+    if is_plain(value) or not is_torch(value):
+        return False
+    return bool(sys.modules["torch"].nn.parameter.is_lazy(value))
 
 
 def _is_numpy(value: object) -> bool:
