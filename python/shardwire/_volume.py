@@ -1,7 +1,7 @@
 """The Volume, which offers this process's tensors to other processes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwire import _native
 from shardwire._arguments import (
@@ -24,11 +24,16 @@ from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weak_callback
+from shardwire._retraction import before_moving
 from shardwire._share import OpenShares, Share, ShareIdentity
 from shardwire._slices import AnySlice
+from shardwire._tensors import adoption
 from shardwire._tensors.cuda import HOST, device_index, native_streams
 from shardwire._tensors.dtypes import dtype_name, is_numpy_dtype
 from shardwire._tensors.frameworks import Framework, wrapper_for
+from shardwire._tensors.modules import Module, is_module
+
+_Module = TypeVar("_Module", bound=Module)
 
 
 def _cast_name(dtype: object | None) -> str | None:
@@ -155,6 +160,33 @@ class Volume(Closeable, Metered):
         wrap = wrapper_for(framework, gpu)
         sizes = integers(shape if isinstance(shape, Iterable) else [shape], "shape")
         return wrap(self._engine.empty(sizes, dtype_name(dtype), gpu))
+
+    def adopt(self, module: _Module, *, device: object = None) -> _Module:
+        """Moves a module's parameters and persistent buffers into volume memory, and returns it.
+
+        Each storage moves in place and stays on its device, so views, tied weights, FSDP and
+        optimizers follow it. Tensors on the meta device get uninitialised memory on `device`, by
+        default the CPU. Call it after whatever gives the module new storage, such as `to`.
+        """
+        if not is_module(module):
+            raise InvalidArgument(
+                f"adopt takes a torch.nn.Module, not a {type(module).__name__}; "
+                "for a single tensor use Volume.empty"
+            )
+        adoption.check_adoptable(module)
+        # A closed volume or a missing GPU is refused before anything changes.
+        place = self.empty(1, "uint8", framework="torch", device=device).device
+        adoption.materialise(module, place)
+        storages = adoption.movable_storages(module)
+        before_moving(storages)
+        adoption.move(storages, self._storage)
+        return module
+
+    def _storage(self, size: int, device: object) -> Any:
+        import torch
+
+        memory = self._engine.empty([size], "uint8", device_index(device))
+        return torch.utils.dlpack.from_dlpack(memory.raw()).untyped_storage()
 
     def share(
         self,

@@ -84,6 +84,21 @@ class OnGpu(unittest.TestCase):
             pairs = zip(worker.parameters(), trainer.parameters(), strict=True)
             assert all(torch.equal(got, wanted.bfloat16()) for got, wanted in pairs)
 
+    def test_an_adopted_module_trains_and_is_read(self):
+        with torch.device("meta"):
+            worker = torch.nn.Linear(1024, 4096)
+        trainer = torch.nn.Linear(1024, 4096, device=DEVICE)
+        optimizer, before = torch.optim.SGD(trainer.parameters(), lr=1), trainer.weight.cpu() + 0
+        allocated = torch.cuda.memory_allocated() if DEVICE == "cuda" else None
+        self.volume.adopt(trainer)
+        assert allocated is None or torch.cuda.memory_allocated() <= allocated - before.nbytes
+        with self.volume.share("model", trainer).update(1):
+            trainer.weight.sum().backward()
+            optimizer.step()
+        self.client.subscribe("model", self.volume.adopt(worker, device=DEVICE)).pull()
+        assert worker.weight.device == trainer.weight.device
+        assert torch.equal(worker.weight.cpu(), before - 1)
+
     def test_memory_that_went_back_to_the_driver_is_not_read_again(self):
         for value in range(3):
             tensor = torch.full((8 << 20,), value, dtype=torch.int32, device=DEVICE)
