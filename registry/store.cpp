@@ -16,48 +16,48 @@ constexpr std::uint64_t kNoRecords = UINT64_MAX;
 
 }  // namespace
 
-struct StoreEntry {
-  Bytes value;
-  std::uint64_t revision = 0;
-  std::uint64_t first_revision = 0;  ///< Lower if it was restored.
-  Store::Writer writer = 0;          ///< None if durable.
-  Keeper keeper = Keeper::Nobody;
-};
-
-struct RangeSummary {
-  std::uint64_t count = 0;
-  std::uint64_t revision = 0;  ///< The newest.
-
-  void add(const RangeSummary& more) {
-    count += more.count;
-    revision = std::max(revision, more.revision);
-  }
-};
-
-/// Has the tree keep a RangeSummary of each subtree.
-template <class ConstNode, class Node, class Compare, class Allocator>
-struct Summarising {
-  using metadata_type =
-      RangeSummary;  // NOLINT(readability-identifier-naming): the tree's name for it.
-
-  void operator()(Node node, ConstNode none) const {
-    RangeSummary summary{1, (*node)->second.revision};
-    for (const ConstNode child : {node.get_l_child(), node.get_r_child()}) {
-      if (child != none) summary.add(child.get_metadata());
-    }
-    // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the tree offers no other way.
-    const_cast<RangeSummary&>(node.get_metadata()) = summary;
-  }
-};
-
 class Store::Entries {
  public:
+  struct Entry {
+    Bytes value;
+    std::uint64_t revision = 0;
+    std::uint64_t first_revision = 0;  ///< Lower if it was restored.
+    Writer writer = 0;                 ///< None if durable.
+    Keeper keeper = Keeper::Nobody;
+  };
+
+  struct Summary {
+    std::uint64_t count = 0;
+    std::uint64_t revision = 0;  ///< The newest.
+
+    void add(const Summary& more) {
+      count += more.count;
+      revision = std::max(revision, more.revision);
+    }
+  };
+
+  /// Has the tree keep a Summary of each subtree.
+  template <class ConstNode, class Node, class Compare, class Allocator>
+  struct Summarising {
+    using metadata_type =
+        Summary;  // NOLINT(readability-identifier-naming): the tree's name for it.
+
+    void operator()(Node node, ConstNode none) const {
+      Summary summary{1, (*node)->second.revision};
+      for (const ConstNode child : {node.get_l_child(), node.get_r_child()}) {
+        if (child != none) summary.add(child.get_metadata());
+      }
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the tree offers no other way.
+      const_cast<Summary&>(node.get_metadata()) = summary;
+    }
+  };
+
   using Tree =
-      __gnu_pbds::tree<std::string, StoreEntry, std::less<>, __gnu_pbds::rb_tree_tag, Summarising>;
-  using Visitor = std::function<void(const std::string&, const StoreEntry&)>;
+      __gnu_pbds::tree<std::string, Entry, std::less<>, __gnu_pbds::rb_tree_tag, Summarising>;
+  using Visitor = std::function<void(const std::string&, const Entry&)>;
 
   /// `visit` gets the range's records that were written after revision `after`, in key order.
-  RangeSummary scan(const Range& range, std::uint64_t after = kNoRecords, Visitor visit = {}) {
+  Summary scan(const Range& range, std::uint64_t after = kNoRecords, Visitor visit = {}) {
     Scan scan{&range, after, std::move(visit)};
     descend(scan, tree.node_begin(), false, false);
     return scan.found;
@@ -71,7 +71,7 @@ class Store::Entries {
     const Range* range;
     std::uint64_t after;
     Visitor visit;
-    RangeSummary found;
+    Summary found;
   };
 
   /// The flags say whether the subtree is known not to reach out of the range on that side.
@@ -135,10 +135,10 @@ bool Store::apply(Transaction& transaction, Writer writer, Keys& changed) {
     }
     // Only erasing and inserting bring the summaries up to date.
     erase(record.key);
-    const StoreEntry entry{.revision = revision_,
-                           .first_revision = record.revision != 0 ? record.revision : revision_,
-                           .writer = record.durable ? 0 : writer,
-                           .keeper = record.keeper};
+    const Entries::Entry entry{.revision = revision_,
+                               .first_revision = record.revision != 0 ? record.revision : revision_,
+                               .writer = record.durable ? 0 : writer,
+                               .keeper = record.keeper};
     tree.insert({record.key, entry}).first->second.value = std::move(record.value);
     if (!record.durable) keys_by_writer_[writer].insert(record.key);
     changed.insert(record.key);
@@ -163,9 +163,9 @@ Result Store::read(const Transaction& transaction) const {
   Result result{.revision = revision_, .epoch = epoch_};
   for (const Range& range : transaction.reads) {
     std::vector<Record> records;
-    const RangeSummary all =
+    const Entries::Summary all =
         entries_->scan(range, wanted_after(transaction, range),
-                       [&](const std::string& key, const StoreEntry& entry) {
+                       [&](const std::string& key, const Entries::Entry& entry) {
                          records.push_back({key, entry.value, entry.writer == 0, entry.keeper,
                                             entry.first_revision});
                        });
@@ -179,7 +179,7 @@ std::size_t Store::bytes_to_read(const Transaction& transaction) const {
   for (const Range& range : transaction.reads) {
     const std::uint64_t after = wanted_after(transaction, range);
     if (after == kNoRecords) continue;
-    entries_->scan(range, after, [&](const std::string& key, const StoreEntry& entry) {
+    entries_->scan(range, after, [&](const std::string& key, const Entries::Entry& entry) {
       bytes += key.size() + entry.value.size();
     });
   }
@@ -189,7 +189,7 @@ std::size_t Store::bytes_to_read(const Transaction& transaction) const {
 bool Store::has_changes(const Transaction& transaction) const {
   return transaction.epoch != epoch_ ||
          std::ranges::any_of(transaction.reads, [this](const Range& range) {
-           const RangeSummary now = entries_->scan(range);
+           const Entries::Summary now = entries_->scan(range);
            return now.count != range.known_count || now.revision > range.revision;
          });
 }
