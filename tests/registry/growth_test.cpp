@@ -84,7 +84,7 @@ TEST(Store, LooksAtFewOfTheRecordsThatHaveNotChanged) {
 class Growth : public OnEitherBackend {
  public:
   /// What the registry sends in answer to `step`.
-  std::uint64_t bytes_for(const std::function<void()>& step) {
+  std::uint64_t bytes_for(const std::function<void()>& step) const {
     const std::uint64_t before = relay.bytes_from_server();
     step();
     return relay.bytes_from_server() - before;
@@ -314,6 +314,7 @@ TEST(Crowd, AllRanksJoinARegistryThatIsStoppedAgainAndAgain) {
   const std::string address = host.ask("registry");
   host.freeze();
   std::vector<std::future<Share>> joining;
+  joining.reserve(kRanks);
   for (std::int64_t rank = 0; rank < kRanks; ++rank) {
     joining.push_back(std::async(std::launch::async, [&, rank] {
       Share share = Volume(address, {{.transports = {"tcp"}}})
