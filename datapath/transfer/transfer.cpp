@@ -26,6 +26,7 @@ constexpr int kMaxAttempts = 3;
 /// With many sources, a full window of slots for each would only take memory and miss the caches.
 /// These last 0.6 ms at 400 Gb/s.
 constexpr std::int64_t kMostSlotted = 32;
+constexpr Seconds kLongestWaitForSlots{0.25};
 /// How often to look for a staging slot that another call has given back.
 constexpr Seconds kStagingPoll{0.001};
 
@@ -126,23 +127,30 @@ class Transfer : Immovable {
     std::vector<PeerBatch*> batches;
     for (const BatchProgress& progress : batches_) batches.push_back(progress.batch);
     const auto failures = bind_side_by_side(batches, failover_.silence_limit, deadline_);
-    for (std::size_t i = 0; i < batches.size(); ++i) connect(batches_[i], failures[i]);
+    for (std::size_t i = 0; i < batches.size(); ++i) {
+      // An owner's further batches are not waited for again.
+      const auto replaced = replaced_.find(batches[i]->owner().id);
+      if (replaced != replaced_.end() && fail_over(batches_[i], SourceFailure(replaced->second)))
+        continue;
+      connect(batches_[i], failures[i]);
+    }
   }
 
   Report run(const Progress& on_progress) {
     connect_all();
     deadline_.check("before the first read");
+    const auto started = Clock::now();
     for (BatchProgress& progress : batches_) fill(progress);
     while (!active_.empty() || !starved_.empty()) {
       const Seconds period = active_.empty() ? kStagingPoll : check_period_;
       auto event = events_->try_pop(deadline_.within(period));
       // Every earlier event has been handled by then, however far behind this thread is.
       const auto handled_until = event ? event->at : Clock::now();
+      // If none of those with a slot gets on they may be frozen, and must not hide that others are.
+      if (!event && handled_until - std::max(started, last_event_) >= kLongestWaitForSlots)
+        most_slotted_ = INT64_MAX;
       if (event) handle(std::move(*event));
-      for (BatchProgress* progress : std::exchange(starved_, {})) {
-        if (progress->state == State::AwaitingStaging) progress->state = State::Running;
-        fill(*progress);
-      }
+      resume_starved();
       if (on_progress && done_bytes_ != reported_bytes_) on_progress(done_bytes_, total_bytes_);
       reported_bytes_ = done_bytes_;
       if (done_bytes_ < total_bytes_) check_deadline();
@@ -191,6 +199,7 @@ class Transfer : Immovable {
 
   bool fail_over(BatchProgress& progress, const SourceFailure& failure) {
     if (!failover_.replaces || !failover_.replaces(*progress.batch, failure)) return false;
+    replaced_.try_emplace(progress.batch->owner().id, failure);
     progress.state = State::Dropped;
     forget_progress(progress);
     total_bytes_ -= progress.batch->useful_bytes();
@@ -263,6 +272,18 @@ class Transfer : Immovable {
     for (auto& [way, traffic] : progress.traffic) traffic.useful_bytes = 0;
   }
 
+  /// In turn, until one finds no slot.
+  void resume_starved() {
+    while (!starved_.empty()) {
+      BatchProgress& progress = *starved_.front();
+      starved_.pop_front();
+      if (progress.state != State::AwaitingStaging) continue;
+      progress.state = State::Running;
+      fill(progress);
+      if (progress.state == State::AwaitingStaging) return;
+    }
+  }
+
   void fill(BatchProgress& progress) {
     while (progress.state == State::Running) {
       const Way* next = progress.cutter.upcoming();
@@ -273,7 +294,7 @@ class Transfer : Immovable {
           (slotted && progress.active_steps >= share))
         return;
       StagingPool::Slot staging;
-      const bool has_room = !slotted || slotted_ < kMostSlotted;
+      const bool has_room = !slotted || slotted_ < most_slotted_;
       if (has_room && next->route.staged) staging = data_path_.staging().try_take();
       if (!has_room || (next->route.staged && !staging)) {
         progress.state = State::AwaitingStaging;
@@ -494,11 +515,13 @@ class Transfer : Immovable {
   Clock::time_point checked_until_ = Clock::now();
   Clock::time_point last_event_;
   std::deque<BatchProgress> batches_;
-  std::vector<BatchProgress*> starved_;
+  std::deque<BatchProgress*> starved_;
+  std::map<VolumeId, SourceFailure> replaced_;
   std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
   std::unordered_map<std::uint64_t, ActiveStep> active_;
   std::uint64_t last_step_ = 0;
   std::int64_t slotted_ = 0;  ///< Steps that use a slot at either end.
+  std::int64_t most_slotted_ = kMostSlotted;
   bool touched_ = false;
   bool flushed_ = false;
   std::int64_t total_bytes_ = 0;

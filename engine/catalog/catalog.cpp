@@ -24,13 +24,13 @@ ShareViewPtr Lookup::share_of(const std::string& key) const {
   return nullptr;
 }
 
-Located Lookup::locate(const std::string& key) const {
+Located Lookup::locate(const std::string& key, RunLayout::EmptyShards empty) const {
   const ShareViewPtr share = share_of(key);
   if (!share) return locate_put(key, puts.at(key));
   const TrainingRun& run = share->run();
   const std::array wanted = {WantedKey{key.substr(run.name.size() + 1)}};
   const std::string source = match_keys(run, wanted, false).front();
-  return run.locate(source.empty() ? wanted.front().key : source, RunLayout::EmptyShards::All);
+  return run.locate(source.empty() ? wanted.front().key : source, empty);
 }
 
 Lookup Catalog::find(std::span<const std::string> keys, const Deadline& deadline) {

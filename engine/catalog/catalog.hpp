@@ -28,7 +28,8 @@ struct Lookup {
 
   /// The share that `key` lies under, if any.
   [[nodiscard]] ShareViewPtr share_of(const std::string& key) const;
-  [[nodiscard]] Located locate(const std::string& key) const;
+  [[nodiscard]] Located locate(const std::string& key,
+                               RunLayout::EmptyShards empty = RunLayout::EmptyShards::Any) const;
 };
 
 /// A client's questions to the directory, each one request. It keeps the shares it has seen, so

@@ -102,7 +102,8 @@ std::vector<std::byte> Client::get_bytes(const std::string& key, const ReadOptio
 
 KeyInfo Client::info(const std::string& key, Seconds timeout) {
   const Call call(core_->calls, timeout);
-  const engine::Located located = core_->catalog.find({&key, 1}, call.deadline()).locate(key);
+  const engine::Located located = core_->catalog.find({&key, 1}, call.deadline())
+                                      .locate(key, engine::RunLayout::EmptyShards::All);
   located.require();
   return describe(key, located);
 }
@@ -113,7 +114,7 @@ KeyInfo Client::wait(const std::string& key, Seconds timeout, std::uint64_t min_
   const Deadline first_look(std::max(timeout, Seconds{1}), call.stop_source().get_token());
   for (const Deadline* look = &first_look;; look = &call.deadline()) {
     const engine::Lookup lookup = core_->catalog.find({&key, 1}, *look);
-    const engine::Located located = lookup.locate(key);
+    const engine::Located located = lookup.locate(key, engine::RunLayout::EmptyShards::All);
     if (!located.problem && located.version >= min_version) return describe(key, located);
     core_->directory->await_change(lookup.reads, lookup.seen, call.deadline());
     call.deadline().check(located.problem
@@ -129,11 +130,8 @@ bool Client::exists(const std::string& key, Seconds timeout) {
 }
 
 std::vector<std::string> Client::keys(const std::string& prefix, Seconds timeout) {
-  std::vector<std::string> keys;
-  for (KeyInfo& info : list(prefix, timeout)) {
-    if (info.readable()) keys.push_back(std::move(info.key));
-  }
-  return keys;
+  const Call call(core_->calls, timeout);
+  return engine::Listing(*core_->directory, prefix, {}, call.deadline()).readable_keys();
 }
 
 std::size_t Client::num_keys(Seconds timeout) {

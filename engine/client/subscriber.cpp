@@ -93,6 +93,7 @@ ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Dead
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
       .is_poll = is_poll(options),
+      .planned_by = deadline,
       .newer_than = options.newer ? held_ : std::nullopt};
   if (!relay_) return wanted;
   wanted.relays = &relay_->relays();

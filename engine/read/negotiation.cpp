@@ -178,7 +178,7 @@ class ShareReader::Negotiation {
     int tries = 0;
     retry_with_other_sources(deadline_, [&]() -> std::optional<Error> {
       const TrainingRun& run = wanted_.relays->choose(run_version, avoid, deadline_);
-      if (run.members.empty() || reader_.plan_for(run, deadline_)) return {};
+      if (run.members.empty() || reader_.plan_for(run, planned_by_)) return {};
       try {
         leases.ask(*reader_.plan_, run_version.version, reader_.context_.failover_after, deadline_);
       } catch (const Error& error) {
@@ -204,7 +204,7 @@ class ShareReader::Negotiation {
 
   std::optional<datapath::SourceFailure> ask_trainers() {
     const TrainingRun& run = view_->run();
-    if (const auto why = run.complete() ? reader_.plan_for(run, deadline_) : run.missing) {
+    if (const auto why = run.complete() ? reader_.plan_for(run, planned_by_) : run.missing) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
       }
@@ -221,7 +221,10 @@ class ShareReader::Negotiation {
       vote_ = {
           {run.completed_at, run.id, wanted_.exact ? lowest : std::max(lowest, run.version())}};
     }
-    if (auto failure = leases_.connect(*reader_.plan_, answer_limit_, deadline_)) return failure;
+    // A poll has no time for it here, and one that reshares may never read from the trainers.
+    if (!wanted_.is_poll && wanted_.relays == nullptr) {
+      if (auto failure = leases_.connect(*reader_.plan_, answer_limit_, deadline_)) return failure;
+    }
     while (true) {
       if (auto failure = leases_.ask(*reader_.plan_, vote_.version, answer_limit_, deadline_))
         return failure;
@@ -296,6 +299,7 @@ class ShareReader::Negotiation {
   LeaseSet& leases_;
   const Wanted& wanted_;
   const Deadline& deadline_;
+  const Deadline planned_by_ = wanted_.planned_by.value_or(deadline_);
   ShareViewPtr given_view_;
   ShareViewPtr view_;
   Vote vote_;

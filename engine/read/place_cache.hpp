@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "datapath/peers/requests.hpp"
@@ -19,16 +20,22 @@ class PlaceCache : Immovable {
                                              const Manifest& manifest);
   /// Takes the reply to that, or throws its error. False if the owner no longer has the manifest.
   bool accept(const ManifestPtr& manifest, const net::Reply& reply);
-  /// As `Manifest::places`, for one that it `has`.
-  [[nodiscard]] std::vector<Place> of(const Manifest& manifest) const;
+  /// Those of the entries [first, end) in one buffer, for a manifest that it `has`.
+  [[nodiscard]] std::vector<Place> of(const Manifest& manifest, std::size_t buffer,
+                                      std::size_t first, std::size_t end) const;
 
  private:
+  /// As they came, which is a quarter of the size, with points from which they can be decoded.
+  struct Encoded {
+    Bytes bytes;
+    std::vector<std::pair<ByteSpan, transport::PlaceCoder>> starts;
+  };
   struct Known {
     std::weak_ptr<const Manifest> manifest;
-    std::shared_ptr<const Bytes> places;  ///< As they came, which is a quarter of the size.
+    std::shared_ptr<const Encoded> places;
   };
 
-  [[nodiscard]] std::shared_ptr<const Bytes> find(const Manifest& manifest) const;
+  [[nodiscard]] std::shared_ptr<const Encoded> find(const Manifest& manifest) const;
 
   mutable std::mutex mutex_;
   std::unordered_map<const Manifest*, Known> known_;

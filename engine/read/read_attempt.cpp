@@ -9,7 +9,7 @@ namespace shardwire::engine {
 
 std::vector<Need> Reading::ReadAttempt::SourceRead::needs() const {
   std::vector<Need> needs;
-  for (Piece& piece : source().pieces()) needs.push_back({piece.target, std::move(piece.part)});
+  for (const Piece& piece : source().pieces()) needs.push_back({piece.target, *piece.part});
   return needs;
 }
 

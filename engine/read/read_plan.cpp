@@ -76,7 +76,7 @@ ReadPlan::ReadPlan(ReadContext& context, std::shared_ptr<const Destinations> des
       planner_(static_cast<std::uint64_t>(context.data_path.address().id)) {
   if (purpose == Purpose::Sum) {
     std::vector<datapath::Destination> nowhere = *starts_;
-    for (datapath::Destination& start : nowhere) start.region.reset();
+    for (datapath::Destination& start : nowhere) start = {nullptr, start.offset};
     starts_ = std::make_shared<const std::vector<datapath::Destination>>(std::move(nowhere));
   }
   group_needs(needs, supply, deadline);
@@ -281,10 +281,13 @@ std::vector<Piece> PlanSource::pieces() const {
     for (std::size_t box = 0; box < series.box_count; ++box) {
       boxes.push_back(std::span(series.boxes).subspan(box * dims, dims));
     }
-    const std::vector<layout::Selection> parts = selections_of(boxes);
+    std::vector<std::shared_ptr<const layout::Selection>> parts;
+    for (layout::Selection& part : selections_of(boxes)) {
+      parts.push_back(std::make_shared<const layout::Selection>(std::move(part)));
+    }
     for (std::size_t target = series.first; target < series.end; ++target) {
       const Entry entry{series.location->manifest.get(), series.entry(target)};
-      for (const layout::Selection& part : parts) {
+      for (const auto& part : parts) {
         pieces.push_back({series.group->targets[target], entry, part});
       }
     }
@@ -309,7 +312,7 @@ datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
     if (manifest != series.location->manifest.get()) {
       manifest = series.location->manifest.get();
       if (buffer >= manifest->buffers) invalid("a lease names an unknown buffer");
-      places = context_.places.of(*manifest);
+      places = context_.places.of(*manifest, buffer, from.first_entry, from.entries_needed);
     }
     for (const StridedCopy& copy : series.copies) {
       const auto pattern = static_cast<std::uint32_t>(list.patterns.size());
@@ -317,7 +320,7 @@ datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
       list.patterns.emplace_back(
           StridedCopy{0, copy.destination_offset, copy.run_length, copy.loops});
       for (std::size_t target = series.first; target < series.end; ++target) {
-        const Place& shard = places[(buffer * manifest->size()) + series.entry(target)];
+        const Place& shard = places[series.entry(target) - from.first_entry];
         list.items.push_back({{shard.region, checked_add(shard.offset, into_shard)},
                               pattern,
                               series.group->targets[target]});

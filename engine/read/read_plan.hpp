@@ -28,7 +28,7 @@ std::vector<Need> needs_between(const Destinations& destinations, std::size_t fi
 struct Piece {
   std::size_t target = 0;
   Entry entry;
-  layout::Selection part;
+  std::shared_ptr<const layout::Selection> part;
 };
 
 /// Needs that differ only in their keys: they want the same slice of tensors that are sharded

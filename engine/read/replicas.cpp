@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 #include "core/checked.hpp"
 #include "core/fail.hpp"
@@ -21,6 +22,7 @@ namespace {
 constexpr Seconds kFingerprintLimit{1};
 /// Each request for digests is answered soon enough to tell that too.
 constexpr std::int64_t kBytesPerDigestRequest = 256 * kMiB;
+constexpr std::size_t kShardsInARound = 1 << 19;
 
 }  // namespace
 
@@ -210,16 +212,6 @@ Replicas::Overlap Replicas::overlap_of(std::vector<const ShardLocation*> shards,
 void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
                        const Deadline& deadline) const {
   if (stretches_.empty()) return;
-  const auto one_by_one = [](std::span<const Stretch> stretches) {
-    std::vector<Stretch> singles;
-    for (const Stretch& stretch : stretches) {
-      for (std::uint32_t key = 0; key < stretch.keys; ++key) {
-        Stretch& single = singles.emplace_back(Stretch{stretch.overlap, stretch.firsts});
-        for (std::uint32_t& entry : single.firsts) entry += key;
-      }
-    }
-    return singles;
-  };
   const auto suspects = context.data_path.health().suspects();
   const auto differ = [&](std::span<const Stretch> stretches, bool exactly) {
     const Seconds limit = exactly && exact ? context.failover_after
@@ -228,10 +220,26 @@ void Replicas::compare(ReadContext& context, std::uint64_t version, bool exact,
         .run(context.data_path, version, suspects, limit, deadline);
   };
 
+  // In rounds, since the questions for all shards of a large run would take gigabytes.
+  const auto differ_by_key = [&](std::span<const Stretch> stretches, bool exactly) {
+    std::vector<Stretch> singles;
+    std::size_t shards = 0;
+    for (const Stretch& stretch : stretches) {
+      for (std::uint32_t key = 0; key < stretch.keys; ++key) {
+        Stretch& single = singles.emplace_back(Stretch{stretch.overlap, stretch.firsts});
+        for (std::uint32_t& entry : single.firsts) entry += key;
+        shards += single.firsts.size();
+        if (shards < kShardsInARound) continue;
+        if (auto found = differ(std::exchange(singles, {}), exactly)) return found;
+        shards = 0;
+      }
+    }
+    return differ(singles, exactly);
+  };
+
   auto found = differ(stretches_, false);
-  if (found) found = differ(one_by_one({&found->stretch, 1}), false).value_or(*found);
-  if (!found && (exact || digest_cost_ <= kCheapDigests))
-    found = differ(one_by_one(stretches_), true);
+  if (found) found = differ_by_key({&found->stretch, 1}, false).value_or(*found);
+  if (!found && (exact || digest_cost_ <= kCheapDigests)) found = differ_by_key(stretches_, true);
   if (!found) return;
 
   const auto name = [&](std::size_t position) {

@@ -26,7 +26,8 @@ class ShareReader : Immovable {
     bool exact = false;
     bool waits_for_ranks = true;  ///< Otherwise a run that is not complete is an error.
     bool waits_for_version = true;
-    bool is_poll = false;  ///< A version that is not ready is then a Timeout.
+    bool is_poll = false;                ///< A version that is not ready is then a Timeout.
+    std::optional<Deadline> planned_by;  ///< If that may take longer than the waiting.
     std::optional<RunVersion> newer_than;
     Group group;
     // For a subscription that reshares:

@@ -31,7 +31,7 @@ std::map<std::size_t, Bytes> Verification::requests(LeaseId lease) const {
       request.parts.push_back(std::make_unique<wire::DigestPartT>(
           wire::DigestPartT{.manifest = piece.entry.manifest->id,
                             .entry = piece.entry.number,
-                            .selection = flatten(piece.part)}));
+                            .selection = flatten(*piece.part)}));
     }
     requests.emplace(first, net::encode(request));
   }
@@ -51,7 +51,7 @@ void Verification::measure(const std::function<void()>& between) {
   for (const Piece& piece : pieces_) {
     const Destinations::Target& target = destinations_->targets()[piece.target];
     landed_.push_back(
-        digest_of(piece.entry.form().type, target.shard, target.region->data(), piece.part));
+        digest_of(piece.entry.form().type, target.shard, target.region->data(), *piece.part));
     between();
   }
 }
@@ -63,7 +63,7 @@ void Verification::conclude(std::map<std::size_t, std::uint64_t>& sums) const {
       fail(ErrorCode::VerifyFailed,
            "{} of '{}' does not match its digest from the volume at {}: it was changed there "
            "outside an update, or damaged on the way",
-           layout::to_string(piece.part), destinations_->targets()[piece.target].key, address_);
+           layout::to_string(*piece.part), destinations_->targets()[piece.target].key, address_);
     }
     sums[piece.target] += landed_[i];
   }

@@ -25,10 +25,6 @@ std::uint64_t added_since(const Contributions& seen, const Contributions& now) {
 
 }  // namespace
 
-std::uint64_t elements_in(const layout::Selection& selection) {
-  return count_elements(layout::local_shape(selection));
-}
-
 void KnownPuts::ask(std::vector<registry::Range>& reads) const {
   reads.push_back(
       {scope_ == Scope::Listed ? record_keys::listed_puts(key_) : record_keys::puts_of(key_)});
@@ -64,7 +60,7 @@ std::map<PutVersion, KnownPuts::Progress> KnownPuts::progress() const {
     Progress& progress = versions[put->version];
     progress.type = &shard_of(*put).type;
     progress.contributions[record_keys::put(key_, put->publication())] =
-        elements_in(shard_of(*put).shard.selection);
+        layout::count_selected(shard_of(*put).shard.selection);
   }
   for (const auto& [record, tally] : tallies_) {
     versions[{.number = tally.version}].contributions[record] = tally.elements;

@@ -28,8 +28,6 @@ struct Shortfall {
 };
 using Shortfalls = std::map<PutVersion, Shortfall>;
 
-std::uint64_t elements_in(const layout::Selection& selection);
-
 class KnownPuts {
  public:
   enum class Scope : std::uint8_t {

@@ -83,30 +83,38 @@ Located RunLayout::find(std::string_view key, EmptyShards empty) const {
   Located located;
   std::vector<Holding> holdings;
   const TensorType* type = nullptr;
+  bool is_only_for_listing = false;
   for (const auto& [families, first, count] : found->second) {
     const auto column = static_cast<std::uint32_t>(located.first_entries.size());
-    located.first_entries.push_back(first);
     for (const std::size_t number : *families) {
       const Family& family = index_.families[number];
       for (std::uint32_t ordinal = 0; ordinal < count; ++ordinal) {
         const std::uint32_t form = family.first->form_list->forms[first + ordinal];
         if (type == nullptr) {
           type = &family.first->forms[form].type;
-        } else if (empty == EmptyShards::Any && family.holds_nothing[form] &&
-                   family.first->forms[form].type == *type) {
-          continue;
+        } else if (family.holds_nothing[form] && family.first->forms[form].type == *type) {
+          if (empty == EmptyShards::Any) continue;
+          is_only_for_listing = true;
         }
         holdings.push_back({number, column, ordinal, form});
       }
     }
+    // Keys with one sharding must have the same columns, so none goes unused.
+    if (!holdings.empty() && holdings.back().column == column)
+      located.first_entries.push_back(first);
   }
-  located.sharding = sharding_of(std::move(holdings));
+  if (is_only_for_listing) {
+    located.sharding = sharding_of(holdings);
+    return located;
+  }
+  const std::lock_guard lock(mutex_);
+  const auto known = shardings_.try_emplace(std::move(holdings)).first;
+  if (!known->second) known->second = sharding_of(known->first);
+  located.sharding = known->second;
   return located;
 }
 
-std::shared_ptr<const Sharding> RunLayout::sharding_of(std::vector<Holding> holdings) const {
-  const std::lock_guard lock(mutex_);
-  if (const auto known = shardings_.find(holdings); known != shardings_.end()) return known->second;
+std::shared_ptr<const Sharding> RunLayout::sharding_of(const std::vector<Holding>& holdings) const {
   std::vector<std::pair<std::size_t, const Holding*>> by_member;
   for (const Holding& holding : holdings) {
     for (const std::size_t member : index_.families[holding.family].members) {
@@ -121,8 +129,7 @@ std::shared_ptr<const Sharding> RunLayout::sharding_of(std::vector<Holding> hold
     locations.push_back({manifest, &manifest->forms[holding->form], state->id, state->rank,
                          holding->column, holding->ordinal});
   }
-  auto sharding = std::make_shared<const Sharding>(std::move(locations));
-  return shardings_.emplace(std::move(holdings), std::move(sharding)).first->second;
+  return std::make_shared<const Sharding>(std::move(locations));
 }
 
 }  // namespace shardwire::engine

@@ -68,7 +68,8 @@ class RunLayout : Immovable {
   /// Made on first use, since most look-ups ask only for versions.
   [[nodiscard]] const Index& index() const;
   void add_to_family(std::size_t member, Family& family) const;
-  [[nodiscard]] std::shared_ptr<const Sharding> sharding_of(std::vector<Holding> holdings) const;
+  [[nodiscard]] std::shared_ptr<const Sharding> sharding_of(
+      const std::vector<Holding>& holdings) const;
 
   std::vector<Member> members_;
   mutable std::once_flag indexed_;

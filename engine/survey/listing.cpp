@@ -9,7 +9,7 @@ namespace shardwire::engine {
 
 Listing::Listing(registry::Directory& directory, std::string prefix,
                  std::vector<record_keys::Table> more, const Deadline& deadline)
-    : prefix_(std::move(prefix)) {
+    : deadline_(deadline), prefix_(std::move(prefix)) {
   using record_keys::Table;
   if (!prefix_.empty()) record_keys::check(prefix_, "prefix");
   more.insert(more.end(), {Table::Puts, Table::Shares});
@@ -40,19 +40,35 @@ Listing::Listing(registry::Directory& directory, std::string prefix,
   }
 }
 
-std::vector<KeyInfo> Listing::keys() const {
-  std::vector<KeyInfo> listed;
+void Listing::each_key(RunLayout::EmptyShards empty,
+                       const std::function<void(const std::string&, const Located&)>& visit) const {
   for (const auto& [key, group] : table(record_keys::Table::Puts)) {
-    listed.push_back(describe(key, locate_put(key, read_puts(group.records))));
+    visit(key, locate_put(key, read_puts(group.records)));
   }
   for (const auto& [name, view] : shares_) {
     for (const std::string& key : view.run().keys()) {
+      deadline_.check("listing the keys");
       const std::string full_key = (name + '/').append(key);
-      if (!full_key.starts_with(prefix_)) continue;
-      listed.push_back(describe(full_key, view.run().locate(key, RunLayout::EmptyShards::All)));
+      if (full_key.starts_with(prefix_)) visit(full_key, view.run().locate(key, empty));
     }
   }
+}
+
+std::vector<KeyInfo> Listing::keys() const {
+  std::vector<KeyInfo> listed;
+  each_key(RunLayout::EmptyShards::All, [&](const std::string& key, const Located& located) {
+    listed.push_back(describe(key, located));
+  });
   std::ranges::sort(listed, {}, &KeyInfo::key);
+  return listed;
+}
+
+std::vector<std::string> Listing::readable_keys() const {
+  std::vector<std::string> listed;
+  each_key(RunLayout::EmptyShards::Any, [&](const std::string& key, const Located& located) {
+    if (!located.problem) listed.push_back(key);
+  });
+  std::ranges::sort(listed);
   return listed;
 }
 

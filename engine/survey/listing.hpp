@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -24,8 +25,14 @@ class Listing {
   [[nodiscard]] const std::map<std::string, ShareView>& shares() const { return shares_; }
   /// Those that start with the prefix, in order.
   [[nodiscard]] std::vector<KeyInfo> keys() const;
+  /// Only their names, which takes no memory for each shard.
+  [[nodiscard]] std::vector<std::string> readable_keys() const;
 
  private:
+  void each_key(RunLayout::EmptyShards empty,
+                const std::function<void(const std::string&, const Located&)>& visit) const;
+
+  Deadline deadline_;
   std::string prefix_;
   std::map<record_keys::Table, Groups> tables_;
   std::map<std::string, ShareView> shares_;

@@ -47,7 +47,7 @@ std::optional<Band> band_in_place(const HeldShard& shard) {
 
 bool SelectionOrder::operator()(const layout::Selection* left,
                                 const layout::Selection* right) const {
-  return std::tie(left->intervals, left->flat) < std::tie(right->intervals, right->flat);
+  return *left < *right;
 }
 
 void HeldShards::add(const HeldShard& shard) {
@@ -64,7 +64,7 @@ void HeldShards::add(const HeldShard& shard) {
     version.tally.version = shard.version.number;
   }
   ++version.tally.shards;
-  version.tally.elements += elements_in(shard.selection);
+  version.tally.elements += layout::count_selected(shard.selection);
   changed_tallies_[version.tally_key] = version.tally;
 }
 

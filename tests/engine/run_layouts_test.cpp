@@ -23,8 +23,9 @@ std::vector<std::pair<std::int64_t, AnySlice>> random_sharding(std::mt19937& ran
     }
   } else {
     const std::int64_t size = shape[0] * shape[1];
-    const auto cut = static_cast<std::int64_t>(random() % size);
+    const auto cut = static_cast<std::int64_t>(random() % 3) * 7;
     for (std::int64_t rank = 0; rank < 6; ++rank) {
+      if (rank % 2 == 1 && random() % 2 == 0) continue;
       shards.emplace_back(rank, rank == 2   ? FlatSlice{0, cut}
                                 : rank == 4 ? FlatSlice{cut, size}
                                             : FlatSlice{0, 0});
@@ -44,17 +45,38 @@ TEST_F(RunLayouts, EveryKeyGetsItsOwnBytesWhateverItSharesWithOthers) {
       for (const auto& [rank, slice] : random_sharding(random, shape)) {
         held[rank].push_back(source_part(key, shape, slice, i));
       }
-      wanted.push_back(poisoned_part(key, shape, rank_slice(random() % 2 == 0 ? "2:S(0)" : "2:S(1)", 1, shape)));
+      wanted.push_back(
+          poisoned_part(key, shape, rank_slice(random() % 2 == 0 ? "2:S(0)" : "2:S(1)", 1, shape)));
     }
     const std::string name = fmt::format("model{}", seed);
     std::vector<Share> shares;
     for (std::int64_t rank = 0; rank < 6; ++rank) {
-      shares.push_back((rank % 2 == 0 ? volume : second)
-                           .share(name, held[rank], {.rank = rank, .world_size = 6, .copy = seed % 2 == 0}));
+      shares.push_back(
+          (rank % 2 == 0 ? volume : second)
+              .share(name, held[rank], {.rank = rank, .world_size = 6, .copy = seed % 2 == 0}));
       shares.back().publish(1);
     }
     client.subscribe(name, wanted).pull({.read = {.verify = seed < 2}});
     for (std::uint64_t i = 0; i < wanted.size(); ++i) ASSERT_TRUE(holds(wanted[i], i)) << seed;
+  }
+}
+
+TEST_F(RunLayouts, AnEmptyShardAtARankWithOtherKeysMixesNoKeysUp) {
+  // Which member comes first is chance.
+  for (int round = 0; round < 12; ++round) {
+    const std::string name = fmt::format("model{}", round);
+    Share first =
+        volume.share(name, {source_part("a", {4, 4}, {}, 1), source_part("b", {4, 4}, {}, 2)},
+                     {.rank = 0, .world_size = 2});
+    Share other =
+        second.share(name, {source_part("a", {4, 4}, rows(0, 0, 4)), source_part("c", {1})},
+                     {.rank = 1, .world_size = 2});
+    first.publish(1);
+    other.publish(1);
+    const std::vector wanted = {poisoned_part("a", {4, 4}), poisoned_part("b", {4, 4})};
+    client.subscribe(name, wanted).pull();
+    ASSERT_TRUE(holds(wanted[0], 1) && holds(wanted[1], 2));
+    EXPECT_EQ(client.info(name + "/a").shards.size(), 2);
   }
 }
 
@@ -87,7 +109,8 @@ TEST_F(RunLayouts, PlanningEndsWhenThePullIsOutOfTime) {
   share.publish(1);
   // Rows against columns make four million copies, which take seconds to list.
   Subscription subscription = client.subscribe("model", wanted);
-  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {}, [&] { subscription.pull({.read = {.timeout = Seconds(0.1)}}); }));
+  EXPECT_TRUE(fails_with(ErrorCode::Timeout, {},
+                         [&] { subscription.pull({.read = {.timeout = Seconds(0.1)}}); }));
   EXPECT_EQ(client.counters().at("plans_built"), 0);
 }
 
