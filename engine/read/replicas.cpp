@@ -200,6 +200,7 @@ void Replicas::find_overlaps(const Sharding& sharding, std::vector<Overlap>& ove
 
 Replicas::Overlap Replicas::overlap_of(std::vector<const ShardLocation*> shards,
                                        std::optional<layout::Selection> box) {
+  std::ranges::stable_sort(shards, {}, &ShardLocation::rank);
   std::vector<std::size_t> owners;
   for (const ShardLocation* shard : shards) {
     const auto [known, added] = owner_numbers_.try_emplace(shard->source(), owners_.size());

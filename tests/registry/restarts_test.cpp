@@ -98,7 +98,7 @@ TEST_P(Clusters, KeysArePutReadAndDeleted) {
 
 TEST_P(Clusters, AShareWithAManifestOfMegabytesIsPulled) {
   std::vector<Part> parts = {source_part("w", {4, 4})};
-  for (int i = 0; i < 2000; ++i) parts.push_back(source_part(fmt::format("{:01000}", i), {1}));
+  for (int i = 0; i < 2000; ++i) parts.push_back(source_part(fmt::format("{:<1000}", i), {1}));
   auto pull = subscription.pull_async({.read = {.timeout = kAmple}});
   Volume volume(address());
   Share share = volume.share("model", parts);
@@ -232,7 +232,7 @@ TEST(Scale, ADepartureDoesNotSendTheOtherManifestsAgain) {
   Client client(relay.address());
   Volume volume(registry.address());
   std::vector<Part> parts(200);
-  for (int i = 0; i < 200; ++i) parts[i] = source_part(fmt::format("{:0500}", i), {1});
+  for (int i = 0; i < 200; ++i) parts[i] = source_part(fmt::format("{:<500}", i), {1});
   Share staying = volume.share("model", parts, {.run = "run"});
   Share leaving = volume.share("model", parts, {.run = "run"});
   staying.publish(1);
@@ -410,15 +410,15 @@ TEST(Scale, ThousandsOfKeysTakeBoundedRegistryTrafficAndReaderMemory) {
     return (registry.counters().at("reply_bytes") - before) / kRanks;
   };
 
-  // Each reader gets every trainer's manifest once, 2.76 MB in all, and 3.2 KB for a later version.
-  // It and its sources keep 9.5 MB for that. Sanitizers report a heap of 0.
-  EXPECT_LT(registry_bytes_of_a_pull(1), 3'000'000);
-  EXPECT_LT((heap_bytes() - heap_before) / kRanks, 11'000'000);
+  // Each reader gets the keys once, and a small record of each trainer. Sanitizers report a heap of
+  // 0.
+  EXPECT_LT(registry_bytes_of_a_pull(1), 50'000);
+  EXPECT_LT((heap_bytes() - heap_before) / kRanks, 6'000'000);
   for (std::int64_t rank = 0; rank < kRanks; ++rank) {
     for (std::int64_t i = 0; i < kKeys; ++i) ASSERT_TRUE(holds(outs[rank][i], i));
   }
   for (Share& share : shares) share.publish(2);
-  EXPECT_LT(registry_bytes_of_a_pull(2), 4'000);
+  EXPECT_LT(registry_bytes_of_a_pull(2), 1'500);
 }
 
 }  // namespace
