@@ -135,7 +135,7 @@ Record measure(const std::vector<std::string>& words) {
   if (part == "trainers" && words.size() == 4) {
     return measure_trainers(words[1], words[2], std::stoll(words[3]));
   }
-  invalid("give planning, replay, run-size, parts, or trainers TRANSPORT caller|volume COLUMNS");
+  invalid("give planning, replay, run-size, parts, or trainers TRANSPORT MEMORY COLUMNS");
 }
 
 }  // namespace

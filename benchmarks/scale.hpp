@@ -26,7 +26,7 @@ class PeakMemory {
   std::int64_t start_;
 };
 
-/// Pulls from 4 and from 64 trainers, each a process. `memory` is "caller" or "volume".
+/// Pulls from 4 and from 64 trainers, each a process. `memory` is "caller", "volume" or "copy".
 Record measure_trainers(const std::string& transport, const std::string& memory,
                         std::int64_t columns);
 /// Plans for 103 and for 1,024 trainers that are only records in a registry.

@@ -3,9 +3,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <deque>
+#include <optional>
 
 #include "benchmarks/scale.hpp"
 #include "core/concurrency/deadline.hpp"
@@ -19,7 +21,7 @@
 namespace shardwire::tools {
 namespace {
 
-constexpr int kRounds = 7;
+constexpr int kRounds = 5;
 
 std::string receive(int socket) {
   std::array<char, 256> text{};
@@ -35,7 +37,7 @@ void send(int socket, const std::string& text) {
 struct Job {
   Model model;
   TransportOptions transport;
-  bool in_volume_memory = false;
+  std::string memory;
 };
 
 /// Gets the registry's address, and then versions to publish.
@@ -46,11 +48,12 @@ void train(int socket, const Job& job, std::int64_t rank, std::int64_t world_siz
   // Each by itself, as a framework allocates them.
   for (Part& part : parts) {
     const Shape& shape = part.tensor.shape;
-    part.tensor = job.in_volume_memory ? volume.empty(shape, DType::BFloat16)
-                                       : allocate_tensor(shape, DType::BFloat16);
+    part.tensor = job.memory == "volume" ? volume.empty(shape, DType::BFloat16)
+                                         : allocate_tensor(shape, DType::BFloat16);
   }
   fill_with_pattern(parts);
-  Share share = volume.share("model", parts, {.rank = rank, .world_size = world_size});
+  Share share = volume.share(
+      "model", parts, {.rank = rank, .world_size = world_size, .copy = job.memory == "copy"});
   while (true) {
     share.publish(std::stoull(receive(socket)));
     send(socket, "published");
@@ -102,8 +105,8 @@ class Run {
     publish();
   }
 
-  /// As a new worker, and then for a further version.
-  void pull_twice(const std::vector<Part>& wanted) {
+  /// As a new worker, and then for further versions.
+  void pull_versions(const std::vector<Part>& wanted) {
     clear_parts(wanted);
     const PeakMemory memory;
     const std::int64_t heap_before = heap_bytes();
@@ -115,6 +118,9 @@ class Run {
     resident_bytes_ = memory.bytes();
     staging_bytes_ = client.counters().at("staging_bytes");
     verify_pattern(wanted);
+    // Snapshots alternate between two buffers, and this one is read for the first time.
+    publish();
+    subscription->pull();
     publish();
     clear_parts(wanted);
     later_.note(*this, client, [&] { return subscription->pull(); });
@@ -138,7 +144,7 @@ class Run {
     std::vector<Seconds> moving;
     Report report;
     std::uint64_t control_bytes = 0;
-    std::uint64_t registry_bytes = 0;
+    std::uint64_t registry_bytes = UINT64_MAX;  ///< The least, since heartbeats count too.
 
     template <class Pull>
     void note(const Run& run, const Client& client, const Pull& pull) {
@@ -149,7 +155,8 @@ class Run {
       times.emplace_back(Clock::now() - start);
       moving.push_back(report.transfer_seconds);
       control_bytes = client.counters().at("control_bytes") - control_before;
-      registry_bytes = run.registry_->counters().at("reply_bytes") - registry_before;
+      registry_bytes =
+          std::min(registry_bytes, run.registry_->counters().at("reply_bytes") - registry_before);
     }
 
     [[nodiscard]] Record record() const {
@@ -185,7 +192,7 @@ Record measure_trainers(const std::string& transport, const std::string& memory,
                         std::int64_t columns) {
   const Job job{expert_model(64, columns),
                 {.transports = {transport}, .token = make_private_token()},
-                memory == "volume"};
+                memory};
   Run few(job, 4);
   Run many(job, 64);
   few.start();
@@ -194,8 +201,8 @@ Record measure_trainers(const std::string& transport, const std::string& memory,
   std::vector<Part> wanted = shard_model(job.model, layout::MeshLayout::parse("2:S(1)"), 0);
   for (Part& part : wanted) part.tensor = allocate_tensor(part.tensor.shape, DType::BFloat16);
   for (int round = 0; round < kRounds; ++round) {
-    few.pull_twice(wanted);
-    many.pull_twice(wanted);
+    few.pull_versions(wanted);
+    many.pull_versions(wanted);
   }
   return Record().add("keys", job.model.size()).add("few", few.record()).add("many", many.record());
 }

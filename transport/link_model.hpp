@@ -33,7 +33,7 @@ struct LinkModel {
 };
 
 /// A memfd mapped from the owner: each contiguous run is a plain memory copy.
-inline constexpr LinkModel kMappedLink{.job_bytes = 2 * kMiB, .window = 16};
+inline constexpr LinkModel kMappedLink{.job_bytes = 2 * kMiB, .window = 16, .job_segments = 8192};
 
 /// Memory of a GPU that is mapped on the destination's: one kernel launch takes a whole batch.
 inline constexpr LinkModel kGpuLink{

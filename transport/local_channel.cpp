@@ -29,7 +29,7 @@ class LocalMemory final : public RemoteMemory {
   LocalMemory(const RegionDescription& region, std::uint64_t address, const LinkModel& model)
       : RemoteMemory(region.id, region.size, model), base_(std::bit_cast<std::byte*>(address)) {}
 
-  [[nodiscard]] bool mapped() const { return mapping_ != nullptr; }
+  [[nodiscard]] const std::byte* mapping() const override { return mapping_ ? base_ : nullptr; }
   /// In this process if mapped, else in the owner.
   [[nodiscard]] std::byte* base() const { return base_; }
 
@@ -119,25 +119,14 @@ class LocalChannel final : public Channel {
     return kForbiddenLink;
   }
 
-  static void prefetch(const Segment& segment) {
-    const auto& source = static_cast<const LocalMemory&>(*segment.source);
-    if (!source.mapped()) return;
-    layout::prefetch(segment.copy, layout::Side::Source, source.base());
-    if (layout::total_bytes(segment.copy) > kKiB) return;
-    layout::prefetch(segment.copy, layout::Side::Destination, segment.destination->memory().data);
-  }
-
   std::uint64_t copy(const Job& job) {
     RunStream remote(layout::Side::Source);
     RunStream local(layout::Side::Destination);
     std::uint64_t mapped_copies = 0;
-    for (std::size_t i = 0; i < job.segments.size(); ++i) {
-      const Segment& segment = job.segments[i];
-      if (i + layout::kCopiesAhead < job.segments.size())
-        prefetch(job.segments[i + layout::kCopiesAhead]);
+    for (const Segment& segment : job.segments) {
       const auto& source = static_cast<const LocalMemory&>(*segment.source);
       std::byte* destination = segment.destination->memory().data;
-      if (source.mapped()) {
+      if (source.mapping() != nullptr) {
         layout::copy_on_host(segment.copy, source.base(), destination,
                              job.large ? layout::Reuse::Later : layout::Reuse::Soon);
         ++mapped_copies;

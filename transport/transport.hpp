@@ -81,6 +81,9 @@ class RemoteMemory : Immovable {
     return model_;
   }
 
+  /// Where it lies in this process, if a plain copy reads it. Otherwise null.
+  [[nodiscard]] virtual const std::byte* mapping() const { return nullptr; }
+
   /// Keeps `hold` until the transport has let go of the peer's memory.
   void attach(Hold hold) { attached_ = std::move(hold); }
 

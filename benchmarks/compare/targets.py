@@ -162,7 +162,8 @@ def _measure_scale() -> Figures:
     # A worker reads 128 bytes for each column: 18,432 tensors of 8 KiB, or of 64 KiB.
     cases = {
         f"{transport}, {memory}, {columns // 8} KiB": (transport, memory, str(columns))
-        for transport, memory in (("local", "caller"), ("local", "volume"), ("tcp", "caller"))
+        for transport in ("local", "tcp")
+        for memory in ("caller", "copy")
         for columns in (64, 512)
     }
     trainers = {name: _run_planning_benchmark("trainers", *words) for name, words in cases.items()}

@@ -1,5 +1,6 @@
 #include "datapath/transfer/step.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "gpu/copy.hpp"
@@ -14,6 +15,7 @@ using layout::Side;
 
 /// A shorter list costs no more to send again than to keep and forget.
 constexpr std::size_t kShortestKeptList = 16;
+constexpr std::size_t kManyPieces = 128;
 
 StridedCopy moved(StridedCopy copy, std::int64_t at_source, std::int64_t at_destination) {
   copy.source_offset += at_source;
@@ -38,6 +40,12 @@ void add_span(std::vector<transport::Segment>& segments, const transport::Segmen
     }
   }
   segments.push_back(span);
+}
+
+void prefetch_destination(const Step& step, std::size_t piece) {
+  if (piece >= step.pieces.size() || step.pieces[piece].pattern->bytes > kKiB) return;
+  layout::prefetch(step.pieces[piece].pattern->copy, Side::Destination,
+                   step.batch->list().destination(*step.pieces[piece].item).data);
 }
 
 }  // namespace
@@ -73,6 +81,38 @@ std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* pa
   return segments;
 }
 
+bool Step::is_copied_in_place(const transport::RemoteMemory* packed) const {
+  if (pieces.size() < kManyPieces || way->route.staged || way->device.is_gpu() ||
+      batch->flow() == Flow::Write) {
+    return false;
+  }
+  // The regions of one way are all mapped, or none is.
+  if (packed == nullptr) packed = &batch->source(*way, pieces.front().item->source.region);
+  return packed->mapping() != nullptr;
+}
+
+void Step::copy_in_place(const transport::RemoteMemory* packed, bool large) const {
+  const layout::Reuse reuse = large ? layout::Reuse::Later : layout::Reuse::Soon;
+  const transport::RemoteMemory* source = packed;
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    const auto& [item, pattern, slot_offset] = pieces[i];
+    std::byte* to = batch->list().destination(*item).data;
+    prefetch_destination(*this, i + layout::kCopiesAhead);
+    if (packed != nullptr) {
+      layout::copy_on_host(pattern->unpacked, packed->mapping() + slot_offset, to, reuse);
+      continue;
+    }
+    const auto [region, offset] = item->source;
+    if (source == nullptr || source->id() != region) source = &batch->source(*way, region);
+    const Piece& ahead = pieces[std::min(i + layout::kCopiesAhead, pieces.size() - 1)];
+    if (ahead.item->source.region == region) {
+      layout::prefetch(ahead.pattern->copy, Side::Source,
+                       source->mapping() + ahead.item->source.offset);
+    }
+    layout::copy_on_host(pattern->copy, source->mapping() + offset, to, reuse);
+  }
+}
+
 Bytes Step::pack_request(PeerBatch::KeptLists& kept) const {
   transport::CopyListWriter request;
   if (kept.id != 0 && pieces.size() >= kShortestKeptList) {
@@ -97,12 +137,7 @@ std::vector<std::uint64_t> Step::unpack(Region& slot, bool large) const {
     if (on_gpu) {
       gpu_copies.push_back({staged, to.region->data(), moved(*copy, offset, to.offset)});
     } else if (to.region) {
-      if (i + layout::kCopiesAhead < pieces.size()) {
-        const Piece& ahead = pieces[i + layout::kCopiesAhead];
-        const Destination& later = batch->list().destination(*ahead.item);
-        if (ahead.pattern->bytes <= kKiB)
-          layout::prefetch(ahead.pattern->copy, Side::Destination, later.data);
-      }
+      prefetch_destination(*this, i + layout::kCopiesAhead);
       layout::copy_on_host(*copy, staged + offset, to.data,
                            large ? layout::Reuse::Later : layout::Reuse::Soon);
     } else {

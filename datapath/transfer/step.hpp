@@ -30,6 +30,10 @@ struct Step {
   /// `staging` slot if there is one.
   [[nodiscard]] std::vector<transport::Segment> segments(
       const transport::RemoteMemory* packed, const transport::Registration* staging) const;
+  /// Whether its pieces are many, and a plain copy reads them, from `packed` if there is one.
+  /// Making segments of them would then take longer than that.
+  [[nodiscard]] bool is_copied_in_place(const transport::RemoteMemory* packed) const;
+  void copy_in_place(const transport::RemoteMemory* packed, bool large) const;
   /// The request that has the owner fill a slot.
   [[nodiscard]] Bytes pack_request(PeerBatch::KeptLists& kept) const;
   /// Copies from the reader's slot to the destinations. Returns the pieces' digests, where asked.

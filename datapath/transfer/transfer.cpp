@@ -380,6 +380,15 @@ class Transfer : Immovable {
     transport::Transport& transport = *active.step.way->link->transport;
     const auto* staging = active.staging ? active.staging->registration(transport) : nullptr;
     touched_ = touched_ || staging == nullptr;
+    if (active.step.is_copied_in_place(active.packed.get())) {
+      data_path_.network().reactor->post(
+          [events = events_, &active, large = total_bytes_ >= kLargerThanCaches] {
+            active.step.copy_in_place(active.packed.get(), large);
+            events->push({active.id, {.operations = active.step.pieces.size()}});
+          });
+      active.stage = ActiveStep::Stage::Reading;
+      return;
+    }
     submit(active, ActiveStep::Stage::Reading, active.step.segments(active.packed.get(), staging));
   }
 
