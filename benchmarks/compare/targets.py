@@ -21,7 +21,7 @@ def _moe_against_contiguous(figures: Figures, target: float) -> Row:
 
 def _local_rows(figures: Figures) -> Iterator[Row]:
     yield _against_ceiling(figures["contiguous"], 0.9)
-    yield _against_ceiling(figures["moe"], 0.9)
+    yield _against_ceiling(figures["moe"], 0.95)
     yield _moe_against_contiguous(figures, 0.5)
 
 
@@ -38,7 +38,7 @@ def _tcp_rows(figures: Figures) -> Iterator[Row]:
     title = f"contiguous / iperf3 with {iperf3['streams']} streams"
     yield Row(title, contiguous["gb_per_s"], iperf3["gb_per_s"], "GB/s", ">=", 0.9)
     yield _against_ceiling(contiguous, None)
-    yield _moe_against_contiguous(figures, 0.7)
+    yield _moe_against_contiguous(figures, 0.85)
     sizes = moe["wire_bytes"] / 2**20, moe["useful_bytes"] / 2**20
     yield Row("moe wire bytes / useful bytes", *sizes, "MiB", "<=", 1.05)
 
@@ -55,6 +55,10 @@ def _peer_rows(peers: tuple[str, ...], figures: Figures) -> Iterator[Row]:
 
 def _shared_memory_rows(figures: Figures) -> Iterator[Row]:
     yield from _peer_rows(("NIXL",), figures)
+    for case, target in (("contiguous", 1.1), ("moe", 2)):
+        rates = {engine: one["gb_per_s"] for engine, one in figures["cases"][case].items()}
+        pair = rates.get("shardwire, caller's memory"), rates.get("NIXL")
+        yield Row(f"{case}, caller's memory / NIXL", *pair, "GB/s", ">=", target)
     # No engine can be further ahead of NIXL than a plain copy of the same bytes is.
     plain = {name: line["ceiling_gb_per_s"] for name, line in figures["limits"].items()}
     twice = 1 / (1 / plain["moe"] + 1 / plain["contiguous"])
@@ -85,7 +89,7 @@ def _sync_rows(figures: Figures) -> Iterator[Row]:
     times = {engine: one["seconds"] * 1e3 for engine, one in figures["engines"].items()}
     for memory in MEMORIES:
         pair = times["gloo"], times[f"shardwire, {memory}"]
-        yield Row(f"gather and broadcast / ours, {memory}", *pair, "ms", ">=", 10)
+        yield Row(f"gather and broadcast / ours, {memory}", *pair, "ms", ">=", 12)
 
 
 def _planning_rows(figures: Figures) -> Iterator[Row]:
