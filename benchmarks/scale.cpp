@@ -4,8 +4,9 @@
 
 #include <fstream>
 
-#include "core/limits.hpp"
 #include "core/concurrency/deadline.hpp"
+#include "core/fail.hpp"
+#include "core/limits.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tools/synthetic/cluster.hpp"
 #include "tools/synthetic/pattern.hpp"

@@ -16,7 +16,8 @@ namespace {
 using namespace engine;  // NOLINT(google-build-using-namespace)
 
 /// The records that a rank of FSDP would write, though it has no memory and serves nothing.
-StoredManifest announce(const std::shared_ptr<registry::Directory>& directory, Manifest manifest, std::int64_t rank, std::int64_t world_size) {
+StoredManifest announce(const std::shared_ptr<registry::Directory>& directory, Manifest manifest,
+                        std::int64_t rank, std::int64_t world_size) {
   const auto mesh = layout::MeshLayout::parse(fmt::format("{}:S(0)", world_size));
   for (Form& form : manifest.forms) {
     form.shard.selection = layout::select(mesh.slice(rank, 2), form.type.shape);
@@ -24,9 +25,19 @@ StoredManifest announce(const std::shared_ptr<registry::Directory>& directory, M
   manifest.id = ManifestId{random_id()};
   manifest.owner = {VolumeId{random_id()}, "127.0.0.1:1"};
   StoredManifest stored(directory, manifest);
-  record::MemberT state{.id = MemberId{random_id()}, .run = RunId{1}, .rank = rank, .world_size = world_size, .latest = 1, .offered = {1}};
+  record::MemberT state{.id = MemberId{random_id()},
+                        .run = RunId{1},
+                        .rank = rank,
+                        .world_size = world_size,
+                        .latest = 1,
+                        .offered = {1}};
   const Deadline deadline(kDefaultTimeout);
-  state.since = directory->transact({.writes = {{record_keys::manifest("model", state.run, state.id), stored.value}}}, deadline).revision;
+  state.since =
+      directory
+          ->transact(
+              {.writes = {{record_keys::manifest("model", state.run, state.id), stored.value}}},
+              deadline)
+          .revision;
   directory->transact({.writes = {state_record("model", state)}}, deadline);
   return stored;
 }
@@ -75,7 +86,8 @@ Record plan_for(std::int64_t world_size) {
   for (const Request& request : requests) {
     located.emplace_back(view->run().locate(request.key, RunLayout::EmptyShards::Any)).require();
   }
-  ReadPlan plan(worker, std::make_shared<Destinations>(worker.data_path, requests, located), located, deadline);
+  ReadPlan plan(worker, std::make_shared<Destinations>(worker.data_path, requests, located),
+                located, deadline);
   const Replicas replicas(located);
   Record record;
   record.add("trainers", world_size)
@@ -84,7 +96,8 @@ Record plan_for(std::int64_t world_size) {
       .add("plan_bytes", memory.bytes());
 
   // What a pull goes on to do, once each source has said where its shards lie.
-  const net::Reply places{.message = {net::encode(wire::PlacesT{.known = true, .places = encode_places(whole.places)})}};
+  const net::Reply places{.message = {net::encode(wire::PlacesT{
+                              .known = true, .places = encode_places(whole.places)})}};
   std::size_t copies = 0;
   for (std::size_t source = 0; source < plan.sources().size(); ++source) {
     worker.places.accept(plan.sources()[source].manifests.front(), places);

@@ -1,7 +1,6 @@
 #include "datapath/peers/packer.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
@@ -26,7 +25,7 @@ void prefetch_ahead(const transport::RequestedCopies& request, std::size_t item)
   // A region says where it lies, so it is fetched earlier still.
   const auto* far = request.regions[request.items[item + (2 * layout::kCopiesAhead)].region].get();
   __builtin_prefetch(far);
-  __builtin_prefetch(std::bit_cast<const std::byte*>(far) + kCacheLineBytes);
+  __builtin_prefetch(reinterpret_cast<const std::byte*>(far) + kCacheLineBytes);
   const auto& [region, pattern, offset] = request.items[item + layout::kCopiesAhead];
   layout::prefetch(request.patterns[pattern].copy, layout::Side::Source,
                    request.regions[region]->memory().data + offset);

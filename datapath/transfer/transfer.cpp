@@ -125,6 +125,7 @@ class Transfer : Immovable {
 
   void connect_all() {
     std::vector<PeerBatch*> batches;
+    batches.reserve(batches_.size());
     for (const BatchProgress& progress : batches_) batches.push_back(progress.batch);
     const auto failures = bind_side_by_side(batches, failover_.silence_limit, deadline_);
     for (std::size_t i = 0; i < batches.size(); ++i) {

@@ -42,6 +42,7 @@ std::uint64_t with_window(std::uint64_t fingerprint, const gpu::Window& window) 
 Sampler::Sampler(const Manifest& manifest, std::uint32_t buffer,
                  std::span<const datapath::Region* const> regions) {
   std::vector<layout::Sample> samples;
+  samples.reserve(manifest.forms.size());
   for (const Form& form : manifest.forms) {
     samples.push_back(layout::sample_of(layout::local_shape(form.shard.selection),
                                         form.shard.strides,

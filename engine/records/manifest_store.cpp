@@ -15,8 +15,8 @@ std::shared_ptr<const List> find_list(const EncodedList& list, Known& known,
   std::weak_ptr<const List>& entry = known[{list.digest, list.bytes}];
   if (auto kept = entry.lock()) return kept;
   if (!list.digest.empty() && !fetched.contains(list.digest)) return nullptr;
-  auto decoded =
-      std::make_shared<const List>(List::decode(list.digest.empty() ? list.bytes : fetched.at(list.digest)));
+  auto decoded = std::make_shared<const List>(
+      List::decode(list.digest.empty() ? list.bytes : fetched.at(list.digest)));
   entry = decoded;
   return decoded;
 }

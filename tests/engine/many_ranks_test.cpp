@@ -32,6 +32,7 @@ class ManyRanks : public OverTransport {
   static std::vector<Part> wanted(std::int64_t keys, const Shape& shape,
                                   const std::string& layout) {
     std::vector<Part> parts;
+    parts.reserve(keys);
     for (std::int64_t i = 0; i < keys; ++i) {
       parts.push_back(poisoned_part(expert(i), shape, rank_slice(layout, 1, shape)));
     }

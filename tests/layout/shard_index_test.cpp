@@ -29,6 +29,7 @@ TEST(ShardIndex, MissesNoShardThatOverlaps) {
   for (int round = 0; round < 300; ++round) {
     std::vector<Selection> shards(1 + (random() % 12));
     std::vector<const Selection*> pointers;
+    pointers.reserve(shards.size());
     for (Selection& shard : shards) pointers.push_back(&(shard = random_selection(random, shape)));
     const Selection wanted = random_selection(random, shape);
     const std::vector<std::size_t> near = ShardIndex(shape, pointers).near(wanted);
