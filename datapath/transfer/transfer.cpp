@@ -1,20 +1,16 @@
 #include "datapath/transfer/transfer.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <deque>
 #include <map>
 #include <set>
 #include <unordered_map>
 #include <utility>
 
-#include "core/concurrency/mailbox.hpp"
-#include "datapath/memory/generation.hpp"
 #include "datapath/reports.hpp"
+#include "datapath/transfer/active_step.hpp"
 #include "datapath/transfer/connecting.hpp"
-#include "datapath/transfer/step.hpp"
 #include "gpu/devices.hpp"
-#include "net/rpc/message.hpp"
 
 namespace shardwire::datapath {
 namespace {
@@ -29,31 +25,6 @@ constexpr std::int64_t kMostSlotted = 32;
 constexpr Seconds kLongestWaitForSlots{0.25};
 /// How often to look for a staging slot that another call has given back.
 constexpr Seconds kStagingPoll{0.001};
-
-/// A slot that the owner has filled. It goes back when this is dropped, even if nobody looked.
-class BorrowedSlot : Immovable {
- public:
-  BorrowedSlot(std::weak_ptr<Peer> owner, const wire::SlotT& slot)
-      : owner_(std::move(owner)), slot_(slot) {}
-  ~BorrowedSlot() {
-    if (const auto owner = owner_.lock())
-      owner->notify(wire::Verb::ReleaseSlot, net::encode(slot_));
-  }
-
-  [[nodiscard]] const wire::SlotT& slot() const { return slot_; }
-
- private:
-  std::weak_ptr<Peer> owner_;
-  wire::SlotT slot_;
-};
-
-struct Event {
-  std::uint64_t active = 0;
-  transport::Outcome outcome;
-  std::unique_ptr<BorrowedSlot> borrowed;
-  std::vector<std::uint64_t> digests;
-  Clock::time_point at = Clock::now();
-};
 
 struct BatchProgress {
   enum class State : std::uint8_t {
@@ -79,24 +50,9 @@ struct BatchProgress {
 };
 using State = BatchProgress::State;
 
-/// A step on its way.
-struct ActiveStep {
-  /// A step that is Idle waits for the owner to pack, or for the driver: it writes nothing.
-  enum class Stage : std::uint8_t { Idle, Reading, Checking, Unpacking };
-
-  std::uint64_t id = 0;
-  BatchProgress* progress = nullptr;
-  Step step;
-  Stage stage = Stage::Idle;
-  transport::JobId job = 0;
-  StagingPool::Slot staging;
-  std::unique_ptr<BorrowedSlot> borrowed;
-  std::shared_ptr<transport::RemoteMemory> packed;
-  Block generation;  ///< Where the borrowed slot's generation is read to.
-
-  [[nodiscard]] std::int64_t staging_bytes() const {
-    return step.wire_bytes * ((staging ? 1 : 0) + (step.way->route.owner_slot ? 1 : 0));
-  }
+struct Launched {
+  BatchProgress* progress;
+  std::unique_ptr<ActiveStep> active;
 };
 
 class Transfer : Immovable {
@@ -108,20 +64,21 @@ class Transfer : Immovable {
       batches_.emplace_back(*batch);
       total_bytes_ += batch->useful_bytes();
     }
+    context_.large = total_bytes_ >= kLargerThanCaches;
   }
 
   /// Drains: this outranks every deadline.
   ~Transfer() {
     abandon(nullptr);
-    while (!active_.empty()) active_.erase(events_->pop_uninterruptibly().active);
+    while (!active_.empty()) active_.erase(context_.events->pop_uninterruptibly().step);
     try {
-      if (touched_ && !flushed_) flush_gpus();
+      if (context_.touched && !flushed_) flush_gpus();
     } catch (const Error& error) {
       log(LogLevel::Warning, error.what());
     }
   }
 
-  [[nodiscard]] bool touched() const { return touched_; }
+  [[nodiscard]] bool touched() const { return context_.touched; }
 
   void connect_all() {
     std::vector<PeerBatch*> batches;
@@ -144,7 +101,7 @@ class Transfer : Immovable {
     for (BatchProgress& progress : batches_) fill(progress);
     while (!active_.empty() || !starved_.empty()) {
       const Seconds period = active_.empty() ? kStagingPoll : check_period_;
-      auto event = events_->try_pop(deadline_.within(period));
+      auto event = context_.events->try_pop(deadline_.within(period));
       // Every earlier event has been handled by then, however far behind this thread is.
       const auto handled_until = event ? event->at : Clock::now();
       // If none of those with a slot gets on they may be frozen, and must not hide that others are.
@@ -302,206 +259,69 @@ class Transfer : Immovable {
         starved_.push_back(&progress);
         return;
       }
-      launch({.id = ++last_step_,
-              .progress = &progress,
-              .step = progress.cutter.next(),
-              .staging = std::move(staging)});
+      launch(progress, std::move(staging));
     }
   }
 
-  void launch(ActiveStep fresh) {
-    ActiveStep& active = active_.emplace(fresh.id, std::move(fresh)).first->second;
-    BatchProgress& progress = *active.progress;
-    if (active.step.way->route.uses_slot()) ++slotted_;
+  void launch(BatchProgress& progress, StagingPool::Slot staging) {
+    const std::uint64_t id = ++last_step_;
+    auto made = std::make_unique<ActiveStep>(context_, id, *progress.batch, progress.cutter.next(),
+                                             std::move(staging));
+    ActiveStep& active =
+        *active_.emplace(id, Launched{&progress, std::move(made)}).first->second.active;
+    if (active.step().way->route.uses_slot()) ++slotted_;
     if (progress.active_steps++ == 0) progress.waiting_since = Clock::now();
     progress.staging_bytes += active.staging_bytes();
     progress.most_staging_bytes = std::max(progress.most_staging_bytes, progress.staging_bytes);
     staging_bytes_ += active.staging_bytes();
     most_staging_bytes_ = std::max(most_staging_bytes_, staging_bytes_);
-    if (active.step.way->route.owner_slot) {
-      request_pack(active);
-    } else {
-      or_fall_back(active, [&] { read_data(active); });
-    }
+    active.start();
   }
 
-  /// Staging is registered on first use, so a transport can refuse it in the middle of a batch.
-  void or_fall_back(ActiveStep& active, const std::function<void()>& start_stage) {
-    try {
-      start_stage();
-    } catch (const Error& error) {
-      const bool falls_back = is_transport_failure(error);
-      if (falls_back) active.progress->batch->avoid(*active.step.way->link->transport, error);
-      events_->push(
-          {active.id, {falls_back ? Error(ErrorCode::PeerLost, error.what()) : error, falls_back}});
-    }
-  }
-
-  void request_pack(ActiveStep& active) {
-    const std::shared_ptr<Peer>& peer = active.progress->batch->peer();
-    peer->call(
-        wire::Verb::Pack, active.step.pack_request(active.progress->batch->kept_lists()),
-        [events = events_, id = active.id, owner = std::weak_ptr(peer)](const net::Reply& reply) {
-          Event event{.active = id};
-          try {
-            event.borrowed =
-                std::make_unique<BorrowedSlot>(owner, net::decode<wire::SlotT>(reply.body()));
-          } catch (const Error& error) {
-            event.outcome.error = error;
-          }
-          events->push(std::move(event));
-        });
-  }
-
-  static void import_borrowed(ActiveStep& active, const Deadline& deadline) {
-    const RegionId region = active.borrowed->slot().region;
-    const Import import = active.progress->batch->peer()
-                              ->import(*active.step.way->link, {&region, 1}, deadline)
-                              .front();
-    if (import.refusal) throw Error(*import.refusal);
-    if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
-    active.packed = import.memory;
-  }
-
-  void submit(ActiveStep& active, ActiveStep::Stage stage,
-              std::vector<transport::Segment> segments) {
-    const Way& way = *active.step.way;
-    active.job = way.link->channel->read(
-        {.segments = std::move(segments),
-         .gather = way.route.method == Method::Pack && !way.route.owner_slot,
-         .large = total_bytes_ >= kLargerThanCaches && !active.staging,
-         .write = active.progress->batch->flow() == Flow::Write,
-         .done = [events = events_, id = active.id](transport::Outcome outcome) {
-           events->push({.active = id, .outcome = std::move(outcome)});
-         }});
-    active.stage = stage;
-  }
-
-  void read_data(ActiveStep& active) {
-    transport::Transport& transport = *active.step.way->link->transport;
-    const auto* staging = active.staging ? active.staging->registration(transport) : nullptr;
-    touched_ = touched_ || staging == nullptr;
-    if (active.step.is_copied_in_place(active.packed.get())) {
-      data_path_.network().reactor->post(
-          [events = events_, &active, large = total_bytes_ >= kLargerThanCaches] {
-            active.step.copy_in_place(active.packed.get(), large);
-            events->push({active.id, {.operations = active.step.pieces.size()}});
-          });
-      active.stage = ActiveStep::Stage::Reading;
-      return;
-    }
-    submit(active, ActiveStep::Stage::Reading, active.step.segments(active.packed.get(), staging));
-  }
-
-  void read_generation(ActiveStep& active) {
-    active.generation = data_path_.scratch().allocate(kGenerationBytes);
-    const auto* word = active.generation.region->registration(*active.step.way->link->transport);
-    submit(active, ActiveStep::Stage::Checking,
-           {{active.packed.get(), word, {kSlotBytes, active.generation.offset, kGenerationBytes}}});
-  }
-
-  void unpack(ActiveStep& active) {
-    const ReadList& list = active.progress->batch->list();
-    touched_ = touched_ || list.destination(*active.step.pieces.front().item).region;
-    const auto post =
-        active.step.way->device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
-    std::invoke(post, *data_path_.network().reactor,
-                [events = events_, &active, large = total_bytes_ >= kLargerThanCaches] {
-                  Event event{.active = active.id};
-                  try {
-                    event.digests = active.step.unpack(*active.staging, large);
-                  } catch (...) {
-                    event.outcome.error = current_error();
-                  }
-                  events->push(std::move(event));
-                });
-    active.stage = ActiveStep::Stage::Unpacking;
-  }
-
-  void handle(Event event) {
-    const auto entry = active_.find(event.active);
+  void handle(StepEvent event) {
+    const std::uint64_t id = event.step;
+    const auto entry = active_.find(id);
     if (entry == active_.end()) return;
-    ActiveStep& active = entry->second;
-    BatchProgress& progress = *active.progress;
-    const ActiveStep::Stage ended = std::exchange(active.stage, ActiveStep::Stage::Idle);
+    ActiveStep& active = *entry->second.active;
+    BatchProgress& progress = *entry->second.progress;
+    const ActiveStep::Stage ended = active.end_stage();
     last_event_ = progress.waiting_since = Clock::now();
     const bool draining = progress.state == State::Disconnected || progress.state == State::Dropped;
     if (!draining && !event.outcome.error) {
-      if (!advance(active, ended, std::move(event))) return;
-      finish(active);
+      const Way& way = *active.step().way;
+      if (!active.advance(ended, std::move(event),
+                          progress.traffic[{way.link->transport->name(), way.route.method}],
+                          [&](const auto& step) { return ask_owner(progress, step); })) {
+        return;
+      }
+      progress.useful_bytes += active.step().useful_bytes;
+      done_bytes_ += active.step().useful_bytes;
+      finish(id);
     } else {
-      finish(active);
+      finish(id);
       if (!draining) recover(progress, event.outcome);
       if (progress.active_steps == 0) connect(progress);
     }
     fill(progress);
   }
 
-  /// Starts the step's next stage. Returns true if there is none.
-  bool advance(ActiveStep& active, ActiveStep::Stage ended, Event event) {
-    const Way& way = *active.step.way;
-    Traffic& traffic = active.progress->traffic[{way.link->transport->name(), way.route.method}];
-    if (ended == ActiveStep::Stage::Idle) {
-      active.borrowed = std::move(event.borrowed);
-      if (active.borrowed->slot().list_is_kept) {
-        active.progress->batch->kept_lists().steps.insert(active.step.number);
-      }
-      or_fall_back(active, [&] {
-        if (ask_owner(*active.progress, std::bind_front(import_borrowed, std::ref(active))))
-          read_data(active);
-      });
-      return false;
-    }
-    if (ended == ActiveStep::Stage::Reading) {
-      traffic.wire_bytes += active.step.wire_bytes;
-      traffic.operations += event.outcome.operations;
-      if (active.borrowed) {
-        or_fall_back(active, [&] { read_generation(active); });
-        return false;
-      }
-    }
-    if (ended == ActiveStep::Stage::Checking) {
-      const std::uint64_t lent = std::exchange(active.borrowed, nullptr)->slot().generation;
-      if (std::memcmp(active.generation.data(), &lent, sizeof lent) != 0) {
-        request_pack(active);
-        return false;
-      }
-    }
-    if (active.staging && ended != ActiveStep::Stage::Unpacking) {
-      unpack(active);
-      return false;
-    }
-    for (std::size_t i = 0; i < event.digests.size(); ++i) {
-      active.progress->batch->digests()[active.step.pieces[i].item->destination] +=
-          event.digests[i];
-    }
-    traffic.useful_bytes += active.step.useful_bytes;
-    active.progress->useful_bytes += active.step.useful_bytes;
-    done_bytes_ += active.step.useful_bytes;
-    return true;
-  }
-
-  void finish(const ActiveStep& active) {
-    --active.progress->active_steps;
-    if (active.step.way->route.uses_slot()) --slotted_;
-    active.progress->staging_bytes -= active.staging_bytes();
-    staging_bytes_ -= active.staging_bytes();
-    const std::uint64_t id = active.id;
-    active_.erase(id);
+  void finish(std::uint64_t id) {
+    const auto ended = active_.extract(id);
+    const auto& [progress, active] = ended.mapped();
+    --progress->active_steps;
+    if (active->step().way->route.uses_slot()) --slotted_;
+    progress->staging_bytes -= active->staging_bytes();
+    staging_bytes_ -= active->staging_bytes();
   }
 
   /// Ends the steps of one batch, or of all. Those that can still write stay until their event.
   void abandon(const BatchProgress* progress) {
-    std::vector<const ActiveStep*> idle;
-    for (const auto& [id, active] : active_) {
-      if (progress != nullptr && active.progress != progress) continue;
-      if (active.stage == ActiveStep::Stage::Idle) {
-        idle.push_back(&active);
-      } else if (active.stage != ActiveStep::Stage::Unpacking) {
-        active.step.way->link->channel->cancel(active.job);
-      }
+    std::vector<std::uint64_t> idle;
+    for (const auto& [id, launched] : active_) {
+      if (progress != nullptr && launched.progress != progress) continue;
+      if (launched.active->cancel()) idle.push_back(id);
     }
-    for (const ActiveStep* active : idle) finish(*active);
+    for (const std::uint64_t id : idle) finish(id);
   }
 
   Report report() {
@@ -527,12 +347,11 @@ class Transfer : Immovable {
   std::deque<BatchProgress> batches_;
   std::deque<BatchProgress*> starved_;
   std::map<VolumeId, SourceFailure> replaced_;
-  std::shared_ptr<Mailbox<Event>> events_ = std::make_shared<Mailbox<Event>>();
-  std::unordered_map<std::uint64_t, ActiveStep> active_;
+  StepContext context_{data_path_};
+  std::unordered_map<std::uint64_t, Launched> active_;
   std::uint64_t last_step_ = 0;
   std::int64_t slotted_ = 0;  ///< Steps that use a slot at either end.
   std::int64_t most_slotted_ = kMostSlotted;
-  bool touched_ = false;
   bool flushed_ = false;
   std::int64_t total_bytes_ = 0;
   std::int64_t done_bytes_ = 0;
