@@ -27,6 +27,7 @@ Record pull_rows(std::int64_t rows) {
   const TransportOptions transport{.transports = {"local"}, .token = make_private_token()};
   const Registry registry({.token = transport.token});
   std::vector<Part> held;
+  held.reserve(rows);
   for (std::int64_t row = 0; row < rows; ++row) {
     held.push_back({"table",
                     {.dtype = DType::BFloat16, .shape = {1, kColumns}},

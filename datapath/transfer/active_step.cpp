@@ -107,7 +107,8 @@ void ActiveStep::request_pack() {
 }
 
 void ActiveStep::import_borrowed(const Deadline& deadline) {
-  const Import import = batch_.peer()->import(*way_.link, {&borrowed_->region, 1}, deadline).front();
+  const Import import =
+      batch_.peer()->import(*way_.link, {&borrowed_->region, 1}, deadline).front();
   if (import.refusal) throw Error(*import.refusal);
   if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
   packed_ = import.memory;
@@ -148,7 +149,8 @@ void ActiveStep::read_generation() {
 }
 
 void ActiveStep::unpack() {
-  context_.touched = context_.touched || batch_.list().destination(*step_.pieces.front().item).region;
+  context_.touched =
+      context_.touched || batch_.list().destination(*step_.pieces.front().item).region;
   const auto post = way_.device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
   std::invoke(post, *context_.data_path.network().reactor,
               [this, events = context_.events, large = context_.large] {

@@ -2,8 +2,8 @@
 
 #include <functional>
 #include <memory>
-#include <vector>
 #include <utility>
+#include <vector>
 
 #include "core/concurrency/mailbox.hpp"
 #include "datapath/transfer/step.hpp"
