@@ -10,6 +10,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from shardwire import _native
+from shardwire._checkpoints._experts import is_expert, match_experts
+from shardwire._checkpoints._naming import (
+    Naming,
+    PublishedShapes,
+    Shaped,
+    has_checkpoint_names,
+    published_shapes,
+)
+from shardwire._checkpoints._overrides import Overrides, for_checkpoint
 from shardwire._errors import Cancelled, InvalidArgument
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
@@ -88,6 +97,18 @@ class Provider:
         self.watcher = Watcher()
         self.needs_finish_pull = False
         """A pull has begun to write, and `finish_pull` has not been called since."""
+        self.needs_keys = False
+        """The destinations depend on which keys are published, so `set_keys` must be called."""
+        self._published: PublishedShapes | None = None
+        self._naming = Naming()
+
+    def set_keys(self, keys: Mapping[str, Shaped]) -> None:
+        """The engine calls this, and then `provide`, whenever other keys are published."""
+        self._published = published_shapes(keys)
+
+    def published_overrides(self, overrides: Overrides) -> Overrides:
+        """`dtype_overrides`, with those that name live tensors put in terms of the published."""
+        return overrides
 
     def provide(self) -> list[_native.Part]:
         raise NotImplementedError
@@ -117,9 +138,15 @@ class Provider:
     def finish_publish(self) -> None:
         """Releases temporary tensors that were kept only for the publish to copy."""
 
-    def _translate(self, parts: list[Part]) -> list[_native.Part]:
+    def _as_published(self, parts: list[Part], module: Any) -> list[Part]:
+        if module is not None and (self._published is not None or not self._writable):
+            parts = self._naming.apply(module, parts, self._published)
+        return parts if self._published is None else match_experts(parts, self._published)
+
+    def _translate(self, parts: list[Part], module: Any = None) -> list[_native.Part]:
         refuse_placeholders(parts)
-        native = native_parts(parts, writable=self._writable, in_place=self._served)
+        published = self._as_published(parts, module)
+        native = native_parts(published, writable=self._writable, in_place=self._served)
         if self._served:
             watch_storages(parts)
         # All parts of one model share one tuple, which must count only once.
@@ -148,9 +175,11 @@ class _StaticProvider(Provider):
         self._parts = [dataclasses.replace(part, tensor=_alias(part.tensor)) for part in parts]
         # ZeRO-3 gives a parameter other memory whenever it gathers it.
         self._always_changes = any(is_zero3(part.tensor) for part in parts)
+        self.needs_keys = writable and any(is_expert(part.key) for part in parts)
 
     def _rebind(self, parts: list[Part]) -> None:
         self._native = self._translate(parts)
+        self._bound_to = self._published
         storages = (each for part in parts for each in storages_of(part.tensor))
         self._extents = _native.WordWatch([at for each in storages for at in storage_fields(each)])
         self._addresses = _ParameterAddresses(part.tensor for part in parts)
@@ -159,7 +188,8 @@ class _StaticProvider(Provider):
         return self._always_changes or self._extents.has_changed() or self._addresses.have_changed()
 
     def provide(self) -> list[_native.Part]:
-        if self.has_changed():  # The engine does not ask before its first calls.
+        # The engine does not ask before its first calls.
+        if self._bound_to is not self._published or self.has_changed():
             self._rebind(self._parts)
         return self._native
 
@@ -180,6 +210,10 @@ class _ModelState(NamedTuple):
     signature: Signature | None
 
 
+def _depends_on_keys(module: Any, keys: Iterable[str]) -> bool:
+    return (module is not None and has_checkpoint_names(module)) or any(map(is_expert, keys))
+
+
 class _DynamicProvider(Provider):
     """For a module or a callable, which is asked for its tensors at each publish or pull."""
 
@@ -192,21 +226,27 @@ class _DynamicProvider(Provider):
         """The module has no signature of its own, and is not walked again until it changes."""
         self._states: dict[int, _ModelState] = {}
         """By thread, the state that a call in progress read. It keeps temporary tensors alive."""
-        if writable and not is_module(model):
-            self._refuse_temporary_tensors()
+        if writable and is_module(model):
+            self.needs_keys = _depends_on_keys(model, dict(model.named_parameters()))
+        elif writable:
+            self._inspect_callable()
 
-    def _refuse_temporary_tensors(self) -> None:
+    def _inspect_callable(self) -> None:
         """Refuses destinations that are freed with the callable's result: no model uses them."""
+        state = self._read_state()
+        parts = self._parts_of(state)[0]
+        self.needs_keys = _depends_on_keys(state.module, (str(part.key) for part in parts))
         if sys.modules.get("torch") is None:
             return
         from torch.multiprocessing.reductions import StorageWeakRef
 
         storages = {
             part.key: StorageWeakRef(storage)
-            for part in self._parts_of(self._read_state())[0]
+            for part in parts
             for storage in storages_of(part.tensor)
             if storage.resizable()  # Others are borrowed, as from NumPy.
         }
+        del state, parts
         for key, storage in storages.items():
             if storage.expired():
                 raise InvalidArgument(f"cannot read '{key}': {COPY_AS_DESTINATION}")
@@ -247,12 +287,18 @@ class _DynamicProvider(Provider):
         state = self._states.pop(threading.get_ident(), None) or self._read_state()
         self._signature, self._needs_state_dict = None, False
         parts, parameters = self._parts_of(state)
-        native = self._translate(parts)
+        native = self._translate(parts, state.module)
         self._addresses = _ParameterAddresses(parameters if self._writable else ())
         # ZeRO-3's partitions are not in the state dict.
         if not any(map(is_zero3, parameters)):
             self._signature = state.signature
         return native
+
+    def published_overrides(self, overrides: Overrides) -> Overrides:
+        if not overrides or "transformers" not in sys.modules:
+            return overrides
+        self.provide()
+        return for_checkpoint(overrides, self._naming.conversion, self._naming.prefix)
 
     def finish_publish(self) -> None:
         self._states.pop(threading.get_ident(), None)

@@ -206,7 +206,10 @@ class Volume(Closeable, Metered):
         """Registers this rank's part of a model, to be published many times as "name/key".
 
         A dict or Parts fix the tensors now. A module, or a callable that returns parts, is asked
-        for them at each publish. `dtype` casts floating tensors that are not quantised;
+        for them at each publish. A model of transformers 5 is published under the names that
+        `save_pretrained` writes, and its `state_dict()` under the live ones.
+
+        `dtype` casts floating tensors that are not quantised;
         `dtype_overrides` maps keys or shell patterns to another type, or to None for no cast.
         `copy=True` snapshots each version into one of two buffers. Ranks that give the same `run`
         belong to one run. `patience` is how long an update waits for readers before it revokes
@@ -228,7 +231,7 @@ class Volume(Closeable, Metered):
             identity.rank,
             identity.world_size,
             _cast_name(dtype),
-            _cast_names(dtype_overrides),
+            provider.published_overrides(_cast_names(dtype_overrides)),
             flag(copy, "copy"),
             identity.run,
             duration(patience, "patience"),

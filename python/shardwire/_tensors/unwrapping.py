@@ -10,7 +10,7 @@ from shardwire._arguments import Shape
 from shardwire._errors import InvalidArgument, Unsupported
 from shardwire._slices import AnySlice, FlatSlice, Slice
 from shardwire._tensors.dtensor import held_slice, is_dtensor, local_tensor
-from shardwire._tensors.views import is_lazy, is_plain, is_torch
+from shardwire._tensors.views import InnerView, is_lazy, is_plain, is_torch
 
 if TYPE_CHECKING:
     import torch
@@ -41,6 +41,8 @@ def plain_tensor(tensor: Any) -> Any:
     """The tensor inside a DTensor or a training wrapper. Anything else is returned as it is."""
     if is_plain(tensor):
         return tensor
+    if isinstance(tensor, InnerView):
+        return tensor.view
     local = local_tensor(tensor)
     attribute = _TRAINING_WRAPPERS.get(type(local).__name__)
     return local if attribute is None else getattr(local, attribute)
@@ -48,7 +50,7 @@ def plain_tensor(tensor: Any) -> Any:
 
 def clear_cached_scale(tensor: Any) -> None:
     """Clears the float8 scale that torchao may have computed from the values being replaced."""
-    local = local_tensor(tensor)
+    local = local_tensor(tensor.outer if isinstance(tensor, InnerView) else tensor)
     if type(local).__name__ == "WeightWithDynamicFloat8CastTensor":
         local._precomputed_scale = None
 

@@ -72,10 +72,39 @@ def is_tensor(value: object) -> bool:
     return is_torch(value) or _is_numpy(value) or hasattr(value, "__dlpack__")
 
 
+def can_take_views(value: object) -> bool:
+    return is_torch(value) or _is_numpy(value)
+
+
+def strides_of(tensor: Any) -> tuple[int, ...]:
+    """In elements for torch and in bytes for NumPy, as `strided_view` takes them."""
+    return tuple(tensor.stride() if is_torch(tensor) else tensor.strides)
+
+
+def strided_view(tensor: Any, shape: Sequence[int], strides: Sequence[int], first: int) -> Any:
+    """`first` is the distance from the tensor's first element to that of the view."""
+    if is_torch(tensor):
+        return tensor.as_strided(shape, strides, tensor.storage_offset() + first)
+    as_strided = sys.modules["numpy"].lib.stride_tricks.as_strided
+    return as_strided(as_strided(tensor, (2,), (first,))[1:], shape, strides)
+
+
+class InnerView:
+    """A plain view of some of the memory inside `outer`, such as a DTensor.
+
+    A write through `outer` counts only in that one's version, which must therefore be watched too.
+    """
+
+    __slots__ = ("outer", "view")
+
+    def __init__(self, view: Any, outer: Any) -> None:
+        self.view, self.outer = view, outer
+
+
 def view_of(tensor: Any, *, writable: bool, wrapper: Any = None) -> View:
     """`wrapper` is the tensor, such as a DTensor, that this one lies inside."""
     if is_torch(tensor):
-        return _torch_view(tensor, wrapper)
+        return _torch_view(tensor, wrapper.outer if isinstance(wrapper, InnerView) else wrapper)
     if _is_numpy(tensor):
         return _numpy_view(tensor, writable)
     if hasattr(tensor, "__dlpack__"):

@@ -1,0 +1,1 @@
+"""The names and shapes that a model has in its checkpoint."""
