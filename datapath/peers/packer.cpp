@@ -157,7 +157,7 @@ void Packer::serve_waiting() {
       const auto post =
           request->copies->on_gpu ? &net::Reactor::post_blocking : &net::Reactor::post;
       std::invoke(post, *reactor_, [work, request = std::move(*request), generation] {
-        work->first->fill(request, *work->second, generation);
+        work->first->fill(request, std::move(work->second), generation);
       });
     } catch (const Error& error) {
       request->responder.fail(error);
@@ -175,9 +175,11 @@ void Packer::serve_waiting() {
       });
 }
 
-void Packer::fill(const Request& request, Region& slot, std::uint64_t generation) {
+void Packer::fill(const Request& request, StagingPool::Slot slot, std::uint64_t generation) {
+  const std::uint64_t region = slot->id();
   try {
-    gather(*request.copies, slot);
+    // Let go before the reply, or the reader's release might find the slot still in use.
+    gather(*request.copies, *std::exchange(slot, nullptr));
   } catch (const Error& error) {
     request.responder.fail(error);
     release(request.reader, generation);
@@ -189,8 +191,8 @@ void Packer::fill(const Request& request, Region& slot, std::uint64_t generation
       loan->second.since = Clock::now();
     }
   }
-  request.responder.send({net::encode(wire::SlotT{
-      .region = slot.id(), .generation = generation, .list_is_kept = request.is_kept})});
+  request.responder.send({net::encode(
+      wire::SlotT{.region = region, .generation = generation, .list_is_kept = request.is_kept})});
 }
 
 }  // namespace shardwire::datapath

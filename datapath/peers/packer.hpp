@@ -55,7 +55,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   [[nodiscard]] bool within_budget(Reader reader);
   StagingPool::Slot find_slot(Reader reader);
   StagingPool::Slot end_loan(Loans::iterator loan);
-  void fill(const Request& request, Region& slot, std::uint64_t generation);
+  void fill(const Request& request, StagingPool::Slot slot, std::uint64_t generation);
 
   std::shared_ptr<net::Reactor> reactor_;
   std::shared_ptr<const transport::RegionTable> regions_;
