@@ -18,6 +18,7 @@ std::vector<Request> requests_for(const std::vector<Part>& parts) {
   std::vector<Request> requests;
   requests.reserve(parts.size());
   for (const Part& part : parts) {
+    if (part.staged) invalid("cannot read '{}': only a subscription takes a staged part", part.key);
     requests.push_back({part.key, part.slice, part.tensor, part.global_shape});
   }
   return requests;

@@ -19,18 +19,23 @@ constexpr std::chrono::milliseconds kHeartbeatPeriod{50};
 /// After this many have failed in one pull, the trainers are the better bet.
 constexpr std::size_t kMostFailures = 8;
 
-std::vector<std::size_t> wave_ends(const Destinations& destinations) {
+std::vector<std::size_t> wave_ends(const Destinations& destinations, const StagedParts* staged) {
   const std::int64_t size = std::max(destinations.total_bytes() / kMostWaves, kSmallestWaveBytes);
   const std::size_t count = destinations.targets().size();
   std::vector<std::size_t> ends;
   std::int64_t bytes = 0;
   for (std::size_t end = 1; end <= count; ++end) {
     bytes += destinations.bytes_of(end - 1);
-    if (bytes < size && end < count) continue;
+    const bool ends_group = staged != nullptr && std::ranges::binary_search(staged->ends(), end);
+    if (bytes < size && end < count && !ends_group) continue;
     ends.push_back(end);
     bytes = 0;
   }
   return ends;
+}
+
+const std::vector<Part>& parts_read_by(const ShareReader& reader) {
+  return reader.staged() != nullptr ? reader.staged()->parts() : reader.parts();
 }
 
 std::uint64_t layout_of(const Manifest& manifest) {
@@ -74,9 +79,10 @@ std::optional<RunVersion> Relay::held(bool verified) {
   return RunVersion{state_.completed_at, state_.run, state_.version};
 }
 
-Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
-                   const ReadOptions& options, Clock::time_point planning_since,
-                   const Deadline& deadline) {
+Report Relay::pull(const ShareReader& reader, LeaseSet& leases,
+                   const std::function<void(std::size_t)>& proven, const ReadOptions& options,
+                   Clock::time_point planning_since, const Deadline& deadline) {
+  const std::vector<Part>& parts = parts_read_by(reader);
   const RunVersion run_version = reader.run_version();
   LeasedPlan leased = reader.leased_plan(leases, run_version.version);
   // The parts are in order, so those of one key look it up once.
@@ -100,11 +106,12 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases, const std::vecto
 
   // Not before the next version is leased, and not after others have begun to wait for this one.
   retract(deadline);
-  bind(leased.plan->destinations(), parts);
-  const Reading::Waves waves{wave_ends(*leased.plan->destinations()), &plans_,
+  bind(leased.plan->destinations(), reader);
+  const Reading::Waves waves{wave_ends(*leased.plan->destinations(), reader.staged()), &plans_,
                              [&](std::size_t end, const auto& sums) {
                                record(*leased.plan->destinations(), sums);
                                serve(end);
+                               proven(end);
                              },
                              [this] { heartbeat(); }};
   try {
@@ -132,14 +139,16 @@ void Relay::renew_plans(const ShareReader& reader, const std::vector<Member>& re
 }
 
 void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
-                 const std::vector<Part>& parts) {
+                 const ShareReader& reader) {
   if (bound_.lock() == destinations && !binding_->is_stale()) return;
+  const std::vector<Part>& parts = parts_read_by(reader);
   const auto& targets = destinations->targets();
   std::vector<Part> served;
   std::vector<std::size_t> served_targets;
   std::set<std::tuple<std::string_view, const layout::Selection&>> seen;
   plans_.clear();
   for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (reader.staged() != nullptr && !reader.staged()->lasts(i)) continue;
     if (!targets[i].type || !seen.emplace(parts[i].key, targets[i].shard.selection).second)
       continue;
     served.push_back({parts[i].key, parts[i].tensor, parts[i].slice, targets[i].type->shape});

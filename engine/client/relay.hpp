@@ -24,10 +24,11 @@ class Relay : Immovable {
   /// What the destinations hold, if a pull of it would change nothing.
   std::optional<RunVersion> held(bool verified);
 
-  /// Pulls the run version that `reader` has leased. `parts` are its destinations, sorted by key.
-  Report pull(const ShareReader& reader, LeaseSet& leases, const std::vector<Part>& parts,
-              const ReadOptions& options, Clock::time_point planning_since,
-              const Deadline& deadline);
+  /// Pulls the run version that `reader` has leased. Its parts are sorted by key. `proven` is told
+  /// how many are complete, after each wave.
+  Report pull(const ShareReader& reader, LeaseSet& leases,
+              const std::function<void(std::size_t)>& proven, const ReadOptions& options,
+              Clock::time_point planning_since, const Deadline& deadline);
   /// Any thread may ask.
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   /// Lets go of the destinations that its plans hold.
@@ -36,8 +37,7 @@ class Relay : Immovable {
   void retract(const Deadline& deadline);
 
  private:
-  void bind(const std::shared_ptr<const Destinations>& destinations,
-            const std::vector<Part>& parts);
+  void bind(const std::shared_ptr<const Destinations>& destinations, const ShareReader& reader);
   /// Keeps the plans of the waves if they would read from the same sources again.
   void renew_plans(const ShareReader& reader, const std::vector<Member>& relays);
   void offer(const RunVersion& run_version, bool verified);

@@ -4,9 +4,11 @@
 #include <set>
 #include <utility>
 
+#include "core/limits.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
 #include "datapath/reports.hpp"
+#include "engine/client/group_pipeline.hpp"
 #include "engine/read/group.hpp"
 #include "engine/records/key_names.hpp"
 #include "engine/records/record_keys.hpp"
@@ -27,6 +29,12 @@ bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& r
   });
 }
 
+StagedParts::Rules staging_rules(const ReadContext& context, const SubscribeOptions& options) {
+  const std::int64_t bytes = options.staging_bytes.value_or(context.staging_bytes);
+  if (bytes < kKiB) invalid("staging_bytes must be {} or more, not {}", kKiB, bytes);
+  return {options.cast, bytes, !options.staging_bytes};
+}
+
 }  // namespace
 
 Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
@@ -38,7 +46,10 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
       id_{random_id()} {
   const Call call(client_->calls, kDefaultTimeout);
   record_keys::check(name_, "share name");
+  if (options_.on_keys && !provider_) invalid("on_keys needs a provider, to give the parts");
   view_kept_ = client_->catalog.keep(name_);
+  reader_ = std::make_unique<ShareReader>(*client_, name_, options_.strict,
+                                          staging_rules(*client_, options_));
   bind(std::move(parts));
   if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
   records_.emplace(client_->directory, name_, id_, client_->data_path.address().id,
@@ -57,15 +68,28 @@ std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
 
 void Subscriber::bind(std::vector<Part> parts) {
   if (options_.reshare) std::ranges::stable_sort(parts, {}, &Part::key);
-  if (!reader_ || !same_destinations(parts, parts_)) {
-    reader_ = std::make_unique<ShareReader>(*client_, name_, parts, options_.strict);
+  for (Part& part : parts) {
+    if (!part.staged) continue;
+    if (!options_.load)
+      invalid("'{}' is staged, so the subscription needs a load function", part.key);
+    part.tensor = {.shape = {0}};
+  }
+  if (!same_destinations(parts, reader_->parts())) {
+    reader_->set_parts(std::move(parts));
     if (relay_) relay_->forget_plans();
-    parts_ = std::move(parts);
-    gpus_ = gpus_of(parts_);
+    gpus_ = gpus_of(reader_->parts());
     replace_held({});
     if (records_) records_->lose();
   }
   bound_ = true;
+}
+
+void Subscriber::choose_parts(const TrainingRun& run) {
+  published_keys_.follow(run, !reader_->parts().empty(), [this](const KeyTypes& keys) {
+    bound_ = false;
+    options_.on_keys(keys);
+    bind(provider_());
+  });
 }
 
 Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
@@ -99,7 +123,9 @@ ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Dead
   wanted.relays = &relay_->relays();
   wanted.relays->reset(options.read.verify);
   wanted.own_member = relay_->member();
-  wanted.held = relay_->held(options.read.verify);
+  // The relay can vouch only for what it serves, and only until the caller's code has run.
+  if (reader_->staged() == nullptr && !options_.on_agreed)
+    wanted.held = relay_->held(options.read.verify);
   return wanted;
 }
 
@@ -116,6 +142,12 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
     wanted = wanted_by(options, deadline);
   });
   wanted.group = group;
+  if (options_.on_keys) {
+    wanted.choose_parts = [&](const TrainingRun& run) {
+      choose_parts(run);
+      if (!held_) wanted.held.reset();  // Other parts hold nothing yet.
+    };
+  }
   const auto ready = Clock::now();
   // This also keeps a rank from holding leases while another has not even called.
   group.exchange(Group::Step::Start, {}, unready, agreed_by);
@@ -133,6 +165,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
 
   Report report = datapath::empty_report();
   const std::exception_ptr failure = attempt([&] {
+    if (options_.on_agreed) options_.on_agreed(reader_->unread_keys());
     // Others may be reading it, and it has not changed.
     if (wanted.held != run_version) report = move(leases, options.read, start + waited, deadline);
   });
@@ -161,15 +194,47 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
 Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
                         Clock::time_point planning_since, const Deadline& deadline) {
   if (options_.before_write) options_.before_write();
+  // The caller's code has run since the wait at the start, and may have launched more.
+  if (options_.on_keys || options_.on_agreed) gpu::await_streams(gpus_, options.streams, deadline);
   const auto previous = replace_held({});
   try {
-    if (relay_) return relay_->pull(*reader_, leases, parts_, options, planning_since, deadline);
-    const LeasedPlan leased = reader_->leased_plan(leases, reader_->run_version().version);
-    return Reading(*client_, {&leased, 1}, options, planning_since, deadline).run();
+    const StagedParts* staged = reader_->staged();
+    if (staged == nullptr || !staged->has_any()) {
+      return read(leases, [](std::size_t) {}, options, planning_since, deadline);
+    }
+    Report report = read_in_groups(
+        staged->ends(),
+        [&](const auto& proven, const ReadOptions& passed, const Deadline& until) {
+          return read(leases, proven, passed, planning_since, until);
+        },
+        [&](std::size_t group) {
+          staged->unload(group, *client_->data_path.network().reactor, options_.load);
+        },
+        options, deadline);
+    report.staged_bytes = staged->staged_bytes();
+    report.staging_bytes += staged->buffer_bytes();
+    return report;
   } catch (const Error& error) {
     if (!error.partial()) replace_held(previous);
     throw;
   }
+}
+
+Report Subscriber::read(LeaseSet& leases, const std::function<void(std::size_t)>& proven,
+                        const ReadOptions& options, Clock::time_point planning_since,
+                        const Deadline& deadline) {
+  if (relay_) return relay_->pull(*reader_, leases, proven, options, planning_since, deadline);
+  const LeasedPlan leased = reader_->leased_plan(leases, reader_->run_version().version);
+  Reading reading(*client_, {&leased, 1}, options, planning_since, deadline);
+  const StagedParts* staged = reader_->staged();
+  if (staged == nullptr || staged->ends().size() == 1) {
+    Report report = reading.run();
+    proven(leased.plan->destinations()->targets().size());
+    return report;
+  }
+  reading.check_sources();
+  return reading.run({staged->ends(), &reader_->group_plans(),
+                      [&](std::size_t end, const auto&) { proven(end); }});
 }
 
 std::string Subscriber::describe_other_names() const {
@@ -230,10 +295,12 @@ void Subscriber::close() {
     relay_.reset();
     reader_.reset();
     view_kept_.reset();
-    parts_.clear();
     provider_ = nullptr;
     options_.parts_changed = nullptr;
     options_.before_write = nullptr;
+    options_.load = nullptr;
+    options_.on_keys = nullptr;
+    options_.on_agreed = nullptr;
   });
 }
 

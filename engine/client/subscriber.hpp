@@ -6,6 +6,7 @@
 #include <string>
 
 #include "engine/catalog/pulls.hpp"
+#include "engine/client/published_keys.hpp"
 #include "engine/client/relay.hpp"
 #include "engine/read/share_reader.hpp"
 
@@ -32,9 +33,13 @@ class Subscriber : Immovable {
 
  private:
   void bind(std::vector<Part> parts);
+  void choose_parts(const TrainingRun& run);
   Report pull_unnamed(const PullOptions& options, const Deadline& deadline);
   [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options, const Deadline& deadline);
   Report move(LeaseSet& leases, const ReadOptions& options, Clock::time_point planning_since,
+              const Deadline& deadline);
+  Report read(LeaseSet& leases, const std::function<void(std::size_t)>& proven,
+              const ReadOptions& options, Clock::time_point planning_since,
               const Deadline& deadline);
   [[nodiscard]] std::string describe_other_names() const;
   std::optional<RunVersion> replace_held(std::optional<RunVersion> run_version);
@@ -48,12 +53,12 @@ class Subscriber : Immovable {
   Hold view_kept_;
 
   TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.
-  std::vector<Part> parts_;
+  PublishedKeys published_keys_;
   std::set<Device> gpus_;
   std::unique_ptr<ShareReader> reader_;
   std::unique_ptr<Relay> relay_;  ///< If it reshares.
   std::optional<PullRecords> records_;
-  bool bound_ = false;  ///< The provider's last parts are those in `parts_`.
+  bool bound_ = false;  ///< The provider's last parts are the reader's.
 
   mutable std::mutex mutex_;
   std::optional<RunVersion> held_;

@@ -47,6 +47,7 @@ std::vector<std::size_t> dim_order_for(const Part& part, std::size_t rank) {
 }
 
 CheckedPart check_unnamed(const Part& part, ValueKind kind) {
+  if (part.staged) invalid("only a subscription takes a staged part");
   const bool whole = std::holds_alternative<Whole>(part.slice);
   if (!whole && !part.global_shape) invalid("a slice needs the tensor's global shape");
   CheckedPart checked{.view = footprint_of(part.tensor)};
@@ -112,13 +113,6 @@ struct Work {
   }
 };
 
-[[noreturn]] void refuse_overflow(const Snapshot& snapshot) {
-  invalid(
-      "cannot publish '{}' as {}: it has a finite value that would become infinity; keep its "
-      "type with dtype_overrides, or use bfloat16",
-      snapshot.key, to_string(snapshot.form->type.dtype));
-}
-
 }  // namespace
 
 std::int64_t CheckedPart::store_as(DType dtype) {
@@ -138,7 +132,7 @@ CheckedPart check_part(const Part& part, ValueKind kind) {
   }
 }
 
-void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
+const Snapshot* copy_and_cast(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
   const auto work = std::make_shared<Work>();
   std::map<Device, std::vector<gpu::Copy>> on_gpus;
   std::map<Device, std::vector<const Snapshot*>> snapshots_on;
@@ -167,7 +161,7 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
   }
   for (auto& [device, copies] : on_gpus) {
     const auto overflowed = gpu::run_checked_copies(device, copies);
-    if (overflowed) refuse_overflow(*snapshots_on[device][*overflowed]);
+    if (overflowed) return snapshots_on[device][*overflowed];
   }
 
   if (bytes >= kLargerThanCaches) work->reuse = layout::Reuse::Later;
@@ -179,7 +173,16 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
   work->help();
   std::unique_lock lock(work->mutex);
   work->finished.wait(lock, [&] { return work->done == work->pieces.size(); });
-  if (const Snapshot* overflowed = work->overflowed) refuse_overflow(*overflowed);
+  return work->overflowed;
+}
+
+void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
+  const Snapshot* overflowed = copy_and_cast(snapshots, reactor);
+  if (overflowed == nullptr) return;
+  invalid(
+      "cannot publish '{}' as {}: it has a finite value that would become infinity; keep its "
+      "type with dtype_overrides, or use bfloat16",
+      overflowed->key, to_string(overflowed->form->type.dtype));
 }
 
 }  // namespace shardwire::engine

@@ -31,8 +31,11 @@ struct Snapshot {
   std::string_view key{};  ///< Of one that is cast.
 };
 
-/// Makes the copies, on the reactor's threads as well as this one. Refuses a cast that turns a
-/// finite value into infinity.
+/// Makes the copies, on the reactor's threads as well as this one. Returns one whose cast has
+/// turned a finite value into infinity, if there is any.
+[[nodiscard]] const Snapshot* copy_and_cast(std::span<const Snapshot> snapshots,
+                                            net::Reactor& reactor);
+/// The same, but it refuses to publish that one.
 void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor);
 
 }  // namespace shardwire::engine

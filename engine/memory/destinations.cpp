@@ -36,8 +36,8 @@ TensorView destination_for(const Request& request, const Form& source,
   }
   if (request.out->dtype != type.dtype) {
     invalid(
-        "the source is {}, but the destination is {}; nothing is cast on reading, so "
-        "read into a tensor of the same dtype, or give share() the dtype to publish in",
+        "the source is {}, but the destination is {}; read into a tensor of the same dtype, give "
+        "share() the dtype to publish in, or subscribe with cast=True if both are floating",
         to_string(type.dtype), to_string(request.out->dtype));
   }
   if (request.out->shape != shape) {
@@ -76,7 +76,8 @@ std::vector<std::size_t> check_destinations(std::span<const Request> requests) {
 
 Destinations::Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
                            std::span<const Located> located,
-                           std::shared_ptr<datapath::RemapWatch> watch)
+                           std::shared_ptr<datapath::RemapWatch> watch,
+                           std::vector<std::size_t> aliases)
     : targets_(requests.size()), watch_(std::move(watch)) {
   std::vector<layout::Footprint> views(requests.size(), no_view());
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -98,7 +99,7 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
     });
   }
   const auto registered = register_views(data_path, views, datapath::Access::Destination, watch_);
-  const std::vector<std::size_t> aliases = find_aliases(views);
+  if (aliases.empty()) aliases = find_aliases(views);
   std::vector<datapath::Destination> starts(requests.size());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     Target& target = targets_[i];

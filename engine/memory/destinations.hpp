@@ -31,8 +31,10 @@ class Destinations : Immovable {
 
   /// `located[i]` is where `requests[i]` lies; one with no locations is left out. Refuses a request
   /// that does not fit its source. Those that are kept for later calls need a new `watch`.
+  /// Requests that take turns in the same memory need `aliases`, to tell them from ties.
   Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
-               std::span<const Located> located, std::shared_ptr<datapath::RemapWatch> watch = {});
+               std::span<const Located> located, std::shared_ptr<datapath::RemapWatch> watch = {},
+               std::vector<std::size_t> aliases = {});
 
   /// In the order of the requests.
   [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }

@@ -178,8 +178,9 @@ bool same_form(const Part& left, const Part& right) {
   return left.key == right.key && left.slice == right.slice &&
          left.global_shape == right.global_shape && left.snapshot == right.snapshot &&
          left.temporary == right.temporary && left.fallback_key == right.fallback_key &&
-         left.whole_layer == right.whole_layer && a.dtype == b.dtype && a.shape == b.shape &&
-         a.strides == b.strides && a.properties == b.properties;
+         left.whole_layer == right.whole_layer && left.staged == right.staged &&
+         a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides &&
+         a.properties == b.properties;
 }
 
 }  // namespace shardwire::engine

@@ -178,7 +178,7 @@ class ShareReader::Negotiation {
     int tries = 0;
     retry_with_other_sources(deadline_, [&]() -> std::optional<Error> {
       const TrainingRun& run = wanted_.relays->choose(run_version, avoid, deadline_);
-      if (run.members.empty() || reader_.plan_for(run, planned_by_)) return {};
+      if (run.members.empty() || reader_.plan_for(run, wanted_, planned_by_)) return {};
       try {
         leases.ask(*reader_.plan_, run_version.version, reader_.context_.failover_after, deadline_);
       } catch (const Error& error) {
@@ -204,7 +204,8 @@ class ShareReader::Negotiation {
 
   std::optional<datapath::SourceFailure> ask_trainers() {
     const TrainingRun& run = view_->run();
-    if (const auto why = run.complete() ? reader_.plan_for(run, planned_by_) : run.missing) {
+    if (const auto why =
+            run.complete() ? reader_.plan_for(run, wanted_, planned_by_) : run.missing) {
       if (!wanted_.waits_for_ranks) {
         fail(ErrorCode::Incomplete, "'{}' cannot be read: {}", run.name, *why);
       }

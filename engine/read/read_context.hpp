@@ -17,6 +17,7 @@ struct ReadContext : Immovable {
   ReadContext(const std::string& registry, const ClientOptions& options)
       : method(options.method),
         failover_after(checked_duration(options.failover_after, "failover_after")),
+        staging_bytes(options.transport.staging_bytes),
         data_path(options.transport),
         directory(registry::open_directory(registry, data_path.network())),
         catalog(*directory) {
@@ -25,6 +26,7 @@ struct ReadContext : Immovable {
 
   Method method;
   Seconds failover_after;
+  std::int64_t staging_bytes;
   datapath::DataPath data_path;
   std::shared_ptr<registry::Directory> directory;
   Catalog catalog;

@@ -31,6 +31,16 @@ void check_overrides(const TrainingRun& run) {
   }
 }
 
+std::vector<Request> requests_for(const std::string& name, const std::vector<Part>& parts) {
+  std::vector<Request> requests;
+  requests.reserve(parts.size());
+  for (const Part& part : parts) {
+    record_keys::check(part.key, "key");
+    requests.push_back({name + '/' + part.key, part.slice, part.tensor, part.global_shape});
+  }
+  return requests;
+}
+
 }  // namespace
 
 ShareReader::ShareReader(ReadContext& context, std::string name, std::vector<Request> requests)
@@ -38,17 +48,30 @@ ShareReader::ShareReader(ReadContext& context, std::string name, std::vector<Req
   for (const Request& request : requests_) keys_.push_back({request.key.substr(name_.size() + 1)});
 }
 
-ShareReader::ShareReader(ReadContext& context, std::string name, const std::vector<Part>& parts,
-                         bool strict)
-    : context_(context), name_(std::move(name)), strict_(strict), is_subscription_(true) {
+ShareReader::ShareReader(ReadContext& context, std::string name, bool strict,
+                         StagedParts::Rules rules)
+    : context_(context),
+      name_(std::move(name)),
+      rules_(rules),
+      strict_(strict),
+      is_subscription_(true) {}
+
+void ShareReader::set_parts(std::vector<Part> parts) {
+  std::vector<Request> requests = requests_for(name_, parts);
+  const std::vector<std::size_t> aliases = check_destinations(requests);
+  requests_ = std::move(requests);
+  plan_.reset();
+  group_plans_.clear();
+  destinations_.reset();
+  staged_.reset();
+  run_ = {};
+  source_keys_.clear();
+  keys_.clear();
   for (const Part& part : parts) {
-    record_keys::check(part.key, "key");
-    requests_.push_back({name_ + '/' + part.key, part.slice, part.tensor, part.global_shape});
     keys_.push_back({.key = part.key, .whole_layer = part.whole_layer});
     if (!part.fallback_key.empty()) keys_.back().fallbacks.push_back(part.fallback_key);
   }
   // A checkpoint has tied weights under only one of their keys.
-  const std::vector<std::size_t> aliases = check_destinations(requests_);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (aliases[i] == i || parts[i].slice != parts[aliases[i]].slice) continue;
     keys_[aliases[i]].fallbacks.push_back(parts[i].key);
@@ -60,6 +83,7 @@ ShareReader::ShareReader(ReadContext& context, std::string name, const std::vect
     std::ranges::copy(first.fallbacks | std::views::take(kMostFallbacks),
                       std::back_inserter(keys_[i].fallbacks));
   }
+  parts_ = std::move(parts);
 }
 
 LeasedPlan ShareReader::leased_plan(LeaseSet& leases, std::uint64_t version) const {
@@ -103,7 +127,37 @@ std::vector<Located> ShareReader::locate_keys(const TrainingRun& run,
   return located;
 }
 
-std::optional<std::string> ShareReader::plan_for(const TrainingRun& run, const Deadline& deadline) {
+std::vector<Located> ShareReader::prepare_destinations(std::vector<Located> located) {
+  if (StagedParts::is_needed(parts_, rules_)) {
+    StagedParts::Types types;
+    for (const Located& each : located) {
+      types.push_back(each.sharding ? std::optional(each.first().type) : std::nullopt);
+    }
+    if (!staged_ || staged_->types() != types) {
+      destinations_.reset();
+      staged_.reset();
+      staged_ = std::make_unique<StagedParts>(parts_, std::move(types), rules_);
+    }
+    const std::vector<Located> of_given = std::exchange(located, {});
+    for (const std::size_t origin : staged_->origins()) located.push_back(of_given[origin]);
+  }
+  if (destinations_ && !destinations_->is_stale() && destinations_->fit(located)) return located;
+  destinations_.reset();
+  const auto watch = is_subscription_ ? std::make_shared<datapath::RemapWatch>() : nullptr;
+  destinations_ =
+      staged_ ? std::make_shared<Destinations>(context_.data_path,
+                                               requests_for(name_, staged_->parts()), located,
+                                               watch, staged_->aliases())
+              : std::make_shared<Destinations>(context_.data_path, requests_, located, watch);
+  return located;
+}
+
+std::optional<std::string> ShareReader::plan_for(const TrainingRun& run, const Wanted& wanted,
+                                                 const Deadline& deadline) {
+  if (wanted.choose_parts) {
+    wanted.choose_parts(run);
+    if (run.lost_ranks && parts_.empty()) return run.missing;
+  }
   if (plan_ && run_.layout->is_of(run.members) && !plan_->is_stale()) {
     const auto layout = run_.layout;
     run_ = run;
@@ -129,12 +183,8 @@ std::optional<std::string> ShareReader::plan_for(const TrainingRun& run, const D
   check_keys(run, source_keys, missing);
 
   plan_.reset();
-  if (!destinations_ || destinations_->is_stale() || !destinations_->fit(located)) {
-    destinations_.reset();
-    destinations_ = std::make_shared<Destinations>(
-        context_.data_path, requests_, located,
-        is_subscription_ ? std::make_shared<datapath::RemapWatch>() : nullptr);
-  }
+  group_plans_.clear();
+  located = prepare_destinations(std::move(located));
   try {
     plan_ = std::make_unique<ReadPlan>(context_, destinations_, located, deadline);
   } catch (const Error& error) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/catalog/key_match.hpp"
+#include "engine/memory/staged_parts.hpp"
 #include "engine/read/group.hpp"
 #include "engine/read/read_context.hpp"
 #include "engine/read/reading.hpp"
@@ -19,7 +20,11 @@ class ShareReader : Immovable {
   /// The requests' keys start with the share's name.
   ShareReader(ReadContext& context, std::string name, std::vector<Request> requests);
   /// For a subscription, whose keys do not.
-  ShareReader(ReadContext& context, std::string name, const std::vector<Part>& parts, bool strict);
+  ShareReader(ReadContext& context, std::string name, bool strict, StagedParts::Rules rules);
+
+  /// Gives a subscription other destinations. If they are refused, it keeps those that it has.
+  void set_parts(std::vector<Part> parts);
+  [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
 
   struct Wanted {
     std::uint64_t min_version = 0;
@@ -30,6 +35,8 @@ class ShareReader : Immovable {
     std::optional<Deadline> planned_by;  ///< If that may take longer than the waiting.
     std::optional<RunVersion> newer_than;
     Group group;
+    /// Called before planning for a run. It may call `set_parts`.
+    std::function<void(const TrainingRun&)> choose_parts;
     // For a subscription that reshares:
     RelaySelector* relays = nullptr;  ///< They stand in where the trainers do not offer a version.
     MemberId own_member{};
@@ -42,6 +49,10 @@ class ShareReader : Immovable {
 
   // After `acquire`:
   [[nodiscard]] LeasedPlan leased_plan(LeaseSet& leases, std::uint64_t version) const;
+  /// If there are any, the plan is for their parts.
+  [[nodiscard]] const StagedParts* staged() const { return staged_.get(); }
+  /// For `Reading::Waves`, with a wave for each of their groups.
+  [[nodiscard]] auto& group_plans() { return group_plans_; }
   [[nodiscard]] const std::shared_ptr<const RunLayout>& layout() const { return run_.layout; }
   [[nodiscard]] const RunVersion& run_version() const { return run_version_; }
   [[nodiscard]] const std::vector<std::string>& missing_keys() const { return missing_keys_; }
@@ -54,7 +65,10 @@ class ShareReader : Immovable {
  private:
   class Negotiation;
   /// Returns why not, if the run is short of ranks and no longer holds all that is asked for.
-  std::optional<std::string> plan_for(const TrainingRun& run, const Deadline& deadline);
+  std::optional<std::string> plan_for(const TrainingRun& run, const Wanted& wanted,
+                                      const Deadline& deadline);
+  /// Returns where each of the destinations' targets lies, given that of each request.
+  std::vector<Located> prepare_destinations(std::vector<Located> located);
   /// The run's key for each request, or an empty one.
   [[nodiscard]] std::vector<std::string> source_keys_in(const TrainingRun& run) const;
   [[nodiscard]] std::vector<Located> locate_keys(const TrainingRun& run,
@@ -65,6 +79,8 @@ class ShareReader : Immovable {
 
   ReadContext& context_;
   std::string name_;
+  std::vector<Part> parts_;
+  StagedParts::Rules rules_;
   std::vector<Request> requests_;
   std::vector<WantedKey> keys_;
   bool strict_ = true;
@@ -80,7 +96,9 @@ class ShareReader : Immovable {
   std::vector<std::string> unread_keys_;
   std::unique_ptr<Replicas> replicas_;
   std::shared_ptr<const Destinations> destinations_;
+  std::unique_ptr<StagedParts> staged_;
   std::unique_ptr<ReadPlan> plan_;
+  std::vector<std::shared_ptr<ReadPlan>> group_plans_;
 };
 
 }  // namespace shardwire::engine

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -85,6 +86,17 @@ struct PullOptions {
   AsyncAllGather async_group{};
 };
 
+struct KeyType {
+  DType dtype = DType::UInt8;
+  Shape shape{};
+
+  bool operator==(const KeyType&) const = default;
+};
+/// A run's keys, without the share's name.
+using KeyTypes = std::map<std::string, KeyType>;
+/// Takes a group of staged parts. Their tensors are in host memory, and valid only during the call.
+using StagedLoader = std::function<void(const std::vector<Part>&)>;
+
 struct SubscribeOptions {
   /// False leaves a destination with no source untouched, and lists it in the report. At least one
   /// must have a source.
@@ -97,6 +109,19 @@ struct SubscribeOptions {
   std::function<bool()> parts_changed{};  ///< As in `ShareOptions`.
   /// Called once a pull's version is ready, which may be long after the provider was. It may throw.
   std::function<void()> before_write{};
+  /// Lets a destination be of another floating type than its key, FP8 apart.
+  bool cast = false;
+  /// Called on the pulling thread for each group of `Part::staged`, while the next is in flight.
+  StagedLoader load{};
+  /// Caps the buffer for casts and staged parts. By default that is the client's `staging_bytes`,
+  /// or twice the largest staged part if that is more.
+  std::optional<std::int64_t> staging_bytes{};
+  /// Called in a pull if the published keys are others than before, and followed by a call of the
+  /// provider, which until then may return no parts.
+  std::function<void(const KeyTypes&)> on_keys{};
+  /// Called with the keys that are published and not read, in every pull that has agreed on a
+  /// version, before it writes. So all ranks of a group call it, or none. It may throw.
+  std::function<void(const std::vector<std::string>&)> on_agreed{};
 };
 
 /// Destinations bound to a shared model: planned once, pulled many times.

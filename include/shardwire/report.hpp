@@ -38,6 +38,8 @@ struct Report : Traffic {
   std::string run;
   /// Rises whenever ranks of a run start anew, after which its versions may be used again.
   std::uint64_t run_revision = 0;
+  /// Of a pull: the useful bytes that went through its buffer, to be cast, rearranged or loaded.
+  std::uint64_t staged_bytes = 0;
 };
 
 /// A table with a row for each entry of `report.sources`, and the totals.

@@ -93,6 +93,9 @@ struct Part {
   /// For `subscribe`: the parts include all of this one's layer. A strict pull fails if the source
   /// has more in that layer, such as a bias or a scale.
   bool whole_layer = false;
+  /// For `subscribe`: it has no `tensor`. Its slice is staged, and given to
+  /// `SubscribeOptions::load`.
+  bool staged = false;
 };
 
 enum class ValueKind : std::uint8_t { Tensor = 0, Bytes = 1 };

@@ -43,6 +43,15 @@ std::function<Result(const Args&...)> callback(const nb::callable& function) {
   };
 }
 
+/// The same for a function, or None, that takes what `to_python` makes and returns nothing.
+template <class Argument>
+std::function<void(const Argument&)> listener(const std::optional<nb::callable>& function) {
+  if (!function) return nullptr;
+  return [function = keep(*function)](const Argument& argument) {
+    run_in_python([&] { nb::handle(function.get())(to_python(argument)); });
+  };
+}
+
 std::optional<DType> dtype_of(const DTypeName& name) {
   return name ? std::optional(parse_dtype(*name)) : std::nullopt;
 }
@@ -243,14 +252,25 @@ void bind_reads(nb::class_<Owned<Client>>& client) {
                return Owned(self->get_batch_async(parts, read_options(timeout, streams, verify)));
              });
            })
-      .def("subscribe", [](const Self& self, const std::string& name, const nb::callable& parts,
-                           const nb::callable& changed, const nb::callable& check, bool strict,
-                           bool reshare, double patience) {
-        const PartsProvider provider = callback<Parts>(parts);
-        const SubscribeOptions options{strict, reshare, Seconds(patience), callback<bool>(changed),
-                                       callback<bool>(check)};
-        return in_engine([&] { return Owned(self->subscribe(name, provider, options)); });
-      });
+      .def("subscribe",
+           [](const Self& self, const std::string& name, const nb::callable& parts,
+              const nb::callable& changed, const nb::callable& check, bool strict, bool reshare,
+              double patience, bool cast, const std::optional<nb::callable>& load,
+              std::optional<std::int64_t> staging_bytes, const std::optional<nb::callable>& on_keys,
+              const std::optional<nb::callable>& on_agreed) {
+             const PartsProvider provider = callback<Parts>(parts);
+             const SubscribeOptions options{strict,
+                                            reshare,
+                                            Seconds(patience),
+                                            callback<bool>(changed),
+                                            callback<bool>(check),
+                                            cast,
+                                            listener<Parts>(load),
+                                            staging_bytes,
+                                            listener<KeyTypes>(on_keys),
+                                            listener<Names>(on_agreed)};
+             return in_engine([&] { return Owned(self->subscribe(name, provider, options)); });
+           });
 }
 
 void bind_client(nb::module_& module) {

@@ -157,6 +157,12 @@ void bind_parts(nb::module_& module) {
         new (self) Part{std::move(key), view,      std::move(slice),        std::move(global_shape),
                         snapshot,       temporary, std::move(fallback_key), whole_layer};
       });
+  module.def("staged_part", [](std::string key, AnySlice slice, std::optional<Shape> global_shape) {
+    return Part{.key = std::move(key),
+                .slice = std::move(slice),
+                .global_shape = std::move(global_shape),
+                .staged = true};
+  });
   nb::class_<WordWatch>(module, "WordWatch")
       .def("__init__",
            [](WordWatch* self, const std::vector<std::uintptr_t>& addresses) {
@@ -206,6 +212,7 @@ nb::dict to_python(const Report& report) {
   fields["run"] = report.run;
   fields["run_revision"] = report.run_revision;
   fields["failovers"] = report.failovers;
+  fields["staged_bytes"] = report.staged_bytes;
   return fields;
 }
 
@@ -227,6 +234,25 @@ nb::dict to_python(const KeyInfo& info) {
   fields["shards"] = shards;
   fields["missing"] = text(info.missing);
   return fields;
+}
+
+nb::list to_python(const KeyTypes& keys) {
+  nb::list listed;
+  for (const auto& [key, type] : keys) {
+    listed.append(nb::make_tuple(text(key), text(to_string(type.dtype)), tuple_of(type.shape)));
+  }
+  return listed;
+}
+
+nb::list to_python(const std::vector<Part>& parts) {
+  nb::list listed;
+  for (const Part& part : parts)
+    listed.append(nb::make_tuple(text(part.key), Memory(Value{part.tensor})));
+  return listed;
+}
+
+nb::tuple to_python(const std::vector<std::string>& keys) {
+  return tuple_of(keys);
 }
 
 nb::tuple to_python(Fetched fetched) {

@@ -31,6 +31,11 @@ nb::str text(std::string_view bytes);
 /// The fields of the package's class of the same name.
 nb::dict to_python(const Report& report);
 nb::dict to_python(const KeyInfo& info);
+/// Each key with its type's name and its shape.
+nb::list to_python(const KeyTypes& keys);
+/// Each key with its tensor as `Memory`.
+nb::list to_python(const std::vector<Part>& parts);
+nb::tuple to_python(const std::vector<std::string>& keys);
 /// The values as `Memory`, and the report.
 nb::tuple to_python(Fetched fetched);
 

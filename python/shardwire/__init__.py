@@ -18,9 +18,10 @@ from shardwire._errors import (
     VerifyFailed,
     VersionRevoked,
 )
+from shardwire._for_keys import ForKeys, TensorType
 from shardwire._handle import Handle
 from shardwire._metrics import Metric, prometheus_text
-from shardwire._parts import Part
+from shardwire._parts import Part, Staged
 from shardwire._registry import Registry
 from shardwire._results import Fetched, KeyInfo, Report, ShardInfo, SourceTraffic, Traffic
 from shardwire._share import Share
@@ -50,6 +51,7 @@ __all__ = [
     "Error",
     "Fetched",
     "FlatSlice",
+    "ForKeys",
     "Gap",
     "Handle",
     "Incomplete",
@@ -75,9 +77,11 @@ __all__ = [
     "Share",
     "Slice",
     "SourceTraffic",
+    "Staged",
     "StridedCopy",
     "Subscription",
     "Survey",
+    "TensorType",
     "Timeout",
     "Traffic",
     "Unsupported",

@@ -11,6 +11,7 @@ from shardwire._arguments import (
     checked_key,
     duration,
     flag,
+    integer,
     optional_text,
     registry_address,
     seconds,
@@ -19,7 +20,9 @@ from shardwire._arguments import (
     version_number,
 )
 from shardwire._errors import InvalidArgument
+from shardwire._for_keys import ForKeys, ForKeysProvider
 from shardwire._handle import Handle
+from shardwire._hooks import BeforeWrite, Load, PullHooks
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
@@ -220,11 +223,15 @@ class Client(Closeable, Metered):
     def subscribe(
         self,
         name: str,
-        parts: Model,
+        parts: Model | ForKeys,
         *,
         strict: bool = True,
         reshare: bool = False,
         patience: float = _native.DEFAULT_PATIENCE,
+        cast: bool = False,
+        load: Load | None = None,
+        staging_bytes: int | None = None,
+        before_write: BeforeWrite | None = None,
     ) -> Subscription:
         """Binds destinations to the share `name`. It may come before the trainers do.
 
@@ -235,9 +242,20 @@ class Client(Closeable, Metered):
         With `reshare=True` it reads from other subscriptions that reshare, and serves them in turn
         for as long as the destinations stay as they were pulled. The next pull, `retract` and
         `close` wait at most `patience` seconds for readers.
+
+        With `cast=True` a destination may be of another floating type than its key. `load` gets
+        each group of `Staged` keys as (key, tensor) pairs, which are valid only during the call.
+        Both go through a buffer of at most `staging_bytes`: by default the client's, or twice the
+        largest `Staged` if that is more. `before_write` gets the unread keys in each pull that has
+        agreed on a version, on all ranks of a group or none, and may raise to refuse it.
         """
         name, strict = text(name, "name"), flag(strict, "strict")
-        provider = provider_for(parts, writable=True, served=flag(reshare, "reshare"))
+        provider = (
+            ForKeysProvider(parts, served=flag(reshare, "reshare"))
+            if isinstance(parts, ForKeys)
+            else provider_for(parts, writable=True, served=flag(reshare, "reshare"))
+        )
+        hooks = PullHooks(provider, load, before_write)
         native = self._engine.subscribe(
             name,
             weak_callback(provider.provide),
@@ -246,10 +264,15 @@ class Client(Closeable, Metered):
             strict,
             bool(reshare),
             duration(patience, "patience"),
+            flag(cast, "cast"),
+            None if load is None else weak_callback(hooks.load),
+            None if staging_bytes is None else integer(staging_bytes, "staging_bytes"),
+            weak_callback(hooks.on_keys) if provider.needs_keys else None,
+            None if before_write is None else weak_callback(hooks.on_agreed),
         )
         if reshare:
             provider.watcher.serve(native)
-        return Subscription(native, self, provider)
+        return Subscription(native, self, provider, hooks)
 
     def info(self, key: str, *, timeout: float | None = None) -> KeyInfo:
         """Raises KeyNotFound or Incomplete unless the key can be read."""

@@ -35,6 +35,13 @@ class Part:
     differ in it, as in BatchNorm's statistics, and it is read from the lowest."""
 
 
+@dataclass(frozen=True, eq=False)
+class Staged(Part):
+    """For `subscribe`: a key, or a slice of it, that has no destination and is given to `load`."""
+
+    tensor: None = field(default=None, kw_only=True, repr=False)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelPart(Part):
     """A Part taken from a whole model, with what the model tells about it."""
@@ -117,6 +124,10 @@ def _shards_of(part: Part, writable: bool) -> tuple[Shape | None, list[Shard]]:
 
 def _native_parts(part: Part, writable: bool) -> Iterator[_native.Part]:
     key, snapshot = checked_key(part.key), flag(part.snapshot, "snapshot")
+    if isinstance(part, Staged):
+        shape = None if part.global_shape is None else integers(part.global_shape, "global_shape")
+        yield _native.staged_part(key, native_slice(part.slice), shape)
+        return
     model = part if isinstance(part, ModelPart) else None
     is_copy = model is not None and model.is_copy
     if writable and is_copy:

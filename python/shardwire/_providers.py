@@ -55,14 +55,14 @@ def _given_parts(given: Parts) -> list[Part]:
     ]
 
 
-def weak_callback(method: Callable[[], _Result]) -> Callable[[], _Result]:
+def weak_callback(method: Callable[..., _Result]) -> Callable[..., _Result]:
     """Holds `method` weakly, since the garbage collector cannot see a cycle through C++."""
     reference = weakref.WeakMethod(method)
 
-    def call() -> _Result:
+    def call(*arguments: Any) -> _Result:
         if (alive := reference()) is None:
             raise Cancelled("the call was cancelled")
-        return alive()
+        return alive(*arguments)
 
     return call
 

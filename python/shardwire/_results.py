@@ -54,6 +54,8 @@ class Report(Traffic):
     """Of a pull: the id of the run that published the version, as in `RunInfo`."""
     run_revision: int = 0
     """Rises whenever ranks of a run start anew, after which its versions may be used again."""
+    staged_bytes: int = 0
+    """Of a pull: the useful bytes that went through its buffer, to be cast, reordered or loaded."""
 
     def explain(self) -> str:
         """A table with a row for each source, and the totals."""

@@ -6,6 +6,7 @@ from shardwire import _native
 from shardwire._arguments import flag, optional_version, seconds
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
+from shardwire._hooks import PullHooks
 from shardwire._lifetime import Closeable, close_with
 from shardwire._providers import Provider
 from shardwire._results import Report, report_from
@@ -44,11 +45,17 @@ class Subscription(Closeable):
     _engine: _native.Subscription
 
     def __init__(
-        self, native: _native.Subscription, client: Closeable, provider: Provider, /
+        self,
+        native: _native.Subscription,
+        client: Closeable,
+        provider: Provider,
+        hooks: PullHooks,
+        /,
     ) -> None:
         self._engine = native
         self._client = client
         self._provider: Provider | None = provider
+        self._hooks: PullHooks | None = hooks
         close_with(client, self)
 
     def pull(
@@ -129,4 +136,4 @@ class Subscription(Closeable):
         super().close()
 
     def _drop_references(self) -> None:
-        self._provider = None
+        self._provider = self._hooks = None

@@ -1,5 +1,6 @@
 shardwire_test(engine
-  SOURCES keys_test.cpp manifest_test.cpp metrics_test.cpp shares_test.cpp threads_test.cpp
+  SOURCES keys_test.cpp manifest_test.cpp metrics_test.cpp shares_test.cpp staging_test.cpp
+    threads_test.cpp
   USES test_support
   LABELS threads)
 shardwire_test(closing SOURCES closing_test.cpp USES test_support LABELS threads)

@@ -1,0 +1,237 @@
+#include "engine/memory/staged_parts.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "core/checked.hpp"
+#include "core/limits.hpp"
+#include "core/tensor/dtype.hpp"
+#include "core/tensor/tensor.hpp"
+#include "engine/memory/checked_part.hpp"
+#include "engine/memory/split_view.hpp"
+#include "engine/memory/views.hpp"
+
+namespace shardwire::engine {
+namespace {
+
+/// A split view is read in place as several views, unless those would be both many and small.
+constexpr std::int64_t kFewViews = 16;
+constexpr std::int64_t kLargeViewBytes = 16 * kKiB;
+
+std::int64_t room_for(const Part& part) {
+  return round_up(part.tensor.num_bytes(), kCacheLineBytes);
+}
+
+bool has_other_shape(const Part& part) {
+  const auto* box = std::get_if<Slice>(&part.slice);
+  return box != nullptr && box->shape != part.tensor.shape;
+}
+
+std::optional<Slice> box_of(const layout::Selection& selection) {
+  if (selection.flat) return {};
+  Slice box;
+  for (const auto& intervals : selection.intervals) {
+    if (intervals.size() != 1) return {};
+    box.offsets.push_back(intervals.front().start);
+    box.shape.push_back(intervals.front().stop - intervals.front().start);
+  }
+  return box;
+}
+
+Part with_view(Part part, const Slice& box, const TensorView& view) {
+  part.slice = box;
+  part.tensor = view;
+  return part;
+}
+
+/// `part` as the buffer will hold it. It is still its destination that may move, or be written.
+Part in_buffer(Part part, const Shape& shape, DType dtype) {
+  part.tensor = {.dtype = dtype,
+                 .shape = shape,
+                 .strides = dense_strides(shape),
+                 .tracking = part.tensor.tracking};
+  return part;
+}
+
+}  // namespace
+
+bool StagedParts::is_needed(std::span<const Part> given, const Rules& rules) {
+  return rules.cast || std::ranges::any_of(given, [](const Part& part) {
+           return part.staged || has_other_shape(part);
+         });
+}
+
+StagedParts::StagedParts(std::span<const Part> given, Types types, const Rules& rules)
+    : types_(std::move(types)) {
+  std::vector<layout::Footprint> views(given.size(), no_view());
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    if (types_[i] && !given[i].staged) views[i] = footprint_of(given[i].tensor);
+  }
+  const std::vector<std::size_t> aliases = find_aliases(views);
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    try {
+      aliases[i] == i ? add_pieces(i, given[i], rules) : add_alias(i, aliases[i], given, rules);
+    } catch (const Error& error) {
+      throw in_context(fmt::format("cannot read '{}'", given[i].key), error);
+    }
+  }
+  place(rules);
+}
+
+void StagedParts::add(std::size_t origin, Part part, std::optional<Placed> placed) {
+  if (placed) placed_[parts_.size()] = *std::move(placed);
+  aliases_.push_back(parts_.size());
+  origins_.push_back(origin);
+  parts_.push_back(std::move(part));
+}
+
+/// A part that does not fit its source is left as it is, for `Destinations` to refuse.
+void StagedParts::add_pieces(std::size_t origin, const Part& part, const Rules& rules) {
+  const std::optional<TensorType>& type = types_[origin];
+  if (!type) return add(origin, part);
+  const layout::Selection selection = layout::select(part.slice, type->shape);
+  const Shape shape = layout::local_shape(selection);
+  if (part.staged) return add(origin, in_buffer(part, shape, type->dtype), Placed{});
+
+  const TensorView& tensor = part.tensor;
+  const bool casts = tensor.dtype != type->dtype;
+  if (casts && !(rules.cast && is_floating(tensor.dtype) && is_floating(type->dtype))) {
+    return add(origin, part);
+  }
+  if (casts && (element_size(tensor.dtype) == 1 || element_size(type->dtype) == 1)) {
+    invalid("the source is {} and the destination {}, and a cast knows nothing of FP8's scales",
+            to_string(type->dtype), to_string(tensor.dtype));
+  }
+  if (tensor.shape == shape ? !casts : !has_other_shape(part)) return add(origin, part);
+
+  const Device device = device_of(footprint_of(tensor));
+  const std::optional<Slice> box = box_of(selection);
+  const std::optional<SplitView> split = box ? SplitView::of(*box, tensor) : std::nullopt;
+  if (!split) {
+    if (tensor.shape != shape) return add(origin, part);
+    return add(origin, in_buffer(part, shape, type->dtype), Placed{device, tensor});
+  }
+  const std::int64_t views = split->count_unsplit();
+  if (!casts && (views <= kFewViews || tensor.num_bytes() / views >= kLargeViewBytes)) {
+    for (const SplitView& each : split->unsplit()) {
+      add(origin, with_view(part, each.box(), each.view()));
+    }
+    return;
+  }
+  const std::int64_t half = rules.bytes / 2 / kCacheLineBytes * kCacheLineBytes;
+  for (const SplitView& each : split->cut(half / std::int64_t(element_size(type->dtype)))) {
+    const Part piece = with_view(part, each.box(), each.view());
+    add(origin, in_buffer(piece, each.box().shape, type->dtype), Placed{device, each.view()});
+  }
+}
+
+void StagedParts::add_alias(std::size_t origin, std::size_t of, std::span<const Part> given,
+                            const Rules& rules) {
+  const auto [first, last] = std::ranges::equal_range(origins_, of);
+  const auto start = static_cast<std::size_t>(first - origins_.begin());
+  const auto count = static_cast<std::size_t>(last - first);
+  const std::size_t own = parts_.size();
+  add_pieces(origin, given[origin], rules);
+  bool alike = parts_.size() - own == count;
+  for (std::size_t i = 0; alike && i < count; ++i) {
+    const TensorView& mine = parts_[own + i].tensor;
+    const TensorView& theirs = parts_[start + i].tensor;
+    alike = mine.dtype == theirs.dtype && mine.shape == theirs.shape && mine.data == theirs.data;
+    aliases_[own + i] = start + i;
+    placed_.erase(own + i);
+  }
+  if (!alike) invalid("it has one destination with '{}', but another type", given[of].key);
+}
+
+std::int64_t StagedParts::group_limit(const Rules& rules) const {
+  std::int64_t total = 0;
+  const Part* largest = nullptr;
+  for (const auto& [part, placed] : placed_) {
+    total = checked_add(total, room_for(parts_[part]));
+    if (largest == nullptr || room_for(parts_[part]) > room_for(*largest)) largest = &parts_[part];
+  }
+  if (total <= rules.bytes) return total;
+  const std::int64_t needed = std::min(total, 2 * room_for(*largest));
+  if (needed > rules.bytes && !rules.may_grow) {
+    fail(ErrorCode::LimitExceeded,
+         "'{}' cannot be staged in pieces, so staging_bytes must be {} or more, not {}",
+         largest->key, needed, rules.bytes);
+  }
+  return needed == total ? total : std::max(needed, rules.bytes) / 2;
+}
+
+void StagedParts::place(const Rules& rules) {
+  const std::int64_t limit = group_limit(rules);
+  std::map<Device, std::int64_t> halves;
+  std::map<Device, std::int64_t> used;
+  std::int64_t in_group = 0;
+  for (auto& [part, placed] : placed_) {
+    const std::int64_t room = room_for(parts_[part]);
+    if (in_group + room > limit) {
+      ends_.push_back(part);
+      used.clear();
+      in_group = 0;
+    }
+    in_group += room;
+    placed.offset = std::exchange(used[placed.device], used[placed.device] + room);
+    halves[placed.device] = std::max(halves[placed.device], used[placed.device]);
+    staged_bytes_ += parts_[part].tensor.num_bytes();
+  }
+  ends_.push_back(parts_.size());
+
+  for (const auto& [device, half] : halves) {
+    buffers_[device] = allocate_tensor({ends_.size() > 1 ? 2 * half : half}, DType::UInt8, device);
+  }
+  for (std::size_t part = 0; part < parts_.size(); ++part) {
+    const auto placed = placed_.find(aliases_[part]);
+    if (placed == placed_.end()) continue;
+    const auto group = std::ranges::upper_bound(ends_, placed->first) - ends_.begin();
+    const TensorView& buffer = buffers_.at(placed->second.device);
+    const std::int64_t offset = (group % 2 * halves[placed->second.device]) + placed->second.offset;
+    parts_[part].tensor.data = static_cast<std::byte*>(buffer.data) + offset;
+    parts_[part].tensor.owner = buffer.owner;
+  }
+}
+
+bool StagedParts::lasts(std::size_t part) const {
+  return ends_.size() == 1 || !placed_.contains(aliases_[part]);
+}
+
+std::int64_t StagedParts::buffer_bytes() const {
+  std::int64_t bytes = 0;
+  for (const auto& [device, buffer] : buffers_) bytes += buffer.num_bytes();
+  return bytes;
+}
+
+void StagedParts::unload(std::size_t group, net::Reactor& reactor, const StagedLoader& load) const {
+  std::deque<layout::Footprint> views;
+  std::deque<Form> forms;
+  std::vector<Snapshot> copies;
+  std::vector<Part> loaded;
+  const auto last = placed_.lower_bound(ends_[group]);
+  for (auto at = placed_.lower_bound(group > 0 ? ends_[group - 1] : 0); at != last; ++at) {
+    const Part& part = parts_[at->first];
+    const std::optional<TensorView>& destination = at->second.destination;
+    if (!destination) {
+      loaded.push_back(part);
+      continue;
+    }
+    if (destination->tracking.has_moved()) {
+      invalid("the destination of '{}' was freed or moved during the read", part.key);
+    }
+    views.push_back(footprint_of({part.tensor.data, part.tensor.dtype, destination->shape}));
+    Form& form = forms.emplace_back();
+    form.type.dtype = destination->dtype;
+    form.shard.strides = byte_strides(*destination);
+    copies.push_back({&views.back(), part.tensor.dtype, &form,
+                      static_cast<std::byte*>(destination->data), part.key});
+  }
+  if (const Snapshot* overflowed = copy_and_cast(copies, reactor)) {
+    invalid("cannot cast '{}' to {}: it has a finite value that would become infinity",
+            overflowed->key, to_string(overflowed->form->type.dtype));
+  }
+  if (!loaded.empty()) load(loaded);
+}
+
+}  // namespace shardwire::engine
