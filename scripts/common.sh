@@ -47,6 +47,11 @@ link_python_package() {
   mkdir -p "$1/shardwire/bin"
   ln -s "$root"/python/shardwire/* "$build"/python/_native*.so "$1/shardwire"
   ln -s "$build/bin/shardwire" "$1/shardwire/bin"
+  # The entry points through which inference engines find it.
+  mkdir -p "$1/shardwire-0.dist-info"
+  printf 'Name: shardwire\nVersion: 0\n' >"$1/shardwire-0.dist-info/METADATA"
+  sed -nE '/^\[project.entry-points/,/^$/{s/^\[project.entry-points./[/; s/"//g; p}' \
+    "$root/pyproject.toml" >"$1/shardwire-0.dist-info/entry_points.txt"
 }
 
 # Sanitizers can crash at start under the wider address randomisation of newer kernels.

@@ -1,0 +1,105 @@
+"""The two classes that vLLM makes in each worker."""
+
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer.base import WeightTransferEngine
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+import shardwire as sw
+from shardwire.integrations.vllm._lora import AdapterReceiver
+from shardwire.integrations.vllm._receiver import receiver_of
+from shardwire.integrations.vllm._settings import Adapter, Settings, Update, parse
+
+
+def _parse_extra_config(given: dict[str, Any]) -> tuple[Settings, Update]:
+    settings = dict(given)
+    update = Update(settings.pop("version", None), settings.pop("timeout", None))
+    return parse(Settings, settings, "model_loader_extra_config"), update
+
+
+class Backend(WeightTransferEngine):  # type: ignore[misc]
+    """Each `update_weights` is a whole update, so the engine never runs in the midst of one."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.worker: Any = None
+        self.report: dict[str, Any] | None = None
+        self._settings: Settings | None = None
+        self._adapters: AdapterReceiver | None = None
+        load_config = self.vllm_config.load_config
+        if load_config.load_format == "shardwire":
+            self._settings, _ = _parse_extra_config(load_config.model_loader_extra_config)
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> Settings:
+        return parse(Settings, init_dict, "init_info")
+
+    def parse_update_info(self, update_dict: dict[str, Any]) -> Update:
+        return parse(Update, update_dict, "update_info")
+
+    def init_transfer_engine(self, init_info: Settings) -> None:
+        self._close_adapters()
+        self._settings = init_info
+
+    def start_weight_update(self) -> None:
+        self.report = None
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self.receive_weights(self.parse_update_info(update_info))
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def receive_weights(self, update_info: Update) -> None:
+        if self._settings is None:
+            raise sw.InvalidArgument("call init_weight_transfer_engine first, with the registry")
+        if update_info.lora is not None:
+            adapter = parse(Adapter, update_info.lora, "lora")
+            self._adapters = self._adapters or AdapterReceiver(self._settings)
+            self.report = self._adapters.update(self.worker, adapter, update_info)
+            return
+        receiver = receiver_of(self.model, self.model_config, self.vllm_config)
+        receiver.configure(self._settings)
+        self.report = receiver.update(update_info)
+
+    def finish_weight_update(self) -> None:
+        if self.report is None:
+            raise sw.InvalidArgument("nothing was pulled; call update_weights before finishing")
+
+    def _close_adapters(self) -> None:
+        if self._adapters is not None:
+            self._adapters.close()
+        self._adapters = None
+
+    def shutdown(self) -> None:
+        self._close_adapters()
+        draft = self.worker and self.worker.get_draft_model()
+        for model in (self.model, draft):
+            if (receiver := getattr(model, "_shardwire", None)) is not None:
+                receiver.close()
+
+
+class Loader(BaseModelLoader):  # type: ignore[misc]
+    """Builds the model empty and then updates it, since vLLM traces a loader only in a reload."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        self._settings, self._first = _parse_extra_config(load_config.model_loader_extra_config)
+
+    def download_model(self, model_config: Any) -> None:
+        pass
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        pass
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = super().load_model(vllm_config, model_config, prefix)
+        self._pull(vllm_config, model_config, model, self._first)
+        return model
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: Any, **options: Any) -> None:
+        self._pull(vllm_config, model_config, model, Update(timeout=self._first.timeout))
+
+    def _pull(self, vllm_config: Any, model_config: Any, model: Any, update: Update) -> None:
+        receiver = receiver_of(model, model_config, vllm_config)
+        receiver.configure(receiver.settings or self._settings)
+        receiver.update(update)

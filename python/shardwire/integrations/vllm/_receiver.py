@@ -1,0 +1,220 @@
+"""Pulls versions into one vLLM model. Each update is a whole reload, from start to finish."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from vllm.distributed.parallel_state import get_tp_group, get_world_group
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.model_executor.model_loader.reload.direct import loadable_tensors, reloads_directly
+
+import shardwire as sw
+from shardwire.integrations._engine import Ranks
+from shardwire.integrations.vllm._parameters import RequiredParameters
+from shardwire.integrations.vllm._plan import Plan, can_trace
+from shardwire.integrations.vllm._settings import Settings, Update
+
+_logger = init_logger("vllm.shardwire")
+
+
+def connect(settings: Settings) -> sw.Client:
+    return sw.Client(
+        settings.registry,
+        transports=settings.transports,
+        devices=settings.devices,
+        listen=settings.listen,
+    )
+
+
+@functools.cache
+def ranks_of(coordinator: Any) -> Ranks:
+    return Ranks(coordinator.ranks)
+
+
+def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
+    """In types that vLLM can send between its processes."""
+    summary: dict[str, Any] = {
+        "version": report.version,
+        "seconds": time.perf_counter() - began,
+        "wait_seconds": report.wait_seconds,
+        "bytes": report.useful_bytes,
+        "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
+        "staging_bytes": report.staging_bytes,
+        "transport": report.transport,
+    }
+    _logger.info(
+        "shardwire pulled version %d in %.3f s: %.1f MiB by %s, %.1f%% of it direct",
+        report.version,
+        summary["seconds"],
+        report.useful_bytes / 2**20,
+        report.transport,
+        100 * summary["direct_share"],
+    )
+    return summary
+
+
+def _addresses(model: Any) -> list[int]:
+    return [tensor.untyped_storage().data_ptr() for _, tensor in loadable_tensors(model)]
+
+
+def _layouts(model: Any) -> list[object]:
+    return [(t.shape, t.stride(), t.dtype, t.data_ptr()) for _, t in loadable_tensors(model)]
+
+
+class Receiver:
+    def __init__(self, model: Any, model_config: Any, vllm_config: Any) -> None:
+        self.is_whole = True
+        """The model holds one version, in the form that it computes with."""
+        self.settings: Settings | None = None
+        self._model, self._model_config = model, model_config
+        self._device = vllm_config.device_config.device
+        speculation = vllm_config.speculative_config
+        self._is_draft = speculation is not None and speculation.draft_model_config is model_config
+        self._is_add_on = self._is_draft and speculation.method != "draft_model"
+        self._is_in_target = self._is_draft and speculation.method == "mtp"
+        # Only the last pipeline stage has a draft.
+        self._ranks = ranks_of(get_tp_group() if self._is_draft else get_world_group())
+        self._client: sw.Client | None = None
+        self._subscription: sw.Subscription | None = None
+        self._plan: Plan | None = None
+        self._planned_addresses: list[int] = []
+        self._unread: tuple[str, ...] = ()
+        self._is_reloading = False
+
+    def configure(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self.close()
+            self.settings = settings
+
+    def release(self) -> None:
+        """Stops serving the weights, and lets go of their memory. The next update binds again."""
+        if self._subscription is not None:
+            self._subscription.close()
+        self._subscription = None
+
+    def close(self) -> None:
+        self.release()
+        if self._client is not None:
+            self._client.close()
+        self._client = self._plan = None
+
+    @torch.no_grad()
+    def update(self, update: Update) -> dict[str, Any]:
+        began = time.perf_counter()
+        assert self.settings is not None
+        self._forget_moved_memory()
+        try:
+            with self._ranks.together():
+                subscription = self._subscription or self._subscribe(self.settings)
+                subscription.retract()  # Starting a reload may already change the weights.
+                self._ranks.gather(None)  # A rank that has failed would be waited for in the pull.
+                report = subscription.pull(
+                    version=update.version,
+                    group=self._ranks.group,
+                    verify=self.settings.verify,
+                    timeout=update.timeout,
+                )
+                self._finish()
+        except BaseException:
+            self._abandon()
+            raise
+        self.is_whole = True
+        self._forget_moved_memory()
+        return summary_of(report, began)
+
+    def _share_name(self, settings: Settings) -> str:
+        if not self._is_draft or (settings.draft_name is None and self._is_in_target):
+            return settings.name
+        if settings.draft_name is None:
+            raise sw.InvalidArgument("give `draft_name`, the share that holds the draft model")
+        return settings.draft_name
+
+    def _subscribe(self, settings: Settings) -> sw.Subscription:
+        self._client = self._client or connect(settings)
+        self._subscription = self._client.subscribe(
+            self._share_name(settings),
+            sw.ForKeys(self._choose),
+            reshare=settings.reshare,
+            cast=True,
+            load=lambda group: self._planned.load(group),
+            staging_bytes=settings.staging_bytes,
+            before_write=self._start,
+        )
+        return self._subscription
+
+    @property
+    def _planned(self) -> Plan:
+        assert self._plan is not None
+        return self._plan
+
+    def _forget_moved_memory(self) -> None:
+        if self._plan is None or not reloads_directly(self._model):
+            return
+        if _addresses(self._model) != self._planned_addresses:
+            self.release()
+            self._plan = None
+
+    def _choose(self, keys: Mapping[str, sw.TensorType]) -> list[sw.Part]:
+        if self._plan is None or self._plan.keys != keys:
+            self._plan = None
+            required = RequiredParameters(self._model, borrows_vocabulary=self._is_add_on)
+            if traced := can_trace(self._model):
+                self._start_tracing()
+            self._plan = Plan(self._model, keys, required, traced=traced)
+            self._planned_addresses = _addresses(self._model)
+        return self._plan.parts
+
+    def _start_tracing(self) -> None:
+        """vLLM traces only within a reload. A plain model loses nothing by that."""
+        before, was_whole, self.is_whole = _layouts(self._model), self.is_whole, False
+        start_reload(self._model)
+        self.is_whole = (
+            was_whole
+            and self._model_config.quantization is None
+            and _layouts(self._model) == before
+            and not any(getattr(each, "fill_on_reload", False) for each in self._model.parameters())
+        )
+
+    def _check(self, unread: Iterable[str], unwritten: Iterable[str]) -> None:
+        assert self.settings is not None
+        is_unused = getattr(self._model, "is_unused_checkpoint_weight", lambda key: False)
+        shares_keys = self._is_in_target and self.settings.draft_name is None
+        unread = () if shares_keys else (key for key in unread if not is_unused(key))
+        self._ranks.check_complete(unread, unwritten, self.settings.ignore)
+
+    def _start(self, unread: tuple[str, ...]) -> None:
+        plan = self._planned
+        if not all(self._ranks.gather(plan.is_checked and unread == self._unread)):
+            plan.is_checked = False
+            self._check(unread, plan.unwritten_before_loading())
+        self._unread = unread
+        self.is_whole, self._is_reloading = False, True
+        start_reload(self._model)
+        plan.begin()
+
+    def _finish(self) -> None:
+        plan = self._planned
+        if not plan.is_checked:
+            self._check({*self._unread, *plan.unused_keys()}, plan.unwritten())
+            plan.is_checked = True
+        self._is_reloading = False
+        finish_reload(self._model, self._model_config, self._device)
+
+    def _abandon(self) -> None:
+        """A layerwise reload that is left open would join its tensors with the next version's."""
+        if self._is_reloading and not reloads_directly(self._model):
+            with contextlib.suppress(Exception):
+                finish_reload(self._model, self._model_config, self._device)
+        self._is_reloading = False
+
+
+def receiver_of(model: Any, model_config: Any, vllm_config: Any) -> Receiver:
+    """The loader and the back end share one, so that a worker serves what it started with."""
+    if "_shardwire" not in vars(model):
+        model._shardwire = Receiver(model, model_config, vllm_config)
+    receiver: Receiver = model._shardwire
+    return receiver
