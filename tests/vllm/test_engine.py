@@ -117,7 +117,7 @@ def test_ignored_keys_a_copy_of_the_tied_head_and_wrappers_do_no_harm(job):
 
 def test_a_head_that_the_trainer_has_untied_is_refused(job):
     job.share(other_weights(**{"lm_head.weight": torch.ones(250, 128)}))
-    with pytest.raises(Exception, match="lm_head.weight' have one destination, but differ"):
+    with pytest.raises(Exception, match=r"lm_head.*have one destination, but differ"):
         update(job.llm)
 
 
