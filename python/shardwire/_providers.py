@@ -22,9 +22,15 @@ from shardwire._checkpoints._overrides import Overrides, for_checkpoint
 from shardwire._errors import Cancelled, InvalidArgument
 from shardwire._parts import COPY_AS_DESTINATION, ModelPart, Part, Parts, list_parts, native_parts
 from shardwire._retraction import Watcher, watch_storages
+from shardwire._tensors.flat_parameters import flat_parts
 from shardwire._tensors.fsdp import drop_cached_copies
 from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
-from shardwire._tensors.signature import Signature, module_signature, signature_of
+from shardwire._tensors.signature import (
+    Signature,
+    module_signature,
+    partitions_signature,
+    signature_of,
+)
 from shardwire._tensors.tracking import fields_of, storage_fields
 from shardwire._tensors.unwrapping import (
     clear_cached_scale,
@@ -217,8 +223,11 @@ def _depends_on_keys(module: Any, keys: Iterable[str]) -> bool:
 class _DynamicProvider(Provider):
     """For a module or a callable, which is asked for its tensors at each publish or pull."""
 
-    def __init__(self, model: Any, *, writable: bool, served: bool) -> None:
+    def __init__(self, model: Any, *, writable: bool, served: bool, one_of_many: bool) -> None:
         super().__init__(writable=writable, served=served)
+        self._one_of_many = one_of_many
+        self._partitions: bytes | None = None
+        """The signature of ZeRO-3's partitions, if the module has any."""
         self._model = model
         self._known_copies: set[str] = set()
         self._signature: Signature | None = None
@@ -259,7 +268,10 @@ class _DynamicProvider(Provider):
                 if (signature := module_signature(module)) is not None:
                     return _ModelState(module, None, [id(module), signature])
                 self._needs_state_dict = True
-            given = current if module is None else module.state_dict()
+            # A lone trainer must offer whole tensors, which FSDP1's state_dict() gathers.
+            given: Any = flat_parts(module) if module is not None and self._one_of_many else None
+            if given is None:
+                given = current if module is None else module.state_dict()
         given = given if isinstance(given, Mapping) else list_parts(given)
         signature = signature_of(given)
         return _ModelState(module, given, signature and [id(module), signature])
@@ -279,6 +291,8 @@ class _DynamicProvider(Provider):
     def has_changed(self) -> bool:
         state = self._read_state()
         changed = state.signature is None or state.signature != self._signature
+        if not changed and self._partitions is not None:
+            changed = partitions_signature(state.module) != self._partitions
         if changed or not self._writable:
             self._states[threading.get_ident()] = state
         return changed
@@ -289,9 +303,10 @@ class _DynamicProvider(Provider):
         parts, parameters = self._parts_of(state)
         native = self._translate(parts, state.module)
         self._addresses = _ParameterAddresses(parameters if self._writable else ())
-        # ZeRO-3's partitions are not in the state dict.
         if not any(map(is_zero3, parameters)):
-            self._signature = state.signature
+            self._signature, self._partitions = state.signature, None
+        elif state.module is not None and not self._writable:  # A pull also fills gathered copies.
+            self._signature, self._partitions = state.signature, partitions_signature(state.module)
         return native
 
     def published_overrides(self, overrides: Overrides) -> Overrides:
@@ -304,12 +319,17 @@ class _DynamicProvider(Provider):
         self._states.pop(threading.get_ident(), None)
 
 
-def provider_for(model: Any, *, writable: bool, served: bool) -> Provider:
-    """`served` says whether peers will read the model's own memory."""
+def provider_for(
+    model: Any, *, writable: bool, served: bool, one_of_many: bool = False
+) -> Provider:
+    """`served` says whether peers will read the model's own memory.
+
+    `one_of_many` says that this is one of several trainers, which each offer their own shards.
+    """
     if getattr(model, "__name__", "") == "state_dict" and is_module(
         getattr(model, "__self__", None)
     ):
         model = model.__self__
     if callable(model):
-        return _DynamicProvider(model, writable=writable, served=served)
+        return _DynamicProvider(model, writable=writable, served=served, one_of_many=one_of_many)
     return _StaticProvider(_given_parts(model), writable=writable, served=served)

@@ -223,7 +223,12 @@ class Volume(Closeable, Metered):
             integer(world_size, "world_size"),
             optional_text(run, "run"),
         )
-        provider = provider_for(parts, writable=False, served=not flag(copy, "copy"))
+        provider = provider_for(
+            parts,
+            writable=False,
+            served=not flag(copy, "copy"),
+            one_of_many=identity.world_size > 1,
+        )
         native = self._engine.share(
             identity.name,
             weak_callback(provider.provide),

@@ -1,14 +1,22 @@
 """Tiny random models of transformers, and their checkpoints."""
 
+import contextlib
 import copy
+import math
 import tempfile
+from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Shard
 
 import shardwire as sw
 from tensors import identical
 
+TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 49]])
 TEXT = {
     "vocab_size": 50,
     "hidden_size": 16,
@@ -20,7 +28,7 @@ TEXT = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-MOE = {"moe_intermediate_size": 6, "num_experts": 6, "num_experts_per_tok": 2}
+MOE = {"moe_intermediate_size": 12, "num_experts": 6, "num_experts_per_tok": 2}
 VIT = {
     "hidden_size": 8,
     "intermediate_size": 12,
@@ -44,7 +52,7 @@ CAUSAL = {
     "mixtral": {**TEXT, "num_local_experts": 6},
     "deepseek_v3": {
         **TEXT,
-        "moe_intermediate_size": 6,
+        "moe_intermediate_size": 12,
         "n_routed_experts": 8,
         "first_k_dense_replace": 1,
         "q_lora_rank": 8,
@@ -78,8 +86,11 @@ def tiny_model(family, seed=0, **settings):
 
 def checkpoint_of(model):
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return {key: t.clone() for key, t in load_file(f"{folder}/model.safetensors").items()}
+        # In a job, only rank 0 would write, and wait for the others.
+        with mock.patch("torch.distributed.is_initialized", return_value=False):
+            model.save_pretrained(folder)
+        (file,) = Path(folder).glob("*.safetensors")
+        return {key: tensor.clone() for key, tensor in load_file(file).items()}
 
 
 def assert_same(got, wanted):
@@ -95,3 +106,33 @@ def assert_published(client, name, checkpoint):
         assert subscription.pull().unread_keys == ()
     assert_same(got, checkpoint)
     assert {f"{name}/{key}" for key in checkpoint} <= set(client.keys(f"{name}/"))
+
+
+def sharded_model(model, how):
+    """Under FSDP2. `how` is "hybrid", or the dim along which stacked experts are cut."""
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+    mesh, dim = (mesh, 0) if how == "hybrid" else (dist.init_device_mesh("cpu", (4,)), how)
+    for layer in reversed(list(model.modules())):
+        if hasattr(layer, "save_pretrained") or "DecoderLayer" in type(layer).__name__:
+            fully_shard(layer, mesh=mesh, shard_placement_fn=lambda p: Shard(dim * (p.dim() == 3)))
+    return model
+
+
+def fsdp1(model, **options):
+    """Each decoder layer is a unit. On the CPU, FSDP1 needs to be told its device."""
+
+    def is_unit(module, recurse, **_):
+        return recurse or "DecoderLayer" in type(module).__name__
+
+    options = {"auto_wrap_policy": is_unit, "device_id": torch.device("cpu"), **options}
+    return FullyShardedDataParallel(model, **options)
+
+
+@contextlib.contextmanager
+def no_gather(largest=0):
+    """Fails if a collective within it has a tensor of more than that many elements."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        yield
+    collectives = [event for event in profile.events() if event.name.startswith("gloo:")]
+    sizes = [math.prod(shape) for event in collectives for shape in event.input_shapes]
+    assert max(sizes, default=0) <= largest

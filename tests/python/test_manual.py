@@ -27,6 +27,9 @@ NOT_RUN = {
     "life-of-a-pull.md#the-messages:text": "a diagram",
     "command-line.md#between-two-hosts:sh": "needs two hosts with RDMA devices",
     "linking.md#linking:sh": "builds the project; the install stage installs such a build",
+    "trainers.md#transformers:python": "torchao logs as it loads; test_checkpoint_names.py runs it",
+    "trainers.md#peft:python": "needs peft and a job; tests/trainers makes these calls",
+    "trainers.md#megatron-core:python": "needs Megatron-Core; tests/trainers makes these calls",
 }
 ON_FOUR_RANKS = "weight-sync.md#a-job-of-four-ranks:python"
 WITH_A_CHECKPOINT = "command-line.md#serving-and-reading-a-checkpoint:sh"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwire._arguments import Shape
@@ -121,6 +123,25 @@ def reshaped(block: Block, old: Shape, new: Shape) -> Block:
     if not fits:
         raise Unsupported(f"a reshape from {old} to {new} cuts across the pieces of a tensor")
     return Block(block.source, (block.starts[LIVE], start), tuple(axes))
+
+
+def _live_indices(block: Block) -> list[int]:
+    """For each dim, a bit for every index. The block has all their combinations."""
+    masks = [1 << start for start in block.starts[LIVE]]
+    for size, dims, steps in block.axes:
+        masks[dims[LIVE]] *= ((1 << size * steps[LIVE]) - 1) // ((1 << steps[LIVE]) - 1)
+    return masks
+
+
+@functools.lru_cache(maxsize=64)  # Layers are alike.
+def _tile(blocks: tuple[Block, ...], shape: Shape) -> bool:
+    pairs = itertools.combinations(map(_live_indices, blocks), 2)
+    overlap = any(all(map(operator.and_, one, other)) for one, other in pairs)
+    return not overlap and sum(block.numel() for block in blocks) == math.prod(shape)
+
+
+def has_each_element_once(blocks: Iterable[Block], live_shape: Shape) -> bool:
+    return _tile(tuple(Block("", b.starts, b.axes) for b in blocks if b.source), live_shape)
 
 
 def saved_boxes(block: Block) -> Iterator[Block]:

@@ -40,6 +40,13 @@ def _found(conversion: Conversion, published: PublishedShapes) -> set[str]:
     }
 
 
+def _is_complete(conversion: Conversion, published: PublishedShapes) -> bool:
+    """Whether it finds every live tensor, or uses every key, as a tied model does of a file's."""
+    found = _found(conversion, published)
+    used = {piece.key for key in found for piece in conversion[key].pieces}
+    return len(found) == len(conversion) or len(used) == len(published)
+
+
 class Naming:
     """Converts the parts of one model again and again. It traces only when their shapes change."""
 
@@ -88,10 +95,15 @@ def _best_for(model: Any, live: LiveTypes, published: PublishedShapes) -> Conver
         *_conversions(model, live, [None]),
         {key: renamed(key, key, shape) for key, (shape, _) in live.items()},
     ]
-    found = [_found(each, published) for each in candidates]
-    if all(len(keys) < len(live) for keys in found):
-        others = list(_conversions(model, live, other_rules(model)))
-        candidates += others
-        found += [_found(each, published) for each in others]
-    best = max(range(len(found)), key=lambda index: len(found[index]))
-    return candidates[best]
+    if not any(_is_complete(each, published) for each in candidates):
+        candidates += _conversions(model, live, other_rules(model))
+    scored = [(_found(each, published), each) for each in candidates]
+    most, best = max(scored, key=lambda pair: len(pair[0]))
+    for found, other in scored:
+        for key in sorted(found & most) if len(found) == len(most) and other is not best else ():
+            if other[key] != best[key]:
+                raise InvalidArgument(
+                    f"cannot read '{key}': the published names and shapes do not tell whether it "
+                    "is in the checkpoint's layout; give state_dict() on both sides"
+                )
+    return best

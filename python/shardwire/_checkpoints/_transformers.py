@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwire._arguments import Shape
+from shardwire._checkpoints._blocks import has_each_element_once
 from shardwire._checkpoints._conversion import Conversion, Piece, Saved, renamed
 from shardwire._errors import Unsupported
 from shardwire._tensors.wrappers import inner_module, own_class
@@ -45,6 +45,13 @@ def other_rules(model: Any) -> Iterator[list[Any]]:
         yield [rule for rule in rules if not isinstance(rule, prefix_change)]
         if any(isinstance(rule, prefix_change) for rule in rules):
             yield rules
+    # Such a rule transposes as it loads if the shape asks for it, and never as it saves.
+    rules = conversion_mapping.get_model_conversion_mapping(copy, add_legacy=False)
+    operations = [each for rule in rules for each in getattr(rule, "operations", ())]
+    if optional := [each for each in operations if getattr(each, "check_dims", False)]:
+        for operation in optional:
+            operation.check_dims = False
+        yield rules
 
 
 def _saved_stand_ins(model: Any, live: LiveTypes, rules: list[Any] | None) -> dict[str, Any]:
@@ -88,6 +95,6 @@ def trace(model: Any, live: LiveTypes, rules: list[Any] | None = None) -> Conver
     for key, (shape, pieces) in conversion.items():
         if 0 in shape:
             conversion[key] = renamed(key, key, shape)
-        elif sum(p.block.numel() for p in pieces if p.block.source) != math.prod(shape):
+        elif not has_each_element_once((piece.block for piece in pieces), shape):
             raise _refusal(model, f"it does not have each element of '{key}' once")
     return conversion

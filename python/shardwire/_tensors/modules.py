@@ -35,6 +35,10 @@ def is_module(value: object) -> bool:
     return module is not None and isinstance(value, module.nn.Module)
 
 
+def is_weight_buffer(key: str) -> bool:
+    return key.rpartition(".")[2] in _WEIGHT_BUFFERS
+
+
 def _storages_of_attributes(module: Any) -> set[Any]:
     values = (value for layer in module.modules() for value in vars(layer).values())
     return {storage_of(value) for value in values if is_tensor(value)}
@@ -80,7 +84,7 @@ def module_parts(
             entry.tensor,
             snapshot=is_buffer,
             is_copy=is_copy,
-            is_weight_buffer=is_buffer and entry.key.rpartition(".")[2] in _WEIGHT_BUFFERS,
+            is_weight_buffer=is_buffer and is_weight_buffer(entry.key),
             unsaved_buffers=unsaved_buffers,
         )
         for entry, is_buffer, is_copy in found

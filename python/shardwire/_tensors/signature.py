@@ -78,6 +78,19 @@ def _renaming_hook() -> Any:
     return wrappers and wrappers.ActivationWrapper._post_state_dict_hook
 
 
+def has_plain_state(layer: Any) -> bool:
+    """Whether this one module adds just its parameters and buffers to a state dict."""
+    hooks = [*layer._state_dict_pre_hooks.values(), *layer._state_dict_hooks.values()]
+    is_plain = inherits(type(layer), sys.modules["torch"].nn.Module, _MAKE_THE_STATE_DICT)
+    return is_plain and all(hook is _renaming_hook() for hook in hooks)
+
+
+def partitions_signature(module: Any) -> bytes:
+    """ZeRO-3's partitions are not in the state dict."""
+    partitions = (getattr(each, "ds_tensor", None) for each in module.parameters())
+    return fields_of([each for each in partitions if each is not None])
+
+
 def module_signature(module: Any) -> Signature | None:
     """None if only a call of `state_dict()` tells what is in it, as with a hook of the caller's.
 

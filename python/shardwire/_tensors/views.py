@@ -98,7 +98,13 @@ class InnerView:
     __slots__ = ("outer", "view")
 
     def __init__(self, view: Any, outer: Any) -> None:
-        self.view, self.outer = view, outer
+        self.view = view
+        self.outer: Any = outer.outer if isinstance(outer, InnerView) else outer
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "dtype", "device"):
+            raise AttributeError(name)
+        return getattr(self.view, name)
 
 
 def view_of(tensor: Any, *, writable: bool, wrapper: Any = None) -> View:

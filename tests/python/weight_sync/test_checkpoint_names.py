@@ -6,12 +6,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
 
 import shardwire as sw
-from pretrained import FAMILIES, assert_published, checkpoint_of, tiny_model
+from pretrained import (
+    FAMILIES,
+    assert_published,
+    assert_same,
+    checkpoint_of,
+    no_gather,
+    sharded_model,
+    tiny_model,
+)
 from tensors import identical
+from test_manual import block_named
 
 UP = "model.layers.1.mlp.experts.5.up_proj.weight"
 
@@ -21,6 +28,19 @@ def test_a_model_has_its_checkpoints_keys(volume, client, family):
     model = tiny_model(family)
     volume.share("m", model).publish(1)
     assert_published(client, "m", checkpoint_of(model))
+
+
+def test_a_loaded_model_has_the_keys_that_it_was_loaded_from(volume, client, tmp_path):
+    model = tiny_model("mixtral")
+    model.save_pretrained(tmp_path)
+    volume.share("m", volume.adopt(type(model).from_pretrained(tmp_path))).publish(1)
+    assert_published(client, "m", checkpoint_of(model))
+
+
+def test_the_manuals_example_runs():
+    names = {}
+    exec(block_named("trainers.md#transformers:python").text, names)
+    assert_same(names["worker"].state_dict(), names["trainer"].state_dict())
 
 
 def test_a_state_dict_keeps_the_live_names(volume, client):
@@ -35,32 +55,18 @@ def test_experts_are_served_in_place(volume, client):
     share = volume.share("m", model)
     share.publish(1)
     with torch.no_grad():
-        stacked[5, 6:] += 1
+        stacked[5, 12:] += 1
     with pytest.raises(sw.VerifyFailed, match="was changed"):
         client.get(f"m/{UP}")
     share.publish(2)
-    assert identical(client.get(f"m/{UP}"), stacked[5, 6:])
+    assert identical(client.get(f"m/{UP}"), stacked[5, 12:])
 
     stacked.grad = torch.ones_like(stacked)
     torch.optim.SGD([stacked], lr=1).step()
     assert share.version is None
     stacked.data = stacked.data + 1
     share.publish(3)
-    assert identical(client.get(f"m/{UP}"), stacked[5, 6:])
-
-
-def shard_model(model, how):
-    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
-    dim = how if isinstance(how, int) else 0
-    options = {
-        "mesh": mesh if how == "hybrid" else mesh["shards"] if dim else None,
-        "shard_placement_fn": lambda parameter: Shard(dim if parameter.dim() == 3 else 0),
-    }
-    options["mesh"] = options["mesh"] or dist.init_device_mesh("cpu", (4,))
-    for layer in reversed(list(model.modules())):
-        if hasattr(layer, "save_pretrained") or "DecoderLayer" in type(layer).__name__:
-            fully_shard(layer, **options)
-    return model
+    assert identical(client.get(f"m/{UP}"), stacked[5, 12:])
 
 
 def wrap_model(model):
@@ -72,12 +78,12 @@ def wrap_model(model):
 
 def publish_shards(address, family, how):
     model = tiny_model(family)
-    checkpoint = [checkpoint_of(model) if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(checkpoint)
-    model = wrap_model(model) if how == "wrapped" else shard_model(model, how)
+    checkpoint = checkpoint_of(model)
+    model = wrap_model(model) if how == "wrapped" else sharded_model(model, how)
     with sw.Volume(address) as volume, sw.Client(address) as client:
-        volume.share("m", model, rank=dist.get_rank(), world_size=4).publish(1)
-        assert_published(client, "m", checkpoint[0])
+        with no_gather():
+            volume.share("m", model, rank=dist.get_rank(), world_size=4).publish(1)
+        assert_published(client, "m", checkpoint)
         dist.barrier()
 
 
@@ -98,7 +104,7 @@ def test_shards_and_wrappers_change_no_key(ranks, registry, family, how):
 
 
 def change_a_sharded_expert(address):
-    model = shard_model(tiny_model("qwen3_moe"), 1)
+    model = sharded_model(tiny_model("qwen3_moe"), 1)
     with sw.Volume(address) as volume, sw.Client(address) as client:
         volume.share("m", model, rank=dist.get_rank(), world_size=4).publish(1)
         with torch.no_grad():

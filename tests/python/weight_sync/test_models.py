@@ -102,7 +102,7 @@ def wrong_tensors(address, family):
         del checkpoint["lm_head.weight"]
     wrong = []
     with sw.Volume(address) as volume, sw.Client(address) as client:
-        shares = [volume.share("stacked", state), volume.share("separate", checkpoint)]
+        shares = [volume.share("stacked", model), volume.share("separate", checkpoint)]
         for share in shares:
             share.publish(1)
         for size, rank in [(2, 0), (2, 1), (4, 1), (4, 2), (4, 3)]:
