@@ -1,11 +1,19 @@
 """Starts real vLLM engines, and compares them with the model that transformers runs."""
 
 import contextlib
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
 
 import torch
 
 PROMPT = [5, 17, 99, 3, 42, 200, 7, 7, 150, 61, 33, 12] * 3
 """Longer than a block of the prefix cache."""
+TOLERANCE = 2e-4
 OPTIONS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -31,6 +39,55 @@ def engine(folder, **options):
         llm.llm_engine.engine_core.shutdown()
 
 
+class Server:
+    """`vllm serve`, driven over HTTP alone."""
+
+    def __init__(self, folder, **options):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        command = ["vllm", "serve", str(folder), "--host", "127.0.0.1", "--port", str(self._port)]
+        for name, value in (OPTIONS | options | {"return_tokens_as_token_ids": True}).items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                command += [f"--{flag}" if value else f"--no-{flag}"]
+            else:
+                command += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
+        self._process = subprocess.Popen(command, env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+
+    def close(self):
+        self._process.terminate()
+        self._process.wait()
+
+    def post(self, path, **body):
+        url, headers = f"http://127.0.0.1:{self._port}/{path}", {"Content-Type": "application/json"}
+        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        while True:
+            try:
+                with urllib.request.urlopen(request) as response:
+                    return json.load(response)
+            except urllib.error.HTTPError as error:
+                raise RuntimeError(error.read().decode()) from None
+            except urllib.error.URLError:
+                assert self._process.poll() is None, "the server has ended"
+                time.sleep(0.2)
+
+    def update(self, version):
+        self.post("start_weight_update")
+        self.post("update_weights", update_info={"version": version})
+        self.post("finish_weight_update", weight_version=str(version))
+        return self.post("collective_rpc", method="shardwire_report")["results"]
+
+    def distance_of(self, model):
+        asked = {"temperature": 0, "max_tokens": 6, "logprobs": 5, "ignore_eos": True}
+        [choice] = self.post("v1/completions", prompt=PROMPT, **asked)["choices"]
+        tokens = [int(name.removeprefix("token_id:")) for name in choice["logprobs"]["tokens"]]
+        logprobs = [
+            {int(name.removeprefix("token_id:")): value for name, value in step.items()}
+            for step in choice["logprobs"]["top_logprobs"]
+        ]
+        return distance(model, tokens, logprobs)
+
+
 def cold(registry, **settings):
     """The options of an engine that starts with no checkpoint."""
     extra = {"registry": registry.address, "name": "policy", **settings}
@@ -39,7 +96,7 @@ def cold(registry, **settings):
 
 def train(model):
     """One step of a real optimizer, large enough to change every logprob."""
-    tokens = torch.randint(3, 250, (2, 16))
+    tokens = torch.randint(3, 240, (2, 16))
     parameters = [each for each in model.parameters() if each.requires_grad]
     model(input_ids=tokens, labels=tokens).loss.backward()
     torch.optim.Adam(parameters, lr=0.01 if model.num_parameters() < 1e7 else 1e-4).step()
@@ -76,4 +133,4 @@ def distance_of(llm, model, **options):
 
 
 def assert_matches(llm, model, **options):
-    assert distance_of(llm, model, **options) < 2e-4
+    assert distance_of(llm, model, **options) < TOLERANCE

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwire as sw
-from engines import assert_matches, cold, distance_of, engine, generate, train
+from engines import TOLERANCE, assert_matches, cold, distance_of, engine, generate, train
 from shardwire.integrations.vllm import update
 from tiny_models import tiny
 
@@ -51,7 +51,7 @@ def assert_refuses(llm):
 
 
 def test_it_starts_from_live_trainers_with_only_a_config(started):
-    assert started.distance_at_start < 2e-4
+    assert started.distance_at_start < TOLERANCE
 
 
 def test_logprobs_follow_three_versions_and_no_prefix_outlives_one(job):

@@ -1,5 +1,6 @@
 """Tiny random models of real architectures."""
 
+import tokenizers
 import torch
 import transformers as hf
 
@@ -45,8 +46,10 @@ MROPE = {
     "mrope_section": [6, 5, 5],
     "mrope_interleaved": True,
 }
+VISION_TOKENS = {"image_pad": 246, "video_pad": 247, "vision_start": 248, "vision_end": 249}
 SETTINGS = {
     "llama": TEXT | {"tie_word_embeddings": True},
+    "bloom": TOKENS | {"hidden_size": 128, "n_layer": 2, "n_head": 4},
     "gpt2": TOKENS | {"n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 128},
     "qwen3_moe": TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "deepseek_v3": DEEPSEEK,
@@ -57,7 +60,14 @@ SETTINGS = {
         "query_pre_attn_scalar": 32,
         "layer_types": ["sliding_attention", "full_attention"],
     },
-    "qwen3_vl": {"text_config": TEXT | {"rope_parameters": MROPE}, "vision_config": VISION},
+    "qwen3_vl": {
+        "text_config": TEXT | {"rope_parameters": MROPE},
+        "vision_config": VISION,
+        "image_token_id": VISION_TOKENS["image_pad"],
+        "video_token_id": VISION_TOKENS["video_pad"],
+        "vision_start_token_id": VISION_TOKENS["vision_start"],
+        "vision_end_token_id": VISION_TOKENS["vision_end"],
+    },
 }
 
 
@@ -69,3 +79,20 @@ def tiny(model_type, seed=0, **changes):
     model = auto.from_config(config, dtype=torch.float32).eval()
     model.config.architectures = [type(model).__name__]
     return model
+
+
+def save_processor(folder):
+    """vLLM starts no vision model without a tokenizer and an image processor."""
+    special = {number: f"<|{name}|>" for name, number in VISION_TOKENS.items()}
+    vocabulary = {special.get(number, f"t{number}"): number for number in range(250)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="t0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="t2", additional_special_tokens=list(special.values())
+    )
+    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 64 * 64}}
+    processor = hf.Qwen3VLProcessor(
+        hf.Qwen2VLImageProcessor(**sizes), tokenizer, hf.Qwen3VLVideoProcessor(**sizes)
+    )
+    processor.save_pretrained(folder)
+    return processor

@@ -3,6 +3,7 @@
 vLLM finds them through an entry point, so an engine needs no import of this.
 """
 
+import json
 from typing import Any
 
 import shardwire as sw
@@ -43,6 +44,7 @@ def update(
 
     With `draft` it updates the draft model, and with `lora` that adapter alone.
     """
+    lora = json.loads(json.dumps(lora, default=list))  # peft's configs have sets and enums.
     (llm.start_draft_weight_update if draft else llm.start_weight_update)()
     llm.update_weights({"update_info": {"version": version, "timeout": timeout, "lora": lora}})
     reports: list[dict[str, Any]] = llm.collective_rpc("shardwire_report")

@@ -102,4 +102,5 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
     def _pull(self, vllm_config: Any, model_config: Any, model: Any, update: Update) -> None:
         receiver = receiver_of(model, model_config, vllm_config)
         receiver.configure(receiver.settings or self._settings)
-        receiver.update(update)
+        # A draft has versions of its own.
+        receiver.update(Update(timeout=update.timeout) if receiver.is_draft else update)

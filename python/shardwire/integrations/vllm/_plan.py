@@ -1,5 +1,6 @@
 """Where each published key goes on this rank, according to the model's own `load_weights`."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.logger import init_logger
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm.model_executor.model_loader.reload import check_plannable, plan_loads
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 
@@ -33,6 +37,25 @@ def can_trace(model: Any) -> bool:
 
 def _checkpoint_name(key: str) -> str:
     return _WRAPPERS.sub("", key)
+
+
+def _vocabulary_weights(model: Any, *, heads: bool | None = None) -> set[torch.Tensor]:
+    return {
+        layer.weight
+        for layer in model.modules()
+        if isinstance(layer, VocabParallelEmbedding)
+        and hasattr(layer, "weight")
+        and heads in (None, isinstance(layer, ParallelLMHead))
+    }
+
+
+def _tied_head(model: Any, keys: Mapping[str, sw.TensorType]) -> str | None:
+    """A live model has a key for its tied head. A checkpoint has none, and a loader may object."""
+    heads = [key for key in keys if key.endswith("lm_head.weight")]
+    if len(heads) != 1 or sum(each == keys[heads[0]] for each in keys.values()) < 2:
+        return None
+    is_tied = _vocabulary_weights(model, heads=True) <= _vocabulary_weights(model, heads=False)
+    return heads[0] if is_tied else None
 
 
 class _UseRecorder(TorchDispatchMode):
@@ -69,21 +92,24 @@ class Plan:
         self._written: set[str] = set()
         self._loaded: set[str] | None = set()
         self._uses = _UseRecorder(())
+        head = _tied_head(model, keys)
+        for_loader = {key: each for key, each in keys.items() if key != head}
         if not traced:
-            self.parts += map(sw.Staged, keys)
+            self.parts += map(sw.Staged, for_loader)
             self._unfilled = required.all()
             return
-        self._trace()
+        self._trace(for_loader)
         self._unfilled = required.unfilled_by(part.tensor for part in self._direct_parts())
-        self._tie_head()
+        if head is not None:
+            self._tie_head(head)
 
     def _direct_parts(self) -> list[sw.Part]:
         return [part for part in self.parts if not isinstance(part, sw.Staged)]
 
-    def _trace(self) -> None:
+    def _trace(self, keys: Mapping[str, sw.TensorType]) -> None:
         types = {
             key: ParamMeta(_checkpoint_name(key), getattr(torch, each.dtype), each.shape)
-            for key, each in self.keys.items()
+            for key, each in keys.items()
         }
         try:
             plan = plan_loads(self._model, types.values())
@@ -105,19 +131,16 @@ class Plan:
             for write in plan.entries[meta.name].writes:
                 self._written.add(f"{write.module}.{write.tensor}".lstrip("."))
 
-    def _tie_head(self) -> None:
-        """A loader skips a tied head. Given the embedding's place, it is compared with that."""
-        read = {part.key for part in self.parts}
-        heads = [key for key in self.keys if key.endswith("lm_head.weight") and key not in read]
-        layers = [layer for layer in self._model.modules() if isinstance(layer, ParallelLMHead)]
-        if len(heads) != 1 or len(layers) != 1 or not hasattr(layers[0], "weight"):
-            return
-        self.parts += [
-            sw.Part(heads[0], part.tensor, part.slice, part.global_shape)
+    def _tie_head(self, head: str) -> None:
+        """Given the embedding's place, the head is compared with it and is not read again."""
+        tables = {weight.untyped_storage() for weight in _vocabulary_weights(self._model)}
+        twins = [
+            part
             for part in self._direct_parts()
-            if part.tensor.untyped_storage() is layers[0].weight.untyped_storage()
-            and self.keys[part.key] == self.keys[heads[0]]
+            if part.tensor.untyped_storage() in tables and self.keys[part.key] == self.keys[head]
         ]
+        if len({part.key for part in twins}) == 1:
+            self.parts += [dataclasses.replace(part, key=head) for part in twins]
 
     @property
     def stages(self) -> bool:
@@ -128,7 +151,9 @@ class Plan:
         for name in self._written:
             mark_loaded(self._model, name)
         self._loaded = set()
-        self._uses = _UseRecorder(() if self._traced or self.is_checked else self.keys)
+        self._uses = _UseRecorder(
+            () if self._traced or self.is_checked else (p.key for p in self.parts)
+        )
 
     def load(self, group: list[tuple[str, torch.Tensor]]) -> None:
         if not self._traced:

@@ -41,6 +41,7 @@ def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
         "version": report.version,
         "seconds": time.perf_counter() - began,
         "wait_seconds": report.wait_seconds,
+        "transfer_seconds": report.transfer_seconds,
         "bytes": report.useful_bytes,
         "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
         "staging_bytes": report.staging_bytes,
@@ -73,11 +74,11 @@ class Receiver:
         self._model, self._model_config = model, model_config
         self._device = vllm_config.device_config.device
         speculation = vllm_config.speculative_config
-        self._is_draft = speculation is not None and speculation.draft_model_config is model_config
-        self._is_add_on = self._is_draft and speculation.method != "draft_model"
-        self._is_in_target = self._is_draft and speculation.method == "mtp"
+        self.is_draft = speculation is not None and speculation.draft_model_config is model_config
+        self._is_add_on = self.is_draft and speculation.method != "draft_model"
+        self._is_in_target = self.is_draft and speculation.method == "mtp"
         # Only the last pipeline stage has a draft.
-        self._ranks = ranks_of(get_tp_group() if self._is_draft else get_world_group())
+        self._ranks = ranks_of(get_tp_group() if self.is_draft else get_world_group())
         self._client: sw.Client | None = None
         self._subscription: sw.Subscription | None = None
         self._plan: Plan | None = None
@@ -127,7 +128,7 @@ class Receiver:
         return summary_of(report, began)
 
     def _share_name(self, settings: Settings) -> str:
-        if not self._is_draft or (settings.draft_name is None and self._is_in_target):
+        if not self.is_draft or (settings.draft_name is None and self._is_in_target):
             return settings.name
         if settings.draft_name is None:
             raise sw.InvalidArgument("give `draft_name`, the share that holds the draft model")
