@@ -1,6 +1,6 @@
 """Moves slices of sharded tensors between processes, one-sidedly and without copies."""
 
-from shardwire import _native, layouts
+from shardwire import _native, layouts, modules
 from shardwire._bootstrap import Job, bootstrap
 from shardwire._client import Client
 from shardwire._endpoint import Batch, Endpoint, Notification, Region, RemoteRegion, StridedCopy
@@ -93,6 +93,7 @@ __all__ = [
     "bootstrap",
     "layouts",
     "local_shape",
+    "modules",
     "prometheus_text",
 ]
 

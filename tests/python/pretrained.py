@@ -90,7 +90,10 @@ def checkpoint_of(model):
         with mock.patch("torch.distributed.is_initialized", return_value=False):
             model.save_pretrained(folder)
         (file,) = Path(folder).glob("*.safetensors")
-        return {key: tensor.clone() for key, tensor in load_file(file).items()}
+        saved = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    if model.config.model_type == "qwen3_vl_moe":  # As in its released checkpoints.
+        saved |= {key: t.mT.contiguous() for key, t in saved.items() if ".experts." in key}
+    return saved
 
 
 def assert_same(got, wanted):

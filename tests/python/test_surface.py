@@ -71,7 +71,7 @@ def is_public(kind):
 
 
 def python_surface():
-    for prefix, module in (("", sw), ("layouts.", sw.layouts)):
+    for prefix, module in (("", sw), ("layouts.", sw.layouts), ("modules.", sw.modules)):
         for name in module.__all__:
             value = getattr(module, name)
             if inspect.isclass(value):
@@ -121,7 +121,7 @@ def test_all_that_is_public_is_recorded(file):
     assert sorted(set(SURFACES[file]()) - recorded(file)) == [], remedy
 
 
-@pytest.mark.parametrize("module", [sw, sw.layouts])
+@pytest.mark.parametrize("module", [sw, sw.layouts, sw.modules])
 def test_only_what_is_listed_looks_public(module):
     assert sorted(name for name in vars(module) if name[0] != "_") == sorted(module.__all__)
 

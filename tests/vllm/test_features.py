@@ -139,6 +139,7 @@ class WithDraft:
             method="draft_model",
             draft_model_config=config.model_config,
             draft_lm_head_quantization=None,
+            enable_adaptive_verification=False,
         )
         with set_current_vllm_config(config):
             draft = get_model(vllm_config=config, prefix="draft_model")

@@ -71,10 +71,11 @@ def test_served_in_parallel_from_a_cold_start(model, registry, tmp_path):
             assert_follows(model, weights, server.update, server.distance_of)
 
 
-def test_no_embedding_of_an_image_outlives_a_version(registry, tmp_path):
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
+def test_no_embedding_of_an_image_outlives_a_version(model_type, registry, tmp_path):
     from vllm import SamplingParams
 
-    model, processor = tiny("qwen3_vl"), save_processor(tmp_path)
+    model, processor = tiny(model_type), save_processor(tmp_path)
     options = save_config(model, tmp_path) | cold(registry)
     pixels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
     image, text = PIL.Image.fromarray(pixels), "t5 <|vision_start|><|image_pad|><|vision_end|> t9"

@@ -69,6 +69,9 @@ SETTINGS = {
         "vision_end_token_id": VISION_TOKENS["vision_end"],
     },
 }
+SETTINGS["qwen3_vl_moe"] = SETTINGS["qwen3_vl"] | {
+    "text_config": SETTINGS["qwen3_moe"] | {"rope_parameters": MROPE, "moe_intermediate_size": 96}
+}
 
 
 def tiny(model_type, seed=0, **changes):

@@ -45,13 +45,23 @@ def other_rules(model: Any) -> Iterator[list[Any]]:
         yield [rule for rule in rules if not isinstance(rule, prefix_change)]
         if any(isinstance(rule, prefix_change) for rule in rules):
             yield rules
-    # Such a rule transposes as it loads if the shape asks for it, and never as it saves.
-    rules = conversion_mapping.get_model_conversion_mapping(copy, add_legacy=False)
-    operations = [each for rule in rules for each in getattr(rule, "operations", ())]
-    if optional := [each for each in operations if getattr(each, "check_dims", False)]:
-        for operation in optional:
-            operation.check_dims = False
+    if (rules := _transposing_rules(copy)) is not None:
         yield rules
+
+
+def _transposing_rules(model: Any) -> list[Any] | None:
+    """Some rules transpose as they load if the shape asks for it, and never as they save.
+
+    Released checkpoints are transposed, and engines load no others. None if it has no such rule.
+    """
+    from transformers import conversion_mapping
+
+    rules: list[Any] = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    operations = [each for rule in rules for each in getattr(rule, "operations", ())]
+    optional = [each for each in operations if getattr(each, "check_dims", False)]
+    for operation in optional:
+        operation.check_dims = False
+    return rules if optional else None
 
 
 def _saved_stand_ins(model: Any, live: LiveTypes, rules: list[Any] | None) -> dict[str, Any]:
@@ -65,6 +75,7 @@ def _saved_stand_ins(model: Any, live: LiveTypes, rules: list[Any] | None) -> di
     with torch.inference_mode(False), torch.no_grad():
         state = {key: stand_in(key, *form) for key, form in live.items()}
         vars(copy)["get_parameter"] = dict(state).__getitem__  # The real ones may be shards.
+        rules = _transposing_rules(copy) if rules is None else rules
         if rules is not None:
             vars(copy)["_weight_conversions"] = rules
         return dict(revert_weight_conversion(copy, state))

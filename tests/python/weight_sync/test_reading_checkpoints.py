@@ -43,9 +43,12 @@ def test_a_module_that_was_loaded_from_live_names_reads_the_checkpoints(volume, 
     assert_same(worker.state_dict(), trainer.state_dict())
 
 
-def test_a_module_reads_experts_that_a_checkpoint_has_transposed(volume, client):
+@pytest.mark.parametrize("swap", [True, False])
+def test_a_module_reads_experts_that_a_checkpoint_may_have_transposed(volume, client, swap):
     state, worker = tiny_model("qwen3_vl_moe").state_dict(), tiny_model("qwen3_vl_moe", 1)
-    volume.share("m", {k: t.mT if ".experts." in k else t for k, t in state.items()}).publish(1)
+    volume.share(
+        "m", {k: t.mT if swap and ".experts." in k else t for k, t in state.items()}
+    ).publish(1)
     client.subscribe("m", worker).pull()
     assert_same(worker.state_dict(), state)
 

@@ -1,4 +1,4 @@
-"""A module's tensors as Parts, for adapters that choose or change some before they are shared."""
+"""A module's tensors as Parts under live names or a checkpoint's."""
 
 import dataclasses
 import weakref
@@ -14,8 +14,6 @@ from shardwire._tensors.flat_parameters import flat_parts, is_flattened
 from shardwire._tensors.modules import Module, is_module, module_parts
 from shardwire._tensors.unwrapping import refuse_placeholders
 from shardwire._tensors.wrappers import inner_key, root_module
-
-__all__ = ["boxes", "checkpoint_parts", "computed", "live_parts"]
 
 _namings: weakref.WeakKeyDictionary[Any, Naming] = weakref.WeakKeyDictionary()
 
