@@ -4,6 +4,8 @@ set -euo pipefail
 
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 PATH=$PATH:/usr/sbin:/sbin
+# The environments are installed uncompiled, and each test process would compile PyTorch again.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { printf '==> %s\n' "$*" >&2; }
 
