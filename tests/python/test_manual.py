@@ -22,6 +22,8 @@ PAGES = [*MANUAL, *sorted([*ROOT.glob("benchmarks/README.md"), *ROOT.glob("tests
 
 NOT_RUN = {
     "README.md#shardwire:sh": "./dev builds the project, and runs this test",
+    "README.md#shardwire:python": "needs vLLM; tests/vllm/test_readme.py runs it",
+    "vllm.md#updating-an-engine:sh": "needs vLLM; tests/vllm/test_models.py makes these requests",
     "README.md#reshard-a-checkpoint-over-rdma:sh": "downloads GPT-2, and boots a guest",
     "architecture.md#architecture:text": "a diagram",
     "life-of-a-pull.md#the-messages:text": "a diagram",
