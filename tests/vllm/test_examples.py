@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
+from peft import LoraConfig
 
 import shardwire as sw
 
@@ -15,6 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 TRL_EXAMPLE = EXAMPLES / "trl_grpo/main.py"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_BYTES = 4 * 134_515_008
+TEXT = "The sea is wide"
 
 
 def steps_of(*command):
@@ -48,7 +51,7 @@ def server():
 
 
 def logprobs_on(server):
-    asked = {"model": MODEL, "prompt": "The sea is wide", "max_tokens": 1, "prompt_logprobs": 0}
+    asked = {"model": MODEL, "prompt": TEXT, "max_tokens": 1, "prompt_logprobs": 0}
     [choice] = requests.post(f"{server}/v1/completions", json=asked).json()["choices"]
     return [each["logprob"] for token in choice["prompt_logprobs"][1:] for each in token.values()]
 
@@ -71,7 +74,7 @@ def trainer_of(model, folder, server, mode="server", **options):
     from shardwire.integrations.trl import GRPOTrainer
 
     config = GRPOConfig(
-        folder, use_cpu=True, use_vllm=True, vllm_mode=mode, vllm_server_base_url=server
+        folder, use_cpu=True, bf16=False, use_vllm=True, vllm_mode=mode, vllm_server_base_url=server
     )
     return GRPOTrainer(
         model,
@@ -84,17 +87,13 @@ def trainer_of(model, folder, server, mode="server", **options):
 
 
 def test_trl_names_what_it_cannot_sync(server, tmp_path):
-    from peft import LoraConfig
-
     with pytest.raises(sw.InvalidArgument, match='vllm_mode="server"'):
         trainer_of(MODEL, tmp_path, server, mode="colocate")
-    with pytest.raises(sw.Unsupported, match="peft"):
-        trainer_of(MODEL, tmp_path, server, peft_config=LoraConfig(task_type="CAUSAL_LM"))
     with pytest.raises(sw.PeerLost, match="init_info has no 'adress'"):
         trainer_of(MODEL, tmp_path, server, init_info={"adress": "a:1"})
 
 
-def test_trl_refuses_a_server_with_another_back_end(server, tmp_path, monkeypatch):
+def test_trl_refuses_a_server_that_is_set_up_for_another_sync(server, tmp_path, monkeypatch):
     from trl.generation.vllm_client import VLLMClient
 
     # No other back end starts without a GPU.
@@ -102,6 +101,24 @@ def test_trl_refuses_a_server_with_another_back_end(server, tmp_path, monkeypatc
     monkeypatch.setattr(VLLMClient, "get_server_info", lambda client: info)
     with pytest.raises(sw.InvalidArgument, match="back end is 'nccl'; start it with"):
         trainer_of(MODEL, tmp_path, server)
+    info["lora_config"] = {"max_lora_rank": 8, "max_loras": 2}
+    with pytest.raises(sw.Unsupported, match="without --enable-lora"):
+        trainer_of(MODEL, tmp_path, server, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+
+
+@torch.no_grad()
+def test_trl_syncs_lora_merged(server, tmp_path):
+    trainer = trainer_of(MODEL, tmp_path, server, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    tokens = trainer.processing_class(TEXT, return_tensors="pt").input_ids
+    for _ in range(2):
+        for name, parameter in trainer.model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(std=0.1)
+        logits = trainer.model(input_ids=tokens).logits[0, :-1]
+        expected = logits.log_softmax(-1).gather(-1, tokens[0, 1:, None]).flatten().tolist()
+        assert logprobs_on(server) != pytest.approx(expected, abs=0.01)
+        trainer.vllm_generation.sync_weights()
+        assert logprobs_on(server) == pytest.approx(expected, abs=1e-3)
 
 
 def test_trl_stops_with_the_servers_reason_if_it_lacks_a_key(server, tmp_path):

@@ -71,8 +71,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
         with _without_nccl():
             super().__init__(model, reward_funcs, args, *others, **options)
-        if is_peft_model(self.model):
-            raise sw.Unsupported("this trainer syncs whole models; for peft use trl.GRPOTrainer")
+        if self.vllm_generation.lora_sync:
+            raise sw.Unsupported("this trainer syncs LoRA merged; serve without --enable-lora")
         self._share_options = dict(share_options or {})
         self._share: sw.Share | None = None
         self._syncs = 0
@@ -108,12 +108,20 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             raise sw.PeerLost(f"the vLLM server failed in {route}: {reply.text}")
         return reply.json()
 
+    def _weights(self) -> Any:
+        """Asked at each sync, since training may wrap the model after a first evaluation."""
+        if not is_peft_model(self.model):
+            return self.model
+        from shardwire.integrations.peft import merged
+
+        return merged(self.model)()
+
     def _sync_weights(self) -> None:
         began = time.perf_counter()
         if self._share is None:
             self._share = self._volume.share(
                 "policy",
-                lambda: self.model,  # Training may wrap it after a first evaluation.
+                self._weights,
                 rank=self.accelerator.process_index,
                 world_size=self.accelerator.num_processes,
                 run=self._run,
