@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import subprocess
-import types
 
 import pytest
 import torch
@@ -128,19 +127,20 @@ class WithDraft:
     """A worker extension. vLLM's CPU runner has no speculation, so this holds the draft for it."""
 
     def load_draft(self, folder):
-        from vllm.config import ModelConfig, set_current_vllm_config
+        from vllm.config import SpeculativeConfig, set_current_vllm_config
         from vllm.model_executor.model_loader import get_model
 
         config = copy.copy(self.vllm_config)
-        config.model_config = ModelConfig(folder, dtype="float32", skip_tokenizer_init=True)
         config.compilation_config = copy.copy(config.compilation_config)
         config.compilation_config.static_forward_context = {}
-        self.speculative_config = config.speculative_config = types.SimpleNamespace(
+        self.speculative_config = config.speculative_config = SpeculativeConfig(
             method="draft_model",
-            draft_model_config=config.model_config,
-            draft_lm_head_quantization=None,
-            enable_adaptive_verification=False,
+            model=folder,
+            num_speculative_tokens=2,
+            target_model_config=self.model_config,
+            target_parallel_config=self.parallel_config,
         )
+        config.model_config = config.speculative_config.draft_model_config
         with set_current_vllm_config(config):
             draft = get_model(vllm_config=config, prefix="draft_model")
         self.model_runner.get_draft_model = lambda: draft
