@@ -8,6 +8,7 @@ from shardwire.layouts._attention import fused_qkv, grouped_qkv, heads_of_rank
 from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._models import tensor_parallel
 from shardwire.layouts._ranges import chunk
+from shardwire.layouts._rules import Rule, Section
 from shardwire.layouts._tensors import (
     flat_buffer,
     fused_gate_up,
@@ -18,6 +19,8 @@ from shardwire.layouts._tensors import (
 )
 
 __all__ = [
+    "Rule",
+    "Section",
     "chunk",
     "flat_buffer",
     "fused_gate_up",

@@ -1,128 +1,137 @@
-"""The whole tensor-parallel layout of a Llama or Qwen worker."""
+"""The whole layout of a tensor-parallel worker, from rules."""
 
+import functools
+import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from shardwire._errors import InvalidArgument
 from shardwire._parts import ModelPart, Part, list_parts
 from shardwire._tensors.modules import Module, is_module, module_parts, warn_of_copies
-from shardwire.layouts._attention import fused_qkv, heads_of_rank
+from shardwire.layouts._attention import heads_of_rank
 from shardwire.layouts._experts import stacked_experts
-from shardwire.layouts._ranges import Segment, joined, scaled, shape_of
-from shardwire.layouts._tensors import fused_gate_up, padded_vocab, sharded
+from shardwire.layouts._known_rules import KNOWN_RULES, expert_count, kv_heads
+from shardwire.layouts._ranges import Segment, check_rank, chunk, joined, scaled, shape_of
+from shardwire.layouts._rules import Config, Cut, Rule, RuleTable
+from shardwire.layouts._tensors import padded_vocab, sharded
 
 _EMBEDDING = "embed_tokens.weight"
 _HEAD = "lm_head.weight"
 # Engines pad a rank's rows by less than 256, so only a smaller vocabulary can fit in one rank's.
 _SMALL_VOCABULARY = 512
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_MOST_NAMED = 8
+_WHOLE = Rule("*")
+
+
+def _unwrapped(name: str) -> str:
+    """The name that a layer's tensor had before a LoRA adapter wrapped the layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def _with_layer(name: str, layer: str) -> str:
+    """The key of another layer beside that of `name`. A bare tensor counts as a layer."""
+    if not layer:
+        return name
+    path = name.split(".")
+    path[-2 if path[-1] in ("weight", "bias") and len(path) > 1 else -1] = layer
+    return ".".join(path)
 
 
 @dataclass(frozen=True)
 class _Worker:
-    """One tensor-parallel rank. It finds the Parts that a tensor holds from its name."""
+    """One tensor-parallel rank. It finds the Parts that a tensor holds from the tensor's rule."""
 
-    config: Any
+    config: Config
     rank: int
     world_size: int
     expert_ids: tuple[int, ...] | None
-    expert_keys: str
 
-    def setting(self, *names: str, default: int | None = None) -> int:
-        """The first of these settings that the config has."""
-        for name in names:
-            is_dict = isinstance(self.config, Mapping)
-            value = self.config.get(name) if is_dict else getattr(self.config, name, None)
-            if value is not None:
-                return int(value)
-        if default is None:
-            raise InvalidArgument(f"the config has no {names[0]}")
-        return default
+    def parts_of(self, name: str, tensor: Any, rule: Rule) -> list[Part]:
+        worker = self
+        if self.expert_ids is not None and (rule.stacked or ".experts." in f".{name}"):
+            worker = replace(self, rank=0, world_size=1)  # A rank holds its experts whole.
+        parts = worker.cut(name, tensor, rule)
+        if not rule.stacked:
+            return parts
+        count = expert_count(self.config)
+        ids = range(count) if self.expert_ids is None else self.expert_ids
+        return stacked_experts(parts, expert_ids=ids, num_experts=count)
 
-    def parts_of(self, name: str, tensor: Any) -> list[Part]:
-        *path, layer, kind = ["", *name.split(".")]
-        if layer in ("embed_tokens", "lm_head"):
-            return self.vocabulary(name, tensor)
-        if layer == "experts":
-            return self.experts(name.removesuffix(kind), kind, tensor)
-        if kind == "bias" and layer in ("o_proj", "down_proj"):
-            return [Part(name, tensor)]  # It is added once, after the ranks' sum.
-        if kind in ("weight", "bias"):
-            pattern = name.removesuffix(f"{layer}.{kind}") + "{}." + kind
-            if layer in ("qkv_proj", "q_proj", "k_proj", "v_proj", "o_proj"):
-                return self.attention(pattern, layer, tensor)
-            if layer in ("gate_up_proj", "gate_proj", "up_proj", "down_proj"):
-                return self.mlp(pattern, layer, tensor, path)
-        return [Part(name, tensor)]
+    def cut(self, name: str, tensor: Any, rule: Rule) -> list[Part]:
+        if rule.dim is None:
+            return [Part(name, tensor)]
+        if not rule.sections:
+            return sharded(name, tensor, dim=rule.dim, rank=self.rank, world_size=self.world_size)
+        if (first := rule.sections[0]).by == "vocabulary":
+            size = self.config.size(first.count) * self.config.size(first.width)
+            return self.vocabulary(_with_layer(name, first.layer), tensor, size)
+        sizes, stretches = Counter[str](), []
+        for section in rule.sections:
+            key = _with_layer(name, section.layer)
+            count, width = self.config.size(section.count), self.config.size(section.width)
+            held = scaled(self.units(section.by, count), width)
+            stretches.append((key, range(sizes[key] + held.start, sizes[key] + held.stop)))
+            sizes[key] += count * width
+        return joined(tensor, rule.dim, [Segment(key, held, sizes[key]) for key, held in stretches])
 
-    def vocabulary(self, name: str, tensor: Any) -> list[Part]:
-        size, rows = self.setting("vocab_size"), shape_of(name, tensor, 0)[0]
+    def units(self, by: Cut, count: int) -> range:
+        place = {"rank": self.rank, "world_size": self.world_size}
+        if by == "heads":
+            return heads_of_rank(num_heads=count, num_kv_heads=kv_heads(self.config), **place)[0]
+        if by == "kv_heads":
+            heads = self.config.size("num_attention_heads")
+            return heads_of_rank(num_heads=heads, num_kv_heads=count, **place)[1]
+        return range(count) if by == "nothing" else chunk(count, **place)
+
+    def vocabulary(self, name: str, tensor: Any, size: int) -> list[Part]:
+        rows = shape_of(name, tensor, 0)[0]
         if rows >= size >= _SMALL_VOCABULARY:
             return padded_vocab(name, tensor, vocab_size=size)
         if rows == size and self.rank > 0:
             warnings.warn(
                 f"'{name}' has {rows} rows, as the whole vocabulary has, and they are taken for "
                 f"padding on rank {self.rank}; if every rank holds all of it, give a Part for it",
-                stacklevel=4,
+                stacklevel=5,
             )
         return padded_vocab(
             name, tensor, vocab_size=size, rank=self.rank, world_size=self.world_size
         )
 
-    def attention(self, pattern: str, layer: str, tensor: Any) -> list[Part]:
-        num_heads = self.setting("num_attention_heads")
-        num_kv_heads = self.setting("num_key_value_heads", default=num_heads)
-        head_dim = self.setting("head_dim", default=self.setting("hidden_size") // num_heads)
-        sharding = {
-            "num_heads": num_heads,
-            "num_kv_heads": num_kv_heads,
-            "rank": self.rank,
-            "world_size": self.world_size,
-        }
-        if layer == "qkv_proj":
-            keys = pattern.format("q_proj"), pattern.format("k_proj"), pattern.format("v_proj")
-            return fused_qkv(keys, tensor, head_dim=head_dim, **sharding)
-        heads, kv_heads = heads_of_rank(**sharding)
-        held, total = (kv_heads, num_kv_heads) if layer[0] in "kv" else (heads, num_heads)
-        segment = Segment(pattern.format(layer), scaled(held, head_dim), total * head_dim)
-        return joined(tensor, 1 if layer == "o_proj" else 0, [segment])
 
-    def mlp(self, pattern: str, layer: str, tensor: Any, path: list[str]) -> list[Part]:
-        rank, world_size = self.rank, self.world_size
-        if path[-2:-1] == ["experts"]:  # A module for each expert, under its global id.
-            size = self.setting("moe_intermediate_size", "intermediate_size")
-            rank, world_size = self.expert_rank_and_world_size()
-        elif path[-1] == "shared_expert":
-            size = self.setting("shared_expert_intermediate_size")
-        else:
-            size = self.setting("intermediate_size")
-        if layer == "gate_up_proj":
-            keys = pattern.format("gate_proj"), pattern.format("up_proj")
-            return fused_gate_up(keys, tensor, size=size, rank=rank, world_size=world_size)
-        key, dim = pattern.format(layer), 1 if layer == "down_proj" else 0
-        return sharded(key, tensor, dim=dim, size=size, rank=rank, world_size=world_size)
+def _rules_for(
+    names: list[str], worker: _Worker, own: Sequence[Rule], known: Sequence[Rule]
+) -> list[Rule]:
+    """The rule of each name. Refuses all that have none in one error."""
+    model_type = worker.config.get("model_type") or ""
+    find_own = RuleTable(own, model_type).find
+    find_known = functools.cache(RuleTable(known, model_type).find)
+    rules: list[Rule] = []
+    unknown: dict[str, None] = {}
+    for name in names:
+        pattern = _NUMBER.sub("*", name)
+        rule = find_own(name) or find_known(pattern)
+        is_expert = worker.expert_ids is not None and ".experts." in f".{name}"
+        if rule is None and (worker.world_size > 1 or is_expert):  # One rank cuts nothing.
+            unknown[pattern] = None
+        rules.append(rule or _WHOLE)
+    if unknown:
+        listed = ", ".join(f"'{pattern}'" for pattern in list(unknown)[:_MOST_NAMED])
+        more = f" and {len(unknown) - _MOST_NAMED} more" if len(unknown) > _MOST_NAMED else ""
+        first = next(iter(unknown))
+        raise InvalidArgument(
+            f"no rule says how to cut {listed}{more}; pass rules=[sw.layouts.Rule('{first}')] if "
+            "every rank holds all of it, and add dim=N to the Rule if each holds a chunk of dim N"
+        )
+    return rules
 
-    def expert_rank_and_world_size(self) -> tuple[int, int]:
-        return (self.rank, self.world_size) if self.expert_ids is None else (0, 1)
 
-    def experts(self, prefix: str, kind: str, tensor: Any) -> list[Part]:
-        size = self.setting("moe_intermediate_size", "intermediate_size")
-        rank, world_size = self.expert_rank_and_world_size()
-        if self.expert_keys == "stacked":
-            gate, up, down = (prefix + end for end in ("gate_up_proj", "gate_up_proj", "down_proj"))
-        else:
-            gate, up, down = (f"{prefix}{{}}.{end}_proj.weight" for end in ("gate", "up", "down"))
-        sharding = {"size": size, "rank": rank, "world_size": world_size}
-        if kind in ("w13_weight", "gate_up_proj"):
-            parts = fused_gate_up((gate, up), tensor, dim=1, **sharding)
-        elif kind in ("w2_weight", "down_proj"):
-            parts = sharded(down, tensor, dim=2, **sharding)
-        else:
-            return [Part(prefix + kind, tensor)]
-        count = self.setting("num_experts", "num_local_experts")
-        ids = range(count) if self.expert_ids is None else self.expert_ids
-        return stacked_experts(parts, expert_ids=ids, num_experts=count)
+def _head_beside(embedding: str) -> str:
+    parent = embedding.removesuffix(_EMBEDDING)
+    return re.sub(r"model\.(language_model\.)?$", "", parent) + _HEAD
 
 
 def tensor_parallel(
@@ -133,13 +142,17 @@ def tensor_parallel(
     world_size: int,
     expert_ids: Iterable[int] | None = None,
     expert_keys: Literal["stacked", "separate"] = "stacked",
+    rules: Iterable[Rule] = (),
 ) -> list[Part]:
-    """The Parts of one rank of a Llama or Qwen worker, under the keys of Hugging Face's model.
+    """The Parts of one rank of a worker, under the keys of Hugging Face's model.
 
     `model` is a module or state dict with the same names, fused or not: `qkv_proj`, `gate_up_proj`,
-    and `experts.w13_weight` and `experts.w2_weight`. Any other tensor is whole on every rank.
-    So is an embedding or head that has rows for the whole vocabulary, if that has 512 or more.
-    `config` is the model's config, as an object or a dict.
+    and `experts.w13_weight` and `experts.w2_weight`. `config` is the model's config, as an object
+    or a dict. An embedding or head that has rows for the whole vocabulary, if that has 512 or more,
+    is whole on every rank.
+
+    The first rule that matches a tensor's name says how it is cut, and `rules` come before the
+    built-in ones. If there are several ranks, a name that no rule matches is refused.
 
     Every expert is sharded like an MLP, unless `expert_ids` lists those that this rank holds whole.
     The keys have the experts "stacked" (`experts.gate_up_proj`), as Transformers 5 has in memory,
@@ -147,6 +160,10 @@ def tensor_parallel(
     """
     if expert_keys not in ("stacked", "separate"):
         raise InvalidArgument(f"expert_keys must be 'stacked' or 'separate', not {expert_keys!r}")
+    own = list(rules) if isinstance(rules, Iterable) else None
+    if own is None or not all(isinstance(rule, Rule) for rule in own):
+        raise InvalidArgument(f"rules must be a list of sw.layouts.Rule, not {rules!r}")
+    check_rank(rank, world_size)
     entries: list[ModelPart]
     state = model.state_dict() if hasattr(model, "state_dict") else model
     if is_module(model):
@@ -157,25 +174,32 @@ def tensor_parallel(
         listed = list_parts(state)
         entries = [ModelPart(part.key, part.tensor, snapshot=part.snapshot) for part in listed]
     ids = None if expert_ids is None else tuple(expert_ids)
-    worker = _Worker(config, rank, world_size, ids, expert_keys)
+    worker = _Worker(Config(config), rank, world_size, ids)
+    names = [_unwrapped(entry.key) for entry in entries]
+    found = _rules_for(names, worker, own, KNOWN_RULES[expert_keys])
 
     # The source decides whether the head is tied. The config only says what to do if it has none.
-    embedding = next((e.key for e in entries if e.key.endswith(_EMBEDDING)), f"model.{_EMBEDDING}")
-    head = next((entry.key for entry in entries if entry.key.endswith(_HEAD)), None)
-    absent_head = embedding.removesuffix(_EMBEDDING).removesuffix("model.") + _HEAD
-    is_tied = worker.setting("tie_word_embeddings", default=0)
+    embedding = next((name for name in names if name.endswith(_EMBEDDING)), f"model.{_EMBEDDING}")
+    head = next((name for name in names if name.endswith(_HEAD)), None)
+    is_tied = worker.config.ties_head()
     parts: list[Part] = []
-    for entry in entries:
-        parts += [
-            replace(
-                entry,
-                key=piece.key,
-                tensor=piece.tensor,
-                slice=piece.slice,
-                global_shape=piece.global_shape,
-                fallback_key=embedding if is_tied and entry.key == head else "",
-                tied_key=absent_head if is_tied and head is None and entry.key == embedding else "",
+    for entry, name, rule in zip(entries, names, found, strict=True):
+        holds_head = is_tied and head is None and name == embedding
+        for piece in worker.parts_of(name, entry.tensor, rule):
+            fallback = ""
+            if is_tied and name == head:
+                fallback = embedding
+            elif name != entry.key:  # The source's layers may be wrapped too.
+                fallback = ".base_layer.".join(piece.key.rsplit(".", 1))
+            parts.append(
+                replace(
+                    entry,
+                    key=piece.key,
+                    tensor=piece.tensor,
+                    slice=piece.slice,
+                    global_shape=piece.global_shape,
+                    fallback_key=fallback,
+                    tied_key=_head_beside(embedding) if holds_head else "",
+                )
             )
-            for piece in worker.parts_of(entry.key, entry.tensor)
-        ]
     return parts
