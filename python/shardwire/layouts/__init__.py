@@ -17,10 +17,12 @@ from shardwire.layouts._tensors import (
     tied,
     transposed,
 )
+from shardwire.layouts._trace import Trace, trace
 
 __all__ = [
     "Rule",
     "Section",
+    "Trace",
     "chunk",
     "flat_buffer",
     "fused_gate_up",
@@ -32,5 +34,6 @@ __all__ = [
     "stacked_experts",
     "tensor_parallel",
     "tied",
+    "trace",
     "transposed",
 ]

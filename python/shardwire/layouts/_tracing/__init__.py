@@ -1,0 +1,1 @@
+"""What `trace` is made of. It imports torch, so it is imported only when it is used."""
