@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwire._arguments import Shape, flag, integers, text
 from shardwire._errors import Error, InvalidArgument, Unsupported
-from shardwire._parts import Part
+from shardwire._parts import Part, Staged
 from shardwire._results import KeyInfo
 from shardwire._tensors.dtypes import dtype_name
 
@@ -58,10 +58,19 @@ class Trace:
     """The keys that must go through `load`, in the order that it needs, each with the reason."""
     ignored: list[str]
     """The keys that the loader takes nothing from on this rank."""
+    untraced: list[str]
+    """The staged keys for which even the destination is unknown."""
+    written: list[Any]
+    """Each view that the loader writes for the other keys, to find weights that it leaves out."""
     padding: list[tuple[Any, Any]]
-    """Views that the loader fills with a number, and that number. They hold it already, so fill
-    them only after the engine has discarded its memory."""
+    """Views that the loader fills with a number, and that number. Unless `fills_padding` was
+    set they hold it already, and need it again only if the engine discards its memory."""
     _calls: _Calls
+
+    @property
+    def destinations(self) -> list[Part]:
+        """What to `subscribe` to, with `load=load`: the Parts, and a `Staged` for each other."""
+        return [*self.parts, *map(Staged, self.staged)]
 
     def load(self, group: Iterable[tuple[str, Any]]) -> None:
         """Gives whole staged tensors to the loader. They may come in groups of any size.
@@ -124,6 +133,7 @@ def trace(
     *,
     cast: bool = False,
     incremental: bool = False,
+    fills_padding: bool = False,
 ) -> Trace:
     """Runs a PyTorch loader on stand-ins for `keys`, to learn where it would copy each of them.
 
@@ -131,29 +141,35 @@ def trace(
     writes are recorded and not made. `keys` maps each name to a (dtype, shape) or to anything that
     has both, or is what `client.list("NAME/")` returns.
 
-    With `cast`, a copy into another of float16, bfloat16 and float32 is a Part too, which needs a
+    With `cast`, a copy between float types of 16 bits or more is a Part too, which needs a
     subscription with `cast=True`.
 
     `incremental` promises that the loader gives the same weights however the keys are ordered and
     divided among calls. A key whose values it looks at is then staged alone. Otherwise such a
     loader gets every key, in one call, with a warning.
+
+    `fills_padding` promises that the caller fills `Trace.padding`. Otherwise a key is staged if
+    padding that the loader fills beside it has other values now.
     """
     if not callable(load_weights):
         raise InvalidArgument(f"load_weights must be a function, not {type(load_weights).__name__}")
     if hasattr(load_weights, "state_dict"):
         raise InvalidArgument("give the model's loader, such as model.load_weights, not the model")
     from shardwire.layouts._tracing.planning import plan
+    from shardwire.layouts._tracing.verdict import Options
 
     types = _types_of(keys)
-    found = plan(
-        load_weights, types, cast=flag(cast, "cast"), incremental=flag(incremental, "incremental")
+    options = Options(
+        flag(cast, "cast"), flag(incremental, "incremental"), flag(fills_padding, "fills_padding")
     )
+    found = plan(load_weights, types, options)
     if found.failure:
         warnings.warn(
             f"every key is staged, and all will be in memory at once: {found.failure}", stacklevel=2
         )
     traced = Trace()
-    traced.parts, traced.padding = found.parts, found.padding
+    traced.parts, traced.written, traced.padding = found.parts, found.written, found.padding
+    traced.untraced = [key for key in types if key in found.untraced]
     traced.staged = {key: found.reasons[key] for keys in found.calls for key in keys}
     used = {part.key for part in found.parts} | traced.staged.keys()
     traced.ignored = [key for key in types if key not in used]

@@ -105,6 +105,8 @@ DIRECT = {
     "flattened": lambda e, w: e.wide[0].copy_(w.flatten()[6:18]),
     "rows permuted": lambda e, w: e.a.copy_(w.view(2, 2, 6).transpose(0, 1).reshape(4, 6)),
     "interleaved": lambda e, w: (e.wide[:4, ::2].copy_(w), e.wide[:4, 1::2].copy_(w)),
+    "every other row": lambda e, w: e.a[:2].copy_(w[::2]),
+    "grouped by head": lambda e, w: e.a[:, :4].copy_(w.view(4, 2, 3)[..., 1:].reshape(4, 4)),
     "twice": lambda e, w: (e.a.copy_(w), e.a.copy_(w)),
     "moved and cloned": lambda e, w: e.a.copy_(w.to("cpu", copy=True).detach().clone()),
     "changed afterwards": lambda e, w: (e.a.copy_(w), w.zero_()),
@@ -130,12 +132,30 @@ def test_a_part_has_the_box_and_a_view_with_split_dims():
     assert part.tensor.data_ptr() == engine.a.data_ptr()
 
 
+def test_a_copy_of_very_many_boxes_is_staged():
+    target = torch.zeros(200)
+
+    def load_weights(weights):
+        for _, tensor in weights:
+            target.copy_(tensor[::2])
+
+    assert "a few boxes" in trace(load_weights, {"a": ("float32", [400])}).staged["a"]
+
+
 def test_padding_is_listed():
     engine = Engine(padded)
     padding = trace(engine.load_weights, SOURCE).padding
     assert [(view.data_ptr(), value) for view, value in padding] == [
         (engine.zeros[row].data_ptr(), 0) for row in (4, 5)
     ]
+
+
+def test_a_caller_that_fills_padding_gets_parts_whatever_it_holds():
+    engine = Engine(STAGED["padding that changes"])
+    traced = trace(engine.load_weights, SOURCE, fills_padding=True)
+    [(view, value)] = traced.padding
+    assert (traced.staged, view.data_ptr(), value) == ({}, engine.a[3].data_ptr(), 0)
+    assert differences(state_of(engine), state_of(Engine())) == []
 
 
 def through_a_temporary(e, w):
@@ -171,7 +191,6 @@ STAGED = {
     "gathered": lambda e, w: e.a.copy_(w[[3, 1, 0, 2]]),
     "scattered": lambda e, w: e.a.index_copy_(0, torch.tensor([3, 1, 0, 2]), w),
     "flipped": lambda e, w: e.a.copy_(w.flip(0)),
-    "every other row": lambda e, w: e.a[:2].copy_(w[::2]),
     "across rows": lambda e, w: e.a[0].copy_(w.flatten()[3:9]),
     "broadcast": lambda e, w: e.a.copy_(w[0]),
     "reinterpreted": lambda e, w: e.a.copy_(w.view(torch.int32)),
@@ -253,6 +272,7 @@ NEED_VALUES = {
     "the old values": lambda e, w: e.a.copy_(w if e.a[0, 0] == -1 else w * 2),
     "a copy of the old values": lambda e, w: (e.narrow.copy_(e.a.clone()), e.a.copy_(w)),
     "the new values": lambda e, w: e.wide.fill_(e.a.copy_(w).tolist()[0][0]),
+    "a list of the new values": lambda e, w: e.wide.copy_(torch.tensor([e.a.copy_(w)[0, 0]])),
     "a custom operation": lambda e, w: double(e.a.data.copy_(w)),
     "written through numpy": written_through_numpy,
     "swallows errors": swallows_errors,
@@ -265,7 +285,7 @@ def test_a_loader_that_looks_at_values_gets_every_key_unless_it_is_incremental(c
         assert list(checked(lambda: Engine(NEED_VALUES[case])).staged) == ["a", "b", "c"]
     assert caught[0].filename == __file__
     traced = checked(lambda: Engine(NEED_VALUES[case]), incremental=True)
-    assert (list(traced.staged), len(traced.parts)) == (["a"], 2)
+    assert (list(traced.staged), traced.untraced, len(traced.parts)) == (["a"], ["a"], 2)
 
 
 class Fusing(Engine):
@@ -436,6 +456,52 @@ def test_a_loaders_own_error_names_the_key():
         assert differences(state_of(engine), state_of(Engine())) == []
 
 
+def test_written_has_the_views_of_direct_and_staged_keys():
+    def step(e, w):
+        e.wide.zero_()
+        e.wide[:4, :6] = w * 2
+
+    engine = Engine(step)
+    written = trace(engine.load_weights, SOURCE).written
+    expected = [engine.wide[:4, :6], engine.b, engine.c]
+    assert [(view.data_ptr(), view.shape) for view in written] == [
+        (view.data_ptr(), view.shape) for view in expected
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "staged_bytes"),
+    [
+        (lambda: Engine(DIRECT["transposed"]), 0),
+        (lambda: Engine(DIRECT["interleaved"]), 0),
+        (lambda: Engine(STAGED["cast"]), 96),
+        (lambda: Engine(STAGED["post-processed"]), 96),
+        (lambda: Engine(set_data), 96),
+        (Fusing, 192),
+    ],
+)
+def test_a_pull_gives_what_the_loader_gives(volume, client, make, staged_bytes):
+    engine, reference, traces = make(), make(), []
+
+    def choose(keys):
+        traces.append(trace(engine.load_weights, keys, cast=True))
+        return traces[-1].destinations
+
+    source = {key: tensor.clone() for key, tensor in SOURCE.items()}
+    share = volume.share("m", source)
+    policy = client.subscribe(
+        "m", sw.ForKeys(choose), cast=True, load=lambda group: traces[-1].load(group)
+    )
+    for version in (1, 2):
+        with share.update(version), torch.no_grad():
+            for tensor in source.values():
+                tensor *= -1.37
+            reference.load_weights((key, tensor.clone()) for key, tensor in source.items())
+        assert policy.pull(version=version).staged_bytes == staged_bytes
+        assert differences(state_of(engine), state_of(reference)) == []
+    assert len(traces) == 1
+
+
 def test_keys_come_by_hand_or_from_a_listing(volume, client):
     volume.share("run/m", SOURCE).publish(1)
     by_hand = {"a": ("fp32", [4, 6]), "b": (torch.float32, (4, 6)), "c": np.zeros(6, "float32")}
@@ -526,6 +592,19 @@ def test_random_loaders():
     assert direct > 300
     assert staged > 100
     assert split > 20
+
+
+def test_random_loaders_through_real_pulls(volume, client):
+    shapes = {"0": (4, 6), "1": (2, 3, 8), "2": (36,)}
+    source = {key: numbered(*shape, start=100 * int(key)).float() for key, shape in shapes.items()}
+    volume.share("m", source).publish(1)
+    for seed in range(100):
+        engine, reference = RandomEngine(seed), RandomEngine(seed)
+        traced = trace(engine.load_weights, source)
+        with client.subscribe("m", traced.destinations, load=traced.load) as policy:
+            policy.pull()
+        reference.load_weights(source.items())
+        assert torch.equal(engine.memory, reference.memory), seed
 
 
 def test_many_keys_are_quick():

@@ -57,4 +57,5 @@ class Attributes:
         for table, entries in restored:
             table.clear()
             table.update(entries)
+        self._saved = {}
         return changes

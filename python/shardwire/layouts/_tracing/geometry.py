@@ -1,5 +1,6 @@
 """Index arithmetic on strided views: which box a copy reads, and whether two views overlap."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -83,21 +84,22 @@ def from_original(copy: Copy, layout: Strided, original: Strided) -> Copy | None
     return Copy(axes, offset)
 
 
-def box_of(copy: Copy, shape: Shape) -> tuple[Slice, Shape, Shape] | None:
-    """The box that the copy reads of a tensor of `shape`, if it reads one, each element once.
+def boxes_of(copy: Copy, shape: Shape, most: int) -> list[tuple[Slice, Strided]] | None:
+    """The boxes that the copy reads of a tensor of `shape`, unless it takes more than `most`.
 
-    With it come the shape and strides of the target, in the box's order. Dims may be split.
+    With each comes its view of the target, in the box's order. That may have dims split.
     """
     if (found := _by_dim(copy, dense(shape))) is None:
         return None
     starts, loops = found
-    extents, split = [], []
-    for axes in loops:
+    extents, split, skipping = [], [], []
+    for dim, axes in enumerate(loops):
         extent = 1
         pieces: list[tuple[int, int]] = []
         for size, step, stride in sorted(axes, key=lambda axis: axis.source_stride):
-            if step != extent:
-                return None
+            if step != extent:  # As over the query heads of a key that has them among others.
+                skipping.append((dim, Axis(size, step, stride)))
+                continue
             extent *= size
             if pieces and pieces[-1][0] * pieces[-1][1] == stride:
                 pieces[-1] = (pieces[-1][0] * size, pieces[-1][1])
@@ -105,8 +107,17 @@ def box_of(copy: Copy, shape: Shape) -> tuple[Slice, Shape, Shape] | None:
                 pieces.append((size, stride))
         extents.append(extent)
         split += pieces[::-1] or [(1, 1)]
+    if math.prod(axis.size for _, axis in skipping) > most:
+        return None
     sizes, strides = tuple(size for size, _ in split), tuple(stride for _, stride in split)
-    return Slice(starts, extents), sizes, strides
+    boxes = []
+    for indices in itertools.product(*(range(axis.size) for _, axis in skipping)):
+        offsets, target_offset = list(starts), 0
+        for index, (dim, axis) in zip(indices, skipping, strict=True):
+            offsets[dim] += index * axis.source_stride
+            target_offset += index * axis.target_stride
+        boxes.append((Slice(offsets, extents), Strided(sizes, strides, target_offset)))
+    return boxes
 
 
 class Region(NamedTuple):

@@ -18,7 +18,7 @@ from shardwire._errors import InvalidArgument, Unsupported
 from shardwire.layouts._tracing.attributes import Attributes
 from shardwire.layouts._tracing.recorder import Recorder
 from shardwire.layouts._tracing.recording import Recording
-from shardwire.layouts._tracing.stand_ins import StandIn
+from shardwire.layouts._tracing.stand_ins import StandIn, tensors_in
 
 Loader = Callable[[Iterable[tuple[str, Any]]], object]
 
@@ -27,7 +27,9 @@ _EXPORTS = {_Tensor.numpy, _Tensor.__array__, _Tensor.__dlpack__}
 _READS = {_Tensor.tolist, _Tensor.__reduce_ex__, _Tensor.__deepcopy__}
 _PRINTS = {_Tensor.__repr__, _Tensor.__format__}
 _SET_DATA = _Tensor.data.__set__
-_UNDISPATCHED = {*_EXPORTS, *_READS, *_PRINTS, _SET_DATA, _Tensor.item, _Tensor.data_ptr}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor}
+_UNDISPATCHED = {*_EXPORTS, *_READS, *_PRINTS, *_CONSTRUCTORS}
+_UNDISPATCHED |= {_SET_DATA, _Tensor.item, _Tensor.data_ptr}
 _MODULE_SETTERS = ("__setattr__", "__delattr__", "register_parameter", "register_buffer")
 _THREAD_PATIENCE = 5.0
 
@@ -82,7 +84,14 @@ class _Methods(TorchFunctionMode):
         if func not in _UNDISPATCHED or not self.recorder.is_open:
             return func(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
-            return self._call(func, args[0], args[1:], kwargs or {})
+            if func not in _CONSTRUCTORS:
+                return self._call(func, args[0], args[1:], kwargs or {})
+            lists = [
+                each for each in (*args, *(kwargs or {}).values()) if not torch.is_tensor(each)
+            ]
+            for element in tensors_in(lists):
+                self._call(_Tensor.tolist, element, (), {})
+            return func(*args, **(kwargs or {}))
 
     def _call(self, func: Any, tensor: torch.Tensor, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder

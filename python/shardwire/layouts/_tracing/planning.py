@@ -7,7 +7,7 @@ from shardwire._parts import Part
 from shardwire.layouts._tracing.interception import Loader, record
 from shardwire.layouts._tracing.recording import Recording
 from shardwire.layouts._tracing.stand_ins import Keys
-from shardwire.layouts._tracing.verdict import Staging, Types, Verdict, note_stale_reads
+from shardwire.layouts._tracing.verdict import Options, Staging, Types, Verdict, note_stale_reads
 
 # Each call costs a run now, and whatever the loader does once per call in every pull.
 _MOST_CALLS = 32
@@ -19,13 +19,16 @@ class Plan(NamedTuple):
     calls: list[list[str]]
     """The staged keys, in the sets that the loader must get together."""
     kept: Keys
+    untraced: Keys
+    written: list[Any]
     padding: list[tuple[Any, Any]]
     failure: str = ""
     """Why nothing could be proved, so that the loader must get all keys in one call."""
 
 
 def _unproven(types: Types, failure: str) -> Plan:
-    return Plan([], dict.fromkeys(types, failure), [list(types)], Keys(types), [], failure)
+    keys = Keys(types)
+    return Plan([], dict.fromkeys(types, failure), [list(types)], keys, keys, [], [], failure)
 
 
 def _merged(sets: list[list[str]], most: int, types: Types) -> list[list[str]]:
@@ -37,7 +40,7 @@ def _merged(sets: list[list[str]], most: int, types: Types) -> list[list[str]]:
     ]
 
 
-def plan(load_weights: Loader, types: Types, *, cast: bool, incremental: bool) -> Plan:
+def plan(load_weights: Loader, types: Types, options: Options) -> Plan:
     def run(keys: list[str]) -> Recording:
         recording = record(load_weights, types, keys)
         note_stale_reads(recording)
@@ -48,7 +51,7 @@ def plan(load_weights: Loader, types: Types, *, cast: bool, incremental: bool) -
     while (recording := run(keys)).stops or not is_whole:
         for stopped, reason in recording.stops:
             # What a loader does once it has seen values is unknown, and may concern any key.
-            if not incremental or stopped.isdisjoint(keys):
+            if not options.incremental or stopped.isdisjoint(keys):
                 at = f"at '{min(stopped)}', " if stopped else ""
                 return _unproven(types, f"{at}the loader {reason}")
             staging.add(stopped & types.keys(), reason)
@@ -59,13 +62,14 @@ def plan(load_weights: Loader, types: Types, *, cast: bool, incremental: bool) -
     if strangers := Keys().union(*(write.keys for write in recording.writes)) - set(keys):
         return _unproven(types, f"the loader used '{min(strangers)}' from an earlier call")
 
-    unseen = Keys(staging.reasons)
-    verdict = Verdict(recording, types, staging, cast)
+    untraced = Keys(staging.reasons)
+    verdict = Verdict(recording, types, staging, options)
     sets = staging.sets(types)
     reasons = {key: staging.reasons[key] for keys in sets for key in keys}
     padding = [(write.target, write.constant) for write in verdict.padding]
-    proved = Plan(verdict.parts, reasons, sets, recording.kept | unseen, padding)
-    if incremental or not sets:
+    kept = recording.kept | untraced
+    proved = Plan(verdict.parts, reasons, sets, kept, untraced, verdict.written, padding)
+    if options.incremental or not sets:
         return proved
     for most in (_MOST_CALLS, 1) if len(sets) > 1 else (1,):
         calls = _merged(sets, most, types)

@@ -100,6 +100,8 @@ class Recorder:
         self.is_open = True
         self._contents: weakref.WeakSet[Content] = weakref.WeakSet()
         self._temporaries: set[tuple[Hashable, int]] = set()
+        self._written_temporaries: list[torch.Tensor] = []
+        """Held, so that no later tensor gets the address of one."""
         self._writes: dict[tuple[Hashable, int], list[Write]] = {}
 
     def stand_in(self, key: str, dtype: torch.dtype, shape: Shape) -> StandIn:
@@ -137,7 +139,8 @@ class Recorder:
                 return self._really(func, args, kwargs, inputs)
             sources = []
         is_real = not any(map(self.is_unknown, inputs)) and all(map(self._is_temporary, targets))
-        if not operation.is_known and not (is_real and all(map(self._is_temporary, inputs))):
+        # Ranks differ in how often they run the loader, so a collective must not run at all.
+        if not operation.is_known and func.namespace != "profiler":
             self.needs_values(self.keys_of(inputs), f"calls {func}, which may do anything")
         keys = self.keys_of(inputs)
         for source in sources:
@@ -174,10 +177,12 @@ class Recorder:
         tensors = tensors_in(new)
         keys = self.keys_of(tensors) | Keys([] if key is None else [key])
         recipe = hash(tuple(map(self._described, tensors)))
-        regions = [Region(place, 0, 1, ())]
-        regions += [_region(each) for each in tensors_in(old) if _is_plain(each)]
-        reason = "replaces a tensor of the model"
-        self.recording.writes += [Write(each, keys, (each, recipe), reason) for each in regions]
+        targets: list[tuple[Region, torch.Tensor | None]] = [(Region(place, 0, 1, ()), None)]
+        targets += [(_region(each), each.detach()) for each in tensors_in(old) if _is_plain(each)]
+        self.recording.writes += [
+            Write(region, keys, (region, recipe), "replaces a tensor of the model", target)
+            for region, target in targets
+        ]
         self.recording.kept |= keys
 
     def note_read(self, tensor: torch.Tensor, keys: Keys, *, was_real: bool) -> None:
@@ -273,7 +278,7 @@ class Recorder:
         if origin is not None and target.numel():
             view, region = strided(twin), _region(target)
             signature = region, target.stride(), target.dtype, source.content.recipe, view
-            reason = "copies elements that are not one box"
+            reason = "copies elements that do not form a few boxes"
             # An alias, since the loader may yet change the view that it holds.
             write = Write(region, source.content.keys, signature, reason, target.detach())
             write.source = origin.cast_to(target.dtype), view
@@ -315,11 +320,11 @@ class Recorder:
             content.recipe, content.origin, content.cause = recipe, None, cause
         elif target.numel():
             write = Write(_region(target), keys | self._here(), recipe, f"calls {cause}")
-            write.target = target.detach()  # Keeps a temporary's address from being used again.
             if self._is_temporary(target):
                 write.reason = "passes it through a tensor of its own"
+                self._written_temporaries.append(target.detach())
             else:
-                write.constant = constant
+                write.target, write.constant = target.detach(), constant
             self._record(target, write)
 
     def _record(self, target: torch.Tensor, write: Write) -> None:

@@ -22,6 +22,7 @@ class Write:
     reason: str
     """What the loader does, if this is no plain copy."""
     target: torch.Tensor | None = None
+    """The view that it writes, or the tensor that it replaces."""
     source: tuple[Origin, Strided] | None = None
     """Set if it copies a view of a key's elements into `target`."""
     constant: complex | None = None

@@ -81,7 +81,7 @@ class StandIn(torch.Tensor):
     def __hash__(self) -> int:
         return self._read() if self.is_number else id(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<stand-in for {', '.join(sorted(self.content.keys))}: {list(self.shape)}>"
 
     def __format__(self, _: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,8 +14,17 @@ from shardwire.layouts._tracing.stand_ins import Keys
 
 Types = Mapping[str, tuple[torch.dtype, Shape]]
 
-# With narrower or wider types, a pull's cast and torch's differ at the ends of the range.
-_CAST_TYPES = {torch.float16, torch.bfloat16, torch.float32}
+# Casts to and from FP8 types have no one meaning at the ends of the range.
+_CAST_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_MOST_BOXES = 128  # Of one copy: enough for a box per head, and not for one per row.
+
+
+class Options(NamedTuple):
+    """Those of `trace`."""
+
+    cast: bool
+    incremental: bool
+    fills_padding: bool
 
 
 class Staging:
@@ -47,8 +56,8 @@ class Staging:
         return key
 
 
-def _part_of(write: Write, types: Types, cast: bool) -> Part | str:
-    """The Part that does what the write does, or else why there is none."""
+def _parts_of(write: Write, types: Types, cast: bool) -> list[Part] | str:
+    """The Parts that do what the write does, or else why there are none."""
     if write.source is None or write.target is None:
         return write.reason
     (key, clones, dtypes), view = write.source
@@ -58,11 +67,14 @@ def _part_of(write: Write, types: Types, cast: bool) -> Part | str:
     for layout, original in clones:
         copy = copy and geometry.from_original(copy, layout, original)
     shape = types[key][1]
-    found = copy and geometry.box_of(copy, shape)
-    if not found or write.region.overlaps_itself():
+    boxes = copy and geometry.boxes_of(copy, shape, _MOST_BOXES)
+    if not boxes or write.region.overlaps_itself():
         return write.reason
-    box, sizes, strides = found
-    return Part(key, write.target.as_strided(sizes, strides), box, shape)
+    start = write.target.storage_offset()
+    return [
+        Part(key, write.target.as_strided(sizes, strides, start + offset), box, shape)
+        for box, (sizes, strides, offset) in boxes
+    ]
 
 
 def _changes_nothing(write: Write) -> bool:
@@ -98,7 +110,9 @@ def _overlaps(events: Sequence[Read | Write]) -> Iterable[tuple[Any, Any]]:
 class Verdict:
     """Sorts the writes of a complete recording into Parts, padding, and the loader's own work."""
 
-    def __init__(self, recording: Recording, types: Types, staging: Staging, cast: bool) -> None:
+    def __init__(
+        self, recording: Recording, types: Types, staging: Staging, options: Options
+    ) -> None:
         self._recording = recording
         # A key that is copied to one place twice, as into tied weights, needs one Part.
         unique = {(w.signature if w.source else w): w for w in recording.writes}
@@ -116,22 +130,31 @@ class Verdict:
         for key in recording.kept:
             staging.add([key], "keeps it")
 
-        parts: dict[Write, Part] = {}
+        parts: dict[Write, list[Part]] = {}
         self.padding: list[Write] = []
-        self._has_work_for_no_key = False
+        has_work_for_no_key = False
         for write in writes:
-            if write not in contested and _changes_nothing(write):
+            is_padding = write.constant is not None and write not in contested
+            if is_padding and (options.fills_padding or _changes_nothing(write)):
                 self.padding.append(write)
-            elif isinstance(outcome := _part_of(write, types, cast), Part):
+            elif isinstance(outcome := _parts_of(write, types, options.cast), list):
                 parts[write] = outcome
             else:
                 staging.add(write.keys, outcome)
-                self._has_work_for_no_key |= not write.keys
-        if self._has_work_for_no_key and not staging.reasons and types:
+                has_work_for_no_key |= not write.keys
+        # A fill that is then overwritten says nothing about which keys were there.
+        self.written = [
+            write.target
+            for write in writes
+            if write.target is not None
+            and (write.keys if write.constant is None else write not in contested)
+        ]
+        if has_work_for_no_key and not staging.reasons and types:
             smallest = min(types, key=lambda key: torch.Size(types[key][1]).numel())
             staging.add([smallest], "has work of its own to do, and so must be called")
-        self.parts = [part for part in parts.values() if part.key not in staging.reasons]
-        self._direct = {w.signature for w, part in parts.items() if part.key not in staging.reasons}
+        direct = [write for write, found in parts.items() if found[0].key not in staging.reasons]
+        self.parts = [part for write in direct for part in parts[write]]
+        self._direct = {write.signature for write in direct}
 
     def is_matched_by(self, calls: Iterable[Recording]) -> bool:
         """Whether these runs together do just what the recorded one did, less the Parts."""
