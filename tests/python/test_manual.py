@@ -29,6 +29,8 @@ NOT_RUN = {
     "life-of-a-pull.md#the-messages:text": "a diagram",
     "command-line.md#between-two-hosts:sh": "needs two hosts with RDMA devices",
     "rl-frameworks.md#your-own-loop:sh": "needs vLLM; tests/vllm/test_examples.py runs the example",
+    "sglang.md#an-offline-engine:python": "needs SGLang; tests/sglang makes the same call",
+    "sglang.md#a-server:sh": "needs SGLang; tests/sglang sends the same request",
     "linking.md#linking:sh": "builds the project; the install stage installs such a build",
     "trainers.md#transformers:python": "torchao logs as it loads; test_checkpoint_names.py runs it",
     "trainers.md#peft:python": "needs peft and a job; tests/trainers makes these calls",
