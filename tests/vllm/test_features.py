@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardwire as sw
-from engines import assert_matches, cold, engine, generate, train
+from engines import TOLERANCE, Server, assert_matches, cold, engine, generate, train
 from shardwire.integrations.vllm import update
 from tiny_models import tiny
 
@@ -55,13 +55,30 @@ def test_expert_parallel_ranks_read_only_their_experts(registry, volume, tmp_pat
         assert_named(llm, volume, state, r"fills 'model.layers.1.mlp.experts.*w13_weight")
 
 
-def test_pipeline_stages_share_a_tied_embedding(registry, volume, tmp_path):
-    model = tiny("llama")
+@pytest.mark.parametrize("tied", [True, False])
+def test_pipeline_stages_read_only_their_layers(tied, registry, volume, tmp_path):
+    model = tiny("llama", tie_word_embeddings=tied)
     weights = publish(volume, model, tmp_path)
     with engine(tmp_path, pipeline_parallel_size=2, **cold(registry)) as llm:
         reports = step_and_pull(llm, model, weights, 2)
         assert_matches(llm, model)
         assert all(each["bytes"] < 0.6 * 4 * model.num_parameters() for each in reports)
+
+
+def test_data_parallel_engines_share_experts_and_must_be_paused(registry, volume, tmp_path):
+    model = tiny("qwen3_moe")
+    weights = publish(volume, model, tmp_path)
+    options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}
+    with contextlib.closing(Server(tmp_path, **options, **cold(registry))) as server:
+        assert server.distance_of(model) < TOLERANCE
+        with weights.update(2):
+            train(model)
+        with pytest.raises(RuntimeError, match="pause them first"):
+            server.update(2)
+        server.post("pause")
+        server.update(2)
+        server.post("resume")
+        assert server.distance_of(model) < TOLERANCE
 
 
 def test_it_starts_from_a_served_checkpoint(registry, tmp_path):
@@ -85,6 +102,10 @@ def test_what_the_loader_transforms_is_staged_and_also_reshared(registry, volume
         weights.close()
         with engine(tmp_path, **cold(registry)) as other:
             assert_matches(other, model)
+        state = model.state_dict()
+        del state["transformer.h.1.self_attention.query_key_value.bias"]
+        assert_named(llm, volume, state, "fills 'transformer.h.1.self_attention.query_key_value.b")
+        assert generate(llm).outputs[0].finish_reason == "error"
 
 
 def test_lora_adapters_alone_and_merged(registry, volume, tmp_path):
@@ -143,6 +164,7 @@ class WithDraft:
         config.model_config = config.speculative_config.draft_model_config
         with set_current_vllm_config(config):
             draft = get_model(vllm_config=config, prefix="draft_model")
+        draft.lm_head = self.get_model().lm_head  # As vLLM does for EAGLE and MTP.
         self.model_runner.get_draft_model = lambda: draft
 
     def draft_weight(self, name):
@@ -150,7 +172,7 @@ class WithDraft:
 
 
 def test_a_draft_model_has_a_share_of_its_own(registry, volume, tmp_path):
-    model, draft = tiny("llama"), tiny("llama", seed=1, num_hidden_layers=1)
+    model, draft = tiny("llama"), tiny("llama", 1, num_hidden_layers=1, tie_word_embeddings=False)
     publish(volume, model, tmp_path / "target")
     weights = publish(volume, draft, tmp_path / "draft", "draft")
     options = cold(registry, draft_name="draft")

@@ -58,6 +58,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             self.report = self._adapters.update(self.worker, adapter, update_info)
             return
         receiver = receiver_of(self.model, self.model_config, self.vllm_config)
+        receiver.target = self.worker.get_model() if receiver.is_draft else None
         receiver.configure(self._settings)
         self.report = receiver.update(update_info)
 

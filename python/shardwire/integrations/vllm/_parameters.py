@@ -54,6 +54,13 @@ class RequiredParameters:
         reported = set(map(_bare, loaded))
         return [name for name in names if reported.isdisjoint(self._names[self._required[name]])]
 
+    def untouched_by(self, names: Iterable[str], views: Iterable[torch.Tensor]) -> list[str]:
+        written = {view.untyped_storage() for view in views}
+        return [name for name in names if self._required[name].untyped_storage() not in written]
+
+    def storages(self) -> set[torch.UntypedStorage]:
+        return {parameter.untyped_storage() for parameter in self._required.values()}
+
     def all(self) -> list[str]:
         return list(self._required)
 

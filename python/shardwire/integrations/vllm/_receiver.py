@@ -11,12 +11,14 @@ from vllm.distributed.parallel_state import get_tp_group, get_world_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import loadable_tensors, reloads_directly
+from vllm.platforms import current_platform
 
 import shardwire as sw
 from shardwire.integrations._engine import Ranks
 from shardwire.integrations.vllm._parameters import RequiredParameters
 from shardwire.integrations.vllm._plan import Plan, can_trace
 from shardwire.integrations.vllm._settings import Settings, Update
+from shardwire.integrations.vllm._vocabulary import Vocabulary
 
 _logger = init_logger("vllm.shardwire")
 
@@ -58,6 +60,16 @@ def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
     return summary
 
 
+def _refuse_cpu_experts(model: Any) -> None:
+    if not current_platform.is_cpu() or not type(current_platform).__module__.startswith("vllm."):
+        return
+    if any(hasattr(layer, "w13_weight") for layer in model.modules()):
+        raise sw.Unsupported(
+            "vLLM's CPU kernels pack a model's experts only as it starts, so they would misread "
+            "any update; use a GPU"
+        )
+
+
 def _addresses(model: Any) -> list[int]:
     return [tensor.untyped_storage().data_ptr() for _, tensor in loadable_tensors(model)]
 
@@ -71,6 +83,8 @@ class Receiver:
         self.is_whole = True
         """The model holds one version, in the form that it computes with."""
         self.settings: Settings | None = None
+        self.target: Any = None
+        """Of a draft, once vLLM may have given it some of that model's tensors."""
         self._model, self._model_config = model, model_config
         self._device = vllm_config.device_config.device
         speculation = vllm_config.speculative_config
@@ -135,6 +149,7 @@ class Receiver:
         return settings.draft_name
 
     def _subscribe(self, settings: Settings) -> sw.Subscription:
+        _refuse_cpu_experts(self._model)
         self._client = self._client or connect(settings)
         self._subscription = self._client.subscribe(
             self._share_name(settings),
@@ -163,9 +178,10 @@ class Receiver:
         if self._plan is None or self._plan.keys != keys:
             self._plan = None
             required = RequiredParameters(self._model, borrows_vocabulary=self._is_add_on)
+            vocabulary = Vocabulary(self._model, self._model_config, self.target)
             if traced := can_trace(self._model):
                 self._start_tracing()
-            self._plan = Plan(self._model, keys, required, traced=traced)
+            self._plan = Plan(self._model, keys, required, vocabulary, traced=traced)
             self._planned_addresses = _addresses(self._model)
         return self._plan.parts
 
@@ -180,11 +196,19 @@ class Receiver:
             and not any(getattr(each, "fill_on_reload", False) for each in self._model.parameters())
         )
 
+    def _is_optional(self, key: str) -> bool:
+        """Released checkpoints also hold the layers that predict further tokens, for a draft."""
+        config = self._model_config.hf_text_config
+        first = getattr(config, "num_hidden_layers", 0)
+        extra = range(first, first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
+        is_for_draft = ".mtp." in f".{key}" or any(f".layers.{n}." in f".{key}" for n in extra)
+        is_unused = getattr(self._model, "is_unused_checkpoint_weight", lambda key: False)
+        return key in self._planned.left_out or is_for_draft or bool(is_unused(key))
+
     def _check(self, unread: Iterable[str], unwritten: Iterable[str]) -> None:
         assert self.settings is not None
-        is_unused = getattr(self._model, "is_unused_checkpoint_weight", lambda key: False)
         shares_keys = self._is_in_target and self.settings.draft_name is None
-        unread = () if shares_keys else (key for key in unread if not is_unused(key))
+        unread = () if shares_keys else (key for key in unread if not self._is_optional(key))
         self._ranks.check_complete(unread, unwritten, self.settings.ignore)
 
     def _start(self, unread: tuple[str, ...]) -> None:

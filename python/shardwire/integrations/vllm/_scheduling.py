@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm.v1.engine import FinishReason, RequestError
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.engine.core import DPEngineCoreProc, EngineCore, EngineCoreProc
 from vllm.v1.request import RequestStatus
 from vllm.v1.worker.worker_base import WorkerBase
 
@@ -84,6 +84,12 @@ def _collective_rpc(
         return call(core, method, *rest, **more)
     if "weights" in core.model_executor.sleeping_tags:
         raise sw.InvalidArgument('the weights are asleep; call wake_up(["weights"]) first')
+    # One engine would wait for the others in the update, and they for it in their next step.
+    if isinstance(core, DPEngineCoreProc) and not core.is_scheduler_paused():
+        raise sw.InvalidArgument(
+            "engines that share experts step together, so pause them first: POST /pause, or "
+            "sleep(level=0)"
+        )
     if method in _STARTS:
         on_workers("shardwire_attach")
         return call(core, method, *rest, **more)
