@@ -32,7 +32,7 @@ bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& r
 StagedParts::Rules staging_rules(const ReadContext& context, const SubscribeOptions& options) {
   const std::int64_t bytes = options.staging_bytes.value_or(context.staging_bytes);
   if (bytes < kKiB) invalid("staging_bytes must be {} or more, not {}", kKiB, bytes);
-  return {options.cast, bytes, !options.staging_bytes};
+  return {options.cast, bytes, !options.staging_bytes, options.reshare};
 }
 
 }  // namespace

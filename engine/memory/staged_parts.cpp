@@ -151,17 +151,19 @@ std::int64_t StagedParts::group_limit(const Rules& rules) const {
     total = checked_add(total, room_for(parts_[part]));
     if (largest == nullptr || room_for(parts_[part]) > room_for(*largest)) largest = &parts_[part];
   }
-  if (total <= rules.bytes) return total;
-  const std::int64_t needed = std::min(total, 2 * room_for(*largest));
+  const std::int64_t at_once = copies_for_load_ ? 2 * total : total;
+  if (at_once <= rules.bytes) return total;
+  const std::int64_t needed = std::min(at_once, 2 * room_for(*largest));
   if (needed > rules.bytes && !rules.may_grow) {
     fail(ErrorCode::LimitExceeded,
          "'{}' cannot be staged in pieces, so staging_bytes must be {} or more, not {}",
          largest->key, needed, rules.bytes);
   }
-  return needed == total ? total : std::max(needed, rules.bytes) / 2;
+  return needed == at_once ? total : std::max(needed, rules.bytes) / 2;
 }
 
 void StagedParts::place(const Rules& rules) {
+  copies_for_load_ = rules.is_served && std::ranges::any_of(parts_, &Part::staged);
   const std::int64_t limit = group_limit(rules);
   std::map<Device, std::int64_t> halves;
   std::map<Device, std::int64_t> used;
@@ -214,7 +216,13 @@ void StagedParts::unload(std::size_t group, net::Reactor& reactor, const StagedL
     const Part& part = parts_[at->first];
     const std::optional<TensorView>& destination = at->second.destination;
     if (!destination) {
-      loaded.push_back(part);
+      TensorView& given = loaded.emplace_back(part).tensor;
+      if (!copies_for_load_ || !lasts(at->first)) continue;
+      const TensorView copy = allocate_tensor(given.shape, given.dtype);
+      std::copy_n(static_cast<const std::byte*>(given.data), given.num_bytes(),
+                  static_cast<std::byte*>(copy.data));
+      given.data = copy.data;
+      given.owner = copy.owner;
       continue;
     }
     if (destination->tracking.has_moved()) {

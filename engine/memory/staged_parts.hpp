@@ -26,6 +26,8 @@ class StagedParts : Immovable {
     bool cast = false;
     std::int64_t bytes = 0;  ///< Of the buffer.
     bool may_grow = false;   ///< For a tensor that cannot be cut.
+    bool is_served =
+        false;  ///< Then `load`, which may change its tensors, gets copies of what lasts.
   };
 
   /// Whether any of them may need this.
@@ -73,6 +75,7 @@ class StagedParts : Immovable {
   std::vector<std::size_t> ends_;
   std::map<Device, TensorView> buffers_;
   std::int64_t staged_bytes_ = 0;
+  bool copies_for_load_ = false;
 };
 
 }  // namespace shardwire::engine

@@ -211,6 +211,7 @@ TEST_F(Staging, PartsAreChosenAgainOnlyForOtherKeysAndWorkersSupplyWhatTheyStage
     const auto load = [&](const std::vector<Part>& group) {
       for (const Part& part : group) {
         if (holds(part, std::stoi(part.key))) loaded.push_back(part.key);
+        poison(part);  // As a loader may.
       }
     };
     return reader.subscribe("model", [parts] { return *parts; },

@@ -43,7 +43,11 @@ def assert_follows(model, weights, pull, distance):
         with weights.update(version):
             train(model)
         assert distance(model) > 50 * TOLERANCE
-        assert {(each["version"], each["direct_share"]) for each in pull(version)} == {(version, 1)}
+        for rank, report in enumerate(pull(version)):
+            assert report["version"] == version
+            # This loader zeroes the experts' last bias on all ranks but the first.
+            stages = model.config.model_type == "gpt_oss" and rank > 0
+            assert 0.99 < report["direct_share"] < 1 if stages else report["direct_share"] == 1
         assert distance(model) < TOLERANCE
 
 
