@@ -14,13 +14,18 @@ namespace {
 
 /// More waves let the next worker start sooner, and each costs a few round trips.
 constexpr std::int64_t kMostWaves = 64;
+/// Given so many, each is made large enough to be copied past the caches, which is faster.
+constexpr std::int64_t kEnoughWaves = 16;
 constexpr std::int64_t kSmallestWaveBytes = 256 * kKiB;
 constexpr std::chrono::milliseconds kHeartbeatPeriod{50};
 /// After this many have failed in one pull, the trainers are the better bet.
 constexpr std::size_t kMostFailures = 8;
 
 std::vector<std::size_t> wave_ends(const Destinations& destinations, const StagedParts* staged) {
-  const std::int64_t size = std::max(destinations.total_bytes() / kMostWaves, kSmallestWaveBytes);
+  const std::int64_t total = destinations.total_bytes();
+  const bool is_large = total >= kEnoughWaves * kLargerThanCaches;
+  const std::int64_t size =
+      std::max(total / kMostWaves, is_large ? kLargerThanCaches : kSmallestWaveBytes);
   const std::size_t count = destinations.targets().size();
   std::vector<std::size_t> ends;
   std::int64_t bytes = 0;

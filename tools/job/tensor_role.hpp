@@ -6,8 +6,8 @@
 
 #include "tools/checkpoint/model.hpp"
 
-// What a tensor is to a parallel layout, going by Hugging Face's names. The rules are those of
-// `tensor_parallel` in python/shardwire/layouts, with latent attention and Mixtral's names added.
+// What a tensor is to a parallel layout, going by Hugging Face's names. The rules follow the usual
+// tensor-parallel layout of attention, MLPs, experts and the vocabulary.
 namespace shardwire::tools::job {
 
 /// How tensor parallelism divides a tensor.

@@ -1,17 +1,56 @@
-"""The checks that keep an inference engine from running on part of a model."""
+"""What the adapters of inference engines share, above all the checks for a partly loaded model."""
 
 import bisect
 import collections
 import contextlib
+import dataclasses
 import fnmatch
+import re
+import time
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 import shardwire as sw
 
+_Fields = TypeVar("_Fields")
 _NAMES_LISTED = 8
+_WRAPPERS = re.compile(
+    r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+
+
+def checkpoint_name(key: str) -> str:
+    """Without what a trainer's wrappers add."""
+    return _WRAPPERS.sub("", key)
+
+
+def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
+    """In types that an engine can send between its processes. `began` is a `perf_counter`."""
+    return {
+        "version": report.version,
+        "seconds": time.perf_counter() - began,
+        "wait_seconds": report.wait_seconds,
+        "transfer_seconds": report.transfer_seconds,
+        "bytes": report.useful_bytes,
+        "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
+        "staging_bytes": report.staging_bytes,
+        "transport": report.transport,
+    }
+
+
+def parse(kind: type[_Fields], given: Mapping[str, Any], what: str) -> _Fields:
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    names = [field.name for field in fields]
+    if not isinstance(given, Mapping):
+        raise sw.InvalidArgument(f"{what} must be a dict, not {type(given).__name__}")
+    if unknown := [name for name in given if name not in names]:
+        raise sw.InvalidArgument(f"{what} has no {unknown[0]!r}; it takes {', '.join(names)}")
+    for field in fields:
+        if field.default is dataclasses.MISSING and field.name not in given:
+            raise sw.InvalidArgument(f"{what} needs {field.name!r}")
+    return kind(**given)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +11,7 @@ from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 import shardwire as sw
-from shardwire.integrations._engine import unwritten_parameters
-
-_WRAPPERS = re.compile(
-    r"^(module\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
+from shardwire.integrations._engine import checkpoint_name, unwritten_parameters
 
 
 def memory_of(model: Any) -> list[object]:
@@ -41,7 +36,7 @@ class Plan:
     def __init__(self, runner: Any, keys: Mapping[str, sw.TensorType]) -> None:
         model = runner.model
         self.memory = memory_of(model)
-        types = {_WRAPPERS.sub("", key): kind for key, kind in keys.items()}
+        types = {checkpoint_name(key): kind for key, kind in keys.items()}
         if len(types) < len(keys):
             raise sw.InvalidArgument("some published keys differ only by the names of wrappers")
         head, embedding = _only(types, "lm_head.weight"), _only(types, "embed_tokens.weight")

@@ -10,25 +10,13 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 import shardwire as sw
-from shardwire.integrations._engine import Ranks
+from shardwire.integrations._engine import Ranks, summary_of
 from shardwire.integrations.sglang._plan import Plan, memory_of
 from shardwire.integrations.sglang._request import Request
 
 MIXED = "the last weight update failed part of the way; nothing is generated until one succeeds"
 
 _logger = logging.getLogger("sglang.shardwire")
-
-
-def _summary(report: sw.Report, began: float) -> dict[str, Any]:
-    return {
-        "version": report.version,
-        "seconds": time.perf_counter() - began,
-        "wait_seconds": report.wait_seconds,
-        "bytes": report.useful_bytes,
-        "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
-        "staging_bytes": report.staging_bytes,
-        "transport": report.transport,
-    }
 
 
 class Receiver:
@@ -69,7 +57,7 @@ class Receiver:
                 is_open = False
                 if error := updater.end_weight_update(run_post_load=False):
                     raise sw.Incomplete(error)
-                reports = self._ranks.gather(_summary(report, began))
+                reports = self._ranks.gather(summary_of(report, began))
             self._fault = None
         finally:
             if is_open:

@@ -1,11 +1,11 @@
 """What the `payload` of an update holds."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import shardwire as sw
+from shardwire.integrations._engine import parse
 
 HANDLER = "shardwire"
 
@@ -27,14 +27,8 @@ class Request:
     @classmethod
     def parse(cls, payload: Mapping[str, Any]) -> "Request":
         """The client and the pull check the other values."""
-        names = [each.name for each in dataclasses.fields(cls)]
-        if unknown := [name for name in payload if name not in names]:
-            raise sw.InvalidArgument(
-                f"an update has no {unknown[0]!r}; it takes {', '.join(names)}"
-            )
-        if "registry" not in payload:
-            raise sw.InvalidArgument("an update needs 'registry'")
-        ignore = payload.get("ignore") or []
+        request = parse(cls, payload, "an update")
+        ignore = request.ignore or []
         if not isinstance(ignore, list | tuple) or not all(isinstance(n, str) for n in ignore):
             raise sw.InvalidArgument(f"ignore must be a list of strings, not {ignore!r}")
-        return cls(**payload)
+        return request

@@ -7,9 +7,10 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 import shardwire as sw
+from shardwire.integrations._engine import parse
 from shardwire.integrations.vllm._lora import AdapterReceiver
 from shardwire.integrations.vllm._receiver import receiver_of
-from shardwire.integrations.vllm._settings import Adapter, Settings, Update, parse
+from shardwire.integrations.vllm._settings import Adapter, Settings, Update
 
 
 def _parse_extra_config(given: dict[str, Any]) -> tuple[Settings, Update]:

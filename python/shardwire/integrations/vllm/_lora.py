@@ -8,7 +8,7 @@ from vllm.distributed.parallel_state import get_world_group
 from vllm.lora.request import _TensorLoRARequest
 
 import shardwire as sw
-from shardwire.integrations.vllm._receiver import connect, ranks_of, summary_of
+from shardwire.integrations.vllm._receiver import connect, logged_summary, ranks_of
 from shardwire.integrations.vllm._settings import Adapter, Settings, Update
 
 
@@ -56,4 +56,4 @@ class AdapterReceiver:
         worker.add_lora(request)
         # It has no file, so it could not be loaded again if it were evicted.
         worker.pin_lora(adapter.id)
-        return summary_of(report, began)
+        return logged_summary(report, began)

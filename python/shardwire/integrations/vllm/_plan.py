@@ -1,7 +1,6 @@
 """Where each published key goes on this rank, according to the model's own `load_weights`."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,12 +14,12 @@ from vllm.model_executor.model_loader.reload import check_plannable, plan_loads
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 
 import shardwire as sw
+from shardwire.integrations._engine import checkpoint_name
 from shardwire.integrations.vllm._parameters import RequiredParameters
 from shardwire.integrations.vllm._vocabulary import Vocabulary
 
 _logger = init_logger("vllm.shardwire")
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def can_trace(model: Any) -> bool:
@@ -30,10 +29,6 @@ def can_trace(model: Any) -> bool:
         _logger.warning("shardwire stages every key whole on every rank: %s", refusal)
         return False
     return True
-
-
-def _checkpoint_name(key: str) -> str:
-    return _WRAPPERS.sub("", key)
 
 
 class _Recorder(TorchDispatchMode):
@@ -107,7 +102,7 @@ class Plan:
 
     def _trace(self, keys: Mapping[str, sw.TensorType]) -> None:
         types = {
-            key: ParamMeta(_checkpoint_name(key), getattr(torch, each.dtype), each.shape)
+            key: ParamMeta(checkpoint_name(key), getattr(torch, each.dtype), each.shape)
             for key, each in keys.items()
         }
         try:
@@ -160,7 +155,7 @@ class Plan:
         if not self._traced:
             # Such a loader may keep a tensor until the rest of its layer has come.
             group = [(key, tensor.clone()) for key, tensor in group]
-        weights = [(_checkpoint_name(key), tensor) for key, tensor in group]
+        weights = [(checkpoint_name(key), tensor) for key, tensor in group]
         if self.is_checked:
             self._model.load_weights(weights)
             return

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.reload.direct import loadable_tensors, rel
 from vllm.platforms import current_platform
 
 import shardwire as sw
-from shardwire.integrations._engine import Ranks
+from shardwire.integrations._engine import Ranks, summary_of
 from shardwire.integrations.vllm._parameters import RequiredParameters
 from shardwire.integrations.vllm._plan import Plan, can_trace
 from shardwire.integrations.vllm._settings import Settings, Update
@@ -37,18 +37,8 @@ def ranks_of(coordinator: Any) -> Ranks:
     return Ranks(coordinator.ranks)
 
 
-def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
-    """In types that vLLM can send between its processes."""
-    summary: dict[str, Any] = {
-        "version": report.version,
-        "seconds": time.perf_counter() - began,
-        "wait_seconds": report.wait_seconds,
-        "transfer_seconds": report.transfer_seconds,
-        "bytes": report.useful_bytes,
-        "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
-        "staging_bytes": report.staging_bytes,
-        "transport": report.transport,
-    }
+def logged_summary(report: sw.Report, began: float) -> dict[str, Any]:
+    summary = summary_of(report, began)
     _logger.info(
         "shardwire pulled version %d in %.3f s: %.1f MiB by %s, %.1f%% of it direct",
         report.version,
@@ -139,7 +129,7 @@ class Receiver:
             raise
         self.is_whole = True
         self._forget_moved_memory()
-        return summary_of(report, began)
+        return logged_summary(report, began)
 
     def _share_name(self, settings: Settings) -> str:
         if not self.is_draft or (settings.draft_name is None and self._is_in_target):

@@ -1,13 +1,10 @@
 """What `init_info`, `model_loader_extra_config` and `update_info` hold."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import shardwire as sw
-
-_Fields = TypeVar("_Fields")
 
 
 @dataclass(frozen=True)
@@ -51,16 +48,3 @@ class Update:
     version: int | None = None
     timeout: float | None = None
     lora: Mapping[str, Any] | None = None
-
-
-def parse(kind: type[_Fields], given: Mapping[str, Any], what: str) -> _Fields:
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
-    names = [field.name for field in fields]
-    if not isinstance(given, Mapping):
-        raise sw.InvalidArgument(f"{what} must be a dict, not {type(given).__name__}")
-    if unknown := [name for name in given if name not in names]:
-        raise sw.InvalidArgument(f"{what} has no {unknown[0]!r}; it takes {', '.join(names)}")
-    for field in fields:
-        if field.default is dataclasses.MISSING and field.name not in given:
-            raise sw.InvalidArgument(f"{what} needs {field.name!r}")
-    return kind(**given)
