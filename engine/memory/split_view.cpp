@@ -46,8 +46,9 @@ SplitView SplitView::narrow(std::size_t dim, std::int64_t start, std::int64_t co
   part.box_.offsets[of_box] += start * step;
   part.box_.shape[of_box] = count * step;
   part.view_.shape[dim] = count;
-  part.view_.data = static_cast<std::byte*>(view_.data) +
-                    (start * view_.strides[dim] * std::int64_t(element_size(view_.dtype)));
+  part.view_.data =
+      static_cast<std::byte*>(view_.data) +
+      (start * view_.strides[dim] * static_cast<std::int64_t>(element_size(view_.dtype)));
   return part;
 }
 

@@ -88,42 +88,52 @@ void StagedParts::add(std::size_t origin, Part part, std::optional<Placed> place
 
 /// A part that does not fit its source is left as it is, for `Destinations` to refuse.
 void StagedParts::add_pieces(std::size_t origin, const Part& part, const Rules& rules) {
+  if (!add_rewritten(origin, part, rules)) add(origin, part);
+}
+
+bool StagedParts::add_rewritten(std::size_t origin, const Part& part, const Rules& rules) {
   const std::optional<TensorType>& type = types_[origin];
-  if (!type) return add(origin, part);
+  if (!type) return false;
   const layout::Selection selection = layout::select(part.slice, type->shape);
   const Shape shape = layout::local_shape(selection);
-  if (part.staged) return add(origin, in_buffer(part, shape, type->dtype), Placed{});
+  if (part.staged) {
+    add(origin, in_buffer(part, shape, type->dtype), Placed{});
+    return true;
+  }
 
   const TensorView& tensor = part.tensor;
   const bool casts = tensor.dtype != type->dtype;
   if (casts && !(rules.cast && is_floating(tensor.dtype) && is_floating(type->dtype))) {
-    return add(origin, part);
+    return false;
   }
   if (casts && (element_size(tensor.dtype) == 1 || element_size(type->dtype) == 1)) {
     invalid("the source is {} and the destination {}, and a cast knows nothing of FP8's scales",
             to_string(type->dtype), to_string(tensor.dtype));
   }
-  if (tensor.shape == shape ? !casts : !has_other_shape(part)) return add(origin, part);
+  if (tensor.shape == shape ? !casts : !has_other_shape(part)) return false;
 
   const Device device = device_of(footprint_of(tensor));
   const std::optional<Slice> box = box_of(selection);
   const std::optional<SplitView> split = box ? SplitView::of(*box, tensor) : std::nullopt;
   if (!split) {
-    if (tensor.shape != shape) return add(origin, part);
-    return add(origin, in_buffer(part, shape, type->dtype), Placed{device, tensor});
+    if (tensor.shape != shape) return false;
+    add(origin, in_buffer(part, shape, type->dtype), Placed{device, tensor});
+    return true;
   }
   const std::int64_t views = split->count_unsplit();
   if (!casts && (views <= kFewViews || tensor.num_bytes() / views >= kLargeViewBytes)) {
     for (const SplitView& each : split->unsplit()) {
       add(origin, with_view(part, each.box(), each.view()));
     }
-    return;
+    return true;
   }
   const std::int64_t half = rules.bytes / 2 / kCacheLineBytes * kCacheLineBytes;
-  for (const SplitView& each : split->cut(half / std::int64_t(element_size(type->dtype)))) {
+  for (const SplitView& each :
+       split->cut(half / static_cast<std::int64_t>(element_size(type->dtype)))) {
     const Part piece = with_view(part, each.box(), each.view());
     add(origin, in_buffer(piece, each.box().shape, type->dtype), Placed{device, each.view()});
   }
+  return true;
 }
 
 void StagedParts::add_alias(std::size_t origin, std::size_t of, std::span<const Part> given,

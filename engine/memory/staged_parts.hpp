@@ -62,6 +62,8 @@ class StagedParts : Immovable {
 
   void add(std::size_t origin, Part part, std::optional<Placed> placed = {});
   void add_pieces(std::size_t origin, const Part& part, const Rules& rules);
+  /// False, having added nothing, if the part is to be read as it is.
+  bool add_rewritten(std::size_t origin, const Part& part, const Rules& rules);
   void add_alias(std::size_t origin, std::size_t of, std::span<const Part> given,
                  const Rules& rules);
   [[nodiscard]] std::int64_t group_limit(const Rules& rules) const;

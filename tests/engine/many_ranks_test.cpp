@@ -110,6 +110,28 @@ TEST_P(ManyRanks, SmallShardsThatLieSideBySideAreReadAsOneRange) {
   EXPECT_EQ(volumes[0].counters().at("connections_accepted"), 0);
 }
 
+TEST_P(ManyRanks, FinelySplitViewsAreStagedInGroupsOnTheirOwnDevice) {
+  constexpr std::int64_t kKeys = 3;
+  const Shape shape = {64, 32};
+  publish(2, kKeys, shape);
+  std::vector<Part> split = wanted(kKeys, shape, "2:R");
+  for (Part& part : split) {
+    // Even rows go to the first half of the memory, and odd ones to the second.
+    part.tensor.shape = {32, 2, 32};
+    part.tensor.strides = {32, 1024, 1};
+    part.slice = Slice{{0, 0}, shape};
+  }
+  const std::vector<Part> plain = wanted(kKeys, shape, "2:R");
+  Client client = make_client();
+  client.subscribe("model", plain).pull();
+  const Report report = client.subscribe("model", split, {.staging_bytes = 12 << 10}).pull();
+  EXPECT_EQ(report.staged_bytes, report.useful_bytes);
+  ASSERT_TRUE(hold_seeds(plain, 0));
+  for (std::size_t i = 0; i < split.size(); ++i) {
+    EXPECT_EQ(bytes_of(split[i].tensor), bytes_of(plain[i].tensor));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(All, ManyRanks, ::testing::ValuesIn(all_ways()),
                          ::testing::PrintToStringParamName());
 

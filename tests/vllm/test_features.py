@@ -65,10 +65,7 @@ def test_pipeline_stages_read_only_their_layers(tied, registry, volume, tmp_path
         assert all(each["bytes"] < 0.6 * 4 * model.num_parameters() for each in reports)
 
 
-def test_data_parallel_engines_share_experts_and_must_be_paused(
-    registry, volume, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")  # It wants a NUMA node for each engine.
+def test_data_parallel_engines_share_experts_and_must_be_paused(registry, volume, tmp_path):
     model = tiny("qwen3_moe")
     weights = publish(volume, model, tmp_path)
     options = {"data_parallel_size": 2, "enable_expert_parallel": True, "api_server_count": 1}

@@ -70,7 +70,8 @@ SETTINGS = {
     },
 }
 SETTINGS["qwen3_vl_moe"] = SETTINGS["qwen3_vl"] | {
-    "text_config": SETTINGS["qwen3_moe"] | {"rope_parameters": MROPE, "moe_intermediate_size": 96}
+    "text_config": SETTINGS["qwen3_moe"]
+    | {"rope_parameters": MROPE, "moe_intermediate_size": 96, "norm_topk_prob": True}
 }
 
 
