@@ -237,11 +237,14 @@ TEST(Tombstones, AHolderThatStaysAwayIsForgottenInTheEnd) {
   }
   directory->transact(std::move(history), deadline);
   int deletes = 0;
-  while (!forbid_return(*directory, std::to_string(deletes), deadline).absent_holders.empty()) {
+  // Any delete may prune, so none may follow the one that forgets the holder.
+  while (!keys_in(*directory, {std::string(kHolders)}).empty()) {
+    ASSERT_EQ(forbid_return(*directory, std::to_string(deletes), deadline).absent_holders.size(), 1);
     ASSERT_LT(++deletes, 4000);
   }
   EXPECT_GT(deletes, 2000);
-  EXPECT_EQ(keys_in(*directory, {"~/"}).size(), 1024 + 1);
+  EXPECT_EQ(keys_in(*directory, {"~/"}).size(), 1024);
+  EXPECT_TRUE(forbid_return(*directory, "later", deadline).absent_holders.empty());
 }
 
 TEST(Etcd, AddressesAndSettingsAreChecked) {
