@@ -19,6 +19,8 @@ inline constexpr std::size_t kMaxLoops = 64;
 inline constexpr std::int64_t kMaxBoxesPerShard = 1 << 20;
 inline constexpr std::size_t kMaxKeyBytes = 1024;
 inline constexpr std::int64_t kMaxWorldSize = 1 << 20;
+/// Buffers of one share.
+inline constexpr std::size_t kMaxSnapshots = 16;
 /// Of one key that is put, in all versions and volumes together.
 inline constexpr std::size_t kMaxShardsPerKey = 1 << 16;
 inline constexpr std::size_t kMaxMessageBytes = kGiB;

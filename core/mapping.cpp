@@ -6,7 +6,10 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
+#include <fstream>
+#include <string>
 
 #include "core/checked.hpp"
 #include "core/fail.hpp"
@@ -60,7 +63,27 @@ void commit_huge_pages(const Mapping& mapping) {
   }
 }
 
+/// The number that follows `label` in a file of the kernel's, or that starts it if there is none.
+std::int64_t number_in(const char* path, std::string_view label, std::int64_t otherwise) {
+  std::ifstream file(path);
+  for (std::string word; word != label && file >> word;) {
+  }
+  std::int64_t number = 0;
+  return file >> number ? number : otherwise;
+}
+
 }  // namespace
+
+void check_free_memory(std::int64_t size, std::string_view purpose) {
+  const std::int64_t free =
+      std::min(number_in("/proc/meminfo", "MemAvailable:", INT64_MAX / kKiB) * kKiB,
+               number_in("/sys/fs/cgroup/memory.max", "", INT64_MAX) -
+                   number_in("/sys/fs/cgroup/memory.stat", "anon", 0) -
+                   number_in("/sys/fs/cgroup/memory.stat", "shmem", 0));
+  if (size <= free) return;
+  fail(ErrorCode::LimitExceeded, "{} needs {} of host memory, and {} are free", purpose,
+       format_bytes(size), format_bytes(std::max<std::int64_t>(free, 0)));
+}
 
 Mapping::Mapping(std::int64_t size, int protection, int flags, int fd) : size_(size) {
   void* address = size >= kHugePage ? map_aligned(size, protection, flags, fd)

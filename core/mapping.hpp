@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
 #include "core/file_descriptor.hpp"
 #include "core/immovable.hpp"
@@ -32,5 +33,9 @@ class Mapping : Immovable {
   std::int64_t size_;
   FileDescriptor file_;
 };
+
+/// Refuses `size` more bytes if the machine or this container lacks them. Mapping them would
+/// succeed, and end in the OOM killer.
+void check_free_memory(std::int64_t size, std::string_view purpose);
 
 }  // namespace shardwire

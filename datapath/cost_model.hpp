@@ -33,7 +33,10 @@ struct Route {
   bool staged = false;          ///< The bytes land in the reader's staging first.
   bool owner_slot = false;      ///< Pack: into the owner's staging, and not by the link itself.
   bool joined = false;          ///< Span: copies that lie side by side are read as one range.
+  bool delta = false;           ///< Pack: only what the destinations do not hold already.
 
+  /// In reports.
+  [[nodiscard]] std::string_view name() const { return delta ? "delta" : to_string(method); }
   [[nodiscard]] bool uses_slot() const { return staged || owner_slot; }
   bool operator==(const Route&) const = default;
 };

@@ -36,4 +36,15 @@ void add_source(Report& report, const SourceTraffic& source) {
   report.sources.push_back(source);
 }
 
+void name_slowest_source(Report& report) {
+  const auto slowest = std::ranges::max_element(report.sources, {}, &SourceTraffic::seconds);
+  if (slowest == report.sources.end() || slowest->seconds <= Seconds{}) return;
+  std::uint64_t bytes = 0;
+  for (const SourceTraffic& traffic : report.sources) {
+    if (traffic.source == slowest->source) bytes += traffic.wire_bytes;
+  }
+  report.slowest_source = slowest->source;
+  report.slowest_bytes_per_second = static_cast<double>(bytes) / slowest->seconds.count();
+}
+
 }  // namespace shardwire::datapath

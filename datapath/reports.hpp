@@ -12,5 +12,7 @@ void accumulate(Traffic& total, const Traffic& part);
 
 /// Lists `source` in the report, and adds it to the report's totals.
 void add_source(Report& report, const SourceTraffic& source);
+/// Once all have been added.
+void name_slowest_source(Report& report);
 
 }  // namespace shardwire::datapath

@@ -19,7 +19,7 @@ namespace shardwire::gpu {
 namespace {
 
 struct BounceBuffer {
-  std::shared_ptr<Mapping> pages = Mapping::anonymous(4 * kMiB);
+  std::shared_ptr<Mapping> pages = Mapping::anonymous(kBounceBytes);
   std::optional<PinnedPages> pinned;
 
   std::byte* on(Device device) {
@@ -45,6 +45,11 @@ void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostV
     run_copies(device, {&out, 1});
     visit(layout::packed(part, layout::Side::Source, 0), pages.data());
   }
+}
+
+void with_bounce_buffer(Device device, const std::function<void(std::byte*, std::byte*)>& use) {
+  const auto buffer = borrow<BounceBuffer>(device);
+  use(buffer->pages->data(), buffer->on(device));
 }
 
 void gather_on_host(Device device, std::span<const Window> windows,

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "core/limits.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/kernel.hpp"
 #include "shardwire/strided_copy.hpp"
@@ -17,6 +18,11 @@ using HostVisitor = std::function<void(const StridedCopy& part, const std::byte*
 /// Lets host code look at the source of `copy`, wherever that lies. A GPU's memory comes through a
 /// small buffer, part by part; the destination's offsets stay as they were.
 void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostVisitor& visit);
+
+inline constexpr std::int64_t kBounceBytes = 4 * kMiB;
+/// Lends `kBounceBytes` of pinned memory, with its addresses on the host and on `device`.
+void with_bounce_buffer(Device device,
+                        const std::function<void(std::byte* on_host, std::byte* on_gpu)>& use);
 
 /// Brings windows of a GPU's memory to the host with few kernel launches. `visit` gets each, as one
 /// that lies on the host.

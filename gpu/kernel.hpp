@@ -40,6 +40,10 @@ struct Move {
   std::uint64_t source = 0;
   std::uint64_t destination = 0;
   std::uint64_t overflowed = 0;  ///< Of a Cast: the address of a flag, or 0.
+  // As in `Copy`, or 0. `marked` is the destination that the first mark stands for.
+  std::uint64_t marks = 0;
+  std::uint64_t marked = 0;
+  std::uint64_t before = 0;
   std::int64_t source_strides[kMoveDims] = {};
   std::int64_t destination_strides[kMoveDims] = {};
   std::uint32_t counts[kMoveDims] = {};
@@ -126,6 +130,24 @@ SHARDWIRE_KERNEL_CODE Unit& unit_at(std::uint64_t address) {
 #endif
 }
 
+/// Few elements change, so few threads come to the atomic operation.
+template <class Unit>
+SHARDWIRE_KERNEL_CODE void store_unit(const Move& move, std::uint64_t address, Unit value) {
+  if constexpr (std::is_integral_v<Unit>) {
+    const std::uint64_t offset = address - move.marked;
+    if (move.marks != 0 && unit_at<const Unit>(move.before + offset) != value) {
+      const std::uint64_t element = offset / sizeof(Unit);
+      auto& word = unit_at<std::uint32_t>(move.marks + (element / 32 * sizeof(std::uint32_t)));
+#ifdef __CUDACC__
+      atomicOr(&word, 1U << (element % 32));
+#else
+      word |= 1U << (element % 32);
+#endif
+    }
+  }
+  unit_at<Unit>(address) = value;
+}
+
 template <class Unit>
 SHARDWIRE_KERNEL_CODE void copy_units(const Move& move, std::uint32_t block, std::uint32_t thread) {
   const std::uint32_t start = block * kBlockUnits;
@@ -142,7 +164,7 @@ SHARDWIRE_KERNEL_CODE void copy_units(const Move& move, std::uint32_t block, std
     }
     SHARDWIRE_UNROLL
     for (std::uint32_t i = 0; i < kUnitsInFlight; ++i) {
-      if (first + (i * kBlockThreads) < move.units) unit_at<Unit>(destinations[i]) = units[i];
+      if (first + (i * kBlockThreads) < move.units) store_unit(move, destinations[i], units[i]);
     }
   }
 }
@@ -161,7 +183,7 @@ SHARDWIRE_KERNEL_CODE void cast_units(const Move& move, std::uint32_t block, std
     });
     floats::visit_format(move.to, [&]<class To>(To) {
       const typename To::Bits result = To::narrow(value);
-      unit_at<typename To::Bits>(at.destination) = result;
+      store_unit(move, at.destination, result);
       if (To::is_infinite(result) && !was_infinite && move.overflowed != 0) {
         unit_at<std::uint8_t>(move.overflowed) = 1;
       }

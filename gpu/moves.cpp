@@ -57,8 +57,8 @@ class MovePlanner {
     const StridedCopy simple = layout::simplify(copy.copy);
     for (layout::RunCursor cursor(simple); !cursor.done();) {
       const StridedCopy piece = cursor.take(kMoveBytes);
-      if (copy.from != copy.to) {
-        add_cast(copy, piece);
+      if (copy.from != copy.to || copy.marks != nullptr) {
+        add_elements(copy, piece);
       } else {
         add_plain(std::bit_cast<std::uint64_t>(copy.source) + piece.source_offset,
                   std::bit_cast<std::uint64_t>(copy.destination) + piece.destination_offset, piece);
@@ -97,19 +97,23 @@ class MovePlanner {
              dims);
   }
 
-  void add_cast(const Copy& cast, const StridedCopy& copy) {
+  /// With one unit for each element, as a cast and marks need.
+  void add_elements(const Copy& cast, const StridedCopy& copy) {
     const auto from = static_cast<std::int64_t>(element_size(cast.from));
     const auto to = static_cast<std::int64_t>(element_size(cast.to));
     const Move move{.source = std::bit_cast<std::uint64_t>(cast.source) + copy.source_offset,
                     .destination = std::bit_cast<std::uint64_t>(cast.destination) +
                                    (copy.destination_offset / from * to),
                     .overflowed = std::bit_cast<std::uint64_t>(cast.overflowed),
-                    .kind = Move::Kind::Cast,
+                    .marks = std::bit_cast<std::uint64_t>(cast.marks),
+                    .marked = std::bit_cast<std::uint64_t>(cast.destination),
+                    .before = std::bit_cast<std::uint64_t>(cast.before),
+                    .kind = cast.from != cast.to ? Move::Kind::Cast : Move::Kind::Copy,
                     .width = static_cast<std::uint8_t>(from),
                     .from = cast.from,
                     .to = cast.to};
     if (widest_unit(move.source | stride_bits(copy)) < from || widest_unit(move.destination) < to) {
-      invalid("a GPU can cast only a tensor whose elements are aligned");
+      invalid("a GPU can cast or compare only a tensor whose elements are aligned");
     }
     std::vector<Loop> dims = {{copy.run_length / from, from, from}};
     dims.insert(dims.end(), copy.loops.rbegin(), copy.loops.rend());

@@ -1,3 +1,7 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -34,6 +38,25 @@ std::uint64_t digest_byte(std::byte value, std::uint64_t offset) {
          kWordWeights[offset / kWordBytes];
 }
 
+#ifdef __x86_64__
+constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kWordBytes;
+
+[[gnu::target("avx2")]] std::uint64_t digest_vectors(const std::byte* bytes,
+                                                     const std::uint32_t* weights,
+                                                     std::uint64_t count) {
+  __m256i sums = _mm256_setzero_si256();
+  for (std::uint64_t i = 0; i < count; ++i) {
+    const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes) + i);
+    const __m256i factors = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(weights) + i);
+    sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, factors));
+    sums = _mm256_add_epi64(
+        sums, _mm256_mul_epu32(_mm256_srli_epi64(words, 32), _mm256_srli_epi64(factors, 32)));
+  }
+  const auto lanes = std::bit_cast<std::array<std::uint64_t, 4>>(sums);
+  return lanes[0] + lanes[1] + lanes[2] + lanes[3];
+}
+#endif
+
 /// `offset` counts from the start of a block, which the bytes do not leave.
 std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
   std::uint64_t sum = 0;
@@ -43,7 +66,14 @@ std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std:
   }
   const std::uint64_t words = (length - done) / kWordBytes;
   const std::uint32_t* weights = kWordWeights.data() + ((offset + done) / kWordBytes);
-  for (std::uint64_t i = 0; i < words; ++i) {
+  std::uint64_t i = 0;
+#ifdef __x86_64__
+  if (words >= kVectorWords && __builtin_cpu_supports("avx2")) {
+    sum += digest_vectors(bytes + done, weights, words / kVectorWords);
+    i = words / kVectorWords * kVectorWords;
+  }
+#endif
+  for (; i < words; ++i) {
     std::uint32_t word = 0;
     std::memcpy(&word, bytes + done + (i * kWordBytes), kWordBytes);
     sum += std::uint64_t{word} * weights[i];
@@ -69,10 +99,10 @@ std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint
 
 }  // namespace
 
-std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source) {
+std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source, std::int64_t shift) {
   std::uint64_t sum = 0;
   for (RunCursor run(copy); !run.done(); run.advance(run.length())) {
-    sum += digest_run(source + run.source_offset(), run.length(), run.destination_offset());
+    sum += digest_run(source + run.source_offset(), run.length(), run.destination_offset() + shift);
   }
   return sum;
 }

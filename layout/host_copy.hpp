@@ -24,7 +24,9 @@ void prefetch(const StridedCopy& copy, Side side, const std::byte* base);
 bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination);
 
 /// A checksum of what `copy` would write and at which destination offsets. The digests of copies
-/// add up (modulo 2^64) to the same sum however the bytes are cut into copies.
-std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source);
+/// add up (modulo 2^64) to the same sum however the bytes are cut into copies. `shift` is added to
+/// those offsets.
+std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source,
+                             std::int64_t shift = 0);
 
 }  // namespace shardwire::layout

@@ -8,7 +8,7 @@
 namespace shardwire::net {
 
 /// Raise it with any change to what processes send each other or store in a registry.
-inline constexpr std::uint16_t kProtocol = 2;
+inline constexpr std::uint16_t kProtocol = 3;
 
 /// What a process says of itself in its greeting, and in etcd. All releases must read these four
 /// bytes alike. 0.1 sends the 16-bit numbers 1 and 1, and refuses a first one above 1.

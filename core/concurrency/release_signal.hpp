@@ -23,6 +23,11 @@ class ReleaseSignal {
     });
   }
 
+  [[nodiscard]] bool is_released() const {
+    const std::lock_guard lock(state_->mutex);
+    return state_->holds == 0;
+  }
+
   [[nodiscard]] bool try_wait(const Deadline& deadline) const {
     std::unique_lock lock(state_->mutex);
     return deadline.try_wait(state_->changed, lock, [this] { return state_->holds == 0; });

@@ -35,7 +35,10 @@ std::string explain(const Report& report) {
   };
   for (const SourceTraffic& traffic : report.sources) add_row(traffic.source, traffic);
   add_row("total", report);
-  return format_table(rows, 3);
+  if (report.slowest_source.empty()) return format_table(rows, 3);
+  return fmt::format("{}slowest source: {}, at {}/s\n", format_table(rows, 3),
+                     report.slowest_source,
+                     format_bytes(static_cast<std::uint64_t>(report.slowest_bytes_per_second)));
 }
 
 }  // namespace shardwire

@@ -59,6 +59,10 @@ std::shared_ptr<Region> DataPath::register_memory(std::byte* data, std::int64_t 
                                   std::move(watch));
 }
 
+void DataPath::offer_changes(const std::shared_ptr<const Changes>& changes) {
+  packer_->changes().offer(changes);
+}
+
 std::shared_ptr<Peer> DataPath::peer(const PeerAddress& address) {
   const std::lock_guard lock(mutex_);
   if (closed_) fail(ErrorCode::Cancelled, "the endpoint was closed");

@@ -15,6 +15,7 @@
 
 namespace shardwire::datapath {
 
+class Changes;
 class Packer;
 
 /// The data path, which knows no keys, versions or registry: it registers memory, serves what is
@@ -34,6 +35,8 @@ class DataPath : Immovable {
   /// For host memory; a GPU's goes through `gpu_regions`.
   std::shared_ptr<Region> register_memory(std::byte* data, std::int64_t size, Access access,
                                           std::shared_ptr<RemapWatch> watch = {});
+  /// Lets readers ask for deltas by these, for as long as they live.
+  void offer_changes(const std::shared_ptr<const Changes>& changes);
   /// A connection to the peer, dialled if there is none. It does not wait.
   std::shared_ptr<Peer> peer(const PeerAddress& address);
 

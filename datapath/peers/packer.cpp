@@ -4,8 +4,6 @@
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
-#include "gpu/copy.hpp"
-#include "layout/host_copy.hpp"
 
 namespace shardwire::datapath {
 namespace {
@@ -18,42 +16,6 @@ constexpr std::size_t kMostKept = 1 << 22;
 
 std::size_t kept_size_of(const transport::RequestedCopies& list) {
   return 8 + std::max(list.items.size(), list.regions.size()) + (4 * list.patterns.size());
-}
-
-void prefetch_ahead(const transport::RequestedCopies& request, std::size_t item) {
-  if (request.on_gpu || item + (2 * layout::kCopiesAhead) >= request.items.size()) return;
-  // A region says where it lies, so it is fetched earlier still.
-  const auto* far = request.regions[request.items[item + (2 * layout::kCopiesAhead)].region].get();
-  __builtin_prefetch(far);
-  __builtin_prefetch(reinterpret_cast<const std::byte*>(far) + kCacheLineBytes);
-  const auto& [region, pattern, offset] = request.items[item + layout::kCopiesAhead];
-  layout::prefetch(request.patterns[pattern].copy, layout::Side::Source,
-                   request.regions[region]->memory().data + offset);
-}
-
-void gather(const transport::RequestedCopies& request, Region& slot) {
-  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> gpu_holds;
-  std::map<Device, std::vector<gpu::Copy>> on_gpus;
-  std::int64_t filled = 0;
-  for (auto item = request.items.begin(); item != request.items.end();) {
-    const std::uint32_t number = item->region;
-    const transport::PublishedRegion& region = *request.regions[number];
-    const transport::Memory& source = region.memory();
-    auto hold = gpu_holds.contains(&region) ? std::shared_lock<std::shared_mutex>() : region.hold();
-    for (; item != request.items.end() && item->region == number; ++item) {
-      prefetch_ahead(request, item - request.items.begin());
-      const auto& [copy, bytes] = request.patterns[item->pattern];
-      const std::byte* from = source.data + item->offset;
-      if (source.device.is_gpu()) {
-        on_gpus[source.device].push_back({from, slot.pinned_on(source.device) + filled, copy});
-      } else {
-        layout::copy_on_host(copy, from, slot.data() + filled);
-      }
-      filled += bytes;
-    }
-    if (source.device.is_gpu()) gpu_holds.try_emplace(&region, std::move(hold));
-  }
-  for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
 }
 
 }  // namespace
@@ -70,6 +32,11 @@ void Packer::request(Reader reader, const wire::CopyListT& list, const net::Resp
     copies = std::make_shared<transport::RequestedCopies>(
         transport::check_request(list, *regions_, kSlotBytes));
   }
+  SlotOrder order{list.packing, changes_.find(list.changes), list.bases};
+  // Changes end with their version, and the reader will find its lease gone.
+  if (order.bases > (order.changes ? order.changes->bases().size() : 0)) {
+    order.packing = wire::Packing::Digested;
+  }
   const std::lock_guard lock(mutex_);
   const ListKey key(reader, list.batch, list.step);
   auto kept = lists_.find(key);
@@ -80,7 +47,8 @@ void Packer::request(Reader reader, const wire::CopyListT& list, const net::Resp
       kept = lists_.emplace(key, copies).first;
     }
   }
-  waiting_.push_back({reader, copies ? copies : kept->second, kept != lists_.end(), responder});
+  waiting_.push_back(
+      {reader, copies ? copies : kept->second, kept != lists_.end(), order, responder});
   serve_waiting();
 }
 
@@ -177,9 +145,10 @@ void Packer::serve_waiting() {
 
 void Packer::fill(const Request& request, StagingPool::Slot slot, std::uint64_t generation) {
   const std::uint64_t region = slot->id();
+  wire::SlotT filled;
   try {
     // Let go before the reply, or the reader's release might find the slot still in use.
-    gather(*request.copies, *std::exchange(slot, nullptr));
+    filled = fill_slot(*request.copies, request.order, *std::exchange(slot, nullptr));
   } catch (const Error& error) {
     request.responder.fail(error);
     release(request.reader, generation);
@@ -191,8 +160,10 @@ void Packer::fill(const Request& request, StagingPool::Slot slot, std::uint64_t 
       loan->second.since = Clock::now();
     }
   }
-  request.responder.send({net::encode(
-      wire::SlotT{.region = region, .generation = generation, .list_is_kept = request.is_kept})});
+  filled.region = region;
+  filled.generation = generation;
+  filled.list_is_kept = request.is_kept;
+  request.responder.send({net::encode(filled)});
 }
 
 }  // namespace shardwire::datapath

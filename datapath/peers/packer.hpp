@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "datapath/memory/staging.hpp"
+#include "datapath/peers/slot_filling.hpp"
 #include "net/rpc/connection.hpp"
 #include "transport/copy_list.hpp"
 
@@ -27,6 +28,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
          std::int64_t cap_bytes);
 
   void request(Reader reader, const wire::CopyListT& list, const net::Responder& responder);
+  [[nodiscard]] ChangeTable& changes() { return changes_; }
   void forget_lists(Reader reader, std::uint64_t batch);
   void release(Reader reader, std::uint64_t generation);
   void forget(Reader reader);
@@ -40,6 +42,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
     Reader reader;
     List copies;
     bool is_kept;
+    SlotOrder order;
     net::Responder responder;
   };
   struct Loan {
@@ -60,6 +63,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   std::shared_ptr<net::Reactor> reactor_;
   std::shared_ptr<const transport::RegionTable> regions_;
   StagingPool pool_;
+  ChangeTable changes_;
   mutable std::mutex mutex_;
   std::uint64_t last_generation_ = 0;
   std::map<ListKey, List> lists_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
+#include "datapath/transfer/patching.hpp"
 
 namespace shardwire::datapath {
 namespace {
@@ -31,7 +32,12 @@ std::int64_t ActiveStep::staging_bytes() const {
 }
 
 void ActiveStep::start() {
-  if (way_.route.owner_slot) {
+  const auto known = batch_.step_digests().find(step_.number);
+  if (known != batch_.step_digests().end() && batch_.base().bases == 0) {
+    patched_digest_ = known->second;
+    read_bytes_ = 0;
+    unpack();
+  } else if (way_.route.owner_slot) {
     request_pack();
   } else {
     or_fall_back([this] { read_data(); });
@@ -42,14 +48,19 @@ bool ActiveStep::advance(Stage ended, StepEvent event, Traffic& traffic,
                          const AskOwner& ask_owner) {
   if (ended == Stage::Idle) {
     borrowed_ = std::move(event.borrowed);
-    if (borrowed_->list_is_kept) batch_.kept_lists().steps.insert(step_.number);
     or_fall_back([&] {
-      if (ask_owner([this](const Deadline& deadline) { import_borrowed(deadline); })) read_data();
+      note_reply();
+      if (read_bytes_ == 0) {
+        borrowed_.reset();
+        unpack();
+      } else if (ask_owner([this](const Deadline& deadline) { import_borrowed(deadline); })) {
+        read_data();
+      }
     });
     return false;
   }
   if (ended == Stage::Reading) {
-    traffic.wire_bytes += step_.wire_bytes;
+    traffic.wire_bytes += read_bytes_;
     traffic.operations += event.outcome.operations;
     if (borrowed_) {
       or_fall_back([this] { read_generation(); });
@@ -65,6 +76,11 @@ bool ActiveStep::advance(Stage ended, StepEvent event, Traffic& traffic,
   }
   if (staging_ && ended != Stage::Unpacking) {
     unpack();
+    return false;
+  }
+  if (event.had_other_base) {
+    packing_ = wire::Packing::Digested;
+    request_pack();
     return false;
   }
   for (std::size_t i = 0; i < event.digests.size(); ++i) {
@@ -94,7 +110,7 @@ void ActiveStep::or_fall_back(const std::function<void()>& start_stage) {
 void ActiveStep::request_pack() {
   const std::shared_ptr<Peer>& peer = batch_.peer();
   peer->call(
-      wire::Verb::Pack, step_.pack_request(batch_.kept_lists()),
+      wire::Verb::Pack, step_.pack_request(batch_.kept_lists(), packing_),
       [events = context_.events, id = id_, owner = std::weak_ptr(peer)](const net::Reply& reply) {
         StepEvent event{.step = id};
         try {
@@ -104,6 +120,16 @@ void ActiveStep::request_pack() {
         }
         events->push(std::move(event));
       });
+}
+
+void ActiveStep::note_reply() {
+  if (borrowed_->list_is_kept) batch_.kept_lists().steps.insert(step_.number);
+  if (!way_.route.delta) return;
+  batch_.step_digests()[step_.number] = borrowed_->digest;
+  const bool is_delta = borrowed_->is_delta && packing_ == wire::Packing::Delta;
+  patched_digest_ = is_delta ? std::optional(borrowed_->digest) : std::nullopt;
+  read_bytes_ = is_delta ? borrowed_->bytes : step_.wire_bytes;
+  if (read_bytes_ < 0 || read_bytes_ > step_.wire_bytes) invalid("the owner's delta is too long");
 }
 
 void ActiveStep::import_borrowed(const Deadline& deadline) {
@@ -129,6 +155,10 @@ void ActiveStep::submit(Stage stage, std::vector<transport::Segment> segments) {
 void ActiveStep::read_data() {
   const auto* staging = staging_ ? staging_->registration(*way_.link->transport) : nullptr;
   context_.touched = context_.touched || staging == nullptr;
+  if (packed_ && staging != nullptr) {
+    submit(Stage::Reading, {{packed_.get(), staging, {.run_length = read_bytes_}}});
+    return;
+  }
   if (!step_.is_copied_in_place(packed_.get())) {
     submit(Stage::Reading, step_.segments(packed_.get(), staging));
     return;
@@ -150,13 +180,20 @@ void ActiveStep::read_generation() {
 
 void ActiveStep::unpack() {
   context_.touched =
-      context_.touched || batch_.list().destination(*step_.pieces.front().item).region;
+      context_.touched ||
+      (read_bytes_ > 0 && batch_.list().destination(*step_.pieces.front().item).region);
   const auto post = way_.device.is_gpu() ? &net::Reactor::post_blocking : &net::Reactor::post;
   std::invoke(post, *context_.data_path.network().reactor,
               [this, events = context_.events, large = context_.large] {
                 StepEvent event{.step = id_};
                 try {
-                  event.digests = step_.unpack(*staging_, large);
+                  if (patched_digest_) {
+                    const std::span delta(staging_->data(), read_bytes_);
+                    event.had_other_base = patch(step_, delta) != *patched_digest_;
+                  } else {
+                    event.digests = step_.unpack(*staging_, large);
+                    mark_all(step_);
+                  }
                 } catch (...) {
                   event.outcome.error = current_error();
                 }

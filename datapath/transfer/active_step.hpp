@@ -21,6 +21,7 @@ struct StepEvent {
   transport::Outcome outcome;
   BorrowedSlot borrowed;
   std::vector<std::uint64_t> digests;
+  bool had_other_base = false;  ///< A delta has not given the owner's values.
   Clock::time_point at = Clock::now();
 };
 
@@ -64,6 +65,7 @@ class ActiveStep : Immovable {
   void read_data();
   void read_generation();
   void unpack();
+  void note_reply();
 
   StepContext& context_;
   std::uint64_t id_;
@@ -76,6 +78,9 @@ class ActiveStep : Immovable {
   BorrowedSlot borrowed_;
   std::shared_ptr<transport::RemoteMemory> packed_;
   Block generation_;  ///< Where the borrowed slot's generation is read to.
+  wire::Packing packing_ = way_.route.delta ? wire::Packing::Delta : wire::Packing::Plain;
+  std::int64_t read_bytes_ = step_.wire_bytes;
+  std::optional<std::uint64_t> patched_digest_;  ///< Set if what is read is a delta.
 };
 
 }  // namespace shardwire::datapath

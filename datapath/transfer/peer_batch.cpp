@@ -54,6 +54,15 @@ void PeerBatch::forget_lists() {
   peer_->notify(wire::Verb::ForgetLists, net::encode(wire::CopyListT{.batch = kept.id}));
 }
 
+void PeerBatch::expect(const Base& base, const Changes* marked) {
+  if (!std::exchange(keeps_step_digests_, false) || base.bases > 0 ||
+      base.version != base_.version) {
+    step_digests_.clear();
+  }
+  base_ = base;
+  marked_ = marked;
+}
+
 void PeerBatch::rest() {
   held_sources_.clear();
   held_links_.clear();
@@ -100,6 +109,7 @@ void PeerBatch::bind(const Deadline& deadline) {
   if (resume()) return;
   rest();
   forget_lists();
+  step_digests_.clear();
   is_bound_ = false;
   ways_.clear();
   sources_.clear();

@@ -56,6 +56,22 @@ class PeerBatch : Immovable {
   };
   KeptLists& kept_lists() { return kept_lists_; }
 
+  /// What the destinations of a delta should hold. Where they do not, the step is read whole.
+  struct Base {
+    std::uint64_t changes = 0;  ///< As in `wire::CopyList`.
+    std::uint32_t bases = 0;    ///< With 0, they should hold the owner's very version.
+    std::uint64_t version = 0;  ///< Any number that names the owner's version alone.
+  };
+  /// Before each run of a delta. What it writes is marked in `marked`, if that is given.
+  void expect(const Base& base, const Changes* marked);
+  /// After the run, if the owner's memory is known not to have changed during it. The next run for
+  /// the same version can then check the destinations without the owner.
+  void keep_step_digests() { keeps_step_digests_ = true; }
+  [[nodiscard]] const Base& base() const { return base_; }
+  [[nodiscard]] const Changes* marked() const { return marked_; }
+  /// The owner's, by the number of the step.
+  std::map<std::uint32_t, std::uint64_t>& step_digests() { return step_digests_; }
+
  private:
   struct Source {
     const Link* link;
@@ -88,6 +104,10 @@ class PeerBatch : Immovable {
   std::vector<std::shared_ptr<transport::RemoteMemory>> held_sources_;
   std::vector<Way> ways_;
   KeptLists kept_lists_;
+  Base base_;
+  const Changes* marked_ = nullptr;
+  std::map<std::uint32_t, std::uint64_t> step_digests_;
+  bool keeps_step_digests_ = false;
 };
 
 }  // namespace shardwire::datapath

@@ -15,6 +15,8 @@ using transport::LinkModel;
 constexpr std::int64_t kBytesWorthAnImport = 16 * kKiB;
 constexpr std::size_t kFewImports = 64;
 constexpr std::uint16_t kRefused = UINT16_MAX;
+constexpr Route kDeltaRoute{
+    .method = Method::Pack, .staged = true, .owner_slot = true, .delta = true};
 
 void check_method(const LinkModel& model, Method method) {
   if (model.readable || method == Method::Auto || method == Method::Pack) return;
@@ -71,7 +73,9 @@ class Router {
 
   void find_ways() {
     for (Model& model : models_) {
-      model.routes = choose_routes(model.copies, model.model, rules_.method, rules_.small);
+      model.routes = rules_.delta
+                         ? std::vector(model.copies.size(), kDeltaRoute)
+                         : choose_routes(model.copies, model.model, rules_.method, rules_.small);
     }
     std::size_t range_end = 0;
     bool in_range = false;
@@ -207,6 +211,7 @@ class Router {
 std::vector<RegionId> regions_to_import(const ReadList& list, std::span<const Item> items,
                                         const transport::Transport& transport,
                                         const RoutingRules& rules) {
+  if (rules.delta) return {};
   const std::int64_t worthwhile =
       std::max(kBytesWorthAnImport, transport_named(transport.name()).model->operation_cost);
   std::vector<RegionId> all;

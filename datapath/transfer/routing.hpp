@@ -22,6 +22,7 @@ struct RoutingRules {
   SmallCopies small = SmallCopies::Packed;
   bool is_repeated = true;  ///< So the owner is asked to keep the copy lists.
   bool require_gpu_direct = false;
+  bool delta = false;  ///< All is packed, and `PeerBatch::expect` says what the destinations hold.
 };
 
 /// How some items are read. Those with one way can share a job.

@@ -52,9 +52,6 @@ void prefetch_destination(const Step& step, std::size_t piece) {
 
 std::vector<transport::Segment> Step::segments(const transport::RemoteMemory* packed,
                                                const transport::Registration* staging) const {
-  if (packed != nullptr && staging != nullptr) {
-    return {{packed, staging, {.run_length = wire_bytes}}};
-  }
   std::vector<transport::Segment> segments;
   if (way->route.method != Method::Span) segments.reserve(pieces.size());
   const transport::RemoteMemory* source = packed;
@@ -113,8 +110,11 @@ void Step::copy_in_place(const transport::RemoteMemory* packed, bool large) cons
   }
 }
 
-Bytes Step::pack_request(PeerBatch::KeptLists& kept) const {
+Bytes Step::pack_request(PeerBatch::KeptLists& kept, wire::Packing packing) const {
   transport::CopyListWriter request;
+  request.list().packing = packing;
+  request.list().changes = batch->base().changes;
+  request.list().bases = batch->base().bases;
   if (kept.id != 0 && pieces.size() >= kShortestKeptList) {
     request.list().batch = kept.id;
     request.list().step = number;

@@ -6,6 +6,7 @@
 
 #include "datapath/transfer/peer_batch.hpp"
 #include "layout/run_cursor.hpp"
+#include "net/rpc/message.hpp"
 
 namespace shardwire::datapath {
 
@@ -26,8 +27,8 @@ struct Step {
   std::int64_t useful_bytes = 0;
   std::int64_t wire_bytes = 0;
 
-  /// What the link reads: from the owner's `packed` slot if there is one, and into the reader's
-  /// `staging` slot if there is one.
+  /// What the link reads: from the owner's `packed` slot, or into the reader's `staging` slot, if
+  /// there is one of them.
   [[nodiscard]] std::vector<transport::Segment> segments(
       const transport::RemoteMemory* packed, const transport::Registration* staging) const;
   /// Whether its pieces are many, and a plain copy reads them, from `packed` if there is one.
@@ -35,7 +36,7 @@ struct Step {
   [[nodiscard]] bool is_copied_in_place(const transport::RemoteMemory* packed) const;
   void copy_in_place(const transport::RemoteMemory* packed, bool large) const;
   /// The request that has the owner fill a slot.
-  [[nodiscard]] Bytes pack_request(PeerBatch::KeptLists& kept) const;
+  [[nodiscard]] Bytes pack_request(PeerBatch::KeptLists& kept, wire::Packing packing) const;
   /// Copies from the reader's slot to the destinations. Returns the pieces' digests, where asked.
   std::vector<std::uint64_t> unpack(Region& slot, bool large) const;
 };

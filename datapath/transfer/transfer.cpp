@@ -46,7 +46,8 @@ struct BatchProgress {
   std::int64_t useful_bytes = 0;
   std::int64_t staging_bytes = 0;
   std::int64_t most_staging_bytes = 0;
-  std::map<std::pair<std::string_view, Method>, Traffic> traffic;  ///< By transport and method.
+  std::map<std::pair<std::string_view, std::string_view>, Traffic>
+      traffic;  ///< By transport and method.
 };
 using State = BatchProgress::State;
 
@@ -116,7 +117,7 @@ class Transfer : Immovable {
     }
     flush_gpus();
     flushed_ = true;
-    return report();
+    return report(started);
   }
 
  private:
@@ -290,7 +291,7 @@ class Transfer : Immovable {
     if (!draining && !event.outcome.error) {
       const Way& way = *active.step().way;
       if (!active.advance(ended, std::move(event),
-                          progress.traffic[{way.link->transport->name(), way.route.method}],
+                          progress.traffic[{way.link->transport->name(), way.route.name()}],
                           [&](const auto& step) { return ask_owner(progress, step); })) {
         return;
       }
@@ -324,17 +325,21 @@ class Transfer : Immovable {
     for (const std::uint64_t id : idle) finish(id);
   }
 
-  Report report() {
+  Report report(Clock::time_point started) {
     Report total = empty_report();
     for (BatchProgress& progress : batches_) {
       for (auto& [way, traffic] : progress.traffic) {
         traffic.transport = way.first;
-        traffic.method = to_string(way.second);
-        if (way.second != Method::Direct) traffic.staging_bytes = progress.most_staging_bytes;
-        add_source(total, {traffic, progress.batch->owner().address});
+        traffic.method = way.second;
+        if (way.second != to_string(Method::Direct)) {
+          traffic.staging_bytes = progress.most_staging_bytes;
+        }
+        add_source(total,
+                   {traffic, progress.batch->owner().address, progress.waiting_since - started});
       }
     }
     total.staging_bytes = most_staging_bytes_;
+    name_slowest_source(total);
     return total;
   }
 

@@ -41,6 +41,16 @@ void check_shards_agree(const Manifest& manifest) {
   }
 }
 
+/// A share that is served wholly from copies stays readable while its tensors change. That is worth
+/// the memory if most of it is copied anyway.
+bool is_mostly_cast(const std::vector<Part>& parts, const std::vector<DType>& dtypes) {
+  std::int64_t lead = 0;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    lead += parts[i].tensor.num_bytes() * (dtypes[i] != parts[i].tensor.dtype ? 1 : -1);
+  }
+  return lead > 0;
+}
+
 }  // namespace
 
 Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
@@ -54,10 +64,11 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
   manifest_.unmatched_overrides = std::move(casts.unmatched);
   std::vector<layout::Footprint> views = footprints_of(parts);
   const std::vector<std::size_t> aliases = find_aliases(views);
+  const bool copies_all = options.copy || options.delta || is_mostly_cast(parts, casts.dtypes);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
     const bool copied =
-        options.copy || part.snapshot || part.temporary || casts.dtypes[i] != part.tensor.dtype;
+        copies_all || part.snapshot || part.temporary || casts.dtypes[i] != part.tensor.dtype;
     checked_parts[i].form.per_rank = part.snapshot;
     bound_.push_back(
         {.part = part, .copied = copied, .alias_of = aliases[i], .device = device_of(views[i])});
@@ -65,39 +76,36 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
     bound_.back().part.tensor.owner.reset();
     views[i] = no_view();
   }
-  const auto sizes = lay_out_copies(checked_parts, casts.dtypes);
+  lay_out_copies(checked_parts, casts.dtypes);
+  manifest_.buffers = options.copy ? options.max_snapshots : 1;
   buffers_.resize(options.copy ? 2 : 1);
-  for (auto& buffer : buffers_) {
-    for (const auto& [device, size] : sizes)
-      buffer[device] = data_path.volume_memory(device).allocate(size);
-  }
+  for (Buffer& buffer : buffers_) buffer = allocate_buffer(data_path);
+  if (options.delta) tracker_.emplace();
   const auto registered = register_views(data_path, views, datapath::Access::Published, watch_);
   fill_manifest(checked_parts, registered);
   prepare_checks(views);
 }
 
-std::map<Device, std::int64_t> Binding::lay_out_copies(std::vector<CheckedPart>& checked_parts,
-                                                       const std::vector<DType>& dtypes) {
-  std::map<Device, std::int64_t> ends;
+void Binding::lay_out_copies(std::vector<CheckedPart>& checked_parts,
+                             const std::vector<DType>& dtypes) {
   for (std::size_t i = 0; i < checked_parts.size(); ++i) {
     Bound& bound = bound_[i];
     if (!bound.copied) continue;
     const std::int64_t size = checked_parts[i].store_as(dtypes[i]);
-    CheckedPart& checked = checked_parts[i];
+    const CheckedPart& checked = checked_parts[i];
     const CheckedPart& alias_of = checked_parts[bound.alias_of];
     // Tied weights are copied once.
     if (bound_[bound.alias_of].takes_copy && alias_of.form.type.dtype == checked.form.type.dtype &&
         bound_[bound.alias_of].part.tensor.dtype == bound.part.tensor.dtype &&
         alias_of.form.shard.strides == checked.form.shard.strides) {
-      checked.offset = alias_of.offset;
+      bound.offset = bound_[bound.alias_of].offset;
     } else if (size > 0) {
-      std::int64_t& end = ends[bound.device];
+      std::int64_t& end = buffer_sizes_[bound.device];
       bound.takes_copy = true;
-      checked.offset = end;
+      bound.offset = end;
       end = round_up(checked_add(end, size), kCacheLineBytes);
     }
   }
-  return ends;
 }
 
 void Binding::fill_manifest(const std::vector<CheckedPart>& checked_parts,
@@ -115,29 +123,63 @@ void Binding::fill_manifest(const std::vector<CheckedPart>& checked_parts,
   std::ranges::sort(regions_);
   regions_.erase(std::unique(regions_.begin(), regions_.end()), regions_.end());
 
-  std::vector<Place> places;
-  std::vector<const datapath::Region*> regions;
-  for (const auto& blocks : buffers_) {
-    for (const std::size_t i : order) {
-      const datapath::Region* region = registered[i].region.get();
-      std::int64_t offset = registered[i].offset;
-      if (const auto block = blocks.find(bound_[i].device);
-          bound_[i].copied && block != blocks.end()) {
-        region = block->second.region.get();
-        offset = block->second.offset + checked_parts[i].offset;
-      }
-      regions.push_back(region);
-      places.push_back({region != nullptr ? region->id() : 0, offset});
-    }
+  // The places of buffers that may come later are filled in then.
+  const std::size_t count = order.size();
+  std::vector<Place> places(manifest_.buffers * count);
+  std::vector<const datapath::Region*> regions(buffers_.size() * count);
+  for (std::size_t entry = 0; entry < count; ++entry) {
+    const auto& [region, offset] = registered[order[entry]];
+    regions[entry] = region.get();
+    places[entry] = {region ? region->id() : 0, offset};
   }
-  manifest_.buffers = buffers_.size();
+  for (std::size_t buffer = 0; buffer < buffers_.size(); ++buffer) {
+    place_copies(buffers_[buffer], std::span(regions).subspan(buffer * count, count),
+                 std::span(places).subspan(buffer * count, count));
+  }
   manifest_.fill(shards, std::move(places));
   check_shards_agree(manifest_);
-  encoded_places_ = std::make_shared<const Bytes>(encode_places(manifest_.places));
+  encode_known_places();
   for (std::uint32_t buffer = 0; buffer < buffers_.size(); ++buffer) {
     samplers_.push_back(std::make_shared<Sampler>(
-        manifest_, buffer, std::span(regions).subspan(buffer * order.size(), order.size())));
+        manifest_, buffer, std::span(regions).subspan(buffer * count, count)));
   }
+}
+
+Binding::Buffer Binding::allocate_buffer(datapath::DataPath& data_path) const {
+  Buffer buffer;
+  for (const auto& [device, size] : buffer_sizes_) {
+    buffer[device] = data_path.volume_memory(device).allocate(size);
+  }
+  return buffer;
+}
+
+void Binding::place_copies(const Buffer& buffer, std::span<const datapath::Region*> regions,
+                           std::span<Place> places) const {
+  for (const Bound& bound : bound_) {
+    const auto block = buffer.find(bound.device);
+    if (!bound.copied || block == buffer.end()) continue;
+    regions[bound.entry] = block->second.region.get();
+    places[bound.entry] = {block->second.region->id(), block->second.offset + bound.offset};
+  }
+}
+
+void Binding::encode_known_places() {
+  encoded_places_ = std::make_shared<const Bytes>(
+      encode_places(std::span(manifest_.places).first(buffers_.size() * bound_.size())));
+}
+
+void Binding::add_buffer(datapath::DataPath& data_path) {
+  if (const auto on_host = buffer_sizes_.find(Device{}); on_host != buffer_sizes_.end()) {
+    check_free_memory(on_host->second, "a further snapshot");
+  }
+  Buffer buffer = allocate_buffer(data_path);
+  const auto number = static_cast<std::uint32_t>(buffers_.size());
+  std::vector<const datapath::Region*> regions(bound_.size());
+  place_copies(buffer, regions,
+               std::span(manifest_.places).subspan(number * bound_.size(), bound_.size()));
+  samplers_.push_back(std::make_shared<Sampler>(manifest_, number, regions));
+  buffers_.push_back(std::move(buffer));
+  encode_known_places();
 }
 
 void Binding::prepare_checks(std::span<const layout::Footprint> views) {
@@ -203,8 +245,10 @@ void Binding::disown_copied(std::vector<Part>& parts) const {
   }
 }
 
-void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
-                       net::Reactor& reactor) const {
+std::shared_ptr<const datapath::Changes> Binding::snapshot(const std::vector<Part>& parts,
+                                                           std::uint32_t buffer,
+                                                           std::uint64_t version,
+                                                           net::Reactor& reactor) {
   std::deque<layout::Footprint> views;
   std::vector<Snapshot> snapshots;
   for (std::size_t i = 0; i < parts.size(); ++i) {
@@ -215,7 +259,9 @@ void Binding::snapshot(const std::vector<Part>& parts, std::uint32_t buffer,
                          &manifest_.form(entry), region + manifest_.place(buffer, entry).offset,
                          manifest_.key(entry)});
   }
+  if (tracker_) tracker_->begin(snapshots);
   take_snapshots(snapshots, reactor);
+  return tracker_ ? tracker_->finish(version) : nullptr;
 }
 
 }  // namespace shardwire::engine

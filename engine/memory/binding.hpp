@@ -2,10 +2,12 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
 #include "datapath/peers/data_path.hpp"
+#include "engine/memory/change_tracker.hpp"
 #include "engine/memory/checked_part.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/memory/write_guard.hpp"
@@ -29,6 +31,7 @@ class Binding : Immovable {
   [[nodiscard]] bool is_stale() const;
   [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
 
+  [[nodiscard]] bool serves_in_place() const { return !in_place_.empty(); }
   /// Whether it serves any of these bytes in place.
   [[nodiscard]] bool overlaps(std::span<const std::span<const std::byte>> memory) const;
 
@@ -44,8 +47,15 @@ class Binding : Immovable {
   /// Lets go of the memory of those of `parts` that are copied.
   void disown_copied(std::vector<Part>& parts) const;
 
-  /// Copies those of `parts` that are not served in place into a buffer.
-  void snapshot(const std::vector<Part>& parts, std::uint32_t buffer, net::Reactor& reactor) const;
+  [[nodiscard]] std::size_t buffers() const { return buffers_.size(); }
+  /// For one that copies all, and has fewer than its manifest allows. It renews `encoded_places`.
+  void add_buffer(datapath::DataPath& data_path);
+
+  /// Copies those of `parts` that are not served in place into a buffer. With `delta`, it returns
+  /// what has changed.
+  std::shared_ptr<const datapath::Changes> snapshot(const std::vector<Part>& parts,
+                                                    std::uint32_t buffer, std::uint64_t version,
+                                                    net::Reactor& reactor);
 
  private:
   struct Bound {
@@ -55,11 +65,17 @@ class Binding : Immovable {
     bool takes_copy = false;   ///< False where it shares that of the part it aliases.
     std::size_t entry = 0;
     Device device;
+    std::int64_t offset = 0;  ///< Of its copy, in a buffer.
   };
 
-  /// Returns the size of a buffer on each device.
-  std::map<Device, std::int64_t> lay_out_copies(std::vector<CheckedPart>& checked_parts,
-                                                const std::vector<DType>& dtypes);
+  using Buffer = std::map<Device, datapath::Block>;  ///< A copy stays on its tensor's device.
+
+  void lay_out_copies(std::vector<CheckedPart>& checked_parts, const std::vector<DType>& dtypes);
+  [[nodiscard]] Buffer allocate_buffer(datapath::DataPath& data_path) const;
+  /// Where the entries lie for a buffer, given the regions and places of those served in place.
+  void place_copies(const Buffer& buffer, std::span<const datapath::Region*> regions,
+                    std::span<Place> places) const;
+  void encode_known_places();
   void fill_manifest(const std::vector<CheckedPart>& checked_parts,
                      const std::vector<Registered>& registered);
   void prepare_checks(std::span<const layout::Footprint> views);
@@ -67,8 +83,9 @@ class Binding : Immovable {
   std::vector<Bound> bound_;
   std::vector<std::shared_ptr<datapath::Region>> regions_;
   std::shared_ptr<datapath::RemapWatch> watch_ = std::make_shared<datapath::RemapWatch>();
-  /// A copy stays on its tensor's device, so a buffer has a block on each.
-  std::vector<std::map<Device, datapath::Block>> buffers_;
+  std::map<Device, std::int64_t> buffer_sizes_;
+  std::vector<Buffer> buffers_;
+  std::optional<ChangeTracker> tracker_;
   std::set<Device> gpus_;
   Manifest manifest_;
   std::shared_ptr<const Bytes> encoded_places_;

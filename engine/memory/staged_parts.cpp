@@ -8,7 +8,7 @@
 #include "core/limits.hpp"
 #include "core/tensor/dtype.hpp"
 #include "core/tensor/tensor.hpp"
-#include "engine/memory/checked_part.hpp"
+#include "engine/memory/snapshots.hpp"
 #include "engine/memory/split_view.hpp"
 #include "engine/memory/views.hpp"
 

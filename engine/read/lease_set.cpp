@@ -118,7 +118,7 @@ std::optional<datapath::SourceFailure> LeaseSet::connect(ReadPlan& plan, Seconds
   for (std::size_t number = 0; number < plan.sources().size(); ++number) {
     const PlanSource& source = plan.sources()[number];
     const ManifestPtr& manifest = source.manifests.front();
-    if (context_.places.has(*manifest)) continue;
+    if (context_.places.known_buffers(*manifest) > 0) continue;
     auto request = PlaceCache::request(context_.data_path.peer(source.owner), *manifest);
     request.may_work_until = may_work_until(answer_limit);
     request.on_silence = [&](const datapath::SourceFailure& found) {
@@ -127,7 +127,7 @@ std::optional<datapath::SourceFailure> LeaseSet::connect(ReadPlan& plan, Seconds
     };
     request.on_reply = [&, number](const net::Reply& reply) {
       if (reply.error || !context_.places.accept(manifest, reply)) return;
-      for (std::uint32_t buffer = 0; buffer < manifest->buffers; ++buffer) {
+      for (std::uint32_t buffer = 0; buffer < context_.places.known_buffers(*manifest); ++buffer) {
         batches.push_back(&plan.batch(number, buffer));
       }
     };

@@ -19,8 +19,10 @@ std::shared_ptr<const PlaceCache::Encoded> PlaceCache::find(const Manifest& mani
                                                                     : nullptr;
 }
 
-bool PlaceCache::has(const Manifest& manifest) const {
-  return !manifest.places.empty() || find(manifest);
+std::size_t PlaceCache::known_buffers(const Manifest& manifest) const {
+  if (!manifest.places.empty()) return manifest.buffers;
+  const auto encoded = find(manifest);
+  return encoded ? encoded->buffers : 0;
 }
 
 datapath::Requests::Request PlaceCache::request(std::shared_ptr<datapath::Peer> owner,
@@ -35,16 +37,21 @@ bool PlaceCache::accept(const ManifestPtr& manifest, const net::Reply& reply) {
   const auto encoded = std::make_shared<Encoded>(Encoded{std::move(answer.places)});
   transport::PlaceCoder coder;
   ByteSpan rest = encoded->bytes;
-  for (std::size_t i = 0; i < manifest->size() * manifest->buffers; ++i) {
-    if (i % kPlacesBetweenStarts == 0) encoded->starts.emplace_back(rest, coder);
-    coder.take(rest);
+  for (std::size_t i = 0; encoded->buffers < manifest->buffers && (i == 0 || !rest.empty());) {
+    for (++encoded->buffers; i < encoded->buffers * manifest->size(); ++i) {
+      if (i % kPlacesBetweenStarts == 0) encoded->starts.emplace_back(rest, coder);
+      coder.take(rest);
+    }
   }
   const std::lock_guard lock(mutex_);
   if (known_.size() > 2 * size_after_pruning_) {
     std::erase_if(known_, [](const auto& entry) { return entry.second.manifest.expired(); });
     size_after_pruning_ = known_.size();
   }
-  known_[manifest.get()] = {manifest, encoded};
+  // An answer may overtake a later one.
+  Known& known = known_[manifest.get()];
+  if (known.manifest.expired() || known.places->buffers < encoded->buffers)
+    known = {manifest, encoded};
   return true;
 }
 

@@ -15,12 +15,13 @@ namespace shardwire::engine {
 /// it reads from, once for each manifest. Any thread may call it.
 class PlaceCache : Immovable {
  public:
-  [[nodiscard]] bool has(const Manifest& manifest) const;
+  /// For so many of its buffers the places are known. An owner may have added more since.
+  [[nodiscard]] std::size_t known_buffers(const Manifest& manifest) const;
   static datapath::Requests::Request request(std::shared_ptr<datapath::Peer> owner,
                                              const Manifest& manifest);
   /// Takes the reply to that, or throws its error. False if the owner no longer has the manifest.
   bool accept(const ManifestPtr& manifest, const net::Reply& reply);
-  /// Those of the entries [first, end) in one buffer, for a manifest that it `has`.
+  /// Those of the entries [first, end) in one buffer, which is known.
   [[nodiscard]] std::vector<Place> of(const Manifest& manifest, std::size_t buffer,
                                       std::size_t first, std::size_t end) const;
 
@@ -29,6 +30,7 @@ class PlaceCache : Immovable {
   struct Encoded {
     Bytes bytes;
     std::vector<std::pair<ByteSpan, transport::PlaceCoder>> starts;
+    std::size_t buffers = 0;
   };
   struct Known {
     std::weak_ptr<const Manifest> manifest;

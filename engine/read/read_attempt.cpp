@@ -85,13 +85,14 @@ void Reading::ReadAttempt::ask_for_lease(datapath::Requests& requests, SourceRea
   requests.send(std::move(request));
 }
 
-/// From relays, and from replicas that take over. The others were asked before they were leased.
+/// From relays, from replicas that take over, and for a new buffer. The others were asked before
+/// they were leased.
 void Reading::ReadAttempt::fetch_places() {
   PlaceCache& places = reading_.context_.places;
   datapath::Requests requests(data_path_);
   for (SourceRead* read : remaining()) {
     const ManifestPtr& manifest = read->source().manifests.front();
-    if (places.has(*manifest)) continue;
+    if (places.known_buffers(*manifest) > read->lease->state().buffer) continue;
     requests.send(for_source(*read, PlaceCache::request(read->lease->peer(), *manifest),
                              [&places, &manifest](const net::Reply& reply) {
                                if (places.accept(manifest, reply)) return;

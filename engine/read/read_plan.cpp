@@ -311,7 +311,8 @@ datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
   for (const PlanSource::Series& series : from.series_) {
     if (manifest != series.location->manifest.get()) {
       manifest = series.location->manifest.get();
-      if (buffer >= manifest->buffers) invalid("a lease names an unknown buffer");
+      if (buffer >= context_.places.known_buffers(*manifest))
+        invalid("a lease names an unknown buffer");
       places = context_.places.of(*manifest, buffer, from.first_entry, from.entries_needed);
     }
     for (const StridedCopy& copy : series.copies) {

@@ -16,8 +16,6 @@ namespace {
 
 using flatbuffers::FlatBufferBuilder;
 
-constexpr std::size_t kMaxBuffers = 2;
-
 auto write_form(FlatBufferBuilder& builder, const Form& form) {
   const Bytes order(form.dim_order.begin(), form.dim_order.end());
   const Shape selection = flatten(form.shard.selection);
@@ -238,7 +236,7 @@ Manifest decode_manifest(ByteSpan bytes, std::shared_ptr<const KeyList> keys,
       message.unmatched_overrides(), [](const flatbuffers::String& text) { return text.str(); });
   if (manifest.form_list->forms.size() != manifest.size() ||
       manifest.form_list->form_count != manifest.forms.size() || manifest.buffers < 1 ||
-      manifest.buffers > kMaxBuffers) {
+      manifest.buffers > kMaxSnapshots) {
     invalid("a manifest contradicts itself");
   }
   const Bytes places = net::read_numbers(message.places());

@@ -9,6 +9,7 @@
 #include "core/concurrency/release_signal.hpp"
 #include "core/random.hpp"
 #include "datapath/peers/requests.hpp"
+#include "engine/memory/snapshots.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/records/put_version.hpp"
 #include "engine/records/record_keys.hpp"
@@ -465,7 +466,9 @@ std::vector<registry::Range> KeyStore::retire(std::span<const PublicationId> pub
   // Nobody waits for a copy's readers. The caller's memory may have changed, so no new ones come.
   if (!copied.empty()) {
     const auto whole_read = checked_duration(kDefaultTimeout, "timeout");
-    leases_.withdraw(copied, {std::max(withdrawal.patience, whole_read), withdrawal.superseded});
+    leases_.withdraw(copied,
+                     {std::max<std::optional<Clock::duration>>(withdrawal.patience, whole_read),
+                      withdrawal.superseded});
   }
   if (!in_place.empty()) {
     leases_.withdraw(in_place, {withdrawal.patience, false, withdrawal.until_released});

@@ -132,9 +132,23 @@ void LeaseTable::withdraw(std::span<const PublicationId> publications, Withdrawa
     if (!withdrawal.superseded || lease.word || lease.keeps_superseded_until < now) continue;
     lease.held.insert(lease.held.end(), withdrawn.begin(), withdrawn.end());
   }
+  if (withdrawal.patience) start_patience(retirement, *withdrawal.patience);
+}
+
+void LeaseTable::revoke_after(PublicationId publication, Clock::duration patience) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, lease] : leases_) {
+    const auto held = std::ranges::find(lease.held, publication, &Publication::id);
+    if (held == lease.held.end() || !(*held)->retirement) continue;
+    start_patience((*held)->retirement, patience);
+    return;
+  }
+}
+
+void LeaseTable::start_patience(const std::shared_ptr<Retirement>& retirement,
+                                Clock::duration patience) {
   retirement->patience = std::make_unique<net::Timer>(
-      *reactor_, withdrawal.patience,
-      [table = weak_from_this(), retiring = std::weak_ptr(retirement)] {
+      *reactor_, patience, [table = weak_from_this(), retiring = std::weak_ptr(retirement)] {
         const auto self = table.lock();
         const auto overdue = retiring.lock();
         if (self && overdue) self->revoke(overdue.get());
@@ -239,6 +253,10 @@ wire::LeaseStateT LeaseTable::state_of(const LeaseRecord& lease) const {
     state.buffer = share.buffer;
     state.arriving = share.entries_arrived.has_value();
     state.entries = share.entries_arrived.value_or(0);
+    if (share.changes) {
+      state.changes = share.changes->id();
+      state.bases = share.changes->bases();
+    }
     state.word_region = words_.region->id();
     state.word_offset = words_.offset + *lease.word;
     state.generation = lease.generation;

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "datapath/delta/changes.hpp"
 #include "datapath/peers/data_path.hpp"
 #include "engine/memory/write_guard.hpp"
 #include "net/rpc/connection.hpp"
@@ -23,6 +24,7 @@ struct ShareVersion {
   std::uint32_t buffer = 0;
   /// For a worker that serves while it receives: only so many of the manifest's may be read yet.
   std::optional<std::size_t> entries_arrived;
+  std::shared_ptr<const datapath::Changes> changes;  ///< If the owner keeps track of them.
 };
 
 /// Which publications a volume offers, and which readers hold them.
@@ -52,12 +54,15 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void close_member(MemberId member);
 
   struct Withdrawal {
-    Clock::duration patience{};  ///< After this, the leases that remain are revoked.
+    /// After this, the leases that remain are revoked. With none, only `revoke_after` does that.
+    std::optional<Clock::duration> patience = Clock::duration{};
     /// A newer version replaces these, so a reader that has just been refused may still have them.
     bool superseded = false;
     Hold until_released;  ///< Let go after the memory is.
   };
   void withdraw(std::span<const PublicationId> publications, Withdrawal withdrawal);
+  /// Sets the patience of a publication that has been withdrawn.
+  void revoke_after(PublicationId publication, Clock::duration patience);
   /// Revokes and withdraws everything.
   void close();
 
@@ -130,6 +135,7 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
   void ping(const LeaseKey& key, LeaseRecord& lease);
   void reply_on_arrival(LeaseRecord& lease, std::size_t entries,
                         const net::Responder& responder) const;
+  void start_patience(const std::shared_ptr<Retirement>& retirement, Clock::duration patience);
   void revoke(const Retirement* retirement);
 
   std::shared_ptr<datapath::Transports> transports_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/random.hpp"
 #include "engine/catalog/pulls.hpp"
 #include "engine/records/record_keys.hpp"
@@ -24,6 +25,9 @@ void check_options(const std::string& name, const ShareOptions& options) {
   }
   if (options.rank < 0 || options.rank >= options.world_size) {
     invalid("rank must be from 0 to {}, not {}", options.world_size - 1, options.rank);
+  }
+  if (options.max_snapshots < 2 || std::cmp_greater(options.max_snapshots, kMaxSnapshots)) {
+    invalid("max_snapshots must be from 2 to {}, not {}", kMaxSnapshots, options.max_snapshots);
   }
 }
 
@@ -106,7 +110,7 @@ bool Publisher::serves(std::span<const std::span<const std::byte>> memory) const
 
 void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
   Buffer& filled = buffers_.at(buffer);
-  filled.version = version;
+  filled.version = filled.last_version = version;
   filled.publication = PublicationId{random_id()};
   std::unique_lock lock(mutex_);
   state_.since = first_announced_.revision;
@@ -114,13 +118,18 @@ void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
   state_.offered.push_back(version);
   served_ = binding_;
   lock.unlock();
-  volume_->leases->offer(filled.publication, {state_.id, version, binding_->manifest().id, buffer},
+  if (filled.changes) volume_->data_path.offer_changes(filled.changes);
+  volume_->leases->offer(filled.publication,
+                         {state_.id, version, binding_->manifest().id, buffer, {}, filled.changes},
                          binding_, filled.guard);
 }
 
-void Publisher::withdraw(Buffer& buffer) {
-  if (!buffer.version) return;
-  volume_->leases->withdraw({&buffer.publication, 1}, {patience_, false, buffer.released.hold()});
+void Publisher::withdraw(Buffer& buffer, std::optional<Clock::duration> patience) {
+  if (!buffer.version) {
+    if (options_.copy && patience) volume_->leases->revoke_after(buffer.publication, *patience);
+    return;
+  }
+  volume_->leases->withdraw({&buffer.publication, 1}, {patience, false, buffer.released.hold()});
   const std::lock_guard lock(mutex_);
   std::erase(state_.offered, *buffer.version);
   buffer.version.reset();
@@ -128,16 +137,58 @@ void Publisher::withdraw(Buffer& buffer) {
 
 void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
   const Hold timed = buffer.version ? timing(volume_->reader_wait) : nullptr;
-  withdraw(buffer);
+  withdraw(buffer, patience_);
   buffer.released.wait(deadline, "waiting for readers");
   const std::lock_guard lock(mutex_);
   served_.reset();
+}
+
+std::optional<std::uint32_t> Publisher::find_free_buffer() const {
+  for (std::uint32_t i = 0; i < buffers_.size(); ++i) {
+    if (!buffers_[i].version && buffers_[i].released.is_released()) return i;
+  }
+  return {};
+}
+
+bool Publisher::add_buffer() {
+  if (std::ssize(buffers_) == options_.max_snapshots) return false;
+  try {
+    binding_->add_buffer(volume_->data_path);
+  } catch (const Error& error) {
+    log(LogLevel::Warning, fmt::format("'{}' waits for its readers: {}", name_, error.what()));
+    return false;
+  }
+  volume_->leases->describe(binding_->manifest().id, binding_->encoded_places());
+  buffers_.emplace_back();
+  return true;
+}
+
+/// A slow reader keeps its snapshot, and later versions take turns in the other buffers. It is
+/// revoked only if all are held for the whole patience.
+std::uint32_t Publisher::choose_snapshot_buffer(const Deadline& deadline) {
+  const auto newest = std::ranges::max_element(buffers_, {}, &Buffer::version) - buffers_.begin();
+  const Hold timed = buffers_[1].last_version ? timing(volume_->reader_wait) : nullptr;
+  for (Buffer& buffer : buffers_) {
+    if (&buffer != &buffers_[newest]) withdraw(buffer, {});
+  }
+  if (const auto free = find_free_buffer()) return *free;
+  if (add_buffer()) return buffers_.size() - 1;
+  withdraw(buffers_[newest], {});
+  const auto patient_until = Clock::now() + patience_;
+  Backoff backoff(Seconds(0.0001), Seconds(0.005));
+  for (bool has_revoked = false;; deadline.sleep(backoff.next())) {
+    if (const auto free = find_free_buffer()) return *free;
+    deadline.check("waiting for readers");
+    if (Clock::now() < patient_until || std::exchange(has_revoked, true)) continue;
+    withdraw(*std::ranges::min_element(buffers_, {}, &Buffer::last_version), Clock::duration{});
+  }
 }
 
 void Publisher::retract() {
   const Call call(volume_->calls, calls_, longest_call());
   if (options_.copy) return;
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
+  if (!binding_->serves_in_place()) return;
   // The registry is not told: a reader that comes now is given a reservation.
   vacate(buffers_[0], call.deadline());
 }
@@ -162,10 +213,10 @@ void Publisher::rebind(const std::vector<Part>& parts, const Deadline& deadline)
   for (Buffer& buffer : buffers_) {
     // Readers of a snapshot keep its memory, and the new binding has its own.
     if (!options_.copy) vacate(buffer, deadline);
-    withdraw(buffer);
-    buffer = {};
+    withdraw(buffer, patience_);
   }
   binding_ = std::move(binding);
+  buffers_ = std::vector<Buffer>(binding_->buffers());
 }
 
 void Publisher::announce_manifest(const Deadline& deadline) {
@@ -204,12 +255,13 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   if (asks) tracked_ = binding_->track(parts);
   announce_manifest(call.deadline());
 
-  const std::uint32_t index = options_.copy && buffers_[1].version < buffers_[0].version ? 1 : 0;
+  const std::uint32_t index = options_.copy ? choose_snapshot_buffer(call.deadline()) : 0;
   Buffer& buffer = buffers_.at(index);
   vacate(buffer, call.deadline());
   buffer.guard.reset();
+  buffer.changes.reset();
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
-  binding_->snapshot(parts, index, *volume_->data_path.network().reactor);
+  buffer.changes = binding_->snapshot(parts, index, version, *volume_->data_path.network().reactor);
   auto digests = std::make_shared<PublicationDigests>(ManifestPtr(binding_, &binding_->manifest()),
                                                       index, *volume_->data_path.transports());
   if (options_.digest) digests->record_all();
@@ -270,7 +322,7 @@ void Publisher::close() {
 
 void Publisher::release() {
   const record::MemberT now = state();
-  for (Buffer& buffer : buffers_) withdraw(buffer);
+  for (Buffer& buffer : buffers_) withdraw(buffer, patience_);
   volume_->leases->close_member(now.id);
   if (!offer_key_.empty()) volume_->directory->post({.erases = {{offer_key_, false}}});
   announced_lists_.clear();
@@ -280,7 +332,7 @@ void Publisher::release() {
     log(LogLevel::Debug, error.what());
   }
   if (!options_.copy) buffers_[0].released.wait_uninterruptibly();
-  buffers_ = {};
+  buffers_.clear();
   binding_.reset();
   tracked_.reset();
   parts_.clear();

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/concurrency/release_signal.hpp"
 #include "engine/catalog/announcer.hpp"
@@ -38,15 +38,22 @@ class Publisher : Immovable {
  private:
   struct Buffer {
     std::optional<std::uint64_t> version;  ///< Set while it is on offer.
+    // Of the last version that it held:
+    std::optional<std::uint64_t> last_version;
     PublicationId publication{};
-    std::shared_ptr<WriteGuard> guard;  ///< Of the last version that it held.
+    std::shared_ptr<WriteGuard> guard;
+    std::shared_ptr<const datapath::Changes> changes;
     ReleaseSignal released;
   };
 
   [[nodiscard]] Seconds longest_call() const;
   [[nodiscard]] record::MemberT state() const;
   void offer(std::uint32_t buffer, std::uint64_t version);
-  void withdraw(Buffer& buffer);
+  /// With no `patience`, its readers may take as long as they need.
+  void withdraw(Buffer& buffer, std::optional<Clock::duration> patience);
+  std::uint32_t choose_snapshot_buffer(const Deadline& deadline);
+  [[nodiscard]] std::optional<std::uint32_t> find_free_buffer() const;
+  bool add_buffer();
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
 
@@ -74,7 +81,7 @@ class Publisher : Immovable {
   std::string offer_key_;  ///< Of its record among the offers, if it has one.
   bool run_recorded_ = false;
   registry::Result first_announced_;  ///< Fixed before `state_.since` is set.
-  std::array<Buffer, 2> buffers_;
+  std::vector<Buffer> buffers_;
 
   mutable std::mutex mutex_;
   record::MemberT state_;

@@ -16,6 +16,7 @@ using Seconds = std::chrono::duration<double>;
 inline constexpr Seconds kDefaultTimeout{300};
 inline constexpr Seconds kDefaultPatience{30};
 inline constexpr std::int64_t kDefaultStagingBytes = std::int64_t{256} << 20;
+inline constexpr std::int64_t kDefaultMaxSnapshots = 3;
 
 /// How a strided copy crosses the wire.
 enum class Method : std::uint8_t {

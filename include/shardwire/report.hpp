@@ -22,6 +22,7 @@ struct Traffic {
 /// The traffic from one volume by one transport and one method.
 struct SourceTraffic : Traffic {
   std::string source;  ///< The volume's address.
+  Seconds seconds{};   ///< Until the volume had sent all its bytes, in this way and in others.
 };
 
 struct Report : Traffic {
@@ -40,9 +41,11 @@ struct Report : Traffic {
   std::uint64_t run_revision = 0;
   /// Of a pull: the useful bytes that went through its buffer, to be cast, rearranged or loaded.
   std::uint64_t staged_bytes = 0;
+  std::string slowest_source;  ///< The one that took longest. Empty if no byte had to move.
+  double slowest_bytes_per_second = 0;  ///< Its wire bytes over that time.
 };
 
-/// A table with a row for each entry of `report.sources`, and the totals.
+/// A table with a row for each entry of `report.sources`, the totals, and the slowest source.
 SHARDWIRE_API std::string explain(const Report& report);
 
 }  // namespace shardwire

@@ -51,7 +51,7 @@ struct ShareOptions {
   /// Exceptions to `dtype`, by key or shell pattern; no value keeps the tensor's own type. A key
   /// beats a pattern, and a longer pattern a shorter one.
   std::map<std::string, std::optional<DType>> dtype_overrides{};
-  /// True snapshots into one of two buffers at each publish; false serves the live memory.
+  /// True takes a snapshot at each publish; false serves the live memory.
   bool copy = false;
   /// Ranks with the same run form one. Empty: claiming a rank a second time opens a new run.
   std::string run{};
@@ -65,6 +65,12 @@ struct ShareOptions {
   /// Asked before a provider is. If it returns false, the provider's last parts still hold, and
   /// the caller has kept alive those that are copied.
   std::function<bool()> parts_changed{};
+  /// Keeps track of the elements that change, so that a reader of one of the last four versions
+  /// gets only those. Without `copy`, it keeps one copy of the parts for that.
+  bool delta = false;
+  /// With `copy`, the most snapshots to keep. Beyond two, one is made only when readers hold the
+  /// others.
+  std::int64_t max_snapshots = kDefaultMaxSnapshots;
 };
 
 /// Called at each publish or pull, so that storage which has moved is bound anew.
@@ -75,8 +81,8 @@ class SHARDWIRE_API Share {
  public:
   /// Offers the parts as `version`, which must rise. Served in place, it retracts first.
   void publish(std::uint64_t version, const CudaStreams& streams = {});
-  /// Returns once no reader can succeed on the live memory, which may then be changed. Snapshots
-  /// made with `copy` stay readable.
+  /// Returns once no reader can succeed on the live memory, which may then be changed. A share
+  /// that is served from copies stays readable.
   void retract();
   /// After `retract`: offers the last version again if the parts are provably as they were then.
   /// Returns whether it is on offer.

@@ -1,6 +1,9 @@
 // Asio is slow to compile, so no header includes it.
 #include "net/rpc/reactor.hpp"
 
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
 #include <mutex>
 #include <utility>
 
@@ -81,6 +84,31 @@ void Reactor::post(std::function<void()> work) {
 void Reactor::post_blocking(std::function<void()> work) {
   // NOLINTNEXTLINE(bugprone-use-after-move): a closed pool does not take it.
   if (!blocking_.submit(std::move(work))) post(std::move(work));
+}
+
+void Reactor::run_in_parallel(std::size_t count, std::int64_t helpers,
+                              const std::function<void(std::size_t)>& work) {
+  struct Shared {
+    std::atomic<std::size_t> next = 0;
+    std::size_t done = 0;
+    std::mutex mutex;
+    std::condition_variable finished;
+  };
+  const auto shared = std::make_shared<Shared>();
+  // A helper that comes late finds nothing left, and so does not touch `work`.
+  const auto help = [shared, count, work = &work] {
+    std::size_t taken = 0;
+    for (std::size_t i = shared->next++; i < count; i = shared->next++, ++taken) (*work)(i);
+    const std::lock_guard lock(shared->mutex);
+    shared->done += taken;
+    shared->finished.notify_all();
+  };
+  // One thread at least stays free to answer readers.
+  const std::int64_t spare = std::min<std::int64_t>(usable_processors(), thread_count_) - 1;
+  for (std::int64_t i = 0; i < std::min(helpers, spare); ++i) post(help);
+  help();
+  std::unique_lock lock(shared->mutex);
+  shared->finished.wait(lock, [&] { return shared->done == count; });
 }
 
 bool Reactor::is_this_thread() {

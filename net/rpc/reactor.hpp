@@ -23,6 +23,10 @@ class Reactor : Immovable {
   void post(std::function<void()> work);
   /// Runs work that blocks on other threads, which start on demand.
   void post_blocking(std::function<void()> work);
+  /// Calls `work` with each number below `count`, on this thread and up to `helpers` of the
+  /// reactor's, and returns when all calls have. `work` neither blocks nor throws.
+  void run_in_parallel(std::size_t count, std::int64_t helpers,
+                       const std::function<void(std::size_t)>& work);
   /// Whether this thread runs any reactor's handlers, and so must not wait for a peer.
   static bool is_this_thread();
   /// Returns once no handler runs, and none ever will.

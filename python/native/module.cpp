@@ -187,10 +187,11 @@ void bind_volume(nb::module_& module) {
               const nb::callable& changed, std::int64_t rank, std::int64_t world_size,
               const DTypeName& dtype, const std::map<std::string, DTypeName>& overrides, bool copy,
               const std::string& run, double patience, bool digest, bool replace,
-              const std::string& job) {
-             ShareOptions options{rank,    world_size, dtype_of(dtype),        {},
-                                  copy,    run,        Seconds(patience),      digest,
-                                  replace, job,        callback<bool>(changed)};
+              const std::string& job, bool delta, std::int64_t max_snapshots) {
+             ShareOptions options{rank,         world_size, dtype_of(dtype),         {},
+                                  copy,         run,        Seconds(patience),       digest,
+                                  replace,      job,        callback<bool>(changed), delta,
+                                  max_snapshots};
              for (const auto& [key, type] : overrides)
                options.dtype_overrides[key] = dtype_of(type);
              const PartsProvider provider = callback<Parts>(parts);
@@ -327,6 +328,7 @@ void bind_options(nb::module_& module) {
   module.attr("DEFAULT_TIMEOUT") = kDefaultTimeout.count();
   module.attr("DEFAULT_PATIENCE") = kDefaultPatience.count();
   module.attr("DEFAULT_FAILOVER_AFTER") = ClientOptions{}.failover_after.count();
+  module.attr("DEFAULT_MAX_SNAPSHOTS") = kDefaultMaxSnapshots;
   module.attr("DEFAULT_STAGING_BYTES") = kDefaultStagingBytes;
   nb::class_<TransportOptions>(module, "TransportOptions")
       .def(nb::init<Names, Names, std::string, std::int64_t, bool>());

@@ -45,6 +45,8 @@ std::string explain_report(nb::handle given) {
   for (const nb::handle source : nb::tuple(given.attr("sources"))) {
     report.sources.push_back({traffic_of(source), nb::cast<std::string>(source.attr("source"))});
   }
+  report.slowest_source = nb::cast<std::string>(given.attr("slowest_source"));
+  report.slowest_bytes_per_second = nb::cast<double>(given.attr("slowest_bytes_per_second"));
   return explain(report);
 }
 
@@ -199,6 +201,7 @@ nb::dict to_python(const Report& report) {
   for (const SourceTraffic& traffic : report.sources) {
     const nb::dict source = fields_of(traffic);
     source["source"] = traffic.source;
+    source["seconds"] = traffic.seconds.count();
     sources.append(source);
   }
   nb::dict fields = fields_of(report);
@@ -213,6 +216,8 @@ nb::dict to_python(const Report& report) {
   fields["run_revision"] = report.run_revision;
   fields["failovers"] = report.failovers;
   fields["staged_bytes"] = report.staged_bytes;
+  fields["slowest_source"] = report.slowest_source;
+  fields["slowest_bytes_per_second"] = report.slowest_bytes_per_second;
   return fields;
 }
 

@@ -102,6 +102,8 @@ DEFAULT_PATIENCE: float = 30.0
 
 DEFAULT_FAILOVER_AFTER: float = 5.0
 
+DEFAULT_MAX_SNAPSHOTS: int = 3
+
 DEFAULT_STAGING_BYTES: int = 268435456
 
 class TransportOptions:
@@ -177,7 +179,7 @@ class Volume:
 
     def empty(self, arg0: Sequence[int], arg1: str, arg2: int, /) -> Memory: ...
 
-    def share(self, arg0: str, arg1: Callable, arg2: Callable, arg3: int, arg4: int, arg5: str | None, arg6: Mapping[str, str | None], arg7: bool, arg8: str, arg9: float, arg10: bool, arg11: bool, arg12: str, /) -> Share: ...
+    def share(self, arg0: str, arg1: Callable, arg2: Callable, arg3: int, arg4: int, arg5: str | None, arg6: Mapping[str, str | None], arg7: bool, arg8: str, arg9: float, arg10: bool, arg11: bool, arg12: str, arg13: bool, arg14: int, /) -> Share: ...
 
     def address(self) -> str: ...
 

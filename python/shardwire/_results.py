@@ -27,6 +27,8 @@ class SourceTraffic(Traffic):
     """The traffic from one volume by one transport and one method."""
 
     source: str
+    seconds: float = 0
+    """Until the volume had sent all its bytes, in this way and in others."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +58,13 @@ class Report(Traffic):
     """Rises whenever ranks of a run start anew, after which its versions may be used again."""
     staged_bytes: int = 0
     """Of a pull: the useful bytes that went through its buffer, to be cast, reordered or loaded."""
+    slowest_source: str = ""
+    """The one that took longest. Empty if no byte had to move."""
+    slowest_bytes_per_second: float = 0
+    """Its wire bytes over that time."""
 
     def explain(self) -> str:
-        """A table with a row for each source, and the totals."""
+        """A table with a row for each source, the totals, and the slowest source."""
         return _native.explain(self)
 
 

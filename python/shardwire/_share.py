@@ -60,7 +60,10 @@ class Share(Closeable):
                 provider.finish_publish()
 
     def retract(self) -> None:
-        """Returns once no reader can succeed on the live memory, which may then be changed."""
+        """Returns once no reader can succeed on the live memory, which may then be changed.
+
+        A share that is served wholly from copies stays readable.
+        """
         self._engine.retract()
 
     def update(self, version: int, *, stream: object = None) -> AbstractContextManager[None]:

@@ -202,6 +202,8 @@ class Volume(Closeable, Metered):
         patience: float = _native.DEFAULT_PATIENCE,
         digest: bool = False,
         replace: bool = False,
+        delta: bool = False,
+        max_snapshots: int = _native.DEFAULT_MAX_SNAPSHOTS,
     ) -> Share:
         """Registers this rank's part of a model, to be published many times as "name/key".
 
@@ -211,9 +213,10 @@ class Volume(Closeable, Metered):
 
         `dtype` casts floating tensors that are not quantised;
         `dtype_overrides` maps keys or shell patterns to another type, or to None for no cast.
-        `copy=True` snapshots each version into one of two buffers. Ranks that give the same `run`
-        belong to one run. `patience` is how long an update waits for readers before it revokes
-        their version. `digest` is as for `put`.
+        `copy=True` snapshots each version, into two buffers, or up to `max_snapshots` while slow
+        readers hold those. With `delta=True`, a worker gets only the elements that have changed.
+        Ranks that give the same `run` belong to one run. `patience` is how long an update waits for
+        readers before it revokes their version. `digest` is as for `put`.
 
         A name whose run is alive is refused, unless every rank of the new one passes `replace`.
         """
@@ -223,11 +226,9 @@ class Volume(Closeable, Metered):
             integer(world_size, "world_size"),
             optional_text(run, "run"),
         )
+        served = not (flag(copy, "copy") | flag(delta, "delta"))
         provider = provider_for(
-            parts,
-            writable=False,
-            served=not flag(copy, "copy"),
-            one_of_many=identity.world_size > 1,
+            parts, writable=False, served=served, one_of_many=identity.world_size > 1
         )
         native = self._engine.share(
             identity.name,
@@ -243,8 +244,10 @@ class Volume(Closeable, Metered):
             flag(digest, "digest"),
             flag(replace, "replace"),
             "" if identity.run else job_identity(identity.world_size),
+            bool(delta),
+            integer(max_snapshots, "max_snapshots"),
         )
-        if not copy:
+        if served:
             provider.watcher.serve(native)
         # A replaced share is dropped, since updates through its successor would not retract it.
         for other, (older, _) in self._shares.copy().items():

@@ -239,7 +239,8 @@ TEST(Tombstones, AHolderThatStaysAwayIsForgottenInTheEnd) {
   int deletes = 0;
   // Any delete may prune, so none may follow the one that forgets the holder.
   while (!keys_in(*directory, {std::string(kHolders)}).empty()) {
-    ASSERT_EQ(forbid_return(*directory, std::to_string(deletes), deadline).absent_holders.size(), 1);
+    ASSERT_EQ(forbid_return(*directory, std::to_string(deletes), deadline).absent_holders.size(),
+              1);
     ASSERT_LT(++deletes, 4000);
   }
   EXPECT_GT(deletes, 2000);
