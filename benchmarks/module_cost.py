@@ -73,7 +73,7 @@ def measure(model: str, volume: sw.Volume, client: sw.Client) -> None:
         calls: dict[str, Callable[[], Any]] = {"state_dict": trainer.state_dict}
         for form, (share, subscription) in jobs.items():
             calls[f"publish {form}"] = partial(share.publish, version)
-            calls[f"pull {form}"] = subscription.pull
+            calls[f"pull {form}"] = partial(subscription.pull, whole=True)
         for name, call in calls.items():
             times.setdefault(name, []).append(cpu_ms(call))
     median = {name: statistics.median(taken) for name, taken in times.items()}

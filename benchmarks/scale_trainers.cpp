@@ -120,10 +120,10 @@ class Run {
     verify_pattern(wanted);
     // Snapshots alternate between two buffers, and this one is read for the first time.
     publish();
-    subscription->pull();
+    subscription->pull({.whole = true});
     publish();
     clear_parts(wanted);
-    later_.note(*this, client, [&] { return subscription->pull(); });
+    later_.note(*this, client, [&] { return subscription->pull({.whole = true}); });
     verify_pattern(wanted);
   }
 

@@ -67,7 +67,8 @@ class _Reader:
 
     def prepare(self, way: str, destination: Array) -> Read:
         box = sw.Slice((0, 0), destination.shape[1:])
-        return self._client.subscribe("model", _parts(destination, box)).pull
+        subscription = self._client.subscribe("model", _parts(destination, box))
+        return lambda: subscription.pull(whole=True)
 
 
 def entries(transport: str, separate: bool = False) -> list[Entry]:

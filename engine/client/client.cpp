@@ -52,6 +52,15 @@ MetricList read_out_client(const engine::ClientCore& client) {
   return list;
 }
 
+Handle<Report> start_pull(const std::shared_ptr<engine::Subscriber>& subscriber,
+                          PullOptions options, std::optional<StageMemory> stage_in) {
+  const auto call = subscriber->begin_call(options);
+  return engine::ClientCore::start(
+      subscriber->client().pulls, subscriber, call,
+      [subscriber = subscriber.get(), options = std::move(options), stage_in](
+          const Deadline& deadline) { return subscriber->pull(options, stage_in, deadline); });
+}
+
 }  // namespace
 
 Client::Client(const std::string& registry, const ClientOptions& options)
@@ -193,16 +202,29 @@ Subscription::Subscription(std::shared_ptr<engine::Subscriber> subscriber)
 
 Report Subscription::pull(const PullOptions& options) {
   const auto subscriber = subscriber_;  // A callback may destroy this Subscription.
-  return subscriber->pull(options, subscriber->begin_call(options)->deadline());
+  return subscriber->pull(options, {}, subscriber->begin_call(options)->deadline());
 }
 
 Handle<Report> Subscription::pull_async(PullOptions options) {
-  const auto call = subscriber_->begin_call(options);
-  return engine::ClientCore::start(
-      subscriber_->client().pulls, subscriber_, call,
-      [subscriber = subscriber_.get(), options = std::move(options)](const Deadline& deadline) {
-        return subscriber->pull(options, deadline);
-      });
+  return start_pull(subscriber_, std::move(options), {});
+}
+
+Report Subscription::stage(const PullOptions& options, StageMemory memory) {
+  const auto subscriber = subscriber_;
+  return subscriber->pull(options, memory, subscriber->begin_call(options)->deadline());
+}
+
+Handle<Report> Subscription::stage_async(PullOptions options, StageMemory memory) {
+  return start_pull(subscriber_, std::move(options), memory);
+}
+
+std::uint64_t Subscription::commit(const CudaStreams& streams) {
+  const auto subscriber = subscriber_;
+  return subscriber->commit(streams);
+}
+
+std::optional<std::uint64_t> Subscription::staged_version() const {
+  return subscriber_->staged_version();
 }
 
 std::optional<std::uint64_t> Subscription::version() const {

@@ -1,6 +1,7 @@
 #include "engine/client/relay.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -39,8 +40,24 @@ std::vector<std::size_t> wave_ends(const Destinations& destinations, const Stage
   return ends;
 }
 
-const std::vector<Part>& parts_read_by(const ShareReader& reader) {
-  return reader.staged() != nullptr ? reader.staged()->parts() : reader.parts();
+/// Tensors that touch or interleave share an extent, which has the smallest of their units.
+std::shared_ptr<const datapath::ChangeMap> change_map_of(std::span<const Part> parts) {
+  std::vector<layout::Footprint> views;
+  views.reserve(parts.size());
+  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
+  std::vector<datapath::ChangeMap::Extent> extents;
+  for (const layout::Extent& extent : extents_of(views)) {
+    extents.push_back(
+        {std::bit_cast<const std::byte*>(extent.begin), extent.size(), marked_unit(DType::Int64)});
+  }
+  for (const Part& part : parts) {
+    if (part.tensor.num_elements() == 0) continue;
+    const auto* data = static_cast<const std::byte*>(part.tensor.data);
+    auto& extent =
+        *std::prev(std::ranges::upper_bound(extents, data, {}, &datapath::ChangeMap::Extent::data));
+    extent.unit = std::min(extent.unit, marked_unit(part.tensor.dtype));
+  }
+  return std::make_shared<const datapath::ChangeMap>(std::move(extents));
 }
 
 std::uint64_t layout_of(const Manifest& manifest) {
@@ -77,19 +94,19 @@ Relay::~Relay() {
   released_.wait_uninterruptibly();
 }
 
-std::optional<RunVersion> Relay::held(bool verified) {
+std::optional<RunVersion> Relay::held(const ShareReader& reader, bool verified) {
+  if (bound_reader_ != &reader) return {};
   if (state_.member == MemberId::None || bound_.expired() || binding_->is_stale()) return {};
   if (attempt([&] { guard_->check(); })) return {};
   if (verified && (!state_.verified || guard_->digests().find_change())) return {};
   return RunVersion{state_.completed_at, state_.run, state_.version};
 }
 
-Report Relay::pull(const ShareReader& reader, LeaseSet& leases,
+Report Relay::pull(const ShareReader& reader, LeasedPlan leased,
                    const std::function<void(std::size_t)>& proven, const ReadOptions& options,
                    Clock::time_point planning_since, const Deadline& deadline) {
-  const std::vector<Part>& parts = parts_read_by(reader);
+  const std::vector<Part>& parts = reader.parts_read();
   const RunVersion run_version = reader.run_version();
-  LeasedPlan leased = reader.leased_plan(leases, run_version.version);
   // The parts are in order, so those of one key look it up once.
   Located found;
   std::pair<const RunLayout*, std::string> found_for;
@@ -119,16 +136,37 @@ Report Relay::pull(const ShareReader& reader, LeaseSet& leases,
                                proven(end);
                              },
                              [this] { heartbeat(); }};
+  const auto changes = changes_for(leased, reader);
+  if (changes && changes != changes_ && !changes->bases().empty()) leased.marked = changes.get();
   try {
-    offer(run_version, options.verify);
+    offer(run_version, options.verify, changes);
     join(waves.ends.size(), deadline);
     renew_plans(reader, relays_.choose(run_version, {}, deadline).members);
-    return reading.run(waves);
+    Report report = reading.run(waves);
+    changes_ = changes;
+    changes_of_ = run_version;
+    return report;
   } catch (...) {
     withdraw({});
     released_.wait_uninterruptibly();
     throw;
   }
+}
+
+std::shared_ptr<const datapath::Changes> Relay::changes_for(const LeasedPlan& leased,
+                                                            const ShareReader& reader) {
+  const auto keeps_track = [](const auto& entry) { return entry.second.state().changes != 0; };
+  if (std::ranges::none_of(leased.leases->all(), keeps_track)) return nullptr;
+  if (!change_map_) change_map_ = change_map_of(reader.parts_read());
+  RunVersion held = reader.run_version();
+  if (changes_ && changes_of_ == held) return changes_;
+  auto first = std::make_shared<const datapath::Changes>(change_map_);
+  if (!leased.base || leased.base == held.version || !leased.leases->has_delta_from(*leased.base)) {
+    return first;
+  }
+  held.version = *leased.base;
+  return std::make_shared<const datapath::Changes>(
+      change_map_, held.version, changes_ && changes_of_ == held ? *changes_ : *first);
 }
 
 void Relay::renew_plans(const ShareReader& reader, const std::vector<Member>& relays) {
@@ -146,12 +184,14 @@ void Relay::renew_plans(const ShareReader& reader, const std::vector<Member>& re
 void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
                  const ShareReader& reader) {
   if (bound_.lock() == destinations && !binding_->is_stale()) return;
-  const std::vector<Part>& parts = parts_read_by(reader);
+  const std::vector<Part>& parts = reader.parts_read();
   const auto& targets = destinations->targets();
   std::vector<Part> served;
   std::vector<std::size_t> served_targets;
   std::set<std::tuple<std::string_view, const layout::Selection&>> seen;
   plans_.clear();
+  change_map_.reset();
+  changes_.reset();
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (reader.staged() != nullptr && !reader.staged()->lasts(i)) continue;
     if (!targets[i].type || !seen.emplace(parts[i].key, targets[i].shard.selection).second)
@@ -164,12 +204,15 @@ void Relay::bind(const std::shared_ptr<const Destinations>& destinations,
   volume_->leases->describe(binding_->manifest().id, binding_->encoded_places());
   tracked_ = binding_->track(served);
   bound_ = destinations;
+  bound_reader_ = &reader;
   entry_targets_ = std::move(served_targets);
   state_.manifest = binding_->manifest().id;
   state_.layout = layout_of(binding_->manifest());
 }
 
-void Relay::offer(const RunVersion& run_version, bool verified) {
+void Relay::offer(const RunVersion& run_version, bool verified,
+                  std::shared_ptr<const datapath::Changes> changes) {
+  if (changes) volume_->data_path.offer_changes(changes);
   state_.member = MemberId{random_id()};
   state_.volume = volume_->data_path.address().id;
   state_.run = run_version.run;
@@ -193,7 +236,8 @@ void Relay::offer(const RunVersion& run_version, bool verified) {
                          {.member = state_.member,
                           .version = state_.version,
                           .manifest = state_.manifest,
-                          .entries_arrived = 0},
+                          .entries_arrived = 0,
+                          .changes = std::move(changes)},
                          binding_, guard_);
 }
 

@@ -21,12 +21,12 @@ class Relay : Immovable {
 
   [[nodiscard]] RelaySelector& relays() { return relays_; }
   [[nodiscard]] MemberId member() const { return state_.member; }
-  /// What the destinations hold, if a pull of it would change nothing.
-  std::optional<RunVersion> held(bool verified);
+  /// What the destinations of `reader` hold, if a pull of it would change nothing.
+  std::optional<RunVersion> held(const ShareReader& reader, bool verified);
 
   /// Pulls the run version that `reader` has leased. Its parts are sorted by key. `proven` is told
   /// how many are complete, after each wave.
-  Report pull(const ShareReader& reader, LeaseSet& leases,
+  Report pull(const ShareReader& reader, LeasedPlan leased,
               const std::function<void(std::size_t)>& proven, const ReadOptions& options,
               Clock::time_point planning_since, const Deadline& deadline);
   /// Any thread may ask.
@@ -40,7 +40,11 @@ class Relay : Immovable {
   void bind(const std::shared_ptr<const Destinations>& destinations, const ShareReader& reader);
   /// Keeps the plans of the waves if they would read from the same sources again.
   void renew_plans(const ShareReader& reader, const std::vector<Member>& relays);
-  void offer(const RunVersion& run_version, bool verified);
+  /// What its readers may ask deltas by. None if its own sources keep no track of changes.
+  std::shared_ptr<const datapath::Changes> changes_for(const LeasedPlan& leased,
+                                                       const ShareReader& reader);
+  void offer(const RunVersion& run_version, bool verified,
+             std::shared_ptr<const datapath::Changes> changes);
   void join(std::size_t waves, const Deadline& deadline);
   void record(const Destinations& destinations, const Reading::Sums& sums);
   void serve(std::size_t targets);
@@ -55,7 +59,11 @@ class Relay : Immovable {
   RelaySelector relays_;
 
   std::weak_ptr<const Destinations> bound_;
+  const ShareReader* bound_reader_ = nullptr;
   std::shared_ptr<Binding> binding_;
+  std::shared_ptr<const datapath::ChangeMap> change_map_;
+  std::shared_ptr<const datapath::Changes> changes_;  ///< Of the last pull that succeeded.
+  RunVersion changes_of_;
   std::vector<std::size_t> entry_targets_;  ///< The target of each entry of the manifest.
   ManifestId announced_manifest_{};
   std::vector<std::unique_ptr<registry::SharedValue>> announced_lists_;

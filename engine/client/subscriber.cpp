@@ -35,6 +35,19 @@ StagedParts::Rules staging_rules(const ReadContext& context, const SubscribeOpti
   return {options.cast, bytes, !options.staging_bytes, options.reshare};
 }
 
+Report read_groups(Reading reading, ShareReader& reader,
+                   const std::function<void(std::size_t)>& proven) {
+  const StagedParts* staged = reader.staged();
+  if (staged == nullptr || staged->ends().size() == 1) {
+    Report report = reading.run();
+    proven(reader.parts_read().size());
+    return report;
+  }
+  reading.check_sources();
+  return reading.run(
+      {staged->ends(), &reader.group_plans(), [&](std::size_t end, const auto&) { proven(end); }});
+}
+
 }  // namespace
 
 Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
@@ -48,8 +61,8 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
   record_keys::check(name_, "share name");
   if (options_.on_keys && !provider_) invalid("on_keys needs a provider, to give the parts");
   view_kept_ = client_->catalog.keep(name_);
-  reader_ = std::make_unique<ShareReader>(*client_, name_, options_.strict,
-                                          staging_rules(*client_, options_));
+  rules_ = staging_rules(*client_, options_);
+  live_.reader = std::make_unique<ShareReader>(*client_, name_, options_.strict, rules_);
   bind(std::move(parts));
   if (options_.reshare) relay_ = std::make_unique<Relay>(*client_, name_, id_, options_.patience);
   records_.emplace(client_->directory, name_, id_, client_->data_path.address().id,
@@ -74,62 +87,81 @@ void Subscriber::bind(std::vector<Part> parts) {
       invalid("'{}' is staged, so the subscription needs a load function", part.key);
     part.tensor = {.shape = {0}};
   }
-  if (!same_destinations(parts, reader_->parts())) {
-    reader_->set_parts(std::move(parts));
+  ShareReader& reader = *live_.reader;
+  if (!same_destinations(parts, reader.parts())) {
+    const bool only_moved = std::ranges::equal(parts, reader.parts(), same_form);
+    reader.set_parts(std::move(parts));
+    if (!only_moved) replace_staged({});
+    if (copy_.reader) copy_.reader->set_parts(reader.parts());
     if (relay_) relay_->forget_plans();
-    gpus_ = gpus_of(reader_->parts());
+    gpus_ = gpus_of(reader.parts());
     replace_held({});
-    if (records_) records_->lose();
+    if (records_ && !staged_) records_->lose();
   }
   bound_ = true;
 }
 
+void Subscriber::refresh_parts(const Deadline& deadline) {
+  if (!provider_ || (bound_ && options_.parts_changed && !options_.parts_changed())) return;
+  bound_ = false;
+  bind(provider_());
+  deadline.check("waiting for the parts");
+}
+
 void Subscriber::choose_parts(const TrainingRun& run) {
-  published_keys_.follow(run, !reader_->parts().empty(), [this](const KeyTypes& keys) {
+  published_keys_.follow(run, !live_.reader->parts().empty(), [this](const KeyTypes& keys) {
     bound_ = false;
     options_.on_keys(keys);
     bind(provider_());
   });
 }
 
-Report Subscriber::pull(const PullOptions& options, const Deadline& deadline) {
+Report Subscriber::pull(const PullOptions& options, std::optional<StageMemory> stage_in,
+                        const Deadline& deadline) {
   try {
     ReadMeter& meter = client_->pull_meter;
-    Report report = meter.traffic.calls.measure([&] { return pull_unnamed(options, deadline); });
+    Report report =
+        meter.traffic.calls.measure([&] { return pull_unnamed(options, stage_in, deadline); });
     meter.add(report);
     return report;
   } catch (const Error& error) {
-    throw in_context(fmt::format("cannot pull '{}'", name_), error);
+    throw in_context(fmt::format("cannot {} '{}'", stage_in ? "stage" : "pull", name_),
+                     Error(error.code(), error.what(), error.partial() && !stage_in));
   }
 }
 
-ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options, const Deadline& deadline) {
+ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options,
+                                          std::optional<StageMemory> stage_in,
+                                          const Deadline& deadline) {
   if (options.version && (options.min_version || options.newer)) {
     invalid("give version or {}, not both", options.newer ? "newer" : "min_version");
   }
-  if (provider_ && (!bound_ || !options_.parts_changed || options_.parts_changed())) {
-    bound_ = false;
-    bind(provider_());
-    deadline.check("waiting for the parts");
+  refresh_parts(deadline);
+  if (stage_in) {
+    prepare_copy(*stage_in);
+  } else {
+    gpu::await_streams(gpus_, options.read.streams, deadline);
   }
-  gpu::await_streams(gpus_, options.read.streams, deadline);
+  const auto newest = stage_in && staged_ ? staged_->run_version : held_;
   ShareReader::Wanted wanted{
       .min_version = options.version.value_or(options.min_version.value_or(0)),
       .exact = options.version.has_value(),
       .is_poll = is_poll(options),
       .planned_by = deadline,
-      .newer_than = options.newer ? held_ : std::nullopt};
+      .newer_than = options.newer ? newest : std::nullopt};
   if (!relay_) return wanted;
   wanted.relays = &relay_->relays();
   wanted.relays->reset(options.read.verify);
   wanted.own_member = relay_->member();
   // The relay can vouch only for what it serves, and only until the caller's code has run.
-  if (reader_->staged() == nullptr && !options_.on_agreed)
-    wanted.held = relay_->held(options.read.verify);
+  if (!stage_in && !options.whole && live_.reader->staged() == nullptr && !options_.on_agreed) {
+    wanted.held = relay_->held(*live_.reader, options.read.verify);
+  }
   return wanted;
 }
 
-Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& deadline) {
+Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageMemory> stage_in,
+                                const Deadline& deadline) {
   const auto start = Clock::now();
   const Group group(options);
   // A poll takes as long as its transfer needs, but waits for no process that does not answer.
@@ -139,7 +171,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   const std::exception_ptr unready = attempt([&] {
     deadline.check("before the pull could start");
     alone.emplace(call_mutex_, agreed_by);
-    wanted = wanted_by(options, deadline);
+    wanted = wanted_by(options, stage_in, deadline);
   });
   wanted.group = group;
   if (options_.on_keys) {
@@ -153,26 +185,32 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   group.exchange(Group::Step::Start, {}, unready, agreed_by);
   Clock::duration waited = group.is_alone() ? Clock::duration{} : Clock::now() - ready;
 
+  ShareReader& reader = stage_in ? *copy_.reader : *live_.reader;
   LeaseSet leases(*client_);
   try {
-    reader_->acquire(leases, wanted, nullptr, agreed_by);
+    reader.acquire(leases, wanted, nullptr, agreed_by);
   } catch (const Error& error) {
-    if (error.code() != ErrorCode::Timeout || !reader_->name_is_unknown()) throw;
+    if (error.code() != ErrorCode::Timeout || !reader.name_is_unknown()) throw;
     throw Error(error.code(), error.what() + describe_other_names());
   }
-  waited += reader_->waited();
-  const RunVersion run_version = reader_->run_version();
+  waited += reader.waited();
+  const RunVersion run_version = reader.run_version();
 
   Report report = datapath::empty_report();
   const std::exception_ptr failure = attempt([&] {
-    if (options_.on_agreed) options_.on_agreed(reader_->unread_keys());
+    const Leased leased{leases, options, start + waited, deadline};
+    if (stage_in) {
+      report = fill_copy(leased);
+      return;
+    }
+    if (options_.on_agreed) options_.on_agreed(reader.unread_keys());
     // Others may be reading it, and it has not changed.
-    if (wanted.held != run_version) report = move(leases, options.read, start + waited, deadline);
+    if (wanted.held != run_version) report = fill_live(leased);
   });
   leases.release();
   if (const auto ended =
           attempt([&] { group.exchange(Group::Step::End, {}, failure, deadline); })) {
-    if (!held_) records_->lose();
+    if (stage_in || !held_) announce();
     std::rethrow_exception(ended);
   }
 
@@ -180,61 +218,98 @@ Report Subscriber::pull_unnamed(const PullOptions& options, const Deadline& dead
   report.run = format_id(run_version.run);
   report.run_revision = run_version.completed_at;
   report.wait_seconds = waited;
-  report.missing_keys = reader_->missing_keys();
-  report.unread_keys = reader_->unread_keys();
+  report.missing_keys = reader.missing_keys();
+  report.unread_keys = reader.unread_keys();
+  // A commit after a pull would go back to an older version.
+  replace_staged(stage_in ? std::optional(StagedVersion{run_version, reader.shared_staged(),
+                                                        reader.unread_keys()})
+                          : std::nullopt);
   {
     const std::lock_guard lock(mutex_);
-    held_ = run_version;
+    if (!stage_in) held_ = run_version;
     last_report_ = report;
   }
-  records_->hold(run_version);
+  announce();
   return report;
 }
 
-Report Subscriber::move(LeaseSet& leases, const ReadOptions& options,
-                        Clock::time_point planning_since, const Deadline& deadline) {
+std::optional<std::uint64_t> Subscriber::base_of(const Receiver& receiver, const RunVersion& wanted,
+                                                 const PullOptions& options) const {
+  // A delta is a method of its own, and passes through the host.
+  if (options.whole || client_->method != Method::Auto ||
+      client_->data_path.transports()->require_gpu_direct) {
+    return {};
+  }
+  const ShareReader& reader = *receiver.reader;
+  return receiver.base.for_read_of(wanted,
+                                   &receiver == &live_ ? reader.parts() : reader.parts_read());
+}
+
+Report Subscriber::fill_live(const Leased& leased) {
+  ShareReader& reader = *live_.reader;
+  const ReadOptions& options = leased.options.read;
   if (options_.before_write) options_.before_write();
   // The caller's code has run since the wait at the start, and may have launched more.
-  if (options_.on_keys || options_.on_agreed) gpu::await_streams(gpus_, options.streams, deadline);
+  if (options_.on_keys || options_.on_agreed) {
+    gpu::await_streams(gpus_, options.streams, leased.deadline);
+  }
+  const auto base = base_of(live_, reader.run_version(), leased.options);
   const auto previous = replace_held({});
+  Report report;
   try {
-    const StagedParts* staged = reader_->staged();
+    const StagedParts* staged = reader.staged();
     if (staged == nullptr || !staged->has_any()) {
-      return read(leases, [](std::size_t) {}, options, planning_since, deadline);
+      report = read(reader, leased, base, [](std::size_t) {}, options);
+    } else {
+      report = read_in_groups(
+          staged->ends(),
+          [&](const auto& proven, const ReadOptions& passed, const Deadline& until) {
+            return read(reader, {leased.leases, leased.options, leased.planning_since, until}, base,
+                        proven, passed);
+          },
+          [&](std::size_t group) {
+            staged->unload(group, *client_->data_path.network().reactor, options_.load);
+          },
+          options, leased.deadline);
+      report.staged_bytes = std::min<std::uint64_t>(staged->staged_bytes(), report.useful_bytes);
+      report.staging_bytes += staged->buffer_bytes();
     }
-    Report report = read_in_groups(
-        staged->ends(),
-        [&](const auto& proven, const ReadOptions& passed, const Deadline& until) {
-          return read(leases, proven, passed, planning_since, until);
-        },
-        [&](std::size_t group) {
-          staged->unload(group, *client_->data_path.network().reactor, options_.load);
-        },
-        options, deadline);
-    report.staged_bytes = staged->staged_bytes();
-    report.staging_bytes += staged->buffer_bytes();
-    return report;
   } catch (const Error& error) {
     if (!error.partial()) replace_held(previous);
     throw;
   }
+  live_.base.note(reader.run_version(), reader.parts());
+  return report;
 }
 
-Report Subscriber::read(LeaseSet& leases, const std::function<void(std::size_t)>& proven,
-                        const ReadOptions& options, Clock::time_point planning_since,
-                        const Deadline& deadline) {
-  if (relay_) return relay_->pull(*reader_, leases, proven, options, planning_since, deadline);
-  const LeasedPlan leased = reader_->leased_plan(leases, reader_->run_version().version);
-  Reading reading(*client_, {&leased, 1}, options, planning_since, deadline);
-  const StagedParts* staged = reader_->staged();
-  if (staged == nullptr || staged->ends().size() == 1) {
-    Report report = reading.run();
-    proven(leased.plan->destinations()->targets().size());
-    return report;
+Report Subscriber::read(ShareReader& reader, const Leased& leased,
+                        std::optional<std::uint64_t> base,
+                        const std::function<void(std::size_t)>& proven,
+                        const ReadOptions& options) {
+  const RunVersion& wanted = reader.run_version();
+  LeasedPlan plan = reader.leased_plan(leased.leases, wanted.version);
+  plan.base = base;
+  plan.version_tag =
+      mix_bits(mix_bits(wanted.completed_at) + static_cast<std::uint64_t>(wanted.run)) +
+      wanted.version;
+  const Report report =
+      relay_ ? relay_->pull(reader, plan, proven, options, leased.planning_since, leased.deadline)
+             : read_groups(
+                   Reading(*client_, {&plan, 1}, options, leased.planning_since, leased.deadline),
+                   reader, proven);
+  if (report.wire_bytes > 0 || base != wanted.version) return report;
+  Report unmoved = datapath::empty_report();
+  unmoved.plan_seconds = report.plan_seconds;
+  unmoved.transfer_seconds = report.transfer_seconds;
+  return unmoved;
+}
+
+void Subscriber::announce() {
+  if (const auto newest = staged_ ? staged_->run_version : held_) {
+    records_->hold(*newest);
+  } else {
+    records_->lose();
   }
-  reading.check_sources();
-  return reading.run({staged->ends(), &reader_->group_plans(),
-                      [&](std::size_t end, const auto&) { proven(end); }});
 }
 
 std::string Subscriber::describe_other_names() const {
@@ -293,7 +368,9 @@ void Subscriber::close() {
   calls_.close([this] {
     records_.reset();
     relay_.reset();
-    reader_.reset();
+    replace_staged({});
+    live_ = {};
+    copy_ = {};
     view_kept_.reset();
     provider_ = nullptr;
     options_.parts_changed = nullptr;

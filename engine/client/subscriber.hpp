@@ -6,6 +6,7 @@
 #include <string>
 
 #include "engine/catalog/pulls.hpp"
+#include "engine/client/base_version.hpp"
 #include "engine/client/published_keys.hpp"
 #include "engine/client/relay.hpp"
 #include "engine/read/share_reader.hpp"
@@ -21,9 +22,13 @@ class Subscriber : Immovable {
 
   [[nodiscard]] ClientCore& client() const { return *client_; }
   [[nodiscard]] std::shared_ptr<Call> begin_call(const PullOptions& options);
-  Report pull(const PullOptions& options, const Deadline& deadline);
+  /// With `stage_in`, it fills the staged copy and not the destinations.
+  Report pull(const PullOptions& options, std::optional<StageMemory> stage_in,
+              const Deadline& deadline);
+  std::uint64_t commit(const CudaStreams& streams);
 
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  [[nodiscard]] std::optional<std::uint64_t> staged_version() const;
   [[nodiscard]] std::string explain() const;
   [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout);
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory);
@@ -32,15 +37,49 @@ class Subscriber : Immovable {
   void close();
 
  private:
+  /// The destinations, or the copy of them.
+  struct Receiver {
+    std::unique_ptr<ShareReader> reader;
+    BaseVersion base;
+  };
+  /// What `commit` needs, which outlasts a move of the destinations.
+  struct StagedVersion {
+    RunVersion run_version;
+    std::shared_ptr<const StagedParts> copy;
+    std::vector<std::string> unread_keys;
+  };
+  /// A pull or a stage that holds its leases.
+  struct Leased {
+    LeaseSet& leases;
+    const PullOptions& options;
+    Clock::time_point planning_since;
+    const Deadline& deadline;
+  };
+
+  void refresh_parts(const Deadline& deadline);
   void bind(std::vector<Part> parts);
   void choose_parts(const TrainingRun& run);
-  Report pull_unnamed(const PullOptions& options, const Deadline& deadline);
-  [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options, const Deadline& deadline);
-  Report move(LeaseSet& leases, const ReadOptions& options, Clock::time_point planning_since,
-              const Deadline& deadline);
-  Report read(LeaseSet& leases, const std::function<void(std::size_t)>& proven,
-              const ReadOptions& options, Clock::time_point planning_since,
-              const Deadline& deadline);
+  Report pull_unnamed(const PullOptions& options, std::optional<StageMemory> stage_in,
+                      const Deadline& deadline);
+  [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options,
+                                              std::optional<StageMemory> stage_in,
+                                              const Deadline& deadline);
+  [[nodiscard]] std::optional<std::uint64_t> base_of(const Receiver& receiver,
+                                                     const RunVersion& wanted,
+                                                     const PullOptions& options) const;
+  Report fill_live(const Leased& leased);
+  Report read(ShareReader& reader, const Leased& leased, std::optional<std::uint64_t> base,
+              const std::function<void(std::size_t)>& proven, const ReadOptions& options);
+  /// Tells the registry of the staged version, or else of the one that is held.
+  void announce();
+
+  // In subscriber_staging.cpp:
+  void prepare_copy(StageMemory memory);
+  Report fill_copy(const Leased& leased);
+  void write_staged(const StagedVersion& staged, const CudaStreams& streams,
+                    const Deadline& deadline);
+  void replace_staged(std::optional<StagedVersion> staged);
+
   [[nodiscard]] std::string describe_other_names() const;
   std::optional<RunVersion> replace_held(std::optional<RunVersion> run_version);
 
@@ -55,13 +94,17 @@ class Subscriber : Immovable {
   TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.
   PublishedKeys published_keys_;
   std::set<Device> gpus_;
-  std::unique_ptr<ShareReader> reader_;
+  StagedParts::Rules rules_;
+  Receiver live_;
+  Receiver copy_;  ///< It has a reader from the first `stage` on.
+  StageMemory copy_memory_{};
   std::unique_ptr<Relay> relay_;  ///< If it reshares.
   std::optional<PullRecords> records_;
   bool bound_ = false;  ///< The provider's last parts are the reader's.
 
   mutable std::mutex mutex_;
   std::optional<RunVersion> held_;
+  std::optional<StagedVersion> staged_;
   std::optional<Report> last_report_;
 };
 

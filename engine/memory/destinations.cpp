@@ -1,7 +1,6 @@
 #include "engine/memory/destinations.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <utility>
 
 #include "core/checked.hpp"
@@ -128,14 +127,7 @@ void Destinations::begin_write() const {
     invalid("the destination of '{}' was freed or moved while the read was waiting; read again",
             targets_[target].key);
   }
-  // Not an atomic increment, which would stall on each cache miss. Racing writers still change it.
-  for (const auto& [tracking, target] : tracked_) {
-    for (std::uint32_t* counter : {tracking.storage_writes, tracking.tensor_writes}) {
-      if (counter == nullptr) continue;
-      const std::atomic_ref writes(*counter);
-      writes.store(writes.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-    }
-  }
+  for (const auto& [tracking, target] : tracked_) count_write(tracking);
 }
 
 bool Destinations::fit(std::span<const Located> located) const {

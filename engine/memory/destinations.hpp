@@ -44,9 +44,7 @@ class Destinations : Immovable {
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
 
-  /// Refuses one that has been freed since it was given. Tells the tensors' framework of a write,
-  /// so that a backward pass which needs the old values fails, as it does after any other change in
-  /// place.
+  /// Refuses one that has been freed since it was given. Counts a write to each.
   void begin_write() const;
 
   [[nodiscard]] bool are_kept() const { return watch_ != nullptr; }

@@ -1,15 +1,15 @@
 #include "engine/memory/staged_parts.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <utility>
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
+#include "core/mapping.hpp"
 #include "core/tensor/dtype.hpp"
 #include "core/tensor/tensor.hpp"
-#include "engine/memory/snapshots.hpp"
 #include "engine/memory/split_view.hpp"
+#include "engine/memory/view_copies.hpp"
 #include "engine/memory/views.hpp"
 
 namespace shardwire::engine {
@@ -57,13 +57,13 @@ Part in_buffer(Part part, const Shape& shape, DType dtype) {
 }  // namespace
 
 bool StagedParts::is_needed(std::span<const Part> given, const Rules& rules) {
-  return rules.cast || std::ranges::any_of(given, [](const Part& part) {
+  return rules.cast || rules.whole_copy || std::ranges::any_of(given, [](const Part& part) {
            return part.staged || has_other_shape(part);
          });
 }
 
 StagedParts::StagedParts(std::span<const Part> given, Types types, const Rules& rules)
-    : types_(std::move(types)) {
+    : types_(std::move(types)), load_bytes_(rules.bytes) {
   std::vector<layout::Footprint> views(given.size(), no_view());
   for (std::size_t i = 0; i < given.size(); ++i) {
     if (types_[i] && !given[i].staged) views[i] = footprint_of(given[i].tensor);
@@ -110,13 +110,21 @@ bool StagedParts::add_rewritten(std::size_t origin, const Part& part, const Rule
     invalid("the source is {} and the destination {}, and a cast knows nothing of FP8's scales",
             to_string(type->dtype), to_string(tensor.dtype));
   }
-  if (tensor.shape == shape ? !casts : !has_other_shape(part)) return false;
+  if (tensor.shape == shape ? !casts && !rules.whole_copy : !has_other_shape(part)) return false;
 
   const Device device = device_of(footprint_of(tensor));
   const std::optional<Slice> box = box_of(selection);
   const std::optional<SplitView> split = box ? SplitView::of(*box, tensor) : std::nullopt;
+  if (!split && tensor.shape != shape) return false;
+  if (rules.whole_copy) {
+    // It does not depend on where the destination lies by the time of the commit.
+    Part copy = in_buffer(part, shape, type->dtype);
+    copy.tensor.tracking = {};
+    if (rules.whole_copy == StageMemory::Pinned && device.is_gpu()) pins_for_ = device;
+    add(origin, copy, Placed{rules.whole_copy == StageMemory::Device ? device : Device{}});
+    return true;
+  }
   if (!split) {
-    if (tensor.shape != shape) return false;
     add(origin, in_buffer(part, shape, type->dtype), Placed{device, tensor});
     return true;
   }
@@ -162,7 +170,7 @@ std::int64_t StagedParts::group_limit(const Rules& rules) const {
     if (largest == nullptr || room_for(parts_[part]) > room_for(*largest)) largest = &parts_[part];
   }
   const std::int64_t at_once = copies_for_load_ ? 2 * total : total;
-  if (at_once <= rules.bytes) return total;
+  if (at_once <= rules.bytes || rules.whole_copy) return total;
   const std::int64_t needed = std::min(at_once, 2 * room_for(*largest));
   if (needed > rules.bytes && !rules.may_grow) {
     fail(ErrorCode::LimitExceeded,
@@ -192,9 +200,8 @@ void StagedParts::place(const Rules& rules) {
   }
   ends_.push_back(parts_.size());
 
-  for (const auto& [device, half] : halves) {
-    buffers_[device] = allocate_tensor({ends_.size() > 1 ? 2 * half : half}, DType::UInt8, device);
-  }
+  for (const auto& [device, half] : halves)
+    allocate(device, ends_.size() > 1 ? 2 * half : half, rules);
   for (std::size_t part = 0; part < parts_.size(); ++part) {
     const auto placed = placed_.find(aliases_[part]);
     if (placed == placed_.end()) continue;
@@ -204,6 +211,15 @@ void StagedParts::place(const Rules& rules) {
     parts_[part].tensor.data = static_cast<std::byte*>(buffer.data) + offset;
     parts_[part].tensor.owner = buffer.owner;
   }
+}
+
+void StagedParts::allocate(Device device, std::int64_t size, const Rules& rules) {
+  if (rules.whole_copy && !device.is_gpu()) check_free_memory(size, "the staged copy");
+  const bool pins = pins_for_ && !device.is_gpu();
+  // Only from 1 MiB on does it get pages of its own.
+  const std::int64_t room = pins ? round_up(size + 1, kMiB) : size;
+  const TensorView& buffer = buffers_[device] = allocate_tensor({room}, DType::UInt8, device);
+  if (pins) pinned_.emplace(*pins_for_, static_cast<std::byte*>(buffer.data), room);
 }
 
 bool StagedParts::lasts(std::size_t part) const {
@@ -216,40 +232,56 @@ std::int64_t StagedParts::buffer_bytes() const {
   return bytes;
 }
 
+Part StagedParts::for_load(std::size_t part) const {
+  Part given = parts_[part];
+  if (!copies_for_load_ || !lasts(part)) return given;
+  const TensorView copy = allocate_tensor(given.tensor.shape, given.tensor.dtype);
+  std::copy_n(static_cast<const std::byte*>(given.tensor.data), given.tensor.num_bytes(),
+              static_cast<std::byte*>(copy.data));
+  given.tensor.data = copy.data;
+  given.tensor.owner = copy.owner;
+  return given;
+}
+
 void StagedParts::unload(std::size_t group, net::Reactor& reactor, const StagedLoader& load) const {
-  std::deque<layout::Footprint> views;
-  std::deque<Form> forms;
-  std::vector<Snapshot> copies;
+  ViewCopies copies;
   std::vector<Part> loaded;
   const auto last = placed_.lower_bound(ends_[group]);
   for (auto at = placed_.lower_bound(group > 0 ? ends_[group - 1] : 0); at != last; ++at) {
     const Part& part = parts_[at->first];
     const std::optional<TensorView>& destination = at->second.destination;
     if (!destination) {
-      TensorView& given = loaded.emplace_back(part).tensor;
-      if (!copies_for_load_ || !lasts(at->first)) continue;
-      const TensorView copy = allocate_tensor(given.shape, given.dtype);
-      std::copy_n(static_cast<const std::byte*>(given.data), given.num_bytes(),
-                  static_cast<std::byte*>(copy.data));
-      given.data = copy.data;
-      given.owner = copy.owner;
+      loaded.push_back(for_load(at->first));
       continue;
     }
     if (destination->tracking.has_moved()) {
       invalid("the destination of '{}' was freed or moved during the read", part.key);
     }
-    views.push_back(footprint_of({part.tensor.data, part.tensor.dtype, destination->shape}));
-    Form& form = forms.emplace_back();
-    form.type.dtype = destination->dtype;
-    form.shard.strides = byte_strides(*destination);
-    copies.push_back({&views.back(), part.tensor.dtype, &form,
-                      static_cast<std::byte*>(destination->data), part.key});
+    copies.add({part.tensor.data, part.tensor.dtype, destination->shape}, *destination, part.key);
   }
-  if (const Snapshot* overflowed = copy_and_cast(copies, reactor)) {
-    invalid("cannot cast '{}' to {}: it has a finite value that would become infinity",
-            overflowed->key, to_string(overflowed->form->type.dtype));
-  }
+  copies.run(reactor);
   if (!loaded.empty()) load(loaded);
+}
+
+void StagedParts::load_all(const StagedLoader& load) const {
+  std::vector<Part> group;
+  std::int64_t bytes = 0;
+  for (const auto& [part, placed] : placed_) {
+    if (!parts_[part].staged) continue;
+    if (!group.empty() && bytes + room_for(parts_[part]) > load_bytes_) {
+      load(std::exchange(group, {}));
+      bytes = 0;
+    }
+    bytes += room_for(parts_[part]);
+    group.push_back(for_load(part));
+  }
+  if (!group.empty()) load(group);
+}
+
+const std::byte* StagedParts::pinned_on(Device device, const void* data) const {
+  if (!pinned_) return nullptr;
+  const auto* start = static_cast<const std::byte*>(buffers_.at(Device{}).data);
+  return pinned_->on(device) + (static_cast<const std::byte*>(data) - start);
 }
 
 }  // namespace shardwire::engine

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/records/manifest.hpp"
+#include "gpu/memory.hpp"
 #include "net/rpc/reactor.hpp"
 #include "shardwire/client.hpp"
 
@@ -17,7 +18,8 @@ namespace shardwire::engine {
 /// they are: those that are cast, that are split finely, or that go to the caller's `load`.
 ///
 /// Those go through a buffer. If it cannot hold them all, consecutive *groups* of parts take turns
-/// in its halves, so that one is unloaded while the next arrives.
+/// in its halves, so that one is unloaded while the next arrives. For `stage` all parts lie in the
+/// buffer, one for each that was given, in one group.
 class StagedParts : Immovable {
  public:
   /// The source's type for each part, or none where it lacks the key.
@@ -28,6 +30,7 @@ class StagedParts : Immovable {
     bool may_grow = false;   ///< For a tensor that cannot be cut.
     bool is_served =
         false;  ///< Then `load`, which may change its tensors, gets copies of what lasts.
+    std::optional<StageMemory> whole_copy{};  ///< For `stage`. `bytes` then caps a call of `load`.
   };
 
   /// Whether any of them may need this.
@@ -52,6 +55,12 @@ class StagedParts : Immovable {
   /// Copies a group that has arrived to its destinations, and gives the rest of it to `load`.
   void unload(std::size_t group, net::Reactor& reactor, const StagedLoader& load) const;
 
+  // For a whole copy:
+  /// Gives `load` the parts that are for it, a group at a time.
+  void load_all(const StagedLoader& load) const;
+  /// Where a GPU finds this part of the host's buffer. Null unless that is pinned.
+  [[nodiscard]] const std::byte* pinned_on(Device device, const void* data) const;
+
  private:
   /// A part that lies in the buffer.
   struct Placed {
@@ -68,6 +77,8 @@ class StagedParts : Immovable {
                  const Rules& rules);
   [[nodiscard]] std::int64_t group_limit(const Rules& rules) const;
   void place(const Rules& rules);
+  void allocate(Device device, std::int64_t size, const Rules& rules);
+  [[nodiscard]] Part for_load(std::size_t part) const;
 
   Types types_;
   std::vector<Part> parts_;
@@ -76,6 +87,9 @@ class StagedParts : Immovable {
   std::map<std::size_t, Placed> placed_;  ///< By part. Aliases have none of their own.
   std::vector<std::size_t> ends_;
   std::map<Device, TensorView> buffers_;
+  std::optional<Device> pins_for_;
+  std::optional<gpu::PinnedPages> pinned_;  ///< After the buffers, which must outlast it.
+  std::int64_t load_bytes_ = 0;
   std::int64_t staged_bytes_ = 0;
   bool copies_for_load_ = false;
 };

@@ -1,6 +1,7 @@
 #include "engine/memory/views.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <numeric>
 
@@ -170,6 +171,15 @@ std::vector<Registered> register_views(datapath::DataPath& data_path,
     }
   }
   return registered;
+}
+
+/// Not an atomic increment, which would stall on each cache miss. Racing writers still change it.
+void count_write(const Tracking& tracking) {
+  for (std::uint32_t* counter : {tracking.storage_writes, tracking.tensor_writes}) {
+    if (counter == nullptr) continue;
+    const std::atomic_ref writes(*counter);
+    writes.store(writes.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
 }
 
 bool same_form(const Part& left, const Part& right) {

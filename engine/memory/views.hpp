@@ -48,6 +48,10 @@ std::vector<Registered> register_views(datapath::DataPath& data_path,
                                        datapath::Access access,
                                        const std::shared_ptr<datapath::RemapWatch>& watch = {});
 
+/// Tells a tensor's framework of a write, so that a backward pass which needs the old values fails,
+/// as it does after any other change in place.
+void count_write(const Tracking& tracking);
+
 /// Whether the two name the same slice of the same key in the same form, wherever they lie.
 bool same_form(const Part& left, const Part& right);
 

@@ -42,6 +42,14 @@ bool Lease::covers(const PlanSource& source, std::uint64_t version) const {
   });
 }
 
+std::optional<std::uint32_t> Lease::versions_since(std::uint64_t base) const {
+  if (!state_.granted) return {};
+  if (base == state_.version) return 0;
+  const auto found = std::ranges::find(state_.bases, base);
+  if (found == state_.bases.end()) return {};
+  return found - state_.bases.begin() + 1;
+}
+
 datapath::Requests::Request Lease::request(const PlanSource& source, std::uint64_t min_version,
                                            Seconds silence_limit) {
   const bool arriving = std::exchange(state_, {}).arriving;
@@ -237,6 +245,11 @@ void LeaseSet::begin_read() {
 bool LeaseSet::holds(SourceId source) const {
   const auto lease = leases_.find(source);
   return lease != leases_.end() && lease->second.state_.granted;
+}
+
+bool LeaseSet::has_delta_from(std::uint64_t base) const {
+  return std::ranges::any_of(
+      leases_, [&](const auto& entry) { return entry.second.versions_since(base).has_value(); });
 }
 
 bool LeaseSet::holds_none() const {

@@ -25,6 +25,9 @@ class Lease : Immovable {
   /// Whether all that a plan reads from the source is held, at `version` if it is of a share.
   [[nodiscard]] bool covers(const PlanSource& source, std::uint64_t version) const;
 
+  /// How many versions a delta from `base` would span, if the source can send one.
+  [[nodiscard]] std::optional<std::uint32_t> versions_since(std::uint64_t base) const;
+
   /// False while the source is a worker that has yet to receive some of that.
   [[nodiscard]] bool has_arrived(const PlanSource& source) const {
     return !state_.arriving || state_.entries >= source.entries_needed;
@@ -90,6 +93,7 @@ class LeaseSet : Immovable {
   [[nodiscard]] const std::map<SourceId, Lease>& all() const { return leases_; }
   [[nodiscard]] bool holds(SourceId source) const;
   [[nodiscard]] bool granted() const;
+  [[nodiscard]] bool has_delta_from(std::uint64_t base) const;
   [[nodiscard]] bool holds_none() const;
 
  private:

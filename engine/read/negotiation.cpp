@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "core/text.hpp"
 #include "engine/read/group.hpp"
 #include "engine/read/retry.hpp"
 #include "engine/read/share_reader.hpp"
@@ -19,6 +20,7 @@ constexpr Seconds kLongestSliceInGroup{0.2};
 constexpr Seconds kDepartureLimit{1};
 /// Each try may cost `failover_after`.
 constexpr int kMostTriesAtRelays = 8;
+constexpr std::size_t kMostRanksNamed = 16;
 
 std::vector<ManifestId> manifest_ids(const TrainingRun& run) {
   std::vector<ManifestId> ids;
@@ -283,6 +285,19 @@ class ShareReader::Negotiation {
     });
   }
 
+  [[nodiscard]] std::string describe_late_ranks(const TrainingRun& run) const {
+    std::set<std::int64_t> late;
+    for (const Member& member : run.members) late.insert(member.state->rank);
+    for (const Member& member : run.members) {
+      if (member.state->latest >= vote_.version) late.erase(member.state->rank);
+    }
+    std::vector<std::string> ranks;
+    ranks.reserve(late.size());
+    for (const std::int64_t rank : late) ranks.push_back(std::to_string(rank));
+    if (ranks.empty()) return {};
+    return fmt::format(", and it is not published by rank {}", join(ranks, ", ", kMostRanksNamed));
+  }
+
   [[nodiscard]] std::string activity() const {
     const TrainingRun& run = view_->run();
     if (vote_.run == RunId::None) return "waiting for the trainers: " + unreadable_;
@@ -290,8 +305,8 @@ class ShareReader::Negotiation {
       return fmt::format("waiting for a volume that does not answer: {}", silence_->what());
     const bool restarted = wanted_.min_version > run.reached + 1 && !wanted_.exact;
     return fmt::format(
-        "waiting for version {}{}; all ranks have reached {}{}", vote_.version,
-        wanted_.exact ? "" : " or later", run.reached,
+        "waiting for version {}{}; all ranks have reached {}{}{}", vote_.version,
+        wanted_.exact ? "" : " or later", run.reached, describe_late_ranks(run),
         restarted ? " (newer=True also follows a job that has restarted from an earlier step)"
                   : "");
   }

@@ -108,7 +108,12 @@ void Reading::ReadAttempt::fetch_places() {
 void Reading::ReadAttempt::connect() {
   std::vector<datapath::PeerBatch*> batches;
   for (SourceRead* read : remaining()) {
-    read->batch = &read->pending->plan->batch(read->number, read->lease->state().buffer);
+    const LeasedPlan& leased = *read->pending->leased;
+    const wire::LeaseStateT& state = read->lease->state();
+    const auto bases =
+        fills_ && leased.base ? read->lease->versions_since(*leased.base) : std::nullopt;
+    read->batch = &read->pending->plan->batch(read->number, state.buffer, bases.has_value());
+    if (bases) read->batch->expect({state.changes, *bases, leased.version_tag}, leased.marked);
     for (datapath::PeerBatch* batch : {&read->lease->generation_read(), read->batch}) {
       read_of_[batches.emplace_back(batch)] = read;
     }
@@ -199,6 +204,7 @@ void Reading::ReadAttempt::count(SourceRead& read) {
     }
   } else if (fills_) {
     if (read.verification) or_drop(read, [&] { read.verification->conclude(reading_.sums_); });
+    if (!read.dropped) read.batch->keep_step_digests();
     reading_.proven_bytes_ += bytes;
   } else {
     for (const auto& [target, sum] : read.batch->digests()) reading_.sums_[target] += sum;

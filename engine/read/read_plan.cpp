@@ -295,9 +295,9 @@ std::vector<Piece> PlanSource::pieces() const {
   return pieces;
 }
 
-datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
+datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer, bool delta) {
   PlanSource& from = sources_[source];
-  std::unique_ptr<datapath::PeerBatch>& batch = from.batches_[buffer];
+  std::unique_ptr<datapath::PeerBatch>& batch = from.batches_[{buffer, delta}];
   if (batch) return *batch;
   datapath::ReadList list;
   list.destinations = starts_;
@@ -330,7 +330,8 @@ datapath::PeerBatch& ReadPlan::batch(std::size_t source, std::uint32_t buffer) {
   }
   batch = std::make_unique<datapath::PeerBatch>(
       context_.data_path, from.owner, std::move(list),
-      datapath::RoutingRules{.method = context_.method, .is_repeated = destinations_->are_kept()});
+      datapath::RoutingRules{
+          .method = context_.method, .is_repeated = destinations_->are_kept(), .delta = delta});
   return *batch;
 }
 

@@ -73,7 +73,8 @@ class PlanSource {
     }
   };
   std::vector<Series> series_;
-  std::map<std::uint32_t, std::unique_ptr<datapath::PeerBatch>> batches_;  ///< By buffer.
+  /// By buffer, and by whether it is a delta.
+  std::map<std::pair<std::uint32_t, bool>, std::unique_ptr<datapath::PeerBatch>> batches_;
 };
 
 /// The copies that meet some needs, grouped by the lease that each is read under. Making one moves
@@ -107,7 +108,7 @@ class ReadPlan : Immovable {
   void renew_members(const std::vector<Member>& members);
 
   /// The reads from one source, given the buffer that its lease names. Its places must be known.
-  datapath::PeerBatch& batch(std::size_t source, std::uint32_t buffer);
+  datapath::PeerBatch& batch(std::size_t source, std::uint32_t buffer, bool delta = false);
 
   /// Pairs of targets that are one view, though their keys are not one tensor at the source.
   [[nodiscard]] const auto& ties() const { return ties_; }

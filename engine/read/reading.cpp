@@ -130,12 +130,14 @@ void Reading::add_traffic(const Report& attempt) {
     const std::uint64_t staging = std::max(entry->second.staging_bytes, more.staging_bytes);
     datapath::accumulate(entry->second, more);
     entry->second.staging_bytes = staging;
+    entry->second.seconds += more.seconds;
   }
 }
 
 Report Reading::report() {
   Report total = datapath::empty_report();
   for (const auto& [way, traffic] : traffic_) datapath::add_source(total, traffic);
+  datapath::name_slowest_source(total);
   total.staging_bytes = staging_bytes_;
   total.failovers = failovers_;
   const auto now = Clock::now();

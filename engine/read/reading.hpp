@@ -25,6 +25,10 @@ struct LeasedPlan {
   /// The shards of a target's key in this very version. It need not leave out those to `avoid`.
   std::function<std::vector<Located>(std::size_t target, const SourceIds& avoid)> locate;
   const Replicas* replicas = nullptr;  ///< To be compared first, if any.
+  /// The version that the destinations should hold. Sources that can do so send only a delta.
+  std::optional<std::uint64_t> base{};
+  std::uint64_t version_tag = 0;              ///< Tells this version from those of other runs too.
+  const datapath::Changes* marked = nullptr;  ///< Where the deltas' writes are to be marked.
 };
 
 /// The part of a read that moves bytes.

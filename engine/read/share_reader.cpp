@@ -136,7 +136,7 @@ std::vector<Located> ShareReader::prepare_destinations(std::vector<Located> loca
     if (!staged_ || staged_->types() != types) {
       destinations_.reset();
       staged_.reset();
-      staged_ = std::make_unique<StagedParts>(parts_, std::move(types), rules_);
+      staged_ = std::make_shared<StagedParts>(parts_, std::move(types), rules_);
     }
     const std::vector<Located> of_given = std::exchange(located, {});
     for (const std::size_t origin : staged_->origins()) located.push_back(of_given[origin]);

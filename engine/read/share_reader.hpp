@@ -51,6 +51,11 @@ class ShareReader : Immovable {
   [[nodiscard]] LeasedPlan leased_plan(LeaseSet& leases, std::uint64_t version) const;
   /// If there are any, the plan is for their parts.
   [[nodiscard]] const StagedParts* staged() const { return staged_.get(); }
+  [[nodiscard]] const auto& shared_staged() const { return staged_; }
+  /// Those that the plan fills.
+  [[nodiscard]] const std::vector<Part>& parts_read() const {
+    return staged_ ? staged_->parts() : parts_;
+  }
   /// For `Reading::Waves`, with a wave for each of their groups.
   [[nodiscard]] auto& group_plans() { return group_plans_; }
   [[nodiscard]] const std::shared_ptr<const RunLayout>& layout() const { return run_.layout; }
@@ -96,7 +101,7 @@ class ShareReader : Immovable {
   std::vector<std::string> unread_keys_;
   std::unique_ptr<Replicas> replicas_;
   std::shared_ptr<const Destinations> destinations_;
-  std::unique_ptr<StagedParts> staged_;
+  std::shared_ptr<const StagedParts> staged_;
   std::unique_ptr<ReadPlan> plan_;
   std::vector<std::shared_ptr<ReadPlan>> group_plans_;
 };

@@ -84,6 +84,15 @@ struct PullOptions {
   bool newer = false;
   /// In place of `group`. With this one, the timeout and `cancel` also end a wait for other ranks.
   AsyncAllGather async_group{};
+  /// Reads every byte, even those that the destinations hold already.
+  bool whole = false;
+};
+
+/// Where `stage` keeps its copy of the destinations.
+enum class StageMemory : std::uint8_t {
+  Device = 0,  ///< Each part on the device of its destination.
+  Host = 1,
+  Pinned = 2,  ///< On the host, where a GPU reads it directly.
 };
 
 struct KeyType {
@@ -107,7 +116,8 @@ struct SubscribeOptions {
   /// How long those wait for readers of the version that they end.
   Seconds patience = kDefaultPatience;
   std::function<bool()> parts_changed{};  ///< As in `ShareOptions`.
-  /// Called once a pull's version is ready, which may be long after the provider was. It may throw.
+  /// Called once a pull's version is ready, which may be long after the provider was, and in
+  /// `commit`. It may throw.
   std::function<void()> before_write{};
   /// Lets a destination be of another floating type than its key, FP8 apart.
   bool cast = false;
@@ -120,7 +130,8 @@ struct SubscribeOptions {
   /// provider, which until then may return no parts.
   std::function<void(const KeyTypes&)> on_keys{};
   /// Called with the keys that are published and not read, in every pull that has agreed on a
-  /// version, before it writes. So all ranks of a group call it, or none. It may throw.
+  /// version, before it writes. So all ranks of a group call it, or none. `stage` leaves it to
+  /// `commit`. It may throw.
   std::function<void(const std::vector<std::string>&)> on_agreed{};
 };
 
@@ -129,6 +140,15 @@ class SHARDWIRE_API Subscription {
  public:
   Report pull(const PullOptions& options = {});
   [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
+  /// Like `pull`, but into a copy that it keeps. The destinations and `version` stay as they are.
+  Report stage(const PullOptions& options = {}, StageMemory memory = StageMemory::Device);
+  [[nodiscard]] Handle<Report> stage_async(PullOptions options = {},
+                                           StageMemory memory = StageMemory::Device);
+  /// Copies the staged version to the destinations, once `streams` have done with them, and returns
+  /// its number. It involves no other process.
+  std::uint64_t commit(const CudaStreams& streams = {});
+  /// The version that `commit` would write, if any.
+  [[nodiscard]] std::optional<std::uint64_t> staged_version() const;
   /// The version in the destinations. None from a pull's first write until its success.
   [[nodiscard]] std::optional<std::uint64_t> version() const;
   /// The newest version that all trainers have published, if any. It does not wait for one.
@@ -137,7 +157,7 @@ class SHARDWIRE_API Subscription {
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   /// Stops resharing until the next pull. Once it returns, the destinations may be changed.
   void retract();
-  /// The last pull as a table.
+  /// The last pull or stage as a table.
   [[nodiscard]] std::string explain() const;
   void close();
 

@@ -213,6 +213,20 @@ void bind_subscription(nb::module_& module) {
            [](const Self& self, const PullOptions& options) {
              return in_engine([&] { return Owned(self->pull_async(options)); });
            })
+      .def("stage",
+           [](const Self& self, const PullOptions& options, std::uint8_t memory) {
+             return to_python(in_engine([&] { return self->stage(options, StageMemory{memory}); }));
+           })
+      .def("stage_async",
+           [](const Self& self, const PullOptions& options, std::uint8_t memory) {
+             return in_engine(
+                 [&] { return Owned(self->stage_async(options, StageMemory{memory})); });
+           })
+      .def("commit",
+           [](const Self& self, const Streams& streams) {
+             return in_engine([&] { return self->commit(streams_of(streams)); });
+           })
+      .def("staged_version", [](const Self& self) { return self->staged_version(); })
       .def("version", [](const Self& self) { return self->version(); })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
       .def("available",
@@ -335,12 +349,13 @@ void bind_options(nb::module_& module) {
   nb::class_<PullOptions>(module, "PullOptions")
       .def("__init__", [](PullOptions* self, Version min_version, Version version, bool newer,
                           const std::optional<nb::callable>& group, double timeout,
-                          const Streams& streams, bool verify) {
+                          const Streams& streams, bool verify, bool whole) {
         new (self) PullOptions{.min_version = min_version,
                                .version = version,
                                .read = read_options(timeout, streams, verify),
                                .newer = newer,
-                               .async_group = group ? all_gather_of(*group) : nullptr};
+                               .async_group = group ? all_gather_of(*group) : nullptr,
+                               .whole = whole};
       });
   module.def("abstain", [](const nb::callable& group) {
     const PullOptions options{.async_group = all_gather_of(group)};

@@ -98,7 +98,7 @@ class Provider:
         self._writable = writable
         self._served = served
         self._parts: list[Part] = []
-        self._unsaved_buffers: tuple[str, ...] = ()
+        self.unsaved_buffers: tuple[str, ...] = ()
         self._addresses = _ParameterAddresses(())
         self.watcher = Watcher()
         self.needs_finish_pull = False
@@ -139,7 +139,7 @@ class Provider:
         self.needs_finish_pull = False
         # A forward pass may have made copies of the old values while the pull was waiting.
         drop_cached_copies(part.tensor for part in self._parts)
-        return self._unsaved_buffers
+        return self.unsaved_buffers
 
     def finish_publish(self) -> None:
         """Releases temporary tensors that were kept only for the publish to copy."""
@@ -159,7 +159,7 @@ class Provider:
         lists = {
             id(p.unsaved_buffers): p.unsaved_buffers for p in parts if isinstance(p, ModelPart)
         }
-        self._unsaved_buffers = tuple(name for names in lists.values() for name in names)
+        self.unsaved_buffers = tuple(name for names in lists.values() for name in names)
         if self._writable:
             self._parts = parts
             self.watcher.set_destinations(parts)

@@ -1,9 +1,10 @@
 """The inference worker's side of a weight sync."""
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 from shardwire import _native
 from shardwire._arguments import flag, optional_version, seconds
+from shardwire._errors import InvalidArgument
 from shardwire._group import all_gather_over
 from shardwire._handle import Handle
 from shardwire._hooks import PullHooks
@@ -13,7 +14,10 @@ from shardwire._results import Report, report_from
 from shardwire._tensors.cuda import native_streams
 
 
-def _pull_options(
+StageMemory = Literal["device", "host", "pinned"]
+
+
+def _options(
     min_version: int | None,
     version: int | None,
     newer: bool,
@@ -21,10 +25,14 @@ def _pull_options(
     stream: object,
     verify: bool,
     timeout: float | None,
-) -> _native.PullOptions:
+    whole: bool,
+    memory: StageMemory = "device",
+) -> tuple[_native.PullOptions, int]:
     all_gather = None if group is None else all_gather_over(group)
     try:
-        return _native.PullOptions(
+        if not isinstance(memory, str) or memory not in get_args(StageMemory):
+            raise InvalidArgument(f"memory must be 'device', 'host' or 'pinned', not {memory!r}")
+        options = _native.PullOptions(
             optional_version(min_version),
             optional_version(version),
             flag(newer, "newer"),
@@ -32,11 +40,13 @@ def _pull_options(
             seconds(timeout),
             native_streams(stream),
             flag(verify, "verify"),
+            flag(whole, "whole"),
         )
     except Exception:
         if all_gather is not None:
             _native.abstain(all_gather)  # The other ranks are waiting for this one.
         raise
+    return options, get_args(StageMemory).index(memory)
 
 
 class Subscription(Closeable):
@@ -68,6 +78,7 @@ class Subscription(Closeable):
         stream: object = None,
         verify: bool = False,
         timeout: float | None = None,
+        whole: bool = False,
     ) -> Report:
         """Fills the destinations with one version: by default, the newest that is complete.
 
@@ -77,8 +88,9 @@ class Subscription(Closeable):
         With `group`, a torch.distributed process group, every rank of it must call. They take the
         same version, and succeed or fail together. A pull into a GPU first waits for `stream`, by
         default torch's current one. `verify` compares the bytes received with owners' digests.
+        `whole` reads every byte, even those that the destinations hold already.
         """
-        options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
+        options, _ = _options(min_version, version, newer, group, stream, verify, timeout, whole)
         return self._finish(self._engine.pull(options))
 
     def pull_async(
@@ -91,13 +103,72 @@ class Subscription(Closeable):
         stream: object = None,
         verify: bool = False,
         timeout: float | None = None,
+        whole: bool = False,
     ) -> Handle[Report]:
         """`pull` in the background. Until it ends, `group` must carry no other collective."""
-        options = _pull_options(min_version, version, newer, group, stream, verify, timeout)
+        options, _ = _options(min_version, version, newer, group, stream, verify, timeout, whole)
         handle = Handle(self._engine.pull_async(options), self._finish, self, self._finish_if_ended)
         if self._provider is not None:
             self._provider.watcher.add_pull(handle)
         return handle
+
+    def stage(
+        self,
+        *,
+        min_version: int | None = None,
+        version: int | None = None,
+        newer: bool = False,
+        group: Any = None,
+        verify: bool = False,
+        timeout: float | None = None,
+        whole: bool = False,
+        memory: StageMemory = "device",
+    ) -> Report:
+        """Like `pull`, but into a copy, which `commit` makes live. The model may go on serving.
+
+        `memory` says where the copy is kept: on each destination's "device", on the "host", or in
+        "pinned" host memory. The subscription keeps it for the next `stage`.
+        """
+        options = _options(min_version, version, newer, group, None, verify, timeout, whole, memory)
+        return self._staged_report(self._engine.stage(*options))
+
+    def stage_async(
+        self,
+        *,
+        min_version: int | None = None,
+        version: int | None = None,
+        newer: bool = False,
+        group: Any = None,
+        verify: bool = False,
+        timeout: float | None = None,
+        whole: bool = False,
+        memory: StageMemory = "device",
+    ) -> Handle[Report]:
+        """`stage` in the background. Until it ends, `group` must carry no other collective."""
+        options = _options(min_version, version, newer, group, None, verify, timeout, whole, memory)
+        handle = Handle(self._engine.stage_async(*options), self._staged_report, self)
+        if self._provider is not None:
+            self._provider.watcher.add_pull(handle)
+        return handle
+
+    def commit(self, *, stream: object = None) -> int:
+        """Copies the staged version to the destinations, and returns its number.
+
+        It involves no other process. On a GPU it first waits for `stream`, as `pull` does.
+        """
+        version = self._engine.commit(native_streams(stream))
+        if self._provider is not None:
+            self._provider.finish_pull()
+        return version
+
+    @property
+    def staged_version(self) -> int | None:
+        """The version that `commit` would write, if any."""
+        return self._engine.staged_version()
+
+    def _staged_report(self, fields: dict[str, Any]) -> Report:
+        unrestored = () if self._provider is None else self._provider.unsaved_buffers
+        return report_from({**fields, "unrestored_buffers": unrestored})
 
     def _finish_if_ended(self) -> None:
         """Finishes a background pull on the caller's thread, even if `wait` is never called."""
@@ -128,7 +199,7 @@ class Subscription(Closeable):
         self._engine.retract()
 
     def explain(self) -> str:
-        """The last pull as a table: per source, the transport, method, bytes and operations."""
+        """The last pull or stage as a table: per source, the transport, method, bytes and operations."""
         return self._engine.explain()
 
     def close(self) -> None:

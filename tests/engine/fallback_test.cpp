@@ -32,7 +32,7 @@ TEST_F(Fallback, VerbsIsTriedAgainOnceItsPortIsBack) {
   EXPECT_EQ(either.pull().transport, "tcp");
   nic::set_port_state("mlx5_0", IBV_PORT_ACTIVE);
   EXPECT_EQ(verbs_only.pull().transport, "verbs");
-  EXPECT_TRUE(eventually([&] { return either.pull().transport == "verbs"; }));
+  EXPECT_TRUE(eventually([&] { return either.pull({.whole = true}).transport == "verbs"; }));
   EXPECT_TRUE(holds(out, 1));
 }
 

@@ -71,7 +71,7 @@ TEST_P(Races, TrainersThatNeverPauseDoNotStarveAReader) {
   for (const auto& trainer : trainers) trainer->kill();
 }
 
-TEST_P(Races, AFrozenReaderIsRevokedAndTheTrainerGoesOn) {
+TEST_P(Races, AFrozenReaderKeepsItsSnapshotOrIsRevokedAndTheTrainerGoesOn) {
   const Shape shape = {256, 512};
   const auto trainers = start_trainers(shape, 0.3);
   for (const auto& trainer : trainers) trainer->run("update 1 1");
@@ -79,7 +79,11 @@ TEST_P(Races, AFrozenReaderIsRevokedAndTheTrainerGoesOn) {
   for (const auto& trainer : trainers) trainer->run("update 2 5");
   worker->thaw();
   const std::string answer = worker->answer();
-  EXPECT_TRUE(answer.starts_with("VersionRevoked: cannot pull 'model'")) << answer;
+  if (memory() == "copy") {
+    EXPECT_EQ(answer, "1");
+  } else {
+    EXPECT_TRUE(answer.starts_with("VersionRevoked: cannot pull 'model'")) << answer;
+  }
   EXPECT_EQ(worker->ask("pull 2"), "5");
 }
 

@@ -52,7 +52,8 @@ TEST_F(Threads, AHundredThousandReadsLeaveNothingBehind) {
         Client(registry.address(), {{.transports = {transport}}}).subscribe("model", parts);
     reads.pull();
     const auto before = std::pair(count_own("fd"), count_own("task"));
-    for (int pull = 0; pull < 1000; ++pull) ASSERT_EQ(reads.pull().useful_bytes, 800);
+    for (int pull = 0; pull < 1000; ++pull)
+      ASSERT_EQ(reads.pull({.whole = true}).useful_bytes, 800);
     EXPECT_LE(count_own("fd"), before.first);
     EXPECT_LE(count_own("task"), before.second);
   }

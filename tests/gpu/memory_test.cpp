@@ -351,8 +351,9 @@ TEST_F(GpuMemory, ThousandsOfViewsMakeFewRegionsAndOneLaunch) {
   EXPECT_EQ(report.staging_bytes, 0);
   // The two allocations, and the reader's room for generation words.
   EXPECT_EQ(regions() - before.first, 3);
-  // One copy, and the fingerprints at the publish, the lease and its confirmation.
-  EXPECT_LE(launches() - before.second, 1 + 3);
+  // One copy, the fingerprints at the publish, the lease and its confirmation, and the reader's
+  // samples of what it now holds.
+  EXPECT_LE(launches() - before.second, 1 + 3 + 1);
 }
 
 TEST_F(GpuMemory, FreeingWaitsUntilImportersHaveClosed) {

@@ -51,7 +51,7 @@ class Readers {
       const InterruptScope interruptible(stop_requested);
       together.arrive_and_wait();
       pulls_[reader].called = Clock::now();
-      pulls_[reader].report = subscriptions_[reader].pull();
+      pulls_[reader].report = subscriptions_[reader].pull({.whole = true});
       pulls_[reader].returned = Clock::now();
     });
     return pulls_;
