@@ -9,6 +9,7 @@ from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._models import tensor_parallel
 from shardwire.layouts._ranges import chunk
 from shardwire.layouts._rules import Rule, Section
+from shardwire.layouts._scales import block_scales
 from shardwire.layouts._tensors import (
     flat_buffer,
     fused_gate_up,
@@ -23,6 +24,7 @@ __all__ = [
     "Rule",
     "Section",
     "Trace",
+    "block_scales",
     "chunk",
     "flat_buffer",
     "fused_gate_up",

@@ -16,6 +16,7 @@ from shardwire.layouts._experts import stacked_experts
 from shardwire.layouts._known_rules import KNOWN_RULES, expert_count, kv_heads
 from shardwire.layouts._ranges import Segment, check_rank, chunk, joined, scaled, shape_of
 from shardwire.layouts._rules import Config, Cut, Rule, RuleTable
+from shardwire.layouts._scales import DEFAULT_BLOCK, SUFFIX, block_scales
 from shardwire.layouts._tensors import padded_vocab, sharded
 
 _EMBEDDING = "embed_tokens.weight"
@@ -50,11 +51,17 @@ class _Worker:
     world_size: int
     expert_ids: tuple[int, ...] | None
 
-    def parts_of(self, name: str, tensor: Any, rule: Rule) -> list[Part]:
+    def parts_of(self, name: str, tensor: Any, rule: Rule, scales: Any = None) -> list[Part]:
+        """With `scales`, the Parts of those, which are cut as the tensor is."""
         worker = self
         if self.expert_ids is not None and (rule.stacked or ".experts." in f".{name}"):
             worker = replace(self, rank=0, world_size=1)  # A rank holds its experts whole.
         parts = worker.cut(name, tensor, rule)
+        if scales is not None and rule.dim is None:
+            parts = [Part(name + SUFFIX, scales)]
+        elif scales is not None:
+            block = self.config.weight_block() or DEFAULT_BLOCK
+            parts = block_scales(parts, scales, dim=rule.dim or 0, block=block)
         if not rule.stacked:
             return parts
         count = expert_count(self.config)
@@ -103,17 +110,16 @@ class _Worker:
 
 
 def _rules_for(
-    names: list[str], worker: _Worker, own: Sequence[Rule], known: Sequence[Rule]
+    names: list[str], worker: _Worker, own: RuleTable, known: Sequence[Rule]
 ) -> list[Rule]:
     """The rule of each name. Refuses all that have none in one error."""
     model_type = worker.config.get("model_type") or ""
-    find_own = RuleTable(own, model_type).find
     find_known = functools.cache(RuleTable(known, model_type).find)
     rules: list[Rule] = []
     unknown: dict[str, None] = {}
     for name in names:
         pattern = _NUMBER.sub("*", name)
-        rule = find_own(name) or find_known(pattern)
+        rule = own.find(name) or find_known(pattern)
         is_expert = worker.expert_ids is not None and ".experts." in f".{name}"
         if rule is None and (worker.world_size > 1 or is_expert):  # One rank cuts nothing.
             unknown[pattern] = None
@@ -127,6 +133,21 @@ def _rules_for(
             "every rank holds all of it, and add dim=N to the Rule if each holds a chunk of dim N"
         )
     return rules
+
+
+def _weights_of_scales(
+    names: list[str], entries: list[ModelPart], own: RuleTable
+) -> dict[str, ModelPart]:
+    """The weight of each tensor of block scales, unless the caller has a rule for the scales."""
+    by_name = dict(zip(names, entries, strict=True))
+    return {
+        name: weight
+        for name, entry in by_name.items()
+        if name.endswith(SUFFIX)
+        and (weight := by_name.get(name.removesuffix(SUFFIX))) is not None
+        and getattr(entry.tensor, "ndim", 0) == getattr(weight.tensor, "ndim", 0) >= 2
+        and own.find(name) is None
+    }
 
 
 def _head_beside(embedding: str) -> str:
@@ -152,7 +173,8 @@ def tensor_parallel(
     is whole on every rank.
 
     The first rule that matches a tensor's name says how it is cut, and `rules` come before the
-    built-in ones. If there are several ranks, a name that no rule matches is refused.
+    built-in ones. If there are several ranks, a name that no rule matches is refused. The block
+    scales NAME_scale_inv are cut as NAME is.
 
     Every expert is sharded like an MLP, unless `expert_ids` lists those that this rank holds whole.
     The keys have the experts "stacked" (`experts.gate_up_proj`), as Transformers 5 has in memory,
@@ -176,7 +198,10 @@ def tensor_parallel(
     ids = None if expert_ids is None else tuple(expert_ids)
     worker = _Worker(Config(config), rank, world_size, ids)
     names = [_unwrapped(entry.key) for entry in entries]
-    found = _rules_for(names, worker, own, KNOWN_RULES[expert_keys])
+    own_table = RuleTable(own, worker.config.get("model_type") or "")
+    weights = _weights_of_scales(names, entries, own_table)
+    ruled = [name.removesuffix(SUFFIX) if name in weights else name for name in names]
+    found = _rules_for(ruled, worker, own_table, KNOWN_RULES[expert_keys])
 
     # The source decides whether the head is tied. The config only says what to do if it has none.
     embedding = next((name for name in names if name.endswith(_EMBEDDING)), f"model.{_EMBEDDING}")
@@ -185,7 +210,12 @@ def tensor_parallel(
     parts: list[Part] = []
     for entry, name, rule in zip(entries, names, found, strict=True):
         holds_head = is_tied and head is None and name == embedding
-        for piece in worker.parts_of(name, entry.tensor, rule):
+        if name in weights:
+            weight = weights[name].tensor
+            pieces = worker.parts_of(name.removesuffix(SUFFIX), weight, rule, entry.tensor)
+        else:
+            pieces = worker.parts_of(name, entry.tensor, rule)
+        for piece in pieces:
             fallback = ""
             if is_tied and name == head:
                 fallback = embedding

@@ -124,6 +124,10 @@ class Config:
             return int(self.first(size))
         return integer(size(self) if callable(size) else size, "a section's size")
 
+    def weight_block(self) -> Any:
+        """The rows and columns that share a scale, if the config says."""
+        return _entry(self.get("quantization_config"), "weight_block_size")
+
     def ties_head(self) -> bool:
         # The head belongs to the whole model, so here its config outranks the text model's.
         tied = _entry(self._whole, "tie_word_embeddings")
