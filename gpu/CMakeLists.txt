@@ -24,12 +24,13 @@ add_custom_command(OUTPUT ${image}
           ${architectures} -gencode=arch=compute_80,code=compute_80
           $<$<BOOL:${SHARDWIRE_WERROR}>:-Werror=all-warnings>
           -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -MD -MF ${image}.d
-          -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernel.cu
-  DEPENDS kernel.cu DEPFILE ${image}.d COMMAND_EXPAND_LISTS)
+          -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.cu
+  DEPENDS kernels/kernels.cu DEPFILE ${image}.d COMMAND_EXPAND_LISTS)
 
 # Only the toolkit's headers are needed: the driver is loaded at run time.
 shardwire_module(gpu
-  SOURCES ${portable} copy.cpp devices.cpp driver.cpp image.cpp ipc.cpp memory.cpp streams.cpp
+  SOURCES ${portable} copy.cpp devices.cpp driver.cpp image.cpp ipc.cpp launch.cpp memory.cpp
+    quantize.cpp streams.cpp
   USES shardwire_layout ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_gpu SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 set_source_files_properties(image.cpp PROPERTIES

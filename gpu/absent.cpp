@@ -2,6 +2,7 @@
 #include "core/fail.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/ipc.hpp"
+#include "gpu/quantize.hpp"
 #include "gpu/streams.hpp"
 
 namespace shardwire {
@@ -83,6 +84,10 @@ void prepare_kernel(Device) {
   fail_absent();
 }
 void run_copies(Device, std::span<const Copy>) {
+  fail_absent();
+}
+void quantize(Device, std::span<const fp8::Rectangle>, fp8::ScaleRule, fp8::Pass,
+              std::span<fp8::Magnitude>) {
   fail_absent();
 }
 void copy_bytes(Device, void*, const void*, std::int64_t) {

@@ -7,7 +7,7 @@
 
 #include "core/limits.hpp"
 #include "gpu/copy.hpp"
-#include "gpu/kernel.hpp"
+#include "gpu/kernels/copy.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::gpu {

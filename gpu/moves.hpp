@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "gpu/copy.hpp"
-#include "gpu/kernel.hpp"
+#include "gpu/kernels/copy.hpp"
 
 namespace shardwire::gpu {
 

@@ -46,7 +46,7 @@ add_custom_target(threads_tests)
 
 # The transports are tested through the endpoint, and by the engine's conformance suite.
 list(REMOVE_ITEM SHARDWIRE_FOLDERS transport)
-foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS})
+foreach(folder IN ITEMS support ${SHARDWIRE_FOLDERS} engine/quantize)
   add_subdirectory(${folder})
 endforeach()
 

@@ -89,6 +89,9 @@ struct Narrow {
   static constexpr bool is_infinite(Bits bits) { return HasInfinity && (bits & kNan) == kInfinity; }
 };
 
+using Float16 = Narrow<std::uint16_t, 10, true>;
+using Float8E4M3 = Narrow<std::uint8_t, 3, false>;
+
 /// Calls `visitor` with the format of a floating `dtype`.
 template <class Visitor>
 constexpr void visit_format(DType dtype, Visitor visitor) {
@@ -97,11 +100,11 @@ constexpr void visit_format(DType dtype, Visitor visitor) {
   } else if (dtype == DType::BFloat16) {
     visitor(BFloat16{});
   } else if (dtype == DType::Float16) {
-    visitor(Narrow<std::uint16_t, 10, true>{});
+    visitor(Float16{});
   } else if (dtype == DType::Float8E5M2) {
     visitor(Narrow<std::uint8_t, 2, true>{});
   } else if (dtype == DType::Float8E4M3) {
-    visitor(Narrow<std::uint8_t, 3, false>{});
+    visitor(Float8E4M3{});
   } else {
     visitor(Native<double>{});
   }

@@ -8,6 +8,7 @@
 #include "core/limits.hpp"
 #include "core/random.hpp"
 #include "engine/memory/casts.hpp"
+#include "engine/quantize/quantized_keys.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -55,7 +56,9 @@ bool is_mostly_cast(const std::vector<Part>& parts, const std::vector<DType>& dt
 
 Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
                  const ShareOptions& options)
-    : gpus_(gpus_of(parts)),
+    : part_count_(parts.size()),
+      settings_(options.quantize),
+      gpus_(gpus_of(parts)),
       manifest_{.id = ManifestId{random_id()}, .owner = data_path.address()} {
   std::vector<CheckedPart> checked_parts;
   checked_parts.reserve(parts.size());
@@ -64,6 +67,11 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
   manifest_.unmatched_overrides = std::move(casts.unmatched);
   std::vector<layout::Footprint> views = footprints_of(parts);
   const std::vector<std::size_t> aliases = find_aliases(views);
+  QuantizedKeys quantized = choose_quantized(parts, aliases, options);
+  manifest_.unmatched_quantized = quantized.unmatched;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (quantized.chosen[i]) casts.dtypes[i] = DType::Float8E4M3;
+  }
   const bool copies_all = options.copy || options.delta || is_mostly_cast(parts, casts.dtypes);
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const Part& part = parts[i];
@@ -76,6 +84,8 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
     bound_.back().part.tensor.owner.reset();
     views[i] = no_view();
   }
+  std::optional<BlockLayout> blocks;
+  if (settings_) blocks = add_scales(quantized.chosen, checked_parts, casts.dtypes, views);
   lay_out_copies(checked_parts, casts.dtypes);
   manifest_.buffers = options.copy ? options.max_snapshots : 1;
   buffers_.resize(options.copy ? 2 : 1);
@@ -84,6 +94,36 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
   const auto registered = register_views(data_path, views, datapath::Access::Published, watch_);
   fill_manifest(checked_parts, registered);
   prepare_checks(views);
+  if (!blocks) return;
+  quantized_ = std::make_shared<const QuantizedShards>(
+      QuantizedShards{std::move(*blocks), std::move(quantized.unmatched), manifest_.keys});
+}
+
+BlockLayout Binding::add_scales(const std::vector<bool>& chosen,
+                                std::vector<CheckedPart>& checked_parts, std::vector<DType>& dtypes,
+                                std::vector<layout::Footprint>& views) {
+  const BlockShape block = settings_.value().block;
+  std::vector<BlockLayout::Shard> shards;
+  for (std::size_t i = 0; i < part_count_; ++i) {
+    if (!chosen[i]) continue;
+    Form& form = checked_parts[i].form;
+    shards.push_back({bound_[i].part.key, form.type.shape, form.shard.selection, form.type.dtype,
+                      form.shard.strides});
+    // Codes are row-major, and take no gradient.
+    form.dim_order.clear();
+    form.properties = {};
+    CheckedPart scales = scales_of(form, block);
+    bound_[i].scales = bound_.size();
+    bound_.push_back({.part = {bound_[i].part.key + std::string(kScaleSuffix),
+                               {.dtype = DType::Float32, .shape = scales.view.shape}},
+                      .copied = true,
+                      .alias_of = bound_.size(),
+                      .device = bound_[i].device});
+    checked_parts.push_back(std::move(scales));
+    dtypes.push_back(DType::Float32);
+    views.push_back(no_view());
+  }
+  return {std::move(shards), block};
 }
 
 void Binding::lay_out_copies(std::vector<CheckedPart>& checked_parts,
@@ -219,7 +259,7 @@ std::shared_ptr<WriteGuard> Binding::guard(std::uint32_t buffer,
 }
 
 bool Binding::serves(const std::vector<Part>& parts) const {
-  if (parts.size() != bound_.size()) return false;
+  if (parts.size() != part_count_) return false;
   bool moved = false;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (!same_form(parts[i], bound_[i].part)) return false;
@@ -230,7 +270,8 @@ bool Binding::serves(const std::vector<Part>& parts) const {
     moved = true;
   }
   return !moved ||
-         std::ranges::equal(find_aliases(footprints_of(parts)), bound_, {}, {}, &Bound::alias_of);
+         std::ranges::equal(find_aliases(footprints_of(parts)),
+                            std::span(bound_).first(part_count_), {}, {}, &Bound::alias_of);
 }
 
 bool Binding::is_stale() const {
@@ -248,19 +289,35 @@ void Binding::disown_copied(std::vector<Part>& parts) const {
 std::shared_ptr<const datapath::Changes> Binding::snapshot(const std::vector<Part>& parts,
                                                            std::uint32_t buffer,
                                                            std::uint64_t version,
-                                                           net::Reactor& reactor) {
+                                                           net::Reactor& reactor,
+                                                           const CombineMaxima& combine) {
   std::deque<layout::Footprint> views;
   std::vector<Snapshot> snapshots;
+  const auto add = [&](const Bound& bound, const TensorView& source) -> std::optional<std::size_t> {
+    if (!bound.takes_copy) return {};
+    std::byte* region = buffers_[buffer].at(bound.device).region->data();
+    snapshots.push_back(
+        {&views.emplace_back(footprint_of(source)), source.dtype, &manifest_.form(bound.entry),
+         region + manifest_.place(buffer, bound.entry).offset, manifest_.key(bound.entry)});
+    return snapshots.size() - 1;
+  };
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (!bound_[i].takes_copy) continue;
-    const std::size_t entry = bound_[i].entry;
-    std::byte* region = buffers_[buffer].at(bound_[i].device).region->data();
-    snapshots.push_back({&views.emplace_back(footprint_of(parts[i].tensor)), parts[i].tensor.dtype,
-                         &manifest_.form(entry), region + manifest_.place(buffer, entry).offset,
-                         manifest_.key(entry)});
+    if (!bound_[i].scales) add(bound_[i], parts[i].tensor);
+  }
+  const std::size_t plain = snapshots.size();
+  std::vector<QuantizedSnapshot> quantized;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (const auto scales = bound_[i].scales) {
+      quantized.push_back({add(bound_[i], parts[i].tensor), add(bound_[*scales], parts[i].tensor)});
+    }
   }
   if (tracker_) tracker_->begin(snapshots);
-  take_snapshots(snapshots, reactor);
+  take_snapshots(std::span(snapshots).first(plain), reactor);
+  if (settings_) {
+    Encoding encoding(quantized_->layout, *settings_, memory_of(quantized, snapshots), reactor);
+    combine(encoding.maxima());
+    encoding.finish();
+  }
   return tracker_ ? tracker_->finish(version) : nullptr;
 }
 

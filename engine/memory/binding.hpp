@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "engine/memory/checked_part.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/memory/write_guard.hpp"
+#include "engine/quantize/agreement.hpp"
 #include "layout/copies.hpp"
 #include "shardwire/volume.hpp"
 
@@ -30,6 +32,9 @@ class Binding : Immovable {
   /// Whether memory that it serves in place may have been freed or remapped since.
   [[nodiscard]] bool is_stale() const;
   [[nodiscard]] const std::set<Device>& gpus() const { return gpus_; }
+
+  /// Null without `quantize`.
+  [[nodiscard]] const auto& quantized() const { return quantized_; }
 
   [[nodiscard]] bool serves_in_place() const { return !in_place_.empty(); }
   /// Whether it serves any of these bytes in place.
@@ -51,11 +56,14 @@ class Binding : Immovable {
   /// For one that copies all, and has fewer than its manifest allows. It renews `encoded_places`.
   void add_buffer(datapath::DataPath& data_path);
 
+  /// Gets the largest magnitudes of the pieces of blocks, and makes them those of whole blocks.
+  using CombineMaxima = std::function<void(std::span<fp8::Magnitude>)>;
   /// Copies those of `parts` that are not served in place into a buffer. With `delta`, it returns
-  /// what has changed.
+  /// what has changed. With `quantize`, it calls `combine` once.
   std::shared_ptr<const datapath::Changes> snapshot(const std::vector<Part>& parts,
                                                     std::uint32_t buffer, std::uint64_t version,
-                                                    net::Reactor& reactor);
+                                                    net::Reactor& reactor,
+                                                    const CombineMaxima& combine = {});
 
  private:
   struct Bound {
@@ -65,11 +73,15 @@ class Binding : Immovable {
     bool takes_copy = false;   ///< False where it shares that of the part it aliases.
     std::size_t entry = 0;
     Device device;
-    std::int64_t offset = 0;  ///< Of its copy, in a buffer.
+    std::int64_t offset = 0;              ///< Of its copy, in a buffer.
+    std::optional<std::size_t> scales{};  ///< Of a part that is quantised: their place in `bound_`.
   };
 
   using Buffer = std::map<Device, datapath::Block>;  ///< A copy stays on its tensor's device.
 
+  /// Adds a shard of scales for each chosen part, to all three lists and to `bound_`.
+  BlockLayout add_scales(const std::vector<bool>& chosen, std::vector<CheckedPart>& checked_parts,
+                         std::vector<DType>& dtypes, std::vector<layout::Footprint>& views);
   void lay_out_copies(std::vector<CheckedPart>& checked_parts, const std::vector<DType>& dtypes);
   [[nodiscard]] Buffer allocate_buffer(datapath::DataPath& data_path) const;
   /// Where the entries lie for a buffer, given the regions and places of those served in place.
@@ -80,7 +92,10 @@ class Binding : Immovable {
                      const std::vector<Registered>& registered);
   void prepare_checks(std::span<const layout::Footprint> views);
 
-  std::vector<Bound> bound_;
+  std::vector<Bound> bound_;  ///< The parts, and then any scales.
+  std::size_t part_count_;
+  std::optional<BlockFP8> settings_;
+  std::shared_ptr<const QuantizedShards> quantized_;
   std::vector<std::shared_ptr<datapath::Region>> regions_;
   std::shared_ptr<datapath::RemapWatch> watch_ = std::make_shared<datapath::RemapWatch>();
   std::map<Device, std::int64_t> buffer_sizes_;

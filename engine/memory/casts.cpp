@@ -1,7 +1,5 @@
 #include "engine/memory/casts.hpp"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <set>
 
@@ -102,13 +100,6 @@ void check_cast_target(std::optional<DType> dtype) {
 }
 
 }  // namespace
-
-bool override_matches(const std::string& pattern, const std::string& key) {
-  const auto matches = [&](const std::string& name) {
-    return pattern == name || ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  };
-  return matches(key) || (is_wrapped(key) && matches(unwrapped(key)));
-}
 
 void refuse_unmatched(const std::string& pattern, const std::vector<std::string>& keys) {
   invalid("'{}' in dtype_overrides matches no key; correct it or leave it out{}", pattern,

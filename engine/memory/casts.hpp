@@ -17,9 +17,6 @@ struct Casts {
 /// since neither means anything without the other.
 Casts choose_casts(const std::vector<Part>& parts, const ShareOptions& options);
 
-/// Whether an entry of `dtype_overrides` applies to `key`.
-bool override_matches(const std::string& pattern, const std::string& key);
-
 [[noreturn]] void refuse_unmatched(const std::string& pattern,
                                    const std::vector<std::string>& keys);
 

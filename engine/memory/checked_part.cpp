@@ -70,4 +70,13 @@ CheckedPart check_part(const Part& part, ValueKind kind) {
   }
 }
 
+CheckedPart scales_of(const Form& weight, const BlockShape& block) {
+  CheckedPart scales;
+  scales.form.type = {ValueKind::Tensor, DType::Float32, scale_shape(weight.type.shape, block)};
+  scales.form.shard.selection = scale_selection(weight.shard.selection, weight.type.shape, block);
+  scales.form.per_rank = weight.per_rank;
+  scales.view.shape = layout::local_shape(scales.form.shard.selection);
+  return scales;
+}
+
 }  // namespace shardwire::engine

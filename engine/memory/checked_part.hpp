@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/quantize/block_layout.hpp"
 #include "engine/records/manifest.hpp"
 #include "layout/overlap.hpp"
 
@@ -16,5 +17,8 @@ struct CheckedPart {
 
 /// Refuses a part whose tensor does not fit its slice, naming its key.
 CheckedPart check_part(const Part& part, ValueKind kind = ValueKind::Tensor);
+
+/// The shard of scales that goes with a shard of a weight. It is yet to be stored.
+CheckedPart scales_of(const Form& weight, const BlockShape& block);
 
 }  // namespace shardwire::engine

@@ -8,7 +8,7 @@
 
 #include "datapath/memory/region.hpp"
 #include "engine/records/manifest.hpp"
-#include "gpu/kernel.hpp"
+#include "gpu/kernels/copy.hpp"
 
 namespace shardwire::engine {
 

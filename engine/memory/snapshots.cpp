@@ -108,6 +108,12 @@ void check_allocated(const std::byte* base, const StridedCopy& copy) {
   gpu::find_allocation(base + read.begin, read.size());
 }
 
+fp8::Comparison output_of(const Snapshot& snapshot) {
+  return {std::bit_cast<std::uint64_t>(snapshot.marks.words),
+          std::bit_cast<std::uint64_t>(snapshot.destination),
+          std::bit_cast<std::uint64_t>(snapshot.before)};
+}
+
 }  // namespace
 
 const Snapshot* copy_and_cast(std::span<const Snapshot> snapshots, net::Reactor& reactor) {
@@ -154,6 +160,25 @@ void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor) 
       "cannot publish '{}' as {}: it has a finite value that would become infinity; keep its "
       "type with dtype_overrides, or use bfloat16",
       overflowed->key, to_string(overflowed->form->type.dtype));
+}
+
+std::vector<ShardMemory> memory_of(std::span<const QuantizedSnapshot> shards,
+                                   std::span<const Snapshot> snapshots) {
+  std::vector<ShardMemory> memory;
+  memory.reserve(shards.size());
+  for (const auto& [codes, scales] : shards) {
+    ShardMemory& shard = memory.emplace_back();
+    if (!codes) continue;
+    const Snapshot& snapshot = snapshots[*codes];
+    shard = {device_of(*snapshot.view), static_cast<std::uint64_t>(snapshot.view->address),
+             output_of(snapshot), scales ? output_of(snapshots[*scales]) : fp8::Comparison{}};
+    if (!shard.device.is_gpu()) continue;
+    if (snapshot.view->address % snapshot.view->element_size != 0) {
+      invalid("cannot quantise '{}': on a GPU, its elements must be aligned", snapshot.key);
+    }
+    check_allocated(source_of(snapshot), copy_for(snapshot));
+  }
+  return memory;
 }
 
 }  // namespace shardwire::engine

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <span>
+#include <vector>
 
+#include "engine/quantize/encoding.hpp"
 #include "engine/records/manifest.hpp"
 #include "layout/changes.hpp"
 #include "layout/overlap.hpp"
@@ -32,5 +35,15 @@ struct Snapshot {
                                             net::Reactor& reactor);
 /// The same, but it refuses to publish that one.
 void take_snapshots(std::span<const Snapshot> snapshots, net::Reactor& reactor);
+
+/// Which snapshots stand for the codes and the scales of a shard. One that is empty has none.
+struct QuantizedSnapshot {
+  std::optional<std::size_t> codes;
+  std::optional<std::size_t> scales;
+};
+
+/// Refuses values that a GPU's kernel could not read.
+std::vector<ShardMemory> memory_of(std::span<const QuantizedSnapshot> shards,
+                                   std::span<const Snapshot> snapshots);
 
 }  // namespace shardwire::engine

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "engine/memory/casts.hpp"
+#include "engine/quantize/agreement.hpp"
+#include "engine/records/key_names.hpp"
 #include "engine/records/record_keys.hpp"
 
 namespace shardwire::engine {
@@ -17,18 +19,24 @@ constexpr std::size_t kMostFallbacks = 8;
 constexpr std::size_t kKeysBetweenChecks = 64;
 
 /// Each rank knows only its own keys, so a pattern that no rank's keys match shows only here.
-void check_overrides(const TrainingRun& run) {
+void check_patterns(const TrainingRun& run, std::vector<std::string> Manifest::* unmatched,
+                    decltype(refuse_unmatched)& refuse) {
   std::set<std::string> patterns;
   for (const Member& member : run.members) {
-    patterns.insert(member.manifest->unmatched_overrides.begin(),
-                    member.manifest->unmatched_overrides.end());
+    const std::vector<std::string>& own = (*member.manifest).*unmatched;
+    patterns.insert(own.begin(), own.end());
   }
   if (patterns.empty()) return;
   const std::vector<std::string> keys = run.keys();
   for (const std::string& pattern : patterns) {
     const auto matches = [&](const std::string& key) { return override_matches(pattern, key); };
-    if (std::ranges::none_of(keys, matches)) refuse_unmatched(pattern, keys);
+    if (std::ranges::none_of(keys, matches)) refuse(pattern, keys);
   }
+}
+
+void check_overrides(const TrainingRun& run) {
+  check_patterns(run, &Manifest::unmatched_overrides, refuse_unmatched);
+  check_patterns(run, &Manifest::unmatched_quantized, refuse_unmatched_quantized);
 }
 
 std::vector<Request> requests_for(const std::string& name, const std::vector<Part>& parts) {

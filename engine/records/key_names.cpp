@@ -1,5 +1,7 @@
 #include "engine/records/key_names.hpp"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -54,6 +56,13 @@ std::string unwrapped(std::string_view key) {
     key.remove_prefix(step.size());
   }
   return bare;
+}
+
+bool override_matches(const std::string& pattern, const std::string& key) {
+  const auto matches = [&](const std::string& name) {
+    return pattern == name || ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  };
+  return matches(key) || (is_wrapped(key) && matches(unwrapped(key)));
 }
 
 std::string describe_nearest(std::string_view wanted, const std::vector<std::string>& names) {

@@ -15,6 +15,9 @@ std::string_view layer_of(std::string_view key);
 std::string unwrapped(std::string_view key);
 bool is_wrapped(std::string_view key);
 
+/// Whether a key or shell pattern, as in `dtype_overrides`, applies to `key`, wrapped or not.
+bool override_matches(const std::string& pattern, const std::string& key);
+
 /// "; the nearest are 'a', 'b'", by edit distance. Empty if there are no names.
 std::string describe_nearest(std::string_view wanted, const std::vector<std::string>& names);
 

@@ -198,13 +198,15 @@ Bytes encode(const Manifest& manifest, const EncodedLists& lists, WithPlaces wit
   const auto places = with_places == WithPlaces::No || manifest.places.empty()
                           ? 0
                           : builder.CreateVector(encode_places(manifest.places));
-  const auto unmatched = manifest.unmatched_overrides.empty()
-                             ? 0
-                             : builder.CreateVectorOfStrings(manifest.unmatched_overrides);
+  const auto patterns = [&](const std::vector<std::string>& list) {
+    return list.empty() ? 0 : builder.CreateVectorOfStrings(list);
+  };
+  const auto overrides = patterns(manifest.unmatched_overrides);
+  const auto quantized = patterns(manifest.unmatched_quantized);
   builder.Finish(record::CreateManifest(
       builder, manifest.id, manifest.owner.id, address, manifest.owner.host, keys, form_list, forms,
       manifest.buffers, places, manifest.version.number, manifest.version.serial, manifest.in_place,
-      manifest.put_at, unmatched));
+      manifest.put_at, overrides, quantized));
   return net::finished_bytes(builder);
 }
 
@@ -232,8 +234,9 @@ Manifest decode_manifest(ByteSpan bytes, std::shared_ptr<const KeyList> keys,
                   message.serial() != 0 ? static_cast<std::uint64_t>(message.id()) : 0},
       .in_place = message.in_place(),
       .put_at = message.put_at()};
-  manifest.unmatched_overrides = net::read_tables(
-      message.unmatched_overrides(), [](const flatbuffers::String& text) { return text.str(); });
+  const auto as_string = [](const flatbuffers::String& text) { return text.str(); };
+  manifest.unmatched_overrides = net::read_tables(message.unmatched_overrides(), as_string);
+  manifest.unmatched_quantized = net::read_tables(message.unmatched_quantized(), as_string);
   if (manifest.form_list->forms.size() != manifest.size() ||
       manifest.form_list->form_count != manifest.forms.size() || manifest.buffers < 1 ||
       manifest.buffers > kMaxSnapshots) {

@@ -70,6 +70,7 @@ struct Manifest {
   std::uint64_t put_at = 0;  ///< The directory's revision when it began.
   // For a share:
   std::vector<std::string> unmatched_overrides;
+  std::vector<std::string> unmatched_quantized;
 
   /// A put is offered once, under its manifest's number.
   [[nodiscard]] PublicationId publication() const { return PublicationId(id); }

@@ -59,11 +59,27 @@ Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::
       patience_(checked_duration(options_.patience, "patience")) {
   const Call call(volume_->calls, kDefaultTimeout);
   check_options(name_, options_);
-  rebind(parts, call.deadline());
-  tracked_ = binding_->track(parts);
-  if (!provider_) parts_ = std::move(parts);
-  state_ = join_run(*volume_, name_, options_, conflicts_, call.deadline());
-  volume_->leases->open_member(state_.id);
+  const std::exception_ptr failure = attempt([&] {
+    rebind(parts, call.deadline());
+    tracked_ = binding_->track(parts);
+    if (!provider_) parts_ = std::move(parts);
+  });
+  if (options_.quantize) {
+    exchange_.emplace(options_).agree(failure ? nullptr : binding_->quantized(), failure);
+  }
+  if (failure) std::rethrow_exception(failure);
+  join(exchange_ ? Deadline(kDefaultTimeout, call.stop_source().get_token()) : call.deadline());
+}
+
+/// A rank that could not join would leave the others of its group waiting in their first publish.
+void Publisher::join(const Deadline& deadline) {
+  const std::exception_ptr own = attempt([&] {
+    state_ = join_run(*volume_, name_, options_, conflicts_, deadline);
+    volume_->leases->open_member(state_.id);
+  });
+  const std::exception_ptr any = exchange_ ? attempt([&] { exchange_->confirm(own); }) : own;
+  if (any && !own) release();
+  if (any) std::rethrow_exception(any);
 }
 
 Publisher::~Publisher() {
@@ -241,6 +257,21 @@ void Publisher::announce_manifest(const Deadline& deadline) {
 void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   const Call call(volume_->calls, calls_, longest_call());
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
+  bool has_exchanged = false;
+  const std::exception_ptr failure = attempt([&] {
+    fill_and_offer(version, streams, call, [&](std::span<fp8::Magnitude> maxima) {
+      has_exchanged = true;
+      exchange_.value().combine(binding_->quantized(), maxima, nullptr);
+    });
+  });
+  if (!failure) return;
+  // The other ranks are waiting for this one's maxima.
+  if (exchange_ && !has_exchanged) exchange_->combine(nullptr, {}, failure);
+  std::rethrow_exception(failure);
+}
+
+void Publisher::fill_and_offer(std::uint64_t version, const CudaStreams& streams, const Call& call,
+                               const Binding::CombineMaxima& combine) {
   check_version(version);
   const bool first = state().since == 0;
   if (first) conflicts_.check_name(state(), call.deadline());
@@ -261,7 +292,8 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
   buffer.guard.reset();
   buffer.changes.reset();
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
-  buffer.changes = binding_->snapshot(parts, index, version, *volume_->data_path.network().reactor);
+  buffer.changes =
+      binding_->snapshot(parts, index, version, *volume_->data_path.network().reactor, combine);
   auto digests = std::make_shared<PublicationDigests>(ManifestPtr(binding_, &binding_->manifest()),
                                                       index, *volume_->data_path.transports());
   if (options_.digest) digests->record_all();
@@ -280,7 +312,8 @@ void Publisher::publish(std::uint64_t version, const CudaStreams& streams) {
     parts_ = std::move(provided);
   }
   offer(index, version);
-  announce_state(first, call.deadline().within(kAnnounceLimit));
+  // Not within the call's own limit, which a wait for other ranks may have used up.
+  announce_state(first, Deadline(kAnnounceLimit, call.stop_source().get_token()));
 }
 
 void Publisher::announce_state(bool first, const Deadline& deadline) {
@@ -336,6 +369,8 @@ void Publisher::release() {
   binding_.reset();
   tracked_.reset();
   parts_.clear();
+  exchange_.reset();
+  options_.group = nullptr;
   options_.parts_changed = nullptr;
   provider_ = nullptr;
 }

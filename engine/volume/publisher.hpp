@@ -9,6 +9,7 @@
 #include "core/concurrency/release_signal.hpp"
 #include "engine/catalog/announcer.hpp"
 #include "engine/memory/binding.hpp"
+#include "engine/quantize/maxima_exchange.hpp"
 #include "engine/records/manifest_store.hpp"
 #include "engine/records_generated.h"
 #include "engine/volume/name_conflicts.hpp"
@@ -57,6 +58,10 @@ class Publisher : Immovable {
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
 
+  void join(const Deadline& deadline);
+  void fill_and_offer(std::uint64_t version, const CudaStreams& streams, const Call& call,
+                      const Binding::CombineMaxima& combine);
+
   void release();
   void announce_manifest(const Deadline& deadline);
   void announce_state(bool first, const Deadline& deadline);
@@ -74,6 +79,7 @@ class Publisher : Immovable {
   std::vector<Part> parts_;  ///< Kept unless a provider is asked for them each time.
   std::shared_ptr<Binding> binding_;
   std::shared_ptr<const TrackedParts> tracked_;
+  std::optional<MaximaExchange> exchange_;  ///< With `quantize`.
   NameConflicts conflicts_{*volume_, name_, options_};
   Announcer announcer_{*volume_->directory};
   ManifestId announced_manifest_{};

@@ -13,6 +13,7 @@
 #include "shardwire/export.h"
 #include "shardwire/metrics.hpp"
 #include "shardwire/options.hpp"
+#include "shardwire/quantize.hpp"
 #include "shardwire/tensor.hpp"
 
 namespace shardwire {
@@ -71,6 +72,11 @@ struct ShareOptions {
   /// With `copy`, the most snapshots to keep. Beyond two, one is made only when readers hold the
   /// others.
   std::int64_t max_snapshots = kDefaultMaxSnapshots;
+  /// Publishes the matching weights in block FP8. For the other keys' types use `dtype_overrides`.
+  std::optional<BlockFP8> quantize{};
+  /// For `quantize`, if blocks straddle ranks: a collective over all that hold any of this rank's
+  /// weights. `share` and `publish` are then collective, and fail on all those ranks or on none.
+  AllReduceMax group{};
 };
 
 /// Called at each publish or pull, so that storage which has moved is bound anew.

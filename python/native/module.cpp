@@ -20,6 +20,7 @@
 #include "python/native/interpreter.hpp"
 #include "python/native/monitoring.hpp"
 #include "python/native/pending_close.hpp"
+#include "python/native/quantize.hpp"
 #include "python/native/signature.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/shardwire.hpp"
@@ -187,11 +188,12 @@ void bind_volume(nb::module_& module) {
               const nb::callable& changed, std::int64_t rank, std::int64_t world_size,
               const DTypeName& dtype, const std::map<std::string, DTypeName>& overrides, bool copy,
               const std::string& run, double patience, bool digest, bool replace,
-              const std::string& job, bool delta, std::int64_t max_snapshots) {
-             ShareOptions options{rank,         world_size, dtype_of(dtype),         {},
-                                  copy,         run,        Seconds(patience),       digest,
-                                  replace,      job,        callback<bool>(changed), delta,
-                                  max_snapshots};
+              const std::string& job, bool delta, std::int64_t max_snapshots,
+              const std::optional<BlockFP8>& quantize, const std::optional<nb::callable>& group) {
+             ShareOptions options{rank,          world_size, dtype_of(dtype),         {},
+                                  copy,          run,        Seconds(patience),       digest,
+                                  replace,       job,        callback<bool>(changed), delta,
+                                  max_snapshots, quantize,   all_reduce_of(group)};
              for (const auto& [key, type] : overrides)
                options.dtype_overrides[key] = dtype_of(type);
              const PartsProvider provider = callback<Parts>(parts);
@@ -377,6 +379,7 @@ NB_MODULE(_native, module) {
   python::bind_values(module);
   python::bind_signature(module);
   python::bind_options(module);
+  python::bind_quantize(module);
   python::bind_monitoring(module);
   python::bind_handle<shardwire::Report>(module, "ReportHandle");
   python::bind_handle<shardwire::Fetched>(module, "FetchHandle");

@@ -22,6 +22,7 @@ from shardwire._for_keys import ForKeys, TensorType
 from shardwire._handle import Handle
 from shardwire._metrics import Metric, prometheus_text
 from shardwire._parts import Part, Staged
+from shardwire._quantize import BlockFP8
 from shardwire._registry import Registry
 from shardwire._results import Fetched, KeyInfo, Report, ShardInfo, SourceTraffic, Traffic
 from shardwire._share import Share
@@ -45,6 +46,7 @@ __all__ = [
     "AnySlice",
     "AuthFailed",
     "Batch",
+    "BlockFP8",
     "Cancelled",
     "Client",
     "Endpoint",

@@ -43,6 +43,7 @@ from shardwire._tensors.unwrapping import (
 from shardwire._tensors.views import is_parameter, is_torch
 
 Model = Parts | Module | Callable[[], Parts | Module]
+OnTensors = Callable[[Iterable[Any]], None] | None
 
 _Result = TypeVar("_Result")
 _NORM_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -94,7 +95,8 @@ class _ParameterAddresses:
 class Provider:
     """Gives the engine the parts of a model as they are now."""
 
-    def __init__(self, *, writable: bool, served: bool) -> None:
+    def __init__(self, *, writable: bool, served: bool, on_tensors: OnTensors = None) -> None:
+        self._on_tensors = on_tensors
         self._writable = writable
         self._served = served
         self._parts: list[Part] = []
@@ -151,6 +153,8 @@ class Provider:
 
     def _translate(self, parts: list[Part], module: Any = None) -> list[_native.Part]:
         refuse_placeholders(parts)
+        if self._on_tensors is not None:
+            self._on_tensors(part.tensor for part in parts)
         published = self._as_published(parts, module)
         native = native_parts(published, writable=self._writable, in_place=self._served)
         if self._served:
@@ -169,8 +173,10 @@ class Provider:
 class _StaticProvider(Provider):
     """For a dict or Parts. A tensor stays bound to its first storage, unless it is a Parameter."""
 
-    def __init__(self, parts: list[Part], *, writable: bool, served: bool) -> None:
-        super().__init__(writable=writable, served=served)
+    def __init__(
+        self, parts: list[Part], *, writable: bool, served: bool, on_tensors: OnTensors
+    ) -> None:
+        super().__init__(writable=writable, served=served, on_tensors=on_tensors)
         for part in parts:
             if isinstance(part, ModelPart) and part.is_copy and not writable:
                 raise InvalidArgument(
@@ -223,8 +229,10 @@ def _depends_on_keys(module: Any, keys: Iterable[str]) -> bool:
 class _DynamicProvider(Provider):
     """For a module or a callable, which is asked for its tensors at each publish or pull."""
 
-    def __init__(self, model: Any, *, writable: bool, served: bool, one_of_many: bool) -> None:
-        super().__init__(writable=writable, served=served)
+    def __init__(
+        self, model: Any, *, writable: bool, served: bool, one_of_many: bool, on_tensors: OnTensors
+    ) -> None:
+        super().__init__(writable=writable, served=served, on_tensors=on_tensors)
         self._one_of_many = one_of_many
         self._partitions: bytes | None = None
         """The signature of ZeRO-3's partitions, if the module has any."""
@@ -320,16 +328,26 @@ class _DynamicProvider(Provider):
 
 
 def provider_for(
-    model: Any, *, writable: bool, served: bool, one_of_many: bool = False
+    model: Any,
+    *,
+    writable: bool,
+    served: bool,
+    one_of_many: bool = False,
+    on_tensors: OnTensors = None,
 ) -> Provider:
     """`served` says whether peers will read the model's own memory.
 
     `one_of_many` says that this is one of several trainers, which each offer their own shards.
+    `on_tensors` is shown the model's own tensors whenever those are bound.
     """
     if getattr(model, "__name__", "") == "state_dict" and is_module(
         getattr(model, "__self__", None)
     ):
         model = model.__self__
     if callable(model):
-        return _DynamicProvider(model, writable=writable, served=served, one_of_many=one_of_many)
-    return _StaticProvider(_given_parts(model), writable=writable, served=served)
+        return _DynamicProvider(
+            model, writable=writable, served=served, one_of_many=one_of_many, on_tensors=on_tensors
+        )
+    return _StaticProvider(
+        _given_parts(model), writable=writable, served=served, on_tensors=on_tensors
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardwire import _native
+from shardwire._all_reduce import AllReduceMax
 from shardwire._arguments import (
     Names,
     checked_key,
@@ -24,6 +25,7 @@ from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
 from shardwire._parts import Part, Parts, list_parts, native_parts
 from shardwire._providers import Model, provider_for, weak_callback
+from shardwire._quantize import BlockFP8, native_settings
 from shardwire._retraction import before_moving
 from shardwire._share import OpenShares, Share, ShareIdentity
 from shardwire._slices import AnySlice
@@ -204,6 +206,8 @@ class Volume(Closeable, Metered):
         replace: bool = False,
         delta: bool = False,
         max_snapshots: int = _native.DEFAULT_MAX_SNAPSHOTS,
+        quantize: BlockFP8 | None = None,
+        group: object = None,
     ) -> Share:
         """Registers this rank's part of a model, to be published many times as "name/key".
 
@@ -218,6 +222,9 @@ class Volume(Closeable, Metered):
         Ranks that give the same `run` belong to one run. `patience` is how long an update waits for
         readers before it revokes their version. `digest` is as for `put`.
 
+        `quantize` publishes weights in block FP8. Ranks exchange the maxima of blocks that straddle
+        them, over `group` or else their DTensors' mesh. `share` and `publish` are then collective.
+
         A name whose run is alive is refused, unless every rank of the new one passes `replace`.
         """
         identity = ShareIdentity(
@@ -227,8 +234,15 @@ class Volume(Closeable, Metered):
             optional_text(run, "run"),
         )
         served = not (flag(copy, "copy") | flag(delta, "delta"))
+        if quantize is None and group is not None:
+            raise InvalidArgument("group is only for quantize")
+        all_reduce = None if quantize is None else AllReduceMax(group, identity.world_size)
         provider = provider_for(
-            parts, writable=False, served=served, one_of_many=identity.world_size > 1
+            parts,
+            writable=False,
+            served=served,
+            one_of_many=identity.world_size > 1,
+            on_tensors=None if all_reduce is None else all_reduce.find_groups,
         )
         native = self._engine.share(
             identity.name,
@@ -246,6 +260,8 @@ class Volume(Closeable, Metered):
             "" if identity.run else job_identity(identity.world_size),
             bool(delta),
             integer(max_snapshots, "max_snapshots"),
+            None if quantize is None else native_settings(quantize),
+            all_reduce,
         )
         if served:
             provider.watcher.serve(native)

@@ -7,8 +7,8 @@ if(NOT TARGET shardwire_cuda)
 endif()
 
 shardwire_test(gpu
-  SOURCES kernel_test.cpp memory_test.cpp steered_test.cpp
-  USES test_support host_kernel
+  SOURCES kernel_test.cpp memory_test.cpp quantize_test.cpp steered_test.cpp
+  USES quantize_fixture host_kernel
   LABELS threads)
 add_dependencies(gpu_test test_peer)
 

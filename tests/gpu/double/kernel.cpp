@@ -43,7 +43,7 @@ void test::cuda::run_kernel(std::span<const gpu::Move> moves, std::uint32_t bloc
   gpu::Tile tile;
   // Backwards, since a GPU promises no order.
   for (std::uint32_t block = blocks; block-- > 0;) {
-    const gpu::Move& move = gpu::find_move(moves.data(), moves.size(), block);
+    const gpu::Move& move = gpu::find_job(moves.data(), moves.size(), block);
     const bool tiled = move.kind == gpu::Move::Kind::Transpose;
     if (tiled) std::memset(&tile, 0xee, sizeof tile);
     for (const gpu::Pass pass : {gpu::Pass::Load, gpu::Pass::Store}) {
@@ -51,6 +51,23 @@ void test::cuda::run_kernel(std::span<const gpu::Move> moves, std::uint32_t bloc
         gpu::run_thread(move, block, thread, pass, tile);
       }
       if (!tiled) break;
+    }
+  }
+}
+
+void test::cuda::run_kernel(std::span<const gpu::QuantizeJob> jobs, std::uint32_t blocks,
+                            std::uint32_t threads, const FindWindow& find) {
+  using Step = gpu::QuantizeStep;
+  launch = {.find = &find};
+  for (std::uint32_t block = blocks; block-- > 0;) {
+    const gpu::QuantizeJob& job = gpu::find_job(jobs.data(), jobs.size(), block);
+    const gpu::QuantizeTask task = gpu::task_of(job, block);
+    gpu::Maxima maxima;
+    std::memset(&maxima, 0xee, sizeof maxima);
+    for (const Step step : {Step::Measure, Step::Fold, Step::Encode}) {
+      for (std::uint32_t thread = 0; thread < threads; ++thread) {
+        gpu::run_thread(job, task, thread, step, maxima);
+      }
     }
   }
 }

@@ -6,9 +6,10 @@
 #include <span>
 #include <stdexcept>
 
-#include "gpu/kernel.hpp"
+#include "gpu/kernels/copy.hpp"
+#include "gpu/kernels/quantize.hpp"
 
-// The copy kernel's host build. It needs no toolkit.
+// The kernels' host build. It needs no toolkit.
 namespace shardwire::test::cuda {
 
 /// Addresses that a kernel may use, and the host memory behind them.
@@ -28,6 +29,8 @@ struct KernelFault : std::runtime_error {
 /// Runs every thread of every block. Throws KernelFault at the first access that is misaligned or
 /// outside the windows.
 void run_kernel(std::span<const gpu::Move> moves, std::uint32_t blocks, std::uint32_t threads,
+                const FindWindow& find);
+void run_kernel(std::span<const gpu::QuantizeJob> jobs, std::uint32_t blocks, std::uint32_t threads,
                 const FindWindow& find);
 
 }  // namespace shardwire::test::cuda

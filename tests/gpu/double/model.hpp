@@ -103,7 +103,8 @@ struct Context {
   std::shared_ptr<Stream> legacy;
   std::vector<std::shared_ptr<Stream>> streams;
   char module = 0;  ///< The addresses of these two are their handles.
-  char function = 0;
+  char copy_function = 0;
+  char quantize_function = 0;
 };
 
 struct Injection {

@@ -143,6 +143,16 @@ CUdeviceptr end_of_rows(CUmemorytype type, const void* host, CUdeviceptr device)
   return type == CU_MEMORYTYPE_HOST ? std::bit_cast<CUdeviceptr>(host) : device;
 }
 
+template <class Job>
+std::span<const Job> jobs_at(CUdeviceptr table, std::uint32_t count, const FindWindow& find) {
+  const Window window = find(table, false);
+  if (count == 0 || table % alignof(Job) != 0 ||
+      table + (count * sizeof(Job)) > window.address + window.size) {
+    throw KernelFault("the table of jobs is out of reach");
+  }
+  return {reinterpret_cast<const Job*>(window.bytes + (table - window.address)), count};
+}
+
 }  // namespace
 
 void finish_all(Context& context, Lock& lock) {
@@ -301,8 +311,11 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return enter(__func__, Needs::Context, [&](Lock&) {
     require(module == reinterpret_cast<CUmodule>(&current_context().module),
             "the module is another context's", CUDA_ERROR_INVALID_HANDLE);
-    refuse_unless(std::string_view(name) == gpu::kKernelName, CUDA_ERROR_NOT_FOUND);
-    *function = reinterpret_cast<CUfunction>(&current_context().function);
+    const bool copies = std::string_view(name) == gpu::kKernelName;
+    refuse_unless(copies || std::string_view(name) == gpu::kQuantizeKernelName,
+                  CUDA_ERROR_NOT_FOUND);
+    *function = reinterpret_cast<CUfunction>(copies ? &current_context().copy_function
+                                                    : &current_context().quantize_function);
   });
 }
 
@@ -311,8 +324,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned /*shared_bytes*/, CUstream stream, void** parameters,
                         void** extra) {
   return enter(__func__, Needs::Context, [&](Lock&) {
-    require(function == reinterpret_cast<CUfunction>(&current_context().function),
-            "the function is another context's", CUDA_ERROR_INVALID_HANDLE);
+    const bool copies = function == reinterpret_cast<CUfunction>(&current_context().copy_function);
+    require(
+        copies || function == reinterpret_cast<CUfunction>(&current_context().quantize_function),
+        "the function is another context's", CUDA_ERROR_INVALID_HANDLE);
     require(blocks > 0 && blocks <= INT32_MAX && threads > 0 && threads <= gpu::kBlockThreads &&
                 grid_y * grid_z * block_y * block_z == 1 && extra == nullptr,
             "a launch that the kernel was not built for");
@@ -320,15 +335,14 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
     std::memcpy(&table, parameters[0], sizeof table);
     const std::uint32_t count = *static_cast<const std::uint32_t*>(parameters[1]);
     enqueue_on_gpu(stream, [=](Reach& reach) {
-      const Window window = reach.for_kernel(table, false);
-      if (count == 0 || table % alignof(gpu::Move) != 0 ||
-          table + (count * sizeof(gpu::Move)) > window.address + window.size) {
-        throw KernelFault("the table of moves is out of reach");
+      const FindWindow find = [&](std::uint64_t address, bool write) {
+        return reach.for_kernel(address, write);
+      };
+      if (copies) {
+        run_kernel(jobs_at<gpu::Move>(table, count, find), blocks, threads, find);
+      } else {
+        run_kernel(jobs_at<gpu::QuantizeJob>(table, count, find), blocks, threads, find);
       }
-      const std::byte* moves = window.bytes + (table - window.address);
-      run_kernel(
-          {reinterpret_cast<const gpu::Move*>(moves), count}, blocks, threads,
-          [&](std::uint64_t address, bool write) { return reach.for_kernel(address, write); });
     });
   });
 }

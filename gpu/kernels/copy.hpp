@@ -87,14 +87,15 @@ constexpr std::uint32_t count_blocks(const Move& move) {
   return planes * groups_of(move.counts[0], kTileEdge) * groups_of(move.counts[1], kTileEdge);
 }
 
-SHARDWIRE_KERNEL_CODE const Move& find_move(const Move* moves, std::uint32_t count,
-                                            std::uint32_t block) {
+template <class Job>
+SHARDWIRE_KERNEL_CODE const Job& find_job(const Job* jobs, std::uint32_t count,
+                                          std::uint32_t block) {
   while (count > 1) {
     const std::uint32_t half = count / 2;
-    if (moves[half].first_block <= block) moves += half;
+    if (jobs[half].first_block <= block) jobs += half;
     count -= half;
   }
-  return *moves;
+  return *jobs;
 }
 
 struct Addresses {
@@ -130,19 +131,24 @@ SHARDWIRE_KERNEL_CODE Unit& unit_at(std::uint64_t address) {
 #endif
 }
 
-/// Few elements change, so few threads come to the atomic operation.
+/// Sets the marks in `bits`, from that of element `first` on. They lie in one 32-bit word. Few
+/// elements change, so few threads come to this atomic operation.
+SHARDWIRE_KERNEL_CODE void mark_elements(std::uint64_t marks, std::uint64_t first,
+                                         std::uint32_t bits) {
+  auto& word = unit_at<std::uint32_t>(marks + (first / 32 * sizeof(std::uint32_t)));
+#ifdef __CUDACC__
+  atomicOr(&word, bits << (first % 32));
+#else
+  word |= bits << (first % 32);
+#endif
+}
+
 template <class Unit>
 SHARDWIRE_KERNEL_CODE void store_unit(const Move& move, std::uint64_t address, Unit value) {
   if constexpr (std::is_integral_v<Unit>) {
     const std::uint64_t offset = address - move.marked;
     if (move.marks != 0 && unit_at<const Unit>(move.before + offset) != value) {
-      const std::uint64_t element = offset / sizeof(Unit);
-      auto& word = unit_at<std::uint32_t>(move.marks + (element / 32 * sizeof(std::uint32_t)));
-#ifdef __CUDACC__
-      atomicOr(&word, 1U << (element % 32));
-#else
-      word |= 1U << (element % 32);
-#endif
+      mark_elements(move.marks, offset / sizeof(Unit), 1);
     }
   }
   unit_at<Unit>(address) = value;
