@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardwire as sw
+from fp8_reference import differences, quantized_state
 from pretrained import CAUSAL, MOE, TEXT, TOKENS, checkpoint_of, no_gather
 
 EXPERTS = {"num_moe_experts": 6, "moe_ffn_hidden_size": 12, "moe_router_topk": 2}
@@ -201,6 +202,29 @@ def sync(address, family, layout):
 )
 def test_a_worker_computes_what_megatron_does(ranks, registry, family, layout):
     ranks.run(sync, registry.address, family, layout)
+
+
+def quantize(address):
+    from shardwire.integrations.megatron import weights
+
+    without_a_gpu()
+    config = configured("qwen3_moe", num_hidden_layers=2)
+    chunks = gpt_chunks(config, tp=2, pp=2)
+    fill(chunks, 1)
+    parts, rank = weights(chunks, config), {"rank": dist.get_rank(), "world_size": 4}
+    with sw.Volume(address) as volume, sw.Client(address) as client:
+        volume.share("plain", parts, **rank).publish(1)
+        fp8 = sw.BlockFP8(block=(5, 7))
+        volume.share("fp8", parts, **rank, quantize=fp8, group=dist.group.WORLD).publish(1)
+        dist.barrier()
+        whole = {key.removeprefix("plain/"): client.get(key) for key in client.keys("plain/")}
+        linear = [key for key in whole if key.endswith("_proj.weight")]
+        assert differences(client, "fp8", quantized_state(whole, linear, block=(5, 7))) == []
+        dist.barrier()
+
+
+def test_blocks_of_fp8_are_those_of_the_checkpoint(ranks, registry):
+    ranks.run(quantize, registry.address)
 
 
 def refuse():

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from zero3 import zero3_engine
 
 import shardwire as sw
+from fp8_reference import differences, quantized_state
 from pretrained import (
     TOKENS,
     assert_published,
@@ -166,6 +167,27 @@ def publish_shards(address, case, how):
 )
 def test_no_base_weight_is_gathered(ranks, registry, case, how):
     ranks.run(publish_shards, registry.address, case, how)
+
+
+def quantize_merged(address, how):
+    parts = merged(shard(lora_model("linear"), how))
+    rank = {"rank": dist.get_rank(), "world_size": 4}
+    group = None if how == "fsdp2" else dist.group.WORLD
+    with sw.Volume(address) as volume, sw.Client(address) as client:
+        volume.share("plain", parts, **rank).publish(1)
+        share = volume.share("fp8", parts, **rank, quantize=sw.BlockFP8(), group=group)
+        for version in (1, 2):
+            share.publish(version)
+        dist.barrier()
+        whole = {key.removeprefix("plain/"): client.get(key) for key in client.keys("plain/")}
+        linear = [key for key in whole if key.endswith("_proj.weight")]
+        assert differences(client, "fp8", quantized_state(whole, linear)) == []
+        dist.barrier()
+
+
+@pytest.mark.parametrize("how", ["fsdp2", "zero3"])
+def test_merged_weights_are_quantised(ranks, registry, how):
+    ranks.run(quantize_merged, registry.address, how)
 
 
 def merge_in_the_wrong_group(address):

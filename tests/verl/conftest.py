@@ -5,7 +5,7 @@ from pathlib import Path
 _FOLDERS = [str(Path(__file__).parent / "platform"), str(Path(__file__).parent)]
 
 # Before verl loads, and for every process that Ray starts.
-sys.path += _FOLDERS
+sys.path += [*_FOLDERS, str(Path(__file__).parents[1] / "python")]
 os.environ.update(
     PYTHONPATH=os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), *_FOLDERS]),
     RAY_USAGE_STATS_ENABLED="0",

@@ -10,6 +10,8 @@ import torch
 from verl.checkpoint_engine import CheckpointEngineRegistry
 
 import shardwire as sw
+from fp8_reference import quantized, varied
+from tensors import identical
 
 MIB = 1 << 20
 
@@ -83,6 +85,28 @@ def test_every_kind_of_tensor_arrives_in_order(trainers, options):
     _, received = Job(trainers, 3, **options).sync([weights] * trainers)
     for each in received:
         assert_equal(each, weights)
+
+
+@pytest.mark.parametrize("trainers", [1, 3])
+def test_weights_travel_in_fp8_and_quantise_again_to_the_same_codes(trainers):
+    weights = [
+        ("up_proj.weight", varied(1300, 1300)),
+        ("experts.down_proj", varied(5, 600, 600)),
+        ("norm.weight", varied(9)),
+        ("embed_tokens.weight", varied(1300, 1300)),
+    ]
+    sent, [received] = Job(trainers, 1, quantize={}).sync([weights] * trainers)
+    assert_equal(received[2:], weights[2:])
+    for (name, weight), (_, got) in zip(weights[:2], received, strict=False):
+        assert got.dtype == weight.dtype, name
+        assert all(map(identical, quantized(got), quantized(weight))), name
+    saved = sum(each.numel() for _, each in weights[:2]) - 4 * (11 * 11 + 5 * 5 * 5)
+    assert sent[0]["shardwire/bytes"] == sum(each.nbytes for _, each in weights) - saved
+
+
+def test_quantize_must_match_a_weight():
+    [sent], _ = Job(1, 0, quantize={"keys": ["absent"]}).sync([layers(1)])
+    assert "matches none" in str(sent)
 
 
 def test_an_exporter_may_reuse_its_buffer():

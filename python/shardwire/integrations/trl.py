@@ -74,6 +74,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.vllm_generation.lora_sync:
             raise sw.Unsupported("this trainer syncs LoRA merged; serve without --enable-lora")
         self._share_options = dict(share_options or {})
+        if self._share_options.get("quantize") is not None and torch.distributed.is_initialized():
+            # The shards of ZeRO-3 and FSDP1 bring no group.
+            self._share_options.setdefault("group", torch.distributed.group.WORLD)
         self._share: sw.Share | None = None
         self._syncs = 0
         self._connect(init_info or {})

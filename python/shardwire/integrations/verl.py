@@ -7,11 +7,13 @@ trainer rank holds a piece of it, and the workers read those pieces and relay th
 
 import asyncio
 import contextlib
+import dataclasses
+import glob
 import json
+import math
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -28,15 +30,17 @@ __all__ = ["ShardwireCheckpointEngine"]
 
 _Weights = Iterable[tuple[str, torch.Tensor]] | AsyncIterable[tuple[str, torch.Tensor]]
 
+_FP8 = sw.BlockFP8 | None
+
 _CONTENTS = "contents"
 """The key that lists a bucket's tensors. All ranks publish it, so a pull fails if they disagree."""
 _SMALLEST_PIECE_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Sync:
     registry: str
-    token: str = field(repr=False)
+    token: str = dataclasses.field(repr=False)
     name: str
     """New for each sync, so that buckets of two syncs never mix. verl's step numbers may repeat."""
     trainers: int
@@ -47,7 +51,17 @@ def _key(position: int, name: str) -> str:
     return f"{position}:{name}"  # A stream may repeat a name.
 
 
-def _piece(key: str, tensor: torch.Tensor, turn: int, trainers: int) -> list[sw.Part]:
+def _cut(shape: Sequence[int], share: int, shares: int, block_rows: int | None) -> int:
+    """Where a share of the flattened tensor starts. With `block_rows`, that is between blocks."""
+    element = math.prod(shape) * share // shares
+    if block_rows is None:
+        return element
+    return element - element % (shape[-2] * shape[-1]) % (block_rows * shape[-1])
+
+
+def _piece(
+    key: str, tensor: torch.Tensor, turn: int, trainers: int, block_rows: int | None
+) -> list[sw.Part]:
     """What the rank whose `turn` it is keeps. It copies, since exporters reuse their buffers."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
@@ -57,36 +71,71 @@ def _piece(key: str, tensor: torch.Tensor, turn: int, trainers: int) -> list[sw.
         return []
     if owners == 1:
         return [sw.Part(key, tensor.clone(memory_format=torch.contiguous_format))]
-    start, stop = (tensor.numel() * each // owners for each in (turn, turn + 1))
+    start, stop = (_cut(tensor.shape, each, owners, block_rows) for each in (turn, turn + 1))
     elements = tensor.reshape(-1)[start:stop].clone()
     return [sw.Part(key, elements, sw.FlatSlice(start, stop), tensor.shape)]
 
 
-def _contents(names: list[str], *, is_last: bool) -> sw.Part:
-    text = json.dumps({"names": names, "is_last": is_last})
-    return sw.Part(_CONTENTS, torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8))
+@dataclasses.dataclass
+class _Bucket:
+    names: list[str] = dataclasses.field(default_factory=list)
+    parts: list[sw.Part] = dataclasses.field(default_factory=list)
+    """Those of this rank."""
+    size: int = 0
+    """Of the whole tensors."""
+    wire_size: int = 0
+    quantized: dict[str, tuple[str, Sequence[int]]] = dataclasses.field(default_factory=dict)
+    """By key, the tensor's own type and its block."""
+
+    def add(self, name: str, tensor: torch.Tensor, turn: int, trainers: int, fp8: _FP8) -> None:
+        key, size = _key(len(self.names), name), tensor.numel() * tensor.element_size()
+        self.names.append(name)
+        self.size += size
+        block_rows = None
+        if fp8 is not None and fp8.matches(name, tensor.shape, tensor.dtype) and size > 0:
+            self.quantized[key] = str(tensor.dtype).removeprefix("torch."), fp8.block
+            block_rows, (*leading, rows, columns) = fp8.block[0], tensor.shape
+            scales = math.prod(leading) * -(-rows // block_rows) * -(-columns // fp8.block[1])
+            size = tensor.numel() + torch.float32.itemsize * scales
+        self.wire_size += size
+        self.parts += _piece(key, tensor, turn, trainers, block_rows)
+
+    def finished(self, *, is_last: bool) -> "_Bucket":
+        text = json.dumps({"names": self.names, "quantized": self.quantized, "is_last": is_last})
+        contents = torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+        self.parts.append(sw.Part(_CONTENTS, contents))
+        return self
+
+    def narrowed(self, fp8: _FP8) -> _FP8:
+        """The same settings for just this bucket's keys."""
+        if fp8 is None or not self.quantized:
+            return None
+        return dataclasses.replace(fp8, keys=[*map(glob.escape, self.quantized)], exclude=())
+
+
+def _dequantized(codes: torch.Tensor, scales: torch.Tensor, block: Sequence[int]) -> torch.Tensor:
+    rows, columns = codes.shape[-2:]
+    spread = scales.repeat_interleave(block[1], -1)[..., :columns]
+    return codes.float().mul_(spread.repeat_interleave(block[0], -2)[..., :rows, :])
 
 
 async def _buckets(
-    weights: _Weights, bucket_size: int, rank: int, trainers: int
-) -> AsyncIterator[tuple[list[sw.Part], int]]:
-    """This rank's parts of each bucket, and the whole bucket's size."""
-    names: list[str] = []
-    parts: list[sw.Part] = []
-    size = count = 0
+    weights: _Weights, bucket_size: int, rank: int, trainers: int, fp8: _FP8
+) -> AsyncIterator[_Bucket]:
+    bucket, count, has_quantized = _Bucket(), 0, False
     async for name, tensor in ensure_async_iterator(weights):
         if not isinstance(tensor, torch.Tensor):
             raise sw.InvalidArgument(f"'{name}' is a {type(tensor).__name__}, not a tensor")
-        tensor_size = tensor.numel() * tensor.element_size()
-        if names and size + tensor_size > bucket_size:
-            yield [*parts, _contents(names, is_last=False)], size
-            names, parts, size = [], [], 0
-        parts += _piece(_key(len(names), name), tensor, (rank + count) % trainers, trainers)
-        names.append(name)
-        size, count = size + tensor_size, count + 1
-    if not names:
+        if bucket.names and bucket.size + tensor.numel() * tensor.element_size() > bucket_size:
+            yield bucket.finished(is_last=False)
+            bucket = _Bucket()
+        bucket.add(name, tensor, (rank + count) % trainers, trainers, fp8)
+        count, has_quantized = count + 1, has_quantized or bool(bucket.quantized)
+    if not bucket.names:
         raise sw.InvalidArgument("the trainer exported no weights")
-    yield [*parts, _contents(names, is_last=True)], size
+    if fp8 is not None and not has_quantized:
+        raise sw.InvalidArgument("quantize matches none of the weights that the trainer exported")
+    yield bucket.finished(is_last=True)
 
 
 class _Arrival:
@@ -115,8 +164,14 @@ class _Arrival:
         """The tensors in the trainers' order, and whether the bucket is the last."""
         await self._pull
         contents = json.loads(bytes(self._tensors[_CONTENTS].tolist()))
+        # Copies, since other workers may still be reading the codes. verl's FP8 rollouts quantise
+        # whatever they are given, and would take codes for values.
+        tensors = dict(self._tensors)
+        for key, (dtype, block) in contents["quantized"].items():
+            values = _dequantized(tensors[key], tensors[f"{key}_scale_inv"], block)
+            tensors[key] = values.to(getattr(torch, dtype))
         names = enumerate(contents["names"])
-        return [(name, self._tensors[_key(at, name)]) for at, name in names], contents["is_last"]
+        return [(name, tensors[_key(at, name)]) for at, name in names], contents["is_last"]
 
     def close(self) -> None:
         self._subscription.close()
@@ -127,7 +182,8 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     """verl gives `bucket_size` and `is_master`, and the rest comes from `engine_kwargs.shardwire`.
 
     `timeout` is the longest wait for one bucket, in seconds. With `reshare`, workers read from each
-    other too. `transports` and `devices` are as for a Volume.
+    other too. `transports` and `devices` are as for a Volume. `quantize` is a BlockFP8, or a dict
+    of its arguments: those weights travel in FP8, and workers get them back in their own type.
     """
 
     def __init__(
@@ -139,11 +195,15 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         reshare: bool = True,
         transports: Sequence[str] | None = None,
         devices: Sequence[str] | None = None,
+        quantize: sw.BlockFP8 | Mapping[str, Any] | None = None,
     ) -> None:
         # Not at import, where verl would hide a plugin's error.
         require_version("verl", "0.9")
         if bucket_size <= 0:
             raise sw.InvalidArgument("update_weights_bucket_megabytes must be positive")
+        self._quantize = sw.BlockFP8(**quantize) if isinstance(quantize, Mapping) else quantize
+        if not isinstance(self._quantize, _FP8):
+            raise sw.InvalidArgument(f"quantize must be a BlockFP8 or a dict, not {quantize!r}")
         self._bucket_size, self._is_master = bucket_size, is_master
         self._timeout, self._reshare = timeout, reshare
         self._network: dict[str, Any] = {"transports": transports, "devices": devices}
@@ -198,17 +258,19 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         with sw.Volume(sync.registry, token=sync.token, **self._network) as volume:
             self._open.callback(volume.close)
             # The next bucket is gathered while the workers read the one on offer.
-            async for parts, size in _buckets(weights, self._bucket_size, rank, sync.trainers):
+            buckets = _buckets(weights, self._bucket_size, rank, sync.trainers, self._quantize)
+            async for bucket in buckets:
                 await self._withdraw_once_read(offered, sync)
                 offered = volume.share(
                     f"{sync.name}-{number}",
-                    parts,
+                    bucket.parts,
                     rank=rank,
                     world_size=sync.trainers,
                     run=sync.name,
+                    quantize=bucket.narrowed(self._quantize),
                 )
                 offered.publish(1)
-                total, number = total + size, number + 1
+                total, number = total + bucket.wire_size, number + 1
             await self._withdraw_once_read(offered, sync)
         return {"shardwire/bytes": total, "shardwire/seconds": time.perf_counter() - began}
 
