@@ -74,8 +74,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.vllm_generation.lora_sync:
             raise sw.Unsupported("this trainer syncs LoRA merged; serve without --enable-lora")
         self._share_options = dict(share_options or {})
-        if self._share_options.get("quantize") is not None and torch.distributed.is_initialized():
-            # The shards of ZeRO-3 and FSDP1 bring no group.
+        # Unlike FSDP2's DTensors, the shards of ZeRO-3 and FSDP1 bring no group.
+        needs_group = torch.distributed.is_initialized() and not self.accelerator.is_fsdp2
+        if needs_group and self._share_options.get("quantize") is not None:
             self._share_options.setdefault("group", torch.distributed.group.WORLD)
         self._share: sw.Share | None = None
         self._syncs = 0
