@@ -19,7 +19,6 @@
 namespace shardwire::engine {
 namespace {
 
-using Numbers = QuantizerGroup::Numbers;
 using Key = BlockLayout::Key;
 
 /// A hash in numbers that are not negative, so that they outlast the zeros of other ranks.
@@ -63,7 +62,7 @@ template <class Record>
 void reduce_records(const QuantizerGroup& group, std::vector<Record>& records,
                     const std::exception_ptr& failure = nullptr) {
   const auto bytes = std::as_writable_bytes(std::span(records));
-  Numbers numbers(bytes.size() / sizeof(std::int32_t));
+  QuantizerGroup::Numbers numbers(bytes.size() / sizeof(std::int32_t));
   std::ranges::copy(bytes, std::as_writable_bytes(std::span(numbers)).begin());
   group.reduce(numbers, failure);
   std::ranges::copy(std::as_bytes(std::span(numbers)), bytes.begin());
@@ -170,7 +169,7 @@ class SharedGrids {
   }
 
   std::map<Id, Grid> grids_;
-  Numbers flags_;
+  QuantizerGroup::Numbers flags_;
   std::int64_t slots_ = 0;
 };
 
@@ -208,7 +207,7 @@ const Key* find_lacking(const QuantizerGroup& group, const BlockLayout& layout,
   if (grids.slots() == 0) return nullptr;
   const Key* lacking = nullptr;
   for (const auto corner : {&fp8::Span::starts_block, &fp8::Span::ends_block}) {
-    Numbers held(grids.slots());
+    QuantizerGroup::Numbers held(grids.slots());
     visit_slots(layout, grids, [&](const Key&, const auto& piece, auto slot) {
       if (slot && piece.rows.*corner && piece.columns.*corner) held[*slot] = 1;
     });

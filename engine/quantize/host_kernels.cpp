@@ -15,11 +15,10 @@ namespace shardwire::engine {
 namespace {
 
 using fp8::Magnitude;
-using fp8::Piece;
 
 /// Calls `visit(value, row, column)`. The piece is a copy, which a write of a code cannot alias.
 template <class Visitor>
-void visit_values(const Piece piece, DType dtype, Visitor visit) {
+void visit_values(const fp8::Piece piece, DType dtype, Visitor visit) {
   floats::visit_format(dtype, [piece, &visit]<class Format>(Format) {
     for (std::int64_t row = 0; row < piece.rows; ++row) {
       const auto* values = std::bit_cast<const std::byte*>(piece.values + (row * piece.row_stride));
@@ -32,7 +31,7 @@ void visit_values(const Piece piece, DType dtype, Visitor visit) {
   });
 }
 
-Magnitude measure_portably(const Piece& piece, DType dtype) {
+Magnitude measure_portably(const fp8::Piece& piece, DType dtype) {
   Magnitude largest = 0;
   visit_values(piece, dtype, [&](float value, std::int64_t, std::int64_t) {
     largest = std::max(largest, fp8::magnitude_of(value));
@@ -40,7 +39,7 @@ Magnitude measure_portably(const Piece& piece, DType dtype) {
   return largest;
 }
 
-void encode_portably(const Piece& piece, DType dtype, float scale) {
+void encode_portably(const fp8::Piece& piece, DType dtype, float scale) {
   auto* codes = std::bit_cast<std::uint8_t*>(piece.codes);
   visit_values(piece, dtype,
                [=, stride = piece.code_stride](float value, std::int64_t row, std::int64_t column) {
@@ -73,7 +72,7 @@ SHARDWIRE_AVX2 inline __m256 load_floats(std::uint64_t address) {
 
 /// Compares the values in their own type, in which 16 of the narrow ones fit a vector.
 template <class Bits>
-SHARDWIRE_AVX2 Bits largest_bits(const Piece& piece) {
+SHARDWIRE_AVX2 Bits largest_bits(const fp8::Piece& piece) {
   constexpr bool kWide = sizeof(Bits) == sizeof(float);
   const __m256i no_sign = lanes_of(kWide ? 0x7fffffff : 0x7fff7fff);
   __m256i largest = _mm256_setzero_si256();
@@ -109,7 +108,7 @@ SHARDWIRE_AVX2 inline __m256i round_to_codes(__m256 quotients) {
 }
 
 template <DType Type>
-SHARDWIRE_AVX2 void encode_vectors(const Piece piece, float scale) {
+SHARDWIRE_AVX2 void encode_vectors(const fp8::Piece piece, float scale) {
   constexpr std::int64_t kSize = Type == DType::Float32 ? 4 : 2;
   constexpr std::int64_t kStep = kLanes * kSize;
   const __m256 divisor = _mm256_set1_ps(scale);
@@ -135,10 +134,10 @@ SHARDWIRE_AVX2 void encode_vectors(const Piece piece, float scale) {
 // NOLINTEND(portability-simd-intrinsics)
 
 /// Takes the columns that fill vectors off the front of `rest`.
-Piece take_vectors(Piece& rest, DType dtype) {
+fp8::Piece take_vectors(fp8::Piece& rest, DType dtype) {
   const bool adjacent =
       dtype != DType::Float64 && std::cmp_equal(rest.column_stride, element_size(dtype));
-  Piece vectors = rest;
+  fp8::Piece vectors = rest;
   vectors.columns = adjacent ? rest.columns / kCodesPerVector * kCodesPerVector : 0;
   rest.values += vectors.columns * rest.column_stride;
   rest.codes += vectors.columns;
@@ -146,9 +145,9 @@ Piece take_vectors(Piece& rest, DType dtype) {
   return vectors;
 }
 
-Magnitude measure_avx2(const Piece& piece, DType dtype) {
-  Piece rest = piece;
-  const Piece vectors = take_vectors(rest, dtype);
+Magnitude measure_avx2(const fp8::Piece& piece, DType dtype) {
+  fp8::Piece rest = piece;
+  const fp8::Piece vectors = take_vectors(rest, dtype);
   Magnitude largest = 0;
   if (dtype == DType::Float32) {
     largest = largest_bits<std::uint32_t>(vectors);
@@ -160,9 +159,9 @@ Magnitude measure_avx2(const Piece& piece, DType dtype) {
   return rest.columns == 0 ? largest : std::max(largest, measure_portably(rest, dtype));
 }
 
-void encode_avx2(const Piece& piece, DType dtype, float scale) {
-  Piece rest = piece;
-  const Piece vectors = take_vectors(rest, dtype);
+void encode_avx2(const fp8::Piece& piece, DType dtype, float scale) {
+  fp8::Piece rest = piece;
+  const fp8::Piece vectors = take_vectors(rest, dtype);
   if (dtype == DType::Float32) encode_vectors<DType::Float32>(vectors, scale);
   if (dtype == DType::Float16) encode_vectors<DType::Float16>(vectors, scale);
   if (dtype == DType::BFloat16) encode_vectors<DType::BFloat16>(vectors, scale);

@@ -22,7 +22,7 @@ constexpr std::int64_t kValuesPerThread = kMiB;
 constexpr std::int64_t kCodesCompared = 1024;
 
 /// One row of a rectangle's pieces.
-struct Band {
+struct PieceRow {
   const fp8::Rectangle* rectangle;
   std::int64_t down;
 };
@@ -52,7 +52,7 @@ class HostPass {
   HostPass(fp8::ScaleRule rule, fp8::Pass pass, std::span<fp8::Magnitude> maxima)
       : rule_(rule), measures_(pass == fp8::Pass::Measure), maxima_(maxima) {}
 
-  void run(const Band& band) const {
+  void run(const PieceRow& band) const {
     const fp8::Rectangle& rectangle = *band.rectangle;
     const std::int64_t across = rectangle.columns.pieces();
     std::array<fp8::Piece, kPiecesTogether> pieces;
@@ -127,7 +127,7 @@ class HostPass {
 
 void quantize_on_host(std::span<const fp8::Rectangle> rectangles, fp8::ScaleRule rule,
                       fp8::Pass pass, std::span<fp8::Magnitude> maxima, net::Reactor& reactor) {
-  std::vector<Band> bands;
+  std::vector<PieceRow> bands;
   std::int64_t values = 0;
   for (const fp8::Rectangle& rectangle : rectangles) {
     values += rectangle.rows.size * rectangle.columns.size;
