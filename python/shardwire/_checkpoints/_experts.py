@@ -20,6 +20,9 @@ from shardwire._tensors.wrappers import bare_key
 
 _STACKED = re.compile(r"((?:.*\.)?experts)\.(gate_up_proj|down_proj)")
 _SEPARATE = re.compile(r"((?:.*\.)?experts)\.(\d+)\.(gate_proj|up_proj|down_proj|w[123])\.weight")
+_SCALES = "_scale_inv"
+"""Block scales stack as their weights do. A stack of them is not split, since a block of it may
+hold rows of both the gate and the up projection."""
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _LAYER_NAMES = (".mlp.", ".block_sparse_moe.")
 """Mixtral and its kin have the first in memory, and the second in their checkpoints."""
@@ -29,7 +32,7 @@ class _Separate(NamedTuple):
     """The keys of one layer that has a tensor for each expert."""
 
     names: dict[str, str]
-    """What it calls each projection."""
+    """What it calls each projection's tensor."""
     shapes: dict[str, Shape]
     ids: set[int]
 
@@ -38,13 +41,20 @@ def is_expert(key: str) -> bool:
     return "experts." in key and bool(_STACKED.fullmatch(key) or _SEPARATE.fullmatch(key))
 
 
-def _separate_layers(published: PublishedShapes) -> dict[str, _Separate]:
-    layers: dict[str, _Separate] = {}
+def _split_suffix(key: str) -> tuple[str, str]:
+    return key.removesuffix(_SCALES), _SCALES if key.endswith(_SCALES) else ""
+
+
+def _separate_layers(published: PublishedShapes) -> dict[tuple[str, str], _Separate]:
+    """By prefix, and by the suffix that tells scales from weights."""
+    layers: dict[tuple[str, str], _Separate] = {}
     for key, shape in published.items():
-        if len(shape) == 2 and (match := _SEPARATE.fullmatch(key)):
-            layer = layers.setdefault(match[1], _Separate({}, {}, set()))
+        weight, suffix = _split_suffix(key)
+        if len(shape) == 2 and (match := _SEPARATE.fullmatch(weight)):
+            layer = layers.setdefault((match[1], suffix), _Separate({}, {}, set()))
             projection = _PROJECTIONS.get(match[3], match[3])
-            layer.names[projection], layer.shapes[projection] = match[3], shape
+            layer.names[projection] = f"{match[3]}.weight{suffix}"
+            layer.shapes[projection] = shape
             layer.ids.add(int(match[2]))
     return layers
 
@@ -69,7 +79,7 @@ def _from_separate(part: Part, prefix: str, kind: str, layer: _Separate) -> Save
         )
     pieces = [
         Piece(
-            f"{prefix}.{expert}.{layer.names[projection]}.weight",
+            f"{prefix}.{expert}.{layer.names[projection]}",
             shape,
             box_block(part.key, shape, (expert, half * rows, 0), (0, 0)),
         )
@@ -122,8 +132,9 @@ def match_experts(parts: list[Part], published: PublishedShapes) -> list[Part]:
             continue
         saved = None
         for key in spellings if can_take_views(part.tensor) else ():
-            if (match := _STACKED.fullmatch(key)) and match[1] in layers:
-                saved = saved or _from_separate(part, match[1], match[2], layers[match[1]])
+            weight, suffix = _split_suffix(key)
+            if (match := _STACKED.fullmatch(weight)) and (layer := layers.get((match[1], suffix))):
+                saved = saved or _from_separate(part, match[1], match[2], layer)
             elif match := _SEPARATE.fullmatch(key):
                 saved = saved or _from_stacked(part, match[1], int(match[2]), match[3], published)
         if saved is not None:  # Of a key's parts, the one that reaches furthest counts the experts.

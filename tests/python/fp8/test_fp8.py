@@ -172,12 +172,15 @@ WORKER = {
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("expert_keys", ["stacked", "separate"])
-def test_tensor_parallel_puts_scales_beside_their_weights(volume, client, rank, expert_keys):
+@pytest.mark.parametrize(
+    ("published", "expert_keys"),
+    [("stacked", "stacked"), ("separate", "separate"), ("separate", "stacked")],
+)
+def test_scales_lie_beside_their_weights(volume, client, rank, published, expert_keys):
     shapes = {"q_proj": (16, 8), "k_proj": (4, 8), "v_proj": (4, 8), "o_proj": (8, 16)}
     state = {f"{k}.weight": varied(*shape, seed=n) for n, (k, shape) in enumerate(shapes.items())}
     gate, up, down = (varied(2, 8, 8, seed=n) for n in (4, 5, 6))
-    if expert_keys == "stacked":
+    if published == "stacked":
         state |= {"experts.gate_up_proj": torch.cat([gate, up], 1), "experts.down_proj": down}
     else:
         for name, stack in {"gate": gate, "up": up, "down": down}.items():
