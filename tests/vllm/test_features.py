@@ -12,6 +12,8 @@ from engines import TOLERANCE, Server, assert_matches, cold, engine, generate, t
 from shardwire.integrations.vllm import update
 from tiny_models import tiny
 
+LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_dtype": "auto"}
+
 
 @pytest.fixture
 def volume(registry):
@@ -108,21 +110,27 @@ def test_what_the_loader_transforms_is_staged_and_also_reshared(registry, volume
         assert generate(llm).outputs[0].finish_reason == "error"
 
 
-def test_lora_adapters_alone_and_merged(registry, volume, tmp_path):
+def share_adapter(volume, **options):
+    """Returns the model, its share, and the options for `update` and for `generate`."""
     import peft
     from vllm.lora.request import LoRARequest
 
     from shardwire.integrations import peft as sw_peft
 
-    base = tiny("llama")
-    base_weights = publish(volume, base, tmp_path)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(tiny("llama"), config)
-    adapters = volume.share("adapter", sw_peft.adapter(model))
+    adapters = volume.share("adapter", sw_peft.adapter(model), **options)
     lora = {"id": 1, "name": "adapter", "config": model.peft_config["default"].to_dict()}
-    request = {"lora_request": LoRARequest("adapter", 1, "adapter")}
-    options = {"enable_lora": True, "max_lora_rank": 8, "lora_dtype": "auto"}
-    with engine(tmp_path, **options, **cold(registry, staging_bytes=1 << 19)) as llm:
+    return model, adapters, lora, {"lora_request": LoRARequest("adapter", 1, "adapter")}
+
+
+def test_lora_adapters_alone_and_merged(registry, volume, tmp_path):
+    from shardwire.integrations import peft as sw_peft
+
+    base = tiny("llama")
+    base_weights = publish(volume, base, tmp_path)
+    model, adapters, lora, request = share_adapter(volume)
+    with engine(tmp_path, **LORA, **cold(registry, staging_bytes=1 << 19)) as llm:
         for version in (1, 2):
             step_and_pull(llm, model, adapters, version, lora=lora)
             assert_matches(llm, model, **request)
@@ -142,6 +150,43 @@ def test_lora_adapters_alone_and_merged(registry, volume, tmp_path):
             [report] = step_and_pull(llm, model, merged, version)
             assert report["direct_share"] == 0
             assert_matches(llm, model)
+
+
+class WithFaults:
+    """A worker extension."""
+
+    def fail_once(self, method, rank):
+        def fail(*arguments):
+            delattr(self, method)
+            raise MemoryError("no room on this rank")
+
+        if self.rank == rank:
+            setattr(self, method, fail)
+
+
+def test_ranks_never_generate_from_different_adapters(registry, volume, tmp_path):
+    publish(volume, tiny("llama"), tmp_path)
+    model, adapters, lora, request = share_adapter(volume, delta=True)
+    options = LORA | {"tensor_parallel_size": 2, "worker_extension_cls": f"{__name__}.WithFaults"}
+    with engine(tmp_path, **options, **cold(registry)) as llm:
+        step_and_pull(llm, model, adapters, 1, lora=lora)
+        assert [each["wire_bytes"] for each in update(llm, 1, lora=lora)] == [0, 0]
+        assert_matches(llm, model, **request)
+
+        # All ranks refuse this one, and keep the old.
+        with pytest.raises(Exception, match="max_lora_rank"):
+            update(llm, lora=lora | {"config": lora["config"] | {"r": 64}})
+        assert_matches(llm, model, **request)
+
+        for version, method in enumerate(["add_lora", "pin_lora"], 2):
+            llm.collective_rpc("fail_once", args=(method, 1))
+            with pytest.raises(Exception, match="no room on this rank"):
+                step_and_pull(llm, model, adapters, version, lora=lora)
+            assert generate(llm, **request).outputs[0].finish_reason == "error"
+            update(llm)  # The base model is not what failed.
+            assert generate(llm, **request).outputs[0].finish_reason == "error"
+            update(llm, version, lora=lora)
+            assert_matches(llm, model, **request)
 
 
 class WithDraft:

@@ -14,6 +14,8 @@ import torch
 
 import shardwire as sw
 
+MIXED = "the last weight update failed part of the way; nothing is generated until one succeeds"
+
 _Fields = TypeVar("_Fields")
 _NAMES_LISTED = 8
 _WRAPPERS = re.compile(
@@ -34,9 +36,11 @@ def summary_of(report: sw.Report, began: float) -> dict[str, Any]:
         "wait_seconds": report.wait_seconds,
         "transfer_seconds": report.transfer_seconds,
         "bytes": report.useful_bytes,
-        "direct_share": 1 - report.staged_bytes / max(report.useful_bytes, 1),
+        "wire_bytes": report.wire_bytes,
+        "direct_share": (report.useful_bytes - report.staged_bytes) / max(report.useful_bytes, 1),
         "staging_bytes": report.staging_bytes,
         "transport": report.transport,
+        "method": report.method,
     }
 
 

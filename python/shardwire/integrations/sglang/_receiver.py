@@ -10,11 +10,9 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 import shardwire as sw
-from shardwire.integrations._engine import Ranks, summary_of
+from shardwire.integrations._engine import MIXED, Ranks, summary_of
 from shardwire.integrations.sglang._plan import Plan, memory_of
 from shardwire.integrations.sglang._request import Request
-
-MIXED = "the last weight update failed part of the way; nothing is generated until one succeeds"
 
 _logger = logging.getLogger("sglang.shardwire")
 

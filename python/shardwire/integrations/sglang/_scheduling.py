@@ -17,7 +17,8 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_parallel
 
 import shardwire as sw
-from shardwire.integrations.sglang._receiver import MIXED, Receiver
+from shardwire.integrations._engine import MIXED
+from shardwire.integrations.sglang._receiver import Receiver
 from shardwire.integrations.sglang._request import HANDLER, Request
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 import shardwire as sw
 from shardwire.integrations._engine import parse
 from shardwire.integrations.vllm._lora import AdapterReceiver
-from shardwire.integrations.vllm._receiver import receiver_of
+from shardwire.integrations.vllm._receiver import Receiver, receiver_of
 from shardwire.integrations.vllm._settings import Adapter, Settings, Update
 
 
@@ -27,7 +26,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         self.worker: Any = None
         self.report: dict[str, Any] | None = None
         self._settings: Settings | None = None
-        self._adapters: AdapterReceiver | None = None
+        self.adapters = AdapterReceiver()
         load_config = self.vllm_config.load_config
         if load_config.load_format == "shardwire":
             self._settings, _ = _parse_extra_config(load_config.model_loader_extra_config)
@@ -39,41 +38,45 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         return parse(Update, update_dict, "update_info")
 
     def init_transfer_engine(self, init_info: Settings) -> None:
-        self._close_adapters()
+        self.adapters.close()
         self._settings = init_info
 
     def start_weight_update(self) -> None:
         self.report = None
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.receive_weights(self.parse_update_info(update_info))
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize()
+        ranks = self._receiver().ranks
+        with ranks.together():
+            update = self.parse_update_info(update_info)
+            self._receiver().configure(self._require_settings())
+            # vLLM also takes a list, with an entry for each rank.
+            if any(other != update for other in ranks.gather(update)):
+                raise sw.InvalidArgument("all ranks need the same update_info")
+        self.receive_weights(update)
 
     def receive_weights(self, update_info: Update) -> None:
+        if update_info.lora is not None:
+            adapter, settings = parse(Adapter, update_info.lora, "lora"), self._require_settings()
+            self.report = self.adapters.update(self.worker, settings, adapter, update_info)
+            return
+        receiver = self._receiver()
+        receiver.target = self.worker.get_model() if receiver.is_draft else None
+        self.report = receiver.update(update_info)
+
+    def _receiver(self) -> Receiver:
+        return receiver_of(self.model, self.model_config, self.vllm_config)
+
+    def _require_settings(self) -> Settings:
         if self._settings is None:
             raise sw.InvalidArgument("call init_weight_transfer_engine first, with the registry")
-        if update_info.lora is not None:
-            adapter = parse(Adapter, update_info.lora, "lora")
-            self._adapters = self._adapters or AdapterReceiver(self._settings)
-            self.report = self._adapters.update(self.worker, adapter, update_info)
-            return
-        receiver = receiver_of(self.model, self.model_config, self.vllm_config)
-        receiver.target = self.worker.get_model() if receiver.is_draft else None
-        receiver.configure(self._settings)
-        self.report = receiver.update(update_info)
+        return self._settings
 
     def finish_weight_update(self) -> None:
         if self.report is None:
             raise sw.InvalidArgument("nothing was pulled; call update_weights before finishing")
 
-    def _close_adapters(self) -> None:
-        if self._adapters is not None:
-            self._adapters.close()
-        self._adapters = None
-
     def shutdown(self) -> None:
-        self._close_adapters()
+        self.adapters.close()
         draft = self.worker and self.worker.get_draft_model()
         for model in (self.model, draft):
             if (receiver := getattr(model, "_shardwire", None)) is not None:

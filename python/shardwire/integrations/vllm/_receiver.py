@@ -37,15 +37,22 @@ def ranks_of(coordinator: Any) -> Ranks:
     return Ranks(coordinator.ranks)
 
 
+def synchronize(device: torch.device) -> None:
+    """A GPU reports a failed write only now."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+
+
 def logged_summary(report: sw.Report, began: float) -> dict[str, Any]:
     summary = summary_of(report, began)
     _logger.info(
-        "shardwire pulled version %d in %.3f s: %.1f MiB by %s, %.1f%% of it direct",
+        "shardwire took version %d in %.3f s: %.1f MiB, %.1f%% of it direct, as %.1f MiB by %s",
         report.version,
         summary["seconds"],
         report.useful_bytes / 2**20,
-        report.transport,
         100 * summary["direct_share"],
+        report.wire_bytes / 2**20,
+        report.transport,
     )
     return summary
 
@@ -82,7 +89,7 @@ class Receiver:
         self._is_add_on = self.is_draft and speculation.method != "draft_model"
         self._is_in_target = self.is_draft and speculation.method == "mtp"
         # Only the last pipeline stage has a draft.
-        self._ranks = ranks_of(get_tp_group() if self.is_draft else get_world_group())
+        self.ranks = ranks_of(get_tp_group() if self.is_draft else get_world_group())
         self._client: sw.Client | None = None
         self._subscription: sw.Subscription | None = None
         self._plan: Plan | None = None
@@ -111,15 +118,15 @@ class Receiver:
     def update(self, update: Update) -> dict[str, Any]:
         began = time.perf_counter()
         assert self.settings is not None
-        self._forget_moved_memory()
         try:
-            with self._ranks.together():
+            with self.ranks.together():
+                self._forget_moved_memory()
                 subscription = self._subscription or self._subscribe(self.settings)
                 subscription.retract()  # Starting a reload may already change the weights.
-                self._ranks.gather(None)  # A rank that has failed would be waited for in the pull.
+                self.ranks.gather(None)  # A rank that has failed would be waited for in the pull.
                 report = subscription.pull(
                     version=update.version,
-                    group=self._ranks.group,
+                    group=self.ranks.group,
                     verify=self.settings.verify,
                     timeout=update.timeout,
                 )
@@ -199,11 +206,11 @@ class Receiver:
         assert self.settings is not None
         shares_keys = self._is_in_target and self.settings.draft_name is None
         unread = () if shares_keys else (key for key in unread if not self._is_optional(key))
-        self._ranks.check_complete(unread, unwritten, self.settings.ignore)
+        self.ranks.check_complete(unread, unwritten, self.settings.ignore)
 
     def _start(self, unread: tuple[str, ...]) -> None:
         plan = self._planned
-        if not all(self._ranks.gather(plan.is_checked and unread == self._unread)):
+        if not all(self.ranks.gather(plan.is_checked and unread == self._unread)):
             plan.is_checked = False
             self._check(unread, plan.unwritten_before_loading())
         self._unread = unread
@@ -218,6 +225,7 @@ class Receiver:
             plan.is_checked = True
         self._is_reloading = False
         finish_reload(self._model, self._model_config, self._device)
+        synchronize(self._device)
 
     def _abandon(self) -> None:
         """A layerwise reload that is left open would join its tensors with the next version's."""

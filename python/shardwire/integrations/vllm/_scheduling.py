@@ -15,10 +15,10 @@ from vllm.v1.request import RequestStatus
 from vllm.v1.worker.worker_base import WorkerBase
 
 import shardwire as sw
+from shardwire.integrations._engine import MIXED
 
 _STARTS = ("start_weight_update", "start_draft_weight_update")
 _WRITES = ("update_weights", "reload_weights")
-_MIXED = "the last weight update failed part of the way; nothing is generated until one succeeds"
 
 
 def _receivers(worker: Any) -> Iterator[Any]:
@@ -43,11 +43,12 @@ def shardwire_release(worker: Any) -> None:
 
 
 def shardwire_is_whole(worker: Any, has_reloaded: bool) -> bool:
-    """Of the target model. It checks every token that a draft proposes."""
+    """Of the target model and its adapters. They check every token that a draft proposes."""
     receiver = getattr(worker.get_model(), "_shardwire", None)
     if receiver is not None and has_reloaded:
         receiver.is_whole = True
-    return receiver is None or bool(receiver.is_whole)
+    adapters = getattr(worker.weight_transfer_engine, "adapters", None)
+    return (receiver is None or receiver.is_whole) and (adapters is None or not adapters.mixed)
 
 
 def shardwire_discard(worker: Any) -> None:
@@ -67,12 +68,12 @@ def _uses_shardwire(core: Any) -> bool:
 
 def _refuse(core: Any, request: Any) -> None:
     if not isinstance(core, EngineCoreProc):
-        raise sw.Incomplete(_MIXED)
+        raise sw.Incomplete(MIXED)
     core._send_finish_outputs_to_client(
         [request.request_id],
         request.client_index,
         FinishReason.ERROR,
-        RequestError(code="weights_incomplete", message=_MIXED),
+        RequestError(code="weights_incomplete", message=MIXED),
     )
 
 
