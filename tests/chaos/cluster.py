@@ -17,6 +17,8 @@ READERS = {
     "reader3": {"reshare": True},
     "reader4": {"reshare": True},
 }
+STAGERS = ("reader1", "reader2", "reader4")
+"""They mostly stage and commit, and sometimes pull."""
 LONG_LIVED = ("reader0", "reader1", "clerk")
 """Never ended, so that a leak adds up. And the clerk is who restores the list of deleted keys."""
 REGISTRIES = {"embedded": ("registry",), "etcd": ("etcd0", "etcd1", "etcd2")}

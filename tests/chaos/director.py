@@ -23,6 +23,7 @@ class Director:
         for name in names(self._cluster.backend):
             self._cluster.start(name)
         await self.play([])
+        await self.play([])  # So that even the shortest run on a busy machine reads a delta.
 
     async def play(self, episode):
         self._unhealed = len(episode)

@@ -6,6 +6,9 @@ import shardwire as sw
 
 EXCUSES = {
     "pull": (sw.Timeout, sw.PeerLost, sw.VersionRevoked),
+    "stage": (sw.Timeout, sw.PeerLost, sw.VersionRevoked),
+    "commit": (),
+    "tamper": (),
     "get": (sw.Timeout, sw.PeerLost, sw.VersionRevoked, sw.KeyNotFound),
     "update": (),
 }

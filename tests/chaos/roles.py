@@ -1,13 +1,14 @@
 """What the processes do with shardwire. An assertion that fails here is a violation."""
 
 import os
+import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 import shardwire as sw
-from model import KEYS, Cell, Weights
+from model import BLOCK, FP8_KEY, KEYS, Cell, Model, Weights, style_of
 
 TRAINERS = 4
 PATIENCE = 1.0
@@ -42,14 +43,14 @@ class Trainer:
     MEMORIES = ("volume", "caller", "transposed")
 
     def __init__(self, registry, job, cell, listen=None, memory="volume", patience=PATIENCE):
-        self._job = job
+        self._job, style = job, style_of(job)
         self._volume = connected(sw.Volume, registry, listen=listen)
         allocate = {
             "volume": self._volume.empty,
             "caller": np.zeros,
             "transposed": lambda shape, dtype: np.zeros(shape, dtype, order="F"),
         }
-        self.weights = Weights(cell, allocate[memory])
+        self.weights = Model(cell, allocate[memory], style.quantises)
         self.share = self._volume.share(
             "model",
             self.weights.parts,
@@ -57,12 +58,16 @@ class Trainer:
             world_size=TRAINERS,
             run=f"job{job}",
             patience=patience,
+            copy=style.copy,
+            delta=style.delta,
+            quantize=sw.BlockFP8(FP8_KEY, (BLOCK, BLOCK)) if style.quantises else None,
         )
 
     def step(self, version):
         for key in range(KEYS):
             self.weights.write(key, self._job, version)
             time.sleep(0.01)
+        self.weights.write_fp8(self._job, version)
 
     def update(self, version):
         with self.share.update(version):
@@ -81,19 +86,23 @@ class Pulled:
     version: int
     failovers: int
     sources: set[str]
+    delta_sources: set[str] = field(default_factory=set)
+    was_flipped: bool = False
+    """A bit of the destination had been flipped."""
 
 
 class Destination:
     def __init__(self, client, cell, reshare):
-        self.weights = Weights(cell)
+        self.weights = Model(cell)
         self.subscription = client.subscribe(
             "model", self.weights.parts, reshare=reshare, patience=PATIENCE
         )
-        self._reshare = reshare
         self._left = self.weights.snapshot()
+        self._staged = None
+        self._is_flipped = False
 
     def _is_as_left(self):
-        return np.array_equal(self.weights.snapshot(), self._left)
+        return self.weights.snapshot() == self._left
 
     def check_at_rest(self):
         late = not self._is_as_left()
@@ -106,10 +115,16 @@ class Destination:
         else:
             assert self._is_as_left(), f"the destination was touched, unreported, by: {error}"
 
-    def pull(self, options):
-        if not self._reshare:
+    def tamper(self, how, seed):
+        self.subscription.retract()  # As anyone must who changes weights that are reshared.
+        self._is_flipped = how == "flip"
+        if self._is_flipped:
+            self.weights.flip_a_bit(random.Random(seed))
+        else:
             self.weights.poison()
-            self._left = self.weights.snapshot()
+        self._left = self.weights.snapshot()
+
+    def pull(self, options):
         try:
             report = self.subscription.pull(**options)
         except sw.Error as error:
@@ -117,10 +132,36 @@ class Destination:
             raise
         finally:
             self._left = self.weights.snapshot()
+        return self._checked(report)
+
+    def stage(self, options):
+        held = self.subscription.version
+        try:
+            self._staged = self.subscription.stage(**options)
+        except sw.Error as error:
+            if error.partial:
+                raise AssertionError(f"a stage claims to have written: {error}") from error
+            raise
+        finally:
+            assert self._is_as_left(), "a stage changed the live weights"
+            assert self.subscription.version == held, "a stage changed the live version"
+        assert self.subscription.staged_version == self._staged.version, "another version is staged"
+
+    def commit(self):
+        self.check_at_rest()
+        version = self.subscription.commit()
+        self._left = self.weights.snapshot()
+        assert version == self._staged.version, f"it committed {version}, and staged another"
+        return self._checked(self._staged)
+
+    def _checked(self, report):
+        was_flipped, self._is_flipped = self._is_flipped, False
         job, version = self.weights.stamp()
         assert version == report.version, f"wrong weights: {version}, reported as {report.version}"
         assert version == self.subscription.version, "the subscription claims another version"
-        return Pulled(job, version, report.failovers, {way.source for way in report.sources})
+        sources = {way.source for way in report.sources}
+        delta_sources = {way.source for way in report.sources if way.method == "delta"}
+        return Pulled(job, version, report.failovers, sources, delta_sources, was_flipped)
 
 
 class Reader:
@@ -131,11 +172,27 @@ class Reader:
         count = 1 if reshare else 4
         self.destinations = [Destination(self._client, cell, reshare) for _ in range(count)]
 
-    def pull(self, timeout, wanted):
+    def _next(self):
         for destination in self.destinations:
             destination.check_at_rest()
+        return self.destinations[0]
+
+    def _take_turn(self):
+        destination = self._next()
         self.destinations.append(self.destinations.pop(0))
-        return self.destinations[-1].pull({**wanted, "timeout": timeout, "verify": self._verify})
+        return destination
+
+    def tamper(self, how, seed):
+        self._next().tamper(how, seed)
+
+    def pull(self, timeout, wanted):
+        return self._take_turn().pull({**wanted, "timeout": timeout, "verify": self._verify})
+
+    def stage(self, timeout, wanted):
+        self._take_turn().stage({**wanted, "timeout": timeout, "verify": self._verify})
+
+    def commit(self):
+        return self.destinations[-1].commit()
 
     def close(self):
         self._client.close()

@@ -24,6 +24,19 @@ class CrashingReader(roles.Reader):
     def pull(self, timeout, wanted):
         os.abort()
 
+    stage = pull
+
+
+class HastyReader(roles.Reader):
+    """Writes the live weights when it should only stage."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        for destination in self.destinations:
+            destination.subscription.stage = destination.subscription.pull
+
+    pull = roles.Reader.stage
+
 
 class ForgetfulClerk(roles.Clerk):
     def delete(self, timeout, key):
@@ -31,7 +44,8 @@ class ForgetfulClerk(roles.Clerk):
 
 
 SABOTAGES = {
-    "data": {f"trainer{rank}": TearingTrainer for rank in range(roles.TRAINERS)},
+    "data": {f"trainer{rank}": TearingTrainer for rank in range(roles.TRAINERS)}
+    | {"reader2": HastyReader},
     "afterwards": {"reader0": LateReader, "clerk": ForgetfulClerk},
     "crash": {"reader2": CrashingReader},
 }

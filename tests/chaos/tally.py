@@ -4,6 +4,8 @@ import collections
 import math
 import time
 
+from model import style_of
+
 
 class Tally:
     def __init__(self):
@@ -30,9 +32,22 @@ class Tally:
         counts["first after healing"] += healed
 
     def add_pulled(self, pulled, workers):
-        self.counts["pull"]["failed over"] += pulled.failovers > 0
-        hosts = {source.split(":")[0] for source in pulled.sources}
-        self.counts["pull"]["read from workers"] += not hosts.isdisjoint(workers)
+        """Of a pull, or of a stage with its commit."""
+
+        def has_worker(sources):
+            return any(source.split(":")[0] in workers for source in sources)
+
+        counts, style = self.counts["versions taken"], style_of(pulled.job)
+        counts["all"] += 1
+        counts["failed over"] += pulled.failovers > 0
+        counts["read from workers"] += has_worker(pulled.sources)
+        counts["moved nothing"] += not pulled.sources
+        counts["by delta"] += bool(pulled.delta_sources)
+        counts["by delta, with copy"] += bool(pulled.delta_sources) and style.copy
+        counts["by delta, from workers"] += has_worker(pulled.delta_sources)
+        counts["quantised"] += style.quantises
+        counts["after a flipped bit"] += pulled.was_flipped
+        counts["after a flipped bit, by delta"] += pulled.was_flipped and bool(pulled.delta_sources)
 
     def as_dict(self):
         return {topic: dict(sorted((+counts).items())) for topic, counts in self.counts.items()}

@@ -12,7 +12,7 @@ import schedule
 import shardwire as sw
 from child import Outcome
 from journal import Journal
-from model import KEYS, Cell, Weights
+from model import KEYS, STYLES, Cell, Model, Style
 from network import ISOLATE
 from oracle import WINDOW, Oracle
 from roles import Pulled
@@ -43,12 +43,15 @@ def test_a_fault_of_each_kind(registry):
     assert result["faults"]["all"] == FAULTS
     assert result["pull"]["saw a fault begin"] > 0
     assert result["pull"]["succeeded"] > result["pull"]["first after healing"] > 0
+    assert result["commit"]["succeeded"] > 0
+    for way in ("by delta", "quantised", "after a flipped bit"):
+        assert result["versions taken"][way] > 0
 
 
 @pytest.mark.parametrize(
     ("sabotage", "faults", "complaints"),
     [
-        ("data", 0, ["wrong weights"]),
+        ("data", 0, ["wrong weights", "a stage changed the live weights"]),
         ("afterwards", 2, ["a late write", "is back after it was deleted"]),
         ("crash", 0, ["reader2 crashed"]),
     ],
@@ -66,29 +69,41 @@ def test_the_seed_fixes_the_faults():
         assert len({name for fault in episode for name in fault.victims if "etcd" in name}) <= 1
 
 
-def flip_a_bit(weights):
+def flip_a_bit(weights, job):
     weights.tensors[3][9, 1] ^= 1 << 30
 
 
-def swap_rows(weights):
+def swap_rows(weights, job):
     weights.tensors[1][[0, 1]] = weights.tensors[1][[1, 0]]
 
 
-def mix_versions(weights):
-    weights.write(2, 3, 8)
+def mix_versions(weights, job):
+    weights.write(2, job, 6)
 
 
-def mix_jobs(weights):
-    weights.write(2, 4, 7)
+def mix_jobs(weights, job):
+    weights.write(2, job + 1, 7)
 
 
-@pytest.mark.parametrize("harm", [flip_a_bit, swap_rows, mix_versions, mix_jobs, Weights.poison])
-def test_only_exact_weights_pass(harm):
-    weights = Weights(Cell(2, 2, 3))
+def keep_old_codes(weights, job):
+    weights.write_fp8(job, 6)
+
+
+def poison(weights, job):
+    weights.poison()
+
+
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize(
+    "harm", [flip_a_bit, swap_rows, mix_versions, mix_jobs, keep_old_codes, poison]
+)
+def test_only_exact_weights_pass(harm, delta):
+    weights, job = Model(Cell(2, 2, 3)), STYLES.index(Style(delta=delta))
     for key in range(KEYS):
-        weights.write(key, 3, 7)
-    assert weights.stamp() == (3, 7)
-    harm(weights)
+        weights.write(key, job, 7)
+    weights.write_fp8(job, 7)
+    assert weights.stamp() == (job, 7)
+    harm(weights, job)
     with pytest.raises(AssertionError, match="wrong weights"):
         weights.stamp()
 

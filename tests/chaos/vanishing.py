@@ -4,9 +4,10 @@ import asyncio
 import time
 
 from cluster import REGISTRIES, TRAINERS, hosts
-from model import Cell
+from model import STYLES, Cell, Style
 
 LIMIT = 30
+IN_PLACE_JOB = STYLES.index(Style())
 STEP_AFTER = {"trainer0": None, "trainer1": 5, "trainer2": 12, "trainer3": 24}
 """When each publishes what the reader waits for. The grant is data that nobody acknowledges, which
 makes TCP count the silence anew. The first has published, so its connection stays idle."""
@@ -32,7 +33,7 @@ async def time_leases(cluster):
     for name in REGISTRIES[cluster.backend]:
         cluster.start(name)
     for rank, name in enumerate(TRAINERS):
-        cluster.start(name, cell=Cell(2, 2, rank), patience=3600)
+        cluster.start(name, cell=Cell(2, 2, rank), patience=3600, job=IN_PLACE_JOB)
         await cluster.children[name].call("update", 1 if STEP_AFTER[name] else 2)
     cluster.start("reader2", cell=Cell())
     pull = asyncio.ensure_future(cluster.children["reader2"].call("pull", 3600, {"version": 2}))

@@ -6,10 +6,12 @@ import itertools
 import random
 
 from child import Gone
-from cluster import READERS, TRAINERS
+from cluster import READERS, STAGERS, TRAINERS
 
 HEALED_TIMEOUT = 45
 PULL_TIMEOUTS = (0.1, 1, 1, 2, 2, 2, 3)
+TAMPERING = {False: ("poison", "poison", "flip", None), True: ("flip", None, None, None, None)}
+"""What a reader does to its weights before it reads, by whether it reshares them."""
 KEY_TIMEOUT = 1
 KEYS_IN_STOCK = 12
 """So that there are some to delete while their volume is away."""
@@ -83,9 +85,25 @@ class Workload:
         await asyncio.gather(*self._updates.values(), *map(self._update, TRAINERS))
         return self._step
 
-    async def _pull(self, name, timeout, wanted, healed=False):
+    async def _stage_and_commit(self, name, timeout, wanted, healed):
         child = self._cluster.children[name]
-        outcome = await self._call(name, "pull", timeout, wanted, healed=healed)
+        if not await self._call(name, "stage", timeout, wanted, healed=healed):
+            return None
+        if not healed:
+            await asyncio.sleep(self._dice.uniform(0, PAUSE))
+            if self._dice.random() < 0.1:  # The next call must cope with a version left staged.
+                return None
+        is_same = child is self._cluster.children[name]
+        return await self._call(name, "commit", None, healed=healed) if is_same else None
+
+    async def _pull(self, name, timeout, wanted, healed=False):
+        if how := self._dice.choice(TAMPERING["reshare" in READERS[name]]):
+            await self._call(name, "tamper", None, how, self._dice.getrandbits(32))
+        child = self._cluster.children[name]
+        if name in STAGERS and self._dice.random() < 0.75:
+            outcome = await self._stage_and_commit(name, timeout, wanted, healed)
+        else:
+            outcome = await self._call(name, "pull", timeout, wanted, healed=healed)
         self._last_pulled[name] = outcome.value.version if outcome else 0
         if outcome:
             self._oracle.check_pulled(child, outcome.value, wanted)
