@@ -1,13 +1,14 @@
 """What must hold for any model, on one offline engine of two ranks."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 
 import shardwire as sw
 from sglang_engines import REQUEST, assert_matches, distance, engine, tiny, train
-from shardwire.integrations.sglang import update
+from shardwire.integrations.sglang import cancel, commit, is_staged, stage, update
 
 
 def llama(seed=0):
@@ -30,6 +31,13 @@ class Job:
 
     def update(self, version=None, **options):
         return update(self.engine, self.registry.address, version, **options)
+
+    def stage(self, version=None, **options):
+        stage(self.engine, self.registry.address, version, **options)
+
+    def stage_and_commit(self, version):
+        self.stage(version)
+        return commit(self.engine)
 
     def generate(self):
         return self.engine.generate(**REQUEST)
@@ -135,6 +143,76 @@ def test_after_an_update_that_fails_midway_nothing_is_generated_until_one_succee
     assert_matches(job.generate(), job.model)
 
 
+def test_it_generates_from_the_old_version_until_the_staged_one_is_committed(job):
+    for version, memory in enumerate(["pinned", "host", "device"], 2):
+        old = copy.deepcopy(job.model)
+        job.generate()
+        job.stage(version, memory=memory)
+        assert job.generate()["meta_info"]["cached_tokens"] > 0
+        assert not is_staged(job.engine)
+        with job.weights.update(version):
+            train(job.model)
+        while not is_staged(job.engine):
+            assert_matches(job.generate(), old)
+        job.weights.retract()  # A commit needs no trainer.
+        assert_matches(result := job.generate(), old)
+        assert result["meta_info"]["weight_version"] == str(version - 1)
+        assert [each["version"] for each in commit(job.engine, version)] == [version] * 2
+        assert_matches(result := job.generate(), job.model)
+        about = result["meta_info"]
+        assert (about["cached_tokens"], about["weight_version"]) == (0, str(version))
+
+
+def test_a_stage_that_fails_or_is_ended_leaves_the_old_version(job):
+    def release():
+        job.engine.release_memory_occupation(["kv_cache"])
+        job.engine.resume_memory_occupation(["kv_cache"])
+
+    job.stage(9, timeout=0.2)
+    with pytest.raises(sw.Error, match="version 9"):
+        commit(job.engine)
+    for end in (lambda: cancel(job.engine), job.update, release):
+        job.stage(9)
+        end()
+        with pytest.raises(sw.Error, match="no version is staged"):
+            commit(job.engine)
+        assert_matches(job.generate(), job.model)
+    with pytest.raises(sw.Error, match="ordinary update first"):
+        job.stage(name="other")
+    assert job.stage_and_commit(1)[0]["version"] == 1
+
+
+def test_other_types_need_an_update_first_and_a_failed_commit_stops_generation(job):
+    state = {key: tensor.double() for key, tensor in other_weights({}).items()}
+    job.share(state)
+    with pytest.raises(sw.Error, match="ordinary update first"):
+        job.stage_and_commit(1)
+    assert_matches(job.generate(), job.model)
+    job.update()
+    with job.weights.update(2):
+        state["model.layers.1.mlp.up_proj.weight"][-1] = 1e300  # Only one rank's cast fails.
+    with pytest.raises(sw.Error, match="infinity"):
+        job.stage_and_commit(2)
+    assert_refuses(job)
+    job.share({key: tensor.double() for key, tensor in job.model.state_dict().items()})
+    job.stage_and_commit(1)
+    assert_matches(job.generate(), job.model)
+
+
+def test_a_delta_moves_little_and_a_repeated_version_nothing(job):
+    job.share(job.model, delta=True)
+    sizes = [each["bytes"] for each in job.update()]
+    for version, take in enumerate([job.update, job.stage_and_commit, job.update], 2):
+        with job.weights.update(version), torch.no_grad():
+            job.model.model.norm.weight[version] += 1
+        for report, size in zip(take(version), sizes, strict=True):
+            assert (report["method"], report["bytes"]) == ("delta", size)
+            assert 0 < report["wire_bytes"] < 0.01 * size
+        for report in take(version):
+            assert (report["bytes"], report["wire_bytes"], report["direct_share"]) == (0, 0, 0)
+        assert_matches(job.generate(), job.model)
+
+
 def test_sglangs_own_updates_work_in_between(job, tmp_path):
     llama(seed=2).save_pretrained(tmp_path)
     assert job.engine.update_weights_from_disk(str(tmp_path), "auto")[0]
@@ -165,6 +243,8 @@ def test_it_is_refused_while_the_weights_are_released(job):
     [
         ({"nmae": "policy"}, "no 'nmae'; it takes registry"),
         ({"ignore": "*"}, "list of strings"),
+        ({"action": "fetch"}, "action must be one of"),
+        ({"memory": "host"}, "only for the action 'stage'"),
         ({"version": -1}, "version"),
         ({"transports": ["pigeon"]}, "pigeon"),
     ],

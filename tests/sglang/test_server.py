@@ -103,6 +103,26 @@ def test_running_requests_must_give_up_their_cache(job):
         job.post("abort_request", abort_all=True).raise_for_status()
 
 
+def test_a_stage_waits_for_no_running_request(job):
+    def send(**payload):
+        reply = job.post("plugin_weight_update", handler="shardwire", payload=payload)
+        reply.raise_for_status()
+        return json.loads(reply.json()["message"])
+
+    job.step()
+    job.update().raise_for_status()
+    assert "with the commit" in job.update(action="stage").json()["message"]
+    with job.long_request() as stream:
+        job.step()
+        send(action="stage", registry=job.registry.address, version=job.version)
+        while (status := send(action="status")) != [{"state": "staged", "version": job.version}]:
+            assert status == [{"state": "running"}]
+        job.post("abort_request", abort_all=True).raise_for_status()
+        assert b'"abort"' in b"".join(stream)  # So it was still running.
+    send(action="commit")
+    job.assert_matches()
+
+
 def test_a_failure_midway_ends_waiting_requests_and_refuses_new_ones(job):
     state = {key: tensor.double() for key, tensor in job.model.state_dict().items()}
     state["model.norm.weight"] = torch.full([128], 1e300, dtype=torch.float64)

@@ -71,9 +71,16 @@ class Server:
                 assert self._process.poll() is None, "the server has ended"
                 time.sleep(0.2)
 
-    def update(self, version):
+    def stage(self, version):
+        self.post("update_weights", update_info={"action": "stage", "version": version})
+
+    def states(self):
+        statuses = self.post("collective_rpc", method="shardwire_status")["results"]
+        return {each["state"] for each in statuses}
+
+    def update(self, version, **info):
         self.post("start_weight_update")
-        self.post("update_weights", update_info={"version": version})
+        self.post("update_weights", update_info={"version": version, **info})
         self.post("finish_weight_update", weight_version=str(version))
         return self.post("collective_rpc", method="shardwire_report")["results"]
 

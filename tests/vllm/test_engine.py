@@ -1,13 +1,14 @@
 """What must hold for any model, on one engine of two ranks. This file runs in every CI."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 
 import shardwire as sw
 from engines import TOLERANCE, assert_matches, cold, distance_of, engine, generate, train
-from shardwire.integrations.vllm import update
+from shardwire.integrations.vllm import cancel, commit, is_staged, stage, update
 from tiny_models import tiny
 
 
@@ -136,6 +137,93 @@ def test_after_an_update_that_fails_midway_nothing_is_generated_until_one_succee
     assert_matches(job.llm, job.model)
 
 
+def test_it_generates_from_the_old_version_until_the_staged_one_is_committed(job):
+    for version, memory in enumerate(["pinned", "host", "device"], 2):
+        old = copy.deepcopy(job.model)
+        generate(job.llm)
+        stage(job.llm, version, memory=memory)
+        assert generate(job.llm).num_cached_tokens > 0
+        assert not is_staged(job.llm)
+        with job.weights.update(version):
+            train(job.model)
+        while not is_staged(job.llm):
+            assert_matches(job.llm, old)
+        job.weights.wait_pulled(readers=2, timeout=60)
+        job.weights.retract()  # A commit needs no trainer.
+        assert_matches(job.llm, old)
+        assert job.llm.get_weight_version() == str(version - 1)
+        reports = commit(job.llm)
+        assert [(each["version"], each["direct_share"]) for each in reports] == [(version, 0)] * 2
+        assert job.llm.get_weight_version() == str(version)
+        assert generate(job.llm).num_cached_tokens == 0
+        assert_matches(job.llm, job.model)
+
+
+def test_a_stage_that_fails_or_is_ended_leaves_the_old_version(job):
+    stage(job.llm, 9, timeout=0.2)
+    with pytest.raises(Exception, match="version 9"):
+        commit(job.llm)
+    with pytest.raises(sw.Error, match="version 9"):
+        is_staged(job.llm)
+    for end in (cancel, update, lambda llm: (llm.sleep(level=1), llm.wake_up())):
+        stage(job.llm, 9)
+        end(job.llm)
+        with pytest.raises(Exception, match="no version is staged"):
+            commit(job.llm)
+        assert_matches(job.llm, job.model)
+    stage(job.llm, 9)
+    stage(job.llm, 1)
+    with pytest.raises(Exception, match="version 1 is staged, not 9"):
+        commit(job.llm, 9)
+    assert commit(job.llm, 1)[0]["version"] == 1
+    assert_matches(job.llm, job.model)
+
+
+def test_other_types_need_an_update_first_and_a_failed_commit_stops_generation(job):
+    state = {key: tensor.double() for key, tensor in other_weights().items()}
+    job.share(state)
+    stage(job.llm)
+    with pytest.raises(Exception, match="ordinary update first"):
+        commit(job.llm)
+    assert_matches(job.llm, job.model)
+    update(job.llm)
+    row = state["model.layers.1.mlp.up_proj.weight"][-1]
+    right = row.clone()
+    with job.weights.update(2):
+        row.fill_(1e300)  # Only the second rank's cast fails.
+    stage(job.llm, 2)
+    with pytest.raises(Exception, match="infinity"):
+        commit(job.llm)
+    assert_refuses(job.llm)
+    with job.weights.update(3):
+        row.copy_(right)
+    stage(job.llm, 3)
+    assert_refuses(job.llm)
+    commit(job.llm)
+    assert_matches(job.llm, tiny("llama", seed=1))
+
+
+def stage_and_commit(llm, version):
+    stage(llm, version)
+    return commit(llm)
+
+
+def test_a_delta_moves_little_and_a_repeated_version_nothing(job):
+    job.share(job.model, delta=True)
+    sizes = [each["bytes"] for each in update(job.llm)]
+    for version, take in enumerate([update, stage_and_commit, stage_and_commit], 2):
+        with job.weights.update(version), torch.no_grad():
+            job.model.model.norm.weight[version] += 1
+        for report, size in zip(take(job.llm, version), sizes, strict=True):
+            assert (report["method"], report["bytes"]) == ("delta", size)
+            assert 0 < report["wire_bytes"] < 0.01 * size
+            assert report["direct_share"] == (take is update)
+        assert_matches(job.llm, job.model)
+        for report in take(job.llm, version):
+            assert (report["bytes"], report["wire_bytes"], report["direct_share"]) == (0, 0, 0)
+        assert_matches(job.llm, job.model)
+
+
 def test_a_sleeping_engine_serves_nobody_and_takes_an_update_once_awake(job):
     def relays():
         with sw.Client(job.registry.address) as client:
@@ -168,6 +256,18 @@ def test_a_wrong_setting_is_named(job):
         job.llm.init_weight_transfer_engine({"init_info": {"adress": "a:1"}})
     with pytest.raises(Exception, match="enable_lora"):
         update(job.llm, lora={"id": 1, "config": {}})
+    for info, words in [
+        ({"action": "fetch"}, "action must be one of"),
+        ({"memory": "host"}, "only for the action 'stage'"),
+        ({"action": "stage", "memory": "disk"}, "memory must be"),
+        ({"action": "stage", "lora": {"id": 1, "config": {}}}, "cannot be staged"),
+        ([{"version": 1}, {"verison": 1}], "no 'verison'"),
+        ([{"version": 1}, {"version": 2}], "the same update_info"),
+    ]:
+        if isinstance(info, list) or info.get("action") != "stage":
+            job.llm.start_weight_update()
+        with pytest.raises(Exception, match=words):
+            job.llm.update_weights({"update_info": info})
     assert_matches(job.llm, job.model)
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import shardwire as sw
 from engines import TOLERANCE, Server, assert_matches, cold, engine, generate, train
-from shardwire.integrations.vllm import update
+from shardwire.integrations.vllm import commit, stage, update
 from tiny_models import tiny
 
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_dtype": "auto"}
@@ -82,6 +83,53 @@ def test_data_parallel_engines_share_experts_and_must_be_paused(registry, volume
         server.post("resume")
         assert server.distance_of(model) < TOLERANCE
 
+        stage_while_serving(server, model, weights, 3)
+        server.post("pause")
+        server.update(3, action="commit")
+        server.post("resume")
+        assert server.distance_of(model) < TOLERANCE
+
+
+def stage_while_serving(server, model, weights, version):
+    """Requests run from before the stage until after it, and all see the old version."""
+    old, has_ended = copy.deepcopy(model), False
+
+    def ask():
+        distances = [server.distance_of(old)]
+        while not has_ended:
+            distances.append(server.distance_of(old))
+        return distances
+
+    with ThreadPoolExecutor() as pool:
+        asking = [pool.submit(ask) for _ in range(2)]
+        try:
+            server.stage(version)
+            assert server.distance_of(old) < TOLERANCE
+            assert server.states() == {"running"}
+            with weights.update(version):
+                train(model)
+            while (states := server.states()) != {"staged"}:
+                assert "failed" not in states
+        finally:
+            has_ended = True
+        assert all(max(each.result()) < TOLERANCE for each in asking)
+    assert server.distance_of(model) > 50 * TOLERANCE
+
+
+def test_a_server_of_one_rank_stages_once_it_has_been_updated(registry, volume, tmp_path):
+    model = tiny("llama")
+    model.save_pretrained(tmp_path)
+    weights = publish(volume, model, tmp_path)
+    with contextlib.closing(Server(tmp_path)) as server:
+        server.post("init_weight_transfer_engine", init_info={"registry": registry.address})
+        with pytest.raises(RuntimeError, match="ordinary update first"):
+            server.stage(1)
+        server.update(1)
+        for version in (2, 3):
+            stage_while_serving(server, model, weights, version)
+            server.update(version, action="commit")
+            assert server.distance_of(model) < TOLERANCE
+
 
 def test_it_starts_from_a_served_checkpoint(registry, tmp_path):
     model = tiny("qwen3_moe")
@@ -100,6 +148,11 @@ def test_what_the_loader_transforms_is_staged_and_also_reshared(registry, volume
     with engine(tmp_path, **cold(registry)) as llm:
         [report] = step_and_pull(llm, model, weights, 2)
         assert 0.5 < report["direct_share"] < 1
+        assert_matches(llm, model)
+        with weights.update(3):
+            train(model)
+        stage(llm, 3)
+        commit(llm)
         assert_matches(llm, model)
         weights.close()
         with engine(tmp_path, **cold(registry)) as other:
@@ -150,6 +203,13 @@ def test_lora_adapters_alone_and_merged(registry, volume, tmp_path):
             [report] = step_and_pull(llm, model, merged, version)
             assert report["direct_share"] == 0
             assert_matches(llm, model)
+
+        stage(llm, 3)
+        step_and_pull(llm, model, adapters, 3, lora=lora)  # The stage goes on beside it.
+        with merged.update(3):
+            train(model)
+        commit(llm)
+        assert_matches(llm, model)
 
 
 class WithFaults:

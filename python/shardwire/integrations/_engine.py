@@ -70,13 +70,13 @@ class Ranks:
     """
 
     def __init__(self, ranks: Sequence[int]) -> None:
-        self.group, self._checks = (
+        self.group, self.stage_group, self._checks = (
             torch.distributed.new_group(list(ranks), backend="gloo", use_local_synchronization=True)
             if len(ranks) > 1
             else None
-            for _ in range(2)
+            for _ in range(3)
         )
-        """`group` is for `pull`."""
+        """`group` is for `pull`, and `stage_group` for a stage, which runs beside other calls."""
         self._all_know_of_failure = False
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import shardwire as sw
 from shardwire.integrations._versions import require_version
 
-__all__ = ["register", "update"]
+__all__ = ["cancel", "commit", "is_staged", "register", "stage", "update"]
 
 _RELEASES = ("1.0",)
 
@@ -18,6 +18,9 @@ _RELEASES = ("1.0",)
 def register() -> None:
     """SGLang calls this in each of its processes. If it raises, SGLang logs that and goes on."""
     require_version("sglang", *_RELEASES)
+    from shardwire.integrations.sglang import _tokenizer
+
+    _tokenizer.install()
     # Hooks import what they wrap, which would only slow down the other processes.
     if "sglang.srt.managers.scheduler" in sys.modules:
         from shardwire.integrations.sglang._scheduling import install
@@ -33,15 +36,49 @@ def update(
     The options are `name`, `timeout`, `ignore`, `verify`, `staging_bytes`, `transports` and
     `devices`. A failure raises `sw.Error`, with the engine's message.
     """
+    return _send(engine, {"registry": registry, "version": version, **options}, label=version)
+
+
+def stage(engine: Any, registry: str, version: int | None = None, **options: Any) -> None:
+    """Makes an `sglang.Engine` fetch `version` into a copy, while it goes on generating.
+
+    The options are those of `update`, and `memory`.
+    """
+    _send(engine, {"registry": registry, "version": version, **options, "action": "stage"})
+
+
+def is_staged(engine: Any) -> bool:
+    """Whether all ranks have finished the stage. Raises if it has failed, or if there is none."""
+    from shardwire.integrations._stage import all_staged
+
+    return all_staged(_send(engine, {"action": "status"}))
+
+
+def commit(
+    engine: Any, version: int | None = None, *, timeout: float | None = None
+) -> list[dict[str, Any]]:
+    """Waits for the stage, makes it live, and returns each rank's report.
+
+    With `version` it refuses any other, and sets the engine's `weight_version`.
+    """
+    payload = {"action": "commit", "version": version, "timeout": timeout}
+    return _send(engine, payload, label=version)
+
+
+def cancel(engine: Any) -> None:
+    """Ends the stage, if there is one."""
+    _send(engine, {"action": "cancel"})
+
+
+def _send(engine: Any, payload: dict[str, Any], label: int | None = None) -> list[dict[str, Any]]:
     require_version("sglang", *_RELEASES)
     from sglang.srt.managers.io_struct import PluginWeightUpdateReqInput
 
     from shardwire.integrations.sglang._request import HANDLER, Request
 
-    payload = {"registry": registry, "version": version, **options}
     Request.parse(payload)
     request = PluginWeightUpdateReqInput(
-        handler=HANDLER, payload=payload, weight_version=None if version is None else str(version)
+        handler=HANDLER, payload=payload, weight_version=None if label is None else str(label)
     )
     reply = engine.loop.run_until_complete(engine.tokenizer_manager.plugin_weight_update(request))
     if not reply.success:

@@ -35,7 +35,7 @@ def _may_be_padded(layer: Any, parameter: torch.Tensor, is_quantised: bool) -> b
 class Plan:
     def __init__(self, runner: Any, keys: Mapping[str, sw.TensorType]) -> None:
         model = runner.model
-        self.memory = memory_of(model)
+        self.keys, self.memory = keys, memory_of(model)
         types = {checkpoint_name(key): kind for key, kind in keys.items()}
         if len(types) < len(keys):
             raise sw.InvalidArgument("some published keys differ only by the names of wrappers")

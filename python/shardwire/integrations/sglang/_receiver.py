@@ -11,6 +11,7 @@ from sglang.srt.runtime_context import get_parallel
 
 import shardwire as sw
 from shardwire.integrations._engine import MIXED, Ranks, summary_of
+from shardwire.integrations._stage import NEEDS_UPDATE, Stage
 from shardwire.integrations.sglang._plan import Plan, memory_of
 from shardwire.integrations.sglang._request import Request
 
@@ -21,6 +22,7 @@ class Receiver:
     def __init__(self, runner: Any, flush_cache: Callable[[], bool]) -> None:
         self._runner, self._flush_cache = runner, flush_cache
         self._ranks = Ranks(get_parallel().tp_group.ranks)
+        self._stage = Stage(self._ranks)
         self._request: Request | None = None
         self._client: sw.Client | None = None
         self._subscription: sw.Subscription | None = None
@@ -28,6 +30,39 @@ class Receiver:
         self._unread: tuple[str, ...] = ()
         self._fault: str | None = None
         """Why the model must not run. All ranks have one, or none has."""
+        self._may_plan = False
+        """Planning runs the model's loader, so it must not happen in the background."""
+        self._has_updated = False
+        """With these settings. It is the same on all ranks."""
+
+    def cancel_stage(self) -> None:
+        self._stage.cancel()
+
+    def update_in_background(
+        self, request: Request, check: Callable[[], None]
+    ) -> list[dict[str, Any]]:
+        """Returns every rank's status. `check` may refuse a stage."""
+        with self._ranks.together():
+            if request.action == "stage":
+                self._start_stage(request, check)
+            elif request.action == "cancel":
+                self._stage.cancel()
+            return self._ranks.gather(self._stage.status())
+
+    def _start_stage(self, request: Request, check: Callable[[], None]) -> None:
+        check()
+        if request != self._request or not self._has_updated:
+            raise sw.InvalidArgument(NEEDS_UPDATE)
+        self._request = request
+        subscription = self._subscribe(request)
+        self._ranks.gather(None)  # A rank that has failed would be waited for in the stage.
+        self._stage.start(
+            subscription,
+            version=request.version,
+            timeout=request.timeout,
+            verify=request.verify,
+            memory=request.memory,
+        )
 
     @torch.no_grad()
     def update(self, request: Request, check: Callable[[], None]) -> list[dict[str, Any]]:
@@ -38,39 +73,59 @@ class Receiver:
         try:
             with self._ranks.together():
                 check()
-                self._connect(request)
+                if request.action == "commit":
+                    staged = self._stage.wait(request.version, request.timeout)
+                else:
+                    staged = None
+                    self._stage.cancel()
+                    self._connect(request)
                 self._ranks.gather(None)
                 is_open = True
                 self._unpack()
-                subscription = self._subscribe(request)
-                self._ranks.gather(None)  # A rank that has failed would be waited for in the pull.
                 with updater.weight_scope():
-                    report = subscription.pull(
-                        version=request.version,
-                        group=self._ranks.group,
-                        verify=request.verify,
-                        timeout=request.timeout,
-                    )
+                    report = self._pull(request) if staged is None else self._commit(staged)
                 self._check_complete(self._planned.unwritten_by_loader())
                 is_open = False
                 if error := updater.end_weight_update(run_post_load=False):
                     raise sw.Incomplete(error)
                 reports = self._ranks.gather(summary_of(report, began))
-            self._fault = None
+            self._fault, self._has_updated = None, True
         finally:
             if is_open:
                 with contextlib.suppress(Exception):  # The first error says more.
                     updater.end_weight_update(run_post_load=False)
             model._weights_invalid_error = self._fault  # SGLang runs no model that has one.
             self._forget_moved_memory()
-        _logger.info("shardwire pulled %s", reports)
+        _logger.info("shardwire took %s", reports)
         return reports
 
+    def _pull(self, request: Request) -> sw.Report:
+        subscription = self._subscribe(request)
+        self._ranks.gather(None)  # A rank that has failed would be waited for in the pull.
+        self._may_plan = True
+        try:
+            return subscription.pull(
+                version=request.version,
+                group=self._ranks.group,
+                verify=request.verify,
+                timeout=request.timeout,
+            )
+        finally:
+            self._may_plan = False
+
+    def _commit(self, staged: sw.Report) -> sw.Report:
+        if self._planned.memory != memory_of(self._runner.model):
+            raise sw.InvalidArgument(NEEDS_UPDATE)
+        self._stage.commit()
+        return staged
+
     def _connect(self, request: Request) -> None:
+        assert request.registry is not None
         if request != self._request or self._client is None:
             if self._client is not None:
                 self._client.close()
             self._client = self._subscription = self._plan = None
+            self._has_updated = False
             self._client = sw.Client(
                 request.registry, transports=request.transports, devices=request.devices
             )
@@ -89,6 +144,7 @@ class Receiver:
     def _forget_moved_memory(self) -> None:
         """A plan would keep the old tensors alive, and a pull would fill those."""
         if self._plan is not None and self._plan.memory != memory_of(self._runner.model):
+            self._stage.cancel()
             if self._subscription is not None:
                 self._subscription.close()
             self._subscription = self._plan = None
@@ -117,8 +173,11 @@ class Receiver:
         return self._request.ignore or []
 
     def _choose(self, keys: Mapping[str, sw.TensorType]) -> list[sw.Part]:
-        self._plan = None
-        self._plan = Plan(self._runner, keys)
+        if self._plan is None or self._plan.keys != keys:
+            if not self._may_plan:
+                raise sw.InvalidArgument(NEEDS_UPDATE)
+            self._plan = None
+            self._plan = Plan(self._runner, keys)
         return self._plan.destinations
 
     def _check_complete(self, unwritten: list[str]) -> None:

@@ -19,7 +19,7 @@ from sglang.srt.runtime_context import get_parallel
 import shardwire as sw
 from shardwire.integrations._engine import MIXED
 from shardwire.integrations.sglang._receiver import Receiver
-from shardwire.integrations.sglang._request import HANDLER, Request
+from shardwire.integrations.sglang._request import HANDLER, Request, is_in_background
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _MANAGER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
@@ -44,9 +44,9 @@ def _check_parallelism() -> None:
         raise sw.Unsupported("shardwire updates no engine with pipeline or data parallelism")
 
 
-def _check_ready(manager: Any, selector: str) -> None:
+def _check_ready(manager: Any, request: Any) -> None:
     scheduler = manager.scheduler
-    if selector == "draft":
+    if request.selector == "draft":
         raise sw.Unsupported("shardwire updates only the target model, and no draft")
     if any(getattr(scheduler, setting) for setting in _OUTSIDE_CACHES):
         raise sw.Unsupported("a prefix cache outside the engine would outlive the version")
@@ -56,6 +56,8 @@ def _check_ready(manager: Any, selector: str) -> None:
         raise sw.InvalidArgument("call end_weight_update first: this update is a session by itself")
     if GPU_MEMORY_TYPE_WEIGHTS in manager.offload_tags:
         raise sw.InvalidArgument("the weights are released; call resume_memory_occupation first")
+    if is_in_background(request):
+        return
     if not manager.is_fully_idle(ignore_waiting=scheduler.pause_state.paused):
         raise sw.InvalidArgument(
             "running requests hold a cache of the old weights; let them finish, or pause "
@@ -63,16 +65,19 @@ def _check_ready(manager: Any, selector: str) -> None:
         )
 
 
-def _pull(manager: Any, request: Any) -> list[dict[str, Any]]:
+def _serve(manager: Any, request: Any) -> list[dict[str, Any]]:
     _check_parallelism()
     if HANDLER not in manager._plugin_state:
         flush = functools.partial(manager.flush_cache, empty_cache=False)
         manager._plugin_state[HANDLER] = Receiver(manager.tp_worker.model_runner, flush)
     receiver: Receiver = manager._plugin_state[HANDLER]
+    parsed, check = Request.parse(request.payload), lambda: _check_ready(manager, request)
+    if is_in_background(request):
+        if request.weight_version is not None:
+            raise sw.InvalidArgument("give weight_version with the commit, which changes weights")
+        return receiver.update_in_background(parsed, check)
     with manager._observe_weight_load("plugin"):
-        return receiver.update(
-            Request.parse(request.payload), lambda: _check_ready(manager, request.selector)
-        )
+        return receiver.update(parsed, check)
 
 
 def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
@@ -80,7 +85,7 @@ def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
         return original(manager, request)
     reports, failure = None, None
     try:
-        reports = _pull(manager, request)
+        reports = _serve(manager, request)
     except Exception as error:
         _logger.exception("shardwire's update failed")
         failure = f"{type(error).__name__}: {error}"
@@ -91,6 +96,13 @@ def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
         return PluginWeightUpdateReqOutput(success=False, message=" | ".join(failures))
     manager.record_weight_version_after_update(request.weight_version)
     return PluginWeightUpdateReqOutput(success=True, message=json.dumps(reports))
+
+
+def _release(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    """A stage may read the live weights, as the base of a delta."""
+    if HANDLER in manager._plugin_state:
+        manager._plugin_state[HANDLER].cancel_stage()
+    return original(manager, request)
 
 
 def _admit(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
@@ -112,6 +124,7 @@ def _end_session(original: Callable[..., Any], manager: Any, request: Any) -> An
 
 
 def install() -> None:
+    HookRegistry.register(f"{_MANAGER}.release_memory_occupation", _release, HookType.AROUND)
     HookRegistry.register(f"{_MANAGER}.end_weight_update", _end_session, HookType.AROUND)
     HookRegistry.register(f"{_MANAGER}.plugin_weight_update", _update, HookType.AROUND)
     HookRegistry.register(f"{_SCHEDULER}._set_or_validate_priority", _admit, HookType.AROUND)

@@ -9,7 +9,7 @@ import shardwire as sw
 from shardwire.integrations._engine import parse
 from shardwire.integrations.vllm._lora import AdapterReceiver
 from shardwire.integrations.vllm._receiver import Receiver, receiver_of
-from shardwire.integrations.vllm._settings import Adapter, Settings, Update
+from shardwire.integrations.vllm._settings import BACKGROUND_ACTIONS, Adapter, Settings, Update
 
 
 def _parse_extra_config(given: dict[str, Any]) -> tuple[Settings, Update]:
@@ -54,7 +54,20 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
                 raise sw.InvalidArgument("all ranks need the same update_info")
         self.receive_weights(update)
 
+    def update_in_background(self, update_info: dict[str, Any]) -> None:
+        """For the actions that need no `start_weight_update`."""
+        update, receiver = self.parse_update_info(update_info), self._receiver()
+        if receiver.is_draft:
+            raise sw.InvalidArgument("a draft model cannot be staged; pull it")
+        if update.action == "cancel":
+            receiver.stage.cancel()
+            return
+        receiver.configure(self._require_settings())
+        receiver.start_stage(update)
+
     def receive_weights(self, update_info: Update) -> None:
+        if update_info.action in BACKGROUND_ACTIONS:
+            raise sw.InvalidArgument(f"{update_info.action!r} takes one update_info, not a list")
         if update_info.lora is not None:
             adapter, settings = parse(Adapter, update_info.lora, "lora"), self._require_settings()
             self.report = self.adapters.update(self.worker, settings, adapter, update_info)
@@ -73,7 +86,9 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
 
     def finish_weight_update(self) -> None:
         if self.report is None:
-            raise sw.InvalidArgument("nothing was pulled; call update_weights before finishing")
+            raise sw.InvalidArgument(
+                "nothing was pulled or committed, so there is nothing to finish"
+            )
 
     def shutdown(self) -> None:
         self.adapters.close()

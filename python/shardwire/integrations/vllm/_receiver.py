@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 
 import shardwire as sw
 from shardwire.integrations._engine import Ranks, summary_of
+from shardwire.integrations._stage import NEEDS_UPDATE, Stage
 from shardwire.integrations.vllm._parameters import RequiredParameters
 from shardwire.integrations.vllm._plan import Plan, can_trace
 from shardwire.integrations.vllm._settings import Settings, Update
@@ -90,12 +91,17 @@ class Receiver:
         self._is_in_target = self.is_draft and speculation.method == "mtp"
         # Only the last pipeline stage has a draft.
         self.ranks = ranks_of(get_tp_group() if self.is_draft else get_world_group())
+        self.stage = Stage(self.ranks)
         self._client: sw.Client | None = None
         self._subscription: sw.Subscription | None = None
         self._plan: Plan | None = None
         self._planned_addresses: list[int] = []
         self._unread: tuple[str, ...] = ()
         self._is_reloading = False
+        self._may_plan = False
+        """Planning opens a reload, so it must not happen in the background."""
+        self._has_updated = False
+        """With these settings. It is the same on all ranks."""
 
     def configure(self, settings: Settings) -> None:
         if settings != self.settings:
@@ -104,6 +110,7 @@ class Receiver:
 
     def release(self) -> None:
         """Stops serving the weights, and lets go of their memory. The next update binds again."""
+        self.stage.cancel()
         if self._subscription is not None:
             self._subscription.close()
         self._subscription = None
@@ -113,30 +120,57 @@ class Receiver:
         if self._client is not None:
             self._client.close()
         self._client = self._plan = None
+        self._has_updated = False
+
+    def start_stage(self, update: Update) -> None:
+        if not self._has_updated:
+            raise sw.InvalidArgument(NEEDS_UPDATE)
+        assert self.settings is not None
+        self._forget_moved_memory()
+        self.stage.start(
+            self._subscription or self._subscribe(self.settings),
+            version=update.version,
+            timeout=update.timeout,
+            verify=self.settings.verify,
+            memory=update.memory,
+        )
 
     @torch.no_grad()
     def update(self, update: Update) -> dict[str, Any]:
         began = time.perf_counter()
-        assert self.settings is not None
         try:
             with self.ranks.together():
                 self._forget_moved_memory()
-                subscription = self._subscription or self._subscribe(self.settings)
-                subscription.retract()  # Starting a reload may already change the weights.
-                self.ranks.gather(None)  # A rank that has failed would be waited for in the pull.
-                report = subscription.pull(
-                    version=update.version,
-                    group=self.ranks.group,
-                    verify=self.settings.verify,
-                    timeout=update.timeout,
-                )
+                report = self._commit(update) if update.action == "commit" else self._pull(update)
                 self._finish()
         except BaseException:
             self._abandon()
             raise
-        self.is_whole = True
+        self.is_whole = self._has_updated = True
         self._forget_moved_memory()
         return logged_summary(report, began)
+
+    def _pull(self, update: Update) -> sw.Report:
+        assert self.settings is not None
+        self.stage.cancel()
+        subscription = self._subscription or self._subscribe(self.settings)
+        subscription.retract()  # Starting a reload may already change the weights.
+        self.ranks.gather(None)  # A rank that has failed would be waited for in the pull.
+        self._may_plan = True
+        try:
+            return subscription.pull(
+                version=update.version,
+                group=self.ranks.group,
+                verify=self.settings.verify,
+                timeout=update.timeout,
+            )
+        finally:
+            self._may_plan = False
+
+    def _commit(self, update: Update) -> sw.Report:
+        report = self.stage.wait(update.version, update.timeout)
+        self.stage.commit()
+        return report
 
     def _share_name(self, settings: Settings) -> str:
         if not self.is_draft or (settings.draft_name is None and self._is_in_target):
@@ -173,6 +207,8 @@ class Receiver:
 
     def _choose(self, keys: Mapping[str, sw.TensorType]) -> list[sw.Part]:
         if self._plan is None or self._plan.keys != keys:
+            if not self._may_plan:
+                raise sw.InvalidArgument(NEEDS_UPDATE)
             self._plan = None
             required = RequiredParameters(self._model, borrows_vocabulary=self._is_add_on)
             vocabulary = Vocabulary(self._model, self._model_config, self.target)

@@ -6,7 +6,7 @@ that does not use shardwire.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm.v1.engine import FinishReason, RequestError
@@ -16,6 +16,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 import shardwire as sw
 from shardwire.integrations._engine import MIXED
+from shardwire.integrations.vllm._settings import BACKGROUND_ACTIONS
 
 _STARTS = ("start_weight_update", "start_draft_weight_update")
 _WRITES = ("update_weights", "reload_weights")
@@ -30,6 +31,16 @@ def _receivers(worker: Any) -> Iterator[Any]:
 def shardwire_report(worker: Any) -> dict[str, Any] | None:
     """For `collective_rpc`: what this rank's last update moved."""
     return getattr(worker.weight_transfer_engine, "report", None)
+
+
+def shardwire_status(worker: Any) -> dict[str, Any]:
+    """For `collective_rpc`: how far this rank's stage is."""
+    receiver = getattr(worker.get_model(), "_shardwire", None)
+    return {"state": "none"} if receiver is None else dict(receiver.stage.status())
+
+
+def shardwire_in_background(worker: Any, update_info: dict[str, Any]) -> None:
+    worker.weight_transfer_engine.update_in_background(update_info)
 
 
 def shardwire_attach(worker: Any) -> None:
@@ -77,6 +88,14 @@ def _refuse(core: Any, request: Any) -> None:
     )
 
 
+def _background_info(
+    timeout: Any = None, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """From the arguments of `collective_rpc`: the `update_info`, if it leaves the weights alone."""
+    info = args[0] if args else (kwargs or {}).get("update_info")
+    return info if isinstance(info, Mapping) and info.get("action") in BACKGROUND_ACTIONS else None
+
+
 def _collective_rpc(
     call: Callable[..., Any], core: Any, method: Any, *rest: Any, **more: Any
 ) -> Any:
@@ -85,6 +104,10 @@ def _collective_rpc(
         return call(core, method, *rest, **more)
     if "weights" in core.model_executor.sleeping_tags:
         raise sw.InvalidArgument('the weights are asleep; call wake_up(["weights"]) first')
+    is_ours = method == "update_weights" and _has_backend(core)
+    # vLLM's session would lend out the KV cache, which the running requests still need.
+    if is_ours and (info := _background_info(*rest, **more)):
+        return on_workers("shardwire_in_background", args=(info,))
     # One engine would wait for the others in the update, and they for it in their next step.
     if isinstance(core, DPEngineCoreProc) and not core.is_scheduler_paused():
         raise sw.InvalidArgument(
@@ -94,7 +117,6 @@ def _collective_rpc(
     if method in _STARTS:
         on_workers("shardwire_attach")
         return call(core, method, *rest, **more)
-    is_ours = method == "update_weights" and _has_backend(core)
     if not is_ours:
         on_workers("shardwire_release")
     has_succeeded = False
@@ -141,6 +163,8 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
 def install() -> None:
     for method in (
         shardwire_report,
+        shardwire_status,
+        shardwire_in_background,
         shardwire_attach,
         shardwire_release,
         shardwire_is_whole,

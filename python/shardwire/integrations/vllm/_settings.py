@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import shardwire as sw
+from shardwire.integrations._stage import Memory, check_action
+
+BACKGROUND_ACTIONS = ("stage", "cancel")
+"""They leave the weights alone."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +52,10 @@ class Update:
     version: int | None = None
     timeout: float | None = None
     lora: Mapping[str, Any] | None = None
+    action: str = "pull"
+    memory: Memory | None = None
+
+    def __post_init__(self) -> None:
+        check_action(self.action, ("pull", "commit", *BACKGROUND_ACTIONS), self.memory)
+        if self.lora is not None and self.action != "pull":
+            raise sw.InvalidArgument("an adapter alone cannot be staged; pull it")
