@@ -12,6 +12,7 @@
 
 #include "core/checked.hpp"
 #include "core/limits.hpp"
+#include "layout/host_copy.hpp"
 
 namespace shardwire::layout {
 namespace {
@@ -80,7 +81,10 @@ template <std::int64_t Unit>
     const auto* old = reinterpret_cast<const __m256i*>(before + offset);
     auto* to = reinterpret_cast<__m256i*>(destination + offset);
     std::uint64_t equal = 0;
+#pragma GCC unroll 8
     for (std::int64_t line = 0; line < Unit; ++line) {
+      prefetch_next_page(from + (2 * line));
+      prefetch_next_page(old + (2 * line));
       equal |= equal_elements<Unit>(from + (2 * line), old + (2 * line))
                << (line * kMarksPerWord / Unit);
     }
@@ -89,6 +93,7 @@ template <std::int64_t Unit>
     } else if (in_place) {
       continue;
     }
+#pragma GCC unroll 16
     for (std::int64_t i = 0; i < kVectors; ++i) {
       const __m256i vector = _mm256_loadu_si256(from + i);
       streams ? _mm256_stream_si256(to + i, vector) : _mm256_storeu_si256(to + i, vector);

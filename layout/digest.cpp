@@ -46,6 +46,7 @@ constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kWordBytes;
                                                      std::uint64_t count) {
   __m256i sums = _mm256_setzero_si256();
   for (std::uint64_t i = 0; i < count; ++i) {
+    if (i % 2 == 0) prefetch_next_page(bytes + (i * sizeof(__m256i)));
     const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes) + i);
     const __m256i factors = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(weights) + i);
     sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, factors));
@@ -84,6 +85,8 @@ std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std:
   return sum;
 }
 
+}  // namespace
+
 std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
   std::uint64_t sum = 0;
   while (length > 0) {
@@ -97,12 +100,10 @@ std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint
   return sum;
 }
 
-}  // namespace
-
-std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source, std::int64_t shift) {
+std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source) {
   std::uint64_t sum = 0;
   for (RunCursor run(copy); !run.done(); run.advance(run.length())) {
-    sum += digest_run(source + run.source_offset(), run.length(), run.destination_offset() + shift);
+    sum += digest_run(source + run.source_offset(), run.length(), run.destination_offset());
   }
   return sum;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,13 +21,19 @@ inline constexpr std::size_t kCopiesAhead = 12;
 /// `base`.
 void prefetch(const StridedCopy& copy, Side side, const std::byte* base);
 
+/// Starts to fetch the line 4 KiB on, into the second-level cache. It may lie outside the memory.
+inline void prefetch_next_page(const void* address) {
+  __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(address) + 4096), 0,
+                     2);
+}
+
 /// Whether `copy_on_host` would change nothing.
 bool equal_on_host(const StridedCopy& copy, const std::byte* source, const std::byte* destination);
 
 /// A checksum of what `copy` would write and at which destination offsets. The digests of copies
-/// add up (modulo 2^64) to the same sum however the bytes are cut into copies. `shift` is added to
-/// those offsets.
-std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source,
-                             std::int64_t shift = 0);
+/// add up (modulo 2^64) to the same sum however the bytes are cut into copies.
+std::uint64_t digest_on_host(const StridedCopy& copy, const std::byte* source);
+/// The same for one contiguous run, which would be written at `offset`.
+std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint64_t offset);
 
 }  // namespace shardwire::layout

@@ -37,24 +37,22 @@ void copy_values(std::byte* to, const void* from, std::size_t length) {
 
 }  // namespace
 
-DeltaEncoder::DeltaEncoder(const Changes& changes, std::size_t bases, std::span<std::byte> out)
-    : map_(changes.map()), out_(out) {
+DeltaEncoder::DeltaEncoder(const Changes& changes, std::size_t bases, const std::byte* slot,
+                           std::span<std::byte> out)
+    : map_(changes.map()), slot_(slot), out_(out) {
   for (std::size_t base = 0; base < bases; ++base) bitmaps_.push_back(changes.bitmap(base));
 }
 
-void DeltaEncoder::add(const StridedCopy& copy, const std::byte* source, std::int64_t offset,
-                       const std::byte* gathered) {
+void DeltaEncoder::add(const StridedCopy& copy, const std::byte* source) {
   const layout::Extent read = layout::extent(copy, layout::Side::Source);
   const ChangeMap::Extent* extent = map_.find(source + read.begin, read.size());
   for (layout::RunCursor run(copy); fits_ && !run.done(); run.advance(run.length())) {
-    const std::byte* from = source + run.source_offset();
-    const std::int64_t in_slot = offset + run.destination_offset();
-    const std::byte* values = gathered != nullptr ? gathered + in_slot : from;
     if (extent == nullptr) {
-      write(in_slot, values, run.length());
+      write(added_, run.length());
     } else {
-      add_marked({values, in_slot, from - extent->data, run.length()}, *extent);
+      add_marked({added_, source + run.source_offset() - extent->data, run.length()}, *extent);
     }
+    added_ += run.length();
   }
 }
 
@@ -65,7 +63,7 @@ void DeltaEncoder::add_marked(const Run& run, const ChangeMap::Extent& extent) {
   const auto write_elements = [&](std::int64_t element, std::int64_t count) {
     const std::int64_t from = std::max<std::int64_t>((element << shift) - run.in_extent, 0);
     const std::int64_t to = std::min(((element + count) << shift) - run.in_extent, run.length);
-    write(run.in_slot + from, run.values + from, to - from);
+    write(run.in_slot + from, to - from);
   };
   for (std::int64_t word = first / kMarksPerWord; word * kMarksPerWord < end; ++word) {
     std::uint64_t bits = 0;
@@ -75,7 +73,8 @@ void DeltaEncoder::add_marked(const Run& run, const ChangeMap::Extent& extent) {
     }
     if (bits == 0) continue;
     bits &= layout::bits_between(word, first, end);
-    if (std::popcount(bits) > kMostMarkedSingly) {
+    // A quick look first: few words have two neighbours marked, and the count may be a call.
+    if ((bits & (bits >> 1U)) != 0 && std::popcount(bits) > kMostMarkedSingly) {
       write_elements(word * kMarksPerWord, kMarksPerWord);
       continue;
     }
@@ -85,7 +84,7 @@ void DeltaEncoder::add_marked(const Run& run, const ChangeMap::Extent& extent) {
   }
 }
 
-inline void DeltaEncoder::write(std::int64_t offset, const std::byte* values, std::int64_t length) {
+inline void DeltaEncoder::write(std::int64_t offset, std::int64_t length) {
   if (size_ + kLongestHeader + length > std::ssize(out_)) {
     fits_ = false;
     return;
@@ -94,7 +93,7 @@ inline void DeltaEncoder::write(std::int64_t offset, const std::byte* values, st
   std::byte* out =
       put_varint(out_.data() + size_, (2 * (offset - last_end_)) + (new_length ? 1 : 0));
   if (new_length) out = put_varint(out, length);
-  copy_values(out, values, length);
+  copy_values(out, slot_ + offset, length);
   size_ = out + length - out_.data();
   last_end_ = offset + length;
   last_length_ = length;

@@ -15,30 +15,31 @@ namespace shardwire::datapath {
 class DeltaEncoder {
  public:
   /// Of all that `changes` has marked since its first `bases` bases.
-  DeltaEncoder(const Changes& changes, std::size_t bases, std::span<std::byte> out);
+  DeltaEncoder(const Changes& changes, std::size_t bases, const std::byte* slot,
+               std::span<std::byte> out);
 
-  /// Adds the marked elements of a copy from `source` to `offset` in the slot. If `gathered` is
-  /// given, their values are taken from such a slot, and `source` is not read.
-  void add(const StridedCopy& copy, const std::byte* source, std::int64_t offset,
-           const std::byte* gathered);
+  /// Adds the marked elements of the copy that filled the slot's next bytes. `source` tells only
+  /// which marks those have, and is not read.
+  void add(const StridedCopy& copy, const std::byte* source);
   /// False if the delta does not fit.
   [[nodiscard]] bool fits() const { return fits_; }
   [[nodiscard]] std::int64_t size() const { return size_; }
 
  private:
   struct Run {
-    const std::byte* values;
     std::int64_t in_slot;
     std::int64_t in_extent;
     std::int64_t length;
   };
 
   void add_marked(const Run& run, const ChangeMap::Extent& extent);
-  void write(std::int64_t offset, const std::byte* values, std::int64_t length);
+  void write(std::int64_t offset, std::int64_t length);
 
   const ChangeMap& map_;
   std::vector<const std::uint64_t*> bitmaps_;
+  const std::byte* slot_;
   std::span<std::byte> out_;
+  std::int64_t added_ = 0;  ///< Of the slot.
   std::int64_t size_ = 0;
   std::int64_t last_end_ = 0;
   std::int64_t last_length_ = 0;

@@ -1,5 +1,7 @@
 #include "datapath/transfer/patching.hpp"
 
+#include <algorithm>
+
 #include "datapath/delta/codec.hpp"
 #include "gpu/gather.hpp"
 #include "layout/host_copy.hpp"
@@ -7,6 +9,8 @@
 namespace shardwire::datapath {
 namespace {
 
+/// The digest of one such piece prefetches the next, so the scattered writes find it in the cache.
+constexpr std::int64_t kPatchedAtOnce = 2 * kKiB;
 static_assert(kSlotBytes <= gpu::kBounceBytes);
 
 std::byte* destination_of(const Step& step, const Step::Piece& piece) {
@@ -24,27 +28,23 @@ std::pair<layout::Marks, std::int64_t> marks_of(const Step& step, const Step::Pi
   return {changes->marks_of(*extent), start - extent->data};
 }
 
-/// Patches the destinations, or their copy in `gathered` if that is given.
-void apply(const Step& step, std::span<const std::byte> delta, std::byte* gathered) {
+/// Patches the destinations, or their copy in `gathered` if that is given, and returns the digest.
+std::uint64_t patch_on_host(const Step& step, std::span<const std::byte> delta,
+                            std::byte* gathered = nullptr) {
   DeltaDecoder decoder(delta);
-  for (const Step::Piece& piece : step.pieces) {
-    if (decoder.done()) return;
-    const auto [marks, marks_offset] = marks_of(step, piece);
-    std::byte* start = destination_of(step, piece);
-    for (layout::RunCursor run(piece.pattern->unpacked); !run.done(); run.advance(run.length())) {
-      decoder.patch(gathered != nullptr ? gathered + piece.slot_offset + run.source_offset()
-                                        : start + run.destination_offset(),
-                    run.length(), marks, marks_offset + run.destination_offset());
-    }
-  }
-}
-
-std::uint64_t patch_on_host(const Step& step, std::span<const std::byte> delta) {
-  apply(step, delta, nullptr);
   std::uint64_t digest = 0;
   for (const Step::Piece& piece : step.pieces) {
-    digest += layout::digest_on_host(layout::reversed(piece.pattern->unpacked),
-                                     destination_of(step, piece), piece.slot_offset);
+    const auto [marks, marks_offset] = marks_of(step, piece);
+    std::byte* start = destination_of(step, piece);
+    for (layout::RunCursor run(piece.pattern->unpacked); !run.done();) {
+      const std::int64_t length = std::min(run.length(), kPatchedAtOnce);
+      const std::int64_t in_slot = piece.slot_offset + run.source_offset();
+      std::byte* values =
+          gathered != nullptr ? gathered + in_slot : start + run.destination_offset();
+      decoder.patch(values, length, marks, marks_offset + run.destination_offset());
+      digest += layout::digest_run(values, length, in_slot);
+      run.advance(length);
+    }
   }
   return digest;
 }
@@ -61,8 +61,7 @@ std::uint64_t patch_on_gpu(const Step& step, std::span<const std::byte> delta) {
       back.push_back({on_gpu + piece.slot_offset, start, piece.pattern->unpacked});
     }
     gpu::run_copies(step.way->device, out);
-    apply(step, delta, on_host);
-    digest = layout::digest_on_host({.run_length = step.wire_bytes}, on_host);
+    digest = patch_on_host(step, delta, on_host);
     if (!delta.empty()) gpu::run_copies(step.way->device, back);
   });
   return digest;

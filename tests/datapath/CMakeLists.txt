@@ -1,4 +1,7 @@
-shardwire_test(datapath SOURCES data_path_test.cpp silence_test.cpp USES test_support LABELS threads)
+shardwire_test(datapath
+  SOURCES data_path_test.cpp delta_test.cpp silence_test.cpp
+  USES test_support
+  LABELS threads)
 shardwire_test(pages
   SOURCES freeing_test.cpp remap_test.cpp remap_watch_test.cpp
   USES test_support

@@ -3,9 +3,14 @@ shardwire_test(engine
     threads_test.cpp
   USES test_support
   LABELS threads)
+shardwire_test(versions
+  SOURCES commit_test.cpp deltas_test.cpp slow_readers_test.cpp
+  USES test_support
+  LABELS threads)
+add_dependencies(versions_test test_peer)
 shardwire_test(closing SOURCES closing_test.cpp USES test_support LABELS threads)
 shardwire_test(conformance
-  SOURCES conformance_test.cpp many_ranks_test.cpp races_test.cpp
+  SOURCES conformance_test.cpp many_ranks_test.cpp races_test.cpp resync_test.cpp
   USES test_support
   LABELS softroce threads)
 add_dependencies(conformance_test test_peer)
