@@ -1,39 +1,22 @@
-"""Times 2 trainers and 16 workers over rate-limited links, with and without fan-out.
-
-Each process gets a network namespace, and a link to one bridge that tc tbf limits both ways. All of
-that lies inside a namespace of this script's own, so the host's network is not touched.
-"""
+"""Times 2 trainers and 16 workers over rate-limited links, with and without fan-out."""
 
 import argparse
-import ctypes
-import multiprocessing
-import os
-import subprocess
 import sys
 import time
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+from links import REGISTRY, ask, isolate, start_host
 
 import shardwire as sw
 
-CLONE_NEWNET = 0x40000000
-ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
-REGISTRY = "10.0.0.1:7000"
 SHAPE = (512, 256)
 TRAINERS = 2
 WORKERS = 16
 # A worker's layout as (ranks, dim), by its number.
 LAYOUTS = {"equal": [(1, 0)], "mixed": [(1, 0), (2, 1), (4, 0), (4, 1)]}
-
-
-def run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
-
-
-def limit(link: str, megabits: int) -> None:
-    run(f"tc qdisc add dev {link} root tbf rate {megabits}mbit burst 64kb latency 100ms")
 
 
 def weights(key: int, version: int, ranks: int, dim: int, rank: int) -> Any:
@@ -73,45 +56,6 @@ def work(pipe: Connection, keys: int) -> None:
         pipe.send(all((t == weights(key, version, *place)).all() for key, t in enumerate(tensors)))
 
 
-def host(pipe: Connection, number: int, megabits: int, keys: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET) != 0:
-        raise OSError(ctypes.get_errno(), "cannot make a network namespace")
-    pipe.send("isolated")
-    pipe.recv()
-    run(f"ip address add 10.0.0.{number + 2}/24 dev wire")
-    run("ip link set wire up")
-    limit("wire", megabits)
-    if number < TRAINERS:
-        train(pipe, number, keys)
-    else:
-        work(pipe, keys)
-
-
-def start_hosts(megabits: int, keys: int) -> list[Connection]:
-    run("ip link set lo up")
-    run("ip link add switch up type bridge")
-    run("ip address add 10.0.0.1/24 dev switch")
-    context = multiprocessing.get_context("fork")
-    pipes = []
-    for number in range(TRAINERS + WORKERS):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=host, args=(theirs, number, megabits, keys), daemon=True)
-        process.start()
-        theirs.close()
-        ours.recv()
-        port = f"port{number}"
-        run(f"ip link add {port} up master switch type veth peer name wire netns {process.pid}")
-        limit(port, megabits)
-        pipes.append(ours)
-    return pipes
-
-
-def ask(pipes: list[Connection], message: object) -> list[Any]:
-    for pipe in pipes:
-        pipe.send(message)
-    return [pipe.recv() for pipe in pipes]
-
-
 def sync(
     pipes: list[Connection], version: int, workers: int, layouts: str, reshare: bool
 ) -> tuple[float, int]:
@@ -136,11 +80,10 @@ def main() -> None:
     parser.add_argument("--megabits", type=int, default=100, help="of each link, each way")
     parser.add_argument("--tensors", type=int, default=64, help="of 512 KiB each")
     arguments = parser.parse_args()
-    if os.getpid() != 1:
-        os.environ["PATH"] += ":/usr/sbin:/sbin"
-        os.execvp(ISOLATE[0], [*ISOLATE, sys.executable, *sys.argv])
-    os.environ["SHARDWIRE_TOKEN"] = os.urandom(16).hex()
-    pipes = start_hosts(arguments.megabits, arguments.tensors)
+    isolate()
+    roles = [partial(train, rank=rank, keys=arguments.tensors) for rank in range(TRAINERS)]
+    roles += [partial(work, keys=arguments.tensors)] * WORKERS
+    pipes = [start_host(number, arguments.megabits, role) for number, role in enumerate(roles)]
     model_bytes = arguments.tensors * SHAPE[0] * SHAPE[1] * 4
     cases = [(1, "equal", False), (WORKERS, "equal", True), (WORKERS, "mixed", True)]
     with sw.Registry(listen=REGISTRY):

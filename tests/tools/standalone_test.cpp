@@ -250,6 +250,24 @@ TEST(Bench, ComparesGpuMemoryWithTheDriversCopies) {
 #endif
 }
 
+TEST(Bench, TimesEachKindOfUpdate) {
+  const Arguments updates = {"bench",  "--updates", "--shape", "256x256",      "--from",
+                             "2:S(0)", "--to",      "2:S(1)",  "--iterations", "1"};
+  std::map<std::string, double> wire;
+  for (const Fields& line : run_command(updates + Arguments{"--json"}).records()) {
+    wire[line.at("update")] = std::stod(line.at("wire_bytes")) / std::stod(line.at("worker_bytes"));
+    EXPECT_GT(std::stod(line.at("pause_seconds")), 0);
+  }
+  EXPECT_EQ(wire.size(), 12);
+  EXPECT_EQ(wire.at("snapshot, stuck worker"), 1);
+  EXPECT_EQ(wire.at("held version"), 0);
+  EXPECT_NEAR(wire.at("stage, delta 2%"), 0.04, 0.01);
+  EXPECT_NEAR(wire.at("fp8"), 0.5, 0.001);
+  EXPECT_LT(wire.at("fp8, delta 2%"), 0.03);
+  EXPECT_THAT(run_command(updates).out, ContainsRegex("delta 100% +local delta +1.000x"));
+  EXPECT_THAT(run_command(updates + Arguments{"--dtype", "float32"}).err, HasSubstr("bfloat16"));
+}
+
 TEST(Bench, RunsNamedCasesAndSweepsInEveryFormat) {
   const Arguments sweep = {"bench",  "--case", "moe,small", "--sizes", "1000,512K:1M",
                            "--runs", "4K",     "--tensors", "1",       "--iterations",

@@ -24,6 +24,7 @@ struct BenchCommand {
   std::int64_t readers = 1;
   std::optional<std::int64_t> iterations;
   bool ceilings = true;
+  bool updates = false;
   std::string listen;
   std::string connect;
   std::optional<Seconds> timeout;

@@ -4,6 +4,7 @@
 #include "tools/bench/output.hpp"
 #include "tools/bench/remote.hpp"
 #include "tools/bench/rows.hpp"
+#include "tools/bench/updates.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/cli/machine.hpp"
 #include "tools/commands/commands.hpp"
@@ -28,6 +29,13 @@ void check_case_fits(const bench::BenchCommand& command, const Reshard& reshard)
   for (std::int64_t reader = 0; reader < command.readers; ++reader) {
     const std::int64_t rank = bench::seen_by_reader(reshard, reader).rank;
     needed = checked_add(needed, bytes_of_rank(reshard, reshard.to, rank));
+  }
+  if (command.updates) {
+    // The shards have their values, three snapshots and a plain copy. The worker has a staged copy,
+    // a reference and a stuck twin.
+    check_memory_fits(checked_add(checked_multiply(shards, 6), checked_multiply(needed, 4)),
+                      "the volumes, the readers and their copies");
+    return;
   }
   if (!command.connect.empty()) {
     check_memory_fits(needed, "the readers");
@@ -65,6 +73,18 @@ bench::Result run_case(const bench::BenchCommand& command, const bench::Case& ch
   return bench::measure(command, chosen, cluster.facts(), token);
 }
 
+void run_updates(const bench::BenchCommand& command, const std::vector<bench::Case>& cases) {
+  std::vector<bench::UpdateResult> results;
+  for (const bench::Case& chosen : cases) {
+    for (const bench::UpdateResult& result : bench::measure_updates(command, chosen)) {
+      const Record record = bench::to_record(results.emplace_back(result));
+      if (command.json) record.print();
+      if (command.csv) print((results.size() == 1 ? record.csv_header() : "") + record.csv_row());
+    }
+  }
+  if (!command.json && !command.csv) print(bench::describe(results));
+}
+
 }  // namespace
 
 void execute(const bench::BenchCommand& command) {
@@ -76,6 +96,10 @@ void execute(const bench::BenchCommand& command) {
   for (const bench::Case& chosen : cases) check_case_fits(command, chosen.reshard);
   // So that a missing GPU is reported before any process starts.
   allocate_tensor({1}, DType::UInt8, device_for(command.memory, command.gpu));
+  if (command.updates) {
+    run_updates(command, cases);
+    return;
+  }
 
   std::vector<bench::Result> results;
   const auto print_table = [&] {

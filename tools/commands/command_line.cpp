@@ -228,6 +228,10 @@ void describe(CLI::App& app, bench::BenchCommand& command) {
       "--no-ceiling", [&command] { command.ceilings = false; }, "Do not time the plain ways");
   CLI::Option* connect = add(app, "--connect", "HOST:PORT", command.connect, parse_address,
                              "Read from the host that listens there");
+  app.add_flag_callback(
+         "--updates", [&command] { command.updates = true; },
+         "Time snapshots, deltas, staging and FP8 over training steps")
+      ->excludes(connect);
   add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
       "Wait this long for the listener to start")
       ->needs(connect);
@@ -321,7 +325,17 @@ void check(const bench::BenchCommand& command) {
   if (command.memory != SourceMemory::Cuda && (command.gpu != 0 || command.volume_gpu)) {
     invalid("--gpu and --volume-gpu need --memory cuda");
   }
-  for (const bench::Case& chosen : bench::choose_cases(command)) check_reshard(chosen.reshard);
+  if (command.updates &&
+      (command.readers > 1 || command.volume_gpu || !command.volume_devices.empty())) {
+    invalid("--updates excludes --readers, --volume-gpu and --volume-devices");
+  }
+  for (const bench::Case& chosen : bench::choose_cases(command)) {
+    check_reshard(chosen.reshard);
+    if (command.updates &&
+        (chosen.reshard.dtype != DType::BFloat16 || chosen.reshard.shape.size() < 2)) {
+      invalid("--updates needs bfloat16 tensors of 2 dims or more");
+    }
+  }
 }
 
 template <class Command>
