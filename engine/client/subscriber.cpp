@@ -196,6 +196,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
   waited += reader.waited();
   const RunVersion run_version = reader.run_version();
 
+  const bool had_staged = staged_.has_value();
   Report report = datapath::empty_report();
   const std::exception_ptr failure = attempt([&] {
     const Leased leased{leases, options, start + waited, deadline};
@@ -210,7 +211,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
   leases.release();
   if (const auto ended =
           attempt([&] { group.exchange(Group::Step::End, {}, failure, deadline); })) {
-    if (stage_in || !held_) announce();
+    if (had_staged || !held_) announce();
     std::rethrow_exception(ended);
   }
 
@@ -220,7 +221,6 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
   report.wait_seconds = waited;
   report.missing_keys = reader.missing_keys();
   report.unread_keys = reader.unread_keys();
-  // A commit after a pull would go back to an older version.
   replace_staged(stage_in ? std::optional(StagedVersion{run_version, reader.shared_staged(),
                                                         reader.unread_keys()})
                           : std::nullopt);
@@ -254,6 +254,8 @@ Report Subscriber::fill_live(const Leased& leased) {
     gpu::await_streams(gpus_, options.streams, leased.deadline);
   }
   const auto base = base_of(live_, reader.run_version(), leased.options);
+  // A commit would now go back to an older version, in memory that the relay may be serving.
+  replace_staged({});
   const auto previous = replace_held({});
   Report report;
   try {

@@ -74,6 +74,19 @@ TEST_F(Commit, APullDropsTheStagedVersion) {
   EXPECT_TRUE(model.is_in(parts));
 }
 
+TEST_F(Commit, SoDoesOneThatOnlyAnotherRankOfItsGroupFails) {
+  Subscription policy = client.subscribe("model", parts, {.reshare = true});
+  policy.stage();
+  step();
+  const AllGather fails_at_the_end = [&](const std::vector<std::int64_t>& mine) {
+    if (model.is_in(parts)) throw Error(ErrorCode::PeerLost, "a rank has gone");
+    return mine;
+  };
+  EXPECT_TRUE(
+      fails_with(ErrorCode::PeerLost, {}, [&] { policy.pull({.group = fails_at_the_end}); }));
+  EXPECT_FALSE(policy.staged_version());
+}
+
 TEST_F(Commit, FollowsDestinationsThatMoveAndRefusesOthers) {
   Subscription policy = client.subscribe("model", [&] { return parts; });
   policy.stage();
