@@ -42,7 +42,7 @@ class EventThread:
 
     def _run(self) -> None:
         while not self._stopping:
-            os.eventfd_read(self._wakeup_fd)
+            os.read(self._wakeup_fd, 8)  # Unlike eventfd_read, it goes on after a signal.
             deliver_events()
 
     def stop(self) -> None:

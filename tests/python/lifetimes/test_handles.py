@@ -1,6 +1,8 @@
 """Calls in the background, and calls from threads."""
 
 import asyncio
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -138,3 +140,19 @@ def test_a_closed_object_says_so(volume, client, share, subscription):
             resource.close()
         with pytest.raises(sw.InvalidArgument, match="closed"):
             call()
+
+
+def test_an_await_is_woken_after_signals_have_reached_the_event_thread(volume, client):
+    volume.put("w", b"bytes")
+    (events,) = [each for each in threading.enumerate() if each.name == "shardwire-events"]
+
+    async def get():
+        return await asyncio.wait_for(client.get_async("w"), 60)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: None)
+    try:
+        for _ in range(20):
+            signal.pthread_kill(events.ident, signal.SIGUSR1)
+            assert asyncio.run(get()) == b"bytes"
+    finally:
+        signal.signal(signal.SIGUSR1, before)
