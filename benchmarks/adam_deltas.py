@@ -12,10 +12,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from links import REGISTRY, ask, isolate, start_host
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwire as sw
+from links import REGISTRY, ask, isolate, start_host
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEGABITS = (1000, 10000)

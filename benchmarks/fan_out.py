@@ -8,9 +8,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from links import REGISTRY, ask, isolate, start_host
 
 import shardwire as sw
+from links import REGISTRY, ask, isolate, start_host
 
 SHAPE = (512, 256)
 TRAINERS = 2

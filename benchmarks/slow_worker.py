@@ -6,9 +6,9 @@ import time
 from multiprocessing.connection import Connection
 
 import numpy as np
-from links import REGISTRY, isolate, start_host
 
 import shardwire as sw
+from links import REGISTRY, isolate, start_host
 
 TENSORS = 16
 SHAPE = (1024, 1024)

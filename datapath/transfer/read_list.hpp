@@ -20,6 +20,7 @@ struct Destination {
   std::shared_ptr<Region> region;
   std::int64_t offset = 0;
   std::byte* data = nullptr;  ///< The same place, which spares small copies a look at the region.
+  bool is_reused = false;     ///< Other bytes take turns here, so no delta can start from it.
 };
 
 /// A copy, and what is needed of it for each of the many items that repeat it.

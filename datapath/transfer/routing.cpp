@@ -83,9 +83,10 @@ class Router {
       if (numbers_[i] == kRefused) continue;
       if (i >= range_end) std::tie(range_end, in_range) = find_range(i);
       const std::uint16_t model = std::exchange(numbers_[i], kRefused);
-      const Route route = in_range ? Route{.method = Method::Span, .staged = true, .joined = true}
-                                   : models_[model].routes[items_[i].pattern];
+      Route route = in_range ? Route{.method = Method::Span, .staged = true, .joined = true}
+                             : models_[model].routes[items_[i].pattern];
       const Destination& destination = list_.destination(items_[i]);
+      if (destination.is_reused) route.delta = false;
       // A registration can pin gigabytes before it fails, so a destination gets one try.
       if (refused_.contains(destination.region.get())) continue;
       if (!or_refuse([&] { numbers_[i] = way_of(model, route, destination); })) {

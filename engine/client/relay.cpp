@@ -111,7 +111,11 @@ Report Relay::pull(const ShareReader& reader, LeasedPlan leased,
   Located found;
   std::pair<const RunLayout*, std::string> found_for;
   std::shared_ptr<const RunLayout> relays;
+  // What it holds already must not be made to match another worker, whose weights may have changed.
+  const bool reads_relays =
+      leased.base != run_version.version || !reader.has_leased_trainers(*leased.leases);
   leased.locate = [&, at_trainers = leased.locate](std::size_t target, const SourceIds& avoid) {
+    if (!reads_relays) return at_trainers(target, avoid);
     const auto chosen = relays_.choose(run_version, avoid, deadline).layout;
     if (std::pair key(chosen.get(), parts[target].key); key != found_for) {
       relays = chosen;
@@ -141,7 +145,8 @@ Report Relay::pull(const ShareReader& reader, LeasedPlan leased,
   try {
     offer(run_version, options.verify, changes);
     join(waves.ends.size(), deadline);
-    renew_plans(reader, relays_.choose(run_version, {}, deadline).members);
+    renew_plans(reader, reads_relays ? relays_.choose(run_version, {}, deadline).members
+                                     : std::vector<Member>{});
     Report report = reading.run(waves);
     changes_ = changes;
     changes_of_ = run_version;

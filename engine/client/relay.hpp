@@ -35,6 +35,8 @@ class Relay : Immovable {
   void forget_plans() { plans_.clear(); }
   /// Returns once no reader can succeed on the destinations.
   void retract(const Deadline& deadline);
+  /// The same, but it does not wait. Readers that outlast `patience` turn to other sources.
+  void withdraw(Clock::duration patience);
 
  private:
   void bind(const std::shared_ptr<const Destinations>& destinations, const ShareReader& reader);
@@ -49,7 +51,6 @@ class Relay : Immovable {
   void record(const Destinations& destinations, const Reading::Sums& sums);
   void serve(std::size_t targets);
   void heartbeat();
-  void withdraw(Clock::duration patience);
 
   ClientCore& client_;
   std::shared_ptr<VolumeCore> volume_;

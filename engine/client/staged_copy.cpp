@@ -28,6 +28,16 @@ TensorView shaped_like(const TensorView& live, const Part& copied) {
 
 }  // namespace
 
+bool mirrors_live(const StagedParts& copy, std::span<const Part> live) {
+  // The others are read twice, as a delta and then whole.
+  constexpr std::int64_t kAllButOneIn = 10;
+  std::int64_t others = copy.staged_bytes();
+  for (const std::size_t i : copied_tensors(copy, live)) {
+    if (live[i].tensor.dtype == copy.parts()[i].tensor.dtype) others -= live[i].tensor.num_bytes();
+  }
+  return others <= copy.staged_bytes() / kAllButOneIn;
+}
+
 void copy_from_live(const StagedParts& copy, std::span<const Part> live, net::Reactor& reactor) {
   ViewCopies copies;
   for (const std::size_t i : copied_tensors(copy, live)) {

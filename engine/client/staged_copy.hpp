@@ -7,6 +7,9 @@
 // Copies between a subscription's live parts and the `StagedParts` that hold a whole copy of them.
 namespace shardwire::engine {
 
+/// Whether nearly all of the copy's bytes lie in the live parts as they are, uncast. Otherwise a
+/// delta for the one cannot start from the other.
+bool mirrors_live(const StagedParts& copy, std::span<const Part> live);
 /// Makes the copy equal to those live parts that have its types, so that a delta can start from it.
 void copy_from_live(const StagedParts& copy, std::span<const Part> live, net::Reactor& reactor);
 

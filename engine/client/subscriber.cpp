@@ -29,10 +29,41 @@ bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& r
   });
 }
 
+std::vector<std::size_t> ties_of(const std::vector<Part>& parts) {
+  std::vector<layout::Footprint> views;
+  views.reserve(parts.size());
+  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
+  return find_aliases(views);
+}
+
 StagedParts::Rules staging_rules(const ReadContext& context, const SubscribeOptions& options) {
   const std::int64_t bytes = options.staging_bytes.value_or(context.staging_bytes);
   if (bytes < kKiB) invalid("staging_bytes must be {} or more, not {}", kKiB, bytes);
   return {options.cast, bytes, !options.staging_bytes, options.reshare};
+}
+
+/// A delta is a method of its own, and passes through the host.
+bool takes_deltas(const ReadContext& context, const PullOptions& options) {
+  return !options.whole && context.method == Method::Auto &&
+         !context.data_path.transports()->require_gpu_direct;
+}
+
+LeasedPlan plan_from(std::optional<std::uint64_t> base, const ShareReader& reader,
+                     LeaseSet& leases) {
+  const RunVersion& wanted = reader.run_version();
+  LeasedPlan plan = reader.leased_plan(leases, wanted.version);
+  plan.base = base;
+  plan.version_tag =
+      mix_bits(mix_bits(wanted.completed_at) + static_cast<std::uint64_t>(wanted.run)) +
+      wanted.version;
+  return plan;
+}
+
+Report without_traffic(const Report& report) {
+  Report unmoved = datapath::empty_report();
+  unmoved.plan_seconds = report.plan_seconds;
+  unmoved.transfer_seconds = report.transfer_seconds;
+  return unmoved;
 }
 
 Report read_groups(Reading reading, ShareReader& reader,
@@ -89,9 +120,10 @@ void Subscriber::bind(std::vector<Part> parts) {
   }
   ShareReader& reader = *live_.reader;
   if (!same_destinations(parts, reader.parts())) {
-    const bool only_moved = std::ranges::equal(parts, reader.parts(), same_form);
+    const bool keeps_staged = staged_ && std::ranges::equal(parts, reader.parts(), same_form) &&
+                              ties_of(parts) == ties_of(reader.parts());
     reader.set_parts(std::move(parts));
-    if (!only_moved) replace_staged({});
+    if (!keeps_staged) replace_staged({});
     if (copy_.reader) copy_.reader->set_parts(reader.parts());
     if (relay_) relay_->forget_plans();
     gpus_ = gpus_of(reader.parts());
@@ -205,8 +237,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
       return;
     }
     if (options_.on_agreed) options_.on_agreed(reader.unread_keys());
-    // Others may be reading it, and it has not changed.
-    if (wanted.held != run_version) report = fill_live(leased);
+    report = wanted.held == run_version ? check_served(leased) : fill_live(leased);
   });
   leases.release();
   if (const auto ended =
@@ -235,12 +266,13 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
 
 std::optional<std::uint64_t> Subscriber::base_of(const Receiver& receiver, const RunVersion& wanted,
                                                  const PullOptions& options) const {
-  // A delta is a method of its own, and passes through the host.
-  if (options.whole || client_->method != Method::Auto ||
-      client_->data_path.transports()->require_gpu_direct) {
+  if (!takes_deltas(*client_, options)) return {};
+  const ShareReader& reader = *receiver.reader;
+  // Most of it passes through a buffer that does not keep it.
+  if (const StagedParts* staged = reader.staged();
+      staged != nullptr && staged->ends().size() > 1 && staged->is_mostly_buffered()) {
     return {};
   }
-  const ShareReader& reader = *receiver.reader;
   return receiver.base.for_read_of(wanted,
                                    &receiver == &live_ ? reader.parts() : reader.parts_read());
 }
@@ -284,26 +316,45 @@ Report Subscriber::fill_live(const Leased& leased) {
   return report;
 }
 
+/// Others may be reading what the relay holds, so it goes on serving unless that has changed.
+Report Subscriber::check_served(const Leased& leased) {
+  const ShareReader& reader = *live_.reader;
+  const RunVersion& wanted = reader.run_version();
+  if (!takes_deltas(*client_, leased.options) || !reader.has_leased_trainers(leased.leases)) {
+    return datapath::empty_report();
+  }
+  if (options_.before_write) options_.before_write();
+  const LeasedPlan plan = plan_from(wanted.version, reader, leased.leases);
+  Report report;
+  try {
+    report =
+        Reading(*client_, {&plan, 1}, leased.options.read, leased.planning_since, leased.deadline)
+            .repair();
+  } catch (const Error& error) {
+    if (error.partial()) {
+      replace_held({});
+      relay_->withdraw({});
+    }
+    throw;
+  }
+  if (report.wire_bytes == 0) return without_traffic(report);
+  // This counts the write, and ends what others have read of the changed weights.
+  relay_->withdraw({});
+  fill_live(leased);
+  return report;
+}
+
 Report Subscriber::read(ShareReader& reader, const Leased& leased,
                         std::optional<std::uint64_t> base,
                         const std::function<void(std::size_t)>& proven,
                         const ReadOptions& options) {
-  const RunVersion& wanted = reader.run_version();
-  LeasedPlan plan = reader.leased_plan(leased.leases, wanted.version);
-  plan.base = base;
-  plan.version_tag =
-      mix_bits(mix_bits(wanted.completed_at) + static_cast<std::uint64_t>(wanted.run)) +
-      wanted.version;
+  const LeasedPlan plan = plan_from(base, reader, leased.leases);
   const Report report =
       relay_ ? relay_->pull(reader, plan, proven, options, leased.planning_since, leased.deadline)
              : read_groups(
                    Reading(*client_, {&plan, 1}, options, leased.planning_since, leased.deadline),
                    reader, proven);
-  if (report.wire_bytes > 0 || base != wanted.version) return report;
-  Report unmoved = datapath::empty_report();
-  unmoved.plan_seconds = report.plan_seconds;
-  unmoved.transfer_seconds = report.transfer_seconds;
-  return unmoved;
+  return report.wire_bytes == 0 && base == plan.version ? without_traffic(report) : report;
 }
 
 void Subscriber::announce() {

@@ -68,6 +68,7 @@ class Subscriber : Immovable {
                                                      const RunVersion& wanted,
                                                      const PullOptions& options) const;
   Report fill_live(const Leased& leased);
+  Report check_served(const Leased& leased);
   Report read(ShareReader& reader, const Leased& leased, std::optional<std::uint64_t> base,
               const std::function<void(std::size_t)>& proven, const ReadOptions& options);
   /// Tells the registry of the staged version, or else of the one that is held.

@@ -34,7 +34,8 @@ Report Subscriber::fill_copy(const Leased& leased) {
   if (const auto live = held_ && (!base || *base < held_->version)
                             ? base_of(live_, wanted, leased.options)
                             : std::nullopt;
-      live && leased.leases.has_delta_from(*live)) {
+      live && leased.leases.has_delta_from(*live) &&
+      mirrors_live(*reader.staged(), live_.reader->parts())) {
     if (relay_) relay_->retract(leased.deadline);
     copy_from_live(*reader.staged(), live_.reader->parts(), *client_->data_path.network().reactor);
     base = live;
@@ -60,7 +61,10 @@ std::uint64_t Subscriber::commit(const CudaStreams& streams) {
     if (!staged_) invalid("the destinations are others than were staged for; stage again");
     const RunVersion run_version = staged_->run_version;
     write_staged(*staged_, streams, call.deadline());
-    live_.base.note(run_version, live_.reader->parts());
+    live_.base = {};
+    if (mirrors_live(*staged_->copy, live_.reader->parts())) {
+      live_.base.note(run_version, live_.reader->parts());
+    }
     replace_held(run_version);
     replace_staged({});
     return run_version.version;

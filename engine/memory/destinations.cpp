@@ -75,8 +75,7 @@ std::vector<std::size_t> check_destinations(std::span<const Request> requests) {
 
 Destinations::Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
                            std::span<const Located> located,
-                           std::shared_ptr<datapath::RemapWatch> watch,
-                           std::vector<std::size_t> aliases)
+                           std::shared_ptr<datapath::RemapWatch> watch, const StagedParts* staged)
     : targets_(requests.size()), watch_(std::move(watch)) {
   std::vector<layout::Footprint> views(requests.size(), no_view());
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -98,7 +97,8 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
     });
   }
   const auto registered = register_views(data_path, views, datapath::Access::Destination, watch_);
-  if (aliases.empty()) aliases = find_aliases(views);
+  const std::vector<std::size_t> aliases =
+      staged != nullptr ? staged->aliases() : find_aliases(views);
   std::vector<datapath::Destination> starts(requests.size());
   for (std::size_t i = 0; i < requests.size(); ++i) {
     Target& target = targets_[i];
@@ -112,6 +112,7 @@ Destinations::Destinations(datapath::DataPath& data_path, std::span<const Reques
     target.shard.strides = std::move(views[i].strides);
     total_bytes_ = checked_add(total_bytes_, bytes_of(i));
     starts[i] = {target.region, target.shard.offset};
+    starts[i].is_reused = staged != nullptr && !staged->lasts(i);
   }
   starts_ = std::make_shared<const std::vector<datapath::Destination>>(std::move(starts));
 }
@@ -121,12 +122,16 @@ std::int64_t Destinations::bytes_of(std::size_t target) const {
   return filled.region && filled.alias_of == target ? filled.value.tensor.num_bytes() : 0;
 }
 
-void Destinations::begin_write() const {
+void Destinations::check_in_place() const {
   for (const auto& [tracking, target] : tracked_) {
     if (!tracking.has_moved()) continue;
     invalid("the destination of '{}' was freed or moved while the read was waiting; read again",
             targets_[target].key);
   }
+}
+
+void Destinations::begin_write() const {
+  check_in_place();
   for (const auto& [tracking, target] : tracked_) count_write(tracking);
 }
 

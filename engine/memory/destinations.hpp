@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "datapath/transfer/read_list.hpp"
+#include "engine/memory/staged_parts.hpp"
 #include "engine/memory/views.hpp"
 #include "engine/records/located.hpp"
 
@@ -31,10 +32,10 @@ class Destinations : Immovable {
 
   /// `located[i]` is where `requests[i]` lies; one with no locations is left out. Refuses a request
   /// that does not fit its source. Those that are kept for later calls need a new `watch`.
-  /// Requests that take turns in the same memory need `aliases`, to tell them from ties.
+  /// The parts of `staged` may take turns in the same memory, and it tells them from ties.
   Destinations(datapath::DataPath& data_path, std::span<const Request> requests,
                std::span<const Located> located, std::shared_ptr<datapath::RemapWatch> watch = {},
-               std::vector<std::size_t> aliases = {});
+               const StagedParts* staged = nullptr);
 
   /// In the order of the requests.
   [[nodiscard]] const std::vector<Target>& targets() const { return targets_; }
@@ -44,7 +45,9 @@ class Destinations : Immovable {
   [[nodiscard]] std::int64_t bytes_of(std::size_t target) const;
   [[nodiscard]] std::int64_t total_bytes() const { return total_bytes_; }
 
-  /// Refuses one that has been freed since it was given. Counts a write to each.
+  /// Refuses one that has been freed since it was given.
+  void check_in_place() const;
+  /// Does that, and counts a write to each.
   void begin_write() const;
 
   [[nodiscard]] bool are_kept() const { return watch_ != nullptr; }

@@ -181,7 +181,9 @@ std::int64_t StagedParts::group_limit(const Rules& rules) const {
 }
 
 void StagedParts::place(const Rules& rules) {
-  copies_for_load_ = rules.is_served && std::ranges::any_of(parts_, &Part::staged);
+  // A whole copy must outlast `load` too, for a commit that is repeated and for the next delta.
+  copies_for_load_ =
+      (rules.is_served || rules.whole_copy) && std::ranges::any_of(parts_, &Part::staged);
   const std::int64_t limit = group_limit(rules);
   std::map<Device, std::int64_t> halves;
   std::map<Device, std::int64_t> used;
@@ -224,6 +226,12 @@ void StagedParts::allocate(Device device, std::int64_t size, const Rules& rules)
 
 bool StagedParts::lasts(std::size_t part) const {
   return ends_.size() == 1 || !placed_.contains(aliases_[part]);
+}
+
+bool StagedParts::is_mostly_buffered() const {
+  std::int64_t bytes = 0;
+  for (const Part& part : parts_) bytes += part.tensor.num_bytes();
+  return staged_bytes_ > bytes / 2;
 }
 
 std::int64_t StagedParts::buffer_bytes() const {

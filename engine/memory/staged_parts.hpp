@@ -51,6 +51,7 @@ class StagedParts : Immovable {
   [[nodiscard]] bool has_any() const { return !placed_.empty(); }
   [[nodiscard]] std::int64_t staged_bytes() const { return staged_bytes_; }
   [[nodiscard]] std::int64_t buffer_bytes() const;
+  [[nodiscard]] bool is_mostly_buffered() const;
 
   /// Copies a group that has arrived to its destinations, and gives the rest of it to `load`.
   void unload(std::size_t group, net::Reactor& reactor, const StagedLoader& load) const;

@@ -102,11 +102,6 @@ QuantizedKeys choose_quantized(const std::vector<Part>& parts,
     return result;
   }
   check_settings(*options.quantize);
-  if (options.dtype) {
-    invalid(
-        "dtype would apply to the quantised keys too; give the others' type for the pattern "
-        "'*' in dtype_overrides");
-  }
   std::set<std::string_view> keys;
   for (const Part& part : parts) keys.insert(part.key);
   for (std::size_t i = 0; i < parts.size(); ++i) {

@@ -50,6 +50,13 @@ Report Reading::run() {
   return report();
 }
 
+Report Reading::repair() {
+  const LeasedPlan& leased = leased_plans_.front();
+  leased.plan->destinations()->check_in_place();
+  finish({{&leased, leased.plan}});
+  return report();
+}
+
 Report Reading::run(const Waves& waves) {
   const LeasedPlan& leased = leased_plans_.front();
   heartbeat_ = waves.heartbeat;

@@ -58,6 +58,8 @@ class Reading : Immovable {
   void check_sources();
   /// Does that, and then fills all destinations.
   Report run();
+  /// For destinations that should hold the version already: it counts no write to them.
+  Report repair();
   /// Fills those of the only leased plan, from whichever of its locations are best at the time.
   Report run(const Waves& waves);
 

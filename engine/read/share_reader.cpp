@@ -100,6 +100,14 @@ LeasedPlan ShareReader::leased_plan(LeaseSet& leases, std::uint64_t version) con
           replicas_.get()};
 }
 
+bool ShareReader::has_leased_trainers(const LeaseSet& leases) const {
+  return plan_ && !run_.is_of_workers && run_.id == run_version_.run &&
+         std::ranges::all_of(plan_->sources(), [&](const PlanSource& source) {
+           const auto lease = leases.all().find(source.id());
+           return lease != leases.all().end() && lease->second.covers(source, run_version_.version);
+         });
+}
+
 std::vector<std::string> ShareReader::source_keys_in(const TrainingRun& run) const {
   std::vector<std::string> source_keys = match_keys(run, keys_, !run.lost_ranks);
   // A key may have gone with a rank, so here a fallback holds only if it did before.
@@ -155,7 +163,7 @@ std::vector<Located> ShareReader::prepare_destinations(std::vector<Located> loca
   destinations_ =
       staged_ ? std::make_shared<Destinations>(context_.data_path,
                                                requests_for(name_, staged_->parts()), located,
-                                               watch, staged_->aliases())
+                                               watch, staged_.get())
               : std::make_shared<Destinations>(context_.data_path, requests_, located, watch);
   return located;
 }

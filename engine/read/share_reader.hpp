@@ -49,6 +49,8 @@ class ShareReader : Immovable {
 
   // After `acquire`:
   [[nodiscard]] LeasedPlan leased_plan(LeaseSet& leases, std::uint64_t version) const;
+  /// False if relays stand in for them, or the version is one that needed no leases.
+  [[nodiscard]] bool has_leased_trainers(const LeaseSet& leases) const;
   /// If there are any, the plan is for their parts.
   [[nodiscard]] const StagedParts* staged() const { return staged_.get(); }
   [[nodiscard]] const auto& shared_staged() const { return staged_; }

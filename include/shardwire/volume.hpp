@@ -72,7 +72,7 @@ struct ShareOptions {
   /// With `copy`, the most snapshots to keep. Beyond two, one is made only when readers hold the
   /// others.
   std::int64_t max_snapshots = kDefaultMaxSnapshots;
-  /// Publishes the matching weights in block FP8. For the other keys' types use `dtype_overrides`.
+  /// Publishes the matching weights in block FP8. `dtype` then applies to the others.
   std::optional<BlockFP8> quantize{};
   /// For `quantize`, if blocks straddle ranks: a collective over all that hold any of this rank's
   /// weights. `share` and `publish` are then collective, and fail on all those ranks or on none.

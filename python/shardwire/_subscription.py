@@ -13,7 +13,6 @@ from shardwire._providers import Provider
 from shardwire._results import Report, report_from
 from shardwire._tensors.cuda import native_streams
 
-
 StageMemory = Literal["device", "host", "pinned"]
 
 
@@ -199,7 +198,7 @@ class Subscription(Closeable):
         self._engine.retract()
 
     def explain(self) -> str:
-        """The last pull or stage as a table: per source, the transport, method, bytes and operations."""
+        """The last pull or stage as a table: each source's transport, method and bytes."""
         return self._engine.explain()
 
     def close(self) -> None:

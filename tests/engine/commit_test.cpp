@@ -101,6 +101,14 @@ TEST_F(Commit, FollowsDestinationsThatMoveAndRefusesOthers) {
   EXPECT_TRUE(model.is_in(parts));
 }
 
+TEST_F(Commit, RefusesDestinationsThatWereUntiedSince) {
+  parts.push_back(parts[0]);
+  Subscription policy = client.subscribe("model", [&] { return parts; });
+  policy.stage();
+  parts.back() = model.parts("2:S(1)", 0).front();
+  EXPECT_TRUE(fails_with(kInvalid, {"stage again"}, [&] { policy.commit(); }));
+}
+
 TEST_F(Commit, CastsSplitsTiesAndLoadsAsAPullDoes) {
   std::vector<std::string> calls;
   const auto subscribe = [&](std::vector<Part>& into, std::vector<std::byte>& loaded) {
@@ -145,13 +153,14 @@ TEST_F(Commit, AWrongDestinationIsRefusedByTheStage) {
 }
 
 TEST_F(Commit, OneThatFailsHalfWayHoldsNoVersionAndCanBeRepeated) {
-  bool fails = true;
+  bool fails = false;
   parts[3] = {.key = "3", .staged = true};
-  Subscription policy = client.subscribe("model", parts, {.load = [&](const auto&) {
-                                           if (std::exchange(fails, !fails))
-                                             throw std::range_error("");
-                                         }});
-  fails = false;
+  const auto load = [&](const std::vector<Part>& group) {
+    EXPECT_TRUE(model.is_in({{"3", group[0].tensor, rank_slice("1:R", 0, {32, 64})}}));
+    ChangingModel::flip_a_bit(group[0], 0);
+    if (std::exchange(fails, !fails)) throw std::range_error("");
+  };
+  Subscription policy = client.subscribe("model", parts, {.load = load});
   policy.pull();
   step();
   policy.stage();

@@ -168,6 +168,44 @@ TEST_F(Deltas, ARestartedJobAndWipedDestinationsGetAPlainRead) {
   EXPECT_TRUE(model.is_in(parts));
 }
 
+TEST_F(Deltas, AreNotReadForBytesThatNoMemoryHasKept) {
+  Trainers trainers(registry.address(), model, "1:R", {.delta = true});
+  for (const std::size_t cast_keys : {1, 4}) {
+    std::vector<Part> parts = model.parts("1:R", 0);
+    for (std::size_t i = 0; i < cast_keys; ++i) parts[i].tensor.dtype = DType::Float32;
+    Subscription policy = client.subscribe("model", parts, {.cast = true, .staging_bytes = 16384});
+    policy.pull();
+    model.step(0.02);
+    trainers.publish();
+    EXPECT_NEAR(wire_share(policy.pull()), cast_keys == 1 ? 0.278 : 1, 0.005);
+    EXPECT_TRUE(model.is_in({parts.begin() + static_cast<std::ptrdiff_t>(cast_keys), parts.end()}));
+    model.step(0.3);
+    trainers.publish();
+    EXPECT_EQ(wire_share(policy.stage()), 1);
+    policy.commit();
+    model.step(0.3);
+    trainers.publish();
+    EXPECT_EQ(wire_share(policy.pull()), 1);
+  }
+}
+
+TEST_F(Deltas, AWorkerThatResharesChecksWhatItHoldsAgainstTheTrainers) {
+  model = ChangingModel(4, {512, 1024});
+  const Trainers trainers(registry.address(), model, "1:R", {});
+  const std::array parts = {model.parts("1:R", 0), model.parts("1:R", 0)};
+  Subscription changed = client.subscribe("model", parts[0], {.reshare = true});
+  Subscription right = Client(registry.address()).subscribe("model", parts[1], {.reshare = true});
+  changed.pull();
+  right.stage();
+  right.commit();
+  ChangingModel::flip_a_bit(parts[0][2], 777'777);
+  EXPECT_EQ(right.pull().wire_bytes, 0);
+  EXPECT_TRUE(model.is_in(parts[1]));
+  EXPECT_NEAR(wire_share(changed.pull()), 0.25, 0.01);
+  EXPECT_TRUE(model.is_in(parts[0]));
+  EXPECT_EQ(changed.pull().wire_bytes, 0);
+}
+
 TEST_F(Deltas, PassFromWorkerToWorkerWhetherTheyPullOrStage) {
   Trainers trainers(registry.address(), model, "2:S(0)", {.world_size = 2, .delta = true});
   const std::array layouts = {"1:R", "2:S(1)", "4:S(1)"};

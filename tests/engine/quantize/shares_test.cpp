@@ -223,20 +223,18 @@ TEST_F(Fp8Shares, BadInputIsRefusedByName) {
   EXPECT_TRUE(refuses({part}, {.quantize = BlockFP8{{"v"}}}, {"'v'", "matches no key", "'w'"}));
   EXPECT_TRUE(refuses({part}, {.quantize = BlockFP8{}}, {"no key to quantise"}));
   EXPECT_TRUE(
-      refuses({part}, {.dtype = DType::Float16, .quantize = settings}, {"dtype_overrides"}));
-  EXPECT_TRUE(
       refuses({part}, {.dtype_overrides = {{"w", {}}}, .quantize = settings}, {"names it too"}));
   EXPECT_TRUE(refuses({part}, {.quantize = BlockFP8{.block = {0, 128}}}, {"0 x 128"}));
   EXPECT_TRUE(refuses({part}, {.quantize = BlockFP8{.eps = 0}}, {"eps"}));
   EXPECT_TRUE(refuses({part}, {.group = [](std::span<std::int32_t>) {}}, {"only for quantize"}));
 }
 
-TEST_F(Fp8Shares, OtherKeysAreCastByOverrides) {
+TEST_F(Fp8Shares, OnlyTheOtherKeysAreCast) {
   const Weight weight = Weight::random("w", {8, 8}, 1, DType::Float32);
   const Part empty = Weight::random("w.empty", {0, 8}, 1).part();
   const Part norm = Weight::random("norm", {8}, 1, DType::Float32).part();
   Share share = volume.share("policy", {weight.part(), empty, norm},
-                             {.dtype_overrides = {{"*", DType::BFloat16}}, .quantize = settings});
+                             {.dtype = DType::BFloat16, .quantize = settings});
   share.publish(1);
   EXPECT_TRUE(offers(client, "policy", weight, settings));
   EXPECT_EQ(client.get("policy/norm").dtype, DType::BFloat16);

@@ -104,7 +104,8 @@ def test_pipeline_stages_hold_their_own_keys(new_volume, client):
     assert identical(out["last"], numbered(3))
     assert [share.version for share in shares] == [1, 1]
 
-    title, header, *lines = subscription.explain().splitlines()
+    title, header, *lines, slowest = subscription.explain().splitlines()
+    assert slowest.startswith(f"slowest source: {report.slowest_source}, at ")
     assert title == "'model' version 1"
     assert header.split() == ["source", "transport", "method", "useful", "wire", "operations"]
     assert [line.split()[0] for line in lines] == [*(s.source for s in report.sources), "total"]

@@ -116,8 +116,8 @@ def stage_into_fsdp(address):
     )
     with sw.Client(address) as client, torch.no_grad():
         policy = client.subscribe("model", worker)
+        memory = "disk" if dist.get_rank() == 2 else "device"
         with pytest.raises(sw.InvalidArgument):
-            memory = "disk" if dist.get_rank() == 2 else "device"
             policy.stage(group=dist.group.WORLD, memory=memory)
         policy.stage(group=dist.group.WORLD)
         worker(torch.ones(256))  # It keeps a gathered copy of the old weights.
