@@ -37,6 +37,12 @@ class Stage:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._started: tuple[sw.Subscription, sw.Handle[sw.Report]] | None = None
+        self._may_be_running = False
+
+    def check_may_plan(self) -> None:
+        """Planning runs the model's loader, which must not happen beside a forward pass."""
+        if self._may_be_running:
+            raise sw.InvalidArgument(NEEDS_UPDATE)
 
     def start(
         self,
@@ -48,6 +54,7 @@ class Stage:
         memory: Memory | None,
     ) -> None:
         self.cancel()
+        self._may_be_running = True
         handle = subscription.stage_async(
             version=version,
             group=self._ranks.stage_group,
@@ -59,9 +66,10 @@ class Stage:
         self._started = subscription, handle
 
     def cancel(self) -> None:
+        """Call it before each pull, too."""
         if self._started is not None:
             self._started[1].cancel()
-        self._started = None
+        self._started, self._may_be_running = None, False
 
     def status(self) -> dict[str, Any]:
         if self._started is None:

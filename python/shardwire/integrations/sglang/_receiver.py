@@ -30,8 +30,6 @@ class Receiver:
         self._unread: tuple[str, ...] = ()
         self._fault: str | None = None
         """Why the model must not run. All ranks have one, or none has."""
-        self._may_plan = False
-        """Planning runs the model's loader, so it must not happen in the background."""
         self._has_updated = False
         """With these settings. It is the same on all ranks."""
 
@@ -102,16 +100,12 @@ class Receiver:
     def _pull(self, request: Request) -> sw.Report:
         subscription = self._subscribe(request)
         self._ranks.gather(None)  # A rank that has failed would be waited for in the pull.
-        self._may_plan = True
-        try:
-            return subscription.pull(
-                version=request.version,
-                group=self._ranks.group,
-                verify=request.verify,
-                timeout=request.timeout,
-            )
-        finally:
-            self._may_plan = False
+        return subscription.pull(
+            version=request.version,
+            group=self._ranks.group,
+            verify=request.verify,
+            timeout=request.timeout,
+        )
 
     def _commit(self, staged: sw.Report) -> sw.Report:
         if self._planned.memory != memory_of(self._runner.model):
@@ -174,8 +168,7 @@ class Receiver:
 
     def _choose(self, keys: Mapping[str, sw.TensorType]) -> list[sw.Part]:
         if self._plan is None or self._plan.keys != keys:
-            if not self._may_plan:
-                raise sw.InvalidArgument(NEEDS_UPDATE)
+            self._stage.check_may_plan()
             self._plan = None
             self._plan = Plan(self._runner, keys)
         return self._plan.destinations

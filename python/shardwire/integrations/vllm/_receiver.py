@@ -98,8 +98,6 @@ class Receiver:
         self._planned_addresses: list[int] = []
         self._unread: tuple[str, ...] = ()
         self._is_reloading = False
-        self._may_plan = False
-        """Planning opens a reload, so it must not happen in the background."""
         self._has_updated = False
         """With these settings. It is the same on all ranks."""
 
@@ -156,16 +154,12 @@ class Receiver:
         subscription = self._subscription or self._subscribe(self.settings)
         subscription.retract()  # Starting a reload may already change the weights.
         self.ranks.gather(None)  # A rank that has failed would be waited for in the pull.
-        self._may_plan = True
-        try:
-            return subscription.pull(
-                version=update.version,
-                group=self.ranks.group,
-                verify=self.settings.verify,
-                timeout=update.timeout,
-            )
-        finally:
-            self._may_plan = False
+        return subscription.pull(
+            version=update.version,
+            group=self.ranks.group,
+            verify=self.settings.verify,
+            timeout=update.timeout,
+        )
 
     def _commit(self, update: Update) -> sw.Report:
         report = self.stage.wait(update.version, update.timeout)
@@ -207,8 +201,7 @@ class Receiver:
 
     def _choose(self, keys: Mapping[str, sw.TensorType]) -> list[sw.Part]:
         if self._plan is None or self._plan.keys != keys:
-            if not self._may_plan:
-                raise sw.InvalidArgument(NEEDS_UPDATE)
+            self.stage.check_may_plan()
             self._plan = None
             required = RequiredParameters(self._model, borrows_vocabulary=self._is_add_on)
             vocabulary = Vocabulary(self._model, self._model_config, self.target)
