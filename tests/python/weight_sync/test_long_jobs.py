@@ -228,4 +228,5 @@ def test_a_stopped_worker_that_was_only_waiting_is_not_waited_for(
             if share.version < version:
                 share.publish(version)
     os.kill(worker.pid, signal.SIGCONT)
-    assert worker.result() in (4, 5)
+    # With snapshots no publish needs the memory of version 2, so the worker may still hold it.
+    assert worker.result() in ((2, 4, 5) if copy else (4, 5))
