@@ -23,7 +23,7 @@ def train(pipe: Connection) -> None:
     weights, version = model(), 0
     share = sw.Volume(REGISTRY, transports=["tcp"]).share("model", weights, copy=True, patience=1)
     while True:
-        end, first = time.monotonic() + pipe.recv(), version
+        end, first = pipe.recv() + time.monotonic(), version
         while time.monotonic() < end:
             version += 1
             time.sleep(STEP_SECONDS)
@@ -37,7 +37,7 @@ def work(pipe: Connection) -> None:
     weights = model()
     policy = sw.Client(REGISTRY, transports=["tcp"]).subscribe("model", weights)
     while True:
-        end, finished, revoked = time.monotonic() + pipe.recv(), 0, 0
+        end, finished, revoked = pipe.recv() + time.monotonic(), 0, 0
         while time.monotonic() < end:
             try:
                 version = policy.pull(newer=True, timeout=10).version

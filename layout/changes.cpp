@@ -83,8 +83,8 @@ template <std::int64_t Unit>
     std::uint64_t equal = 0;
 #pragma GCC unroll 8
     for (std::int64_t line = 0; line < Unit; ++line) {
-      prefetch_next_page(from + (2 * line));
-      prefetch_next_page(old + (2 * line));
+      prefetch_onward(from + (2 * line));
+      prefetch_onward(old + (2 * line));
       equal |= equal_elements<Unit>(from + (2 * line), old + (2 * line))
                << (line * kMarksPerWord / Unit);
     }

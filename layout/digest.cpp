@@ -46,15 +46,17 @@ constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kWordBytes;
                                                      std::uint64_t count) {
   __m256i sums = _mm256_setzero_si256();
   for (std::uint64_t i = 0; i < count; ++i) {
-    if (i % 2 == 0) prefetch_next_page(bytes + (i * sizeof(__m256i)));
+    if (i % 2 == 0) prefetch_onward(bytes + (i * sizeof(__m256i)));
     const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes) + i);
     const __m256i factors = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(weights) + i);
     sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, factors));
     sums = _mm256_add_epi64(
         sums, _mm256_mul_epu32(_mm256_srli_epi64(words, 32), _mm256_srli_epi64(factors, 32)));
   }
-  const auto lanes = std::bit_cast<std::array<std::uint64_t, 4>>(sums);
-  return lanes[0] + lanes[1] + lanes[2] + lanes[3];
+  // Not through an array, for which GCC keeps `sums` in memory throughout the loop.
+  const __m128i halves =
+      _mm_add_epi64(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+  return _mm_cvtsi128_si64(_mm_add_epi64(halves, _mm_unpackhi_epi64(halves, halves)));
 }
 #endif
 

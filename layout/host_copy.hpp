@@ -21,10 +21,9 @@ inline constexpr std::size_t kCopiesAhead = 12;
 /// `base`.
 void prefetch(const StridedCopy& copy, Side side, const std::byte* base);
 
-/// Starts to fetch the line 4 KiB on, into the second-level cache. It may lie outside the memory.
-inline void prefetch_next_page(const void* address) {
-  __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(address) + 4096), 0,
-                     2);
+/// For a pass in order: starts to fetch the line 2 KiB on, which may lie outside the memory.
+inline void prefetch_onward(const void* address) {
+  __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(address) + 2048));
 }
 
 /// Whether `copy_on_host` would change nothing.
