@@ -64,6 +64,10 @@ class Subscriber : Immovable {
   [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options,
                                               std::optional<StageMemory> stage_in,
                                               const Deadline& deadline);
+  /// Tells the registry of the staged version, or else of the one that is held.
+  void announce();
+
+  // In subscriber_reading.cpp:
   [[nodiscard]] std::optional<std::uint64_t> base_of(const Receiver& receiver,
                                                      const RunVersion& wanted,
                                                      const PullOptions& options) const;
@@ -71,8 +75,6 @@ class Subscriber : Immovable {
   Report check_served(const Leased& leased);
   Report read(ShareReader& reader, const Leased& leased, std::optional<std::uint64_t> base,
               const std::function<void(std::size_t)>& proven, const ReadOptions& options);
-  /// Tells the registry of the staged version, or else of the one that is held.
-  void announce();
 
   // In subscriber_staging.cpp:
   void prepare_copy(StageMemory memory);

@@ -106,7 +106,7 @@ SHARDWIRE_KERNEL_CODE void store_vector(const Vector<Element, Count>& vector, st
     std::uint32_t changed = 0;
     SHARDWIRE_UNROLL
     for (std::uint32_t i = 0; i < Count; ++i) {
-      changed |= (before.elements[i] != vector.elements[i] ? 1U : 0U) << i;
+      if (before.elements[i] != vector.elements[i]) changed |= 1U << i;
     }
     if (changed != 0) mark_elements(comparison.marks, offset / sizeof(Element), changed);
   }
