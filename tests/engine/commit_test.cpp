@@ -53,8 +53,10 @@ TEST_F(Commit, AFailedOrCancelledStageLeavesTheOldWeightsWhole) {
     EXPECT_FALSE(error.partial());
   }
   EXPECT_TRUE(fails_with(kInvalid, {"no version is staged"}, [&] { policy.commit(); }));
+  const auto leases = [&] { return trainers.volumes[0].counters().at("leases"); };
+  ASSERT_TRUE(eventually([&] { return leases() == 0; }));
   auto waiting = policy.stage_async({.min_version = 9});
-  EXPECT_TRUE(eventually([&] { return trainers.volumes[0].counters().at("leases") == 1; }));
+  ASSERT_TRUE(eventually([&] { return leases() == 1; }));
   EXPECT_TRUE(fails_with(kInvalid, {"in progress"}, [&] { policy.commit(); }));
   waiting.cancel();
   EXPECT_EQ(policy.version(), 1);

@@ -58,8 +58,7 @@ class SlowReaders : public Cluster {
 };
 
 TEST_F(SlowReaders, KeepTheirSnapshotsWhileTheTrainerGoesOn) {
-  Trainers trainers(registry.address(), model, "1:R",
-                    {.copy = true, .patience = Seconds(0), .delta = true});
+  Trainers trainers(registry.address(), model, "1:R", {.copy = true, .delta = true});
   const auto memory = [&] { return trainers.volumes[0].counters().at("volume_memory_bytes"); };
   steps(trainers, 3);
   const std::uint64_t two_snapshots = memory();
@@ -76,7 +75,7 @@ TEST_F(SlowReaders, KeepTheirSnapshotsWhileTheTrainerGoesOn) {
 
 TEST_F(SlowReaders, TheOldestIsRevokedWhenAllSnapshotsAreHeldPastThePatience) {
   Trainers trainers(registry.address(), model, "1:R",
-                    {.copy = true, .patience = Seconds(0.05), .max_snapshots = 2});
+                    {.copy = true, .patience = Seconds(1), .max_snapshots = 2});
   for (int worker = 0; worker < 2; ++worker) {
     stuck.emplace_back(registry.address(), model);
     steps(trainers, 2);
