@@ -4,6 +4,8 @@
 #include <array>
 #include <future>
 
+#include <openssl/crypto.h>
+
 #include "net/rpc/connection.hpp"
 #include "tests/fuzz/message_cases.hpp"
 
@@ -73,6 +75,8 @@ void prove_token(const FileDescriptor& socket, const std::string& token) {
 
 /// Sends the stream to a real connection, which waits for the reply to its call number 1.
 void try_frames(std::string_view stream) {
+  // First, so that OpenSSL is cleaned up last: a thread that ends after that leaks its state.
+  OPENSSL_init_crypto(OPENSSL_INIT_LOAD_CONFIG, nullptr);
   static const net::Network network{std::make_shared<net::Reactor>(1), "token"};
   std::array<int, 2> ends{};
   require(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0, "there is a socket");
