@@ -42,11 +42,8 @@ std::vector<std::size_t> wave_ends(const Destinations& destinations, const Stage
 
 /// Tensors that touch or interleave share an extent, which has the smallest of their units.
 std::shared_ptr<const datapath::ChangeMap> change_map_of(std::span<const Part> parts) {
-  std::vector<layout::Footprint> views;
-  views.reserve(parts.size());
-  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
   std::vector<datapath::ChangeMap::Extent> extents;
-  for (const layout::Extent& extent : extents_of(views)) {
+  for (const layout::Extent& extent : extents_of(footprints_of(parts))) {
     extents.push_back(
         {std::bit_cast<const std::byte*>(extent.begin), extent.size(), marked_unit(DType::Int64)});
   }

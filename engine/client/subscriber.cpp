@@ -29,10 +29,7 @@ bool same_destinations(const std::vector<Part>& left, const std::vector<Part>& r
 }
 
 std::vector<std::size_t> ties_of(const std::vector<Part>& parts) {
-  std::vector<layout::Footprint> views;
-  views.reserve(parts.size());
-  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
-  return find_aliases(views);
+  return find_aliases(footprints_of(parts));
 }
 
 StagedParts::Rules staging_rules(const ReadContext& context, const SubscribeOptions& options) {

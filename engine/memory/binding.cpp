@@ -13,13 +13,6 @@
 namespace shardwire::engine {
 namespace {
 
-std::vector<layout::Footprint> footprints_of(const std::vector<Part>& parts) {
-  std::vector<layout::Footprint> views;
-  views.reserve(parts.size());
-  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
-  return views;
-}
-
 void check_shards_agree(const Manifest& manifest) {
   std::map<layout::Selection, std::uint32_t> earlier;
   for (std::uint32_t first = 0, entry = 1; entry < manifest.size(); ++entry) {

@@ -100,6 +100,13 @@ layout::Footprint footprint_of(const TensorView& view) {
   return footprint;
 }
 
+std::vector<layout::Footprint> footprints_of(std::span<const Part> parts) {
+  std::vector<layout::Footprint> views;
+  views.reserve(parts.size());
+  for (const Part& part : parts) views.push_back(footprint_of(part.tensor));
+  return views;
+}
+
 std::vector<std::size_t> find_aliases(std::span<const layout::Footprint> views) {
   std::vector<std::size_t> order = indices_of_filled(views);
   std::ranges::stable_sort(order,

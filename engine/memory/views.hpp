@@ -14,6 +14,7 @@ namespace shardwire::engine {
 
 /// Refuses a view that is sparse or malformed, or that reaches past the address space.
 layout::Footprint footprint_of(const TensorView& view);
+std::vector<layout::Footprint> footprints_of(std::span<const Part> parts);
 
 /// Touches no memory. It stands in for a view that is to be passed over.
 inline layout::Footprint no_view() {
