@@ -14,7 +14,7 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
 # These are loaded at run time, where they exist.
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, ibverbs-providers, libhwloc15")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, ibverbs-providers")
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS libucx0)
 # Whatever the umask was.
 set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS

@@ -7,15 +7,14 @@ find_package(Boost 1.81 CONFIG QUIET COMPONENTS json)
 find_package(CLI11 CONFIG QUIET)
 find_program(FLATC flatc)
 find_path(FLATBUFFERS_INCLUDE_DIR flatbuffers/flatbuffers.h)
-# Only the headers of these two: the libraries are loaded at run time.
+# Only the header: the library is loaded at run time.
 find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h)
-find_path(HWLOC_INCLUDE_DIR hwloc.h)
 
 block(SCOPE_FOR VARIABLES)
   set(results fmt_FOUND OpenSSL_FOUND Boost_FOUND CLI11_FOUND FLATC FLATBUFFERS_INCLUDE_DIR
-              IBVERBS_INCLUDE_DIR HWLOC_INCLUDE_DIR)
+              IBVERBS_INCLUDE_DIR)
   set(packages libfmt-dev libssl-dev libboost-json1.81-dev libcli11-dev flatbuffers-compiler
-               libflatbuffers-dev libibverbs-dev libhwloc-dev)
+               libflatbuffers-dev libibverbs-dev)
   set(missing "")
   foreach(result package IN ZIP_LISTS results packages)
     if(NOT ${result})

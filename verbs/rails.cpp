@@ -34,8 +34,9 @@ Remoteness remoteness(const transport::Segment& segment, std::uint32_t local_dev
                       std::uint32_t remote_device) {
   Remoteness sum;
   const auto add = [&](const RegionKeys& memory, std::uint32_t device) {
-    (memory.on_gpu ? sum.from_gpus : sum.from_hosts) +=
-        static_cast<unsigned>(memory.distances[device]);
+    const Distance distance = memory.distances[device];
+    if (memory.on_gpu) sum.from_gpus += static_cast<unsigned>(distance);
+    if (!memory.on_gpu && distance == Distance::Far) ++sum.from_hosts;
   };
   add(static_cast<const PeerMemory*>(segment.source)->keys(), remote_device);
   add(static_cast<const PinnedMemory*>(segment.destination)->remote_keys(), local_device);

@@ -1,4 +1,4 @@
-add_library(test_support STATIC gpu.cpp peer_process.cpp tensors.cpp)
+add_library(test_support STATIC gpu.cpp peer_process.cpp sysfs.cpp tensors.cpp)
 target_link_libraries(test_support PUBLIC shardwire_endpoint shardwire_engine)
 target_compile_definitions(test_support PRIVATE SHARDWIRE_TEST_CUDA=$<TARGET_EXISTS:shardwire_cuda>)
 if(TARGET shardwire_cuda)

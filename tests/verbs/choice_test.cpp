@@ -151,7 +151,7 @@ TEST(VerbsWire, RefusesValuesThatCannotBeTrue) {
       decode_region(encode(RegionKeys{.devices = {chunks}, .distances = {Distance::Far}}));
     }));
   }
-  for (const auto& distances : {std::vector<Distance>(), std::vector{Distance{3}}}) {
+  for (const auto& distances : {std::vector<Distance>(), std::vector{Distance{5}}}) {
     const RegionKeys keys{.devices = {{{.size = 1}}}, .distances = distances};
     EXPECT_TRUE(
         fails_with(ErrorCode::InvalidArgument, {"distance"}, [&] { decode_region(encode(keys)); }));

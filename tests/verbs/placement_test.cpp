@@ -3,7 +3,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -16,6 +15,7 @@
 #include "tests/gpu/double/control.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/gpu.hpp"
+#include "tests/support/sysfs.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/on_double.hpp"
 #include "verbs/verbs.hpp"
@@ -29,15 +29,19 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Key;
 
-/// Three NICs, placed by hwloc around the two GPUs of the CUDA double.
-class TwoSockets : Immovable {
+/// Three NICs, placed around the two GPUs of the CUDA double.
+class TwoSockets : Sysfs {
  public:
   TwoSockets() {
     nic::install({nic::roce_device("on_node_1", 1), nic::roce_device("on_node_0", 2),
                   nic::roce_device("by_gpu_0", 3)});
-    ::setenv("HWLOC_XMLFILE", SHARDWIRE_SOURCE_DIR "/tests/verbs/data/two_sockets.xml", 1);
+    for (const int node : {0, 1}) add_node(node, node);
+    add_nic("on_node_0", "pci0000:d0/0000:d0:01.0/0000:d1:00.0", 0);
+    add_nic("by_gpu_0", "pci0000:d0/0000:d0:02.0/0000:d7:00.0/0000:d8:00.0/0000:d9:00.0", 0);
+    add_gpu("pci0000:d0/0000:d0:02.0/0000:d7:00.0/0000:d8:01.0/0000:da:00.0", 0);
+    add_gpu("pci0000:db/0000:db:00.0", 1);
+    add_nic("on_node_1", "pci0000:db/0000:db:01.0/0000:dc:00.0", 1);
   }
-  ~TwoSockets() { ::unsetenv("HWLOC_XMLFILE"); }
 };
 
 /// The devices that have read more than their probes.

@@ -1,127 +1,139 @@
 #include "verbs/devices/topology.hpp"
 
-#include <dlfcn.h>
-#include <hwloc.h>
+#include <fnmatch.h>
 #include <linux/mempolicy.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <memory>
+#include <cstdlib>
+#include <fstream>
 
 #include "core/fail.hpp"
-#include "core/log.hpp"
+#include "core/parsing.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
-struct Hwloc {
-  template <class Function>
-  Function entry(const char* name) const {
-    void* found = library != nullptr ? ::dlsym(library, name) : nullptr;
-    if (found == nullptr) {
-      fail(ErrorCode::Unsupported, "install hwloc 2.1 or later (on Debian: libhwloc15)");
-    }
-    return reinterpret_cast<Function>(found);
-  }
+namespace fs = std::filesystem;
 
-  void* library = ::dlopen("libhwloc.so.15", RTLD_NOW | RTLD_LOCAL);
-  // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a member.
-#define SHARDWIRE_HWLOC(name) \
-  decltype(&hwloc_##name) name = entry<decltype(&hwloc_##name)>("hwloc_" #name)
-  SHARDWIRE_HWLOC(topology_init);
-  SHARDWIRE_HWLOC(topology_set_components);
-  SHARDWIRE_HWLOC(topology_set_flags);
-  SHARDWIRE_HWLOC(topology_set_io_types_filter);
-  SHARDWIRE_HWLOC(topology_load);
-  SHARDWIRE_HWLOC(topology_destroy);
-  SHARDWIRE_HWLOC(get_obj_by_depth);
-  SHARDWIRE_HWLOC(bitmap_next);
-#undef SHARDWIRE_HWLOC
-  // NOLINTEND(bugprone-macro-parentheses)
-};
-
-using Places = std::map<std::string, Topology::Place>;
-
-void collect_places(const Hwloc& hwloc, const hwloc_obj& object, Topology::Place place,
-                    Places& places) {
-  if (object.nodeset != nullptr) {
-    place.nodes.clear();
-    for (int node = -1; (node = hwloc.bitmap_next(object.nodeset, node)) >= 0;) {
-      place.nodes.insert(node);
-    }
-  } else if (object.type == HWLOC_OBJ_BRIDGE) {
-    if (!place.root_port && object.attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_PCI) {
-      place.root_port = object.gp_index;
-    }
-  } else if (object.type == HWLOC_OBJ_PCI_DEVICE) {
-    const auto& pci = object.attr->pcidev;
-    places[fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func)] =
-        place;
-  } else if (object.type == HWLOC_OBJ_OS_DEVICE && object.name != nullptr) {
-    places[object.name] = place;
+/// Empty if the folder is missing, as in some containers.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator next(folder, error); next != fs::directory_iterator();
+       next.increment(error)) {
+    entries.push_back(next->path());
   }
-  for (const hwloc_obj* child : {object.first_child, object.io_first_child}) {
-    for (; child != nullptr; child = child->next_sibling) {
-      collect_places(hwloc, *child, place, places);
-    }
-  }
+  return entries;
 }
 
-Places ask_hwloc() {
-  const Hwloc hwloc;
-  hwloc_topology_t machine = nullptr;
-  if (hwloc.topology_init(&machine) != 0) fail_system("start hwloc");
-  const std::unique_ptr<hwloc_topology, decltype(hwloc.topology_destroy)> owned(
-      machine, hwloc.topology_destroy);
-  // Sysfs has all that is needed. These would start GPU drivers, dial X servers or move the thread.
-  for (const char* component : {"cuda", "gl", "levelzero", "nvml", "opencl", "rsmi", "x86"}) {
-    hwloc.topology_set_components(machine, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
-  }
-  // A NIC may be attached to a CPU socket that this process is not allowed to run on.
-  hwloc.topology_set_flags(machine, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED);
-  hwloc.topology_set_io_types_filter(machine, HWLOC_TYPE_FILTER_KEEP_IMPORTANT);
-  if (hwloc.topology_load(machine) != 0) fail_system("read the machine's topology");
-  Places places;
-  collect_places(hwloc, *hwloc.get_obj_by_depth(machine, 0, 0), {}, places);
-  return places;
+/// Sysfs says -1 where the firmware or the hypervisor has not told the kernel.
+std::optional<int> index_in(const fs::path& file) {
+  const std::optional<int> index = to_number<int>(read_attribute(file));
+  return index >= 0 ? index : std::nullopt;
 }
 
-/// -1 if the kernel will not say.
-int numa_node_of(const std::byte* data) {
-  int node = -1;
-  ::syscall(SYS_get_mempolicy, &node, nullptr, 0UL, data, MPOL_F_NODE | MPOL_F_ADDR);
+std::map<int, std::optional<int>> read_sockets(const fs::path& system) {
+  std::map<int, std::optional<int>> sockets;
+  for (const fs::path& folder : entries_of(system / "node")) {
+    const std::string name = folder.filename();
+    const auto node = name.starts_with("node") ? to_number<int>(name.substr(4)) : std::nullopt;
+    if (!node) continue;
+    const std::string cpus = read_attribute(folder / "cpulist");
+    sockets[*node] = index_in(system / "cpu" / fmt::format("cpu{}", split(cpus, ",-").front()) /
+                              "topology/physical_package_id");
+  }
+  return sockets;
+}
+
+/// A device's real path names what is above it, as in devices/pci0000:17/0000:17:01.0/0000:18:00.0.
+Topology::Place locate(const fs::path& link, std::optional<int> only_node) {
+  Topology::Place place{.node = only_node};
+  std::error_code missing;
+  fs::path folder;
+  for (const fs::path& name : fs::canonical(link, missing)) {
+    folder /= name;
+    if (::fnmatch("pci*:??", name.c_str(), 0) == 0) {
+      place.host_bridge = name;
+      place.route.clear();  // A host bridge may itself hang from a PCI device, as Intel's VMD does.
+    } else if (::fnmatch("*:??:??.?", name.c_str(), 0) == 0) {
+      place.route.push_back(folder);
+      if (const auto node = index_in(folder / "numa_node")) place.node = node;
+    }
+  }
+  return place;
+}
+
+std::optional<int> numa_node_of(const std::byte* data) {
+  int node = 0;
+  if (::syscall(SYS_get_mempolicy, &node, nullptr, 0UL, data, MPOL_F_NODE | MPOL_F_ADDR) != 0) {
+    return std::nullopt;
+  }
   return node;
 }
 
 }  // namespace
 
+fs::path sysfs_root() {
+  const char* chosen = std::getenv("SHARDWIRE_SYSFS");
+  if (chosen == nullptr || *chosen == '\0') return "/sys";
+  if (std::error_code error; !fs::is_directory(chosen, error)) {
+    invalid("SHARDWIRE_SYSFS is '{}', which is not a folder", chosen);
+  }
+  return chosen;
+}
+
+std::string read_attribute(const fs::path& file) {
+  std::ifstream stream(file);
+  std::string line;
+  std::getline(stream, line);
+  return line;
+}
+
 Topology Topology::discover() {
+  const fs::path root = sysfs_root();
   Topology topology;
-  try {
-    topology.places_ = ask_hwloc();
-  } catch (const Error& error) {
-    static OnceLog once;
-    once.log("hwloc", LogLevel::Info,
-             fmt::format("using all RDMA devices alike, near or far: {}", error.what()));
+  topology.sockets_ = read_sockets(root / "devices/system");
+  std::optional<int> only_node;
+  if (topology.sockets_.size() == 1) only_node = topology.sockets_.begin()->first;
+
+  for (const fs::path& nic : entries_of(root / "class/infiniband")) {
+    topology.nics_[nic.filename()] = locate(nic, only_node);
+  }
+  for (const fs::path& function : entries_of(root / "bus/pci/devices")) {
+    const bool is_display_controller = read_attribute(function / "class").starts_with("0x03");
+    if (is_display_controller) topology.gpus_[function.filename()] = locate(function, only_node);
   }
   return topology;
 }
 
 Distance Topology::to_host_memory(const std::string& nic, const std::byte* data) const {
-  const auto place = places_.find(nic);
-  const bool near = place != places_.end() && place->second.nodes.contains(numa_node_of(data));
-  return near ? Distance::SameNode : Distance::Far;
+  const auto place = nics_.find(nic);
+  return place == nics_.end() ? Distance::Far : between(place->second.node, numa_node_of(data));
 }
 
 Distance Topology::to_gpu(const std::string& nic, const std::string& bus_id) const {
-  if (!places_.contains(nic) || !places_.contains(bus_id)) return Distance::Far;
-  const Place& from = places_.at(nic);
-  const Place& to = places_.at(bus_id);
-  if (from.root_port && from.root_port == to.root_port) return Distance::SameSwitch;
-  const bool near =
-      std::ranges::any_of(from.nodes, [&](int node) { return to.nodes.contains(node); });
-  return near ? Distance::SameNode : Distance::Far;
+  if (!nics_.contains(nic) || !gpus_.contains(bus_id)) return Distance::Far;
+  const Place& from = nics_.at(nic);
+  const Place& to = gpus_.at(bus_id);
+  if (from.route.empty() || to.route.empty()) return Distance::Far;
+  // A hypervisor may put devices of several nodes on one bus, so the nodes count first.
+  if (from.node == to.node && from.host_bridge == to.host_bridge) {
+    return from.route.front() == to.route.front() ? Distance::SameSwitch : Distance::SameHostBridge;
+  }
+  return between(from.node, to.node);
+}
+
+std::optional<int> Topology::socket_of(int node) const {
+  const auto found = sockets_.find(node);
+  return found == sockets_.end() ? std::nullopt : found->second;
+}
+
+Distance Topology::between(std::optional<int> node, std::optional<int> other) const {
+  if (!node || !other) return Distance::Far;
+  if (node == other) return Distance::SameNode;
+  const std::optional<int> socket = socket_of(*node);
+  return socket && socket == socket_of(*other) ? Distance::SameSocket : Distance::Far;
 }
 
 }  // namespace shardwire::verbs
