@@ -142,6 +142,16 @@ bool is_internal(const std::string& host) {
          });
 }
 
+std::string host_towards(const std::string& address) {
+  for (const SocketAddress& peer : resolve(HostPort::parse(address))) {
+    const FileDescriptor probe(::socket(peer.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (probe && ::connect(probe.get(), peer.get(), peer.length) == 0) {
+      return SocketAddress::of_socket(probe.get()).numeric().host;
+    }
+  }
+  fail(ErrorCode::PeerLost, "this host has no route to {}", address);
+}
+
 std::string interface_with(const std::string& host) {
   const bool loopback = HostPort{host}.is_loopback();
   std::string name;

@@ -13,6 +13,9 @@ std::optional<std::string> external_host(const std::vector<int>& families);
 /// Whether `host` is on loopback, or on a bridge of only this host's containers and guests.
 bool is_internal(const std::string& host);
 
+/// The numeric address from which this host reaches HOST:PORT. Nothing is sent.
+std::string host_towards(const std::string& address);
+
 /// The network interface that has the numeric address `host`. Throws Unsupported if none has.
 std::string interface_with(const std::string& host);
 

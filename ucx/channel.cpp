@@ -4,6 +4,7 @@
 #include <list>
 #include <utility>
 
+#include "core/concurrency/inbox.hpp"
 #include "core/concurrency/mailbox.hpp"
 #include "core/concurrency/thread.hpp"
 #include "ucx/packed.hpp"
@@ -19,33 +20,6 @@ constexpr std::chrono::milliseconds kDrainLimit{200};
 constexpr int kBusyCheckMilliseconds = 50;
 constexpr Seconds kConnectLimit{20};
 
-/// Hands tasks to a channel's thread. Those that come after its end never run.
-class Inbox : Immovable {
- public:
-  void post(std::function<void()> task) {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
-    if (!waiting_.exchange(true)) wakeup_.set();
-  }
-
-  void run_tasks() {
-    if (!waiting_) return;
-    std::unique_lock lock(mutex_);
-    waiting_ = false;
-    const auto tasks = std::exchange(tasks_, {});
-    lock.unlock();
-    for (const auto& task : tasks) task();
-  }
-
-  [[nodiscard]] const ReadableFlag& wakeup() const { return wakeup_; }
-
- private:
-  std::mutex mutex_;
-  std::vector<std::function<void()>> tasks_;
-  std::atomic<bool> waiting_ = false;
-  ReadableFlag wakeup_;
-};
-
 class UcxChannel final : public transport::Channel {
  public:
   explicit UcxChannel(std::string peer)
@@ -59,12 +33,12 @@ class UcxChannel final : public transport::Channel {
   void connect(const std::shared_ptr<Context>& context, const transport::Handshake& handshake,
                const Deadline& deadline) {
     Bytes own_address;
-    on_thread([&] {
+    inbox_->call([&] {
       peer_worker_ = std::make_unique<PeerWorker>(context);
       own_address = peer_worker_->worker().address();
     });
     const auto answer = net::decode<wire::PackedT>(handshake(net::encode(seal(own_address))));
-    on_thread([&] { peer_worker_->connect(unseal(&answer)); });
+    inbox_->call([&] { peer_worker_->connect(unseal(&answer)); });
     // A write of nothing is a flush, which ends once UCX has set the connection up.
     const auto flushed = std::make_shared<Mailbox<transport::Outcome>>();
     read({.write = true, .done = [flushed](auto outcome) { flushed->push(std::move(outcome)); }});
@@ -80,7 +54,7 @@ class UcxChannel final : public transport::Channel {
       const Deadline& /*deadline*/) override {
     std::vector<std::shared_ptr<transport::RemoteMemory>> imported;
     imported.reserve(regions.size());
-    on_thread([&] {
+    inbox_->call([&] {
       for (const transport::RegionDescription& region : regions) {
         const auto details = net::decode<wire::RegionT>(region.details);
         const Bytes packed = unseal(details.key.get());
@@ -124,20 +98,6 @@ class UcxChannel final : public transport::Channel {
   }
 
  private:
-  /// `task` must not wait for the peer.
-  void on_thread(const std::function<void()>& task) {
-    const auto result = std::make_shared<Mailbox<std::optional<Error>>>();
-    inbox_->post([&task, result] {
-      try {
-        task();
-        result->push({});
-      } catch (...) {
-        result->push(current_error());
-      }
-    });
-    if (const auto failure = result->pop_uninterruptibly()) throw Error(*failure);
-  }
-
   Hold forget_on_release(const Key& key) {
     return on_release([this, inbox = inbox_, key] {
       inbox->post([this, key] {

@@ -2,73 +2,28 @@
 
 #include <dlfcn.h>
 #include <ucs/debug/log_def.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
-#include <vector>
 
 #include "core/fail.hpp"
-#include "core/immovable.hpp"
+#include "core/load_environment.hpp"
 #include "core/log.hpp"
 
 namespace shardwire::ucx {
 namespace {
 
 /// What libucs reads while it loads, and offers no other way to set.
-constexpr std::array<std::string_view, 6> kLoadSettings = {
+constexpr std::array kLoadSettings = {
     "UCX_HANDLE_ERRORS=none",  // SIGSEGV and the like
     "UCX_DEBUG_SIGNO=0",       // SIGHUP
     "UCX_MEM_EVENTS=n",        // patches to mmap and to the CUDA allocator
     "UCX_MEMTYPE_CACHE=n",     // would go stale without those
     "UCX_VFS_ENABLE=n",        // a thread that waits for a monitoring daemon
     "UCX_MODULES=^cma",        // would let any process of this user trace this one
-};
-
-std::string variable_of(std::string_view setting) {
-  return std::string(setting.substr(0, setting.find('=')));
-}
-
-/// Adds those of the settings that the user has not made, while it lives. It swaps in a copy of the
-/// environment, since setenv could free the array under another thread's getenv.
-class LoadEnvironment : Immovable {
- public:
-  LoadEnvironment() : entries_(*new std::vector<char*>) {
-    // For the same reason, no copy is ever freed.
-    static auto* const copies = new std::vector<std::vector<char*>*>;
-    copies->push_back(&entries_);
-    for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-      entries_.push_back(*entry);
-    }
-    inherited_ = entries_;
-    for (const std::string_view setting : kLoadSettings) {
-      if (std::getenv(variable_of(setting).c_str()) != nullptr) continue;
-      entries_.push_back(const_cast<char*>(setting.data()));
-      added_.push_back(setting);
-    }
-    entries_.push_back(nullptr);
-    original_ = std::exchange(environ, entries_.data());
-  }
-
-  ~LoadEnvironment() {
-    if (environ == entries_.data() &&
-        std::equal(inherited_.begin(), inherited_.end(), entries_.begin())) {
-      environ = original_;
-      return;
-    }
-    // Another thread has changed the environment meanwhile, and its change must stay.
-    for (const std::string_view setting : added_) ::unsetenv(variable_of(setting).c_str());
-  }
-
- private:
-  std::vector<char*>& entries_;
-  std::vector<char*> inherited_;
-  std::vector<std::string_view> added_;
-  char** original_ = nullptr;
 };
 
 using LogLine = std::array<char, 1024>;
@@ -95,7 +50,7 @@ void* open_library() {
   const char* name = chosen != nullptr && *chosen != '\0' ? chosen : "libucp.so.0";
   // An application that has loaded UCX itself has chosen its own settings.
   if (void* loaded = ::dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return loaded;
-  const LoadEnvironment settings;
+  const LoadEnvironment settings(kLoadSettings);
   void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     fail(ErrorCode::Unsupported,

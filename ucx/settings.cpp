@@ -1,16 +1,11 @@
 #include "ucx/settings.hpp"
 
-#include <netinet/in.h>
-
 #include <algorithm>
 #include <filesystem>
 
 #include "core/fail.hpp"
-#include "core/file_descriptor.hpp"
 #include "core/parsing.hpp"
 #include "core/text.hpp"
-#include "net/address.hpp"
-#include "net/interfaces.hpp"
 
 namespace shardwire::ucx {
 namespace {
@@ -48,16 +43,6 @@ bool names_port(const std::string& entry, const std::string& port) {
 }
 
 }  // namespace
-
-std::string interface_towards(const std::string& address) {
-  for (const net::SocketAddress& peer : net::resolve(net::HostPort::parse(address))) {
-    const FileDescriptor probe(::socket(peer.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    if (probe && ::connect(probe.get(), peer.get(), peer.length) == 0) {
-      return net::interface_with(net::SocketAddress::of_socket(probe.get()).numeric().host);
-    }
-  }
-  fail(ErrorCode::PeerLost, "this host has no route to {}", address);
-}
 
 std::vector<std::string> rdma_ports() {
   using std::filesystem::directory_iterator;

@@ -6,9 +6,6 @@
 
 namespace shardwire::ucx {
 
-/// The network interface by which this host reaches HOST:PORT. Nothing is sent.
-std::string interface_towards(const std::string& address);
-
 /// The RDMA ports of this host, as NAME:PORT.
 std::vector<std::string> rdma_ports();
 /// Those of `ports` that `devices` (see TransportOptions) names; if it is empty, those that

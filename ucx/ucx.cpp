@@ -74,7 +74,7 @@ class UcxTransport final : public transport::Transport {
   std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,
                                               const transport::Handshake& handshake,
                                               const Deadline& deadline) override {
-    const auto context = context_on(interface_towards(remote.address));
+    const auto context = context_on(net::interface_with(net::host_towards(remote.address)));
     try {
       return open_channel(context, handshake, remote.label, deadline);
     } catch (const Error& error) {
