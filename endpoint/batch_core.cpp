@@ -156,9 +156,10 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
   }
   const bool instant = self->instant_ && self->running_ == 0 && !options.notify;
   auto report = std::make_shared<Report>();
+  const gpu::Events launched = gpu::record_events(self->gpus_, options.streams);
   // The ticket is taken only when the task begins, so that closing never waits for a free thread.
   auto task = make_process_bound<Task>(
-      [batch = self, options = std::move(options), stop, deadline, report] {
+      [batch = self, options = std::move(options), stop, deadline, report, launched] {
         const Inside inside(batch->calls_);
         std::optional<CallTracker::Ticket> ticket;
         try {
@@ -166,7 +167,7 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
         } catch (const Error& error) {
           throw Error(ErrorCode::Cancelled, error.what());
         }
-        *report = batch->carry_out(options, deadline);
+        *report = batch->carry_out(options, deadline, launched);
       },
       stop);
   EndpointCore& core = *self->endpoint_;
@@ -184,13 +185,15 @@ Report BatchCore::run(const PostOptions& options) {
   return carry_out(options, call.deadline());
 }
 
-Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline) {
-  Report report = meter_.calls.measure([&] { return run_alone(options, deadline); });
+Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline,
+                            const gpu::Events& launched) {
+  Report report = meter_.calls.measure([&] { return run_alone(options, deadline, launched); });
   meter_.add(report);
   return report;
 }
 
-Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline) {
+Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline,
+                            const gpu::Events& launched) {
   ++running_;
   const Hold counted = on_release([this] { --running_; });
   const TimedMutex::Lock alone(call_mutex_, deadline);
@@ -200,7 +203,7 @@ Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline
         "the memory of a local region has been freed or remapped; close a region before freeing "
         "it");
   }
-  if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline);
+  if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline, launched);
   const auto start = Clock::now();
   Report report = plan_->run(options.notify, deadline);
   report.plan_seconds = std::exchange(plan_time_, {});

@@ -9,6 +9,7 @@
 
 #include "endpoint/plan.hpp"
 #include "endpoint/region_core.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::endpoint {
 
@@ -31,8 +32,10 @@ class BatchCore : Immovable {
 
  private:
   std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
-  Report carry_out(const PostOptions& options, const Deadline& deadline);
-  Report run_alone(const PostOptions& options, const Deadline& deadline);
+  Report carry_out(const PostOptions& options, const Deadline& deadline,
+                   const gpu::Events& launched = {});
+  Report run_alone(const PostOptions& options, const Deadline& deadline,
+                   const gpu::Events& launched);
 
   std::shared_ptr<EndpointCore> endpoint_;
   datapath::TrafficMeter& meter_;

@@ -74,7 +74,11 @@ Imported open_own(Device, const Allocation&) {
 Device user_of(const void*) {
   return {};
 }
-void await_streams(const std::set<Device>& gpus, const CudaStreams&, const Deadline&) {
+Events record_events(const std::set<Device>&, const CudaStreams&) {
+  return {};
+}
+void await_streams(const std::set<Device>& gpus, const CudaStreams&, const Deadline&,
+                   const Events&) {
   if (!gpus.empty()) fail_absent();
 }
 void run_on_own_stream(Device, const std::function<void(void*)>&) {

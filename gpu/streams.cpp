@@ -30,14 +30,32 @@ bool is_on(const CudaStream& stream, Device device) {
 }
 
 /// An event, unlike the stream itself, does not wait for work that is launched later.
-void await_stream(CUstream stream, const Deadline& deadline) {
+std::shared_ptr<void> record_event(Device device, CUstream stream) {
   CUevent created = nullptr;
   check(driver().create_event(&created, CU_EVENT_DISABLE_TIMING), "create a CUDA event");
-  const std::unique_ptr<CUevent_st, PFN_cuEventDestroy_v4000> event(created,
-                                                                    driver().destroy_event);
+  std::shared_ptr<void> event(created, [context = primary_context(device)](CUevent recorded) {
+    clean_up_in(context, [&] { driver().destroy_event(recorded); });
+  });
   check(driver().record_event(created, stream), "wait for the stream that was named");
+  return event;
+}
+
+/// None if all of its work must be waited for.
+std::vector<std::shared_ptr<void>> record_on(Device device, const CudaStreams& streams) {
+  const ContextScope scope(device);
+  std::vector<std::shared_ptr<void>> events;
+  for (const CudaStream& stream : streams) {
+    if (!is_on(stream, device)) continue;
+    // The per-thread stream is another one here, if this call runs in the background.
+    if (stream.handle == CU_STREAM_PER_THREAD) return {};
+    events.push_back(record_event(device, static_cast<CUstream>(stream.handle)));
+  }
+  return events;
+}
+
+void await_event(CUevent event, const Deadline& deadline) {
   for (Backoff backoff = kPolling;;) {
-    if (const CUresult result = driver().query_event(created); result != CUDA_ERROR_NOT_READY) {
+    if (const CUresult result = driver().query_event(event); result != CUDA_ERROR_NOT_READY) {
       check(result, "wait for earlier work on the GPU");
       return;
     }
@@ -66,20 +84,22 @@ void await_all_work(Device device, const Deadline& deadline) {
 
 }  // namespace
 
-void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
-                   const Deadline& deadline) {
+Events record_events(const std::set<Device>& gpus, const CudaStreams& streams) {
+  Events events;
   for (const Device device : gpus) {
+    attempt([&] { events.emplace(device, record_on(device, streams)); });
+  }
+  return events;
+}
+
+void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
+                   const Deadline& deadline, const Events& launched) {
+  for (const Device device : gpus) {
+    const auto events =
+        launched.contains(device) ? launched.at(device) : record_on(device, streams);
+    if (events.empty()) await_all_work(device, deadline);
     const ContextScope scope(device);
-    std::vector<CUstream> named;
-    for (const CudaStream& stream : streams) {
-      if (is_on(stream, device)) named.push_back(static_cast<CUstream>(stream.handle));
-    }
-    // The per-thread stream is another one here, if this call runs in the background.
-    if (named.empty() || std::ranges::count(named, CU_STREAM_PER_THREAD) > 0) {
-      await_all_work(device, deadline);
-      continue;
-    }
-    for (CUstream stream : named) await_stream(stream, deadline);
+    for (const auto& event : events) await_event(static_cast<CUevent>(event.get()), deadline);
   }
 }
 

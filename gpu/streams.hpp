@@ -1,7 +1,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <memory>
 #include <set>
+#include <vector>
 
 #include "core/concurrency/deadline.hpp"
 #include "shardwire/device.hpp"
@@ -11,10 +14,17 @@ namespace shardwire::gpu {
 /// The GPU whose streams may be using this memory: the one that holds it or has pinned it, if any.
 Device user_of(const void* data);
 
-/// Returns once the work that was launched so far on those GPUs has finished: that of their
-/// `streams`, or all of it where none is named.
+/// CUDA events, by GPU.
+using Events = std::map<Device, std::vector<std::shared_ptr<void>>>;
+
+/// Marks the work that was launched so far on `streams`, for a call that goes on in the background.
+/// It leaves out a GPU on which that fails, which `await_streams` then reports.
+Events record_events(const std::set<Device>& gpus, const CudaStreams& streams);
+
+/// Returns once the work that was launched so far on those GPUs has finished: that before the
+/// events of `launched`, or else that of their `streams`, or all of it where none is named.
 void await_streams(const std::set<Device>& gpus, const CudaStreams& streams,
-                   const Deadline& deadline);
+                   const Deadline& deadline, const Events& launched = {});
 
 /// Gives `launch` a CUstream, in the device's context, that waits for no other. Returns, or throws,
 /// only once what was launched has finished.

@@ -29,13 +29,16 @@ template <class Pick>
 auto start_fetch(const std::shared_ptr<engine::ClientCore>& core, std::vector<Request> requests,
                  ReadOptions options, Pick pick) {
   const auto call = std::make_shared<Call>(core->calls, options.timeout);
+  const gpu::Events launched = options.streams.empty()
+                                   ? gpu::Events{}
+                                   : gpu::record_events(engine::gpus_of(requests), options.streams);
   call->suspend();
   return engine::ClientCore::start(
       core->fetches, core, call,
       [client = core.get(), requests = std::move(requests), options = std::move(options), pick,
-       call](const Deadline& deadline) {
+       call, launched](const Deadline& deadline) {
         call->resume();
-        return pick(engine::fetch(*client, requests, options, deadline));
+        return pick(engine::fetch(*client, requests, options, deadline, launched));
       });
 }
 
@@ -55,10 +58,12 @@ MetricList read_out_client(const engine::ClientCore& client) {
 Handle<Report> start_pull(const std::shared_ptr<engine::Subscriber>& subscriber,
                           PullOptions options, std::optional<StageMemory> stage_in) {
   const auto call = subscriber->begin_call(options);
-  return engine::ClientCore::start(
-      subscriber->client().pulls, subscriber, call,
-      [subscriber = subscriber.get(), options = std::move(options), stage_in](
-          const Deadline& deadline) { return subscriber->pull(options, stage_in, deadline); });
+  const gpu::Events launched = subscriber->record_events(options.read.streams);
+  return engine::ClientCore::start(subscriber->client().pulls, subscriber, call,
+                                   [subscriber = subscriber.get(), options = std::move(options),
+                                    stage_in, launched](const Deadline& deadline) {
+                                     return subscriber->pull(options, stage_in, deadline, launched);
+                                   });
 }
 
 }  // namespace
@@ -241,6 +246,11 @@ bool Subscription::serves(std::span<const std::span<const std::byte>> memory) co
 
 void Subscription::retract() {
   subscriber_->retract();
+}
+
+void Subscription::release() {
+  const auto subscriber = subscriber_;
+  subscriber->release();
 }
 
 std::string Subscription::explain() const {

@@ -118,11 +118,12 @@ void check_no_ties_between(const std::map<std::string, RequestGroup>& groups) {
 }
 
 Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
-                      const ReadOptions& options, const Deadline& deadline) {
+                      const ReadOptions& options, const Deadline& deadline,
+                      const gpu::Events& launched) {
   const auto start = Clock::now();
   check_destinations(requests);
   deadline.check("before the read could start");
-  gpu::await_streams(gpus_of(requests), options.streams, deadline);
+  gpu::await_streams(gpus_of(requests), options.streams, deadline, launched);
   const Lookup lookup = client.catalog.find(keys_of(requests), deadline);
   std::map<std::string, RequestGroup> groups;
   for (std::size_t i = 0; i < requests.size(); ++i) {
@@ -157,10 +158,10 @@ Fetched fetch_unnamed(ClientCore& client, const std::vector<Request>& requests,
 }  // namespace
 
 Fetched fetch(ClientCore& client, const std::vector<Request>& requests, const ReadOptions& options,
-              const Deadline& deadline) {
+              const Deadline& deadline, const gpu::Events& launched) {
   try {
     Fetched fetched = client.get_meter.traffic.calls.measure(
-        [&] { return fetch_unnamed(client, requests, options, deadline); });
+        [&] { return fetch_unnamed(client, requests, options, deadline, launched); });
     client.get_meter.add(fetched.report);
     return fetched;
   } catch (const Error& error) {

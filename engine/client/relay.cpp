@@ -315,6 +315,16 @@ void Relay::retract(const Deadline& deadline) {
   served_.reset();
 }
 
+void Relay::release(const Deadline& deadline) {
+  retract(deadline);
+  plans_.clear();
+  bound_.reset();
+  binding_.reset();
+  tracked_.reset();
+  change_map_.reset();
+  changes_.reset();
+}
+
 bool Relay::serves(std::span<const std::span<const std::byte>> memory) const {
   std::unique_lock lock(mutex_);
   const auto binding = served_.lock();

@@ -37,6 +37,8 @@ class Relay : Immovable {
   void retract(const Deadline& deadline);
   /// The same, but it does not wait. Readers that outlast `patience` turn to other sources.
   void withdraw(Clock::duration patience);
+  /// Retracts, and lets go of the destinations until the next pull.
+  void release(const Deadline& deadline);
 
  private:
   void bind(const std::shared_ptr<const Destinations>& destinations, const ShareReader& reader);

@@ -61,12 +61,21 @@ Subscriber::Subscriber(std::shared_ptr<ClientCore> client, std::string name,
 
 std::shared_ptr<Call> Subscriber::begin_call(const PullOptions& options) {
   try {
-    return std::make_shared<Call>(client_->calls, calls_,
-                                  is_poll(options) ? kDefaultTimeout : options.read.timeout);
+    auto call = std::make_shared<Call>(client_->calls, calls_,
+                                       is_poll(options) ? kDefaultTimeout : options.read.timeout);
+    const std::lock_guard lock(mutex_);
+    std::erase_if(pulls_, [](const auto& pull) { return pull.first.expired(); });
+    pulls_.emplace_back(call, call->stop_source());
+    return call;
   } catch (...) {
     Group(options).abstain(current_error().code());
     throw;
   }
+}
+
+gpu::Events Subscriber::record_events(const CudaStreams& streams) const {
+  const std::lock_guard lock(mutex_);
+  return gpu::record_events(gpus_, streams);
 }
 
 void Subscriber::bind(std::vector<Part> parts) {
@@ -85,18 +94,21 @@ void Subscriber::bind(std::vector<Part> parts) {
     if (!keeps_staged) replace_staged({});
     if (copy_.reader) copy_.reader->set_parts(reader.parts());
     if (relay_) relay_->forget_plans();
-    gpus_ = gpus_of(reader.parts());
     replace_held({});
     if (records_ && !staged_) records_->lose();
+    std::set<Device> gpus = gpus_of(reader.parts());
+    const std::lock_guard lock(mutex_);
+    gpus_ = std::move(gpus);
   }
   bound_ = true;
 }
 
-void Subscriber::refresh_parts(const Deadline& deadline) {
-  if (!provider_ || (bound_ && options_.parts_changed && !options_.parts_changed())) return;
+bool Subscriber::refresh_parts(const Deadline& deadline) {
+  if (!provider_ || (bound_ && options_.parts_changed && !options_.parts_changed())) return false;
   bound_ = false;
   bind(provider_());
   deadline.check("waiting for the parts");
+  return true;
 }
 
 void Subscriber::choose_parts(const TrainingRun& run) {
@@ -108,11 +120,11 @@ void Subscriber::choose_parts(const TrainingRun& run) {
 }
 
 Report Subscriber::pull(const PullOptions& options, std::optional<StageMemory> stage_in,
-                        const Deadline& deadline) {
+                        const Deadline& deadline, const gpu::Events& launched) {
   try {
     ReadMeter& meter = client_->pull_meter;
-    Report report =
-        meter.traffic.calls.measure([&] { return pull_unnamed(options, stage_in, deadline); });
+    Report report = meter.traffic.calls.measure(
+        [&] { return pull_unnamed(options, stage_in, deadline, launched); });
     meter.add(report);
     return report;
   } catch (const Error& error) {
@@ -123,15 +135,16 @@ Report Subscriber::pull(const PullOptions& options, std::optional<StageMemory> s
 
 ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options,
                                           std::optional<StageMemory> stage_in,
-                                          const Deadline& deadline) {
+                                          const Deadline& deadline, const gpu::Events& launched) {
   if (options.version && (options.min_version || options.newer)) {
     invalid("give version or {}, not both", options.newer ? "newer" : "min_version");
   }
-  refresh_parts(deadline);
+  // The provider may launch work of its own on the new parts.
+  const bool has_asked = refresh_parts(deadline);
   if (stage_in) {
     prepare_copy(*stage_in);
   } else {
-    gpu::await_streams(gpus_, options.read.streams, deadline);
+    gpu::await_streams(gpus_, options.read.streams, deadline, has_asked ? gpu::Events{} : launched);
   }
   const auto newest = stage_in && staged_ ? staged_->run_version : held_;
   ShareReader::Wanted wanted{
@@ -152,7 +165,7 @@ ShareReader::Wanted Subscriber::wanted_by(const PullOptions& options,
 }
 
 Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageMemory> stage_in,
-                                const Deadline& deadline) {
+                                const Deadline& deadline, const gpu::Events& launched) {
   const auto start = Clock::now();
   const Group group(options);
   // A poll takes as long as its transfer needs, but waits for no process that does not answer.
@@ -162,7 +175,7 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
   const std::exception_ptr unready = attempt([&] {
     deadline.check("before the pull could start");
     alone.emplace(call_mutex_, agreed_by);
-    wanted = wanted_by(options, stage_in, deadline);
+    wanted = wanted_by(options, stage_in, deadline, launched);
   });
   wanted.group = group;
   if (options_.on_keys) {
@@ -281,6 +294,24 @@ void Subscriber::retract() {
   const Call call(client_->calls, calls_, options_.patience + kDefaultTimeout);
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
   if (relay_) relay_->retract(call.deadline());
+}
+
+void Subscriber::release() {
+  const Call call(client_->calls, calls_, options_.patience + kDefaultTimeout);
+  std::unique_lock lock(mutex_);
+  const auto pulls = std::exchange(pulls_, {});
+  lock.unlock();
+  for (const auto& [pull, stop] : pulls) stop.request_stop();
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
+  if (relay_) relay_->release(call.deadline());
+  replace_staged({});
+  replace_held({});
+  records_->lose();
+  copy_ = {};
+  // The base stays. It holds no memory, and a sleep that keeps the values ends with a delta.
+  live_.reader->set_parts(provider_ ? std::vector<Part>{} : live_.reader->parts());
+  published_keys_ = {};
+  bound_ = false;
 }
 
 void Subscriber::close() {

@@ -10,6 +10,7 @@
 #include "engine/client/published_keys.hpp"
 #include "engine/client/relay.hpp"
 #include "engine/read/share_reader.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::engine {
 
@@ -24,7 +25,9 @@ class Subscriber : Immovable {
   [[nodiscard]] std::shared_ptr<Call> begin_call(const PullOptions& options);
   /// With `stage_in`, it fills the staged copy and not the destinations.
   Report pull(const PullOptions& options, std::optional<StageMemory> stage_in,
-              const Deadline& deadline);
+              const Deadline& deadline, const gpu::Events& launched = {});
+  /// For a pull that will run in the background.
+  [[nodiscard]] gpu::Events record_events(const CudaStreams& streams) const;
   std::uint64_t commit(const CudaStreams& streams);
 
   [[nodiscard]] std::optional<std::uint64_t> version() const;
@@ -33,6 +36,7 @@ class Subscriber : Immovable {
   [[nodiscard]] std::optional<std::uint64_t> available(Seconds timeout);
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory);
   void retract();
+  void release();
   [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
@@ -56,14 +60,16 @@ class Subscriber : Immovable {
     const Deadline& deadline;
   };
 
-  void refresh_parts(const Deadline& deadline);
+  /// Returns whether it has asked the provider.
+  bool refresh_parts(const Deadline& deadline);
   void bind(std::vector<Part> parts);
   void choose_parts(const TrainingRun& run);
   Report pull_unnamed(const PullOptions& options, std::optional<StageMemory> stage_in,
-                      const Deadline& deadline);
+                      const Deadline& deadline, const gpu::Events& launched);
   [[nodiscard]] ShareReader::Wanted wanted_by(const PullOptions& options,
                                               std::optional<StageMemory> stage_in,
-                                              const Deadline& deadline);
+                                              const Deadline& deadline,
+                                              const gpu::Events& launched);
   /// Tells the registry of the staged version, or else of the one that is held.
   void announce();
 
@@ -96,7 +102,6 @@ class Subscriber : Immovable {
 
   TimedMutex call_mutex_;  ///< Guards what follows, up to the mutex.
   PublishedKeys published_keys_;
-  std::set<Device> gpus_;
   StagedParts::Rules rules_;
   Receiver live_;
   Receiver copy_;  ///< It has a reader from the first `stage` on.
@@ -109,6 +114,8 @@ class Subscriber : Immovable {
   std::optional<RunVersion> held_;
   std::optional<StagedVersion> staged_;
   std::optional<Report> last_report_;
+  std::vector<std::pair<std::weak_ptr<Call>, std::stop_source>> pulls_;  ///< And stages.
+  std::set<Device> gpus_;  ///< Written under both locks.
 };
 
 }  // namespace shardwire::engine

@@ -15,6 +15,7 @@ constexpr Seconds kLongestWaitForCalls{1};
 
 void Subscriber::prepare_copy(StageMemory memory) {
   if (memory > StageMemory::Pinned) invalid("there is no such memory to stage in");
+  live_.reader->gpu_parts().check_mapped();
   if (copy_.reader && copy_memory_ == memory) return;
   StagedParts::Rules rules = rules_;
   rules.whole_copy = memory;
@@ -59,6 +60,7 @@ std::uint64_t Subscriber::commit(const CudaStreams& streams) {
     if (!staged_) invalid("no version is staged; call stage first");
     refresh_parts(call.deadline());
     if (!staged_) invalid("the destinations are others than were staged for; stage again");
+    live_.reader->gpu_parts().check_mapped();
     const RunVersion run_version = staged_->run_version;
     write_staged(*staged_, streams, call.deadline());
     live_.base = {};

@@ -80,13 +80,17 @@ Binding::Binding(datapath::DataPath& data_path, const std::vector<Part>& parts,
   std::optional<BlockLayout> blocks;
   if (settings_) blocks = add_scales(quantized.chosen, checked_parts, casts.dtypes, views);
   lay_out_copies(checked_parts, casts.dtypes);
+  in_place_ = extents_of(views);
+  for (std::size_t i = 0; i < bound_.size(); ++i) {
+    checked_parts[i].form.outlasts_retract = bound_[i].copied && is_partly_copied();
+  }
   manifest_.buffers = options.copy ? options.max_snapshots : 1;
   buffers_.resize(options.copy ? 2 : 1);
   for (Buffer& buffer : buffers_) buffer = allocate_buffer(data_path);
   if (options.delta) tracker_.emplace();
   const auto registered = register_views(data_path, views, datapath::Access::Published, watch_);
   fill_manifest(checked_parts, registered);
-  prepare_checks(views);
+  is_small_ = digest_cost_of_all() <= kCheapDigests;
   if (!blocks) return;
   quantized_ = std::make_shared<const QuantizedShards>(
       QuantizedShards{std::move(*blocks), std::move(quantized.unmatched), manifest_.keys});
@@ -215,13 +219,12 @@ void Binding::add_buffer(datapath::DataPath& data_path) {
   encode_known_places();
 }
 
-void Binding::prepare_checks(std::span<const layout::Footprint> views) {
+std::int64_t Binding::digest_cost_of_all() const {
   std::int64_t cost = 0;
   for (const Bound& bound : bound_) {
     cost += digest_cost(bound.device.is_gpu() ? kCheapDigests : bound.part.tensor.num_bytes());
   }
-  is_small_ = cost <= kCheapDigests;
-  in_place_ = extents_of(views);
+  return cost;
 }
 
 bool Binding::overlaps(std::span<const std::span<const std::byte>> memory) const {

@@ -37,6 +37,10 @@ class Binding : Immovable {
   [[nodiscard]] const auto& quantized() const { return quantized_; }
 
   [[nodiscard]] bool serves_in_place() const { return !in_place_.empty(); }
+  /// Whether it also has copies, which stay readable while the rest is retracted.
+  [[nodiscard]] bool is_partly_copied() const {
+    return serves_in_place() && !buffer_sizes_.empty();
+  }
   /// Whether it serves any of these bytes in place.
   [[nodiscard]] bool overlaps(std::span<const std::span<const std::byte>> memory) const;
 
@@ -90,7 +94,7 @@ class Binding : Immovable {
   void encode_known_places();
   void fill_manifest(const std::vector<CheckedPart>& checked_parts,
                      const std::vector<Registered>& registered);
-  void prepare_checks(std::span<const layout::Footprint> views);
+  [[nodiscard]] std::int64_t digest_cost_of_all() const;
 
   std::vector<Bound> bound_;  ///< The parts, and then any scales.
   std::size_t part_count_;

@@ -145,6 +145,35 @@ std::set<Device> gpus_of(std::span<const Request> requests) {
       requests, [](const Request& request) { return request.out ? request.out->data : nullptr; });
 }
 
+void GpuParts::bind(std::span<const Part> parts) {
+  probes_.clear();
+  if (parts.empty()) return;
+  std::map<const void*, std::string> keys;
+  for (const Part& part : parts) {
+    const void* data = part.tensor.data;
+    if (part.tensor.num_elements() == 0) continue;
+    const auto known = keys_.find(data);
+    if (shardwire::device_of(data).is_gpu() || (known != keys_.end() && known->second == part.key))
+      keys.emplace(data, part.key);
+  }
+  keys_ = std::move(keys);
+  const void* end = nullptr;
+  for (const auto& [data, key] : keys_) {
+    if (data < end) continue;
+    probes_.push_back(data);
+    if (!shardwire::device_of(data).is_gpu()) continue;
+    const gpu::Allocation allocation = gpu::find_allocation(static_cast<const std::byte*>(data), 1);
+    end = allocation.data + allocation.size;
+  }
+}
+
+void GpuParts::check_mapped() const {
+  for (const void* data : probes_) {
+    if (shardwire::device_of(data).is_gpu()) continue;
+    invalid("the GPU memory of '{}' has been freed or is asleep; wake it up first", keys_.at(data));
+  }
+}
+
 std::vector<Registered> register_views(datapath::DataPath& data_path,
                                        std::span<const layout::Footprint> views,
                                        datapath::Access access,

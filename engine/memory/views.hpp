@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <set>
 #include <span>
@@ -39,6 +40,21 @@ Device device_of(const layout::Footprint& view);
 /// The GPUs whose streams may be using the parts, or the destinations that the requests bring.
 std::set<Device> gpus_of(std::span<const Part> parts);
 std::set<Device> gpus_of(std::span<const Request> requests);
+
+/// Remembers which parts lie on a GPU. An engine that sleeps unmaps its memory and keeps the
+/// addresses, which the driver then no longer knows, and which would pass for the host's.
+class GpuParts {
+ public:
+  /// A part that was on a GPU at this address still counts as being there. With no parts, that is
+  /// remembered for the next call.
+  void bind(std::span<const Part> parts);
+  /// Refuses memory that has gone.
+  void check_mapped() const;
+
+ private:
+  std::map<const void*, std::string> keys_;
+  std::vector<const void*> probes_;  ///< One part in each allocation.
+};
 
 /// Registers the memory of `views` as few regions: views that overlap share one, and so do
 /// watched ones that touch, and destinations that only the rest of a page parts. On a GPU, a region

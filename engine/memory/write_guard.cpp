@@ -131,7 +131,7 @@ bool WriteGuard::is_provably_unchanged() {
 wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFingerprints& known) {
   wire::DigestsT reply;
   for (const auto& part : request.parts) {
-    const auto& [guard, kept] = known.at(part->manifest);
+    const auto& [guard, kept, copies_only] = known.at(part->manifest);
     const bool sampled = part->entries > 0 && !request.exact;
     if (guard == nullptr && !(sampled && kept)) fail(ErrorCode::VersionRevoked, "it has moved on");
     if (sampled) {
@@ -145,7 +145,10 @@ wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFinge
     }
     const Manifest& manifest = guard->digests().manifest();
     if (part->entry >= manifest.size()) invalid("a manifest has no entry {}", part->entry);
-    guard->check(part->entry, part->entry + 1);
+    if (copies_only && !manifest.form(part->entry).outlasts_retract) {
+      fail(ErrorCode::VersionRevoked, "it has moved on");
+    }
+    if (!copies_only) guard->check(part->entry, part->entry + 1);
     const std::array box = {part->entries > 0 ? manifest.form(part->entry).shard.selection
                                               : unflatten(part->selection, false)};
     reply.sums.push_back(request.exact

@@ -94,6 +94,7 @@ class WriteGuard : Immovable {
 struct KnownVersion {
   WriteGuard* guard = nullptr;  ///< While it is on offer.
   std::shared_ptr<const std::vector<std::uint64_t>> values;
+  bool copies_only = false;  ///< The rest is retracted, and may be changing.
 };
 using KnownFingerprints = std::map<ManifestId, KnownVersion>;
 

@@ -35,7 +35,8 @@ Lease::~Lease() {
 bool Lease::covers(const PlanSource& source, std::uint64_t version) const {
   if (!state_.granted) return false;
   if (member_ != MemberId::None) {
-    return state_.version == version && state_.manifest == source.manifests.front()->id;
+    return state_.version == version && state_.manifest == source.manifests.front()->id &&
+           (source.copies_only || !state_.copies_only);
   }
   return std::ranges::all_of(source.manifests, [&](const ManifestPtr& put) {
     return publications_.contains(put->publication());
@@ -55,12 +56,14 @@ datapath::Requests::Request Lease::request(const PlanSource& source, std::uint64
   const bool arriving = std::exchange(state_, {}).arriving;
   const VolumeId volume = peer_->address().id;
   if (member_ != MemberId::None) {
+    copies_only_ &= source.copies_only;
     const wire::LeaseShareT request{.lease = id_,
                                     .member = member_,
                                     .min_version = min_version,
                                     .volume = volume,
                                     .entries = arriving ? source.entries_needed : 0,
-                                    .silence_limit_ms = whole_milliseconds(silence_limit)};
+                                    .silence_limit_ms = whole_milliseconds(silence_limit),
+                                    .copies_only = copies_only_};
     return {peer_, wire::Verb::LeaseShare, net::encode(request)};
   }
   for (const ManifestPtr& put : source.manifests) publications_.insert(put->publication());
@@ -222,7 +225,8 @@ void LeaseSet::await_version(std::uint64_t version, const Deadline& deadline) {
                                     .member = lease.member_,
                                     .min_version = version,
                                     .wait = true,
-                                    .silence_limit_ms = whole_milliseconds(silence_limit_)};
+                                    .silence_limit_ms = whole_milliseconds(silence_limit_),
+                                    .copies_only = lease.copies_only_};
     lease.peer_->call(wire::Verb::LeaseShare, net::encode(request),
                       [replies](net::Reply reply) { replies->push(std::move(reply)); });
     ++waiting;

@@ -53,6 +53,7 @@ class Lease : Immovable {
   std::shared_ptr<datapath::Peer> peer_;
   LeaseId id_;
   MemberId member_;
+  bool copies_only_ = true;  ///< Of every source that it was asked for.
   std::set<PublicationId> publications_;
   wire::LeaseStateT state_;
   datapath::Block word_;

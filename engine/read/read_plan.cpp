@@ -118,7 +118,7 @@ ReadPlan::ReadPlan(ReadContext& context, const std::shared_ptr<const Destination
   // They are leased together.
   for (const PlanSource& source : tie_sums_->sources_) {
     for (const ManifestPtr& manifest : source.manifests) {
-      source_of(manifest, source.member);
+      source_of(manifest, source.member).copies_only &= source.copies_only;
     }
   }
   list_manifests_once();
@@ -269,6 +269,7 @@ void ReadPlan::add_series(PlanSource::Series series) {
   }
   source.first_entry = std::min<std::size_t>(source.first_entry, lowest);
   source.entries_needed = std::max(source.entries_needed, std::size_t{highest} + 1);
+  source.copies_only &= series.location->form->outlasts_retract;
   source.series_.push_back(std::move(series));
 }
 

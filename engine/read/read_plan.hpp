@@ -50,6 +50,7 @@ class PlanSource {
   std::vector<ManifestPtr> manifests;
   std::size_t first_entry = SIZE_MAX;  ///< No earlier entry of its manifest is read.
   std::size_t entries_needed = 0;      ///< Nor is a later one.
+  bool copies_only = true;             ///< All that is read from it outlasts a retract.
 
   [[nodiscard]] SourceId id() const { return {owner.id, member}; }
   /// What is read from it.

@@ -67,6 +67,7 @@ ShareReader::ShareReader(ReadContext& context, std::string name, bool strict,
 void ShareReader::set_parts(std::vector<Part> parts) {
   std::vector<Request> requests = requests_for(name_, parts);
   const std::vector<std::size_t> aliases = check_destinations(requests);
+  gpu_parts_.bind(parts);
   requests_ = std::move(requests);
   plan_.reset();
   group_plans_.clear();
@@ -174,6 +175,7 @@ std::optional<std::string> ShareReader::plan_for(const TrainingRun& run, const W
     wanted.choose_parts(run);
     if (run.lost_ranks && parts_.empty()) return run.missing;
   }
+  gpu_parts_.check_mapped();
   if (plan_ && run_.layout->is_of(run.members) && !plan_->is_stale()) {
     const auto layout = run_.layout;
     run_ = run;

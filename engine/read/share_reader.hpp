@@ -7,6 +7,7 @@
 
 #include "engine/catalog/key_match.hpp"
 #include "engine/memory/staged_parts.hpp"
+#include "engine/memory/views.hpp"
 #include "engine/read/group.hpp"
 #include "engine/read/read_context.hpp"
 #include "engine/read/reading.hpp"
@@ -25,6 +26,7 @@ class ShareReader : Immovable {
   /// Gives a subscription other destinations. If they are refused, it keeps those that it has.
   void set_parts(std::vector<Part> parts);
   [[nodiscard]] const std::vector<Part>& parts() const { return parts_; }
+  [[nodiscard]] const GpuParts& gpu_parts() const { return gpu_parts_; }
 
   struct Wanted {
     std::uint64_t min_version = 0;
@@ -87,6 +89,7 @@ class ShareReader : Immovable {
   ReadContext& context_;
   std::string name_;
   std::vector<Part> parts_;
+  GpuParts gpu_parts_;
   StagedParts::Rules rules_;
   std::vector<Request> requests_;
   std::vector<WantedKey> keys_;

@@ -24,7 +24,7 @@ auto write_form(FlatBufferBuilder& builder, const Form& form) {
                                   static_cast<std::uint8_t>(form.properties.memory_format),
                                   form.properties.requires_grad, form.properties.pinned, &order,
                                   form.shard.selection.flat.has_value(), &selection,
-                                  &form.shard.strides, form.per_rank);
+                                  &form.shard.strides, form.per_rank, form.outlasts_retract);
 }
 
 void check(const Form& form) {
@@ -60,7 +60,8 @@ Form read_form(const record::Form& stored) {
             .dim_order = {order.begin(), order.end()},
             .shard = {unflatten(net::read_numbers(stored.selection()), stored.flat()), 0,
                       net::read_numbers(stored.strides())},
-            .per_rank = stored.per_rank()};
+            .per_rank = stored.per_rank(),
+            .outlasts_retract = stored.outlasts_retract()};
   check(form);
   return form;
 }
@@ -79,7 +80,7 @@ bool comes_before(const Form* left, const Form* right) {
   const auto fields = [](const Form& form) {
     return std::tie(form.type.shape, form.shard.selection, form.shard.strides, form.type.kind,
                     form.type.dtype, form.properties.memory_format, form.properties.requires_grad,
-                    form.properties.pinned, form.dim_order, form.per_rank);
+                    form.properties.pinned, form.dim_order, form.per_rank, form.outlasts_retract);
   };
   return fields(*left) < fields(*right);
 }

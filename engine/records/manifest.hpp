@@ -35,6 +35,7 @@ struct Form {
   std::vector<std::size_t> dim_order;  ///< For a reader's new tensor. Empty for row-major.
   layout::Shard shard;                 ///< At offset 0.
   bool per_rank = false;               ///< Replicas may differ, and the lowest rank's is read.
+  bool outlasts_retract = false;       ///< A copy, in a share that serves other entries in place.
 
   [[nodiscard]] bool is_empty() const { return layout::count_selected(shard.selection) == 0; }
   [[nodiscard]] std::int64_t bytes() const;

@@ -79,13 +79,12 @@ void LeaseTable::offer(PublicationId publication, const ShareVersion& version, H
   const std::lock_guard lock(mutex_);
   offered_[publication] = offer;
   MemberState& member = members_.at(version.member);
-  member.offered[version.version] = offer;
+  (version.copies_only ? member.copies : member.offered[version.version]) = offer;
   if (fingerprints) member.recent[{version.version, version.manifest}] = fingerprints;
   if (member.recent.size() > kRecentVersions) member.recent.erase(member.recent.begin());
   member.next_version = std::max(version.version, version.version + 1);
   for (auto& [key, lease] : leases_) {
-    if (lease.member != version.member || lease.word || lease.min_version > version.version)
-      continue;
+    if (lease.word || !serves(*offer, lease)) continue;
     grant(lease, {offer});
     if (lease.waiting) reply(lease, *std::exchange(lease.waiting, {}));
   }
@@ -122,7 +121,11 @@ void LeaseTable::withdraw(std::span<const PublicationId> publications, Withdrawa
     Publication& publication = *withdrawn.emplace_back(std::move(entry.mapped()));
     publication.retirement = retirement;
     if (const auto member = members_.find(publication.share.member); member != members_.end()) {
-      member->second.offered.erase(publication.share.version);
+      if (publication.share.copies_only) {
+        member->second.copies.reset();
+      } else {
+        member->second.offered.erase(publication.share.version);
+      }
     }
   }
   if (leases_.empty()) return;
@@ -216,6 +219,12 @@ void LeaseTable::close() {
   members_.clear();
 }
 
+bool LeaseTable::serves(const Publication& offer, const LeaseRecord& reservation) {
+  const ShareVersion& share = offer.share;
+  return share.member == reservation.member && share.version >= reservation.min_version &&
+         (reservation.copies_only || !share.copies_only);
+}
+
 LeaseTable::LeaseRecord& LeaseTable::lease_for(Reader reader, LeaseId id) {
   if (std::ssize(leases_) >= kMaxLeases && !leases_.contains({reader, id})) {
     fail(ErrorCode::LimitExceeded, "it serves at most {} reads at once", kMaxLeases);
@@ -260,8 +269,10 @@ wire::LeaseStateT LeaseTable::state_of(const LeaseRecord& lease) const {
     state.word_region = words_.region->id();
     state.word_offset = words_.offset + *lease.word;
     state.generation = lease.generation;
-    state.can_change =
-        std::ranges::any_of(lease.held, [](const auto& held) { return held->guard->can_change(); });
+    state.copies_only = share.copies_only;
+    state.can_change = !share.copies_only && std::ranges::any_of(lease.held, [](const auto& held) {
+      return held->guard->can_change();
+    });
   }
   return state;
 }
@@ -364,15 +375,20 @@ void LeaseTable::lease_share(Reader reader, const wire::LeaseShareT& request,
     return;
   }
   LeaseRecord& lease = lease_for(reader, request.lease);
-  const bool suffices = lease.word && lease.member == request.member &&
-                        lease.held.front()->share.version >= request.min_version;
-  if (!suffices) {
+  lease.member = request.member;
+  lease.min_version = request.min_version;
+  lease.copies_only = request.copies_only;
+  if (!lease.word || !serves(*lease.held.front(), lease)) {
     end(lease, dropped);
-    lease.member = request.member;
-    lease.min_version = std::max(request.min_version, member->second.next_version);
+    const MemberState& state = member->second;
     // The lowest that will do is the one that the other ranks most likely have too.
-    const auto offer = member->second.offered.lower_bound(request.min_version);
-    if (offer != member->second.offered.end()) grant(lease, {offer->second});
+    const auto offer = state.offered.lower_bound(request.min_version);
+    if (state.copies && serves(*state.copies, lease)) {
+      grant(lease, {state.copies});
+    } else if (offer != state.offered.end()) {
+      grant(lease, {offer->second});
+    }
+    lease.min_version = std::max(request.min_version, state.next_version);
   }
   lease.silence_limit = checked_duration(
       std::chrono::duration<double, std::milli>(request.silence_limit_ms), "a silence limit");
@@ -438,14 +454,19 @@ void LeaseTable::fingerprint(wire::FingerprintRequestT request, const net::Respo
     if (const auto kept = state.recent.find({request.version, part->manifest});
         kept != state.recent.end())
       known[part->manifest].values = kept->second;
-    if (const auto offer = state.offered.find(request.version); offer != state.offered.end())
+    if (const auto offer = state.offered.find(request.version); offer != state.offered.end()) {
       offered.push_back(offer->second);
+    } else if (state.copies && state.copies->share.version == request.version) {
+      offered.push_back(state.copies);
+    }
   }
   answer_later(offered, words_.region, responder,
                [known, asked = std::make_shared<wire::FingerprintRequestT>(std::move(request))](
                    const Publications& held, const auto&) mutable {
                  for (const auto& each : held) {
-                   known[each->guard->digests().manifest().id].guard = each->guard.get();
+                   KnownVersion& version = known[each->guard->digests().manifest().id];
+                   version.guard = each->guard.get();
+                   version.copies_only = each->share.copies_only;
                  }
                  return net::encode(answer(*asked, known));
                });

@@ -25,6 +25,8 @@ struct ShareVersion {
   /// For a worker that serves while it receives: only so many of the manifest's may be read yet.
   std::optional<std::size_t> entries_arrived;
   std::shared_ptr<const datapath::Changes> changes;  ///< If the owner keeps track of them.
+  /// A second offer of the version, of the entries that outlast a retract. It is made first.
+  bool copies_only = false;
 };
 
 /// Which publications a volume offers, and which readers hold them.
@@ -107,19 +109,22 @@ class LeaseTable : public std::enable_shared_from_this<LeaseTable>, Immovable {
     // A reservation:
     MemberId member{};
     std::uint64_t min_version = 0;
+    bool copies_only = false;
     std::optional<net::Responder> waiting;
     Clock::time_point keeps_superseded_until;
   };
   using Fingerprints = std::shared_ptr<const std::vector<std::uint64_t>>;
   struct MemberState {
     std::map<std::uint64_t, std::shared_ptr<Publication>> offered;  ///< By version.
-    std::uint64_t next_version = 0;                                 ///< No lower one can come.
+    std::shared_ptr<Publication> copies;
+    std::uint64_t next_version = 0;  ///< No lower one can come.
     /// By version and manifest. Replicas are compared after some of them have moved on.
     std::map<std::pair<std::uint64_t, ManifestId>, Fingerprints> recent;
   };
   using LeaseKey = std::pair<Reader, LeaseId>;
 
   [[nodiscard]] std::shared_ptr<Publication> make_publication(Publication publication) const;
+  [[nodiscard]] static bool serves(const Publication& offer, const LeaseRecord& reservation);
   LeaseRecord& lease_for(Reader reader, LeaseId id);
   void grant(LeaseRecord& lease, Publications publications);
   void end(LeaseRecord& lease, Publications& dropped);

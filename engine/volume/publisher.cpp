@@ -61,6 +61,7 @@ Publisher::Publisher(std::shared_ptr<VolumeCore> volume, std::string name, std::
   check_options(name_, options_);
   const std::exception_ptr failure = attempt([&] {
     rebind(parts, call.deadline());
+    gpu_parts_.bind(parts);
     tracked_ = binding_->track(parts);
     if (!provider_) parts_ = std::move(parts);
   });
@@ -78,7 +79,7 @@ void Publisher::join(const Deadline& deadline) {
     volume_->leases->open_member(state_.id);
   });
   const std::exception_ptr any = exchange_ ? attempt([&] { exchange_->confirm(own); }) : own;
-  if (any && !own) release();
+  if (any && !own) leave();
   if (any) std::rethrow_exception(any);
 }
 
@@ -135,9 +136,14 @@ void Publisher::offer(std::uint32_t buffer, std::uint64_t version) {
   served_ = binding_;
   lock.unlock();
   if (filled.changes) volume_->data_path.offer_changes(filled.changes);
-  volume_->leases->offer(filled.publication,
-                         {state_.id, version, binding_->manifest().id, buffer, {}, filled.changes},
-                         binding_, filled.guard);
+  const ShareVersion all{state_.id, version, binding_->manifest().id, buffer, {}, filled.changes};
+  if (binding_->is_partly_copied() && !filled.copies) {
+    ShareVersion copies = all;
+    copies.copies_only = true;
+    volume_->leases->offer(filled.copies.emplace(PublicationId{random_id()}), copies, binding_,
+                           filled.guard);
+  }
+  volume_->leases->offer(filled.publication, all, binding_, filled.guard);
 }
 
 void Publisher::withdraw(Buffer& buffer, std::optional<Clock::duration> patience) {
@@ -151,8 +157,21 @@ void Publisher::withdraw(Buffer& buffer, std::optional<Clock::duration> patience
   buffer.version.reset();
 }
 
+void Publisher::withdraw_copies(Buffer& buffer) {
+  if (const auto copies = std::exchange(buffer.copies, {})) {
+    volume_->leases->withdraw({&*copies, 1}, {patience_, false, buffer.copies_released.hold()});
+  }
+}
+
 void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
-  const Hold timed = buffer.version ? timing(volume_->reader_wait) : nullptr;
+  const Hold timed = buffer.version || buffer.copies ? timing(volume_->reader_wait) : nullptr;
+  withdraw_copies(buffer);
+  await_readers(buffer, deadline);
+  buffer.copies_released.wait(deadline, "waiting for readers");
+}
+
+/// Of what is served in place, or of a snapshot.
+void Publisher::await_readers(Buffer& buffer, const Deadline& deadline) {
   withdraw(buffer, patience_);
   buffer.released.wait(deadline, "waiting for readers");
   const std::lock_guard lock(mutex_);
@@ -204,17 +223,35 @@ void Publisher::retract() {
   const Call call(volume_->calls, calls_, longest_call());
   if (options_.copy) return;
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
-  if (!binding_->serves_in_place()) return;
+  if (!binding_ || !binding_->serves_in_place()) return;
   // The registry is not told: a reader that comes now is given a reservation.
-  vacate(buffers_[0], call.deadline());
+  const Hold timed = buffers_[0].version ? timing(volume_->reader_wait) : nullptr;
+  await_readers(buffers_[0], call.deadline());
+}
+
+void Publisher::release() {
+  const Call call(volume_->calls, calls_, longest_call());
+  const TimedMutex::Lock alone(call_mutex_, call.deadline());
+  // All at once, so that their readers' patience runs side by side.
+  for (Buffer& buffer : buffers_) withdraw(buffer, patience_);
+  for (Buffer& buffer : buffers_) vacate(buffer, call.deadline());
+  unbind();
+  if (provider_) parts_.clear();
+}
+
+void Publisher::unbind() {
+  buffers_.clear();
+  binding_.reset();
+  tracked_.reset();
 }
 
 bool Publisher::restore(const CudaStreams& streams) {
   const Call call(volume_->calls, calls_, longest_call());
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
-  const Buffer& buffer = buffers_[0];
   if (version()) return true;
-  if (options_.copy || !buffer.guard || binding_->is_stale()) return false;
+  if (options_.copy || !binding_) return false;
+  const Buffer& buffer = buffers_[0];
+  if (!buffer.guard || binding_->is_stale()) return false;
   gpu::await_streams(binding_->gpus(), streams, call.deadline());
   if (!buffer.guard->is_provably_unchanged()) return false;
   // The registry still lists this version.
@@ -282,8 +319,12 @@ void Publisher::fill_and_offer(std::uint64_t version, const CudaStreams& streams
   std::vector<Part> provided = asks ? provider_() : std::vector<Part>{};
   call.deadline().check("waiting for the parts");
   const std::vector<Part>& parts = asks ? provided : parts_;
-  if (binding_->is_stale() || (asks && !binding_->serves(parts))) rebind(parts, call.deadline());
-  if (asks) tracked_ = binding_->track(parts);
+  if (asks) gpu_parts_.bind(parts);
+  gpu_parts_.check_mapped();
+  if (!binding_ || binding_->is_stale() || (asks && !binding_->serves(parts))) {
+    rebind(parts, call.deadline());
+  }
+  if (asks || !tracked_) tracked_ = binding_->track(parts);
   announce_manifest(call.deadline());
 
   const std::uint32_t index = options_.copy ? choose_snapshot_buffer(call.deadline()) : 0;
@@ -350,12 +391,15 @@ void Publisher::wait_pulled(std::int64_t readers, std::optional<std::uint64_t> v
 }
 
 void Publisher::close() {
-  calls_.close([this] { release(); });
+  calls_.close([this] { leave(); });
 }
 
-void Publisher::release() {
+void Publisher::leave() {
   const record::MemberT now = state();
-  for (Buffer& buffer : buffers_) withdraw(buffer, patience_);
+  for (Buffer& buffer : buffers_) {
+    withdraw(buffer, patience_);
+    withdraw_copies(buffer);
+  }
   volume_->leases->close_member(now.id);
   if (!offer_key_.empty()) volume_->directory->post({.erases = {{offer_key_, false}}});
   announced_lists_.clear();
@@ -364,10 +408,11 @@ void Publisher::release() {
   } catch (const Error& error) {
     log(LogLevel::Debug, error.what());
   }
-  if (!options_.copy) buffers_[0].released.wait_uninterruptibly();
-  buffers_.clear();
-  binding_.reset();
-  tracked_.reset();
+  if (!options_.copy && binding_) {
+    buffers_[0].released.wait_uninterruptibly();
+    buffers_[0].copies_released.wait_uninterruptibly();
+  }
+  unbind();
   parts_.clear();
   exchange_.reset();
   options_.group = nullptr;

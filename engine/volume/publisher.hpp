@@ -28,6 +28,7 @@ class Publisher : Immovable {
   [[nodiscard]] VolumeCore& volume() const { return *volume_; }
   void publish(std::uint64_t version, const CudaStreams& streams);
   void retract();
+  void release();
   bool restore(const CudaStreams& streams);
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   void check_version(std::uint64_t version) const;
@@ -45,6 +46,9 @@ class Publisher : Immovable {
     std::shared_ptr<WriteGuard> guard;
     std::shared_ptr<const datapath::Changes> changes;
     ReleaseSignal released;
+    /// Of a share that is partly copied: the offer of those copies, which `retract` leaves.
+    std::optional<PublicationId> copies;
+    ReleaseSignal copies_released;
   };
 
   [[nodiscard]] Seconds longest_call() const;
@@ -55,6 +59,8 @@ class Publisher : Immovable {
   std::uint32_t choose_snapshot_buffer(const Deadline& deadline);
   [[nodiscard]] std::optional<std::uint32_t> find_free_buffer() const;
   bool add_buffer();
+  void withdraw_copies(Buffer& buffer);
+  void await_readers(Buffer& buffer, const Deadline& deadline);
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);
 
@@ -62,7 +68,8 @@ class Publisher : Immovable {
   void fill_and_offer(std::uint64_t version, const CudaStreams& streams, const Call& call,
                       const Binding::CombineMaxima& combine);
 
-  void release();
+  void unbind();
+  void leave();
   void announce_manifest(const Deadline& deadline);
   void announce_state(bool first, const Deadline& deadline);
   void note_newer_run(const registry::Result& result);
@@ -77,7 +84,8 @@ class Publisher : Immovable {
 
   TimedMutex call_mutex_;    ///< Guards what follows, up to the mutex.
   std::vector<Part> parts_;  ///< Kept unless a provider is asked for them each time.
-  std::shared_ptr<Binding> binding_;
+  GpuParts gpu_parts_;
+  std::shared_ptr<Binding> binding_;  ///< None from `release` until the next publish.
   std::shared_ptr<const TrackedParts> tracked_;
   std::optional<MaximaExchange> exchange_;  ///< With `quantize`.
   NameConflicts conflicts_{*volume_, name_, options_};

@@ -120,6 +120,11 @@ void Share::retract() {
   publisher->volume().retracts.measure([&] { publisher->retract(); });
 }
 
+void Share::release() {
+  const auto publisher = publisher_;
+  publisher->release();
+}
+
 bool Share::restore(const CudaStreams& streams) {
   return publisher_->restore(streams);
 }

@@ -157,6 +157,9 @@ class SHARDWIRE_API Subscription {
   [[nodiscard]] bool serves(std::span<const std::span<const std::byte>> memory) const;
   /// Stops resharing until the next pull. Once it returns, the destinations may be changed.
   void retract();
+  /// Cancels pulls and stages, retracts, and lets go of all registrations, buffers and provided
+  /// parts, so that their memory can be freed. It then holds no version. The next pull binds again.
+  void release();
   /// The last pull or stage as a table.
   [[nodiscard]] std::string explain() const;
   void close();

@@ -32,8 +32,8 @@ struct CudaStream {
 };
 
 /// The streams that have produced, or still use, the tensors of a call. The call waits for their
-/// work first. On a GPU for which no stream is named, it waits for all work. A call in the
-/// background looks at them only once it runs, and so may wait for work launched after it too.
+/// work first. On a GPU for which no stream is named, it waits for all work, which for a call
+/// in the background may include work that is launched after it.
 using CudaStreams = std::vector<CudaStream>;
 
 }  // namespace shardwire

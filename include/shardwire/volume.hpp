@@ -87,9 +87,12 @@ class SHARDWIRE_API Share {
  public:
   /// Offers the parts as `version`, which must rise. Served in place, it retracts first.
   void publish(std::uint64_t version, const CudaStreams& streams = {});
-  /// Returns once no reader can succeed on the live memory, which may then be changed. A share
-  /// that is served from copies stays readable.
+  /// Returns once no reader can succeed on the live memory, which may then be changed. What is
+  /// served from copies stays readable.
   void retract();
+  /// Takes every version off offer, and lets go of all registrations, snapshots and provided parts,
+  /// so that their memory can be freed. The run goes on, and the next publish binds again.
+  void release();
   /// After `retract`: offers the last version again if the parts are provably as they were then.
   /// Returns whether it is on offer.
   bool restore(const CudaStreams& streams = {});

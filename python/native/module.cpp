@@ -138,6 +138,7 @@ void bind_share(nb::module_& module) {
              in_engine([&] { self->publish(version, streams_of(streams)); });
            })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
+      .def("release", [](const Self& self) { in_engine([&] { self->release(); }); })
       .def("restore",
            [](const Self& self, const Streams& streams) {
              return in_engine([&] { return self->restore(streams_of(streams)); });
@@ -231,6 +232,7 @@ void bind_subscription(nb::module_& module) {
       .def("staged_version", [](const Self& self) { return self->staged_version(); })
       .def("version", [](const Self& self) { return self->version(); })
       .def("retract", [](const Self& self) { in_engine([&] { self->retract(); }); })
+      .def("release", [](const Self& self) { in_engine([&] { self->release(); }); })
       .def("available",
            [](const Self& self, double timeout) {
              return in_engine([&] { return self->available(Seconds(timeout)); });

@@ -22,7 +22,7 @@ class TensorType:
 class ForKeys:
     """For `subscribe`: `choose` gets the type of each published key, and returns the destinations.
 
-    A pull calls it at first, and again whenever a run has other keys, types or shapes.
+    A pull calls it at first, after `release`, and whenever a run has other keys, types or shapes.
     """
 
     choose: Callable[[Mapping[str, TensorType]], Parts]
@@ -67,6 +67,10 @@ class ForKeysProvider(Provider):
     def begin_write(self) -> bool:
         self.needs_finish_pull = True
         return self._chosen is None or self._chosen.begin_write()
+
+    def release(self) -> None:
+        super().release()
+        self._chosen = None
 
     def finish_pull(self) -> tuple[str, ...]:
         self.needs_finish_pull = False

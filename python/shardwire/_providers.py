@@ -146,6 +146,11 @@ class Provider:
     def finish_publish(self) -> None:
         """Releases temporary tensors that were kept only for the publish to copy."""
 
+    def release(self) -> None:
+        """Forgets every storage, and keeps only what the next `provide` needs."""
+        self._addresses = _ParameterAddresses(())
+        self.watcher.set_destinations([])
+
     def _as_published(self, parts: list[Part], module: Any) -> list[Part]:
         if module is not None and (self._published is not None or not self._writable):
             parts = self._naming.apply(module, parts, self._published)
@@ -190,7 +195,7 @@ class _StaticProvider(Provider):
         self.needs_keys = writable and any(is_expert(part.key) for part in parts)
 
     def _rebind(self, parts: list[Part]) -> None:
-        self._native = self._translate(parts)
+        self._native: list[_native.Part] | None = self._translate(parts)
         self._bound_to = self._published
         storages = (each for part in parts for each in storages_of(part.tensor))
         self._extents = _native.WordWatch([at for each in storages for at in storage_fields(each)])
@@ -201,9 +206,14 @@ class _StaticProvider(Provider):
 
     def provide(self) -> list[_native.Part]:
         # The engine does not ask before its first calls.
-        if self._bound_to is not self._published or self.has_changed():
+        if self._native is None or self._bound_to is not self._published or self.has_changed():
             self._rebind(self._parts)
+        assert self._native is not None
         return self._native
+
+    def release(self) -> None:
+        super().release()
+        self._native, self._extents = None, _native.WordWatch([])
 
 
 def _alias(tensor: Any) -> Any:
@@ -325,6 +335,11 @@ class _DynamicProvider(Provider):
 
     def finish_publish(self) -> None:
         self._states.pop(threading.get_ident(), None)
+
+    def release(self) -> None:
+        super().release()
+        self._parts = []
+        self._states.clear()
 
 
 def provider_for(

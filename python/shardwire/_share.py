@@ -62,9 +62,19 @@ class Share(Closeable):
     def retract(self) -> None:
         """Returns once no reader can succeed on the live memory, which may then be changed.
 
-        A share that is served wholly from copies stays readable.
+        What is served from copies stays readable.
         """
         self._engine.retract()
+
+    def release(self) -> None:
+        """Takes every version off offer, and lets go of the model's memory and of all snapshots.
+
+        Call it before offloading. The run goes on, and the next publish binds again.
+        """
+        self._engine.release()
+        if (provider := self._provider) is not None:
+            provider.release()
+        _native.release_dropped()
 
     def update(self, version: int, *, stream: object = None) -> AbstractContextManager[None]:
         """For `with`: retracts, and publishes `version` at the end.

@@ -197,6 +197,17 @@ class Subscription(Closeable):
         """Stops resharing until the next pull. The destinations may then be changed."""
         self._engine.retract()
 
+    def release(self) -> None:
+        """Cancels pulls and stages, stops resharing, and lets go of the model's memory.
+
+        Call it before a sleep. It then holds no version, and the next pull binds again.
+        """
+        self._finish_if_ended()
+        self._engine.release()
+        if (provider := self._provider) is not None:
+            provider.release()
+        _native.release_dropped()
+
     def explain(self) -> str:
         """The last pull or stage as a table: each source's transport, method and bytes."""
         return self._engine.explain()

@@ -4,7 +4,7 @@ shardwire_test(engine
   USES test_support
   LABELS threads)
 shardwire_test(versions
-  SOURCES commit_test.cpp deltas_test.cpp slow_readers_test.cpp
+  SOURCES commit_test.cpp deltas_test.cpp release_test.cpp slow_readers_test.cpp
   USES test_support
   LABELS threads)
 add_dependencies(versions_test test_peer)

@@ -109,6 +109,65 @@ TEST_F(SlowReaders, AShareThatIsMostlyCastStaysReadableDuringAStep) {
   EXPECT_EQ(live_weight[0] + live_count[0], 4);
 }
 
+TEST_F(SlowReaders, TheCastTensorsOfAShareThatIsMostlyInPlaceStayReadable) {
+  std::vector<float> cast(4, 1);
+  std::vector<double> in_place(64, 1);
+  const std::vector<Part> weights = {{"cast", view_of(cast, DType::Float32, {4})},
+                                     {"in_place", view_of(in_place, DType::Float64, {64})}};
+  // Two replicas, which the reader compares while the rest of them changes.
+  std::vector<Share> shares;
+  for (const std::int64_t rank : {0, 1}) {
+    shares.push_back(volume.share(
+        "mixed", weights, {.rank = rank, .world_size = 2, .dtype = DType::Float64, .run = "job"}));
+  }
+  std::vector<double> live_cast(4);
+  std::vector<double> live_rest(64);
+  const Part live{"cast", view_of(live_cast, DType::Float64, {4})};
+  Subscription some = client.subscribe("mixed", {live});
+  Subscription all =
+      client.subscribe("mixed", {live, {"in_place", view_of(live_rest, DType::Float64, {64})}});
+  const PullOptions now{.read = {.timeout = Seconds(0), .verify = true}, .whole = true};
+  for (std::uint64_t version = 1; version <= 2; ++version) {
+    for (Share& share : shares) share.publish(version);
+    for (Share& share : shares) share.retract();
+    cast[0] = static_cast<float>(version + 1);
+    in_place[0] = static_cast<double>(version + 1);
+    EXPECT_EQ(some.pull(now).version, version);
+    EXPECT_EQ(live_cast[0], version);
+    EXPECT_EQ(*static_cast<const double*>(client.get("mixed/cast").data), version);
+    EXPECT_TRUE(fails_with(ErrorCode::Timeout, {}, [&] { all.pull(now); }));
+  }
+  Handle<Report> waiting = some.pull_async({.min_version = 3});
+  for (Share& share : shares) share.publish(3);
+  EXPECT_EQ(waiting.wait().version, 3);
+  EXPECT_EQ(all.pull(now).version, 3);
+  EXPECT_EQ(live_cast[0] + live_rest[0], 6);
+}
+
+TEST_F(SlowReaders, AReaderOfCopiesHoldsUpThePublishButNotTheStep) {
+  std::vector<float> cast(4, 1);
+  std::vector<double> in_place(64, 1);
+  Share share = volume.share("mixed",
+                             {{"cast", view_of(cast, DType::Float32, {4})},
+                              {"in_place", view_of(in_place, DType::Float64, {64})}},
+                             {.dtype = DType::Float64, .patience = Seconds(0)});
+  share.publish(1);
+  std::vector<double> live(4);
+  bool publishes = false;
+  const auto step = [&] {
+    share.retract();
+    cast[0] = 2;
+    if (publishes) share.publish(2);
+  };
+  Subscription policy = client.subscribe("mixed", {{"cast", view_of(live, DType::Float64, {4})}},
+                                         {.before_write = step});
+  EXPECT_EQ(policy.pull().version, 1);
+  EXPECT_EQ(live[0], 1);
+  EXPECT_EQ(volume.counters().at("leases_revoked"), 0);
+  publishes = true;
+  EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {}, [&] { policy.pull({.whole = true}); }));
+}
+
 TEST_F(SlowReaders, ATimeoutNamesTheRanksThatHaveNotPublished) {
   Trainers trainers(registry.address(), model, "4:S(0)", {.world_size = 4});
   trainers.shares[0].publish(2);

@@ -172,6 +172,39 @@ TEST_F(GpuMemory, AStuckStreamHoldsUpOnlyTheCallsThatNameIt) {
   release.set_value();
 }
 
+TEST_F(GpuMemory, ABackgroundCallDoesNotWaitForLaterWork) {
+  const Part out = gpu_destination("w", {64, 64});
+  Share share = volume.share("model", {gpu_source("w", {64, 64})});
+  share.publish(1);
+  std::promise<void> launch;
+  const std::future<void> launched = launch.get_future();
+  bool holds_back = false;
+  // The pull's thread is held here until the later work has been launched.
+  const auto parts_changed = [&] {
+    if (holds_back) launched.wait();
+    return false;
+  };
+  Subscription subscription =
+      client.subscribe("model", [&] { return std::vector{out}; }, {.parts_changed = parts_changed});
+  subscription.pull();
+  poison(out);
+  holds_back = true;
+  std::promise<void> release;
+  std::future<void> released = release.get_future();
+  const gpu::ContextScope scope(kGpu);
+  const SideStream side;
+  Handle<Report> pull =
+      subscription.pull_async({.read = {.timeout = Seconds(20), .streams = {{kGpu, side.handle}}}});
+  CUDA_CALL(
+      cuLaunchHostFunc, side.handle,
+      [](void* gate) { static_cast<std::future<void>*>(gate)->wait_for(Seconds(60)); }, &released);
+  launch.set_value();
+  EXPECT_NO_THROW(pull.wait());
+  release.set_value();
+  CUDA_CALL(cuStreamSynchronize, side.handle);
+  EXPECT_TRUE(holds(out, 1));
+}
+
 TEST_F(GpuMemory, CallsLeaveTheThreadsContextAsItWas) {
   const auto work_keeps_context = [&] {
     CUcontext before = nullptr;

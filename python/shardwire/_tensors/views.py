@@ -131,7 +131,7 @@ def _require_cuda() -> None:
 def _check_on_gpu(address: int, shape: Sequence[int]) -> None:
     """Refuses an address that CUDA does not know, which the engine would treat as host memory."""
     if 0 not in shape and not is_on_gpu(address):
-        raise Unsupported("the tensor claims to be on a GPU, but CUDA does not know its memory")
+        raise InvalidArgument("its GPU memory has been freed or is asleep; wake it up first")
 
 
 def _check_torch(tensor: torch.Tensor) -> None:

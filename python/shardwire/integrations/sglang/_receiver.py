@@ -33,8 +33,11 @@ class Receiver:
         self._has_updated = False
         """With these settings. It is the same on all ranks."""
 
-    def cancel_stage(self) -> None:
+    def release(self) -> None:
+        """Lets go of the weights' memory. The next update binds again."""
         self._stage.cancel()
+        if self._subscription is not None:
+            self._subscription.release()
 
     def update_in_background(
         self, request: Request, check: Callable[[], None]
@@ -138,10 +141,8 @@ class Receiver:
     def _forget_moved_memory(self) -> None:
         """A plan would keep the old tensors alive, and a pull would fill those."""
         if self._plan is not None and self._plan.memory != memory_of(self._runner.model):
-            self._stage.cancel()
-            if self._subscription is not None:
-                self._subscription.close()
-            self._subscription = self._plan = None
+            self.release()
+            self._plan = None
 
     def _subscribe(self, request: Request) -> sw.Subscription:
         assert self._client is not None

@@ -99,9 +99,9 @@ def _update(original: Callable[..., Any], manager: Any, request: Any) -> Any:
 
 
 def _release(original: Callable[..., Any], manager: Any, request: Any) -> Any:
-    """A stage may read the live weights, as the base of a delta."""
+    """A registration would keep the weights' memory from being freed."""
     if HANDLER in manager._plugin_state:
-        manager._plugin_state[HANDLER].cancel_stage()
+        manager._plugin_state[HANDLER].release()
     return original(manager, request)
 
 

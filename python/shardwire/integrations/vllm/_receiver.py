@@ -110,14 +110,13 @@ class Receiver:
         """Stops serving the weights, and lets go of their memory. The next update binds again."""
         self.stage.cancel()
         if self._subscription is not None:
-            self._subscription.close()
-        self._subscription = None
+            self._subscription.release()
 
     def close(self) -> None:
-        self.release()
+        self.stage.cancel()
         if self._client is not None:
             self._client.close()
-        self._client = self._plan = None
+        self._client = self._subscription = self._plan = None
         self._has_updated = False
 
     def start_stage(self, update: Update) -> None:
