@@ -74,14 +74,17 @@ class Region(Closeable):
 
     @property
     def size(self) -> int:
+        """In bytes."""
         return self._engine.size()
 
     @property
     def writable(self) -> bool:
+        """Whether peers may write to it."""
         return self._engine.writable()
 
     @property
     def device(self) -> str:
+        """Where its memory lies, such as "cpu" or "cuda:0"."""
         return self._engine.device()
 
 
@@ -94,10 +97,12 @@ class RemoteRegion(Closeable):
 
     @property
     def size(self) -> int:
+        """In bytes."""
         return self._imported.size()
 
     @property
     def writable(self) -> bool:
+        """Whether its owner lets peers write to it."""
         return self._imported.writable()
 
     @property
@@ -236,6 +241,7 @@ class Endpoint(Closeable, Metered):
 
     @property
     def address(self) -> str:
+        """HOST:PORT, at which peers reach it."""
         return self._engine.address()
 
     def register_memory(self, memory: Any, *, writable: bool = False) -> Region:

@@ -13,6 +13,8 @@ from shardwire._providers import Provider, provider_for
 
 @dataclass(frozen=True)
 class TensorType:
+    """The element type and global shape of a published key."""
+
     dtype: str
     """PyTorch's name, such as "bfloat16"."""
     shape: Shape

@@ -79,6 +79,8 @@ class Fetched:
 
 @dataclass(frozen=True)
 class ShardInfo:
+    """The slice of a key that one volume holds."""
+
     volume: str
     slice: str
     """For people to read, such as "[0:4, 0:8]"."""
@@ -87,6 +89,8 @@ class ShardInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class KeyInfo:
+    """A key's type, version and shards, as the registry lists them."""
+
     key: str
     kind: Literal["tensor", "bytes"]
     dtype: str
@@ -102,6 +106,7 @@ class KeyInfo:
 
     @property
     def readable(self) -> bool:
+        """Whether its shards cover the whole tensor."""
         return not self.missing
 
 

@@ -36,11 +36,14 @@ class VersionInfo:
 
     @property
     def complete(self) -> bool:
+        """Whether every rank offers it, and their shards leave no gap."""
         return not (self.missing_ranks or self.passed_ranks or self.gaps)
 
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A rank of a run that has called `share`."""
+
     rank: int
     volume: str
     """Its address. Empty until the rank publishes."""
@@ -50,6 +53,8 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class RunInfo:
+    """One start of the training job that shares a model."""
+
     id: str
     name: str
     """The `run=` of `share`."""
@@ -77,6 +82,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class VolumeInfo:
+    """A volume that is connected to the registry."""
+
     id: str
     """As in its metrics."""
     address: str
@@ -111,6 +118,8 @@ class ReaderInfo:
 
 @dataclass(frozen=True)
 class Survey:
+    """What a registry lists at one moment, from `Client.survey`."""
+
     models: tuple[ModelInfo, ...]
     volumes: tuple[VolumeInfo, ...]
     readers: tuple[ReaderInfo, ...]

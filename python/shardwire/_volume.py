@@ -87,6 +87,7 @@ class Volume(Closeable, Metered):
 
     @property
     def address(self) -> str:
+        """HOST:PORT, at which clients reach it."""
         return self._engine.address()
 
     def put(

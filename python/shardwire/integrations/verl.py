@@ -214,6 +214,7 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._open = contextlib.ExitStack()
 
     def prepare(self) -> dict[str, str]:
+        """verl calls this before each sync. The master returns the address of its registry."""
         self.finalize()  # verl skips that after a failure.
         if not self._is_master:
             return {}
@@ -227,6 +228,7 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def build_topology(
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, str]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        """The arguments of `init_process_group`, for each trainer and each rollout worker."""
         trainers, workers = actor_wg_world_size, rollout_world_size
         master = next(filter(None, metadata[:trainers]), None)
         if master is None:
@@ -236,9 +238,11 @@ class ShardwireCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         return {"sync": [sync] * trainers, "rank": [*range(trainers)]}, {"sync": [sync] * workers}
 
     def init_process_group(self, sync: _Sync, rank: int | None = None) -> None:
+        """Joins the sync: with a `rank` as a trainer, and otherwise as a rollout worker."""
         self._sync, self._rank = sync, rank
 
     def finalize(self) -> None:
+        """Ends the sync, and closes what it opened."""
         self._sync = None
         self._open.close()
 
