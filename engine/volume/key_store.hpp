@@ -68,6 +68,9 @@ class KeyStore : Immovable {
   std::vector<PublicationId> overwritten(std::span<const Put> puts);
   Existing announce(std::span<Put> puts, const std::vector<PublicationId>& overwritten,
                     const Deadline& deadline);
+
+  // In key_store_retiring.cpp:
+  /// Returns once `released` is, and the memory of the puts that it has ended.
   void sweep(const Existing& existing, const ReleaseSignal& released, const Deadline& deadline);
   std::vector<registry::Range> retire(std::span<const PublicationId> publications,
                                       const LeaseTable::Withdrawal& withdrawal);
