@@ -13,6 +13,8 @@ from model import BLOCK, FP8_KEY, KEYS, Cell, Model, Weights, style_of
 TRAINERS = 4
 PATIENCE = 1.0
 FAILOVER_AFTER = 0.6
+RELEASE_PERIOD = 16
+"""Each trainer lets go of its memory once in so many steps."""
 REGISTRY_PORT = 7000
 _PEER_PORT = 7001
 
@@ -43,7 +45,7 @@ class Trainer:
     MEMORIES = ("volume", "caller", "transposed")
 
     def __init__(self, registry, job, cell, listen=None, memory="volume", patience=PATIENCE):
-        self._job, style = job, style_of(job)
+        self._job, self._rank, style = job, cell.number, style_of(job)
         self._volume = connected(sw.Volume, registry, listen=listen)
         allocate = {
             "volume": self._volume.empty,
@@ -70,6 +72,8 @@ class Trainer:
         self.weights.write_fp8(self._job, version)
 
     def update(self, version):
+        if (version + self._rank) % RELEASE_PERIOD == 0:
+            self.share.release()
         with self.share.update(version):
             self.step(version)
 
@@ -116,6 +120,8 @@ class Destination:
             assert self._is_as_left(), f"the destination was touched, unreported, by: {error}"
 
     def tamper(self, how, seed):
+        if how == "sleep":
+            self.subscription.release()
         self.subscription.retract()  # As anyone must who changes weights that are reshared.
         self._is_flipped = how == "flip"
         if self._is_flipped:

@@ -10,7 +10,7 @@ from cluster import READERS, STAGERS, TRAINERS
 
 HEALED_TIMEOUT = 45
 PULL_TIMEOUTS = (0.1, 1, 1, 2, 2, 2, 3)
-TAMPERING = {False: ("poison", "poison", "flip", None), True: ("flip", None, None, None, None)}
+TAMPERING = {False: ("poison", "sleep", "flip", None), True: ("flip", "flip", "sleep", *[None] * 8)}
 """What a reader does to its weights before it reads, by whether it reshares them."""
 KEY_TIMEOUT = 1
 KEYS_IN_STOCK = 12
