@@ -9,7 +9,7 @@ target_compile_options(verbs_read_cases PRIVATE -O0)
 
 shardwire_test(verbs
   SOURCES choice_test.cpp fabric_test.cpp faults_test.cpp limits_test.cpp placement_test.cpp
-    rails_test.cpp topology_test.cpp
+    poller_test.cpp rails_test.cpp topology_test.cpp
   USES verbs_read_cases verbs_double test_support
   LABELS threads)
 shardwire_test(verbs_softroce

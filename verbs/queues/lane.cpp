@@ -21,20 +21,19 @@ constexpr std::int64_t kMaxRequestBytes = kMiB;
 }  // namespace
 
 std::shared_ptr<Lane> Lane::create(Poller& poller, const Port& port, std::string peer) {
-  auto lane = std::make_shared<Lane>(poller, port, std::move(peer));
+  auto lane = std::make_shared<Lane>(port, std::move(peer));
   poller.watch(lane);
   return lane;
 }
 
-Lane::Lane(Poller& poller, const Port& port, std::string peer)
-    : poller_(&poller),
-      device_(port.device),
+Lane::Lane(const Port& port, std::string peer)
+    : device_(port.device),
       busy_lanes_(port.busy_lanes.get()),
       peer_(std::move(peer)),
       queue_(port, static_cast<Watcher*>(this)) {}
 
 Lane::~Lane() {
-  poller_->forget(this);
+  stop_watching();
 }
 
 template <class Change>
@@ -100,7 +99,7 @@ void Lane::cancel(transport::JobId id) {
     if (!task->fully_posted) unroller_.reset();
     task->outcome.error = cancelled;
     task->grace_end = Clock::now() + kCancelGrace;
-    poller_->set_alarm(this, *task->grace_end);
+    set_alarm(*task->grace_end);
   });
 }
 
@@ -224,7 +223,7 @@ void Lane::mark_broken(const std::string& reason, bool bystanders) {
     force_drain();
   } else if (!queue_.drained()) {
     drain_end_ = Clock::now() + kDrainTimeout;
-    poller_->set_alarm(this, drain_end_);
+    set_alarm(drain_end_);
   }
 }
 
@@ -232,7 +231,7 @@ void Lane::force_drain() {
   if (queue_.destroy()) return;
   // No job may end while the device can still write, however long that takes.
   drain_end_ = Clock::now() + kDrainTimeout;
-  poller_->set_alarm(this, drain_end_);
+  set_alarm(drain_end_);
 }
 
 Error Lane::error(ErrorCode code, std::string_view reason) const {

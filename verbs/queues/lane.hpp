@@ -22,7 +22,7 @@ namespace shardwire::verbs {
 class Lane final : public Poller::Watcher {
  public:
   static std::shared_ptr<Lane> create(Poller& poller, const Port& port, std::string peer);
-  Lane(Poller& poller, const Port& port, std::string peer);
+  Lane(const Port& port, std::string peer);
   ~Lane() override;
 
   [[nodiscard]] const QueueEnd& end() const { return queue_.pair().end(); }
@@ -74,7 +74,6 @@ class Lane final : public Poller::Watcher {
   void force_drain();
   [[nodiscard]] Error error(ErrorCode code, std::string_view reason) const;
 
-  Poller* poller_;
   const Device* device_;
   std::atomic<int>* busy_lanes_;
   std::string peer_;

@@ -1,25 +1,25 @@
 #pragma once
 
-#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <thread>
-#include <unordered_map>
 #include <vector>
 
 #include "core/concurrency/deadline.hpp"
-#include "core/concurrency/readable_flag.hpp"
 #include "core/immovable.hpp"
 #include "verbs/devices/hardware.hpp"
 
 namespace shardwire::verbs {
 
-/// The transport's one thread. It sleeps until a device has an event or an alarm is due.
+/// A thread for each device that has had a watcher, asleep until the device has completions or an
+/// alarm is due. They share no lock for those. The first thread runs from the start, since it also
+/// takes the asynchronous events of all devices.
 class Poller : Immovable {
+  class Loop;
+
  public:
   /// Its address is the context of its queue pair and completion queue. It is called on the
-  /// poller's thread with no lock held, and may end up being destroyed there.
+  /// poller's threads with no lock held, and may end up being destroyed there.
   class Watcher : Immovable {
    public:
     virtual ~Watcher() = default;
@@ -27,37 +27,35 @@ class Poller : Immovable {
     [[nodiscard]] virtual const Device& device() const = 0;
     virtual void on_completions() = 0;
     virtual void on_alarm() = 0;
-    /// Its queue pair, completion queue or device has failed.
+    /// Its queue pair, completion queue or device has failed. This may overlap the other calls.
     virtual void on_fatal_event(ibv_event_type event) = 0;
+
+   protected:
+    /// Only once it is watched.
+    void set_alarm(Clock::time_point time) const;
+    /// For the start of its destructor.
+    void stop_watching() const;
+
+   private:
+    friend Poller;
+    Loop* loop_ = nullptr;
   };
 
   explicit Poller(const Hardware& hardware);
   ~Poller();
 
+  /// Throws if it is the device's first watcher, and no thread can be started.
   void watch(const std::shared_ptr<Watcher>& watcher);
-  void forget(const Watcher* watcher);
-  void set_alarm(const Watcher* watcher, Clock::time_point time);
 
  private:
-  void run();
-  /// Returns the milliseconds until the next alarm, or -1.
-  int fire_due_alarms();
-  // These return false once the descriptor is dead.
-  bool take_completion_event(const Device& device);
+  /// Returns false once the descriptor is dead.
   bool take_async_event(const Device& device);
-
-  std::shared_ptr<Watcher> find(const void* context);
   std::vector<std::shared_ptr<Watcher>> affected_watchers(const Device& device,
                                                           const ibv_async_event& event);
-  std::vector<std::shared_ptr<Watcher>> watchers_of(const Device& device);
 
-  const Hardware* hardware_;
-  ReadableFlag wakeup_;
-  std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
-  std::unordered_map<const void*, std::weak_ptr<Watcher>> watchers_;
-  std::multimap<Clock::time_point, const Watcher*> alarms_;
-  std::thread thread_;
+  std::map<const Device*, Loop*> serving_;
+  std::vector<std::unique_ptr<Loop>> loops_;
 };
 
 }  // namespace shardwire::verbs

@@ -95,6 +95,10 @@ void install(const std::vector<DeviceSpec>& devices) {
 void behave(const Behaviour& behaviour) {
   const Locked nic;
   nic->behaviour = behaviour;
+  for (Context& context : nic->contexts) {
+    const std::lock_guard lock(context.null_mutex);
+    context.is_null = behaviour.pace == Pace::Null;
+  }
   nic->changed.notify_all();
 }
 

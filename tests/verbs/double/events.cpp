@@ -93,10 +93,12 @@ void complete(QueuePair& pair, const Request& request, ibv_wc_status status) {
 }
 
 int poll_completions(ibv_cq* cq, int most, ibv_wc* completions) {
-  const Locked nic;
+  const Locked nic(cq->context);
   auto& queue = *static_cast<CompletionQueue*>(cq);
-  ++nic->census.polls;
-  if (queue.overrun || nic->fault(Call::PollCompletions) != 0) return -1;
+  if (!nic.is_null) {
+    ++nic->census.polls;
+    if (queue.overrun || nic->fault(Call::PollCompletions) != 0) return -1;
+  }
   int count = 0;
   for (; count < most && !queue.entries.empty(); ++count) {
     const auto& [completion, position] = queue.entries.front();
@@ -108,7 +110,7 @@ int poll_completions(ibv_cq* cq, int most, ibv_wc* completions) {
 }
 
 int request_notification(ibv_cq* cq, int solicited_only) {
-  const Locked nic;
+  const Locked nic(cq->context);
   static_cast<CompletionQueue*>(cq)->armed = solicited_only == 0;
   return 0;
 }
@@ -165,7 +167,7 @@ int ibv_destroy_cq(ibv_cq* cq) {
 }
 
 int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-  const Locked nic;
+  const Locked nic(channel->context);
   const auto queue = pop(static_cast<CompletionChannel*>(channel)->queue);
   if (!queue) return -1;
   ++(*queue)->unacknowledged;
@@ -175,9 +177,9 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
 }
 
 void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) {
-  const Locked nic;
+  const Locked nic(cq->context);
   static_cast<CompletionQueue*>(cq)->unacknowledged -= static_cast<int>(nevents);
-  nic->changed.notify_all();
+  if (!nic.is_null) nic->changed.notify_all();
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cerrno>
 #include <condition_variable>
 #include <cstddef>
@@ -32,6 +33,9 @@ struct EventQueue {
 
 struct Context : ibv_context {
   EventQueue<ibv_async_event> queue;
+  /// At Pace::Null its queues are under this lock alone, since real devices share none.
+  std::mutex null_mutex;
+  std::atomic<bool> is_null = false;
 };
 
 struct CompletionQueue;
@@ -127,8 +131,20 @@ Model& model();
 
 /// The model, locked for as long as this lives.
 struct Locked {
+  Locked() : lock(model().mutex) {}
+  /// For posting and polling. If `is_null`, only that context's queues may be touched.
+  explicit Locked(ibv_context* context) {
+    auto& own = *static_cast<Context*>(context);
+    do {
+      lock = {};
+      is_null = own.is_null;
+      lock = std::unique_lock(is_null ? own.null_mutex : model().mutex);
+    } while (is_null != own.is_null);
+  }
+
   Model* operator->() const { return &model(); }
-  std::unique_lock<std::mutex> lock{model().mutex};
+  std::unique_lock<std::mutex> lock;
+  bool is_null = false;
 };
 
 /// For calls that report failure as null and errno.

@@ -61,6 +61,7 @@ enum class Pace : std::uint8_t {
   OnlyProbes,  ///< As Stalled, but a queue pair's first request is answered if it is one word.
   Frozen,      ///< Nothing completes at all.
   Null,        ///< Requests succeed as they are posted, unchecked and without moving a byte.
+               ///< Meanwhile no object may be made or destroyed.
 };
 
 struct Behaviour {

@@ -99,16 +99,16 @@ void enter_error_state(QueuePair& pair) {
 }
 
 int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
-  const Locked nic;
+  const Locked nic(qp->context);
   auto& pair = *static_cast<QueuePair*>(qp);
-  ++nic->census.posts;
-  if (nic->behaviour.pace == Pace::Null) {
+  if (nic.is_null) {
     for (const ibv_send_wr* request = chain; request != nullptr; request = request->next) {
       const bool signalled = (request->send_flags & IBV_SEND_SIGNALED) != 0;
       complete(pair, {request->wr_id, ++pair.posted, signalled}, IBV_WC_SUCCESS);
     }
     return 0;
   }
+  ++nic->census.posts;
   nic->changed.notify_all();
   if (pair.posted == 0 && find_responder(pair) == nullptr) count_unanswered();
   if (pair.requests.empty()) pair.busy_since = Clock::now();
