@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdlib>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 
 #include <gtest/gtest.h>
@@ -21,5 +23,16 @@ inline ::testing::AssertionResult exits_with(int status,
   return ::testing::AssertionFailure() << "status " << result.status << ", output '" << result.out
                                        << "', error '" << result.err << "'";
 }
+
+#ifdef SHARDWIRE_CUDA_DOUBLE
+inline CommandResult run_on_gpu_double(const Arguments& arguments) {
+  const char* before = std::getenv("LD_LIBRARY_PATH");
+  const std::string path = before != nullptr ? before : "";
+  ::setenv("LD_LIBRARY_PATH", (SHARDWIRE_CUDA_DOUBLE ":" + path).c_str(), 1);
+  CommandResult result = run_command(arguments);
+  ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
+  return result;
+}
+#endif
 
 }  // namespace shardwire::test

@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "net/auth/token.hpp"
+#include "tests/support/sysfs.hpp"
 #include "tests/tools/command_assertions.hpp"
 #include "tests/tools/files.hpp"
 #include "tools/bench/cases.hpp"
@@ -222,17 +223,6 @@ TEST(Bench, ShowsTheFastestPlainWayAsTheCeiling) {
   EXPECT_EQ(run_command(odd + Arguments{"--no-ceiling"}).record().at("ceiling_ratio"), "null");
 }
 
-#ifdef SHARDWIRE_CUDA_DOUBLE
-CommandResult run_on_gpu_double(const Arguments& arguments) {
-  const char* before = std::getenv("LD_LIBRARY_PATH");
-  const std::string path = before != nullptr ? before : "";
-  ::setenv("LD_LIBRARY_PATH", (SHARDWIRE_CUDA_DOUBLE ":" + path).c_str(), 1);
-  CommandResult result = run_command(arguments);
-  ::setenv("LD_LIBRARY_PATH", path.c_str(), 1);
-  return result;
-}
-#endif
-
 TEST(Bench, ComparesGpuMemoryWithTheDriversCopies) {
 #ifdef SHARDWIRE_CUDA_DOUBLE
   const auto on_double = [](const Arguments& more) {
@@ -378,6 +368,7 @@ TEST(Bench, ItsVolumesDieWithIt) {
 }
 
 TEST(Doctor, TriesEveryTransport) {
+  const Sysfs no_devices;
   const std::vector<Fields> lines = run_command({"doctor", "--json"}).records();
   ASSERT_EQ(lines.size(), 4);
   std::map<std::string, std::string> works;

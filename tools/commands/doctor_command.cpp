@@ -13,6 +13,7 @@
 #include "tools/cli/signals.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/commands/self_test.hpp"
+#include "tools/doctor/advice.hpp"
 #include "tools/synthetic/cluster.hpp"
 #include "tools/synthetic/pattern.hpp"
 #include "ucx/ucx.hpp"
@@ -91,14 +92,19 @@ std::string try_gpu(const std::string& transport, Device device) {
   }
 }
 
-/// How each transport would reach each GPU, if there are any.
-void show_gpus(const std::vector<std::string>& devices, bool json) {
-  std::vector<gpu::DeviceFacts> gpus;
+/// Says why, if there are none.
+std::vector<gpu::DeviceFacts> find_gpus(bool json) {
   try {
-    gpus = gpu::devices();
+    return gpu::devices();
   } catch (const Error& error) {
     if (!json) print(fmt::format("{:<8} none: {}\n", "gpu", printable(error.what())));
+    return {};
   }
+}
+
+/// How each transport would reach each GPU.
+void show_gpus(const std::vector<gpu::DeviceFacts>& gpus, const std::vector<std::string>& devices,
+               bool json) {
   for (const gpu::DeviceFacts& facts : gpus) {
     const std::string device = to_string(facts.device);
     bool direct = false;
@@ -134,15 +140,34 @@ void show_memlock(bool json) {
   if (json) {
     const auto bytes = unlimited ? std::nullopt : std::optional(limit.rlim_cur);
     Record::of_type("memlock").add("memlock_bytes", bytes).print();
-  } else if (unlimited) {
-    print("memlock  unlimited\n");
   } else {
-    print(fmt::format(
-        "memlock  {}: without CAP_IPC_LOCK, verbs can register no more than this. Raise it with\n"
-        "         `ulimit -l unlimited`, /etc/security/limits.conf or Docker's --ulimit "
-        "memlock=-1\n",
-        format_bytes(limit.rlim_cur)));
+    print(fmt::format("memlock  {}\n", unlimited ? "unlimited" : format_bytes(limit.rlim_cur)));
   }
+}
+
+void show_advice(const Advice& advice, bool json) {
+  if (json) {
+    Record::of_type("advice")
+        .add("cause", advice.cause)
+        .add("checked", advice.checked)
+        .add("problem", advice.problem)
+        .add("where", advice.where)
+        .add("remedy", advice.remedy)
+        .print();
+    return;
+  }
+  print(fmt::format("{1:<8} {2}\n{0:<8} where: {3}\n{0:<8} remedy: {4}\n", "",
+                    advice.checked ? "problem" : "unknown", advice.problem,
+                    printable(join(advice.where, ", ")), advice.remedy));
+}
+
+void show_host(const HostMap& host, bool json) {
+  if (json) {
+    host.print_records();
+  } else {
+    print(host.draw());
+  }
+  for (const Advice& advice : advise(host)) show_advice(advice, json);
 }
 
 void show_release(bool json) {
@@ -179,7 +204,9 @@ void execute(const DoctorCommand& command) {
     print("ucx      not tried: it is loaded only when named, as in `doctor --transport ucx`\n");
   }
   show_memlock(command.json);
-  show_gpus(command.transport.devices, command.json);
+  const std::vector<gpu::DeviceFacts> gpus = find_gpus(command.json);
+  show_gpus(gpus, command.transport.devices, command.json);
+  show_host(HostMap::read(gpus, command.transport.devices), command.json);
   if (command.self_test) {
     if (const std::size_t failures =
             run_self_test(testable, command.transport.devices, command.json)) {
