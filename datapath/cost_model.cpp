@@ -101,7 +101,9 @@ Options options_for(const StridedCopy& copy, const LinkModel& link, Method wante
     return link.readable ? options_with_gathering(copy, link, wanted)
                          : Options{{}, kPackedAndStaged, kForced};
   }
-  if (link.readable && (link.gpu_kernel || wanted == Method::Direct)) return {};
+  if (link.readable && (wanted == Method::Direct || (link.gpu_kernel && wanted == Method::Auto))) {
+    return {};
+  }
 
   Options options{.packed = std::ranges::min(kPacked, kPackedAndStaged, {}, cost)};
   // Asked for by name, a span crosses at least the innermost gaps.

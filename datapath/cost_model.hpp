@@ -12,6 +12,8 @@ namespace shardwire::datapath {
 
 /// What one staging slot holds, at either end. A page for its generation makes it 1 MiB.
 inline constexpr std::int64_t kSlotBytes = kMiB - (4 * kKiB);
+/// The same on a GPU. It lasts 0.17 ms at 400 Gb/s, which outweighs its launches and round trip.
+inline constexpr std::int64_t kGpuSlotBytes = 8 * kMiB;
 
 /// The most bytes in a job that needs no staging slot, and starts when a batch has `bytes_left`.
 std::int64_t job_capacity(const transport::LinkModel& link, std::int64_t bytes_left);

@@ -87,6 +87,7 @@ void run_on_own_stream(Device, const std::function<void(void*)>&) {
 void prepare_kernel(Device) {
   fail_absent();
 }
+void release_idle_tables() {}
 void run_copies(Device, std::span<const Copy>) {
   fail_absent();
 }

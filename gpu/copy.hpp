@@ -32,6 +32,9 @@ struct Copy {
 /// thread, and not when a peer first asks, which may be what those kernels are waiting for.
 void prepare_kernel(Device device);
 
+/// Frees the GPU memory that launches have used for their tables. That waits for the GPU's work.
+void release_idle_tables();
+
 /// Carries out the copies with one kernel launch. They have finished when it returns or throws.
 void run_copies(Device device, std::span<const Copy> copies);
 

@@ -80,9 +80,10 @@ FileDescriptor export_chunk(Device device, std::byte* data) {
   const CUresult result =
       driver().export_chunk(&fd, chunk, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
   driver().release_chunk(chunk);
-  check(result,
-        "export GPU memory as a file, which its allocator must allow (in PyTorch, with "
-        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1)");
+  check(
+      result,
+      "export GPU memory as a file, as happens if its allocator chose fabric handles (PyTorch's "
+      "expandable_segments and vLLM's sleep mode may; without them, or with copy=True, it works)");
   return FileDescriptor(fd);
 }
 

@@ -14,6 +14,7 @@
 #include "gpu/kernels/copy.hpp"
 #include "gpu/kernels/quantize.hpp"
 #include "gpu/memory.hpp"
+#include "gpu/pool.hpp"
 
 extern "C" const char shardwire_kernel_image;
 
@@ -56,6 +57,10 @@ std::byte* TableRoom::reserve(Device device, std::size_t size) {
 void prepare_kernel(Device device) {
   const ContextScope scope(device);
   load_kernels(device);
+}
+
+void release_idle_tables() {
+  Pool<TableRoom>::get().clear();
 }
 
 void queue_copy(void* destination, const void* source, std::size_t size, void* stream) {

@@ -3,31 +3,47 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "shardwire/device.hpp"
 
 namespace shardwire::gpu {
 
-/// An `Item` for `device` that no other thread has, default-made if none is spare. Items are never
-/// freed: freeing anything on a GPU waits for all of its work, the application's too.
+/// Keeps items for reuse, since freeing anything on a GPU waits for all of its work, the
+/// application's too.
+template <class Item>
+class Pool {
+ public:
+  /// Never destroyed: objects with static lifetime may use a GPU during exit.
+  static Pool& get() {
+    static auto* const pool = new Pool;
+    return *pool;
+  }
+
+  std::shared_ptr<Item> borrow(Device device) {
+    const std::lock_guard lock(mutex_);
+    auto spare = spares_.extract(device);
+    return {spare ? spare.mapped().release() : new Item(), [this, device](Item* returned) {
+              const std::lock_guard return_lock(mutex_);
+              spares_.emplace_hint(spares_.lower_bound(device), device, returned);
+            }};
+  }
+
+  /// Frees those that nobody has.
+  void clear() {
+    decltype(spares_) freed;
+    const std::lock_guard lock(mutex_);
+    freed.swap(spares_);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<Device, std::unique_ptr<Item>> spares_;
+};
+
+/// An `Item` for `device` that no other thread has, default-made if none is spare.
 template <class Item>
 std::shared_ptr<Item> borrow(Device device) {
-  struct Spares {
-    std::mutex mutex;
-    std::map<Device, std::vector<Item*>> items;
-  };
-  static auto* const spares = new Spares;
-
-  const std::lock_guard lock(spares->mutex);
-  std::vector<Item*>& items = spares->items[device];
-  if (items.empty()) items.push_back(new Item());
-  Item* item = items.back();
-  items.pop_back();
-  return {item, [&items](Item* returned) {
-            const std::lock_guard return_lock(spares->mutex);
-            items.push_back(returned);
-          }};
+  return Pool<Item>::get().borrow(device);
 }
 
 }  // namespace shardwire::gpu

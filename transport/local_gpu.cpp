@@ -87,9 +87,9 @@ class GpuMemory final : public RemoteMemory {
       if (!is_transport_failure(error)) throw;
       static OnceLog once;  // For each reason, however many owners and regions have it.
       once.log(to_string(device) + error.what(), LogLevel::Warning,
-               fmt::format("GPU memory of {} reaches {} only through pinned host memory: {}; "
-                           "tensors from cudaMalloc or Volume.empty, on a GPU with peer access, "
-                           "need no staging",
+               fmt::format("CUDA IPC cannot map memory of {} on {}, so it is read through a NIC "
+                           "or else through pinned host memory: {}; tensors from cudaMalloc or "
+                           "Volume.empty, on a GPU with peer access, can be mapped",
                            peer_, to_string(device), error.what()));
       return nullptr;
     }

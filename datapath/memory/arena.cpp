@@ -155,6 +155,12 @@ std::shared_ptr<Region> Arena::find(const std::byte* data, std::int64_t size) co
   return slab->region();
 }
 
+void Arena::release_idle() {
+  std::shared_ptr<Slab> freed;
+  const std::lock_guard lock(mutex_);
+  freed.swap(spare_);
+}
+
 std::int64_t Arena::reserved_bytes() const {
   const std::lock_guard lock(mutex_);
   std::int64_t reserved = 0;

@@ -30,6 +30,8 @@ class Arena : Immovable {
   /// The region that holds all of these bytes, if it is one of this arena's.
   [[nodiscard]] std::shared_ptr<Region> find(const std::byte* data, std::int64_t size) const;
   [[nodiscard]] std::int64_t reserved_bytes() const;
+  /// Frees the slab that it keeps when empty. That may wait for its importers.
+  void release_idle();
 
  private:
   class Slab;

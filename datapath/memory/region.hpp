@@ -39,6 +39,8 @@ class Region : Immovable {
 
   /// For whole pages of the host: pins them on first use, and says where that GPU finds them.
   std::byte* pinned_on(Device device);
+  /// Where code on `user` finds it. It lies there, or on the host.
+  std::byte* seen_from(Device user) { return user == device() ? data() : pinned_on(user); }
 
  private:
   void publish();

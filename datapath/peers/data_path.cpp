@@ -6,6 +6,7 @@
 #include "core/concurrency/thread.hpp"
 #include "core/random.hpp"
 #include "datapath/peers/owner_session.hpp"
+#include "gpu/copy.hpp"
 #include "gpu/devices.hpp"
 #include "net/auth/token.hpp"
 #include "net/listening.hpp"
@@ -81,6 +82,20 @@ Arena& DataPath::volume_memory(Device device) {
       .first->second;
 }
 
+void DataPath::release_idle_memory() {
+  std::vector<std::shared_ptr<Peer>> peers;
+  std::vector<Arena*> arenas;
+  std::unique_lock lock(mutex_);
+  for (const auto& [id, peer] : peers_) peers.push_back(peer);
+  for (auto& [device, arena] : volume_memory_) arenas.push_back(&arena);
+  lock.unlock();
+  for (const auto& peer : peers) peer->release_idle_imports();
+  for (Arena* arena : arenas) arena->release_idle();
+  staging_.release_idle();
+  packer_->release_idle();
+  gpu::release_idle_tables();
+}
+
 void DataPath::read_out(MetricList& list) const {
   const std::lock_guard lock(mutex_);
   std::int64_t volume_bytes = 0;
@@ -114,6 +129,8 @@ void DataPath::close() {
   if (listener_) listener_->close();
   for (const auto& [id, peer] : peers) peer->close();
   network_.reactor->stop();
+  staging_.release_idle();
+  packer_->release_idle();
 }
 
 }  // namespace shardwire::datapath

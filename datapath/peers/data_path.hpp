@@ -50,6 +50,11 @@ class DataPath : Immovable {
   StagingPool& staging() { return staging_; }
   SourceHealth& health() { return health_; }
 
+  /// Frees the slots, volume memory and kernels' tables that nothing is using, and closes idle
+  /// mappings of peers' GPU memory. All come back on demand. It may wait for peers and for a GPU's
+  /// work, so a reactor's thread must not call it.
+  void release_idle_memory();
+
   void read_out(MetricList& list) const;
   /// Ends all connections and threads. No Transfer may be running.
   void close();

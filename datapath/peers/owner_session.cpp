@@ -70,6 +70,7 @@ Bytes OwnerSession::describe(const Bytes& body) {
     entry.size = region->memory().size;
     entry.details = description.details;
     entry.staged = description.staged;
+    entry.gpu = region->memory().device.cuda_index;
     if (description.refusal) {
       entry.refusal = std::make_unique<wire::FailureT>(net::to_wire(*description.refusal));
     }

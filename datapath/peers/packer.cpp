@@ -1,6 +1,7 @@
 #include "datapath/peers/packer.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
@@ -18,6 +19,20 @@ std::size_t kept_size_of(const transport::RequestedCopies& list) {
   return 8 + std::max(list.items.size(), list.regions.size()) + (4 * list.patterns.size());
 }
 
+Device slot_device(const transport::RequestedCopies& list, const wire::CopyListT& asked) {
+  if (!asked.on_gpu) {
+    if (list.bytes > kSlotBytes) invalid("a slot on the host cannot hold {} bytes", list.bytes);
+    return {};
+  }
+  const Device device = list.regions.empty() ? Device{} : list.regions.front()->memory().device;
+  const auto is_there = [&](const auto& region) { return region->memory().device == device; };
+  if (!device.is_gpu() || !std::ranges::all_of(list.regions, is_there) ||
+      asked.packing != wire::Packing::Plain) {
+    invalid("a slot on a GPU takes only plain copies from that GPU");
+  }
+  return device;
+}
+
 }  // namespace
 
 Packer::Packer(const std::shared_ptr<Transports>& transports, std::shared_ptr<net::Reactor> reactor,
@@ -30,7 +45,7 @@ void Packer::request(Reader reader, const wire::CopyListT& list, const net::Resp
   List copies;
   if (list.batch == 0 || !list.items.empty()) {
     copies = std::make_shared<transport::RequestedCopies>(
-        transport::check_request(list, *regions_, kSlotBytes));
+        transport::check_request(list, *regions_, list.on_gpu ? kGpuSlotBytes : kSlotBytes));
   }
   SlotOrder order{list.packing, changes_.find(list.changes), list.bases};
   // Changes end with their version, and the reader will find its lease gone.
@@ -47,8 +62,9 @@ void Packer::request(Reader reader, const wire::CopyListT& list, const net::Resp
       kept = lists_.emplace(key, copies).first;
     }
   }
-  waiting_.push_back(
-      {reader, copies ? copies : kept->second, kept != lists_.end(), order, responder});
+  if (!copies) copies = kept->second;
+  const Device device = slot_device(*copies, list);
+  waiting_.push_back({reader, copies, kept != lists_.end(), order, device, responder});
   serve_waiting();
 }
 
@@ -95,28 +111,59 @@ bool Packer::within_budget(Reader reader) {
   return loan_counts_[reader] < kSlotsPerReader;
 }
 
-StagingPool::Slot Packer::find_slot(Reader reader) {
+StagingPool::Slot Packer::find_slot(Reader reader, Device device) {
   const bool takes_any = within_budget(reader);
-  if (StagingPool::Slot slot = takes_any ? pool_.try_take() : nullptr) return slot;
+  if (takes_any) {
+    if (auto slot = device.is_gpu() ? pool_.take_idle(device) : pool_.try_take(device)) return slot;
+    if (device.is_gpu() && pool_.may_grow(device)) {
+      grow_on_gpu(device);
+      return nullptr;
+    }
+  }
   const auto overdue_since = Clock::now() - kSlotPatience;
   for (auto loan = loans_.begin(); loan != loans_.end() && loan->second.since < overdue_since;
        ++loan) {
+    if (loan->second.slot->region->device() != device) continue;
     if (takes_any || loan->second.reader == reader) return end_loan(loan);
   }
   return nullptr;
 }
 
+/// The driver may take long, and this thread must go on answering.
+void Packer::grow_on_gpu(Device device) {
+  if (!growing_.insert(device).second) return;
+  reactor_->post_blocking([self = shared_from_this(), device] {
+    std::optional<Error> failure;
+    try {
+      self->pool_.grow(device);
+    } catch (...) {
+      failure = current_error();
+    }
+    const std::lock_guard lock(self->mutex_);
+    self->growing_.erase(device);
+    std::erase_if(self->waiting_, [&](const Request& request) {
+      if (!failure || request.device != device) return false;
+      request.responder.fail(*failure);
+      return true;
+    });
+    self->serve_waiting();
+  });
+}
+
 void Packer::serve_waiting() {
+  std::set<Device> exhausted;
   for (auto request = waiting_.begin(); request != waiting_.end();) {
     try {
-      const StagingPool::Slot slot = find_slot(request->reader);
+      const StagingPool::Slot slot = exhausted.contains(request->device)
+                                         ? nullptr
+                                         : find_slot(request->reader, request->device);
       if (!slot) {
-        if (within_budget(request->reader)) break;
+        if (within_budget(request->reader)) exhausted.insert(request->device);
         ++request;
         continue;
       }
       const std::uint64_t generation = ++last_generation_;
-      set_generation(slot->data() + kSlotBytes, generation);
+      set_generation(slot->generation.data(), generation);
       loans_.emplace(generation, Loan{request->reader, slot});
       ++loan_counts_[request->reader];
       // The slot must go back before the pool does, whichever capture is destroyed first.
@@ -144,11 +191,12 @@ void Packer::serve_waiting() {
 }
 
 void Packer::fill(const Request& request, StagingPool::Slot slot, std::uint64_t generation) {
-  const std::uint64_t region = slot->id();
+  const RegionId region = slot->region->id();
+  const Place word{slot->generation.region->id(), slot->generation.offset};
   wire::SlotT filled;
   try {
     // Let go before the reply, or the reader's release might find the slot still in use.
-    filled = fill_slot(*request.copies, request.order, *std::exchange(slot, nullptr));
+    filled = fill_slot(*request.copies, request.order, *std::exchange(slot, nullptr)->region);
   } catch (const Error& error) {
     request.responder.fail(error);
     release(request.reader, generation);
@@ -162,6 +210,8 @@ void Packer::fill(const Request& request, StagingPool::Slot slot, std::uint64_t 
   }
   filled.region = region;
   filled.generation = generation;
+  filled.word_region = word.region;
+  filled.word_offset = word.offset;
   filled.list_is_kept = request.is_kept;
   request.responder.send({net::encode(filled)});
 }

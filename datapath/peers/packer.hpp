@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <tuple>
 #include <unordered_map>
 
@@ -32,6 +33,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   void forget_lists(Reader reader, std::uint64_t batch);
   void release(Reader reader, std::uint64_t generation);
   void forget(Reader reader);
+  void release_idle() { pool_.release_idle(); }
   [[nodiscard]] std::size_t kept_lists() const;
   [[nodiscard]] std::int64_t reserved_bytes() const { return pool_.reserved_bytes(); }
 
@@ -43,6 +45,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
     List copies;
     bool is_kept;
     SlotOrder order;
+    Device device;  ///< Of the slot.
     net::Responder responder;
   };
   struct Loan {
@@ -56,7 +59,8 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   void erase_lists(const ListKey& first, const ListKey& last);
   void serve_waiting();
   [[nodiscard]] bool within_budget(Reader reader);
-  StagingPool::Slot find_slot(Reader reader);
+  StagingPool::Slot find_slot(Reader reader, Device device);
+  void grow_on_gpu(Device device);
   StagingPool::Slot end_loan(Loans::iterator loan);
   void fill(const Request& request, StagingPool::Slot slot, std::uint64_t generation);
 
@@ -71,6 +75,7 @@ class Packer : public std::enable_shared_from_this<Packer>, Immovable {
   Loans loans_;
   std::unordered_map<Reader, std::int64_t> loan_counts_;
   std::list<Request> waiting_;
+  std::set<Device> growing_;
   std::unique_ptr<net::Timer> reclaim_timer_;
 };
 

@@ -145,6 +145,21 @@ bool Peer::has_imported(RegionId region) {
   });
 }
 
+void Peer::release_idle_imports() {
+  std::vector<std::shared_ptr<Link>> links;
+  std::vector<std::shared_ptr<transport::RemoteMemory>> closed;
+  const std::lock_guard lock(mutex_);
+  for (auto& [transport, state] : links_) {
+    if (!state.link) continue;
+    // The entries stay, so that a withdrawal still waits until the mappings have gone.
+    for (auto& [region, entry] : links.emplace_back(state.link)->imported) {
+      if (entry.memory.use_count() == 1 && entry.memory->model().gpu_kernel) {
+        closed.push_back(std::move(entry.memory));
+      }
+    }
+  }
+}
+
 std::optional<Peer::Refusal> Peer::recent_refusal(transport::Transport& transport) {
   const std::lock_guard lock(mutex_);
   const std::optional<Refusal>& refusal = links_[&transport].refusal;
@@ -186,6 +201,7 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
   for (std::size_t i = 0; i < regions.size(); ++i) {
     const Link::Entry& entry = link.imported[regions[i]];
     imports[i].memory = entry.memory;
+    imports[i].device = entry.device;
     if (entry.memory) continue;
     unknown.push_back(i);
     unmap_acks[i] = entry.unmap_ack;
@@ -202,6 +218,7 @@ std::vector<Import> Peer::import(Link& link, std::span<const RegionId> regions,
     const auto entry = link.imported.find(regions[i]);
     if (entry == link.imported.end() || entry->second.memory) continue;
     entry->second.memory = imports[i].memory;
+    entry->second.device = imports[i].device;
     if (!entry->second.memory) link.imported.erase(entry);
   }
   if (failure) std::rethrow_exception(failure);
@@ -221,6 +238,7 @@ void Peer::import_new(Link& link, std::span<const RegionId> regions,
   std::vector<transport::RegionDescription> served;
   for (std::size_t k = 0; k < unknown.size(); ++k) {
     wire::DescriptionT& description = *reply.regions[k];
+    imports[unknown[k]].device = Device::cuda(description.gpu);
     if (description.refusal) {
       imports[unknown[k]].refusal =
           in_context(address_.label(), net::from_wire(*description.refusal));

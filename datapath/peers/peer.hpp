@@ -31,6 +31,7 @@ struct Link {
     /// Takes the reply to the owner's withdrawal, which goes out once every import has been closed.
     std::shared_ptr<Hold> unmap_ack = std::make_shared<Hold>();
     std::shared_ptr<transport::RemoteMemory> memory;  ///< None while the import is in progress.
+    Device device;
   };
   std::unordered_map<RegionId, Entry> imported;  ///< Guarded by the peer's mutex.
 };
@@ -39,6 +40,7 @@ struct Link {
 struct Import {
   std::shared_ptr<transport::RemoteMemory> memory;
   std::optional<Error> refusal;
+  Device device;  ///< As the owner numbers its GPUs.
 };
 
 /// The reader's side of another process: one control connection, and a link for each transport.
@@ -84,6 +86,8 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
   std::vector<Import> import(Link& link, std::span<const RegionId> regions,
                              const Deadline& deadline);
   [[nodiscard]] bool has_imported(RegionId region);
+  /// Closes its mappings of the owner's GPU memory that no read is using.
+  void release_idle_imports();
 
  private:
   class Notices;

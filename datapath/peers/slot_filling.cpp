@@ -37,7 +37,7 @@ void gather(const transport::RequestedCopies& request, Region& slot) {
       const auto& [copy, bytes] = request.patterns[item->pattern];
       const std::byte* from = source.data + item->offset;
       if (source.device.is_gpu()) {
-        on_gpus[source.device].push_back({from, slot.pinned_on(source.device) + filled, copy});
+        on_gpus[source.device].push_back({from, slot.seen_from(source.device) + filled, copy});
       } else {
         layout::copy_on_host(copy, from, slot.data() + filled);
       }

@@ -1,5 +1,6 @@
 #include "datapath/transfer/active_step.hpp"
 
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -49,6 +50,7 @@ bool ActiveStep::advance(Stage ended, StepEvent event, Traffic& traffic,
   if (ended == Stage::Idle) {
     borrowed_ = std::move(event.borrowed);
     or_fall_back([&] {
+      if (event.slot_refusal) throw Error(*event.slot_refusal);
       note_reply();
       if (read_bytes_ == 0) {
         borrowed_.reset();
@@ -101,7 +103,11 @@ void ActiveStep::or_fall_back(const std::function<void()>& start_stage) {
     start_stage();
   } catch (const Error& error) {
     const bool falls_back = is_transport_failure(error);
-    if (falls_back) batch_.avoid(*way_.link->transport, error);
+    if (falls_back && way_.slots.any_gpu()) {
+      batch_.avoid_gpu_slots(error);
+    } else if (falls_back) {
+      batch_.avoid(*way_.link->transport, error);
+    }
     context_.events->push(
         {id_, {falls_back ? Error(ErrorCode::PeerLost, error.what()) : error, falls_back}});
   }
@@ -109,17 +115,18 @@ void ActiveStep::or_fall_back(const std::function<void()>& start_stage) {
 
 void ActiveStep::request_pack() {
   const std::shared_ptr<Peer>& peer = batch_.peer();
-  peer->call(
-      wire::Verb::Pack, step_.pack_request(batch_.kept_lists(), packing_),
-      [events = context_.events, id = id_, owner = std::weak_ptr(peer)](const net::Reply& reply) {
-        StepEvent event{.step = id};
-        try {
-          event.borrowed = borrow(owner, net::decode<wire::SlotT>(reply.body()));
-        } catch (const Error& error) {
-          event.outcome.error = error;
-        }
-        events->push(std::move(event));
-      });
+  peer->call(wire::Verb::Pack, step_.pack_request(batch_.kept_lists(), packing_),
+             [events = context_.events, id = id_, owner = std::weak_ptr(peer),
+              on_gpu = way_.slots.owner.is_gpu()](const net::Reply& reply) {
+               StepEvent event{.step = id};
+               try {
+                 event.borrowed = borrow(owner, net::decode<wire::SlotT>(reply.body()));
+               } catch (const Error& error) {
+                 (on_gpu && is_transport_failure(error) ? event.slot_refusal
+                                                        : event.outcome.error) = error;
+               }
+               events->push(std::move(event));
+             });
 }
 
 void ActiveStep::note_reply() {
@@ -133,11 +140,23 @@ void ActiveStep::note_reply() {
 }
 
 void ActiveStep::import_borrowed(const Deadline& deadline) {
-  const Import import =
-      batch_.peer()->import(*way_.link, {&borrowed_->region, 1}, deadline).front();
-  if (import.refusal) throw Error(*import.refusal);
-  if (import.memory->size() < kMiB) invalid("the owner's staging slot is too small");
-  packed_ = import.memory;
+  const std::array regions = {borrowed_->region, borrowed_->word_region};
+  const std::vector<Import> imports = batch_.peer()->import(
+      *way_.link, std::span(regions).first(regions[0] == regions[1] ? 1 : 2), deadline);
+  for (const Import& import : imports) {
+    if (import.refusal) throw Error(*import.refusal);
+  }
+  packed_ = imports.front().memory;
+  lent_word_ = imports.back().memory;
+  if (packed_->size() < way_.slot_bytes()) invalid("the owner's staging slot is too small");
+  if (imports.front().device != way_.slots.owner || imports.back().device.is_gpu()) {
+    invalid("the owner's staging slot is not where it was asked for");
+  }
+  layout::check_bounds({0, kGenerationBytes}, borrowed_->word_offset, layout::Side::Source,
+                       lent_word_->size());
+  if (way_.slots.owner.is_gpu() && !packed_->model_into(way_.device, deadline).readable) {
+    fail(ErrorCode::Unsupported, "{} cannot reach the owner's slot", way_.link->transport->name());
+  }
 }
 
 void ActiveStep::submit(Stage stage, std::vector<transport::Segment> segments) {
@@ -153,7 +172,10 @@ void ActiveStep::submit(Stage stage, std::vector<transport::Segment> segments) {
 }
 
 void ActiveStep::read_data() {
-  const auto* staging = staging_ ? staging_->registration(*way_.link->transport) : nullptr;
+  const auto* staging = staging_ ? staging_->region->registration(*way_.link->transport) : nullptr;
+  if (staging_ && staging == nullptr) {
+    fail(ErrorCode::Unsupported, "{} cannot reach this end's slot", way_.link->transport->name());
+  }
   context_.touched = context_.touched || staging == nullptr;
   if (packed_ && staging != nullptr) {
     submit(Stage::Reading, {{packed_.get(), staging, {.run_length = read_bytes_}}});
@@ -174,8 +196,9 @@ void ActiveStep::read_data() {
 void ActiveStep::read_generation() {
   generation_ = context_.data_path.scratch().allocate(kGenerationBytes);
   const auto* word = generation_.region->registration(*way_.link->transport);
-  submit(Stage::Checking,
-         {{packed_.get(), word, {kSlotBytes, generation_.offset, kGenerationBytes}}});
+  submit(
+      Stage::Checking,
+      {{lent_word_.get(), word, {borrowed_->word_offset, generation_.offset, kGenerationBytes}}});
 }
 
 void ActiveStep::unpack() {
@@ -188,10 +211,10 @@ void ActiveStep::unpack() {
                 StepEvent event{.step = id_};
                 try {
                   if (patched_digest_) {
-                    const std::span delta(staging_->data(), read_bytes_);
+                    const std::span delta(staging_->region->data(), read_bytes_);
                     event.had_other_base = patch(step_, delta) != *patched_digest_;
                   } else {
-                    event.digests = step_.unpack(*staging_, large);
+                    event.digests = step_.unpack(*staging_->region, large);
                     mark_all(step_);
                   }
                 } catch (...) {

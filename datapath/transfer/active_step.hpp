@@ -21,7 +21,8 @@ struct StepEvent {
   transport::Outcome outcome;
   BorrowedSlot borrowed;
   std::vector<std::uint64_t> digests;
-  bool had_other_base = false;  ///< A delta has not given the owner's values.
+  std::optional<Error> slot_refusal;  ///< Why the owner has no slot on its GPU to lend.
+  bool had_other_base = false;        ///< A delta has not given the owner's values.
   Clock::time_point at = Clock::now();
 };
 
@@ -77,6 +78,7 @@ class ActiveStep : Immovable {
   StagingPool::Slot staging_;
   BorrowedSlot borrowed_;
   std::shared_ptr<transport::RemoteMemory> packed_;
+  std::shared_ptr<transport::RemoteMemory> lent_word_;
   Block generation_;  ///< Where the borrowed slot's generation is read to.
   wire::Packing packing_ = way_.route.delta ? wire::Packing::Delta : wire::Packing::Plain;
   std::int64_t read_bytes_ = step_.wire_bytes;

@@ -20,8 +20,6 @@ constexpr std::size_t kQuicklyBoundItems = 256;
 PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, ReadList list, RoutingRules rules)
     : data_path_(&data_path), owner_(std::move(owner)), list_(std::move(list)), rules_(rules) {
   rules_.require_gpu_direct = data_path.transports()->require_gpu_direct;
-  // The owner's slots are in host memory.
-  if (rules_.require_gpu_direct) rules_.small = SmallCopies::OneSided;
   std::vector<layout::Extent> written;
   written.reserve(list_.patterns.size());
   for (const Pattern& pattern : list_.patterns) {
@@ -73,6 +71,16 @@ void PeerBatch::avoid(transport::Transport& transport, const Error& reason) {
   is_bound_ = false;
 }
 
+void PeerBatch::avoid_gpu_slots(const Error& reason) {
+  no_gpu_slots_ = {reason, Clock::now() + kAvoidedFor};
+  is_bound_ = false;
+  data_path_->transports()->fallbacks.log(
+      "gpu slots", LogLevel::Warning,
+      fmt::format("short pieces of GPU memory {}, for want of a slot on the GPU: {}",
+                  rules_.require_gpu_direct ? "are read one by one" : "pass through host memory",
+                  reason.what()));
+}
+
 bool PeerBatch::resume() {
   // A better transport gets its next try between runs, since trying it needs the owner's CPU.
   const bool due = held_links_.empty() && Clock::now() >= rebind_at_;
@@ -98,11 +106,13 @@ bool PeerBatch::needs_owner() {
          !data_path_->peer(owner_)->has_imported(list_.items.front().source.region);
 }
 
+std::ptrdiff_t PeerBatch::find_source(const Link& link, RegionId region) const {
+  const auto key = [](const Source& source) { return std::pair(source.link, source.region); };
+  return std::ranges::lower_bound(sources_, std::pair(&link, region), {}, key) - sources_.begin();
+}
+
 const transport::RemoteMemory& PeerBatch::source(const Way& way, RegionId region) const {
-  const auto found = std::ranges::lower_bound(
-      sources_, std::pair<const Link*, RegionId>(way.link, region), {},
-      [](const Source& source) { return std::pair(source.link, source.region); });
-  return *held_sources_.at(found - sources_.begin());
+  return *held_sources_.at(find_source(*way.link, region));
 }
 
 void PeerBatch::bind(const Deadline& deadline) {
@@ -117,6 +127,9 @@ void PeerBatch::bind(const Deadline& deadline) {
   peer_ = data_path_->peer(owner_);
   rebind_at_ = Clock::time_point::max();
   std::erase_if(avoided_, [](const auto& entry) { return entry.second.retry_at <= Clock::now(); });
+  if (no_gpu_slots_ && no_gpu_slots_->retry_at <= Clock::now()) no_gpu_slots_.reset();
+  if (no_gpu_slots_) rebind_at_ = no_gpu_slots_->retry_at;
+  rules_.gpu_slots = !no_gpu_slots_;
 
   // In this order the owner's memory is read in one sweep, and neighbours are found.
   std::span unbound(list_.items);
@@ -131,7 +144,13 @@ void PeerBatch::bind(const Deadline& deadline) {
     const bool last = transport == transports.preferred_first.back();
     if (!last && transport->is_local() && owner_.host != data_path_->address().host) continue;
     std::optional<Error> refusal = known_refusal(*transport, last);
-    if (!refusal) refusal = bind_over(*transport, unbound, deadline);
+    if (!refusal) {
+      const bool defers = transport->is_local() && !last && !rules_.require_gpu_direct;
+      Routed routed = bind_over(*transport, unbound, defers, deadline);
+      if (routed.deferred) routed = bind_without_ipc(*transport, routed.refused, deadline);
+      unbound = routed.refused;
+      refusal = std::move(routed.refusal);
+    }
     if (!refusal) continue;
     if (refusal->code() != ErrorCode::Unsupported) code = refusal->code();
     reasons.push_back(fmt::format("{}: {}", transport->name(), refusal->what()));
@@ -141,6 +160,7 @@ void PeerBatch::bind(const Deadline& deadline) {
   }
   if (!unbound.empty()) {
     avoided_.clear();
+    if (no_gpu_slots_) reasons.emplace_back(std::exchange(no_gpu_slots_, {})->error.what());
     fail(code, "cannot read from {} ({})", owner_.label(), join(reasons, "; "));
   }
   in_memory_ = std::ranges::all_of(ways_, [](const Way& way) {
@@ -162,37 +182,62 @@ std::optional<Error> PeerBatch::known_refusal(transport::Transport& transport, b
   return refusal->error;
 }
 
-std::optional<Error> PeerBatch::bind_over(transport::Transport& transport,
-                                          std::span<ReadList::Item>& unbound,
-                                          const Deadline& deadline) {
-  const std::vector<RegionId> regions = regions_to_import(list_, unbound, transport, rules_);
+/// A NIC may reach what CUDA IPC cannot map. Only what none does is staged.
+Routed PeerBatch::bind_without_ipc(transport::Transport& local, std::span<ReadList::Item> items,
+                                   const Deadline& deadline) {
+  for (const auto& other : data_path_->transports()->preferred_first) {
+    if (other->is_local() || known_refusal(*other, false)) continue;
+    const auto is_reached = [&](const ReadList::Item& item) {
+      const std::shared_ptr<Region>& region = list_.destination(item).region;
+      return region && region->device().is_gpu() && region->registration(*other) != nullptr;
+    };
+    if (std::ranges::any_of(items, is_reached)) {
+      items = bind_over(*other, items, true, deadline).refused;
+    }
+  }
+  return bind_over(local, items, false, deadline);
+}
+
+Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList::Item> items,
+                            bool defers_staging, const Deadline& deadline) {
+  std::vector<RegionId> regions = regions_to_import(list_, items, transport, rules_, false);
   std::shared_ptr<Link> link;
   std::vector<Import> imports;
   try {
     link = peer_->link(transport, deadline);
     imports = peer_->import(*link, regions, deadline);
+    if (std::ranges::any_of(imports, &Device::is_gpu, &Import::device)) {
+      regions = regions_to_import(list_, items, transport, rules_, true);
+      if (regions.size() > imports.size()) imports = peer_->import(*link, regions, deadline);
+    }
   } catch (const Error& error) {
     if (!is_transport_failure(error)) throw;
-    return known_refusal(transport, false).value_or(error);
+    return {.refused = items, .refusal = known_refusal(transport, false).value_or(error)};
   }
-  links_.push_back(held_links_.emplace_back(link));
+  // A link's second turn is for some of the items of its first.
+  if (std::ranges::count(held_links_, link) == 0) {
+    links_.push_back(held_links_.emplace_back(link));
+    hold_sources(*link, regions, imports);
+  }
 
+  rules_.defers_staging = defers_staging;
+  Routed routed = route_items(list_, items, *link, regions, imports, rules_, deadline);
+  if (!routed.ways.empty()) outlives_regions_ |= transport.is_local() || transport.pins_memory();
+  ways_.insert(ways_.end(), routed.ways.begin(), routed.ways.end());
+  return routed;
+}
+
+void PeerBatch::hold_sources(const Link& link, std::span<const RegionId> regions,
+                             std::span<const Import> imports) {
   std::vector<Source> sources;
   std::vector<std::shared_ptr<transport::RemoteMemory>> held;
   for (std::size_t i = 0; i < regions.size(); ++i) {
     if (!imports[i].memory) continue;
-    sources.push_back({link.get(), regions[i], held.emplace_back(imports[i].memory)});
+    sources.push_back({&link, regions[i], held.emplace_back(imports[i].memory)});
   }
-  const auto before =
-      std::ranges::lower_bound(sources_, link.get(), {}, &Source::link) - sources_.begin();
+  const std::ptrdiff_t before = find_source(link, 0);
   sources_.insert(sources_.begin() + before, sources.begin(), sources.end());
   held_sources_.insert(held_sources_.begin() + before, held.begin(), held.end());
-
-  Routed routed = route_items(list_, unbound, *link, regions, imports, rules_, deadline);
-  if (!routed.ways.empty()) outlives_regions_ |= transport.is_local() || transport.pins_memory();
-  ways_.insert(ways_.end(), routed.ways.begin(), routed.ways.end());
-  unbound = routed.refused;
-  return std::move(routed.refusal);
 }
 
 }  // namespace shardwire::datapath

@@ -28,6 +28,8 @@ class PeerBatch : Immovable {
   void rest();
   /// Makes `bind` do without `transport` for a while.
   void avoid(transport::Transport& transport, const Error& reason);
+  /// The same for slots in GPU memory.
+  void avoid_gpu_slots(const Error& reason);
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
   [[nodiscard]] Flow flow() const { return rules_.flow; }
@@ -79,11 +81,17 @@ class PeerBatch : Immovable {
     std::weak_ptr<transport::RemoteMemory> memory;
   };
 
+  /// Its place in `sources_`, or the place that it would have.
+  [[nodiscard]] std::ptrdiff_t find_source(const Link& link, RegionId region) const;
   bool resume();
   void forget_lists();
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
-  std::optional<Error> bind_over(transport::Transport& transport,
-                                 std::span<ReadList::Item>& unbound, const Deadline& deadline);
+  Routed bind_over(transport::Transport& transport, std::span<ReadList::Item> items,
+                   bool defers_staging, const Deadline& deadline);
+  Routed bind_without_ipc(transport::Transport& local, std::span<ReadList::Item> items,
+                          const Deadline& deadline);
+  void hold_sources(const Link& link, std::span<const RegionId> regions,
+                    std::span<const Import> imports);
 
   DataPath* data_path_;
   PeerAddress owner_;
@@ -93,6 +101,7 @@ class PeerBatch : Immovable {
   std::map<std::uint32_t, std::uint64_t> digests_;
 
   std::map<transport::Transport*, Peer::Refusal> avoided_;
+  std::optional<Peer::Refusal> no_gpu_slots_;
   bool is_bound_ = false;
   bool in_memory_ = false;
   bool outlives_regions_ = false;

@@ -30,6 +30,11 @@ Device device_of(const Destination& destination) {
   return destination.region ? destination.region->device() : Device{};
 }
 
+/// In a delta: it has no base, and its bytes need not leave the GPUs.
+bool is_read_whole(const Destination& destination) {
+  return destination.is_reused && device_of(destination).is_gpu();
+}
+
 /// Gives each item a number in three passes: of its link model, of its route, and of its way.
 class Router {
  public:
@@ -44,7 +49,9 @@ class Router {
     for (std::size_t i = 0; i < items_.size(); ++i) {
       const Item& item = items_[i];
       while (next < regions.size() && regions[next] < item.source.region) ++next;
-      const bool imported = next < regions.size() && regions[next] == item.source.region;
+      const Destination& destination = list_.destination(item);
+      const bool imported = next < regions.size() && regions[next] == item.source.region &&
+                            (!rules_.delta || is_read_whole(destination));
       if (imported && imports[next].refusal) {
         routed_.refusal = imports[next].refusal;
         continue;
@@ -53,18 +60,19 @@ class Router {
         layout::check_bounds(list_.pattern(item).source, item.source.offset, layout::Side::Source,
                              imports[next].memory->size());
       }
-      const Device device = through_host() ? Device{} : device_of(list_.destination(item));
-      const bool as_before =
-          i > 0 && numbers_[i - 1] != kRefused && device == last_device_ &&
-          (imported ? items_[i - 1].source.region == item.source.region : last_was_unimported_);
+      const Device device = through_host() ? Device{} : device_of(destination);
+      const bool as_before = i > 0 && numbers_[i - 1] != kRefused && device == last_device_ &&
+                             imported != last_was_unimported_ &&
+                             (!imported || items_[i - 1].source.region == item.source.region);
       last_device_ = device;
       last_was_unimported_ = !imported;
       if (as_before) {
         numbers_[i] = numbers_[i - 1];
       } else {
         or_refuse([&] {
-          numbers_[i] =
-              number_of(imported ? imports[next].memory->model_into(device, deadline) : unimported);
+          numbers_[i] = imported ? number_of(imports[next].memory->model_into(device, deadline),
+                                             imports[next].device, device)
+                                 : number_of(unimported, {}, {});
         });
       }
       if (numbers_[i] != kRefused) ++models_[numbers_[i]].copies[item.pattern].count;
@@ -73,9 +81,9 @@ class Router {
 
   void find_ways() {
     for (Model& model : models_) {
-      model.routes = rules_.delta
-                         ? std::vector(model.copies.size(), kDeltaRoute)
-                         : choose_routes(model.copies, model.model, rules_.method, rules_.small);
+      model.routes =
+          rules_.delta ? std::vector(model.copies.size(), kDeltaRoute)
+                       : choose_routes(model.copies, model.model, method_for(model), rules_.small);
     }
     std::size_t range_end = 0;
     bool in_range = false;
@@ -87,6 +95,11 @@ class Router {
                              : models_[model].routes[items_[i].pattern];
       const Destination& destination = list_.destination(items_[i]);
       if (destination.is_reused) route.delta = false;
+      if (rules_.defers_staging && models_[model].model.stages_gpu &&
+          models_[model].destination.is_gpu()) {
+        routed_.deferred = true;
+        continue;
+      }
       // A registration can pin gigabytes before it fails, so a destination gets one try.
       if (refused_.contains(destination.region.get())) continue;
       if (!or_refuse([&] { numbers_[i] = way_of(model, route, destination); })) {
@@ -115,12 +128,21 @@ class Router {
  private:
   struct Model {
     LinkModel model;
+    Device source;  ///< The host, for all that is known, if the region is not imported.
+    Device destination;
     std::vector<RepeatedCopy> copies;  ///< By pattern, as are the routes.
     std::vector<Route> routes;
   };
 
   [[nodiscard]] bool through_host() const {
-    return rules_.method == Method::Span || rules_.method == Method::Pack;
+    return !rules_.gpu_slots && (rules_.method == Method::Span || rules_.method == Method::Pack);
+  }
+
+  /// Without slots on a GPU, only direct reads keep its bytes off the host.
+  [[nodiscard]] Method method_for(const Model& model) const {
+    const bool needs_direct = rules_.require_gpu_direct && !rules_.gpu_slots &&
+                              (model.source.is_gpu() || model.destination.is_gpu());
+    return needs_direct && rules_.method == Method::Auto ? Method::Direct : rules_.method;
   }
 
   template <class Step>
@@ -135,11 +157,13 @@ class Router {
     }
   }
 
-  std::uint16_t number_of(const LinkModel& model) {
+  std::uint16_t number_of(const LinkModel& model, Device source, Device destination) {
     check_method(model, rules_.method);
-    const auto known = std::ranges::find(models_, model, &Model::model);
+    const auto known = std::ranges::find_if(models_, [&](const Model& other) {
+      return other.model == model && other.source == source && other.destination == destination;
+    });
     if (known != models_.end()) return known - models_.begin();
-    Model& added = models_.emplace_back(Model{model});
+    Model& added = models_.emplace_back(Model{model, source, destination});
     for (const Pattern& pattern : list_.patterns) added.copies.push_back({pattern.copy, 0});
     return models_.size() - 1;
   }
@@ -170,16 +194,24 @@ class Router {
       if (route.method == Method::Direct) route.method = Method::Span;
       route.staged = true;
     }
-    bool stages_gpu = model.stages_gpu && !through_host() && destination.region;
-    if (!route.staged) {
+    // Whether the link can write to the destination's memory, and so to a slot beside it.
+    const auto is_reached = [&] {
       const transport::Registration* held = destination.region->registration(*link_.transport);
-      route.staged = held == nullptr || !(held->takes_any_source() || model.gpu_kernel);
-      stages_gpu = stages_gpu || (route.staged && !through_host());
+      return held != nullptr && (held->takes_any_source() || model.gpu_kernel);
+    };
+    if (!route.staged) route.staged = !is_reached();
+    const Device source = models_[number].source;
+    SlotDevices slots;
+    if (rules_.gpu_slots && !route.delta) {
+      if (route.owner_slot && model.readable) slots.owner = source;
+      if (route.staged && device.is_gpu() && is_reached()) slots.reader = device;
     }
     if (rules_.flow == Flow::Write && (!model.writable || route.staged)) {
       fail(ErrorCode::Unsupported, "it cannot write this memory one-sidedly");
     }
-    if (stages_gpu && rules_.require_gpu_direct) {
+    const bool stages_gpu =
+        (route.owner_slot && slots.owner != source) || (route.staged && slots.reader != device);
+    if (stages_gpu && destination.region && rules_.require_gpu_direct) {
       fail(ErrorCode::Unsupported,
            "require_gpu_direct is set, but the way from the owner's memory to {} leads through "
            "staging",
@@ -187,9 +219,12 @@ class Router {
     }
     for (std::size_t way = 0; way < way_models_.size(); ++way) {
       const Way& known = routed_.ways[way];
-      if (way_models_[way] == number && known.route == route && known.device == device) return way;
+      if (way_models_[way] == number && known.route == route && known.device == device &&
+          known.slots == slots) {
+        return way;
+      }
     }
-    routed_.ways.push_back({&link_, model, route, device});
+    routed_.ways.push_back({&link_, model, route, device, slots});
     way_models_.push_back(number);
     return way_models_.size() - 1;
   }
@@ -211,21 +246,29 @@ class Router {
 
 std::vector<RegionId> regions_to_import(const ReadList& list, std::span<const Item> items,
                                         const transport::Transport& transport,
-                                        const RoutingRules& rules) {
-  if (rules.delta) return {};
+                                        const RoutingRules& rules, bool owner_has_gpu) {
   const std::int64_t worthwhile =
       std::max(kBytesWorthAnImport, transport_named(transport.name()).model->operation_cost);
   std::vector<RegionId> all;
   std::vector<RegionId> large;
+  // One small region that is bound for a GPU is imported too, to learn where such regions lie.
+  bool has_sample = false;
   for (auto item = items.begin(); item != items.end();) {
-    const RegionId region = all.emplace_back(item->source.region);
+    const Destination& first = list.destination(*item);
+    const RegionId region = item->source.region;
     std::int64_t bytes = 0;
     for (; item != items.end() && item->source.region == region; ++item) {
-      bytes += list.pattern(*item).bytes;
+      if (!rules.delta || is_read_whole(list.destination(*item)))
+        bytes += list.pattern(*item).bytes;
     }
-    if (bytes >= worthwhile) large.push_back(region);
+    if (bytes == 0) continue;
+    all.push_back(region);
+    if (bytes >= worthwhile || (device_of(first).is_gpu() && !std::exchange(has_sample, true))) {
+      large.push_back(region);
+    }
   }
-  const bool may_pack = rules.small == SmallCopies::Packed &&
+  const bool may_pack = rules.small == SmallCopies::Packed && !rules.require_gpu_direct &&
+                        !owner_has_gpu &&
                         (rules.method == Method::Auto || rules.method == Method::Pack);
   return may_pack && all.size() - large.size() >= kFewImports ? large : all;
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "gpu/copy.hpp"
+#include "gpu/devices.hpp"
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "transport/copy_list.hpp"
@@ -113,6 +114,7 @@ void Step::copy_in_place(const transport::RemoteMemory* packed, bool large) cons
 Bytes Step::pack_request(PeerBatch::KeptLists& kept, wire::Packing packing) const {
   transport::CopyListWriter request;
   request.list().packing = packing;
+  request.list().on_gpu = way->slots.owner.is_gpu();
   request.list().changes = batch->base().changes;
   request.list().bases = batch->base().bases;
   if (kept.id != 0 && pieces.size() >= kShortestKeptList) {
@@ -128,7 +130,8 @@ Bytes Step::pack_request(PeerBatch::KeptLists& kept, wire::Packing packing) cons
 
 std::vector<std::uint64_t> Step::unpack(Region& slot, bool large) const {
   const bool on_gpu = way->device.is_gpu();
-  const std::byte* staged = on_gpu ? slot.pinned_on(way->device) : slot.data();
+  const std::byte* staged = slot.seen_from(way->device);
+  if (slot.device().is_gpu() && !way->model.gpu_kernel) gpu::flush_remote_writes(slot.device());
   std::vector<gpu::Copy> gpu_copies;
   std::vector<std::uint64_t> digests;
   for (std::size_t i = 0; i < pieces.size(); ++i) {
@@ -178,7 +181,7 @@ Step StepCutter::next() {
   const ReadList& list = batch_->list();
   const bool spans = way.route.method == Method::Span;
   const std::int64_t capacity = way.route.uses_slot()
-                                    ? kSlotBytes
+                                    ? way.slot_bytes()
                                     : job_capacity(way.model, batch_->useful_bytes() - cut_bytes_);
   // Pieces that reach the link as one range are no more work for it, however many they are.
   const bool one_range = way.route.staged && way.route.owner_slot;

@@ -73,7 +73,7 @@ class Transfer : Immovable {
     abandon(nullptr);
     while (!active_.empty()) active_.erase(context_.events->pop_uninterruptibly().step);
     try {
-      if (context_.touched && !flushed_) flush_gpus();
+      if (last_step_ > 0 && !flushed_) flush_gpus();
     } catch (const Error& error) {
       log(LogLevel::Warning, error.what());
     }
@@ -139,6 +139,10 @@ class Transfer : Immovable {
       }
     }
     forget_progress(progress);
+    if (progress.state == State::Running) {
+      // The report does not name a way that was given up before it moved a byte.
+      std::erase_if(progress.traffic, [](const auto& way) { return way.second.wire_bytes == 0; });
+    }
     progress.batch->digests().clear();
     progress.cutter = StepCutter(*progress.batch);
   }
@@ -206,8 +210,8 @@ class Transfer : Immovable {
     std::set<Device> written;
     for (const BatchProgress& progress : batches_) {
       for (const Way& way : progress.batch->ways()) {
-        if (way.device.is_gpu() && !way.route.staged && !way.model.gpu_kernel)
-          written.insert(way.device);
+        const Device lands_on = way.route.staged ? way.slots.reader : way.device;
+        if (lands_on.is_gpu() && !way.model.gpu_kernel) written.insert(lands_on);
       }
     }
     for (const Device device : written) gpu::flush_remote_writes(device);
@@ -254,7 +258,16 @@ class Transfer : Immovable {
         return;
       StagingPool::Slot staging;
       const bool has_room = !slotted || slotted_ < most_slotted_;
-      if (has_room && next->route.staged) staging = data_path_.staging().try_take();
+      try {
+        if (has_room && next->route.staged)
+          staging = data_path_.staging().try_take(next->slots.reader);
+      } catch (const Error& error) {
+        if (!next->slots.reader.is_gpu() || !is_transport_failure(error)) throw;
+        progress.batch->avoid_gpu_slots(error);
+        recover(progress, {Error(ErrorCode::PeerLost, error.what()), true});
+        if (progress.active_steps == 0) connect(progress);
+        continue;
+      }
       if (!has_room || (next->route.staged && !staging)) {
         progress.state = State::AwaitingStaging;
         starved_.push_back(&progress);

@@ -452,6 +452,20 @@ TEST_F(GpuMemory, MemoryThatOthersCannotMapIsStaged) {
   }
 }
 
+TEST_F(GpuMemory, SlotsLieOnTheGpuAndAreMappedByOtherProcesses) {
+  const auto owner = start_peer();
+  owner->run("put w 2600 1024 1:R 0 caller 1");
+  for (const Method method : {Method::Pack, Method::Span}) {
+    Client strict(registry.address(), {{.require_gpu_direct = true}, method});
+    const Part out = poisoned_part("w", {2600, 1024}, Slice{{0, 8}, {2600, 1000}}, Storage::Gpu);
+    const Report report = strict.get(out);
+    EXPECT_TRUE(holds(out, 1));
+    EXPECT_EQ(report.method, to_string(method));
+    EXPECT_EQ(report.operations, 2) << "one launch for each slot";
+  }
+  EXPECT_EQ(owner->counter("staging_bytes") % (8 * kMiB), 0);
+}
+
 TEST_F(GpuMemory, StagingCanBeForbidden) {
   const Part out = gpu_destination("w", {64, 64});
   volume.put(gpu_source("w", {64, 64}));

@@ -62,7 +62,7 @@ TEST_F(Steered, AFailedImportFallsBackAndLeavesNothingMapped) {
     EXPECT_TRUE(holds(out, 1));
     EXPECT_EQ(control->census().imports, 0);
   }
-  EXPECT_EQ(times_logged("only through pinned host memory"), 3);
+  EXPECT_EQ(times_logged("CUDA IPC cannot map"), 3);
 }
 
 TEST_F(Steered, AFailedCallGivesAnErrorAndTheNextReadWorks) {
@@ -104,6 +104,26 @@ TEST_F(Steered, ClosingGivesEverythingBack) {
   client.close();
   volume = second;
   EXPECT_TRUE(eventually([&] { return held() == before; }));
+}
+
+TEST_F(Steered, WithNoRoomForASlotOnTheGpuItPacksOnTheHostUnlessThatIsForbidden) {
+  volume.put(gpu_source("w", {64, 64}));
+  const Part out = poisoned_part("w", {64, 64}, Slice{{0, 8}, {64, 8}}, Storage::Gpu);
+  client.get(out);
+  // The owner's slot for a pack, and the reader's for a span.
+  for (const Method method : {Method::Pack, Method::Span}) {
+    Client strict(registry.address(), {{.require_gpu_direct = true}, method});
+    control->inject("cuMemAlloc", 0, CUDA_ERROR_OUT_OF_MEMORY, 1);
+    EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"cannot allocate"}, [&] { strict.get(out); }));
+  }
+  Client reader(registry.address(), {.method = Method::Pack});
+  poison(out);
+  const int pinned = control->census().pinned_ranges;
+  control->inject("cuMemAlloc", 0, CUDA_ERROR_OUT_OF_MEMORY, 1);
+  reader.get(out);
+  EXPECT_EQ(control->census().pinned_ranges, pinned + 2);
+  EXPECT_TRUE(holds(out, 1));
+  EXPECT_EQ(times_logged("pass through host memory, for want of a slot"), 1);
 }
 
 TEST_F(Steered, TheDoubleCatchesBrokenRules) {

@@ -176,6 +176,55 @@ TEST_F(GpuDirectRdma, EitherWayReadsBlocksAndChunksWithoutStaging) {
   EXPECT_THAT(warnings, IsEmpty());
 }
 
+TEST_F(GpuDirectRdma, ColumnsArePackedAndSpannedInGpuMemory) {
+  const Shape shape = {4096, 1024};
+  const Part source = source_part("w", shape, {}, 1, Storage::Gpu);
+  const Part out = poisoned_part("w", shape, Slice{{0, 0}, {4096, 640}}, Storage::Gpu);
+  const int pinned = gpus->census().pinned_ranges;
+  const auto read = [&](Method method, std::int64_t staging_bytes, bool strict) {
+    const TransportOptions options{
+        .transports = {"verbs"}, .staging_bytes = staging_bytes, .require_gpu_direct = strict};
+    const Registry registry;
+    Volume volume(registry.address(), {options});
+    Client client(registry.address(), {options, method});
+    volume.put(source);
+    poison(out);
+    const Report report = client.get(out);
+    EXPECT_EQ(gpus->census().pinned_ranges, pinned);
+    EXPECT_EQ(gpus->census().unflushed_writes, 0);
+    EXPECT_TRUE(holds(out, 1));
+    const auto slots = [](const Counters& end) { return end.at("staging_bytes") / (8 * kMiB); };
+    return std::tuple(report.method, slots(volume.counters()), slots(client.counters()));
+  };
+  for (const bool strict : {false, true}) {
+    EXPECT_EQ(read(Method::Auto, 15 * kMiB, strict), std::tuple("pack", 1, 0));
+    EXPECT_EQ(read(Method::Span, 16 * kMiB, strict), std::tuple("span", 0, 2));
+  }
+  EXPECT_THAT(warnings, IsEmpty());
+  EXPECT_EQ(read(Method::Auto, kMiB, true), std::tuple("direct", 0, 0));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("more than staging_bytes")));
+}
+
+TEST_F(GpuDirectRdma, ANicReadsWhatCudaIpcCannotMap) {
+  const Registry registry;
+  Volume volume(registry.address());
+  const Part source = source_part("w", {64, 1024}, {}, 1, Storage::Gpu);
+  volume.put(source);
+  const Part out{"w", allocate_tensor({64, 1024}, DType::Int32, Device::cuda(1))};
+  behave({.peer_access = false});
+  const Report report = Client(registry.address()).get(out);
+  EXPECT_TRUE(holds(out, 1));
+  EXPECT_EQ(report.transport, "verbs");
+  EXPECT_EQ(report.staging_bytes, 0);
+
+  // If the owner has no NIC, staging within the host is still the best way.
+  Volume plain(registry.address(), {{.transports = {"local", "tcp"}}});
+  plain.put({"v", source.tensor});
+  poison(out);
+  EXPECT_EQ(Client(registry.address()).get({"v", out.tensor}).transport, "local");
+  EXPECT_TRUE(holds(out, 1));
+}
+
 TEST_F(GpuDirectRdma, ReachesTensorsInsideAnAllocationAndSplitsLargeOnes) {
   std::vector devices{nic::roce_device("mlx5_0", 1)};
   devices[0].max_region = kMiB;
