@@ -16,6 +16,16 @@ void TrafficMeter::add(const Report& report) noexcept {
   }
 }
 
+void TrafficMeter::add(std::string_view transport, std::uint64_t bytes, Seconds time) noexcept {
+  transfer_time_.observe(time);
+  const auto known = std::ranges::find(all_transports(), transport, &TransportKind::name);
+  if (known == all_transports().end()) return;
+  Totals& totals = by_transport_[known - all_transports().begin()];
+  totals.useful_bytes += bytes;
+  totals.wire_bytes += bytes;
+  ++totals.operations;
+}
+
 void TrafficMeter::read_out(const std::string& call, MetricList& list) const {
   list.calls(call, calls);
   list.histogram("transfer_seconds", "From a call's first byte until all were in place.",

@@ -16,6 +16,8 @@ class TrafficMeter {
   CallMeter calls;
 
   void add(const Report& report) noexcept;
+  /// The same for traffic over one transport, with no report to allocate.
+  void add(std::string_view transport, std::uint64_t bytes, Seconds time) noexcept;
   void read_out(const std::string& call, MetricList& list) const;
 
  private:

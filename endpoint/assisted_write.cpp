@@ -10,9 +10,6 @@
 namespace shardwire::endpoint {
 namespace {
 
-/// How long an owner has to confirm that a cancelled write has stopped.
-constexpr Seconds kStopPatience{5};
-
 std::uint64_t next_write_number() {
   static std::atomic<std::uint64_t> last = 0;
   return ++last;
@@ -115,6 +112,25 @@ void send_notification(datapath::DataPath& data_path, const datapath::PeerAddres
   request.notifies = true;
   request.notification = message;
   request_write(data_path, owner, request, deadline);
+}
+
+void start_notification(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                        std::string_view message,
+                        std::function<void(const std::optional<Error>&)> done) {
+  const messages::AssistedWriteT request{.sender_address = data_path.address().address,
+                                         .notifies = true,
+                                         .notification = std::string(message)};
+  data_path.peer(owner)->call(
+      wire::Verb::AssistedWrite, net::encode(request),
+      [address = owner.address, done = std::move(done)](const net::Reply& reply) {
+        std::optional<Error> error;
+        try {
+          decode_outcome(reply, address, false);
+        } catch (...) {
+          error = current_error();
+        }
+        done(error);
+      });
 }
 
 }  // namespace shardwire::endpoint

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 
@@ -10,6 +11,9 @@
 // A write that no NIC can do alone is assisted: the writer asks the owner to read from it. So
 // writes get every method and GPU path that reads have, and the owner checks and can stop them.
 namespace shardwire::endpoint {
+
+/// How long an owner has to confirm that a cancelled write has stopped.
+inline constexpr Seconds kStopPatience{5};
 
 /// The reply for a write that ended with `report`, or with `error`.
 Bytes encode_outcome(const Report& report, const std::optional<Error>& error = {});
@@ -22,5 +26,9 @@ Report request_write(datapath::DataPath& data_path, const datapath::PeerAddress&
 /// had given up.
 void send_notification(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
                        std::string_view message, const Deadline& deadline);
+/// The same, without the wait. Unless it throws, `done` runs once, on any thread.
+void start_notification(datapath::DataPath& data_path, const datapath::PeerAddress& owner,
+                        std::string_view message,
+                        std::function<void(const std::optional<Error>&)> done);
 
 }  // namespace shardwire::endpoint

@@ -1,7 +1,6 @@
 #include "endpoint/batch_core.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <utility>
 
@@ -15,22 +14,12 @@
 namespace shardwire::endpoint {
 namespace {
 
-/// The address space that a pairing writes to, and where in it the destination starts.
-std::pair<std::uint64_t, std::int64_t> destination_of(const Pairing& pairing, bool write) {
-  const Descriptor& remote = *pairing.remote;
-  if (!write) {
-    return {0, std::bit_cast<std::int64_t>(pairing.local.memory->data() + pairing.local.offset)};
-  }
-  if (remote.start != 0) return {0, remote.start};
-  return {remote.region, remote.offset};
-}
-
 /// Entries may name one region twice, and two regions may cover the same memory.
 void refuse_overlap(const std::vector<Pairing>& pairings, bool write) {
   std::map<std::uint64_t, std::vector<layout::Footprint>> by_address_space;
   for (const Pairing& pairing : pairings) {
     if (pairing.copies.empty()) continue;
-    const auto [space, base] = destination_of(pairing, write);
+    const auto [space, base] = write ? pairing.remote->place() : pairing.local.place();
     auto& written = by_address_space[space];
     for (const StridedCopy& copy : pairing.copies) {
       written.push_back({checked_add(base, copy.destination_offset), copy.run_length});
@@ -66,24 +55,6 @@ std::vector<StridedCopy> checked_and_merged(std::span<const StridedCopy> copies,
   return merged;
 }
 
-datapath::PeerAddress only_peer(const std::vector<BatchCore::Entry>& entries,
-                                const datapath::PeerAddress& self) {
-  if (entries.empty()) invalid("a batch needs at least one pair of regions");
-  datapath::PeerAddress peer = entries.front().remote->peer();
-  for (const BatchCore::Entry& entry : entries) {
-    if (entry.remote->owner == peer.id) continue;
-    invalid("a batch has regions of the endpoints at {} and {}; prepare one for each", peer.address,
-            entry.remote->address);
-  }
-  if (peer.host != self.host && net::HostPort::parse(peer.address).is_loopback()) {
-    fail(ErrorCode::PeerLost,
-         "the endpoint at {} listens on another host's loopback; give it a `listen` address that "
-         "this host can reach",
-         peer.address);
-  }
-  return peer;
-}
-
 /// A post that waits for a thread. At its deadline it is run out of turn, and so times out.
 class QueuedPost {
  public:
@@ -107,7 +78,10 @@ BatchCore::BatchCore(std::shared_ptr<EndpointCore> endpoint, const std::vector<E
   const auto start = Clock::now();
   const Inside inside(calls_);
   const Call call(endpoint_->calls, options.timeout);
-  const datapath::PeerAddress peer = only_peer(entries, endpoint_->data_path.address());
+  if (entries.empty()) invalid("a batch needs at least one pair of regions");
+  Remotes remotes;
+  for (const Entry& entry : entries) remotes.push_back(entry.remote);
+  const datapath::PeerAddress peer = only_peer(remotes, endpoint_->data_path.address(), "batch");
   const std::vector<Pairing> pairings = pair_up(entries, write);
   refuse_overlap(pairings, write);
   {
@@ -128,10 +102,7 @@ std::vector<Pairing> BatchCore::pair_up(const std::vector<Entry>& entries, bool 
   pairings.reserve(entries.size());
   for (const auto& [local, remote, copies] : entries) {
     if (&local->endpoint() != endpoint_.get()) invalid("a local region is of another endpoint");
-    if (write && !remote->writable) {
-      invalid("a region of the endpoint at {} is read-only; its owner must register it as writable",
-              remote->address);
-    }
+    if (write) remote->check_writable();
     if (!write && local->constant()) invalid("cannot read into memory that is read-only");
     const Window window = local->window();
     const bool added = regions_.insert(local).second;
@@ -198,11 +169,7 @@ Report BatchCore::run_alone(const PostOptions& options, const Deadline& deadline
   const Hold counted = on_release([this] { --running_; });
   const TimedMutex::Lock alone(call_mutex_, deadline);
   instant_ = false;
-  if (std::ranges::any_of(memories_, &datapath::Region::is_stale)) {
-    invalid(
-        "the memory of a local region has been freed or remapped; close a region before freeing "
-        "it");
-  }
+  for (const auto& memory : memories_) refuse_stale(*memory);
   if (!gpus_.empty()) gpu::await_streams(gpus_, options.streams, deadline, launched);
   const auto start = Clock::now();
   Report report = plan_->run(options.notify, deadline);

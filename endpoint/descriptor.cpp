@@ -22,6 +22,29 @@ std::string checksum_of(std::string_view bytes) {
 
 }  // namespace
 
+void Descriptor::check_writable() const {
+  if (writable) return;
+  invalid("a region of the endpoint at {} is read-only; its owner must register it as writable",
+          address);
+}
+
+datapath::PeerAddress only_peer(const Remotes& remotes, const datapath::PeerAddress& self,
+                                std::string_view user) {
+  datapath::PeerAddress peer = remotes.front()->peer();
+  for (const auto& remote : remotes) {
+    if (remote->owner == peer.id) continue;
+    invalid("a {} has regions of the endpoints at {} and {}; prepare one for each", user,
+            peer.address, remote->address);
+  }
+  if (peer.host != self.host && net::HostPort::parse(peer.address).is_loopback()) {
+    fail(ErrorCode::PeerLost,
+         "the endpoint at {} listens on another host's loopback; give it a `listen` address that "
+         "this host can reach",
+         peer.address);
+  }
+  return peer;
+}
+
 std::string wrap_descriptor(ByteSpan body) {
   std::string bytes(kMagic);
   bytes.append(body.begin(), body.end());

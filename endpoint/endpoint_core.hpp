@@ -6,16 +6,19 @@
 #include "core/concurrency/call.hpp"
 #include "core/concurrency/task.hpp"
 #include "datapath/traffic_meter.hpp"
-#include "endpoint/write_server.hpp"
+#include "endpoint/queue_server.hpp"
 
 namespace shardwire::endpoint {
 
 class EndpointCore : Immovable {
  public:
   explicit EndpointCore(const EndpointOptions& options)
-      : data_path(options.transport), write_server(data_path, options.notification_bytes) {
+      : spin(checked_duration(options.spin, "spin")),
+        data_path(options.transport),
+        write_server(data_path, options.notification_bytes, spin),
+        queue_server(data_path, write_server, spin) {
     data_path.listen(net::HostPort::parse(options.listen),
-                     [this](const auto&) { return write_server.session(); });
+                     [this](const auto& peer) { return queue_server.session(peer); });
   }
   ~EndpointCore() { close(); }
 
@@ -23,6 +26,7 @@ class EndpointCore : Immovable {
     if (calls.in_forked_child()) return;
     calls.close([this] {
       closing.request_stop();
+      queue_server.close();
       write_server.close();
       data_path.close();
     });
@@ -32,8 +36,10 @@ class EndpointCore : Immovable {
 
   CallTracker calls{"endpoint"};
   std::stop_source closing;  ///< Regions and batches follow it.
+  Clock::duration spin;
   datapath::DataPath data_path;
   WriteServer write_server;
+  QueueServer queue_server;
   CallMeter prepares;
   CallMeter notifies;
   datapath::TrafficMeter reads;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "endpoint/stream/spinner.hpp"
+
 namespace shardwire::endpoint {
 namespace {
 
@@ -14,7 +16,8 @@ std::int64_t room_for(const Notification& notification) {
 
 }  // namespace
 
-NotificationQueue::NotificationQueue(std::int64_t room_bytes) : free_bytes_(room_bytes) {
+NotificationQueue::NotificationQueue(std::int64_t room_bytes, Clock::duration spin)
+    : free_bytes_(room_bytes), spin_(spin) {
   if (room_bytes < 0) invalid("notification_bytes must be 0 or more, not {}", room_bytes);
 }
 
@@ -29,11 +32,14 @@ void NotificationQueue::push(Notification notification) {
   }
   queue_.push_back(std::move(notification));
   free_bytes_ -= room;
-  if (queue_.size() == 1) waiting_.set();
+  if (is_empty_.exchange(false) && fd_is_used_) waiting_.set();
   arrived_.notify_all();
 }
 
 std::vector<Notification> NotificationQueue::take(std::size_t most, const Deadline& deadline) {
+  for (Spinner spinner(spin_); is_empty_ && !deadline.expired() && spinner.spin();) {
+    check_cancelled(deadline);
+  }
   std::unique_lock lock(mutex_);
   // A wait that is already over would still cost a poller the timer's slack.
   if (queue_.empty() && deadline.expired()) return {};
@@ -44,8 +50,15 @@ std::vector<Notification> NotificationQueue::take(std::size_t most, const Deadli
     queue_.pop_front();
     free_bytes_ += room_for(notification);
   }
-  if (queue_.empty()) waiting_.clear();
+  is_empty_ = queue_.empty();
+  if (is_empty_ && fd_is_used_) waiting_.clear();
   return taken;
+}
+
+int NotificationQueue::fd() {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(fd_is_used_, true) && !is_empty_) waiting_.set();
+  return waiting_.fd();
 }
 
 }  // namespace shardwire::endpoint

@@ -1,20 +1,17 @@
 #include "endpoint/plan.hpp"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
 #include <utility>
 
-#include "datapath/memory/generation.hpp"
 #include "datapath/reports.hpp"
 #include "datapath/transfer/transfer.hpp"
 #include "endpoint/assisted_write.hpp"
+#include "endpoint/open_check.hpp"
 #include "layout/copies.hpp"
 
 namespace shardwire::endpoint {
 namespace {
 
-using datapath::kGenerationBytes;
 using datapath::PeerAddress;
 using datapath::ReadItem;
 
@@ -38,40 +35,11 @@ void after(const Report& report, const Step& step) {
   }
 }
 
-/// Finds out whether regions are still open, from their words.
-class OpenCheck {
- public:
-  OpenCheck(datapath::DataPath& data_path, const PeerAddress& peer,
-            const std::vector<Pairing>& pairings)
-      : data_path_(data_path) {
-    std::map<std::uint64_t, const Descriptor*> regions;
-    for (const Pairing& pairing : pairings) regions[pairing.remote->id] = pairing.remote.get();
-    words_ = data_path.scratch().allocate(std::ssize(regions) * kGenerationBytes);
-    std::vector<ReadItem> items;
-    for (const auto& [id, region] : regions) {
-      const std::int64_t offset = words_.offset + (std::ssize(ids_) * kGenerationBytes);
-      items.push_back(
-          {region->word_region, words_.region, {region->word_offset, offset, kGenerationBytes}});
-      ids_.push_back(id);
-    }
-    batch_.emplace(data_path, peer, std::move(items), Method::Auto);
-  }
-
-  void run(const Deadline& deadline) {
-    datapath::transfer(data_path_, std::array{&*batch_}, deadline);
-    if (std::memcmp(words_.data(), ids_.data(), ids_.size() * kGenerationBytes) == 0) return;
-    fail(ErrorCode::VersionRevoked,
-         "the endpoint at {} has closed a region or remapped its memory, so its descriptor is "
-         "stale; get a new one",
-         batch_->owner().address);
-  }
-
- private:
-  datapath::DataPath& data_path_;
-  std::vector<std::uint64_t> ids_;
-  datapath::Block words_;
-  std::optional<datapath::PeerBatch> batch_;
-};
+Remotes remotes_of(const std::vector<Pairing>& pairings) {
+  Remotes remotes;
+  for (const Pairing& pairing : pairings) remotes.push_back(pairing.remote);
+  return remotes;
+}
 
 class ReadPlan final : public Plan {
  public:
@@ -79,7 +47,7 @@ class ReadPlan final : public Plan {
            const std::vector<Pairing>& pairings, Method method, const Deadline& deadline)
       : data_path_(data_path),
         batch_(data_path, peer, items_for(pairings), method),
-        open_(data_path, peer, pairings),
+        open_(data_path, peer, remotes_of(pairings)),
         from_gpu_(std::ranges::any_of(pairings, [](const auto& p) { return p.remote->on_gpu; })) {
     open_.run(deadline);
     batch_.bind(deadline);
@@ -125,7 +93,9 @@ class WritePlan final : public Plan {
  public:
   WritePlan(datapath::DataPath& data_path, PeerAddress peer, const std::vector<Pairing>& pairings,
             Method method, const Deadline& deadline)
-      : data_path_(data_path), peer_(std::move(peer)), open_(data_path, peer_, pairings) {
+      : data_path_(data_path),
+        peer_(std::move(peer)),
+        open_(data_path, peer_, remotes_of(pairings)) {
     open_.run(deadline);
     rest_.method = static_cast<std::uint8_t>(method);
     fallback_.method = rest_.method;

@@ -17,13 +17,26 @@ namespace {
 
 constexpr std::size_t kMaxDeliveriesPerWriter = 1024;
 
+}  // namespace
+
 Error closed_region_error(bool partial) {
   return {ErrorCode::VersionRevoked,
           "the region was closed, so its descriptor is stale; get a new one from its owner",
           partial};
 }
 
-}  // namespace
+void refuse_stale(const datapath::Region& memory) {
+  if (!memory.is_stale()) return;
+  invalid(
+      "the memory of a local region has been freed or remapped; close a region before freeing it");
+}
+
+void Window::check(bool write) const {
+  if (write && !writable) invalid("the region is read-only; register it as writable");
+  if (memory && memory->is_stale()) {
+    fail(ErrorCode::VersionRevoked, "the region's memory has been freed or remapped");
+  }
+}
 
 class WriteServer::WriterSession final : public net::Session {
  public:
@@ -99,17 +112,17 @@ void WriteServer::dismiss(std::uint64_t id) {
   windows_.erase(id);
 }
 
-Window WriteServer::writable_window(std::uint64_t id) {
-  std::unique_lock lock(mutex_);
+std::optional<Window> WriteServer::find_window(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
   const auto known = windows_.find(id);
-  if (known == windows_.end()) throw closed_region_error(false);
-  Window window = known->second;
-  lock.unlock();
-  if (!window.writable) invalid("the region is read-only; register it as writable");
-  if (window.memory && window.memory->is_stale()) {
-    fail(ErrorCode::VersionRevoked, "the region's memory has been freed or remapped");
-  }
-  return window;
+  return known != windows_.end() ? std::optional(known->second) : std::nullopt;
+}
+
+Window WriteServer::writable_window(std::uint64_t id) {
+  std::optional<Window> window = find_window(id);
+  if (!window) throw closed_region_error(false);
+  window->check(true);
+  return *std::move(window);
 }
 
 Bytes WriteServer::receive(const messages::AssistedWriteT& request, const std::stop_source& stop) {

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <bit>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <unordered_map>
 
@@ -26,18 +28,31 @@ struct Window {
   std::int64_t size = 0;
   bool writable = false;
   std::stop_token closing;
+
+  /// As `Descriptor::place`, for a region that is not empty.
+  [[nodiscard]] std::pair<std::uint64_t, std::int64_t> place() const {
+    return {0, std::bit_cast<std::int64_t>(memory->data() + offset)};
+  }
+  /// Throws unless a peer may read it, or `write` it.
+  void check(bool write) const;
 };
+
+Error closed_region_error(bool partial);
+/// For local memory that a transfer is about to use.
+void refuse_stale(const datapath::Region& memory);
 
 /// The owner's half of assisted writes: it checks them, fetches their bytes, and queues
 /// notifications.
 class WriteServer : Immovable {
  public:
-  WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes)
-      : data_path_(data_path), notifications_(notification_bytes) {}
+  WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes, Clock::duration spin)
+      : data_path_(data_path), notifications_(notification_bytes, spin) {}
 
   std::shared_ptr<net::Session> session();
   void admit(std::uint64_t id, Window window);
   void dismiss(std::uint64_t id);
+  /// None if the region is closed.
+  std::optional<Window> find_window(std::uint64_t id);
   NotificationQueue& notifications() { return notifications_; }
   /// Only once every region is closed.
   void close() { fetchers_.close(); }

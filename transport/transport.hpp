@@ -134,6 +134,8 @@ class Channel : Immovable {
       std::span<const RegionDescription> regions, const Deadline& deadline) = 0;
   /// Starts the job. Failures go to its `done`.
   virtual JobId read(Job job) = 0;
+  /// Ends, on this thread, the jobs that are complete. It only saves waiting for another to do so.
+  virtual void poll() {}
   /// Makes the job end soon, whatever the peer does. Does nothing if it has ended.
   virtual void cancel(JobId job) = 0;
   /// Once false it stays so, and the caller connects anew.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from compare import many_trainers, programs
+from compare import latency, many_trainers, programs
 from compare.rows import MEMORIES, Figures, Row
 
 
@@ -152,6 +152,16 @@ def _race_over_shared_memory() -> Figures:
     return figures
 
 
+def _race_posts(transport: str) -> Figures:
+    from compare import latency_engines
+
+    figures = latency.race(latency_engines.entries(transport))
+    figures["bench"] = programs.json_lines(
+        "shardwire", "bench", "--latency", "--json", f"--transport={transport}"
+    )
+    return figures
+
+
 def _sync_model() -> Figures:
     from compare import model_sync
 
@@ -193,6 +203,10 @@ MEASUREMENTS = {
     "methods": Measurement(programs.methods, _method_rows),
     "peers-tcp": Measurement(_race_over_tcp, partial(_peer_rows, ("NIXL", "Mooncake", "gloo"))),
     "peers-shm": Measurement(_race_over_shared_memory, _shared_memory_rows),
+    "latency-tcp": Measurement(
+        partial(_race_posts, "tcp"), partial(latency.rows, ("NIXL", "Mooncake"))
+    ),
+    "latency-shm": Measurement(partial(_race_posts, "local"), partial(latency.rows, ("NIXL",))),
     "many-trainers": Measurement(many_trainers.measure, many_trainers.rows),
     "sync": Measurement(_sync_model, _sync_rows),
     "planning": Measurement(partial(_run_planning_benchmark, "planning"), _planning_rows),

@@ -10,24 +10,32 @@ from compare.flat import Addresses, FlatReader
 
 # It refuses a batch that is longer than its queues.
 BATCH = 1024
+_BASE = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_LOG_LEVEL": "ERROR"}
+_LARGER = _BASE | {"MC_TCP_SLICE_SIZE": str(2 << 20)}
+# A read spins until it ends. At idle priority, that takes nothing from the threads that work.
+SETTINGS = {
+    "default slices, idle waiting": (_BASE, os.SCHED_IDLE),
+    "2 MiB slices, idle waiting": (_LARGER, os.SCHED_IDLE),
+    "2 MiB slices": (_LARGER, os.SCHED_OTHER),
+}
 
 
-class _Engine:
+class Engine:
     def __init__(self, memories: Sequence[Array]) -> None:
         from mooncake.engine import TransferEngine
 
         self.engine = TransferEngine()
-        _check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), "initialize")
+        check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), "initialize")
         for memory in memories:
-            _check(self.engine.register_memory(memory.ctypes.data, memory.nbytes), "register")
+            check(self.engine.register_memory(memory.ctypes.data, memory.nbytes), "register")
 
 
-def _check(status: int, action: str) -> None:
+def check(status: int, action: str) -> None:
     if status != 0:
         raise RuntimeError(f"{action} returned {status}")
 
 
-class _Source(_Engine):
+class _Source(Engine):
     def __init__(self, workload: Workload, rank: int, shard: Array, first: Any) -> None:
         super().__init__([shard])
         self._shard = shard
@@ -51,29 +59,17 @@ class _Link:
         def read() -> None:
             os.sched_setscheduler(0, self._policy, os.sched_param(0))
             for batch in batches:
-                _check(self._engine.batch_transfer_sync_read(self._peer, *batch), "a read")
+                check(self._engine.batch_transfer_sync_read(self._peer, *batch), "a read")
 
         return read
 
 
 def _connect(policy: int, addresses: Sequence[Any], memories: Sequence[Array]) -> list[_Link]:
-    engine = _Engine(memories).engine
+    engine = Engine(memories).engine
     return [_Link(engine, policy, address) for address in addresses]
 
 
 def entries() -> list[Entry]:
-    base = {
-        "MC_FORCE_TCP": "1",
-        "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-        "MC_LOG_LEVEL": "ERROR",
-    }
-    larger = base | {"MC_TCP_SLICE_SIZE": str(2 << 20)}
-    # A read spins until it ends. At idle priority, that takes nothing from the threads that work.
-    settings = {
-        "default slices, idle waiting": (base, os.SCHED_IDLE),
-        "2 MiB slices, idle waiting": (larger, os.SCHED_IDLE),
-        "2 MiB slices": (larger, os.SCHED_OTHER),
-    }
     return [
         Entry(
             "Mooncake",
@@ -83,5 +79,5 @@ def entries() -> list[Entry]:
             variables,
             polls=True,
         )
-        for name, (variables, policy) in settings.items()
+        for name, (variables, policy) in SETTINGS.items()
     ]

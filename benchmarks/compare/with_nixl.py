@@ -14,7 +14,7 @@ from compare.cases import TWO_SOURCES, Array, Entry, Read, Workload
 from compare.flat import Addresses, StridedReader
 
 
-class _Agent:
+class Agent:
     def __init__(self, memories: Sequence[Array], progress_delay: int | None) -> None:
         # The layer above these bindings cannot let a progress thread sleep.
         from nixl_cu13 import _bindings as nixl
@@ -30,7 +30,7 @@ class _Agent:
         self.agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, regions), [])
 
 
-class _Source(_Agent):
+class _Source(Agent):
     def __init__(
         self, progress_delay: int, workload: Workload, rank: int, shard: Array, first: Any
     ) -> None:
@@ -41,22 +41,22 @@ class _Source(_Agent):
         return self.agent.getLocalMD(), self._shard.ctypes.data
 
 
-def _table(addresses: Addresses, *fields: int) -> NDArray[np.uint64]:
+def table(addresses: Addresses, *fields: int) -> NDArray[np.uint64]:
     """Rows of address, length and device, and for strided descriptors of stride and count too."""
-    table = np.empty((len(addresses), 1 + len(fields)), np.uint64)
-    table[:, 0], table[:, 1:] = addresses, fields
-    return table
+    rows = np.empty((len(addresses), 1 + len(fields)), np.uint64)
+    rows[:, 0], rows[:, 1:] = addresses, fields
+    return rows
 
 
 class _Link:
-    def __init__(self, reader: _Agent, address: tuple[bytes, int]) -> None:
+    def __init__(self, reader: Agent, address: tuple[bytes, int]) -> None:
         self.nixl, self.agent = reader.nixl, reader.agent
         metadata, self._base = address
         self._peer = self.agent.loadRemoteMD(metadata)
 
     def prepare(self, local: Addresses, offsets: Addresses, length: int) -> Read:
         def side(agent: str | bytes, addresses: Addresses) -> int:
-            descriptors = self.nixl.nixlXferDList(self.nixl.DRAM_SEG, _table(addresses, length, 0))
+            descriptors = self.nixl.nixlXferDList(self.nixl.DRAM_SEG, table(addresses, length, 0))
             return int(self.agent.prepXferDlist(agent, descriptors))
 
         sides = side(self.nixl.NIXL_INIT_AGENT, local), side(self._peer, self._base + offsets)
@@ -66,8 +66,8 @@ class _Link:
         self, local: Addresses, offsets: Addresses, length: int, stride: int, rows: int
     ) -> Read:
         def side(agent: str | bytes, addresses: Addresses, step: int) -> int:
-            table = _table(addresses, length, 0, step, rows)
-            return int(self.agent.prepXferDlist(agent, self.nixl.DRAM_SEG, table))
+            strided = table(addresses, length, 0, step, rows)
+            return int(self.agent.prepXferDlist(agent, self.nixl.DRAM_SEG, strided))
 
         here = side(self.nixl.NIXL_INIT_AGENT, local, length)
         return self._request(
@@ -91,17 +91,23 @@ class _Link:
 
 
 def _connect(addresses: Sequence[Any], memories: Sequence[Array]) -> list[_Link]:
-    reader = _Agent(memories, progress_delay=None)
+    reader = Agent(memories, progress_delay=None)
     return [_Link(reader, address) for address in addresses]
 
 
-def entries(transport: str, sources: int = TWO_SOURCES.sources) -> list[Entry]:
+def environments(transport: str) -> dict[str, dict[str, str]]:
+    """By the size of their segments."""
     if transport == "tcp":
         base = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
         larger = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
     else:
         base = {"UCX_TLS": "sm"}
         larger = {"UCX_SYSV_SEG_SIZE": "256k", "UCX_POSIX_SEG_SIZE": "256k"}
+    base |= {"NIXL_LOG_LEVEL": "ERROR", "NIXL_TELEMETRY_ENABLE": "no"}
+    return {"default": base, "256 KiB": base | larger}
+
+
+def entries(transport: str, sources: int = TWO_SOURCES.sources) -> list[Entry]:
     delays = {"sleeping": 100_000}
     # Its default, but half as fast unless every polling thread has a processor to itself.
     if len(os.sched_getaffinity(0)) >= 2 * sources:
@@ -112,9 +118,9 @@ def entries(transport: str, sources: int = TWO_SOURCES.sources) -> list[Entry]:
             f"{segments} segments, {progress} sources",
             partial(_Source, delay),
             partial(StridedReader, _connect),
-            {"NIXL_LOG_LEVEL": "ERROR", "NIXL_TELEMETRY_ENABLE": "no", **base, **sizes},
+            environment,
             polls=True,
         )
-        for segments, sizes in (("default", {}), ("256 KiB", larger))
+        for segments, environment in environments(transport).items()
         for progress, delay in delays.items()
     ]

@@ -54,6 +54,9 @@ class CallMeter {
       throw;
     }
   }
+  /// For a call that begins in one function and ends in another.
+  void count_success(Seconds time) noexcept { time_.observe(time); }
+  void count_failure(ErrorCode code) noexcept { ++failures_[static_cast<int>(code) - 1]; }
 
  private:
   friend class MetricList;

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shardwire/device.hpp"
+#include "shardwire/error.hpp"
 #include "shardwire/export.h"
 #include "shardwire/handle.hpp"
 #include "shardwire/metrics.hpp"
@@ -21,6 +23,7 @@ namespace shardwire {
 namespace endpoint {
 class BatchCore;
 class EndpointCore;
+class QueueCore;
 class RegionCore;
 struct Descriptor;
 }  // namespace endpoint
@@ -34,6 +37,9 @@ struct EndpointOptions {
   std::string listen = "127.0.0.1:0";
   /// Room for notifications that have not been taken. Each counts 128 bytes more than its length.
   std::int64_t notification_bytes = kDefaultNotificationBytes;
+  /// For how long a thread polls before it sleeps: one that waits in a `Queue` or for
+  /// notifications, and one that serves a peer's queue. It takes a processor for that time.
+  Seconds spin{0};
 };
 
 struct RegionOptions {
@@ -125,6 +131,67 @@ class SHARDWIRE_API Batch {
   std::shared_ptr<endpoint::BatchCore> core_;
 };
 
+inline constexpr std::size_t kDefaultQueueDepth = 64;
+
+struct QueueOptions {
+  std::size_t depth =
+      kDefaultQueueDepth;             ///< The most posts whose completions are yet to be taken.
+  Seconds timeout = kDefaultTimeout;  ///< Of connecting, and of each post.
+};
+
+/// The blocks of one post, in bytes. A post copies the lists. Each of the last three has an entry
+/// for each block, or one entry for all.
+struct Blocks {
+  std::span<const std::int64_t> local_offsets{};
+  std::span<const std::int64_t> remote_offsets{};
+  std::span<const std::int64_t> lengths{};
+  /// Indices into the queue's lists of regions. With none, all blocks are in the first.
+  std::span<const std::int64_t> local_regions{};
+  std::span<const std::int64_t> remote_regions{};
+};
+
+struct Completion {
+  std::uint64_t post = 0;        ///< What `read` or `write` returned.
+  std::optional<Error> error{};  ///< None if it succeeded.
+};
+
+/// Moves a new list of blocks with each post, between regions that were prepared once. Copies refer
+/// to one queue. One thread at a time posts and polls, and any may cancel or close.
+///
+/// A post needs `poll` or `wait` to get on. Completions and notifications come in the order of
+/// their posts. A post that times out cancels those behind it. Failures leave memory as those of a
+/// `Batch` do, but a read that fails with `partial` may leave any bytes.
+class SHARDWIRE_API Queue {
+ public:
+  /// These return the post's number, which counts from 1. They throw, and post nothing, if a block
+  /// is out of bounds, destinations overlap, the queue is full, or a lost peer cannot be reached.
+  /// A post of no blocks is a notification alone. `streams` still use the local memory.
+  std::uint64_t read(const Blocks& blocks, std::optional<std::string_view> notify = {},
+                     const CudaStreams& streams = {});
+  std::uint64_t write(const Blocks& blocks, std::optional<std::string_view> notify = {},
+                      const CudaStreams& streams = {});
+
+  /// Moves what it can, fills the start of `completions`, and returns how many that is. If posts
+  /// are in progress and none has ended, it waits up to `timeout`.
+  std::size_t poll(std::span<Completion> completions, Seconds timeout = Seconds{0});
+  /// Takes completions until no post is left. Throws the error of the first that has one.
+  void wait();
+  /// For poll or epoll: readable when `poll` has work to do. Neither read nor close it.
+  [[nodiscard]] int fd();
+  /// Ends all posts in progress, and waits for that. Their completions are then ready.
+  void cancel();
+  /// The one that reaches the peer.
+  [[nodiscard]] std::string transport() const;
+  /// Cancels its posts, whose completions can still be taken.
+  void close();
+
+ private:
+  friend class Endpoint;
+  explicit Queue(std::shared_ptr<endpoint::QueueCore> core);
+
+  std::shared_ptr<endpoint::QueueCore> core_;
+};
+
 /// The data path alone, with no registry, keys or versions. Copies refer to one endpoint, which its
 /// regions and batches keep open too.
 class SHARDWIRE_API Endpoint {
@@ -145,6 +212,10 @@ class SHARDWIRE_API Endpoint {
                      std::vector<StridedCopy> copies, const PrepareOptions& options = {});
   Batch prepare_write(const Region& local, const RemoteRegion& remote,
                       std::vector<StridedCopy> copies, const PrepareOptions& options = {});
+
+  /// Connects. All remote regions are of one peer. Closing a local region closes the queue.
+  Queue prepare_queue(const std::vector<Region>& local, const std::vector<RemoteRegion>& remote,
+                      const QueueOptions& options = {});
 
   /// A notification with no transfer. Returns once it is queued at the endpoint with that address.
   void notify(const std::string& address, std::string_view message,

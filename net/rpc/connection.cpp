@@ -1,9 +1,12 @@
 #include "net/rpc/connection.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "core/concurrency/mailbox.hpp"
+#include "net/close_on_fork.hpp"
 #include "net/rpc/message.hpp"
 #include "net/socket.hpp"
 
@@ -365,6 +368,16 @@ void Connection::close() {
   end(make_error(ErrorCode::PeerLost, "the connection to {} was closed", peer_));
 }
 
+FileDescriptor Connection::take_socket() {
+  FileDescriptor taken = open_closed_on_fork([&] { return ::fcntl(socket(), F_DUPFD_CLOEXEC, 0); });
+  if (!taken) fail_system("take over a connection");
+  std::unique_lock lock(mutex_);
+  socket_taken_ = true;
+  lock.unlock();
+  close();
+  return taken;
+}
+
 void Connection::lose(std::string_view reason) {
   std::unique_lock lock(mutex_);
   const bool was_open = stage_ == Stage::Open;
@@ -380,7 +393,7 @@ void Connection::end(const Error& error) {
   if (stage_ == Stage::Closed) return;
   stage_ = Stage::Closed;
   failure_ = failed_with(error).error;
-  if (watch_) ::shutdown(watch_->fd(), SHUT_RDWR);
+  if (watch_ && !socket_taken_) ::shutdown(watch_->fd(), SHUT_RDWR);
   opening_timer_.reset();
   const SendQueue unsent = std::exchange(outbound_, {});
   const auto pending = std::exchange(pending_, {});

@@ -98,6 +98,9 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   Message call(wire::Verb verb, Bytes body, const Deadline& deadline);
   void notify(wire::Verb verb, Bytes body);
   void close();
+  /// Ends this object's use of the socket, and leaves it connected for another protocol. Only from
+  /// a session or a reply's handler, where no later byte has been read.
+  FileDescriptor take_socket();
 
   [[nodiscard]] bool closed() const;
   /// Why a Unix socket, which answers at once, could not be dialled; else 0.
@@ -162,6 +165,7 @@ class Connection : public std::enable_shared_from_this<Connection>, Immovable {
   SendQueue held_until_open_;
   SendQueue outbound_;
   bool awaiting_writable_ = false;
+  bool socket_taken_ = false;
   std::uint64_t last_call_ = 0;
   std::unordered_map<std::uint64_t, Pending> pending_;
 };

@@ -19,6 +19,7 @@
 #include "layout/copies.hpp"
 #include "python/native/interpreter.hpp"
 #include "python/native/monitoring.hpp"
+#include "python/native/queue.hpp"
 #include "python/native/values.hpp"
 #include "shardwire/endpoint.hpp"
 
@@ -109,13 +110,14 @@ void bind_endpoint(nb::module_& module) {
   module.attr("DEFAULT_NOTIFICATION_BYTES") = kDefaultNotificationBytes;
   bind_regions(module);
   bind_batch(module);
+  bind_queue(module);
   using Self = Owned<Endpoint>;
   nb::class_<Self> endpoint(module, "Endpoint");
   endpoint
       .def("__init__",
            [](Self* self, const TransportOptions& transport, const std::string& listen,
-              std::int64_t notification_bytes) {
-             const EndpointOptions options{transport, listen, notification_bytes};
+              std::int64_t notification_bytes, double spin) {
+             const EndpointOptions options{transport, listen, notification_bytes, Seconds(spin)};
              new (self) Self(in_engine([&] { return Self(Endpoint(options)); }));
            })
       .def("register_memory",
@@ -136,6 +138,16 @@ void bind_endpoint(nb::module_& module) {
                const std::vector<RegionCopies> copies = region_copies(groups);
                return Owned(write ? self->prepare_write(copies, options)
                                   : self->prepare_read(copies, options));
+             });
+           })
+      .def("prepare_queue",
+           [](const Self& self, const std::vector<Owned<Region>*>& local,
+              const std::vector<RemoteRegion>& remote, std::size_t depth, double timeout) {
+             std::vector<Region> regions;
+             regions.reserve(local.size());
+             for (const Owned<Region>* region : local) regions.push_back(*region->operator->());
+             return in_engine([&] {
+               return Owned(self->prepare_queue(regions, remote, {depth, Seconds(timeout)}));
              });
            })
       .def("notify",

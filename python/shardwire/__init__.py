@@ -23,6 +23,7 @@ from shardwire._handle import Handle
 from shardwire._metrics import Metric, prometheus_text
 from shardwire._parts import Part, Staged
 from shardwire._quantize import BlockFP8
+from shardwire._queue import Completion, Queue
 from shardwire._registry import Registry
 from shardwire._results import Fetched, KeyInfo, Report, ShardInfo, SourceTraffic, Traffic
 from shardwire._share import Share
@@ -49,6 +50,7 @@ __all__ = [
     "BlockFP8",
     "Cancelled",
     "Client",
+    "Completion",
     "Endpoint",
     "Error",
     "Fetched",
@@ -68,6 +70,7 @@ __all__ = [
     "Notification",
     "Part",
     "PeerLost",
+    "Queue",
     "RankInfo",
     "ReaderInfo",
     "Region",

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwire import _native
 from shardwire._arguments import (
@@ -22,12 +22,14 @@ from shardwire._errors import InvalidArgument
 from shardwire._handle import Handle
 from shardwire._lifetime import Closeable, close_at_exit
 from shardwire._metrics import Metered
+from shardwire._queue import Queue
 from shardwire._results import Report, report_from
 from shardwire._tensors.cuda import native_streams
 from shardwire._tensors.tracking import UNTRACKED
 from shardwire._tensors.views import is_tensor, view_of
 
 _Triple = tuple[int, int, int]
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True)
@@ -209,12 +211,21 @@ def _native_group(group: Any) -> tuple[_native.Region, _native.RemoteRegion, lis
     return local._engine, remote._imported, [_native_copy(copy) for copy in listed]
 
 
+def _all_of(given: Any, kind: type[_Kind], name: str) -> list[_Kind]:
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(each, kind) for each in listed):
+        raise InvalidArgument(f"{name} must be a {kind.__name__} or a list of them")
+    return listed
+
+
 class Endpoint(Closeable, Metered):
     """Reads and writes the memory of peers whose descriptors reached it by other means.
 
     `listen` is HOST:PORT, by default a free port on loopback. Peers on other hosts need a routable
     one, both to use its regions and to take its writes. `notification_bytes` bounds the queue of
-    notifications. The other arguments are as for a Volume.
+    notifications. `spin` is for how many seconds a thread polls before it sleeps: one that waits in
+    a queue or for notifications, and one that serves a peer's queue. The other arguments are as for
+    a Volume.
     """
 
     _engine: _native.Endpoint
@@ -229,11 +240,13 @@ class Endpoint(Closeable, Metered):
         staging_bytes: int = _native.DEFAULT_STAGING_BYTES,
         notification_bytes: int = _native.DEFAULT_NOTIFICATION_BYTES,
         require_gpu_direct: bool = False,
+        spin: float = 0,
     ) -> None:
         self._engine = _native.Endpoint(
             transport_options(transports, devices, token, staging_bytes, require_gpu_direct),
             optional_text(listen, "listen") or "127.0.0.1:0",
             integer(notification_bytes, "notification_bytes"),
+            duration(spin, "spin"),
         )
         # Keeps regions open once they have a descriptor, since peers hold no reference to them.
         self._exported: set[_native.Region] = set()
@@ -289,6 +302,32 @@ class Endpoint(Closeable, Metered):
         groups = [_native_group(group) for group in (first if is_list else [given])]
         native = self._engine.prepare(groups, write, text(method, "method"), seconds(timeout))
         return Batch(native, self)
+
+    def prepare_queue(
+        self,
+        local: Region | Iterable[Region],
+        remote: RemoteRegion | Iterable[RemoteRegion],
+        *,
+        depth: int = _native.DEFAULT_QUEUE_DEPTH,
+        timeout: float | None = None,
+    ) -> Queue:
+        """Connects to the one peer that owns `remote`, for posts that each bring their own blocks.
+
+        `depth` is the most posts whose completions are yet to be taken. `timeout` is that of
+        connecting, and of each post. Closing a local region closes the queue.
+        """
+        regions, remotes = _all_of(local, Region, "local"), _all_of(remote, RemoteRegion, "remote")
+        if any(each._closed for each in remotes):
+            raise InvalidArgument("the remote region is closed")
+        if integer(depth, "depth") < 0:
+            raise InvalidArgument(f"depth must be 1 or more, not {depth}")
+        native = self._engine.prepare_queue(
+            [each._engine for each in regions],
+            [each._imported for each in remotes],
+            integer(depth, "depth"),
+            seconds(timeout),
+        )
+        return Queue(native, self, any(each.device != "cpu" for each in regions))
 
     def notify(self, address: str, message: bytes, *, timeout: float | None = None) -> None:
         """A notification with no transfer. Returns once it is queued at the endpoint there."""

@@ -2,7 +2,7 @@
 # locks. Races are still detected.
 shardwire_test(endpoint
   SETS TSAN_OPTIONS=detect_deadlocks=0
-  SOURCES endpoint_test.cpp
+  SOURCES allocations.cpp endpoint_test.cpp queue_test.cpp
   USES shardwire_endpoint test_support
   LABELS softroce threads)
 

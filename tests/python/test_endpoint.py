@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import select
 import shutil
@@ -160,3 +161,78 @@ other.prepare_read(other.register_memory(bytearray(8)), other.import_region({reg
     shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "-", sys.executable, "-c", script]
     done = subprocess.run([*isolated, *shell], capture_output=True, text=True, timeout=PATIENCE)
     assert "another host's loopback; give it a `listen` address" in done.stderr
+
+
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_a_queue_takes_blocks_in_any_kind_of_list(new_process, transport):
+    owner = new_process()
+    matrix = np.arange(64 * 64, dtype=np.int32).reshape(64, 64)
+    rows = np.zeros((3, 64), np.int32)
+    with sw.Endpoint(spin=1e-4) as endpoint:
+        remote = endpoint.import_region(owner.call(own_a_matrix, transport))
+        queue = endpoint.prepare_queue(endpoint.register_memory(rows), remote)
+        assert queue.transport == transport
+        here = np.arange(3) * 256
+        kinds = [np.array, list, torch.tensor, np.uint64, np.int32, lambda a: np.repeat(a, 2)[::2]]
+        for post, kind in enumerate(kinds, start=1):
+            wanted = np.array([5, 63, 0]) ^ post
+            assert queue.read(here, kind(wanted * 256), np.int64(256)) == post
+            assert queue.poll(PATIENCE) == [sw.Completion(post, None)]
+            assert (rows == matrix[wanted]).all()
+
+        queue.write(0, 256, 512, notify=bytearray(b"two rows"))
+        while select.select([queue], [], [], PATIENCE)[0] and not queue.poll():
+            pass
+        notifications, written = owner.call(await_notification)
+        assert notifications == [b"two rows"]
+        assert (written[1:3] == rows[:2]).all()
+
+        for bad in (1.5, [0.5], "0", b"\0" * 8, None, True, 2**64, np.zeros((1, 1), np.int64)):
+            with pytest.raises(sw.InvalidArgument, match="remote_offsets"):
+                queue.read(0, bad, 1)
+        owner.call(close_the_region)
+        queue.read(0, 0, 1)
+        assert isinstance(queue.poll(PATIENCE)[0].error, sw.VersionRevoked)
+
+
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_a_queue_times_out_on_a_frozen_owner_and_loses_a_dead_one(endpoint, new_process, transport):
+    owner = new_process()
+    remote = endpoint.import_region(owner.call(own_a_matrix, transport))
+    memory = np.zeros(64, np.int32)
+    region = endpoint.register_memory(memory)
+    hasty = endpoint.prepare_queue(region, remote, timeout=1)
+    patient = endpoint.prepare_queue(region, remote)
+    freeze(owner)
+    hasty.read(0, 0, 256)
+    while select.select([hasty], [], [], PATIENCE)[0] and not (ended := hasty.poll()):
+        pass
+    assert isinstance(ended[0].error, sw.Timeout)
+    assert not ended[0].error.partial
+
+    os.kill(owner.pid, signal.SIGCONT)
+    patient.write(0, 0, 4)
+    patient.wait()
+    assert not memory.any()
+    freeze(owner)
+    patient.write(0, 0, 4)
+    os.kill(owner.pid, signal.SIGKILL)
+    with pytest.raises(sw.PeerLost) as lost:
+        patient.wait()
+    assert lost.value.partial
+
+
+@pytest.mark.parametrize("transport", ["local", "tcp"])
+def test_the_latency_bench_times_each_case_beside_its_floor(transport):
+    bench = [sys.executable, "-m", "shardwire", "bench", "--latency", "--transport", transport]
+    flags = ["--sizes", "5K", "--iterations", "3", "--json"]
+    lines = list(map(json.loads, subprocess.check_output([*bench, *flags]).splitlines()))
+    assert [line["spin"] for line in lines] == [False] * 3 + [True] * 3
+    for line in lines:
+        assert (line["transport"], line["useful_bytes"], line["iterations"]) == (transport, 5120, 3)
+        assert 0 < line["p50_seconds"] <= line["p99_seconds"]
+        assert 0 < line["floor_p50_seconds"] <= line["floor_p99_seconds"]
+    refused = subprocess.run(
+        [*bench, "--readers", "2"], capture_output=True, text=True, check=False
+    )
+    assert "--latency excludes --readers" in refused.stderr

@@ -25,6 +25,7 @@ struct BenchCommand {
   std::optional<std::int64_t> iterations;
   bool ceilings = true;
   bool updates = false;
+  bool latency = false;
   std::string listen;
   std::string connect;
   std::optional<Seconds> timeout;

@@ -8,6 +8,7 @@
 #include "tools/cli/console.hpp"
 #include "tools/cli/machine.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/latency/latency.hpp"
 
 namespace shardwire::tools {
 namespace {
@@ -85,11 +86,25 @@ void run_updates(const bench::BenchCommand& command, const std::vector<bench::Ca
   if (!command.json && !command.csv) print(bench::describe(results));
 }
 
+void run_latency(const bench::BenchCommand& command) {
+  const std::vector<latency::Result> results = latency::measure(command);
+  if (command.csv) print(latency::to_record(results.front()).csv_header());
+  for (const latency::Result& result : results) {
+    if (command.json) latency::to_record(result).print();
+    if (command.csv) print(latency::to_record(result).csv_row());
+  }
+  if (!command.json && !command.csv) print(latency::describe(results));
+}
+
 }  // namespace
 
 void execute(const bench::BenchCommand& command) {
   if (!command.listen.empty()) {
     bench::listen_for_cases(command);
+    return;
+  }
+  if (command.latency) {
+    run_latency(command);
     return;
   }
   const std::vector<bench::Case> cases = bench::choose_cases(command);

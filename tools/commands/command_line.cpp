@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 
 #include <CLI/CLI.hpp>
 
@@ -16,6 +17,7 @@
 #include "tools/cli/argument_values.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/latency/owner.hpp"
 #include "tools/synthetic/volume.hpp"
 
 namespace shardwire::tools {
@@ -232,6 +234,9 @@ void describe(CLI::App& app, bench::BenchCommand& command) {
          "--updates", [&command] { command.updates = true; },
          "Time snapshots, deltas, staging and FP8 over training steps")
       ->excludes(connect);
+  app.add_flag_callback(
+      "--latency", [&command] { command.latency = true; },
+      "Time single posts of an Endpoint's queue");
   add(app, "--timeout", "SECONDS", command.timeout, parse_seconds,
       "Wait this long for the listener to start")
       ->needs(connect);
@@ -239,12 +244,16 @@ void describe(CLI::App& app, bench::BenchCommand& command) {
   add(app, "--listen", "HOST:PORT", command.listen, parse_address,
       "Hold the volumes for another host's --connect");
   app.parse_complete_callback([&app, &command] {
-    if (command.listen.empty()) return;
+    const std::set<std::string> for_listen = {"--listen", "--transport", "--devices", "--json"};
+    const std::set<std::string> for_latency = {
+        "--latency", "--transport",  "--devices",        "--json",      "--csv",
+        "--sizes",   "--iterations", "--volume-devices", "--no-ceiling"};
     for (const CLI::Option* given : app.parse_order()) {
       const std::string name = given->get_name();
-      if (name != "--listen" && name != "--transport" && name != "--devices" && name != "--json") {
+      if (!command.listen.empty() && !for_listen.contains(name)) {
         invalid("--listen excludes {}, which is for the host that connects", name);
       }
+      if (command.latency && !for_latency.contains(name)) invalid("--latency excludes {}", name);
     }
   });
 }
@@ -374,6 +383,9 @@ Action parse_command_line(int argc, const char* const* argv) {
   add_command<bench::BenchCommand>(app, "bench", "Time reads against the machine's ceiling",
                                    chosen);
   add_command<DoctorCommand>(app, "doctor", "Try each transport, and say what to fix", chosen);
+  app.add_subcommand(latency::kOwnerCommand)->group("")->callback([&chosen] {
+    chosen = latency::run_owner;
+  });
   app.add_subcommand(kSyntheticVolumeCommand)->group("")->callback([&chosen] {
     chosen = run_synthetic_volume;
   });
