@@ -12,6 +12,7 @@ static_assert(SHARDWIRE_VERIFY_FAILED == static_cast<int>(ErrorCode::VerifyFaile
 struct LastFailure {
   std::string message;
   bool partial = false;
+  std::uint64_t count = 0;
 };
 
 LastFailure& last_failure() {
@@ -19,28 +20,62 @@ LastFailure& last_failure() {
   return failure;
 }
 
-std::vector<std::string> split_names(const char* list) {
-  std::vector<std::string> names;
-  for (std::string_view rest = list != nullptr ? list : ""; !rest.empty();) {
-    const std::string_view name = rest.substr(0, rest.find(','));
-    rest.remove_prefix(std::min(rest.size(), name.size() + 1));
-    names.emplace_back(trim(name));
-  }
-  return names;
+/// What a caller's status becomes if it is none of our failures.
+ErrorCode code_of(int status) {
+  const bool is_known = status > SHARDWIRE_OK && status <= SHARDWIRE_VERIFY_FAILED;
+  return is_known ? static_cast<ErrorCode>(status) : ErrorCode::System;
 }
 
 }  // namespace
 
 shardwire_status record_failure() noexcept {
+  const std::uint64_t count = failure_count() + 1;
   try {
     const Error error = current_error();
-    last_failure() = {error.what(), error.partial()};
+    last_failure() = {error.what(), error.partial(), count};
     return static_cast<shardwire_status>(error.code());
   } catch (...) {
     // Short enough to need no allocation.
-    last_failure() = {"out of memory", true};
+    last_failure() = {"out of memory", true, count};
     return SHARDWIRE_LIMIT_EXCEEDED;
   }
+}
+
+std::uint64_t failure_count() {
+  return last_failure().count;
+}
+
+void fail_callback(std::string_view name, int status, std::uint64_t failures_before) {
+  if (failure_count() == failures_before) {
+    fail(code_of(status), "`{}` returned the status {}", name, status);
+  }
+  fail(code_of(status), "`{}` failed: {}", name, last_failure().message);
+}
+
+std::vector<std::string> texts_of(const char* const* texts) {
+  std::vector<std::string> all;
+  for (; texts != nullptr && *texts != nullptr; ++texts) all.emplace_back(*texts);
+  return all;
+}
+
+std::map<std::string, std::string> pairs_of(const char* const* texts, std::string_view name) {
+  std::map<std::string, std::string> pairs;
+  for (; texts != nullptr && texts[0] != nullptr; texts += 2) {
+    if (texts[1] == nullptr) invalid("the {} '{}' has no value", name, texts[0]);
+    pairs[texts[0]] = texts[1];
+  }
+  return pairs;
+}
+
+std::size_t choice_of(const char* text, std::span<const char* const> choices,
+                      std::string_view name) {
+  if (text == nullptr) return 0;
+  const auto found = std::ranges::find(choices, std::string_view(text));
+  if (found == choices.end()) {
+    invalid("`{}` is '{}'; use one of: {}", name, text,
+            join({choices.begin(), choices.end()}, ", "));
+  }
+  return found - choices.begin();
 }
 
 std::size_t checked_struct_size(const void* theirs) {
@@ -65,47 +100,8 @@ void read_struct(const void* theirs, void* ours, std::size_t our_size) {
   std::memcpy(ours, theirs, known);
 }
 
-TransportOptions transport_options(const shardwire_options& options) {
-  return {
-      .transports = split_names(options.transports),
-      .devices = split_names(options.devices),
-      .token = options.token != nullptr ? options.token : "",
-      .staging_bytes = options.staging_bytes != 0 ? options.staging_bytes : kDefaultStagingBytes,
-      .require_gpu_direct = options.require_gpu_direct};
-}
-
-Method method_named(const char* name) {
-  return name != nullptr ? parse_method(name) : Method::Auto;
-}
-
-Seconds timeout_of(const shardwire_call_options& options) {
-  return options.timeout != 0 ? Seconds(options.timeout) : kDefaultTimeout;
-}
-
-CudaStreams streams_of(const shardwire_call_options& options) {
-  const auto given = array_of(options.streams, options.stream_count, "streams");
-  CudaStreams streams;
-  streams.reserve(given.size());
-  for (const auto& [device, handle] : given) streams.push_back({Device::cuda(device), handle});
-  return streams;
-}
-
 void copy_text(std::string_view text, std::span<char> field) {
   field[text.copy(field.data(), field.size() - 1)] = '\0';
-}
-
-shardwire_report to_c(const Report& report) {
-  shardwire_report result{.useful_bytes = report.useful_bytes,
-                          .wire_bytes = report.wire_bytes,
-                          .operations = report.operations,
-                          .staging_bytes = report.staging_bytes,
-                          .version = report.version,
-                          .plan_seconds = report.plan_seconds.count(),
-                          .transfer_seconds = report.transfer_seconds.count(),
-                          .failovers = report.failovers};
-  copy_text(report.transport, result.transport);
-  copy_text(report.method, result.method);
-  return result;
 }
 
 }  // namespace shardwire::capi
@@ -127,6 +123,12 @@ const char* shardwire_status_name(int status) {
   if (status < 0 || status > SHARDWIRE_VERIFY_FAILED) return "Unknown";
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
   return to_string(static_cast<shardwire::ErrorCode>(status)).data();
+}
+
+shardwire_status shardwire_fail(int status, const char* message) {
+  namespace capi = shardwire::capi;
+  return capi::guarded(
+      [&] { throw shardwire::Error(capi::code_of(status), capi::optional_text(message)); });
 }
 
 const char* shardwire_bytes_data(const shardwire_bytes* bytes) {

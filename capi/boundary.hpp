@@ -1,15 +1,17 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
+#include <cstdint>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/fail.hpp"
-#include "shardwire/device.hpp"
-#include "shardwire/report.hpp"
 #include "shardwire/shardwire.h"
 
 struct shardwire_bytes {
@@ -32,6 +34,21 @@ shardwire_status guarded(const Body& body) noexcept {
   }
 }
 
+/// How many failures this thread has recorded.
+std::uint64_t failure_count();
+/// Throws `status`, with this thread's last message if it has failed more than `failures_before`.
+[[noreturn]] void fail_callback(std::string_view name, int status, std::uint64_t failures_before);
+
+/// Calls one of the caller's functions, and throws the status that it returns.
+template <class... Parameters, class... Arguments>
+void call_back(std::string_view name, shardwire_status (*callback)(Parameters...),
+               Arguments... arguments) {
+  const std::uint64_t failures_before = failure_count();
+  // C may return any number, which an enum of C++ cannot hold.
+  const auto status = std::bit_cast<int>(callback(arguments...));
+  if (status != SHARDWIRE_OK) fail_callback(name, status, failures_before);
+}
+
 template <class Object>
 Object& required(Object* pointer, std::string_view name) {
   if (pointer == nullptr) invalid("`{}` must not be NULL", name);
@@ -47,6 +64,18 @@ std::span<const Item> array_of(const Item* items, std::size_t count, std::string
 inline std::string required_text(const char* text, std::string_view name) {
   return &required(text, name);
 }
+
+inline std::string optional_text(const char* text) {
+  return text != nullptr ? text : "";
+}
+
+/// Those before the first NULL.
+std::vector<std::string> texts_of(const char* const* texts);
+/// From names and values in turn, and then NULL.
+std::map<std::string, std::string> pairs_of(const char* const* texts, std::string_view name);
+/// Where `text` is among `choices`. NULL is the first.
+std::size_t choice_of(const char* text, std::span<const char* const> choices,
+                      std::string_view name);
 
 inline std::string_view view_of(const void* data, std::size_t size, std::string_view name) {
   const auto bytes = array_of(static_cast<const char*>(data), size, name);
@@ -75,6 +104,8 @@ class Output {
   explicit Output(Struct* theirs)
       : theirs_(theirs), size_(theirs != nullptr ? checked_struct_size(theirs) : 0) {}
 
+  explicit operator bool() const { return theirs_ != nullptr; }
+
   void fill(Struct ours) const {
     if (theirs_ == nullptr) return;
     ours.struct_size = size_;
@@ -98,11 +129,6 @@ void destroy(Handle* handle) noexcept {
   close_object(handle);
 }
 
-TransportOptions transport_options(const shardwire_options& options);
-Method method_named(const char* name);
-Seconds timeout_of(const shardwire_call_options& options);
-CudaStreams streams_of(const shardwire_call_options& options);
-shardwire_report to_c(const Report& report);
 /// Cuts the text short if need be.
 void copy_text(std::string_view text, std::span<char> field);
 

@@ -5,13 +5,9 @@
 #include <utility>
 #include <vector>
 
-#include "capi/boundary.hpp"
-#include "capi/monitoring.hpp"
-
-struct shardwire_endpoint {
-  shardwire::Endpoint object;
-  std::string address = object.address();
-};
+#include "capi/handles.hpp"
+#include "capi/options.hpp"
+#include "capi/reports.hpp"
 
 struct shardwire_region {
   shardwire::Region object;
@@ -24,10 +20,6 @@ struct shardwire_remote_region {
 
 struct shardwire_batch {
   shardwire::Batch object;
-};
-
-struct shardwire_transfer {
-  shardwire::Handle<shardwire::Report> object;
 };
 
 namespace shardwire::capi {
@@ -96,13 +88,6 @@ const char* shardwire_endpoint_address(const shardwire_endpoint* endpoint) {
   return endpoint != nullptr ? endpoint->address.c_str() : "";
 }
 
-shardwire_status shardwire_endpoint_metrics(const shardwire_endpoint* endpoint,
-                                            const char* const* labels, shardwire_metrics* metrics) {
-  return add_metrics(metrics, labels, [&](const Labels& given) {
-    return required(endpoint, "endpoint").object.metrics(given);
-  });
-}
-
 void shardwire_endpoint_close(shardwire_endpoint* endpoint) {
   close_object(endpoint);
 }
@@ -134,6 +119,18 @@ shardwire_status shardwire_region_descriptor(const shardwire_region* region,
     auto& result = required(descriptor, "descriptor");
     result = new shardwire_bytes{required(region, "region").object.descriptor()};
   });
+}
+
+size_t shardwire_region_size(const shardwire_region* region) {
+  return region != nullptr ? region->object.size() : 0;
+}
+
+bool shardwire_region_writable(const shardwire_region* region) {
+  return region != nullptr && region->object.writable();
+}
+
+void shardwire_region_close(shardwire_region* region) {
+  close_object(region);
 }
 
 void shardwire_region_destroy(shardwire_region* region) {
@@ -189,39 +186,17 @@ shardwire_status shardwire_batch_post(shardwire_batch* batch, const shardwire_ca
 shardwire_status shardwire_batch_run(shardwire_batch* batch, const shardwire_call_options* options,
                                      shardwire_report* report) {
   return guarded([&] {
-    const Output result(report);
-    result.fill(to_c(required(batch, "batch").object.run(post_options(options))));
+    const ReportOutput result(report);
+    result.fill(required(batch, "batch").object.run(post_options(options)));
   });
+}
+
+void shardwire_batch_close(shardwire_batch* batch) {
+  close_object(batch);
 }
 
 void shardwire_batch_destroy(shardwire_batch* batch) {
   destroy(batch);
-}
-
-shardwire_status shardwire_transfer_done(const shardwire_transfer* transfer, double timeout,
-                                         bool* done) {
-  return guarded([&] {
-    required(done, "done") = required(transfer, "transfer").object.done(Seconds(timeout));
-  });
-}
-
-shardwire_status shardwire_transfer_fd(const shardwire_transfer* transfer, int* fd) {
-  return guarded([&] { required(fd, "fd") = required(transfer, "transfer").object.fd(); });
-}
-
-shardwire_status shardwire_transfer_wait(shardwire_transfer* transfer, shardwire_report* report) {
-  return guarded([&] {
-    const Output result(report);
-    result.fill(to_c(required(transfer, "transfer").object.wait()));
-  });
-}
-
-void shardwire_transfer_cancel(shardwire_transfer* transfer) {
-  if (transfer != nullptr) guarded([&] { transfer->object.cancel(); });
-}
-
-void shardwire_transfer_destroy(shardwire_transfer* transfer) {
-  delete transfer;
 }
 
 shardwire_status shardwire_notify(shardwire_endpoint* endpoint, const char* address,
@@ -239,11 +214,11 @@ shardwire_status shardwire_take_notification(shardwire_endpoint* endpoint, doubl
   return guarded([&] {
     auto& result = required(message, "message");
     auto taken = required(endpoint, "endpoint").object.notifications(Seconds(timeout), 1);
-    const auto hand_over = [&](std::string Notification::* field) {
+    const auto field_of = [&](std::string Notification::* field) {
       return taken.empty() ? nullptr : new shardwire_bytes{std::move(taken.front().*field)};
     };
-    result = hand_over(&Notification::message);
-    if (sender != nullptr) *sender = hand_over(&Notification::sender);
+    result = field_of(&Notification::message);
+    if (sender != nullptr) *sender = field_of(&Notification::sender);
   });
 }
 

@@ -3,60 +3,14 @@
 #include <utility>
 #include <vector>
 
-#include "capi/boundary.hpp"
-#include "capi/monitoring.hpp"
+#include "capi/handles.hpp"
+#include "capi/options.hpp"
+#include "capi/parts.hpp"
+#include "capi/reports.hpp"
 #include "core/limits.hpp"
-#include "shardwire/client.hpp"
-#include "shardwire/registry.hpp"
-
-struct shardwire_registry {
-  shardwire::Registry object;
-  std::string address = object.address();
-};
-
-struct shardwire_volume {
-  shardwire::Volume object;
-  std::string address = object.address();
-};
-
-struct shardwire_client {
-  shardwire::Client object;
-};
 
 namespace shardwire::capi {
 namespace {
-
-Part to_part(const shardwire_part& given) {
-  if (given.dims > kMaxRank) invalid("a tensor may have {} dims, not {}", kMaxRank, given.dims);
-  const auto numbers = [&](const std::int64_t* first, std::string_view name) {
-    const auto all = array_of(first, given.dims, name);
-    return Shape(all.begin(), all.end());
-  };
-  Part part{required_text(given.key, "key"),
-            {given.data, parse_dtype(required_text(given.dtype, "dtype")),
-             numbers(given.shape, "shape")}};
-  if (given.strides != nullptr) part.tensor.strides = numbers(given.strides, "strides");
-  if (given.offsets != nullptr) {
-    part.slice = Slice{numbers(given.offsets, "offsets"), part.tensor.shape};
-  }
-  if (given.global_shape != nullptr)
-    part.global_shape = numbers(given.global_shape, "global_shape");
-  return part;
-}
-
-/// The array's elements are as far apart as the caller's release made them.
-std::vector<Part> to_parts(const shardwire_part* first, std::size_t count) {
-  if (count == 0) return {};
-  const std::size_t step = checked_struct_size(&required(first, "parts"));
-  std::vector<Part> parts;
-  parts.reserve(count);
-  for (std::size_t i = 0; i < count; ++i) {
-    const void* element = reinterpret_cast<const char*>(first) + (i * step);
-    if (checked_struct_size(element) != step) invalid("the parts differ in their `struct_size`");
-    parts.push_back(to_part(read_struct(static_cast<const shardwire_part*>(element))));
-  }
-  return parts;
-}
 
 PutOptions put_options(const shardwire_call_options* given) {
   const shardwire_call_options options = read_struct(given);
@@ -64,9 +18,12 @@ PutOptions put_options(const shardwire_call_options* given) {
           !options.in_place, timeout_of(options), streams_of(options), options.digest};
 }
 
-ReadOptions read_options(const shardwire_call_options* given) {
-  const shardwire_call_options options = read_struct(given);
-  return {.timeout = timeout_of(options), .streams = streams_of(options), .verify = options.verify};
+std::span<const std::byte> stored_bytes(const Part& part) {
+  const TensorView& tensor = part.tensor;
+  if (!tensor.strides.empty() || !std::holds_alternative<Whole>(part.slice)) {
+    invalid("'{}' is bytes, so it must have no strides and no slice", part.key);
+  }
+  return array_of(static_cast<const std::byte*>(tensor.data), tensor.num_bytes(), "data");
 }
 
 shardwire_key_info key_info_to_c(const KeyInfo& info) {
@@ -100,11 +57,8 @@ const char* shardwire_registry_address(const shardwire_registry* registry) {
   return registry != nullptr ? registry->address.c_str() : "";
 }
 
-shardwire_status shardwire_registry_metrics(const shardwire_registry* registry,
-                                            const char* const* labels, shardwire_metrics* metrics) {
-  return add_metrics(metrics, labels, [&](const Labels& given) {
-    return required(registry, "registry").object.metrics(given);
-  });
+void shardwire_registry_close(shardwire_registry* registry) {
+  close_object(registry);
 }
 
 void shardwire_registry_destroy(shardwire_registry* registry) {
@@ -132,7 +86,18 @@ const char* shardwire_volume_address(const shardwire_volume* volume) {
 shardwire_status shardwire_put(shardwire_volume* volume, const shardwire_part* parts, size_t count,
                                const shardwire_call_options* options) {
   return guarded([&] {
-    required(volume, "volume").object.put_batch(to_parts(parts, count), put_options(options));
+    Volume& owner = required(volume, "volume").object;
+    std::vector<Part> tensors;
+    std::map<std::string, std::span<const std::byte>> values;
+    for (const shardwire_part& given : read_parts(parts, count)) {
+      Part part = to_part(given);
+      if (!given.is_bytes) {
+        tensors.push_back(std::move(part));
+      } else if (!values.emplace(part.key, stored_bytes(part)).second) {
+        invalid("the bytes '{}' are given twice", part.key);
+      }
+    }
+    owner.put_batch(tensors, put_options(options), values);
   });
 }
 
@@ -142,13 +107,6 @@ shardwire_status shardwire_put_bytes(shardwire_volume* volume, const char* key, 
     const auto value = array_of(static_cast<const std::byte*>(data), size, "data");
     required(volume, "volume")
         .object.put_bytes(required_text(key, "key"), value, put_options(options));
-  });
-}
-
-shardwire_status shardwire_volume_metrics(const shardwire_volume* volume, const char* const* labels,
-                                          shardwire_metrics* metrics) {
-  return add_metrics(metrics, labels, [&](const Labels& given) {
-    return required(volume, "volume").object.metrics(given);
   });
 }
 
@@ -167,6 +125,7 @@ shardwire_status shardwire_client_create(const char* registry_address,
     auto& result = required(client, "client");
     const shardwire_options given = read_struct(options);
     ClientOptions chosen{transport_options(given), method_named(given.method)};
+    chosen.listen = optional_text(given.listen);
     if (given.failover_after != 0) chosen.failover_after = Seconds(given.failover_after);
     result =
         new shardwire_client{Client(required_text(registry_address, "registry_address"), chosen)};
@@ -176,9 +135,44 @@ shardwire_status shardwire_client_create(const char* registry_address,
 shardwire_status shardwire_get(shardwire_client* client, const shardwire_part* parts, size_t count,
                                const shardwire_call_options* options, shardwire_report* report) {
   return guarded([&] {
-    const Output result(report);
+    const ReportOutput result(report);
     Client& reader = required(client, "client").object;
-    result.fill(to_c(reader.get_batch(to_parts(parts, count), read_options(options))));
+    result.fill(reader.get_batch(to_parts(parts, count), read_options(read_struct(options))));
+  });
+}
+
+shardwire_status shardwire_get_async(shardwire_client* client, const shardwire_part* parts,
+                                     size_t count, const shardwire_call_options* options,
+                                     shardwire_transfer** transfer) {
+  return guarded([&] {
+    auto& result = required(transfer, "transfer");
+    Client& reader = required(client, "client").object;
+    result = new shardwire_transfer{
+        reader.get_batch_async(to_parts(parts, count), read_options(read_struct(options)))};
+  });
+}
+
+shardwire_status shardwire_fetch(shardwire_client* client, const shardwire_part* parts,
+                                 size_t count, const shardwire_call_options* options,
+                                 const shardwire_values** values, shardwire_report* report) {
+  return guarded([&] {
+    auto& result = required(values, "values");
+    const ReportOutput output(report);
+    Client& reader = required(client, "client").object;
+    Fetched fetched = reader.fetch(to_requests(parts, count), read_options(read_struct(options)));
+    result = hand_over(std::move(fetched.values), values_to_c);
+    output.fill(std::move(fetched.report));
+  });
+}
+
+shardwire_status shardwire_fetch_async(shardwire_client* client, const shardwire_part* parts,
+                                       size_t count, const shardwire_call_options* options,
+                                       shardwire_transfer** transfer) {
+  return guarded([&] {
+    auto& result = required(transfer, "transfer");
+    Client& reader = required(client, "client").object;
+    result = new shardwire_transfer{
+        reader.fetch_async(to_requests(parts, count), read_options(read_struct(options)))};
   });
 }
 
@@ -188,7 +182,8 @@ shardwire_status shardwire_get_bytes(shardwire_client* client, const char* key,
   return guarded([&] {
     auto& result = required(value, "value");
     Client& reader = required(client, "client").object;
-    const auto bytes = reader.get_bytes(required_text(key, "key"), read_options(options));
+    const auto bytes =
+        reader.get_bytes(required_text(key, "key"), read_options(read_struct(options)));
     result = new shardwire_bytes{std::string(view_of(bytes.data(), bytes.size(), "value"))};
   });
 }
@@ -229,10 +224,18 @@ shardwire_status shardwire_keys(shardwire_client* client, const char* prefix,
     Client& reader = required(client, "client").object;
     const Seconds timeout = timeout_of(read_struct(options));
     std::string joined;
-    for (const std::string& key : reader.keys(prefix != nullptr ? prefix : "", timeout)) {
+    for (const std::string& key : reader.keys(optional_text(prefix), timeout)) {
       joined.append(key).push_back('\0');
     }
     result = new shardwire_bytes{std::move(joined)};
+  });
+}
+
+shardwire_status shardwire_num_keys(shardwire_client* client, const shardwire_call_options* options,
+                                    size_t* count) {
+  return guarded([&] {
+    size_t& result = required(count, "count");
+    result = required(client, "client").object.num_keys(timeout_of(read_struct(options)));
   });
 }
 
@@ -243,13 +246,6 @@ shardwire_status shardwire_delete_key(shardwire_client* client, const char* key,
     const bool deleted =
         reader.delete_key(required_text(key, "key"), timeout_of(read_struct(options)));
     if (existed != nullptr) *existed = deleted;
-  });
-}
-
-shardwire_status shardwire_client_metrics(const shardwire_client* client, const char* const* labels,
-                                          shardwire_metrics* metrics) {
-  return add_metrics(metrics, labels, [&](const Labels& given) {
-    return required(client, "client").object.metrics(given);
   });
 }
 

@@ -1,2 +1,3 @@
-shardwire_test(capi SOURCES capi_test.cpp compatibility_test.cpp monitoring_test.cpp
+shardwire_test(capi
+  SOURCES capi_test.cpp compatibility_test.cpp monitoring_test.cpp survey_test.cpp sync_test.cpp
   USES shardwire_capi test_support LABELS threads)

@@ -3,52 +3,23 @@
 #include <poll.h>
 
 #include <array>
+#include <atomic>
+#include <functional>
+#include <future>
 #include <string>
 #include <thread>
 
 #include <gtest/gtest.h>
 
-#include "shardwire/shardwire.h"
+#include "tests/capi/fixture.hpp"
 #include "tests/support/gpu.hpp"
 #include "tests/support/tensors.hpp"
 
 namespace shardwire::test {
 namespace {
 
-::testing::AssertionResult ends_with(shardwire_status expected, shardwire_status status,
-                                     const std::string& word = "") {
-  const std::string message = shardwire_error_message();
-  if (status == expected && message.find(word) != std::string::npos) {
-    return ::testing::AssertionSuccess();
-  }
-  return ::testing::AssertionFailure() << shardwire_status_name(status) << ": " << message;
-}
-
-::testing::AssertionResult ok(shardwire_status status) {
-  return ends_with(SHARDWIRE_OK, status);
-}
-
-std::string take_bytes(shardwire_bytes* bytes) {
-  std::string text(shardwire_bytes_data(bytes), shardwire_bytes_size(bytes));
-  shardwire_bytes_destroy(bytes);
-  return text;
-}
-
-class KeysFromC : public ::testing::Test {
+class KeysFromC : public FromC {
  public:
-  void SetUp() override {
-    const shardwire_options options{.struct_size = sizeof options, .transports = "tcp, local"};
-    ASSERT_TRUE(ok(shardwire_registry_create(nullptr, &registry)));
-    ASSERT_TRUE(ok(shardwire_volume_create(shardwire_registry_address(registry), {}, &volume)));
-    ASSERT_TRUE(
-        ok(shardwire_client_create(shardwire_registry_address(registry), &options, &client)));
-  }
-  void TearDown() override {
-    shardwire_registry_destroy(registry);
-    shardwire_volume_destroy(volume);
-    shardwire_client_destroy(client);
-  }
-
   shardwire_part to_c(const Part& part) const {
     const auto* box = std::get_if<Slice>(&part.slice);
     return {.struct_size = sizeof(shardwire_part),
@@ -83,9 +54,6 @@ class KeysFromC : public ::testing::Test {
   }
 
   const Shape shape = {6, 8};
-  shardwire_registry* registry = nullptr;
-  shardwire_volume* volume = nullptr;
-  shardwire_client* client = nullptr;
 };
 
 TEST_F(KeysFromC, BoxesAndBytesArePutLookedUpReadAndDeleted) {
@@ -202,6 +170,178 @@ TEST_F(KeysFromC, StructsOfEarlierAndLaterReleasesWork) {
   EXPECT_TRUE(ends_with(SHARDWIRE_UNSUPPORTED, shardwire_info(client, "first", &flagged, &info)));
 }
 
+TEST_F(KeysFromC, MeshAndFlatSlicesReshard) {
+  for (const std::int64_t rank : {0, 1}) {
+    const Described source(source_part("w", shape, rank_slice("2:S(1)", rank, shape)));
+    ASSERT_TRUE(ok(shardwire_put(volume, &source.c, 1, nullptr)));
+  }
+  for (const AnySlice& slice : {AnySlice{FlatSlice{5, 31}}, AnySlice{Slice{{1, 1}, {2, 6}}},
+                                AnySlice{rank_slice("2x2:SS(0,2),S(0)", 1, shape)}, AnySlice{}}) {
+    const Described out(poisoned_part("w", shape, slice));
+    ASSERT_TRUE(ok(shardwire_get(client, &out.c, 1, nullptr, nullptr)));
+    EXPECT_TRUE(holds(out.part, 1));
+    Shape local(2);
+    std::size_t dims = 0;
+    ASSERT_TRUE(ok(shardwire_local_shape(&out.slice, shape.data(), local.data(), &dims)));
+    local.resize(dims);
+    EXPECT_EQ(local, out.part.tensor.shape);
+  }
+}
+
+TEST_F(KeysFromC, AMalformedSliceIsNamed) {
+  const auto put_after = [&](const auto& change) {
+    Described source(source_part("w", shape, rank_slice("2:S(1)", 0, shape)));
+    change(source);
+    return shardwire_put(volume, &source.c, 1, nullptr);
+  };
+  const std::vector<std::pair<std::string, std::function<void(Described&)>>> cases = {
+      {"`kind` is 0", [](Described& it) { it.slice.kind = 0; }},
+      {"struct_size", [](Described& it) { it.slice.struct_size = 0; }},
+      {"`dims`", [](Described& it) { it.slice.dims = 0; }},
+      {"not 65", [](Described& it) { it.slice.mesh_dims = 65; }},
+      {"coordinate", [](Described& it) { it.slice.coordinate = nullptr; }},
+      {"placements[i]", [](Described& it) { it.placements[0] = nullptr; }},
+      {"Partial", [](Described& it) { it.placements[0] = "P"; }},
+      {"both", [](Described& it) { it.c.offsets = it.c.shape; }},
+      {"channels_last", [](Described& it) { it.c.memory_format = "tiled"; }},
+      {"no slice", [](Described& it) { it.c.is_bytes = true; }}};
+  for (const auto& [word, change] : cases) EXPECT_TRUE(refused(put_after(change), word));
+  EXPECT_TRUE(ends_with(SHARDWIRE_UNSUPPORTED, put_after([](Described& it) {
+                          it.slice = {.struct_size = sizeof it.slice, .kind = 9};
+                        })));
+}
+
+TEST_F(KeysFromC, AFetchMakesTheTensorsThatItIsNotGiven) {
+  Described source(source_part("w", shape));
+  source.c.requires_grad = true;
+  std::string note = "abc";
+  const std::int64_t size = 3;
+  shardwire_part text{sizeof text, "note", note.data(), "uint8", 1, &size};
+  text.is_bytes = true;
+  const std::uint64_t version = 4;
+  const shardwire_call_options put{.struct_size = sizeof put, .version = &version};
+  ASSERT_TRUE(ok(shardwire_put(volume, std::array{source.c, text}.data(), 2, &put)));
+  std::size_t keys = 0;
+  EXPECT_TRUE(ok(shardwire_num_keys(client, nullptr, &keys)) && keys == 2);
+
+  const Described box(poisoned_part("w", shape, Slice{{1, 1}, {2, 3}}));
+  const std::array<shardwire_part, 3> parts = {
+      {{.struct_size = sizeof(shardwire_part), .key = "w", .slice = &box.slice},
+       {.struct_size = sizeof(shardwire_part), .key = "note"},
+       box.c}};
+  const auto check = [&](const shardwire_values* values) {
+    ASSERT_EQ(values->count, 3);
+    const shardwire_tensor& made = *values->tensors[0];
+    EXPECT_STREQ(made.dtype, "int32");
+    Part got = box.part;
+    got.tensor = {made.data, DType::Int32, Shape(made.shape, made.shape + made.dims)};
+    EXPECT_TRUE(holds(got, 1) && holds(box.part, 1));
+    EXPECT_TRUE(made.version == 4 && made.requires_grad && !made.is_bytes);
+    EXPECT_TRUE(values->tensors[1]->is_bytes);
+    EXPECT_EQ(std::string(static_cast<const char*>(values->tensors[1]->data), 3), note);
+    EXPECT_EQ(values->tensors[2]->data, box.c.data);
+    shardwire_values_destroy(values);
+  };
+  const shardwire_values* values = nullptr;
+  ASSERT_TRUE(ok(shardwire_fetch(client, parts.data(), 3, nullptr, &values, nullptr)));
+  check(values);
+
+  shardwire_transfer* transfer = nullptr;
+  shardwire_report report{.struct_size = sizeof report};
+  ASSERT_TRUE(ok(shardwire_fetch_async(client, parts.data(), 3, nullptr, &transfer)));
+  ASSERT_TRUE(ok(shardwire_transfer_values(transfer, &values)));
+  EXPECT_TRUE(ok(shardwire_transfer_wait(transfer, &report)) && report.version == 4);
+  shardwire_transfer_destroy(transfer);
+  check(values);
+}
+
+TEST_F(KeysFromC, AGetInTheBackgroundTellsItsProgressAndMayBeDestroyedWhenDone) {
+  const Described source(source_part("w", shape));
+  const Described out(poisoned_part("w", shape));
+  ASSERT_TRUE(ok(shardwire_put(volume, &source.c, 1, nullptr)));
+  struct State {
+    shardwire_transfer* transfer = nullptr;
+    std::uint64_t total = 0;
+    std::promise<shardwire_status> status;
+  } state;
+  auto status = state.status.get_future();
+  const shardwire_call_options options{.struct_size = sizeof options,
+                                       .progress =
+                                           [](void* context, std::uint64_t, std::uint64_t total) {
+                                             static_cast<State*>(context)->total = total;
+                                             return SHARDWIRE_OK;
+                                           },
+                                       .context = &state};
+  ASSERT_TRUE(ok(shardwire_get_async(client, &out.c, 1, &options, &state.transfer)));
+  const shardwire_values* values = nullptr;
+  EXPECT_TRUE(refused(shardwire_transfer_values(state.transfer, &values), "fetch"));
+  EXPECT_TRUE(refused(shardwire_transfer_on_done(state.transfer, nullptr, nullptr), "callback"));
+  const auto finish = [](void* context) {
+    State& self = *static_cast<State*>(context);
+    const shardwire_status result = shardwire_transfer_wait(self.transfer, nullptr);
+    shardwire_transfer_destroy(self.transfer);
+    std::promise(std::move(self.status)).set_value(result);
+  };
+  ASSERT_TRUE(ok(shardwire_transfer_on_done(state.transfer, finish, &state)));
+  EXPECT_EQ(status.get(), SHARDWIRE_OK);
+  EXPECT_EQ(state.total, 192);
+  EXPECT_TRUE(holds(out.part, 1));
+}
+
+TEST_F(KeysFromC, AnOwnerIsHeldForAsLongAsItsMemoryIsServed) {
+  std::atomic<int> references = 0;
+  const shardwire_owner owner{&references,
+                              [](void* count) { ++*static_cast<std::atomic<int>*>(count); },
+                              [](void* count) { --*static_cast<std::atomic<int>*>(count); }};
+  Described source(source_part("w", shape));
+  source.c.owner = &owner;
+  const shardwire_call_options in_place{.struct_size = sizeof in_place, .in_place = true};
+  const std::array with_bad = {source.c, shardwire_part{.struct_size = sizeof source.c}};
+  EXPECT_TRUE(refused(shardwire_put(volume, with_bad.data(), 2, &in_place), "key"));
+  EXPECT_EQ(references, 0);
+  EXPECT_TRUE(ok(shardwire_put(volume, &source.c, 1, &in_place)));
+  EXPECT_EQ(references, 1);
+  shardwire_volume_close(volume);
+  EXPECT_EQ(references, 0);
+}
+
+TEST_F(KeysFromC, TrackingTellsThatMemoryOnOfferHasMoved) {
+  std::uint32_t writes = 0;
+  Described source(source_part("w", shape));
+  const void* storage = source.c.data;
+  const shardwire_tracking tracking{sizeof tracking, &storage, storage, 192, &writes};
+  source.c.tracking = &tracking;
+  const shardwire_call_options options{.struct_size = sizeof options, .in_place = true};
+  ASSERT_TRUE(ok(shardwire_put(volume, &source.c, 1, &options)));
+  const Described out(poisoned_part("w", shape));
+  EXPECT_TRUE(ok(shardwire_get(client, &out.c, 1, nullptr, nullptr)));
+  __atomic_store_n(&storage, nullptr, __ATOMIC_RELAXED);
+  EXPECT_TRUE(ends_with(SHARDWIRE_VERIFY_FAILED, shardwire_get(client, &out.c, 1, {}, {})));
+  shardwire_volume_close(volume);
+}
+
+TEST_F(KeysFromC, TheLibraryAllocatesTensors) {
+  const shardwire_tensor* tensor = nullptr;
+  std::size_t size = 0;
+  int device = 0;
+  EXPECT_TRUE(ok(shardwire_element_size("bf16", &size)) && size == 2);
+  EXPECT_TRUE(refused(shardwire_allocate_tensor("int32", 2, shape.data(), "tpu", &tensor), "tpu"));
+  ASSERT_TRUE(ok(shardwire_allocate_tensor("int32", 2, shape.data(), nullptr, &tensor)));
+  EXPECT_EQ(static_cast<const std::int32_t*>(tensor->data)[47], 0);
+  EXPECT_TRUE(ok(shardwire_device_of(tensor->data, &device)) && device == -1);
+  shardwire_tensor_destroy(tensor);
+
+  ASSERT_TRUE(ok(shardwire_volume_empty(volume, "int32", 2, shape.data(), nullptr, &tensor)));
+  const Described source({"w", {tensor->data, DType::Int32, shape}, {}, shape});
+  fill(source.part, 3);
+  const shardwire_call_options in_place{.struct_size = sizeof in_place, .in_place = true};
+  ASSERT_TRUE(ok(shardwire_put(volume, &source.c, 1, &in_place)));
+  const Described out(poisoned_part("w", shape));
+  EXPECT_TRUE(ok(shardwire_get(client, &out.c, 1, nullptr, nullptr)) && holds(out.part, 3));
+  shardwire_volume_close(volume);
+  shardwire_tensor_destroy(tensor);
+}
+
 TEST(EndpointFromC, AStridedReadIsPolledAndHandlesOutliveTheirEndpoint) {
   std::string text = "a-b-c-";
   std::string out = "....";
@@ -250,6 +390,10 @@ TEST(EndpointFromC, AStridedReadIsPolledAndHandlesOutliveTheirEndpoint) {
   EXPECT_EQ(take_bytes(sender), shardwire_endpoint_address(endpoint));
   EXPECT_TRUE(ok(shardwire_take_notification(endpoint, 0, &bytes, nullptr)) && bytes == nullptr);
 
+  EXPECT_TRUE(shardwire_region_size(source) == 6 && !shardwire_region_writable(source));
+  shardwire_region_close(destination);
+  EXPECT_TRUE(refused(shardwire_batch_run(batch, {}, {}), "closed"));
+  shardwire_batch_close(batch);
   shardwire_endpoint_destroy(endpoint);
   EXPECT_TRUE(ends_with(SHARDWIRE_INVALID_ARGUMENT, shardwire_batch_run(batch, {}, {}), "closed"));
   shardwire_region_destroy(source);

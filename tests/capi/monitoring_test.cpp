@@ -1,19 +1,68 @@
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <thread>
 
 #include <gmock/gmock.h>
 
 #include "core/log.hpp"
-#include "shardwire/shardwire.h"
+#include "tests/capi/fixture.hpp"
 
 namespace shardwire::test {
 namespace {
 
 using ::testing::HasSubstr;
+
+using CountersFromC = FromC;
+
+TEST_F(CountersFromC, AreThoseOfTheSeries) {
+  shardwire_bytes* value = nullptr;
+  ASSERT_TRUE(ok(shardwire_put_bytes(volume, "k", "abc", 3, nullptr)));
+  ASSERT_TRUE(ok(shardwire_get_bytes(client, "k", nullptr, &value)));
+  EXPECT_EQ(take_bytes(value), "abc");
+  const shardwire_counters* counters = nullptr;
+  ASSERT_TRUE(ok(shardwire_client_counters(client, &counters)));
+  std::map<std::string, std::uint64_t> counted;
+  for (std::size_t i = 0; i < counters->count; ++i) {
+    counted[counters->names[i]] = counters->values[i];
+  }
+  shardwire_counters_destroy(counters);
+  EXPECT_EQ(counted["plans_built"], 1);
+
+  shardwire_metrics* metrics = nullptr;
+  const shardwire_series_list* list = nullptr;
+  const std::array<const char*, 3> labels = {"id", ""};
+  ASSERT_TRUE(ok(shardwire_metrics_create(&metrics)));
+  ASSERT_TRUE(ok(shardwire_client_metrics(client, labels.data(), metrics)));
+  ASSERT_TRUE(ok(shardwire_metrics_series(metrics, &list)));
+  shardwire_metrics_destroy(metrics);
+  std::map<std::string, const shardwire_series*> named;
+  for (const auto* series : std::span(list->series, list->count)) named[series->name] = series;
+  const shardwire_series& plans = *named.at("plans_built");
+  EXPECT_STREQ(plans.kind, "counter");
+  EXPECT_EQ(plans.value, 1);
+  EXPECT_STREQ(plans.labels[0], "role");
+  EXPECT_STREQ(plans.labels[1], "client");
+  EXPECT_EQ(plans.labels[2], nullptr);
+  const shardwire_series& waits = *named.at("lease_wait_seconds");
+  EXPECT_STREQ(waits.kind, "histogram");
+  EXPECT_TRUE(std::isinf(waits.buckets[waits.bucket_count - 1].up_to));
+  EXPECT_EQ(waits.buckets[waits.bucket_count - 1].count, waits.value);
+  shardwire_series_list_destroy(list);
+
+  ASSERT_TRUE(ok(shardwire_volume_counters(volume, &counters)));
+  EXPECT_GT(counters->count, 0);
+  shardwire_counters_destroy(counters);
+  ASSERT_TRUE(ok(shardwire_registry_counters(registry, &counters)));
+  EXPECT_GT(counters->count, 0);
+  shardwire_counters_destroy(counters);
+  EXPECT_TRUE(refused(shardwire_endpoint_counters(nullptr, &counters), "endpoint"));
+}
 
 TEST(MetricsFromC, SeveralObjectsMakeOneText) {
   shardwire_registry* registry = nullptr;

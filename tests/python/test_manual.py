@@ -39,7 +39,7 @@ NOT_RUN = {
 ON_FOUR_RANKS = "weight-sync.md#a-job-of-four-ranks:python"
 WITH_A_CHECKPOINT = "command-line.md#serving-and-reading-a-checkpoint:sh"
 # The install stage builds and runs these.
-EXAMPLES = {"cpp": "*/*.cpp", "c": "*/*.c", "cmake": "*/CMakeLists.txt"}
+EXAMPLES = {"cpp": "*/*.cpp", "c": "*/*.c", "rust": "*/*.rs", "cmake": "*/CMakeLists.txt"}
 
 
 class Block(NamedTuple):

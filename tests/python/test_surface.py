@@ -83,7 +83,7 @@ def python_surface():
 
 
 def c_surface():
-    text = header("shardwire.h")
+    text = " ".join(header(path) for path in HEADERS.glob("c/*.h"))
     for result, name, parameters in re.findall(r"SHARDWIRE_API (.*?) (\w+)\((.*?)\);", text):
         yield f"{name}({parameters.strip()}) -> {result}"
     yield from (f"{name} = {number}" for name, number in numbered(text).items())
@@ -138,7 +138,7 @@ def test_results_name_no_private_module_or_field(volume, client):
 
 def test_error_codes_agree_in_all_three_languages():
     codes = cpp_enum("error.hpp", "ErrorCode")
-    statuses = numbered(re.search(r"enum shardwire_status {.*?}", header("shardwire.h"))[0])
+    statuses = numbered(re.search(r"enum shardwire_status {.*?}", header("c/base.h"))[0])
     assert statuses == {"SHARDWIRE_OK": 0} | {
         "SHARDWIRE" + re.sub("([A-Z])", r"_\1", name).upper(): code for name, code in codes.items()
     }
