@@ -25,7 +25,6 @@ plugins:
             separate_signature: true
             show_bases: true
             show_if_no_docstring: true
-            show_labels: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

@@ -24,9 +24,9 @@ class PublicNames(griffe.Extension):
             for parameter in member.parameters if member.is_function else ():
                 if str(parameter.default).startswith("_native."):
                     parameter.default = pkg[str(parameter.default)].value
-                if str(parameter.annotation).startswith("_native."):  # Not for users to construct.
-                    pkg.modules_collection.del_member(member.canonical_path)
-                    break
+            # A constructor with positional-only parameters is not for users.
+            if member.name == "__init__" and member.parameters[0].kind.name == "positional_only":
+                pkg.modules_collection.del_member(member.canonical_path)
             is_field = member.is_attribute and "property" not in member.labels
             if not (member.has_docstring or is_field or member.name == "__init__"):
                 undocumented.append(member.path)

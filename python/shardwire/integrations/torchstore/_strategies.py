@@ -6,6 +6,7 @@ class TorchStoreStrategy:
 
     def __init__(self, default_transport_type: object = None) -> None:
         self.default_transport_type = default_transport_type
+        """Has no effect: shardwire chooses the transport."""
 
 
 class LocalRankStrategy(TorchStoreStrategy):
