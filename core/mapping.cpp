@@ -33,6 +33,8 @@ void check_fits_in_memory(std::int64_t size) {
 constexpr std::int64_t kHugePage = 2 * kMiB;
 /// MADV_COLLAPSE, of Linux 6.1, which older headers lack.
 constexpr int kCollapse = 25;
+/// F_SEAL_FUTURE_WRITE, of Linux 5.1, likewise.
+constexpr int kSealFutureWrite = 0x10;
 
 /// Like mmap, but at a multiple of the huge page size: only there can such pages be mapped whole.
 void* map_aligned(std::int64_t size, int protection, int flags, int fd) {
@@ -110,7 +112,7 @@ std::shared_ptr<Mapping> Mapping::shareable(std::int64_t size) {
   auto mapping = std::make_shared<Mapping>(size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get());
   commit_huge_pages(*mapping);
   // Before Linux 5.1 the write seal is missing. The memory then stays private to this process.
-  constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_FUTURE_WRITE | F_SEAL_SEAL;
+  constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | kSealFutureWrite | F_SEAL_SEAL;
   if (::fcntl(file.get(), F_ADD_SEALS, kSeals) == 0) mapping->file_ = std::move(file);
   return mapping;
 }

@@ -23,9 +23,10 @@ namespace shardwire::datapath {
 namespace {
 
 FileDescriptor open_userfaultfd() {
-  // With the last flag it takes no privilege.
+  // UFFD_USER_MODE_ONLY, of Linux 5.11, which older headers lack. With it this takes no privilege.
+  constexpr int kUserModeOnly = 1;
   FileDescriptor file(
-      static_cast<int>(::syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY)));
+      static_cast<int>(::syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | kUserModeOnly)));
   uffdio_api request{};
   request.api = UFFD_API;
   request.features =

@@ -33,7 +33,7 @@ struct flatbuffers::IndirectHelper<Number> {
     return shardwire::net::aligned_items<Number>(list)[index];
   }
 };
-
+#if FLATBUFFERS_VERSION_MAJOR * 100 + FLATBUFFERS_VERSION_MINOR < 2509
 template <class Item>
   requires(alignof(Item) > 4)
 struct flatbuffers::IndirectHelper<const Item*> {
@@ -45,4 +45,22 @@ struct flatbuffers::IndirectHelper<const Item*> {
     return shardwire::net::aligned_items<Item>(list) + index;
   }
 };
+#else
+// To be more specialised than FlatBuffers' own helper for structs, this repeats its condition.
+template <class Item>
+  requires(alignof(Item) > 4)
+struct flatbuffers::IndirectHelper<
+    const Item*,
+    std::enable_if_t<!std::is_scalar<std::remove_pointer_t<const Item*> >::value &&
+                     !flatbuffers::is_specialisation_of_Offset<const Item*>::value &&
+                     !flatbuffers::is_specialisation_of_Offset64<const Item*>::value> > {
+  using return_type = const Item*;
+  using mutable_return_type = Item*;
+  static constexpr std::size_t element_stride = sizeof(Item);
+
+  static const Item* Read(const std::uint8_t* list, std::size_t index) {
+    return shardwire::net::aligned_items<Item>(list) + index;
+  }
+};
+#endif
 // NOLINTEND(readability-identifier-naming)

@@ -1,5 +1,6 @@
 #include "python/native/interpreter.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <exception>
@@ -90,7 +91,7 @@ void run_in_engine(const std::function<void()>& call) {
   const std::exception_ptr failure = caught_without_gil([&] {
     std::optional<InterruptScope> scope;
     // Only the main thread runs signal handlers.
-    if (::gettid() == ::getpid()) {
+    if (::syscall(SYS_gettid) == ::getpid()) {
       scope.emplace([&] {
         if (!interrupt) interrupt = caught(run_signal_handlers);
         return interrupt != nullptr;

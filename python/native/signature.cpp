@@ -75,9 +75,10 @@ class ModuleWalk {
 
   template <class Visit>
   // NOLINTNEXTLINE(misc-no-recursion)
-  static bool each(PyObject* dict, const Visit& visit) {
-    if (dict == nullptr || !(PyDict_CheckExact(dict) || PyODict_CheckExact(dict))) return false;
-    if (PyDict_GET_SIZE(dict) == 0) return true;
+  bool each(PyObject* dict, const Visit& visit) const {
+    if (dict == nullptr) return false;
+    if (!PyDict_CheckExact(dict) && !nb::handle(dict).type().is(ordered_dict_)) return false;
+    if (PyDict_Size(dict) == 0) return true;
     const nb::object alive = nb::borrow(dict);
     PyObject* key = nullptr;
     PyObject* value = nullptr;
@@ -100,6 +101,7 @@ class ModuleWalk {
   nb::list tensors_;
   nb::set classes_;
   nb::list hooks_;
+  nb::object ordered_dict_ = nb::module_::import_("collections").attr("OrderedDict");
   nb::object parameters_ = interned("_parameters");
   nb::object buffers_ = interned("_buffers");
   nb::object unsaved_ = interned("_non_persistent_buffers_set");
@@ -136,13 +138,12 @@ nb::bytes tensor_fields(const nb::list& tensors, const nb::type_object& tensor_c
   const std::uint64_t most_inline_dims = (strides - sizes) / kWord;
 
   auto* base = reinterpret_cast<PyTypeObject*>(tensor_class.ptr());
-  std::vector<std::uintptr_t> impls;
-  impls.reserve(tensors.size());
-  for (const nb::handle tensor : tensors) {
-    if (PyObject_TypeCheck(tensor.ptr(), base) == 0) {
-      throw nb::type_error("not a torch tensor");
-    }
-    impls.push_back(field_at(std::bit_cast<std::uintptr_t>(tensor.ptr()) + cdata));
+  std::vector<std::uintptr_t> impls(tensors.size());
+  for (std::size_t i = 0; i < impls.size(); ++i) {
+    // Under the stable ABI, nanobind's iterator would write to each tensor's reference count.
+    PyObject* tensor = PyList_GetItem(tensors.ptr(), static_cast<Py_ssize_t>(i));
+    if (PyObject_TypeCheck(tensor, base) == 0) throw nb::type_error("not a torch tensor");
+    impls[i] = field_at(std::bit_cast<std::uintptr_t>(tensor) + cdata);
   }
 
   std::vector<std::uint64_t> words;

@@ -110,7 +110,7 @@ json::object wrap(std::string_view name, json::object inner) {
 json::value ask(Http& http, std::string_view path, std::string_view headers,
                 const json::object& request, bool streamed = false) {
   const Http::Response response = http.post(path, headers, json::serialize(request), streamed);
-  json::error_code error;
+  boost::system::error_code error;
   json::value answer = json::parse(response.body, error);
   if (response.body.starts_with("CommonName")) {
     fail(ErrorCode::AuthFailed,

@@ -60,7 +60,8 @@ inline constexpr std::array<Remapping, 6> kRemappings = {{
 }};
 
 inline bool has_userfaultfd() {
-  return bool(FileDescriptor(static_cast<int>(::syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY))));
+  constexpr int kUserModeOnly = 1;  // UFFD_USER_MODE_ONLY, which older headers lack.
+  return bool(FileDescriptor(static_cast<int>(::syscall(SYS_userfaultfd, kUserModeOnly))));
 }
 
 /// Runs `body` as Docker's default profile would. The filter ends with the thread that it is on.

@@ -49,7 +49,7 @@ constexpr std::array<std::pair<std::string_view, DType>, 22> kDTypes = {{
 
 json::object parse_object(std::string_view text, std::string_view what) {
   json::stream_parser parser;
-  json::error_code error;
+  boost::system::error_code error;
   const std::size_t parsed = parser.write(text, error);
   if (!error) parser.finish(error);
   if (error) {
