@@ -24,6 +24,21 @@ if(SHARDWIRE_SANITIZE)
   add_link_options(-fsanitize=${SHARDWIRE_SANITIZE})
 endif()
 
+# Binutils 2.44 and later may come without it.
+if(SHARDWIRE_PREFER_GOLD)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=gold SHARDWIRE_HAS_GOLD)
+  if(SHARDWIRE_HAS_GOLD)
+    string(APPEND CMAKE_EXE_LINKER_FLAGS " -fuse-ld=gold")
+  endif()
+endif()
+
+# Boost.JSON's own code. Debian's static build of it cannot go into a shared library, and a shared
+# build would be one more thing to deploy.
+file(CONFIGURE OUTPUT boost_json.cpp CONTENT "#include <boost/json/src.hpp>\n")
+add_library(shardwire_json STATIC ${PROJECT_BINARY_DIR}/boost_json.cpp)
+target_link_libraries(shardwire_json PUBLIC Boost::headers)
+
 set(SHARDWIRE_GENERATED ${PROJECT_BINARY_DIR}/generated)
 add_custom_target(shardwire_schemas)
 

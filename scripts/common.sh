@@ -14,14 +14,21 @@ die() {
   exit "${2:-1}"
 }
 
+# shellcheck source=scripts/packages/route.sh
+source "$root/scripts/packages/route.sh"
+
 as_root() {
   if ((EUID == 0)); then
     "$@"
   else
-    command -v sudo >/dev/null || die "there is no sudo; as root, run: $*"
+    command -v sudo >/dev/null || die "there is no sudo; as root, run: $*
+Or put micromamba, mamba or conda on PATH, and the packages come from conda-forge."
     sudo "$@"
   fi
 }
+
+# A container often sees the host's devices in sysfs, but cannot open them.
+host_has_devices() { compgen -G '/dev/infiniband/uverbs*' >/dev/null; }
 
 median() {
   printf '%s\n' "$@" | sort -g |

@@ -1,4 +1,4 @@
-shardwire_module(tools USES shardwire_engine shardwire_endpoint Boost::json)
+shardwire_module(tools USES shardwire_engine shardwire_endpoint shardwire_json)
 target_link_libraries(shardwire_tools PRIVATE CLI11::CLI11)
 if(TARGET shardwire_cuda)
   target_link_libraries(shardwire_tools PRIVATE shardwire_cuda)

@@ -1,8 +1,11 @@
 // The only file that includes Beast, which is slow to compile.
 #include "registry/etcd/http.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <optional>
 #include <utility>
 
@@ -31,6 +34,21 @@ std::string tls_failure() {
   ERR_clear_error();
   if (ERR_SYSTEM_ERROR(code)) return errno_text(ERR_GET_REASON(code));
   return asio::error::get_ssl_category().message(static_cast<int>(code));
+}
+
+/// The wheel's OpenSSL looks where Debian keeps the authorities, a folder that others lack.
+void trust_the_system(SSL_CTX* tls) {
+  SSL_CTX_set_default_verify_paths(tls);
+  if (::access(X509_get_default_cert_area(), F_OK) == 0 ||
+      std::getenv(X509_get_default_cert_file_env()) != nullptr ||
+      std::getenv(X509_get_default_cert_dir_env()) != nullptr) {
+    return;
+  }
+  for (const char* bundle : {"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+                             "/etc/ssl/ca-bundle.pem", "/etc/ssl/certs/ca-certificates.crt"}) {
+    if (SSL_CTX_load_verify_locations(tls, bundle, nullptr) == 1) break;
+  }
+  ERR_clear_error();
 }
 
 }  // namespace
@@ -74,7 +92,7 @@ TlsContext make_tls_context(const Credentials& credentials) {
     if (status != 1) invalid("cannot use {}={}: {}", setting, file, tls_failure());
   };
   if (const std::string& file = credentials.authority_file; file.empty()) {
-    SSL_CTX_set_default_verify_paths(tls);
+    trust_the_system(tls);
   } else {
     load(SSL_CTX_load_verify_locations(tls, file.c_str(), nullptr), "SHARDWIRE_ETCD_CACERT", file);
   }

@@ -13,7 +13,7 @@ add_library(parsers STATIC)
 set_target_properties(parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(parsers PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(parsers SYSTEM PUBLIC ${SHARDWIRE_GENERATED})
-target_link_libraries(parsers PUBLIC fmt::fmt Threads::Threads OpenSSL::Crypto Boost::json)
+target_link_libraries(parsers PUBLIC ${SHARDWIRE_FMT} Threads::Threads OpenSSL::Crypto shardwire_json)
 add_dependencies(parsers shardwire_schemas)
 
 add_unit(layout

@@ -36,7 +36,7 @@ def test_the_stubs_are_those_of_the_native_module():
 
 def test_the_native_module_links_no_framework_or_driver():
     libraries = subprocess.check_output(["ldd", _native.__file__], text=True)
-    assert "libstdc++" in libraries
+    assert "libc.so" in libraries
     assert not re.search("lib(torch|c10|ibverbs|uc[mpst]|cuda)", libraries)
 
 

@@ -1,5 +1,5 @@
 add_library(command_testing STATIC command.cpp files.cpp)
-target_link_libraries(command_testing PUBLIC shardwire_core PRIVATE Boost::json)
+target_link_libraries(command_testing PUBLIC shardwire_core PRIVATE shardwire_json)
 target_compile_definitions(command_testing PRIVATE
   SHARDWIRE_COMMAND="$<TARGET_FILE:shardwire_command>")
 add_dependencies(command_testing shardwire_command)
