@@ -1,6 +1,7 @@
 // Stands in for everything that calls the driver, in a build without the CUDA toolkit.
 #include "core/fail.hpp"
 #include "gpu/copy.hpp"
+#include "gpu/digest.hpp"
 #include "gpu/ipc.hpp"
 #include "gpu/quantize.hpp"
 #include "gpu/streams.hpp"
@@ -38,6 +39,9 @@ bool still_allocated(const Allocation&) {
   fail_absent();
 }
 std::shared_ptr<std::byte> allocate(Device, std::int64_t) {
+  fail_absent();
+}
+void clear(Device, std::byte*, std::int64_t) {
   fail_absent();
 }
 void prepare_for_nic(const Allocation&) {
@@ -89,6 +93,18 @@ void prepare_kernel(Device) {
 }
 void release_idle_tables() {}
 void run_copies(Device, std::span<const Copy>) {
+  fail_absent();
+}
+void add_digests(Device, std::span<const PlacedBytes>, std::span<std::uint64_t>) {
+  fail_absent();
+}
+void add_hashes(Device, std::span<const Window>, std::uint32_t, std::span<std::uint64_t>) {
+  fail_absent();
+}
+std::uint64_t fill_delta(Device, const Delta&) {
+  fail_absent();
+}
+std::uint64_t apply_delta(Device, const Delta&) {
   fail_absent();
 }
 void quantize(Device, std::span<const fp8::Rectangle>, fp8::ScaleRule, fp8::Pass,

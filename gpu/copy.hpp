@@ -19,8 +19,6 @@ struct Copy {
   DType from = DType::UInt8;
   DType to = DType::UInt8;
   std::byte* overflowed = nullptr;  ///< If given, set to 1 when a finite value becomes infinite.
-  /// If not 0, the source is a table of this many `Window`s to gather, and `copy` is not used.
-  std::uint32_t windows = 0;
   /// If given, a bit for each element from `destination` on. It is set where the new value differs
   /// from that at the same distance from `before`. `from` and `to` must then be the elements'
   /// types.

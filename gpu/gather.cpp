@@ -1,10 +1,7 @@
 #include "gpu/gather.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <optional>
-#include <utility>
 
 #include "core/fail.hpp"
 #include "core/mapping.hpp"
@@ -50,27 +47,6 @@ void visit_on_host(const StridedCopy& copy, const std::byte* source, const HostV
 void with_bounce_buffer(Device device, const std::function<void(std::byte*, std::byte*)>& use) {
   const auto buffer = borrow<BounceBuffer>(device);
   use(buffer->pages->data(), buffer->on(device));
-}
-
-void gather_on_host(Device device, std::span<const Window> windows,
-                    const std::function<void(const Window&)>& visit) {
-  const auto buffer = borrow<BounceBuffer>(device);
-  const std::size_t room = buffer->pages->size() / (sizeof(Window) + Window::kBytes);
-  while (!windows.empty()) {
-    const std::span batch = windows.first(std::min(room, windows.size()));
-    windows = windows.subspan(batch.size());
-    std::memcpy(buffer->pages->data(), batch.data(), batch.size_bytes());
-    const Copy gather{.source = buffer->on(device),
-                      .destination = buffer->on(device) + batch.size_bytes(),
-                      .windows = static_cast<std::uint32_t>(batch.size())};
-    run_copies(device, {&gather, 1});
-    auto address = std::bit_cast<std::uint64_t>(buffer->pages->data()) + batch.size_bytes();
-    for (Window window : batch) {
-      window.address = std::exchange(address, address + Window::kBytes);
-      window.stride = window.element_size;
-      visit(window);
-    }
-  }
 }
 
 std::optional<std::size_t> run_checked_copies(Device device, std::span<Copy> copies) {

@@ -7,7 +7,6 @@
 
 #include "core/limits.hpp"
 #include "gpu/copy.hpp"
-#include "gpu/kernels/copy.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::gpu {
@@ -23,11 +22,6 @@ inline constexpr std::int64_t kBounceBytes = 4 * kMiB;
 /// Lends `kBounceBytes` of pinned memory, with its addresses on the host and on `device`.
 void with_bounce_buffer(Device device,
                         const std::function<void(std::byte* on_host, std::byte* on_gpu)>& use);
-
-/// Brings windows of a GPU's memory to the host with few kernel launches. `visit` gets each, as one
-/// that lies on the host.
-void gather_on_host(Device device, std::span<const Window> windows,
-                    const std::function<void(const Window&)>& visit);
 
 /// Carries out the copies. Returns the first that has cast a finite value to infinity, if any.
 std::optional<std::size_t> run_checked_copies(Device device, std::span<Copy> copies);

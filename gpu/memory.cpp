@@ -41,10 +41,19 @@ PointerFacts inspect_pointer(const Driver& calls, const void* data) {
 /// cuda.h does not list this attribute for the call. If a driver refuses it, registering will tell.
 bool may_reach_nic(const void* data) {
   auto asked = CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE;
-  unsigned capable = 0;
+  unsigned capable = 1;
   void* answer = &capable;
   return driver().pointer_attributes(1, &asked, &answer, address_of(data)) != CUDA_SUCCESS ||
          capable != 0;
+}
+
+/// Nor this one. If a driver refuses it, the buffer id is all there is.
+std::uint64_t block_id_of(Allocation::Kind kind, const void* data) {
+  if (kind != Allocation::Kind::Chunks) return 0;
+  auto asked = CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID;
+  unsigned long long id = 0;
+  void* answer = &id;
+  return driver().pointer_attributes(1, &asked, &answer, address_of(data)) == CUDA_SUCCESS ? id : 0;
 }
 
 Allocation::Kind kind_of(const PointerFacts& facts, std::byte* data) {
@@ -86,7 +95,8 @@ Allocation find_allocation(const std::byte* data, std::int64_t size) {
       found.data = to_pointer(base);
       found.kind = kind_of(facts, found.data);
     }
-    found.chunks.push_back({static_cast<std::int64_t>(length), facts.buffer_id});
+    found.chunks.push_back(
+        {static_cast<std::int64_t>(length), facts.buffer_id, block_id_of(found.kind, next)});
     found.size += found.chunks.back().size;
     found.reaches_nic = found.reaches_nic && facts.managed == 0 && may_reach_nic(next);
   }
@@ -97,7 +107,10 @@ bool still_allocated(const Allocation& allocation) {
   const std::byte* start = allocation.data;
   for (const Allocation::Chunk& chunk : allocation.chunks) {
     const PointerFacts facts = inspect_pointer(driver(), start);
-    if (facts.device() != allocation.device || facts.buffer_id != chunk.buffer_id) return false;
+    if (facts.device() != allocation.device || facts.buffer_id != chunk.buffer_id ||
+        block_id_of(allocation.kind, start) != chunk.block_id) {
+      return false;
+    }
     start += chunk.size;
   }
   return true;
@@ -112,10 +125,15 @@ std::shared_ptr<std::byte> allocate(Device device, std::int64_t size) {
       to_pointer(address), [context = primary_context(device)](std::byte* data) {
         clean_up_in(context, [&] { driver().release_memory(address_of(data)); });
       });
-  run_on_own_stream(device, [&](void* stream) {
-    check(driver().set_bytes(address, 0, size, static_cast<CUstream>(stream)), "clear GPU memory");
-  });
+  clear(device, block.get(), size);
   return block;
+}
+
+void clear(Device device, std::byte* data, std::int64_t size) {
+  run_on_own_stream(device, [&](void* stream) {
+    check(driver().set_bytes(address_of(data), 0, size, static_cast<CUstream>(stream)),
+          "clear GPU memory");
+  });
 }
 
 void prepare_for_nic(const Allocation& allocation) {

@@ -23,6 +23,7 @@ struct Allocation {
   struct Chunk {
     std::int64_t size = 0;
     std::uint64_t buffer_id = 0;  ///< Never reused in a process, as addresses are.
+    std::uint64_t block_id = 0;   ///< Of mapped memory: the pages, which the other need not follow.
     auto operator<=>(const Chunk&) const = default;
   };
 
@@ -44,6 +45,7 @@ bool still_allocated(const Allocation& allocation);
 
 /// A block of zeros.
 std::shared_ptr<std::byte> allocate(Device device, std::int64_t size);
+void clear(Device device, std::byte* data, std::int64_t size);
 
 /// Makes the driver's synchronous copies to it finish before they return, as a NIC needs.
 void prepare_for_nic(const Allocation& allocation);

@@ -46,14 +46,6 @@ bool order_for_tiles(std::vector<Loop>& dims, std::int64_t width) {
 class MovePlanner {
  public:
   void add(const Copy& copy) {
-    if (copy.windows > 0) {
-      const Loop bytes{std::int64_t{copy.windows} * Window::kBytes};
-      add_dims({.source = std::bit_cast<std::uint64_t>(copy.source),
-                .destination = std::bit_cast<std::uint64_t>(copy.destination),
-                .kind = Move::Kind::Gather},
-               {&bytes, 1});
-      return;
-    }
     const StridedCopy simple = layout::simplify(copy.copy);
     for (layout::RunCursor cursor(simple); !cursor.done();) {
       const StridedCopy piece = cursor.take(kMoveBytes);
@@ -67,6 +59,7 @@ class MovePlanner {
   }
 
   std::vector<Move> moves;
+  std::uint64_t sum = 0;  ///< If not 0, copies are added as digests to the sum at this address.
 
  private:
   void add_plain(std::uint64_t source, std::uint64_t destination, const StridedCopy& copy) {
@@ -89,10 +82,14 @@ class MovePlanner {
     const std::int64_t width = widest_unit(source | destination | length | stride_bits(copy));
     std::vector<Loop> dims(copy.loops.rbegin(), copy.loops.rend());
     if (length > width || dims.empty()) dims.insert(dims.begin(), {length / width, width, width});
-    const bool tiled = std::cmp_less(width, sizeof(Wide)) && order_for_tiles(dims, width);
+    const bool tiled =
+        sum == 0 && std::cmp_less(width, sizeof(Wide)) && order_for_tiles(dims, width);
     add_dims({.source = source,
               .destination = destination,
-              .kind = tiled ? Move::Kind::Transpose : Move::Kind::Copy,
+              .result = sum,
+              .kind = sum != 0 ? Move::Kind::Digest
+                      : tiled  ? Move::Kind::Transpose
+                               : Move::Kind::Copy,
               .width = static_cast<std::uint8_t>(width)},
              dims);
   }
@@ -104,7 +101,7 @@ class MovePlanner {
     const Move move{.source = std::bit_cast<std::uint64_t>(cast.source) + copy.source_offset,
                     .destination = std::bit_cast<std::uint64_t>(cast.destination) +
                                    (copy.destination_offset / from * to),
-                    .overflowed = std::bit_cast<std::uint64_t>(cast.overflowed),
+                    .result = std::bit_cast<std::uint64_t>(cast.overflowed),
                     .marks = std::bit_cast<std::uint64_t>(cast.marks),
                     .marked = std::bit_cast<std::uint64_t>(cast.destination),
                     .before = std::bit_cast<std::uint64_t>(cast.before),
@@ -155,6 +152,16 @@ std::vector<Move> plan_moves(std::span<const Copy> copies) {
   MovePlanner planner;
   planner.moves.reserve(copies.size());
   for (const Copy& copy : copies) planner.add(copy);
+  return std::move(planner.moves);
+}
+
+std::vector<Move> plan_digests(std::span<const PlacedBytes> all, std::uint64_t sums) {
+  MovePlanner planner;
+  planner.moves.reserve(all.size());
+  for (const PlacedBytes& bytes : all) {
+    planner.sum = sums + (bytes.tag * sizeof(std::uint64_t));
+    planner.add({bytes.data, nullptr, bytes.copy});
+  }
   return std::move(planner.moves);
 }
 

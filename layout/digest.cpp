@@ -1,3 +1,5 @@
+#include "layout/digest.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -7,39 +9,29 @@
 #include <bit>
 #include <cstring>
 
-#include "core/random.hpp"
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
-
-// The digest is the sum of the destination's aligned 32-bit words, each times a weight for its
-// index. A word is the sum of its shifted bytes, so a cut may fall anywhere. A weight is the
-// product of one for the block and one for the place in it, which lets the inner loop vectorise.
-// Both are odd, so that no change to a single word can cancel out.
 
 namespace shardwire::layout {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::uint64_t kWordBytes = sizeof(std::uint32_t);
-constexpr std::uint64_t kBlockWords = 1024;
-constexpr std::uint64_t kBlockBytes = kBlockWords * kWordBytes;
-
 constexpr auto kWordWeights = [] {
-  std::array<std::uint32_t, kBlockWords> weights{};
-  for (std::uint64_t i = 0; i < kBlockWords; ++i) {
-    weights[i] = static_cast<std::uint32_t>(mix_bits(~i)) | 1U;
+  std::array<std::uint32_t, kDigestBlockWords> weights{};
+  for (std::uint64_t i = 0; i < kDigestBlockWords; ++i) {
+    weights[i] = word_weight(i);
   }
   return weights;
 }();
 
 std::uint64_t digest_byte(std::byte value, std::uint64_t offset) {
-  return (std::to_integer<std::uint64_t>(value) << (8 * (offset % kWordBytes))) *
-         kWordWeights[offset / kWordBytes];
+  return (std::to_integer<std::uint64_t>(value) << (8 * (offset % kDigestWordBytes))) *
+         kWordWeights[offset / kDigestWordBytes];
 }
 
 #ifdef __x86_64__
-constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kWordBytes;
+constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kDigestWordBytes;
 
 [[gnu::target("avx2")]] std::uint64_t digest_vectors(const std::byte* bytes,
                                                      const std::uint32_t* weights,
@@ -64,11 +56,11 @@ constexpr std::uint64_t kVectorWords = sizeof(__m256i) / kWordBytes;
 std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
   std::uint64_t sum = 0;
   std::uint64_t done = 0;
-  for (; done < length && (offset + done) % kWordBytes != 0; ++done) {
+  for (; done < length && (offset + done) % kDigestWordBytes != 0; ++done) {
     sum += digest_byte(bytes[done], offset + done);
   }
-  const std::uint64_t words = (length - done) / kWordBytes;
-  const std::uint32_t* weights = kWordWeights.data() + ((offset + done) / kWordBytes);
+  const std::uint64_t words = (length - done) / kDigestWordBytes;
+  const std::uint32_t* weights = kWordWeights.data() + ((offset + done) / kDigestWordBytes);
   std::uint64_t i = 0;
 #ifdef __x86_64__
   if (words >= kVectorWords && __builtin_cpu_supports("avx2")) {
@@ -78,10 +70,10 @@ std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std:
 #endif
   for (; i < words; ++i) {
     std::uint32_t word = 0;
-    std::memcpy(&word, bytes + done + (i * kWordBytes), kWordBytes);
+    std::memcpy(&word, bytes + done + (i * kDigestWordBytes), kDigestWordBytes);
     sum += std::uint64_t{word} * weights[i];
   }
-  for (done += words * kWordBytes; done < length; ++done) {
+  for (done += words * kDigestWordBytes; done < length; ++done) {
     sum += digest_byte(bytes[done], offset + done);
   }
   return sum;
@@ -92,9 +84,9 @@ std::uint64_t digest_in_block(const std::byte* bytes, std::uint64_t length, std:
 std::uint64_t digest_run(const std::byte* bytes, std::uint64_t length, std::uint64_t offset) {
   std::uint64_t sum = 0;
   while (length > 0) {
-    const std::uint64_t part = std::min(length, kBlockBytes - (offset % kBlockBytes));
-    sum += digest_in_block(bytes, part, offset % kBlockBytes) *
-           (mix_bits((offset / kBlockBytes) + 1) | 1U);
+    const std::uint64_t part = std::min(length, kDigestBlockBytes - (offset % kDigestBlockBytes));
+    sum += digest_in_block(bytes, part, offset % kDigestBlockBytes) *
+           block_weight(offset / kDigestBlockBytes);
     bytes += part;
     offset += part;
     length -= part;

@@ -18,6 +18,9 @@ constexpr std::int64_t kLongestHeader = 8;
 /// With more of a word's elements marked, their places would cost about as much as the others.
 constexpr int kMostMarkedSingly = 24;
 
+/// What one thread of a GPU takes of a delta. Its checkpoint adds a 16th to that.
+constexpr std::uint32_t kCheckpointDistance = 256;
+
 std::byte* put_varint(std::byte* out, std::uint64_t number) {
   for (; number >= 0x80; number >>= 7U) *out++ = static_cast<std::byte>(number | 0x80U);
   *out = static_cast<std::byte>(number);
@@ -93,7 +96,7 @@ inline void DeltaEncoder::write(std::int64_t offset, std::int64_t length) {
   std::byte* out =
       put_varint(out_.data() + size_, (2 * (offset - last_end_)) + (new_length ? 1 : 0));
   if (new_length) out = put_varint(out, length);
-  copy_values(out, slot_ + offset, length);
+  if (slot_ != nullptr) copy_values(out, slot_ + offset, length);
   size_ = out + length - out_.data();
   last_end_ = offset + length;
   last_length_ = length;
@@ -121,7 +124,7 @@ void DeltaDecoder::patch(std::byte* destination, std::int64_t length, layout::Ma
     at += gap_;
     gap_ = 0;
     const std::uint64_t count = std::min(left_, end - at);
-    copy_values(destination + at, rest_.data(), count);
+    if (destination != nullptr) copy_values(destination + at, rest_.data(), count);
     if (marks.words != nullptr) {
       marks.set(marks_offset + static_cast<std::int64_t>(at), static_cast<std::int64_t>(count));
     }
@@ -131,6 +134,32 @@ void DeltaDecoder::patch(std::byte* destination, std::int64_t length, layout::Ma
     if (left_ == 0) next_record();
   }
   gap_ -= end - at;
+}
+
+std::vector<gpu::DeltaCheckpoint> checkpoints_of(std::span<const std::byte> delta,
+                                                 std::int64_t slot_bytes) {
+  ByteSpan rest(reinterpret_cast<const std::uint8_t*>(delta.data()), delta.size());
+  std::vector<gpu::DeltaCheckpoint> all(1);
+  gpu::DeltaCheckpoint at;
+  while (!rest.empty()) {
+    if (at.left == 0) {
+      const std::uint64_t header = take_varint(rest);
+      const std::uint64_t length = header % 2 == 1 ? take_varint(rest) : at.length;
+      const auto room = static_cast<std::uint64_t>(slot_bytes - at.in_slot);
+      if (length == 0 || length > rest.size() || (header / 2) + length > room) {
+        invalid("a delta is damaged");
+      }
+      at.in_slot += header / 2;
+      at.left = at.length = length;
+    }
+    const std::uint32_t count = std::min(at.left, kCheckpointDistance);
+    rest = rest.subspan(count);
+    at.in_delta = delta.size() - rest.size();
+    at.in_slot += count;
+    at.left -= count;
+    if (rest.empty() || at.in_delta - all.back().in_delta >= kCheckpointDistance) all.push_back(at);
+  }
+  return all;
 }
 
 }  // namespace shardwire::datapath

@@ -5,16 +5,19 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "core/bytes.hpp"
 #include "datapath/delta/changes.hpp"
+#include "gpu/kernels/delta.hpp"
 #include "shardwire/strided_copy.hpp"
 
 namespace shardwire::datapath {
 
 class DeltaEncoder {
  public:
-  /// Of all that `changes` has marked since its first `bases` bases.
+  /// Of all that `changes` has marked since its first `bases` bases. With no `slot`, it only
+  /// leaves room for the values.
   DeltaEncoder(const Changes& changes, std::size_t bases, const std::byte* slot,
                std::span<std::byte> out);
 
@@ -51,7 +54,7 @@ class DeltaDecoder {
   explicit DeltaDecoder(std::span<const std::byte> delta);
 
   /// Writes the values for the slot's next `length` bytes to `destination`, which stands for those
-  /// bytes. If there are `marks`, it sets them, counting from `marks_offset`.
+  /// bytes, unless that is null. If there are `marks`, it sets them, counting from `marks_offset`.
   void patch(std::byte* destination, std::int64_t length, layout::Marks marks,
              std::int64_t marks_offset);
   [[nodiscard]] bool done() const { return left_ == 0; }
@@ -64,5 +67,10 @@ class DeltaDecoder {
   std::uint64_t left_ = 0;  ///< Of the record's values.
   std::uint64_t length_ = 0;
 };
+
+/// What a GPU's threads need to share the work on a delta. Refuses one that is damaged, or that
+/// reaches beyond `slot_bytes`.
+std::vector<gpu::DeltaCheckpoint> checkpoints_of(std::span<const std::byte> delta,
+                                                 std::int64_t slot_bytes);
 
 }  // namespace shardwire::datapath

@@ -24,10 +24,8 @@ Device slot_device(const transport::RequestedCopies& list, const wire::CopyListT
     if (list.bytes > kSlotBytes) invalid("a slot on the host cannot hold {} bytes", list.bytes);
     return {};
   }
-  const Device device = list.regions.empty() ? Device{} : list.regions.front()->memory().device;
-  const auto is_there = [&](const auto& region) { return region->memory().device == device; };
-  if (!device.is_gpu() || !std::ranges::all_of(list.regions, is_there) ||
-      asked.packing != wire::Packing::Plain) {
+  const Device device = gpu_of_all(list);
+  if (!device.is_gpu() || asked.packing != wire::Packing::Plain) {
     invalid("a slot on a GPU takes only plain copies from that GPU");
   }
   return device;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "datapath/cost_model.hpp"
 #include "datapath/delta/codec.hpp"
 #include "gpu/copy.hpp"
+#include "gpu/digest.hpp"
 #include "layout/host_copy.hpp"
 
 namespace shardwire::datapath {
@@ -48,33 +50,70 @@ void gather(const transport::RequestedCopies& request, Region& slot) {
   for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
 }
 
-/// Replaces the runs in `slot` by their delta. Returns its size, unless that would be no less.
+/// Writes the delta of the runs in `values` to `out`, with only room for them if that is null.
+/// Returns its size, unless that would be no less than theirs.
 std::optional<std::int64_t> encode(const transport::RequestedCopies& request,
-                                   const SlotOrder& order, std::byte* slot) {
+                                   const SlotOrder& order, const std::byte* values,
+                                   std::byte* out) {
   if (order.bases == 0) return 0;
-  thread_local std::vector<std::byte> delta(kSlotBytes);
-  DeltaEncoder encoder(*order.changes, order.bases, slot, std::span(delta).first(request.bytes));
+  DeltaEncoder encoder(*order.changes, order.bases, values, std::span(out, request.bytes));
   for (const auto& [region, pattern, offset] : request.items) {
     encoder.add(request.patterns[pattern].copy, request.regions[region]->memory().data + offset);
     if (!encoder.fits()) return {};
   }
-  std::copy_n(delta.begin(), encoder.size(), slot);
   return encoder.size();
+}
+
+/// Has the GPU give the `records` their values, so that only those leave it. Returns the digest.
+std::uint64_t fill_on_gpu(const transport::RequestedCopies& request, Device device,
+                          std::span<std::byte> records) {
+  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> holds;
+  for (const auto& region : request.regions) {
+    if (!holds.contains(region.get())) holds.emplace(region.get(), region->hold());
+  }
+  std::vector<gpu::PlacedBytes> pieces;
+  pieces.reserve(request.items.size());
+  std::int64_t filled = 0;
+  for (const auto& [region, pattern, offset] : request.items) {
+    pieces.push_back(
+        {request.regions[region]->memory().data + offset, request.patterns[pattern].copy});
+    pieces.back().copy.destination_offset +=
+        std::exchange(filled, filled + request.patterns[pattern].bytes);
+  }
+  return gpu::fill_delta(device, {pieces, filled, records, checkpoints_of(records, filled)});
 }
 
 }  // namespace
 
+Device gpu_of_all(const transport::RequestedCopies& request) {
+  if (!request.on_gpu) return {};
+  const Device device = request.regions.front()->memory().device;
+  const auto is_there = [&](const auto& region) { return region->memory().device == device; };
+  return std::ranges::all_of(request.regions, is_there) ? device : Device{};
+}
+
 wire::SlotT fill_slot(const transport::RequestedCopies& request, const SlotOrder& order,
                       Region& slot) {
+  bool tries_delta = order.packing == wire::Packing::Delta;
+  if (const Device device = tries_delta ? gpu_of_all(request) : Device{}; device.is_gpu()) {
+    if (const auto size = encode(request, order, nullptr, slot.data())) {
+      const std::uint64_t digest = fill_on_gpu(request, device, std::span(slot.data(), *size));
+      return {.bytes = *size, .is_delta = true, .digest = digest};
+    }
+    tries_delta = false;
+  }
   // Even for a delta: its digest takes all values, and is fastest once they are in the cache.
   gather(request, slot);
   wire::SlotT filled{.bytes = request.bytes};
   if (order.packing == wire::Packing::Plain) return filled;
   filled.digest = layout::digest_on_host({.run_length = request.bytes}, slot.data());
-  if (order.packing != wire::Packing::Delta) return filled;
-  const std::optional<std::int64_t> size = encode(request, order, slot.data());
-  filled.is_delta = size.has_value();
-  filled.bytes = size.value_or(request.bytes);
+  if (!tries_delta) return filled;
+  thread_local std::vector<std::byte> delta(kSlotBytes);
+  if (const auto size = encode(request, order, slot.data(), delta.data())) {
+    std::copy_n(delta.begin(), *size, slot.data());
+    filled.is_delta = true;
+    filled.bytes = *size;
+  }
   return filled;
 }
 

@@ -15,6 +15,9 @@ struct SlotOrder {
   std::size_t bases = 0;
 };
 
+/// The GPU that all of the runs lie on, or else the host.
+Device gpu_of_all(const transport::RequestedCopies& request);
+
 /// Puts the requested runs into `slot`, back to back or as a delta. Returns what the reader is told
 /// of the contents.
 wire::SlotT fill_slot(const transport::RequestedCopies& request, const SlotOrder& order,

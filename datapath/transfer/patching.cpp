@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "datapath/delta/codec.hpp"
-#include "gpu/gather.hpp"
+#include "gpu/digest.hpp"
 #include "layout/host_copy.hpp"
 
 namespace shardwire::datapath {
@@ -11,7 +11,6 @@ namespace {
 
 /// The digest of one such piece prefetches the next, so the scattered writes find it in the cache.
 constexpr std::int64_t kPatchedAtOnce = 2 * kKiB;
-static_assert(kSlotBytes <= gpu::kBounceBytes);
 
 std::byte* destination_of(const Step& step, const Step::Piece& piece) {
   return step.batch->list().destination(*piece.item).data;
@@ -28,9 +27,7 @@ std::pair<layout::Marks, std::int64_t> marks_of(const Step& step, const Step::Pi
   return {changes->marks_of(*extent), start - extent->data};
 }
 
-/// Patches the destinations, or their copy in `gathered` if that is given, and returns the digest.
-std::uint64_t patch_on_host(const Step& step, std::span<const std::byte> delta,
-                            std::byte* gathered = nullptr) {
+std::uint64_t patch_on_host(const Step& step, std::span<const std::byte> delta) {
   DeltaDecoder decoder(delta);
   std::uint64_t digest = 0;
   for (const Step::Piece& piece : step.pieces) {
@@ -38,38 +35,40 @@ std::uint64_t patch_on_host(const Step& step, std::span<const std::byte> delta,
     std::byte* start = destination_of(step, piece);
     for (layout::RunCursor run(piece.pattern->unpacked); !run.done();) {
       const std::int64_t length = std::min(run.length(), kPatchedAtOnce);
-      const std::int64_t in_slot = piece.slot_offset + run.source_offset();
-      std::byte* values =
-          gathered != nullptr ? gathered + in_slot : start + run.destination_offset();
+      std::byte* values = start + run.destination_offset();
       decoder.patch(values, length, marks, marks_offset + run.destination_offset());
-      digest += layout::digest_run(values, length, in_slot);
+      digest += layout::digest_run(values, length, piece.slot_offset + run.source_offset());
       run.advance(length);
     }
   }
   return digest;
 }
 
-/// The digest is taken on the host, so the values come there, and go back if any has changed.
-std::uint64_t patch_on_gpu(const Step& step, std::span<const std::byte> delta) {
-  std::uint64_t digest = 0;
-  gpu::with_bounce_buffer(step.way->device, [&](std::byte* on_host, std::byte* on_gpu) {
-    std::vector<gpu::Copy> out;
-    std::vector<gpu::Copy> back;
-    for (const Step::Piece& piece : step.pieces) {
-      std::byte* start = destination_of(step, piece);
-      out.push_back({start, on_gpu + piece.slot_offset, layout::reversed(piece.pattern->unpacked)});
-      back.push_back({on_gpu + piece.slot_offset, start, piece.pattern->unpacked});
+void mark_patched(const Step& step, std::span<const std::byte> delta) {
+  DeltaDecoder decoder(delta);
+  for (const Step::Piece& piece : step.pieces) {
+    const auto [marks, offset] = marks_of(step, piece);
+    for (layout::RunCursor run(piece.pattern->unpacked); !run.done(); run.advance(run.length())) {
+      decoder.patch(nullptr, run.length(), marks, offset + run.destination_offset());
     }
-    gpu::run_copies(step.way->device, out);
-    digest = patch_on_host(step, delta, on_host);
-    if (!delta.empty()) gpu::run_copies(step.way->device, back);
-  });
-  return digest;
+  }
+}
+
+std::uint64_t patch_on_gpu(const Step& step, std::span<std::byte> delta) {
+  const std::vector<gpu::DeltaCheckpoint> checkpoints = checkpoints_of(delta, step.wire_bytes);
+  if (step.batch->marked() != nullptr) mark_patched(step, delta);
+  std::vector<gpu::PlacedBytes> pieces;
+  pieces.reserve(step.pieces.size());
+  for (const Step::Piece& piece : step.pieces) {
+    pieces.push_back({destination_of(step, piece), layout::reversed(piece.pattern->unpacked)});
+    pieces.back().copy.destination_offset += piece.slot_offset;
+  }
+  return gpu::apply_delta(step.way->device, {pieces, step.wire_bytes, delta, checkpoints});
 }
 
 }  // namespace
 
-std::uint64_t patch(const Step& step, std::span<const std::byte> delta) {
+std::uint64_t patch(const Step& step, std::span<std::byte> delta) {
   return step.way->device.is_gpu() ? patch_on_gpu(step, delta) : patch_on_host(step, delta);
 }
 

@@ -1,13 +1,11 @@
 #include "engine/client/base_version.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <map>
 
 #include "core/random.hpp"
+#include "engine/memory/sampler.hpp"
 #include "engine/memory/views.hpp"
-#include "gpu/gather.hpp"
 
 namespace shardwire::engine {
 namespace {
@@ -20,8 +18,8 @@ gpu::Window element_of(const layout::Footprint& view, std::uint32_t sample) {
   for (std::size_t dim = 0; dim < view.shape.size(); ++dim) {
     address += mix_bits((dim * kSamples) + sample + 1) % view.shape[dim] * view.strides[dim];
   }
-  const auto size = std::min<std::uint16_t>(view.element_size, sizeof(std::uint64_t));
-  return {address, size, sample, 1, size};
+  const auto size = std::min<std::uint8_t>(view.element_size, sizeof(std::uint64_t));
+  return {address, size, sample, 0, 1, size};
 }
 
 std::vector<std::uint64_t> take_samples(std::span<const Part> parts) {
@@ -30,23 +28,14 @@ std::vector<std::uint64_t> take_samples(std::span<const Part> parts) {
     if (part.tensor.num_elements() > 0) tensors.push_back(&part.tensor);
   }
   std::vector<std::uint64_t> samples(kSamples);
-  const auto keep = [&](const gpu::Window& window) {
-    std::memcpy(&samples[window.tag], std::bit_cast<const void*>(window.address),
-                window.element_size);
-  };
-  std::map<Device, std::vector<gpu::Window>> on_gpus;
+  std::map<Device, std::vector<gpu::Window>> by_device;
   for (std::uint32_t sample = 0; sample < kSamples && !tensors.empty(); ++sample) {
     const TensorView& tensor = *tensors[sample * tensors.size() / kSamples];
     if (tensor.tracking.has_moved()) continue;
     const layout::Footprint view = footprint_of(tensor);
-    const gpu::Window window = element_of(view, sample);
-    if (const Device device = device_of(view); device.is_gpu()) {
-      on_gpus[device].push_back(window);
-    } else {
-      keep(window);
-    }
+    by_device[device_of(view)].push_back(element_of(view, sample));
   }
-  for (const auto& [device, windows] : on_gpus) gpu::gather_on_host(device, windows, keep);
+  for (const auto& [device, windows] : by_device) engine::add_hashes(device, windows, 0, samples);
   return samples;
 }
 

@@ -18,13 +18,13 @@ void fetch_marks(Device device, std::byte* from, std::span<std::uint64_t> bitmap
       const std::int64_t count =
           std::min(std::ssize(bitmap) - first, gpu::kBounceBytes / kWordBytes);
       gpu::copy_bytes(device, on_host, from + (first * kWordBytes), count * kWordBytes);
-      auto* words = reinterpret_cast<std::uint64_t*>(on_host);
+      const auto* words = reinterpret_cast<const std::uint64_t*>(on_host);
       for (std::int64_t i = 0; i < count; ++i) {
-        if (words[i] != 0) bitmap[first + i] = std::exchange(words[i], 0);
+        if (words[i] != 0) bitmap[first + i] = words[i];
       }
-      gpu::copy_bytes(device, from + (first * kWordBytes), on_host, count * kWordBytes);
     }
   });
+  gpu::clear(device, from, std::ssize(bitmap) * kWordBytes);
 }
 
 }  // namespace

@@ -12,14 +12,28 @@
 #include "core/limits.hpp"
 #include "datapath/transports.hpp"
 #include "engine/records/located.hpp"
+#include "gpu/digest.hpp"
 #include "net/rpc/message.hpp"
 
 namespace shardwire::engine {
 
-/// The digest of `part` of a shard whose offsets count from `base`, on the host or a GPU. Each byte
-/// is weighted by its place in the whole tensor, so layouts do not matter and parts add up.
-std::uint64_t digest_of(const TensorType& type, const layout::Shard& shard, const std::byte* base,
-                        const layout::Selection& part);
+/// Takes the digests of parts of shards: those on the host at once, and those on a GPU together.
+/// Each byte is weighted by its place in the whole tensor, so layouts do not matter and parts add
+/// up.
+class DigestBatch {
+ public:
+  /// The shard's offsets count from `base`, which must last until the next `flush`. It is null
+  /// for an empty shard.
+  void add(const TensorType& type, const layout::Shard& shard, std::byte* base, Device device,
+           const layout::Selection& part);
+  /// Finishes those that were added. Returns all digests so far, in order.
+  const std::vector<std::uint64_t>& flush();
+
+ private:
+  std::vector<std::uint64_t> sums_;
+  std::size_t flushed_ = 0;
+  std::map<Device, std::vector<gpu::PlacedBytes>> on_gpus_;  ///< Tags count from `flushed_`.
+};
 
 /// Shards whose `digest_cost` adds up to no more are digested in under a millisecond.
 inline constexpr std::int64_t kCheapDigests = 2 * kMiB;
@@ -37,20 +51,25 @@ class PublicationDigests : Immovable {
 
   [[nodiscard]] const Manifest& manifest() const { return *manifest_; }
 
-  void record_all();
+  struct EntryPart {
+    std::size_t entry = 0;
+    const layout::Selection* part = nullptr;  ///< With none, all of the entry.
+  };
+
+  /// Takes the digests of those of these entries that have none.
+  void record_all(std::size_t first = 0, std::size_t end = SIZE_MAX);
   /// Without a digest, it takes one.
   void record(std::size_t entry, std::optional<std::uint64_t> digest = {});
   bool has_all();
   /// The first of these entries that was recorded and has changed.
   std::optional<std::size_t> find_change(std::size_t first = 0, std::size_t end = SIZE_MAX);
 
-  /// The digest of a part as it is now. Unlike `digests`, it reads no more than that.
-  [[nodiscard]] std::uint64_t measure_part(std::size_t entry, const layout::Selection& part) const;
+  /// The digests of parts as they are now. Unlike `part_digests`, it reads no more than those.
+  [[nodiscard]] std::vector<std::uint64_t> measure_parts(std::span<const EntryPart> parts) const;
 
-  /// One for each of `parts`. Throws VerifyFailed if it finds that the entry has changed.
+  /// One for each of `parts`. Throws VerifyFailed if it finds that an entry has changed.
   /// `before_pass` may throw, to end the work.
-  std::vector<std::uint64_t> part_digests(std::size_t entry,
-                                          std::span<const layout::Selection> parts,
+  std::vector<std::uint64_t> part_digests(std::span<const EntryPart> parts,
                                           const std::function<void()>& before_pass);
 
  private:
@@ -59,8 +78,11 @@ class PublicationDigests : Immovable {
     std::map<std::vector<std::vector<layout::Interval>>, std::uint64_t> parts;
   };
 
-  /// Of all of the entry, if no part is given.
-  [[nodiscard]] std::uint64_t measure(std::size_t entry, const layout::Selection* part) const;
+  void validate(std::span<const EntryPart> parts) const;
+  [[nodiscard]] std::vector<std::uint64_t> measure(
+      std::span<const EntryPart> parts, const std::function<void()>& before_pass = {}) const;
+  [[nodiscard]] std::optional<std::size_t> first_changed(
+      std::span<const EntryPart> wholes, const std::function<void()>& before_pass = {}) const;
 
   ManifestPtr manifest_;
   std::uint32_t buffer_;

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "core/random.hpp"
-#include "gpu/gather.hpp"
+#include "gpu/digest.hpp"
 #include "layout/sample.hpp"
 
 namespace shardwire::engine {
@@ -15,10 +15,10 @@ namespace {
 /// Nearly every window misses the cache, so this many are fetched ahead.
 constexpr std::ptrdiff_t kWindowsAhead = 16;
 
-static_assert(gpu::Window::kBytes == layout::kWindowBytes);
+static_assert(gpu::Window::kWords * sizeof(std::uint64_t) == layout::kWindowBytes);
 
-std::uint64_t with_window(std::uint64_t fingerprint, const gpu::Window& window) {
-  std::array<std::uint64_t, layout::kWindowBytes / sizeof(std::uint64_t)> words{};
+std::uint64_t hash_on_host(const gpu::Window& window) {
+  std::array<std::uint64_t, gpu::Window::kWords> words{};
   const auto* data = std::bit_cast<const std::byte*>(window.address);
   const std::size_t size = window.element_size;
   if (window.stride == window.element_size && window.elements * size == sizeof words) {
@@ -29,15 +29,27 @@ std::uint64_t with_window(std::uint64_t fingerprint, const gpu::Window& window) 
       std::memcpy(bytes + (i * size), data + (i * window.stride), size);
     }
   }
-  // The words are mixed side by side, which a processor does at once.
-  std::uint64_t sum = 0;
-  for (std::uint64_t place = fingerprint; const std::uint64_t word : words) {
-    sum += mix_bits(word + (place += 0x9e3779b97f4a7c15U));
-  }
-  return fingerprint + sum;
+  std::uint64_t hash = 0;
+  for (std::uint32_t i = 0; i < words.size(); ++i)
+    hash += gpu::hash_word(words[i], window.place, i);
+  return hash;
 }
 
 }  // namespace
+
+void add_hashes(Device device, std::span<const gpu::Window> windows, std::uint32_t first_tag,
+                std::span<std::uint64_t> sums) {
+  if (device.is_gpu()) {
+    gpu::add_hashes(device, windows, first_tag, sums);
+    return;
+  }
+  for (auto window = windows.begin(); window != windows.end(); ++window) {
+    if (windows.end() - window > kWindowsAhead) {
+      __builtin_prefetch(std::bit_cast<const void*>(window[kWindowsAhead].address));
+    }
+    sums[window->tag - first_tag] += hash_on_host(*window);
+  }
+}
 
 Sampler::Sampler(const Manifest& manifest, std::uint32_t buffer,
                  std::span<const datapath::Region* const> regions) {
@@ -58,35 +70,24 @@ Sampler::Sampler(const Manifest& manifest, std::uint32_t buffer,
     const std::byte* data = region.data() + manifest.place(buffer, index).offset;
     if (region.device().is_gpu()) gpu_regions_.insert(&region);
     std::vector<gpu::Window>& windows = windows_[region.device()];
-    for (const std::int64_t start : sample.starts) {
-      windows.push_back({std::bit_cast<std::uint64_t>(data + start), sample.stride, index,
-                         static_cast<std::uint16_t>(sample.elements),
-                         static_cast<std::uint16_t>(size)});
+    for (std::uint16_t place = 0; const std::int64_t start : sample.starts) {
+      windows.push_back({std::bit_cast<std::uint64_t>(data + start), sample.stride, index, place++,
+                         static_cast<std::uint8_t>(sample.elements),
+                         static_cast<std::uint8_t>(size)});
     }
   }
 }
 
 void Sampler::measure(std::size_t first, std::span<std::uint64_t> fingerprints) const {
   std::ranges::copy(std::span(seeds_).subspan(first, fingerprints.size()), fingerprints.begin());
-  const auto add = [&](const gpu::Window& window) {
-    std::uint64_t& fingerprint = fingerprints[window.tag - first];
-    fingerprint = with_window(fingerprint, window);
-  };
   for (const auto& [device, all] : windows_) {
     const std::span windows(
         std::ranges::lower_bound(all, first, {}, &gpu::Window::tag),
         std::ranges::lower_bound(all, first + fingerprints.size(), {}, &gpu::Window::tag));
-    if (device.is_gpu()) {
-      gpu::gather_on_host(device, windows, add);
-      continue;
-    }
-    for (auto window = windows.begin(); window != windows.end(); ++window) {
-      if (windows.end() - window > kWindowsAhead) {
-        __builtin_prefetch(std::bit_cast<const void*>(window[kWindowsAhead].address));
-      }
-      add(*window);
-    }
+    engine::add_hashes(device, windows, first, fingerprints);
   }
+  // Readers add up fingerprints, and must notice if two keys have swapped their values.
+  for (std::uint64_t& fingerprint : fingerprints) fingerprint = mix_bits(fingerprint);
 }
 
 bool Sampler::is_stale() const {

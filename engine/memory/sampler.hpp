@@ -8,9 +8,13 @@
 
 #include "datapath/memory/region.hpp"
 #include "engine/records/manifest.hpp"
-#include "gpu/kernels/copy.hpp"
+#include "gpu/kernels/digest.hpp"
 
 namespace shardwire::engine {
+
+/// As `gpu::add_hashes`, for the host's memory too.
+void add_hashes(Device device, std::span<const gpu::Window> windows, std::uint32_t first_tag,
+                std::span<std::uint64_t> sums);
 
 /// Takes the fingerprints of a manifest's entries in one buffer. A fingerprint is a hash of the key
 /// and of a sample of the shard, so it is the same wherever and however equal shards lie.

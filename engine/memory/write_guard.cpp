@@ -1,6 +1,7 @@
 #include "engine/memory/write_guard.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 #include <unordered_map>
 
@@ -60,9 +61,7 @@ void WriteGuard::record(std::size_t end) {
   for (const auto& part : words_of(recorded_, end)) counts_.push_back(counts_of(part.tracking));
   subject_.sampler->measure(recorded_,
                             std::span(*fingerprints_).subspan(recorded_, end - recorded_));
-  for (std::size_t entry = recorded_; subject_.exact && entry < end; ++entry) {
-    subject_.digests->record(entry);
-  }
+  if (subject_.exact) subject_.digests->record_all(recorded_, end);
   recorded_ = end;
 }
 
@@ -128,8 +127,33 @@ bool WriteGuard::is_provably_unchanged() {
          std::ranges::equal(subject_.in_place->words, counts_, {}, counts_now);
 }
 
+namespace {
+
+/// What a request asks of one guard's digests. A GPU takes them together.
+struct DigestedParts {
+  std::deque<layout::Selection> selections;
+  std::vector<PublicationDigests::EntryPart> parts;
+  std::vector<std::size_t> places;  ///< In the reply.
+  bool checks = true;
+
+  std::vector<std::uint64_t> measure(WriteGuard& guard, bool exact) const {
+    for (auto next = parts.begin(); checks && next != parts.end();) {
+      const std::size_t first = next->entry;
+      std::size_t end = first;
+      for (; next != parts.end() && next->entry >= first && next->entry <= end; ++next) {
+        end = std::max(end, next->entry + 1);
+      }
+      guard.check(first, end);
+    }
+    return exact ? guard.digests().part_digests(parts, {}) : guard.digests().measure_parts(parts);
+  }
+};
+
+}  // namespace
+
 wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFingerprints& known) {
   wire::DigestsT reply;
+  std::map<WriteGuard*, DigestedParts> digested;
   for (const auto& part : request.parts) {
     const auto& [guard, kept, copies_only] = known.at(part->manifest);
     const bool sampled = part->entries > 0 && !request.exact;
@@ -148,12 +172,18 @@ wire::DigestsT answer(const wire::FingerprintRequestT& request, const KnownFinge
     if (copies_only && !manifest.form(part->entry).outlasts_retract) {
       fail(ErrorCode::VersionRevoked, "it has moved on");
     }
-    if (!copies_only) guard->check(part->entry, part->entry + 1);
-    const std::array box = {part->entries > 0 ? manifest.form(part->entry).shard.selection
-                                              : unflatten(part->selection, false)};
-    reply.sums.push_back(request.exact
-                             ? guard->digests().part_digests(part->entry, box, [] {}).front()
-                             : guard->digests().measure_part(part->entry, box.front()));
+    DigestedParts& asked = digested[guard];
+    asked.checks = !copies_only;
+    asked.parts.push_back({part->entry});
+    if (part->entries == 0) {
+      asked.parts.back().part = &asked.selections.emplace_back(unflatten(part->selection, false));
+    }
+    asked.places.push_back(reply.sums.size());
+    reply.sums.emplace_back();
+  }
+  for (const auto& [guard, asked] : digested) {
+    const std::vector<std::uint64_t> sums = asked.measure(*guard, request.exact);
+    for (std::size_t i = 0; i < sums.size(); ++i) reply.sums[asked.places[i]] = sums[i];
   }
   return reply;
 }

@@ -47,13 +47,14 @@ void Verification::accept(std::size_t first_piece, const net::Reply& reply) {
 }
 
 void Verification::measure(const std::function<void()>& between) {
-  landed_.reserve(pieces_.size());
+  DigestBatch batch;
   for (const Piece& piece : pieces_) {
     const Destinations::Target& target = destinations_->targets()[piece.target];
-    landed_.push_back(
-        digest_of(piece.entry.form().type, target.shard, target.region->data(), *piece.part));
+    batch.add(piece.entry.form().type, target.shard, target.region->data(), target.region->device(),
+              *piece.part);
     between();
   }
+  landed_ = batch.flush();
 }
 
 void Verification::conclude(std::map<std::size_t, std::uint64_t>& sums) const {

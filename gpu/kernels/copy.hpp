@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -18,8 +19,11 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): these stay in a GPU's registers.
 namespace shardwire::gpu {
 
-/// Its parameters are `const Move* moves` and `std::uint32_t count`.
-inline constexpr const char* kKernelName = "shardwire_move";
+/// The parameters of each are a table of its jobs, and their number as a `std::uint32_t`.
+enum class Kernel : std::uint8_t { Move, Quantize, Digest, Hash, Delta };
+inline constexpr std::array kKernelNames = {"shardwire_move", "shardwire_quantize",
+                                            "shardwire_digest", "shardwire_hash",
+                                            "shardwire_delta"};
 
 inline constexpr std::uint32_t kBlockThreads = 256;
 /// A thread loads this many units before it stores any, to keep the memory busy.
@@ -34,12 +38,12 @@ struct Move {
     Copy,
     Transpose,  ///< Dim 0 is contiguous at the source, and dim 1 at the destination.
     Cast,
-    Gather,  ///< The source is a table of `Window`s. A unit is one of their bytes.
+    Digest,  ///< For that kernel. The destination is no address, but gives the weights.
   };
 
   std::uint64_t source = 0;
   std::uint64_t destination = 0;
-  std::uint64_t overflowed = 0;  ///< Of a Cast: the address of a flag, or 0.
+  std::uint64_t result = 0;  ///< The address of a Digest's sum, or of a Cast's flag for overflow.
   // As in `Copy`, or 0. `marked` is the destination that the first mark stands for.
   std::uint64_t marks = 0;
   std::uint64_t marked = 0;
@@ -51,20 +55,10 @@ struct Move {
   std::uint32_t first_block = 0;
   std::uint8_t rank = 0;
   Kind kind = Kind::Copy;
-  std::uint8_t width = 1;  ///< Of a unit at the source: 1, 2, 4, 8, or for a Copy 16.
+  std::uint8_t width =
+      1;  ///< Of a unit at the source: 1, 2, 4, 8, or 16 unless it is turned or cast.
   DType from = DType::UInt8;
   DType to = DType::UInt8;
-};
-
-/// A few elements that lie apart, to be gathered into `kBytes` bytes that end with zeros.
-struct Window {
-  static constexpr std::uint32_t kBytes = 32;
-
-  std::uint64_t address;
-  std::int64_t stride;
-  std::uint32_t tag;  ///< For the caller.
-  std::uint16_t elements;
-  std::uint16_t element_size;
 };
 
 /// A block's shared memory. The extra column spreads a column over all banks.
@@ -190,30 +184,10 @@ SHARDWIRE_KERNEL_CODE void cast_units(const Move& move, std::uint32_t block, std
     floats::visit_format(move.to, [&]<class To>(To) {
       const typename To::Bits result = To::narrow(value);
       store_unit(move, at.destination, result);
-      if (To::is_infinite(result) && !was_infinite && move.overflowed != 0) {
-        unit_at<std::uint8_t>(move.overflowed) = 1;
+      if (To::is_infinite(result) && !was_infinite && move.result != 0) {
+        unit_at<std::uint8_t>(move.result) = 1;
       }
     });
-  }
-}
-
-SHARDWIRE_KERNEL_CODE void gather_units(const Move& move, std::uint32_t block,
-                                        std::uint32_t thread) {
-  const std::uint32_t start = block * kBlockUnits;
-  for (std::uint32_t index = start + thread; index < start + kBlockUnits && index < move.units;
-       index += kBlockThreads) {
-    const std::uint64_t window = move.source + (index / Window::kBytes * sizeof(Window));
-    const std::uint32_t size =
-        unit_at<const std::uint16_t>(window + offsetof(Window, element_size));
-    const std::uint32_t element = index % Window::kBytes / size;
-    std::uint8_t byte = 0;
-    if (element < unit_at<const std::uint16_t>(window + offsetof(Window, elements))) {
-      byte = unit_at<const std::uint8_t>(
-          unit_at<const std::uint64_t>(window + offsetof(Window, address)) +
-          (element * unit_at<const std::int64_t>(window + offsetof(Window, stride))) +
-          (index % Window::kBytes % size));
-    }
-    unit_at<std::uint8_t>(move.destination + index) = byte;
   }
 }
 
@@ -260,8 +234,6 @@ SHARDWIRE_KERNEL_CODE void run_thread(const Move& move, std::uint32_t block, std
   block -= move.first_block;
   if (move.kind == Move::Kind::Cast) {
     cast_units(move, block, thread);
-  } else if (move.kind == Move::Kind::Gather) {
-    gather_units(move, block, thread);
   } else if (move.width == sizeof(Wide)) {
     copy_units<Wide>(move, block, thread);
   } else if (move.width == sizeof(std::uint64_t)) {

@@ -1,4 +1,6 @@
 #include "gpu/kernels/copy.hpp"
+#include "gpu/kernels/delta.hpp"
+#include "gpu/kernels/digest.hpp"
 #include "gpu/kernels/quantize.hpp"
 
 namespace shardwire::gpu {
@@ -24,6 +26,27 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
   run_thread(job, task, threadIdx.x, QuantizeStep::Fold, maxima);
   __syncthreads();
   run_thread(job, task, threadIdx.x, QuantizeStep::Encode, maxima);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 4)
+    shardwire_digest(const Move* __restrict__ moves, std::uint32_t count) {
+  const Move& move = find_job(moves, count, blockIdx.x);
+  unsigned long long sum = digest_share(move, blockIdx.x, threadIdx.x);
+  // A warp adds up first, since atomic operations on one address take turns.
+  for (int distance = warpSize / 2; distance > 0; distance /= 2) {
+    sum += __shfl_down_sync(0xffffffffU, sum, distance);
+  }
+  if (threadIdx.x % warpSize == 0) add_to_sum(move.result, sum);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    shardwire_hash(const HashJob* __restrict__ job, std::uint32_t /*count*/) {
+  run_thread(*job, (blockIdx.x * kBlockThreads) + threadIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    shardwire_delta(const DeltaJob* __restrict__ job, std::uint32_t /*count*/) {
+  run_thread(*job, (blockIdx.x * kBlockThreads) + threadIdx.x);
 }
 
 }  // namespace shardwire::gpu

@@ -10,9 +10,6 @@
 // NOLINTBEGIN(modernize-avoid-c-arrays): these stay in a GPU's registers and shared memory.
 namespace shardwire::gpu {
 
-/// Its parameters are `const QuantizeJob* jobs` and `std::uint32_t count`.
-inline constexpr const char* kQuantizeKernelName = "shardwire_quantize";
-
 struct QuantizeJob {
   fp8::Rectangle rectangle;
   fp8::ScaleRule rule;

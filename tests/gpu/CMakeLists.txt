@@ -7,7 +7,7 @@ if(NOT TARGET shardwire_cuda)
 endif()
 
 shardwire_test(gpu
-  SOURCES kernel_test.cpp memory_test.cpp quantize_test.cpp sleep_test.cpp steered_test.cpp
+  SOURCES digest_test.cpp kernel_test.cpp memory_test.cpp quantize_test.cpp sleep_test.cpp steered_test.cpp
   USES quantize_fixture host_kernel
   LABELS threads)
 add_dependencies(gpu_test test_peer)

@@ -1,4 +1,4 @@
-// The copy kernel against the element-by-element reference: its host build, and through a driver.
+// The kernels against the host's code: their host build, and through a driver.
 #include "tests/gpu/double/kernel.hpp"
 
 #include <array>
@@ -12,6 +12,7 @@
 #include "gpu/memory.hpp"
 #include "gpu/moves.hpp"
 #include "layout/copies.hpp"
+#include "layout/host_copy.hpp"
 #include "tests/layout/reference.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/gpu.hpp"
@@ -113,6 +114,28 @@ class Kernel : public ::testing::TestWithParam<bool> {
     return destination;
   }
 
+  static std::vector<std::uint64_t> digests(std::vector<gpu::PlacedBytes> all, Buffer source,
+                                            std::vector<std::uint64_t> sums) {
+    if (!GetParam()) {
+      for (gpu::PlacedBytes& bytes : all) bytes.data = std::bit_cast<std::byte*>(kSourceAddress);
+      const std::vector<Move> moves = gpu::plan_digests(all, kDestinationAddress);
+      const std::span written = std::as_writable_bytes(std::span(sums));
+      cuda::run_digest_kernel(
+          moves, moves.back().first_block + gpu::count_blocks(moves.back()), gpu::kBlockThreads,
+          [&](std::uint64_t, bool write) {
+            return write ? cuda::Window{kDestinationAddress, written.size(), written.data()}
+                         : cuda::Window{kSourceAddress, source.size(), source.data()};
+          });
+      return sums;
+    }
+    load_driver();
+    const auto there = gpu::allocate(Device::cuda(), std::ssize(source));
+    gpu::copy_bytes(Device::cuda(), there.get(), source.data(), std::ssize(source));
+    for (gpu::PlacedBytes& bytes : all) bytes.data = there.get();
+    gpu::add_digests(Device::cuda(), all, sums);
+    return sums;
+  }
+
   /// Runs the copies in one launch.
   static void expect_exact(std::vector<gpu::Copy> copies) {
     std::int64_t source_size = 0;
@@ -209,6 +232,32 @@ TEST_P(Kernel, CastsAsTheHostDoes) {
       EXPECT_TRUE(got == expected);
     }
   }
+}
+
+TEST_P(Kernel, DigestsAsTheHostDoes) {
+  std::set<int> widths;
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    std::vector<gpu::PlacedBytes> all(dice.between(1, 12));
+    for (gpu::PlacedBytes& bytes : all) bytes.copy = random_copy(dice, dice.pick({1, 2, 4, 8, 16}));
+    // Many blocks of threads and of weights, and a place that 32 bits do not hold.
+    if (seed < 16) all.push_back({.copy = {3, dice.between(0, 15), 100'021}});
+    std::int64_t source_size = 0;
+    std::int64_t size = 0;
+    for (gpu::PlacedBytes& bytes : all) append(bytes.copy, source_size, size);
+    if (seed < 16) all.back().copy.destination_offset += std::int64_t{5} << 32U;
+    const Buffer source = noise(source_size);
+    const std::vector<std::uint64_t> before = {0, 7, UINT64_MAX};
+    std::vector<std::uint64_t> expected = before;
+    for (gpu::PlacedBytes& bytes : all) {
+      bytes.tag = dice.between(0, 2);
+      expected[bytes.tag] += layout::digest_on_host(bytes.copy, source.data());
+    }
+    EXPECT_EQ(digests(all, source, before), expected);
+    for (const Move& move : gpu::plan_digests(all, 8)) widths.insert(move.width);
+  }
+  EXPECT_EQ(widths, (std::set{1, 2, 4, 8, 16}));
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Kernel, ::testing::Bool(),

@@ -222,7 +222,9 @@ TEST_F(GpuMemory, CallsLeaveTheThreadsContextAsItWas) {
 }
 
 TEST_F(GpuMemory, NewMemoryAtAnOldAddressIsRegisteredAnew) {
-  for (const Storage storage : {Storage::Gpu, Storage::Chunks}) {
+  // First the case that a real driver cannot skip.
+  for (const auto& [storage, keeps_addresses] :
+       {std::pair(Storage::Chunks, true), {Storage::Gpu, false}, {Storage::Chunks, false}}) {
     // The views own nothing, so the memory can go while they are bound.
     std::array memory = {blank_tensor({512, 1024}, storage), blank_tensor({512, 1024}, storage)};
     const Part weights{"w", {memory[0].data, DType::Int32, {512, 1024}}};
@@ -236,6 +238,10 @@ TEST_F(GpuMemory, NewMemoryAtAnOldAddressIsRegisteredAnew) {
       share.retract();
       const auto before = std::pair(volume.counters(), client.counters());
       for (TensorView& tensor : memory) {
+        if (keeps_addresses) {
+          remap_chunks(tensor.data, tensor.num_bytes());
+          continue;
+        }
         void* address = std::exchange(tensor, {}).data;
         tensor = blank_tensor({512, 1024}, storage);
         if (gpu_is_promised() && tensor.data != address)

@@ -25,5 +25,7 @@ struct ChunkOptions {
 
 /// Virtual memory of at least `size` bytes, made as PyTorch makes an expandable segment.
 std::shared_ptr<void> allocate_chunks(std::int64_t size, const ChunkOptions& options = {});
+/// Puts new pages behind such memory and keeps its addresses reserved, as waking vLLM does.
+void remap_chunks(void* data, std::int64_t size, const ChunkOptions& options = {});
 
 }  // namespace shardwire::test

@@ -38,6 +38,8 @@ struct Census {
   int contexts = 0;
   std::uint64_t bar_bytes = 0;
   std::uint64_t unflushed_writes = 0;
+  std::uint64_t host_traffic =
+      0;  ///< Bytes that kernels and copies have moved to or from the host.
 };
 
 /// GPU memory as a NIC holds it. Offsets count from the first byte that was asked for. False means

@@ -110,6 +110,7 @@ class Steering final : public Control {
       census.bar_bytes += model().bar_bytes[gpu];
       census.unflushed_writes += model().unflushed[gpu].size();
     }
+    census.host_traffic = model().host_traffic;
     return census;
   }
   std::vector<std::string> take_violations() override {

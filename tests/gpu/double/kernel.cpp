@@ -34,6 +34,7 @@ void* gpu::reach_from_host(std::uint64_t address, std::size_t size, bool write) 
     window = (*current.find)(address, write);
     if (!lies_in(window, address, size)) fault("an illegal", address, size, write);
   }
+  if (window.traffic != nullptr) *window.traffic += size;
   return window.bytes + (address - window.address);
 }
 
@@ -69,6 +70,31 @@ void test::cuda::run_kernel(std::span<const gpu::QuantizeJob> jobs, std::uint32_
         gpu::run_thread(job, task, thread, step, maxima);
       }
     }
+  }
+}
+
+void test::cuda::run_kernel(std::span<const gpu::HashJob> jobs, std::uint32_t blocks,
+                            std::uint32_t threads, const FindWindow& find) {
+  launch = {.find = &find};
+  for (std::uint32_t index = blocks * threads; index-- > 0;) gpu::run_thread(jobs.front(), index);
+}
+
+void test::cuda::run_kernel(std::span<const gpu::DeltaJob> jobs, std::uint32_t blocks,
+                            std::uint32_t threads, const FindWindow& find) {
+  launch = {.find = &find};
+  for (std::uint32_t index = blocks * threads; index-- > 0;) gpu::run_thread(jobs.front(), index);
+}
+
+void test::cuda::run_digest_kernel(std::span<const gpu::Move> moves, std::uint32_t blocks,
+                                   std::uint32_t threads, const FindWindow& find) {
+  launch = {.find = &find};
+  for (std::uint32_t block = blocks; block-- > 0;) {
+    const gpu::Move& move = gpu::find_job(moves.data(), moves.size(), block);
+    std::uint64_t sum = 0;
+    for (std::uint32_t thread = 0; thread < threads; ++thread) {
+      sum += gpu::digest_share(move, block, thread);
+    }
+    gpu::add_to_sum(move.result, sum);
   }
 }
 

@@ -7,6 +7,8 @@
 #include <stdexcept>
 
 #include "gpu/kernels/copy.hpp"
+#include "gpu/kernels/delta.hpp"
+#include "gpu/kernels/digest.hpp"
 #include "gpu/kernels/quantize.hpp"
 
 // The kernels' host build. It needs no toolkit.
@@ -17,6 +19,7 @@ struct Window {
   std::uint64_t address = 0;
   std::uint64_t size = 0;
   std::byte* bytes = nullptr;
+  std::uint64_t* traffic = nullptr;  ///< If given, each access adds its size to it.
 };
 
 /// The window around an address, for reading or for writing. An empty one if there is none.
@@ -32,5 +35,11 @@ void run_kernel(std::span<const gpu::Move> moves, std::uint32_t blocks, std::uin
                 const FindWindow& find);
 void run_kernel(std::span<const gpu::QuantizeJob> jobs, std::uint32_t blocks, std::uint32_t threads,
                 const FindWindow& find);
+void run_kernel(std::span<const gpu::HashJob> jobs, std::uint32_t blocks, std::uint32_t threads,
+                const FindWindow& find);
+void run_kernel(std::span<const gpu::DeltaJob> jobs, std::uint32_t blocks, std::uint32_t threads,
+                const FindWindow& find);
+void run_digest_kernel(std::span<const gpu::Move> moves, std::uint32_t blocks,
+                       std::uint32_t threads, const FindWindow& find);
 
 }  // namespace shardwire::test::cuda

@@ -58,6 +58,11 @@ void answer(void* place, Value value) {
   std::memcpy(place, &value, sizeof value);
 }
 
+std::uint64_t buffer_id_of(const Mapping& mapping) {
+  if (mapping.kind != Kind::Chunk) return mapping.buffer_id;
+  return model().chunk_buffer_ids.try_emplace(mapping.address, mapping.buffer_id).first->second;
+}
+
 void describe(const Mapping* mapping, CUpointer_attribute attribute, void* place) {
   const auto is = [&](Kind kind) { return mapping != nullptr && mapping->kind == kind; };
   switch (attribute) {
@@ -70,7 +75,10 @@ void describe(const Mapping* mapping, CUpointer_attribute attribute, void* place
       answer<int>(place, mapping != nullptr ? ordinal_of(mapping->gpu) : CU_DEVICE_INVALID);
       break;
     case CU_POINTER_ATTRIBUTE_BUFFER_ID:
-      answer<std::uint64_t>(place, mapping != nullptr ? mapping->buffer_id : 0);
+      answer<std::uint64_t>(place, mapping != nullptr ? buffer_id_of(*mapping) : 0);
+      break;
+    case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
+      answer<std::uint64_t>(place, is(Kind::Chunk) ? mapping->pages->label->serial : 0);
       break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
       answer<unsigned>(place, is(Kind::Managed) ? 1 : 0);

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "core/file_descriptor.hpp"
+#include "gpu/kernels/copy.hpp"
 #include "tests/gpu/double/control.hpp"
 
 namespace shardwire::test::cuda {
@@ -102,9 +103,8 @@ struct Context {
   std::array<bool, kGpus> peers{};
   std::shared_ptr<Stream> legacy;
   std::vector<std::shared_ptr<Stream>> streams;
-  char module = 0;  ///< The addresses of these two are their handles.
-  char copy_function = 0;
-  char quantize_function = 0;
+  char module = 0;  ///< The addresses of these are their handles.
+  std::array<char, gpu::kKernelNames.size()> functions{};
 };
 
 struct Injection {
@@ -141,6 +141,9 @@ struct Model {
   std::map<std::byte*, CUdeviceptr> pinned;
   std::map<CUmemGenericAllocationHandle, ChunkHandle> handles;
   std::uint64_t last_id = 0;
+  /// cuda.h does not say that a buffer id changes while its addresses stay reserved.
+  std::map<CUdeviceptr, std::uint64_t> chunk_buffer_ids;
+  std::uint64_t host_traffic = 0;
 
   std::map<CUstream, std::shared_ptr<Stream>> streams;
   std::map<CUevent, std::unique_ptr<Event>> events;

@@ -178,6 +178,8 @@ CUresult cuMemAddressFree(CUdeviceptr address, std::size_t size) {
     require(found != model().reserved.end() && found->second == size, "not what was reserved");
     require(!any_mapped(address, size), "some of it is still mapped");
     model().reserved.erase(found);
+    auto& ids = model().chunk_buffer_ids;
+    ids.erase(ids.lower_bound(address), ids.lower_bound(address + size));
   });
 }
 

@@ -86,9 +86,13 @@ void report_fault(int gpu) {
 }
 
 /// The memory that one piece of work has reached so far.
-class Reach {
+class Reach : Immovable {
  public:
   explicit Reach(int gpu) : gpu_(gpu) {}
+  ~Reach() {
+    const Lock lock(model().mutex);
+    model().host_traffic += host_traffic_;
+  }
 
   Window for_kernel(CUdeviceptr address, bool write) {
     const Lock lock(model().mutex);
@@ -119,15 +123,19 @@ class Reach {
       std::memmove(destination.data(), source.data(), length);
       done += length;
     }
+    const Lock lock(model().mutex);
+    if (!in_address_space(to) || !in_address_space(from)) host_traffic_ += size;
   }
 
  private:
   Window hold(const std::shared_ptr<Mapping>& mapping) {
     held_.insert(mapping);
-    return {mapping->address, mapping->size, mapping->bytes};
+    const bool on_host = mapping->kind == Mapping::Kind::Pinned;
+    return {mapping->address, mapping->size, mapping->bytes, on_host ? &host_traffic_ : nullptr};
   }
 
   int gpu_;
+  std::uint64_t host_traffic_ = 0;
   std::set<std::shared_ptr<Mapping>> held_;
 };
 
@@ -311,11 +319,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   return enter(__func__, Needs::Context, [&](Lock&) {
     require(module == reinterpret_cast<CUmodule>(&current_context().module),
             "the module is another context's", CUDA_ERROR_INVALID_HANDLE);
-    const bool copies = std::string_view(name) == gpu::kKernelName;
-    refuse_unless(copies || std::string_view(name) == gpu::kQuantizeKernelName,
-                  CUDA_ERROR_NOT_FOUND);
-    *function = reinterpret_cast<CUfunction>(copies ? &current_context().copy_function
-                                                    : &current_context().quantize_function);
+    const auto* found = std::ranges::find(gpu::kKernelNames, std::string_view(name));
+    refuse_unless(found != gpu::kKernelNames.end(), CUDA_ERROR_NOT_FOUND);
+    *function = reinterpret_cast<CUfunction>(
+        &current_context().functions.at(found - gpu::kKernelNames.begin()));
   });
 }
 
@@ -324,10 +331,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                         unsigned /*shared_bytes*/, CUstream stream, void** parameters,
                         void** extra) {
   return enter(__func__, Needs::Context, [&](Lock&) {
-    const bool copies = function == reinterpret_cast<CUfunction>(&current_context().copy_function);
-    require(
-        copies || function == reinterpret_cast<CUfunction>(&current_context().quantize_function),
-        "the function is another context's", CUDA_ERROR_INVALID_HANDLE);
+    const auto& functions = current_context().functions;
+    const auto number =
+        std::bit_cast<std::uintptr_t>(function) - std::bit_cast<std::uintptr_t>(functions.data());
+    require(number < functions.size(), "the function is another context's",
+            CUDA_ERROR_INVALID_HANDLE);
     require(blocks > 0 && blocks <= INT32_MAX && threads > 0 && threads <= gpu::kBlockThreads &&
                 grid_y * grid_z * block_y * block_z == 1 && extra == nullptr,
             "a launch that the kernel was not built for");
@@ -338,10 +346,22 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
       const FindWindow find = [&](std::uint64_t address, bool write) {
         return reach.for_kernel(address, write);
       };
-      if (copies) {
-        run_kernel(jobs_at<gpu::Move>(table, count, find), blocks, threads, find);
-      } else {
-        run_kernel(jobs_at<gpu::QuantizeJob>(table, count, find), blocks, threads, find);
+      switch (static_cast<gpu::Kernel>(number)) {
+        case gpu::Kernel::Move:
+          run_kernel(jobs_at<gpu::Move>(table, count, find), blocks, threads, find);
+          break;
+        case gpu::Kernel::Quantize:
+          run_kernel(jobs_at<gpu::QuantizeJob>(table, count, find), blocks, threads, find);
+          break;
+        case gpu::Kernel::Digest:
+          run_digest_kernel(jobs_at<gpu::Move>(table, count, find), blocks, threads, find);
+          break;
+        case gpu::Kernel::Hash:
+          run_kernel(jobs_at<gpu::HashJob>(table, count, find), blocks, threads, find);
+          break;
+        case gpu::Kernel::Delta:
+          run_kernel(jobs_at<gpu::DeltaJob>(table, count, find), blocks, threads, find);
+          break;
       }
     });
   });

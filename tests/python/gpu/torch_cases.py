@@ -36,6 +36,19 @@ def reads_exactly(address, transport):
     return [torch.equal(got, wanted) for got, wanted in pairs]
 
 
+def follow(address, pipe):
+    """A worker with half of the columns, which sends what it holds after each step."""
+    out = torch.zeros(1024, 512, dtype=torch.bfloat16, device=DEVICE)
+    part = sw.Part("w", out, sw.Slice((0, 512), (1024, 512)), global_shape=(1024, 1024))
+    with sw.Client(address) as client, client.subscribe("model", part) as subscription:
+        for stages in iter(pipe.recv, None):
+            report = (subscription.stage if stages else subscription.pull)(verify=True)
+            if stages:
+                subscription.commit()
+            share = report.wire_bytes / report.useful_bytes
+            pipe.send((report.method, share, out.view(torch.int16).cpu().numpy()))
+
+
 def keep_busy():
     torch.cuda._sleep(200_000_000)
 
@@ -83,6 +96,58 @@ class OnGpu(unittest.TestCase):
             assert subscription.pull().version == version
             pairs = zip(worker.parameters(), trainer.parameters(), strict=True)
             assert all(torch.equal(got, wanted.bfloat16()) for got, wanted in pairs)
+
+    def test_block_fp8_has_the_bits_that_torch_computes(self):
+        weight = torch.randn(384, 256, device=DEVICE).bfloat16()
+        quantize = sw.BlockFP8(keys=["w"])
+        self.volume.share("model", {"w": weight}, quantize=quantize).publish(1)
+        # On a GPU, torch divides by a number by multiplying with its reciprocal.
+        blocks = weight.cpu().float().reshape(3, 128, 2, 128)
+        scales = blocks.abs().amax(dim=(1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn).reshape(384, 256)
+        got = self.client.get("model/w", device=DEVICE, verify=True)
+        assert torch.equal(got.view(torch.uint8).cpu(), codes.view(torch.uint8))
+        assert torch.equal(self.client.get("model/w_scale_inv"), scales.reshape(3, 2))
+
+    def test_another_process_follows_by_deltas_pulled_and_staged(self):
+        weight = torch.randn(1024, 1024, device=DEVICE)
+        share = self.volume.share("model", {"w": weight}, dtype=torch.bfloat16, delta=True)
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        worker = context.Process(target=follow, args=(self.address, theirs), daemon=True)
+        worker.start()
+        theirs.close()
+        for version, stages in enumerate([False, False, True, True], 1):
+            with share.update(version):
+                weight += torch.rand_like(weight) < 0.01
+            ours.send(stages)
+            method, wire_share, held = ours.recv()
+            assert (held == weight[:, 512:].bfloat16().view(torch.int16).cpu().numpy()).all()
+            assert version == 1 or (method == "delta" and wire_share < 0.03), (method, wire_share)
+        ours.send(None)
+        worker.join()
+
+    def test_a_staged_version_goes_live_with_its_commit(self):
+        weights = numbered(300, 1000)
+        share = self.volume.share("model", {"w": weights})
+        share.publish(1)
+        for memory in ("device", "pinned", "host"):
+            out = torch.zeros(1000, 300, dtype=torch.int32, device=DEVICE).T
+            with self.client.subscribe("model", {"w": out}) as subscription:
+                subscription.stage(memory=memory)
+                assert not out.any()
+                assert subscription.commit() == 1
+            assert torch.equal(out, weights)
+
+    def test_verifying_finds_one_changed_bit(self):
+        weights = numbered(2048, 1031)
+        self.volume.share("model", {"w": weights}, digest=True).publish(1)
+        for device in {DEVICE, "cpu"}:
+            got = self.client.get("model/w", device=device, verify=True)
+            assert torch.equal(got.cpu(), weights.cpu())
+        weights.data[1001, 517] ^= 1
+        with self.assertRaises(sw.VerifyFailed):
+            self.client.get("model/w", device=DEVICE, verify=True)
 
     def test_an_adopted_module_trains_and_is_read(self):
         with torch.device("meta"):
