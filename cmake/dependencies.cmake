@@ -8,6 +8,8 @@ set(SHARDWIRE_FMT fmt::fmt)
 if(SHARDWIRE_CONDA_PREFIX)
   # The host's headers and libraries do not go with the environment's glibc.
   list(APPEND CMAKE_IGNORE_PREFIX_PATH / /usr /usr/local)
+  # With this compiler's default, LD_LIBRARY_PATH could not choose another driver library.
+  add_link_options(LINKER:--enable-new-dtags)
   # The shared fmt would bring a second libstdc++ into the wheel.
   set(SHARDWIRE_FMT fmt::fmt-header-only)
 endif()

@@ -1,11 +1,9 @@
-# From 3.12 the module uses the stable ABI, so one build serves all later releases. CMake has that
-# component from 3.26, and a wheel's build says for itself whether it wants it.
-if(SKBUILD)
-  set(stable_abi ${SKBUILD_SABI_COMPONENT})
-elseif(CMAKE_VERSION VERSION_GREATER_EQUAL 3.26)
-  set(stable_abi Development.SABIModule)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# From 3.12, nanobind uses the stable ABI if this target exists. FindPython makes it only from CMake
+# 3.26, and on Linux it is just the headers. A wheel's build says for itself whether it wants it.
+if(NOT TARGET Python::SABIModule AND (SKBUILD_SABI_COMPONENT OR NOT SKBUILD))
+  add_library(Python::SABIModule ALIAS Python::Module)
 endif()
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${stable_abi})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
