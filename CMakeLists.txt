@@ -17,7 +17,8 @@ include(cmake/dependencies.cmake)
 include(cmake/modules.cmake)
 
 # A folder uses only those before it.
-set(SHARDWIRE_FOLDERS core layout gpu net transport verbs ucx datapath endpoint registry engine capi tools)
+set(SHARDWIRE_FOLDERS core layout gpu net transport verbs ucx libfabric datapath
+  endpoint registry engine capi tools)
 foreach(folder IN LISTS SHARDWIRE_FOLDERS)
   add_subdirectory(${folder})
 endforeach()

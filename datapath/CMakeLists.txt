@@ -1,1 +1,1 @@
-shardwire_module(datapath USES shardwire_transport shardwire_ucx shardwire_verbs)
+shardwire_module(datapath USES shardwire_libfabric shardwire_transport shardwire_ucx shardwire_verbs)

@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "libfabric/libfabric.hpp"
 #include "transport/local.hpp"
 #include "transport/tcp.hpp"
 #include "ucx/ucx.hpp"
@@ -20,6 +21,10 @@ std::span<const TransportKind> all_transports() {
        }},
       {"verbs", true, &transport::kVerbsLink,
        [](auto& options, auto&, auto&) { return verbs::make_transport(options.devices); }},
+      {"libfabric", true, &transport::kLibfabricLink,
+       [](auto& options, auto&, auto& all) {
+         return libfabric::make_transport(options.devices, !all.automatic);
+       }},
       {"tcp", true, &transport::kTcpLink,
        [](auto&, auto& network, auto&) { return transport::make_tcp_transport(network); }},
       // Its emulated reads check no bounds.
@@ -35,12 +40,24 @@ const TransportKind& transport_named(std::string_view name) {
   invalid("unknown transport '{}'; use one of {}", name, join(transport_names(), ", "));
 }
 
-std::vector<std::string> transport_names(bool only_automatic) {
+std::vector<std::string> transport_names() {
+  std::vector<std::string> names;
+  for (const TransportKind& kind : all_transports()) names.emplace_back(kind.name);
+  return names;
+}
+
+std::vector<std::string> automatic_transports(const std::vector<std::string>& devices) {
   std::vector<std::string> names;
   for (const TransportKind& kind : all_transports()) {
-    if (kind.automatic || !only_automatic) names.emplace_back(kind.name);
+    if (kind.automatic) names.emplace_back(kind.name);
   }
+  // Other fabrics have a transport that does more, and need not pay for loading the library.
+  if (!libfabric::has_efa(devices)) std::erase(names, "libfabric");
   return names;
+}
+
+std::string_view transport_for_devices(const std::vector<std::string>& devices) {
+  return libfabric::has_efa(devices) ? "libfabric" : "verbs";
 }
 
 Transports::Transports(const TransportOptions& options, const net::Network& network)
@@ -48,14 +65,16 @@ Transports::Transports(const TransportOptions& options, const net::Network& netw
       automatic(options.transports.empty()),
       require_gpu_direct(options.require_gpu_direct),
       reactor(network.reactor) {
-  const std::vector<std::string> names = automatic ? transport_names(true) : options.transports;
+  const std::vector<std::string> names =
+      automatic ? automatic_transports(options.devices) : options.transports;
   for (const std::string& name : names) {
     if (std::ranges::count(names, name) > 1) invalid("the transport '{}' is named twice", name);
     try {
       preferred_first.push_back(transport_named(name).make(options, network, *this));
     } catch (const Error& error) {
-      // Naming a device asks for verbs as plainly as naming verbs does.
-      if (!automatic || (name == "verbs" && !options.devices.empty())) {
+      // Naming a device asks for its transport as plainly as naming that does.
+      if (!automatic ||
+          (!options.devices.empty() && name == transport_for_devices(options.devices))) {
         throw in_context(fmt::format("cannot use the transport '{}'", name), error);
       }
       static OnceLog once;

@@ -27,7 +27,7 @@ struct Transports;
 /// What is known of a transport before there is one.
 struct TransportKind {
   std::string_view name;
-  bool automatic;                     ///< Whether it is tried when none is named.
+  bool automatic;                     ///< Whether it may be tried when none is named.
   const transport::LinkModel* model;  ///< Its usual one, for estimates.
   std::unique_ptr<transport::Transport> (*make)(const TransportOptions&, const net::Network&,
                                                 const Transports&);
@@ -36,7 +36,11 @@ struct TransportKind {
 std::span<const TransportKind> all_transports();
 /// Refuses an unknown name.
 const TransportKind& transport_named(std::string_view name);
-std::vector<std::string> transport_names(bool only_automatic = false);
+std::vector<std::string> transport_names();
+/// Those that are tried on this host when none is named.
+std::vector<std::string> automatic_transports(const std::vector<std::string>& devices);
+/// The automatic transport that drives these RDMA devices.
+std::string_view transport_for_devices(const std::vector<std::string>& devices);
 
 /// A data path's transports. Regions and links share them, since they may outlive the data path.
 struct Transports {

@@ -9,8 +9,8 @@ function(shardwire_annotate_sendmsg target)
 endfunction()
 
 # The GoogleTest program NAME_test, with a CTest test NAME.SUITE.CASE for each case. SETS is one more
-# VARIABLE=VALUE for them. LABELS say where else they run: "threads" under ThreadSanitizer, "ucx" on
-# each release of UCX, and "softroce" in the Soft-RoCE guest.
+# VARIABLE=VALUE for them. LABELS say where else they run: "threads" under ThreadSanitizer, "ucx" and
+# "libfabric" on each release of that library, and "softroce" in the Soft-RoCE guest.
 function(shardwire_test name)
   cmake_parse_arguments(ARG "" "SETS" "SOURCES;USES;LABELS" ${ARGN})
   add_executable(${name}_test ${ARG_SOURCES})
@@ -41,6 +41,7 @@ function(shardwire_test name)
                        DISCOVERY_TIMEOUT 120 PROPERTIES ${properties})
 endfunction()
 add_custom_target(ucx_tests)
+add_custom_target(libfabric_tests)
 add_custom_target(softroce_tests)
 add_custom_target(threads_tests)
 

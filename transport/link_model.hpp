@@ -77,4 +77,12 @@ inline constexpr LinkModel kUcxLink{.operation_cost = 32 * kKiB,
                                     .job_bytes = 4 * kMiB,
                                     .window = 8};
 
+/// EFA reads into one buffer at a time. Its costs are taken to be those of other NICs. A GPU has up
+/// to four, which the jobs take in turn.
+inline constexpr LinkModel kLibfabricLink{.operation_cost = 32 * kKiB,
+                                          .spare_cost = kSharedLinkSpareCost,
+                                          .round_trip_cost = 256 * kKiB,
+                                          .job_bytes = 4 * kMiB,
+                                          .window = 8};
+
 }  // namespace shardwire::transport

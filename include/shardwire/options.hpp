@@ -31,8 +31,8 @@ SHARDWIRE_API Method parse_method(std::string_view name);
 
 /// What volumes, clients and endpoints have in common.
 struct TransportOptions {
-  /// From "local", "verbs", "tcp" and "ucx", in order of preference. Empty means those of the first
-  /// three that work here.
+  /// From "local", "verbs", "libfabric", "tcp" and "ucx", in order of preference. Empty means those
+  /// of the first four that work here, with "libfabric" only on EFA.
   std::vector<std::string> transports{};
   /// RDMA devices as NAME[:PORT[:GID_INDEX]], then any of ":tc=N", ":sl=N", ":pkey=INDEX",
   /// ":qps=N", ":timeout=N" and ":retries=N". Empty means every active port.

@@ -53,12 +53,12 @@ def _cast_names(overrides: Mapping[str, object | None] | None) -> dict[str, str 
 class Volume(Closeable, Metered):
     """Owns memory and serves it to clients, until closed or dropped.
 
-    `transports` are from "local", "verbs", "tcp" and "ucx", in order of preference; by default,
-    those of the first three that work here. `devices` are RDMA devices, by default all. `listen` is
-    HOST:PORT, by default a free port on an address that the registry's users reach. `token` is as
-    for a Registry. `patience` is how long replacing or deleting a key that was put in place waits
-    for its readers. `require_gpu_direct` refuses a transport that would stage GPU memory on the
-    host.
+    `transports` are from "local", "verbs", "libfabric", "tcp" and "ucx", in order of preference;
+    by default, those of the first four that work here, with "libfabric" only on EFA. `devices` are
+    RDMA devices, by default all. `listen` is HOST:PORT, by default a free port on an address that
+    the registry's users reach. `token` is as for a Registry. `patience` is how long replacing or
+    deleting a key that was put in place waits for its readers. `require_gpu_direct` refuses a
+    transport that would stage GPU memory on the host.
     """
 
     _engine: _native.Volume

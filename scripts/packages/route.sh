@@ -10,7 +10,9 @@ conda_compiler="gxx=14 sysroot_linux-${HOSTTYPE/x86_64/64}=2.28"
 declare -A conda_groups=(
   [build]="$conda_compiler gcc binutils cmake=4.4 make ninja ccache pkg-config patchelf
            libboost-devel=1.91 rdma-core flatbuffers=25.12 openssl=3 cli11=2.7 fmt=12 ucx=1.22 gmock=1.17
-           cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev"
+           libfabric=2.6 cuda-version=12.9 cuda-nvcc-impl cuda-cudart-dev"
+  # That release has its headers in the one package, and they serve for all later ones.
+  [headers]="libfabric=1.15"
   [test]="etcd"
   [fuzz]="$conda_compiler clangxx=19 compiler-rt=19"
   [format]="clang-format-19"
@@ -56,7 +58,9 @@ use_conda() {
     PATH=$prefix/bin:$PATH
   done
   export SHARDWIRE_CONDA_PREFIX=$prefix CC=$prefix/bin/gcc CXX=$prefix/bin/g++
-  export CMAKE_PREFIX_PATH=$prefix${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
+  prefix=$(conda_prefix "${conda_groups[headers]}")
+  export CMAKE_INCLUDE_PATH=$prefix/include${CMAKE_INCLUDE_PATH:+:$CMAKE_INCLUDE_PATH}
+  export CMAKE_PREFIX_PATH=$SHARDWIRE_CONDA_PREFIX${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}
 }
 
 case $SHARDWIRE_PACKAGES in

@@ -141,8 +141,9 @@ TEST_P(Conformance, ManyReadsUseAConstantNumberOfResources) {
   const auto before = resources();
   // Up to 16 threads wait for a GPU, and start as they are needed.
   const std::int64_t most_threads = count_own("task") + (into_gpu() ? 15 : 0);
-  // On verbs each call is a thousand READs.
-  for (int call = 0; call < (slow() ? 100 : 2000); ++call) client.get(column);
+  // On verbs and libfabric each call is a thousand reads.
+  for (int call = 0; call < (slow() || transport() == "libfabric" ? 100 : 2000); ++call)
+    client.get(column);
   EXPECT_TRUE(holds(column, 1));
   EXPECT_EQ(resources(), before);
   EXPECT_LE(count_own("task"), most_threads);
@@ -237,6 +238,7 @@ TEST_P(Conformance, ALeasedReadNeedsNothingFromTheOwner) {
   if (transport() == "ucx" && memory() == "caller") {
     GTEST_SKIP() << "UCX has the owner send it, unless a NIC can invalidate keys";
   }
+  if (transport() == "libfabric" && !rdma()) GTEST_SKIP() << "its tcp provider is not one-sided";
   if (from_gpu() && !into_gpu()) GTEST_SKIP() << "the owner brings its GPU memory to the host";
   const Shape shape = {512, 768};
   const auto owner = start_owner();
@@ -267,7 +269,7 @@ TEST_P(Conformance, AReplayTouchesNoNewPage) {
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
   GTEST_SKIP() << "the sanitizer's allocator keeps taking new pages";
 #endif
-  if (slow() || transport() == "ucx") GTEST_SKIP() << "emulators and UCX take pages of their own";
+  if (slow() || foreign()) GTEST_SKIP() << "emulators and libraries take pages of their own";
   const Shape shape = {4096, 1024};
   const auto owner = start_owner();
   owner->run(fmt::format("share {} {} 30 -", part_text("w", shape, "1:R", 0), memory()));

@@ -56,6 +56,12 @@ inline std::vector<Way> ucx_ways() {
   return ways;
 }
 
+/// The FI_PROVIDER to test libfabric with, if any.
+inline std::string libfabric_under_test() {
+  const char* provider = std::getenv("SHARDWIRE_TEST_LIBFABRIC");
+  return provider != nullptr ? provider : "";
+}
+
 inline std::vector<Way> gpu_ways() {
   return {{"local", "copy", Storage::Gpu, Storage::Gpu},
           {"local", "caller", Storage::Chunks, Storage::Chunks},
@@ -68,6 +74,10 @@ inline std::vector<Way> gpu_ways() {
 /// verbs, volume memory and the caller's are alike.
 inline std::vector<Way> all_ways() {
   if (!ucx_under_test().empty()) return ucx_ways();
+  if (!libfabric_under_test().empty()) {
+    ::setenv("FI_PROVIDER", libfabric_under_test().c_str(), 1);
+    return {{"libfabric", "caller"}};
+  }
   if (rdma_is_promised()) return {{"verbs", "caller"}};
   if (gpu_is_promised()) return gpu_ways();
   std::vector<Way> ways = {{"local", "copy"},
@@ -90,7 +100,9 @@ class OverTransport : public ::testing::TestWithParam<Way> {
   static const std::string& transport() { return GetParam().transport; }
   static const std::string& memory() { return GetParam().memory; }
   static bool verbs() { return transport() == "verbs"; }
-  static bool rdma() { return verbs() || (transport() == "ucx" && rdma_is_promised()); }
+  /// Whether another project's library moves the bytes.
+  static bool foreign() { return transport() == "ucx" || transport() == "libfabric"; }
+  static bool rdma() { return verbs() || (foreign() && rdma_is_promised()); }
 
   static bool from_gpu() { return GetParam().source != Storage::Host; }
   static bool into_gpu() { return GetParam().destination != Storage::Host; }

@@ -2,6 +2,7 @@
 #include "layout/copies.hpp"
 #include "layout/host_copy.hpp"
 #include "layout/run_cursor.hpp"
+#include "libfabric/wire_generated.h"
 #include "tests/fuzz/message_cases.hpp"
 #include "transport/copy_list.hpp"
 #include "ucx/packed.hpp"
@@ -138,7 +139,10 @@ Cases transport_cases() {
           {"verbs.schema.Offer", try_offer},
           {"verbs.schema.Region", try_verbs_region},
           {"ucx.wire.Packed", try_unpacking<ucx::wire::PackedT>},
-          {"ucx.wire.Region", try_ucx_region}};
+          {"ucx.wire.Region", try_ucx_region},
+          {"libfabric.wire.Answer", try_unpacking<libfabric::wire::AnswerT>},
+          {"libfabric.wire.Offer", try_unpacking<libfabric::wire::OfferT>},
+          {"libfabric.wire.Region", try_unpacking<libfabric::wire::RegionT>}};
 }
 
 }  // namespace shardwire::fuzz

@@ -45,7 +45,7 @@ void check_case_fits(const bench::BenchCommand& command, const Reshard& reshard)
   needed = checked_add(needed, shards);
   check_memory_fits(needed, "the volumes and the readers");
   const std::vector<std::string>& named = command.transport.transports;
-  const bool may_copy = named.empty() || (named.front() != "tcp" && named.front() != "verbs");
+  const bool may_copy = named.empty() || named.front() == "local" || named.front() == "ucx";
   if (command.ceilings && may_copy && command.memory == SourceMemory::Volume) {
     check_memory_fits(checked_add(needed, shards),
                       "without --no-ceiling, the volumes, the readers and the plain copy");

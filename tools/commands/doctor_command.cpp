@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "datapath/transports.hpp"
 #include "gpu/devices.hpp"
+#include "libfabric/libfabric.hpp"
 #include "tools/cli/console.hpp"
 #include "tools/cli/record.hpp"
 #include "tools/cli/signals.hpp"
@@ -55,6 +56,7 @@ Finding examine(const std::string& transport, const std::vector<std::string>& de
   try {
     if (transport == "verbs") finding.ports = verbs::describe_ports(devices);
     if (transport == "ucx") finding.ports = ucx::describe_library(devices);
+    if (transport == "libfabric") finding.ports = libfabric::describe_library(devices);
     const Report report = trial_read({.transports = {transport}, .devices = devices});
     finding.works = true;
     finding.detail = fmt::format("read and verified {}", format_bytes(report.useful_bytes));
@@ -188,7 +190,7 @@ void execute(const DoctorCommand& command) {
   if (command.self_test) show_release(command.json);
   std::vector<std::string> transports = command.transport.transports;
   const bool named = !transports.empty();
-  if (!named) transports = datapath::transport_names(true);
+  if (!named) transports = datapath::automatic_transports(command.transport.devices);
 
   std::vector<std::string> testable;
   std::vector<std::string> broken;
@@ -201,6 +203,9 @@ void execute(const DoctorCommand& command) {
       testable.push_back(transport);
   }
   if (!named && !command.json) {
+    if (std::ranges::count(transports, "libfabric") == 0) {
+      print("libfabric not tried: without EFA it is loaded only when named\n");
+    }
     print("ucx      not tried: it is loaded only when named, as in `doctor --transport ucx`\n");
   }
   show_memlock(command.json);
@@ -214,7 +219,8 @@ void execute(const DoctorCommand& command) {
     }
   }
   const bool devices_fail =
-      !command.transport.devices.empty() && std::ranges::count(broken, "verbs") > 0;
+      !command.transport.devices.empty() &&
+      std::ranges::count(broken, datapath::transport_for_devices(command.transport.devices)) > 0;
   if (devices_fail || (named ? !broken.empty() : broken.size() == transports.size())) {
     fail(ErrorCode::Unsupported, "not working here: {}", join(broken, ", "));
   }

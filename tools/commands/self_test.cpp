@@ -39,7 +39,8 @@ std::int64_t count_gpus() {
 /// Each port by itself, so that a bad one cannot hide behind another, and then all together.
 std::vector<std::vector<std::string>> sets_of_ports(const std::string& transport,
                                                     const std::vector<std::string>& devices) {
-  if (transport != "verbs") return {transport == "ucx" ? devices : std::vector<std::string>()};
+  if (transport == "ucx" || transport == "libfabric") return {devices};
+  if (transport != "verbs") return {std::vector<std::string>()};
   const std::vector<std::string> ports = devices.empty() ? verbs::usable_ports() : devices;
   std::vector<std::vector<std::string>> sets;
   sets.reserve(ports.size() + 1);

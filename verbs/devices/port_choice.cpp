@@ -14,7 +14,7 @@ constexpr std::uint32_t kAmazonVendorId = 0x1d0f;
 void check_device(const PortFacts& facts) {
   if (facts.device.vendor_id == kAmazonVendorId) {
     fail(ErrorCode::Unsupported,
-         "EFA has no reliable connected queue pairs; use another transport");
+         "EFA has no reliable connected queue pairs; use the transport libfabric");
   }
   if (facts.transport != IBV_TRANSPORT_IB) {
     fail(ErrorCode::Unsupported,

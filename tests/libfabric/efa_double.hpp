@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+/// A stand-in for libfabric with the efa provider, within one process. It demands all that the
+/// provider's manual does, and ends reads in the reverse of the order in which they were posted.
+namespace shardwire::test::efa {
+
+struct Setup {
+  std::vector<std::string> nics;
+  bool emulates_reads = false;  ///< As on instances without RDMA, which lack efa-direct.
+  bool reaches_gpus = true;
+  std::size_t longest_read = std::size_t{1} << 20U;
+};
+
+struct Census {
+  /// Probes aside, by "READER<OWNER", which are NICs.
+  std::map<std::string, std::uint64_t> bytes_read;
+  int endpoints = 0;
+  int addresses = 0;
+  int registrations = 0;
+  int dmabufs = 0;  ///< Those of the registrations that are by dmabuf.
+  int reads_in_progress = 0;
+  std::vector<std::string> violations;
+};
+
+/// Starts afresh. Nothing may be open.
+void install(const Setup& setup);
+/// Reads from or by these NICs fail.
+void cut_off(const std::set<std::string>& nics);
+/// While this is set, no read of more than a word ends.
+void stall(bool stalled);
+Census census();
+
+}  // namespace shardwire::test::efa
