@@ -166,7 +166,7 @@ def test_commands_and_flags_exist_even_where_they_are_not_run(page):
     text = "\n".join(token.content for token in code).replace("\\\n", " ")
     for command, rest in re.findall(r"^ *shardwire ([a-z]+)(.*)", text, re.MULTILINE):
         usage = subprocess.check_output(["shardwire", command, "--help"], text=True)
-        assert f"Usage: shardwire {command}" in usage
+        assert re.search(rf"^(Usage: )?shardwire {command} \[OPTIONS\]", usage, re.MULTILINE)
         assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", usage))
     usage = subprocess.check_output([ROOT / "dev", "help"], text=True)
     tasks = re.findall(r"^  (\S+)", usage, re.MULTILINE)

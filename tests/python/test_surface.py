@@ -98,9 +98,11 @@ def help_of(*command):
 
 
 def command_surface():
-    for command in re.findall(r"^  (\w+)  ", help_of().partition("Subcommands:")[2], re.MULTILINE):
-        for flags in re.findall(r"^  (-\S+)", help_of(command), re.MULTILINE):
-            yield from (f"{command} {flag}" for flag in flags.split(","))
+    # Newer releases of CLI11 have headings in capitals, and a column for long flags.
+    listed = re.split("(?i)subcommands:", help_of())[1]
+    for command in re.findall(r"^  (\w+)  ", listed, re.MULTILINE):
+        for flags in re.findall(r"^ {2,10}(-(?:, +|\S)+)", help_of(command), re.MULTILINE):
+            yield from (f"{command} {flag.strip()}" for flag in flags.split(","))
 
 
 SURFACES = {"python.txt": python_surface, "c.txt": c_surface, "command.txt": command_surface}
