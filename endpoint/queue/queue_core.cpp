@@ -60,7 +60,7 @@ void QueueCore::connect(const Deadline& deadline) {
 }
 
 QueueCore::Lock QueueCore::enter() {
-  if (calls().in_forked_child()) invalid("the queue was made before a fork; make a new one");
+  if (this_process() != process_) invalid("the queue was made before a fork; make a new one");
   return Lock(mutex_);
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/concurrency/this_process.hpp"
 #include "endpoint/queue/carrier.hpp"
 #include "endpoint/queue/event_file.hpp"
 
@@ -46,6 +47,7 @@ class QueueCore : Immovable {
   void update_event_file();
 
   QueueParts parts_;
+  pid_t process_ = this_process();
   Posts& posts_ = parts_.posts;
   std::atomic<bool> stop_is_wanted_ = false;  ///< By a thread that waits for the mutex.
   std::mutex mutex_;

@@ -60,6 +60,15 @@ std::exception_ptr caught_without_gil(const std::function<void()>& call) {
   return failure;
 }
 
+bool is_main_thread() {
+  // The thread that forks becomes the child's main one.
+  thread_local pid_t asked_in = 0;
+  thread_local bool is_main = false;
+  if (std::exchange(asked_in, this_process()) != this_process())
+    is_main = ::syscall(SYS_gettid) == asked_in;
+  return is_main;
+}
+
 void run_signal_handlers() {
   run_in_python([] {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
@@ -91,7 +100,7 @@ void run_in_engine(const std::function<void()>& call) {
   const std::exception_ptr failure = caught_without_gil([&] {
     std::optional<InterruptScope> scope;
     // Only the main thread runs signal handlers.
-    if (::syscall(SYS_gettid) == ::getpid()) {
+    if (is_main_thread()) {
       scope.emplace([&] {
         if (!interrupt) interrupt = caught(run_signal_handlers);
         return interrupt != nullptr;

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/concurrency/this_process.hpp"
 #include "core/fail.hpp"
 #include "python/native/events.hpp"
 
@@ -64,10 +65,10 @@ class Owned {
   }
 
  private:
-  [[nodiscard]] bool inherited() const { return ::getpid() != process_; }
+  [[nodiscard]] bool inherited() const { return this_process() != process_; }
 
   std::unique_ptr<Object> object_;
-  pid_t process_ = ::getpid();
+  pid_t process_ = this_process();
 };
 
 }  // namespace shardwire::python
