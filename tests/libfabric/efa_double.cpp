@@ -103,6 +103,7 @@ void on_close(const Domain* domain) {
 }
 
 int bind_to_endpoint(fid* endpoint, fid* other, std::uint64_t /*flags*/) {
+  const std::lock_guard lock(mutex);
   if (other->fclass == FI_CLASS_CQ) as<Queue>(other)->endpoint = as<Endpoint>(endpoint);
   if (other->fclass == FI_CLASS_AV) as<Endpoint>(endpoint)->addresses = as<Addresses>(other);
   return 0;
