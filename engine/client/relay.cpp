@@ -323,6 +323,7 @@ void Relay::release(const Deadline& deadline) {
   tracked_.reset();
   change_map_.reset();
   changes_.reset();
+  volume_->data_path.release_idle_memory();
 }
 
 bool Relay::serves(std::span<const std::span<const std::byte>> memory) const {

@@ -312,6 +312,7 @@ void Subscriber::release() {
   live_.reader->set_parts(provider_ ? std::vector<Part>{} : live_.reader->parts());
   published_keys_ = {};
   bound_ = false;
+  client_->data_path.release_idle_memory();
 }
 
 void Subscriber::close() {

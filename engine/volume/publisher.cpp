@@ -237,6 +237,7 @@ void Publisher::release() {
   for (Buffer& buffer : buffers_) vacate(buffer, call.deadline());
   unbind();
   if (provider_) parts_.clear();
+  volume_->data_path.release_idle_memory();
 }
 
 void Publisher::unbind() {

@@ -97,5 +97,31 @@ TEST_F(Sleep, APublishFromMemoryThatIsAsleepIsRefused) {
   }
 }
 
+TEST_F(Sleep, AReleaseLeavesNothingImportedOrAllocated) {
+  cuda::Control* control = cuda::control();
+  if (control == nullptr) GTEST_SKIP() << "only the double counts what a process holds";
+  const auto trainer = start_peer();
+  trainer->run("share w 512 1024 1:R 0 caller 30 job");
+  trainer->run("update 1 1");
+  const Part out = gpu_destination("w", {512, 1024});
+  Subscription policy = client.subscribe("model", {out}, {.reshare = true});
+  Share share = volume.share("copy", {gpu_source("w", {512, 1024})}, {.copy = true, .delta = true});
+  const auto turn = [&](std::uint64_t version) {
+    poison(out);
+    policy.pull();
+    policy.stage();
+    EXPECT_TRUE(holds(out, 1));
+    share.publish(version);
+    EXPECT_GT(control->census().imports, 0);
+    policy.release();
+    share.release();
+    EXPECT_EQ(control->census().imports, 0);
+    // The two tensors.
+    EXPECT_EQ(control->census().allocations, 2);
+  };
+  turn(1);
+  turn(2);
+}
+
 }  // namespace
 }  // namespace shardwire::test
