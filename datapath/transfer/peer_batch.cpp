@@ -206,7 +206,10 @@ Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList:
   try {
     link = peer_->link(transport, deadline);
     imports = peer_->import(*link, regions, deadline);
-    if (std::ranges::any_of(imports, &Device::is_gpu, &Import::device)) {
+    const auto reaches_gpu = [](const Import& import) {
+      return import.device.is_gpu() && import.memory && import.memory->model().readable;
+    };
+    if (std::ranges::any_of(imports, reaches_gpu)) {
       regions = regions_to_import(list_, items, transport, rules_, true);
       if (regions.size() > imports.size()) imports = peer_->import(*link, regions, deadline);
     }
@@ -214,11 +217,8 @@ Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList:
     if (!is_transport_failure(error)) throw;
     return {.refused = items, .refusal = known_refusal(transport, false).value_or(error)};
   }
-  // A link's second turn is for some of the items of its first.
-  if (std::ranges::count(held_links_, link) == 0) {
-    links_.push_back(held_links_.emplace_back(link));
-    hold_sources(*link, regions, imports);
-  }
+  if (std::ranges::count(held_links_, link) == 0) links_.push_back(held_links_.emplace_back(link));
+  hold_sources(*link, regions, imports);
 
   rules_.defers_staging = defers_staging;
   Routed routed = route_items(list_, items, *link, regions, imports, rules_, deadline);
@@ -229,15 +229,12 @@ Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList:
 
 void PeerBatch::hold_sources(const Link& link, std::span<const RegionId> regions,
                              std::span<const Import> imports) {
-  std::vector<Source> sources;
-  std::vector<std::shared_ptr<transport::RemoteMemory>> held;
   for (std::size_t i = 0; i < regions.size(); ++i) {
     if (!imports[i].memory) continue;
-    sources.push_back({&link, regions[i], held.emplace_back(imports[i].memory)});
+    const std::ptrdiff_t before = find_source(link, regions[i]);
+    sources_.insert(sources_.begin() + before, {&link, regions[i], imports[i].memory});
+    held_sources_.insert(held_sources_.begin() + before, imports[i].memory);
   }
-  const std::ptrdiff_t before = find_source(link, 0);
-  sources_.insert(sources_.begin() + before, sources.begin(), sources.end());
-  held_sources_.insert(held_sources_.begin() + before, held.begin(), held.end());
 }
 
 }  // namespace shardwire::datapath
