@@ -29,11 +29,11 @@ add_custom_command(OUTPUT ${image}
 
 # Only the toolkit's headers are needed: the driver is loaded at run time.
 shardwire_module(gpu
-  SOURCES ${portable} copy.cpp devices.cpp digest.cpp driver.cpp image.cpp ipc.cpp launch.cpp
+  SOURCES ${portable} copy.cpp devices.cpp digest.cpp driver.cpp kernels/image.cpp ipc.cpp launch.cpp
     memory.cpp quantize.cpp streams.cpp
   USES shardwire_layout ${CMAKE_DL_LIBS})
 target_include_directories(shardwire_gpu SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
-set_source_files_properties(image.cpp PROPERTIES
+set_source_files_properties(kernels/image.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDWIRE_KERNEL_IMAGE="${image}" OBJECT_DEPENDS ${image})
 
 # Exists only in a build with GPU support, for code that calls the driver through gpu/driver.hpp.

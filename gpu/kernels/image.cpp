@@ -1,4 +1,4 @@
-// Embeds the compiled kernels, which launch.cpp hands to the driver.
+// Embeds the compiled kernels, which gpu/launch.cpp hands to the driver.
 asm(".pushsection .rodata\n"
     ".balign 64\n"
     ".globl shardwire_kernel_image\n"
