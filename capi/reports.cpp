@@ -20,7 +20,9 @@ shardwire_source_traffic source_to_c(const SourceTraffic& traffic, Arena&) {
           .wire_bytes = traffic.wire_bytes,
           .operations = traffic.operations,
           .staging_bytes = traffic.staging_bytes,
-          .seconds = traffic.seconds.count()};
+          .seconds = traffic.seconds.count(),
+          .nics = traffic.nics.c_str(),
+          .peer_nics = traffic.peer_nics.c_str()};
 }
 
 shardwire_report_details details_to_c(const Report& report, Arena& arena) {

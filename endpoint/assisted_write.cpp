@@ -29,7 +29,8 @@ Report decode_outcome(const net::Reply& reply, const std::string& owner, bool ha
   Report report = datapath::empty_report();
   for (const auto& part : outcome.traffic) {
     const Traffic traffic{part->transport,  part->method,     part->useful_bytes,
-                          part->wire_bytes, part->operations, part->staging_bytes};
+                          part->wire_bytes, part->operations, part->staging_bytes,
+                          part->peer_nics,  part->nics};
     datapath::add_source(report, {traffic, owner});
   }
   return report;
@@ -65,13 +66,15 @@ Report stop_write(datapath::Peer& peer, std::uint64_t number, Mailbox<net::Reply
 Bytes encode_outcome(const Report& report, const std::optional<Error>& error) {
   messages::WriteResultT outcome;
   for (const SourceTraffic& part : report.sources) {
-    outcome.traffic.push_back(std::make_unique<messages::TrafficT>(
-        messages::TrafficT{.transport = part.transport,
-                           .method = part.method,
-                           .useful_bytes = part.useful_bytes,
-                           .wire_bytes = part.wire_bytes,
-                           .operations = part.operations,
-                           .staging_bytes = part.staging_bytes}));
+    outcome.traffic.push_back(
+        std::make_unique<messages::TrafficT>(messages::TrafficT{.transport = part.transport,
+                                                                .method = part.method,
+                                                                .useful_bytes = part.useful_bytes,
+                                                                .wire_bytes = part.wire_bytes,
+                                                                .operations = part.operations,
+                                                                .staging_bytes = part.staging_bytes,
+                                                                .nics = part.nics,
+                                                                .peer_nics = part.peer_nics}));
   }
   if (error) {
     outcome.error_code = static_cast<std::uint8_t>(error->code());

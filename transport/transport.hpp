@@ -107,6 +107,11 @@ struct Outcome {
   /// Set with PeerLost if the job ended only because another job failed or was cancelled.
   bool bystander = false;
   std::uint64_t operations = 0;
+  /// Set with Unsupported if the link may yet carry the bytes through host memory.
+  bool needs_staging = false;
+  /// The ports that carried it, here and at the peer, if the transport chooses those.
+  std::string nic;
+  std::string peer_nic;
 };
 
 struct Job {

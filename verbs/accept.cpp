@@ -88,6 +88,8 @@ transport::Accepted Acceptor::accept(const Offer& offer) {
       time_lost += Clock::now() - start;
     }
   }
+  for (const KeyRequest& request : offer.keys)
+    answer.keys.push_back(gpu_direct_->serve_keys(request));
   return {.answer = encode(answer), .state = served};
 }
 

@@ -9,6 +9,7 @@
 #include "core/immovable.hpp"
 #include "transport/transport.hpp"
 #include "verbs/devices/hardware.hpp"
+#include "verbs/gpu_direct.hpp"
 #include "verbs/handshake/wire.hpp"
 
 namespace shardwire::verbs {
@@ -17,8 +18,8 @@ namespace shardwire::verbs {
 class Acceptor : Immovable {
  public:
   /// `probe` is this transport's ProbeTarget.
-  Acceptor(const Hardware& hardware, RegionKeys probe)
-      : hardware_(&hardware), probe_(std::move(probe)) {}
+  Acceptor(const Hardware& hardware, GpuDirect& gpu_direct, RegionKeys probe)
+      : hardware_(&hardware), gpu_direct_(&gpu_direct), probe_(std::move(probe)) {}
 
   /// Connects a queue pair for each that is offered. From then on the devices serve the reader by
   /// themselves. Every offer for one channel returns the same state.
@@ -30,6 +31,7 @@ class Acceptor : Immovable {
   std::shared_ptr<Served> find_or_add(std::uint64_t channel);
 
   const Hardware* hardware_;
+  GpuDirect* gpu_direct_;
   RegionKeys probe_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, std::weak_ptr<Served>> channels_;

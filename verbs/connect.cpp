@@ -37,7 +37,7 @@ std::string explain_failures(const Dialer& dialer, const Dialed& dialed) {
   std::vector<std::string> reasons;
   reasons.reserve(dialed.failures.size());
   for (const auto& [pair, reason] : dialed.failures) {
-    reasons.push_back(format_path(dialer.path(pair)) + ": " + reason);
+    reasons.push_back(format_path(dialer.ports().path(pair)) + ": " + reason);
   }
   return join(reasons, "; ", kReasonsShown);
 }
@@ -48,7 +48,7 @@ Dialed find_lanes(Dialer& dialer, const std::vector<Pairs>& tries,
   const std::string activity = fmt::format("connecting to {} by RDMA", dialer.peer());
   RouteChecks routes;
   const auto check_routes = [&](const Pairs& pairs) {
-    for (const PortPair& pair : pairs) routes.start(pair, dialer.path(pair));
+    for (const PortPair& pair : pairs) routes.start(pair, dialer.ports().path(pair));
   };
   Dialed found;
   for (std::size_t i = 0; i < tries.size() && found.lanes.empty(); ++i) {
@@ -71,14 +71,9 @@ Dialed find_lanes(Dialer& dialer, const std::vector<Pairs>& tries,
 
 /// The pairs that work come first, and last those with a port that is down, since it may come back.
 Pairs choose_rails(const Dialer& dialer, const Dialed& found, const Pairs& ranked) {
-  const auto as_if_active = [](std::vector<PortAddress> ports) {
-    for (PortAddress& port : ports) port.active = true;
-    return ports;
-  };
   Pairs pairs;
   for (const Dialed::Entry& entry : found.lanes) pairs.push_back(entry.pair);
-  for (const Pairs& more : {ranked, rank_pairs(as_if_active(dialer.local_ports()),
-                                               as_if_active(dialer.owner_ports()))}) {
+  for (const Pairs& more : {ranked, dialer.ports().possible_pairs()}) {
     pairs.insert(pairs.end(), more.begin(), more.end());
   }
   return disjoint_pairs(pairs);
@@ -86,9 +81,10 @@ Pairs choose_rails(const Dialer& dialer, const Dialed& found, const Pairs& ranke
 
 }  // namespace
 
-Connector::Connector(const Hardware& hardware, Poller& poller)
+Connector::Connector(const Hardware& hardware, Poller& poller, GpuDirect& gpu_direct)
     : hardware_(&hardware),
       poller_(&poller),
+      gpu_direct_(&gpu_direct),
       turn_(random_id()),
       openers_("shardwire-rail", kMostOpeners) {}
 
@@ -97,14 +93,14 @@ std::shared_ptr<transport::Channel> Connector::connect(const transport::Remote& 
                                                        const Deadline& deadline) {
   auto dialer = std::make_unique<Dialer>(*hardware_, *poller_, remote.address);
   dialer->refresh(handshake);
-  Pairs ranked = rank_pairs(dialer->local_ports(), dialer->owner_ports());
+  Pairs ranked = rank_pairs(dialer->ports().local, dialer->ports().owner);
   if (ranked.empty()) {
     fail(ErrorCode::Unsupported, "no RDMA port here matches one of {}: it has {}, and we have {}",
-         remote.address, list_ports(dialer->owner_ports()), list_ports(dialer->local_ports()));
+         remote.address, list_ports(dialer->ports().owner), list_ports(dialer->ports().local));
   }
   const Pairs likeliest = disjoint_pairs(ranked);
   std::ranges::stable_partition(
-      ranked, [&](const PortPair& pair) { return history_.is_crossing(dialer->path(pair)); });
+      ranked, [&](const PortPair& pair) { return history_.is_cabled(dialer->ports().path(pair)); });
 
   Dialed found = find_lanes(*dialer, plan_tries(*dialer, ranked), handshake, deadline);
   const Pairs pairs = choose_rails(*dialer, found, ranked);
@@ -114,20 +110,21 @@ std::shared_ptr<transport::Channel> Connector::connect(const transport::Remote& 
   const bool has_spare = std::erase_if(found.lanes, std::not_fn(is_among(pairs))) > 0;
   if (has_spare || !found.failures.empty()) dialer->refresh(handshake);
   if (std::ranges::none_of(found.lanes, is_among(likeliest))) {
-    for (const Dialed::Entry& entry : found.lanes) history_.note_crossing(dialer->path(entry.pair));
+    for (const Dialed::Entry& entry : found.lanes)
+      history_.note_cabling(dialer->ports().path(entry.pair));
   }
 
   const std::uint64_t owner = dialer->owner();
-  std::vector<PortAddress> owner_ports = dialer->owner_ports();
+  std::vector<PortAddress> owner_ports = dialer->ports().owner;
   return std::make_shared<StripedChannel>(
       remote.address, owner, std::move(owner_ports),
-      Rails::create(history_, openers_, std::move(dialer), remote, pairs, found));
+      Rails::create({&history_, &openers_, gpu_direct_}, std::move(dialer), remote, pairs, found));
 }
 
 std::vector<Pairs> Connector::plan_tries(const Dialer& dialer, const Pairs& ranked) {
   Pairs rails = disjoint_pairs(ranked);
   const auto doubted = std::ranges::stable_partition(rails, [&](const PortPair& pair) {
-    return history_.standing(dialer.path(pair)) == PortHistory::Standing::Trusted;
+    return history_.standing(dialer.ports().path(pair)) == PortHistory::Standing::Trusted;
   });
   if (const std::size_t trusted = rails.size() - doubted.size(); trusted > 0) {
     std::rotate(rails.begin(), rails.begin() + static_cast<std::ptrdiff_t>(turn_++ % trusted),

@@ -10,6 +10,7 @@
 #include "transport/transport.hpp"
 #include "verbs/devices/hardware.hpp"
 #include "verbs/dialer.hpp"
+#include "verbs/gpu_direct.hpp"
 #include "verbs/port_history.hpp"
 #include "verbs/queues/poller.hpp"
 
@@ -18,7 +19,7 @@ namespace shardwire::verbs {
 /// Makes a transport's channels. Any number of threads may connect at once.
 class Connector : Immovable {
  public:
-  Connector(const Hardware& hardware, Poller& poller);
+  Connector(const Hardware& hardware, Poller& poller, GpuDirect& gpu_direct);
 
   /// Pairs each port with its likeliest partner, and opens one lane on one such rail. If two rails
   /// fail, it tries every pair of ports.
@@ -33,6 +34,7 @@ class Connector : Immovable {
 
   const Hardware* hardware_;
   Poller* poller_;
+  GpuDirect* gpu_direct_;
   PortHistory history_;
   /// Spreads first lanes over the ports. It starts at random, so that holds at the owners too.
   std::atomic<std::uint64_t> turn_;

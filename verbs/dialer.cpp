@@ -17,11 +17,27 @@ void drop_failed(Dialed& dialed) {
 
 }  // namespace
 
+Path Ports::path(const PortPair& pair) const {
+  return {.port = &port(pair), .local = local[pair.local], .remote = owner[pair.remote]};
+}
+
+bool Ports::compatible(const PortPair& pair) const {
+  return verbs::compatible(local[pair.local], owner[pair.remote]);
+}
+
+std::vector<PortPair> Ports::possible_pairs() const {
+  const auto as_if_active = [](std::vector<PortAddress> ports) {
+    for (PortAddress& port : ports) port.active = true;
+    return ports;
+  };
+  return rank_pairs(as_if_active(local), as_if_active(owner));
+}
+
 Dialer::Dialer(const Hardware& hardware, Poller& poller, std::string peer)
     : hardware_(&hardware), poller_(&poller), peer_(std::move(peer)) {}
 
 void Dialer::refresh(const transport::Handshake& handshake) {
-  local_ = hardware_->addresses();
+  ports_.local = hardware_->addresses();
   Dialed none;
   exchange(none, handshake);
 }
@@ -36,17 +52,18 @@ Dialed Dialer::open(const std::vector<PortPair>& pairs, RouteChecks& routes,
   return dialed;
 }
 
-Path Dialer::path(const PortPair& pair) const {
-  return {.port = &hardware_->ports[pair.local],
-          .local = local_[pair.local],
-          .remote = answer_.ports[pair.remote]};
+std::vector<KeyReply> Dialer::ask_keys(const std::vector<KeyRequest>& keys,
+                                       const transport::Handshake& handshake) {
+  Dialed none;
+  exchange(none, handshake, keys);
+  return std::move(answer_.keys);
 }
 
 Dialed Dialer::create_lanes(const std::vector<PortPair>& pairs, RouteChecks& routes) const {
   Dialed dialed;
   for (const PortPair& pair : pairs) {
-    if (compatible(local_[pair.local], answer_.ports[pair.remote])) {
-      routes.start(pair, path(pair));
+    if (ports_.compatible(pair)) {
+      routes.start(pair, ports_.path(pair));
     } else {
       dialed.failures[pair] = "a port is down";
     }
@@ -70,13 +87,14 @@ Dialed Dialer::create_lanes(const std::vector<PortPair>& pairs, RouteChecks& rou
   return dialed;
 }
 
-void Dialer::exchange(Dialed& dialed, const transport::Handshake& handshake) {
-  Offer offer{.channel = answer_.channel};
+void Dialer::exchange(Dialed& dialed, const transport::Handshake& handshake,
+                      const std::vector<KeyRequest>& keys) {
+  Offer offer{.channel = answer_.channel, .keys = keys};
   std::erase_if(offered_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, lane] : offered_) offer.keep.push_back(id);
   for (const auto& [pair, lane] : dialed.lanes) {
     offered_[++last_id_] = lane;
-    offer.queues.push_back({.reader_port = local_[pair.local],
+    offer.queues.push_back({.reader_port = ports_.local[pair.local],
                             .owner_port = static_cast<std::uint32_t>(pair.remote),
                             .reader = lane->end(),
                             .id = last_id_});
@@ -90,10 +108,12 @@ void Dialer::exchange(Dialed& dialed, const transport::Handshake& handshake) {
   const bool same_devices =
       is_first || std::ranges::equal(answer.ports, answer_.ports, {}, &PortAddress::device,
                                      &PortAddress::device);
-  if (answer.channel == 0 || !same_devices || answer.queues.size() != dialed.lanes.size()) {
+  if (answer.channel == 0 || !same_devices || answer.queues.size() != dialed.lanes.size() ||
+      answer.keys.size() != keys.size()) {
     invalid("the RDMA answer of {} does not match the offer", peer_);
   }
   answer_ = std::move(answer);
+  ports_.owner = answer_.ports;
   for (std::size_t i = 0; i < dialed.lanes.size(); ++i) {
     start_lane(dialed.lanes[i], answer_.queues[i], dialed);
   }
@@ -101,9 +121,14 @@ void Dialer::exchange(Dialed& dialed, const transport::Handshake& handshake) {
 }
 
 void Dialer::start_lane(const Dialed::Entry& entry, const QueueReply& reply, Dialed& dialed) const {
-  const Path route = path(entry.pair);
+  const Path route = ports_.path(entry.pair);
   if (!reply.owner || !compatible(route.local, route.remote)) {
     dialed.failures[entry.pair] = "the peer refused: " + reply.refusal;
+    return;
+  }
+  const std::vector<Chunks>& probe_keys = answer_.probe.devices;
+  if (route.remote.device >= probe_keys.size() || probe_keys[route.remote.device].empty()) {
+    dialed.failures[entry.pair] = "the peer's device registers no memory";
     return;
   }
   try {

@@ -32,6 +32,19 @@ struct Dialed {
   std::map<PortPair, std::string> failures;
 };
 
+/// The ports of a reader and of an owner, as they last were.
+struct Ports {
+  const Hardware* hardware = nullptr;
+  std::vector<PortAddress> local;
+  std::vector<PortAddress> owner;
+
+  [[nodiscard]] const Port& port(const PortPair& pair) const { return hardware->ports[pair.local]; }
+  [[nodiscard]] Path path(const PortPair& pair) const;
+  [[nodiscard]] bool compatible(const PortPair& pair) const;
+  /// As `rank_pairs`, if every port were active.
+  [[nodiscard]] std::vector<PortPair> possible_pairs() const;
+};
+
 /// The reader's half of the handshake with one owner. One thread at a time may use it.
 class Dialer : Immovable {
  public:
@@ -44,23 +57,25 @@ class Dialer : Immovable {
   Dialed open(const std::vector<PortPair>& pairs, RouteChecks& routes,
               const transport::Handshake& handshake, Seconds probe_timeout,
               const Deadline& deadline);
+  /// One reply for each of `keys`.
+  std::vector<KeyReply> ask_keys(const std::vector<KeyRequest>& keys,
+                                 const transport::Handshake& handshake);
 
   [[nodiscard]] const std::string& peer() const { return peer_; }
   [[nodiscard]] std::uint64_t owner() const { return answer_.owner; }
-  [[nodiscard]] const std::vector<PortAddress>& local_ports() const { return local_; }
-  [[nodiscard]] const std::vector<PortAddress>& owner_ports() const { return answer_.ports; }
-  [[nodiscard]] Path path(const PortPair& pair) const;
+  [[nodiscard]] const Ports& ports() const { return ports_; }
 
  private:
   Dialed create_lanes(const std::vector<PortPair>& pairs, RouteChecks& routes) const;
-  void exchange(Dialed& dialed, const transport::Handshake& handshake);
+  void exchange(Dialed& dialed, const transport::Handshake& handshake,
+                const std::vector<KeyRequest>& keys = {});
   void start_lane(const Dialed::Entry& entry, const QueueReply& reply, Dialed& dialed) const;
   void probe_lanes(Dialed& dialed, Seconds timeout, const Deadline& deadline) const;
 
   const Hardware* hardware_;
   Poller* poller_;
   std::string peer_;
-  std::vector<PortAddress> local_;
+  Ports ports_{hardware_};
   Answer answer_;
   std::map<std::uint32_t, std::weak_ptr<Lane>> offered_;  ///< By the id that the owner knows.
   std::uint32_t last_id_ = 0;

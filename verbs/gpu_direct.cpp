@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <set>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/concurrency/mailbox.hpp"
@@ -19,6 +22,7 @@ namespace {
 constexpr std::int64_t kTrialBytes = 4 * kKiB;
 /// Longer than a queue pair takes to give up by itself, unless `devices` says otherwise.
 constexpr Seconds kTrialTimeout{5};
+constexpr std::size_t kDevicesShown = 2;
 
 using TrialBytes = std::array<std::uint64_t, kTrialBytes / sizeof(std::uint64_t)>;
 
@@ -35,7 +39,6 @@ class Loopback : Immovable {
       : path_{.port = &port, .local = port.address(), .remote = port.address()},
         lane_(Lane::create(poller, port, "itself")),
         served_(QueuePair::for_owner(port, lane_->end().reads_in_flight)) {
-    if (!path_.local.active) fail(ErrorCode::Unsupported, "{} is down", path_.local.name);
     served_.connect(path_, lane_->end());
     lane_->connect(path_, served_.end());
   }
@@ -88,77 +91,230 @@ void check_fit_for_rdma(const gpu::Allocation& allocation) {
   }
 }
 
+/// Null if they are all down.
+const Port* active_port(const Hardware& hardware, std::uint32_t device) {
+  const auto found = std::ranges::find_if(hardware.ports, [&](const Port& port) {
+    return port.device_index == device && port.address().active;
+  });
+  return found != hardware.ports.end() ? &*found : nullptr;
+}
+
 }  // namespace
+
+/// Gives memory its keys. All devices share one dmabuf, which their registrations then hold.
+class GpuDirect::Pinning {
+ public:
+  Pinning(PinnedMemory& memory, const gpu::Allocation& allocation)
+      : memory_(&memory), allocation_(&allocation) {
+    gpu::prepare_for_nic(allocation);
+  }
+
+  static std::string_view name_of(Mechanism mechanism) {
+    return mechanism == Mechanism::Dmabuf ? "dmabuf" : "nvidia-peermem";
+  }
+
+  [[nodiscard]] PinnedMemory& memory() const { return *memory_; }
+
+  void add_keys(std::uint32_t device, Mechanism mechanism) {
+    memory_->add_keys(device, mechanism == Mechanism::Dmabuf ? &dmabuf() : nullptr);
+  }
+
+ private:
+  const gpu::Dmabuf& dmabuf() {
+    if (!gpu::facts_of(allocation_->device).exports_dmabuf) {
+      fail(ErrorCode::Unsupported,
+           "the GPU's driver exports none; install NVIDIA's open kernel modules");
+    }
+    if (driver().reg_dmabuf_mr == nullptr) {
+      fail(ErrorCode::Unsupported, "libibverbs is too old; install rdma-core 34 or later");
+    }
+    if (!dmabuf_) dmabuf_ = gpu::export_dmabuf(*allocation_);
+    return *dmabuf_;
+  }
+
+  PinnedMemory* memory_;
+  const gpu::Allocation* allocation_;
+  std::optional<gpu::Dmabuf> dmabuf_;
+};
+
+/// How other threads find a registration, which may end at any time.
+struct GpuDirect::Entry {
+  gpu::Allocation allocation;
+  std::mutex mutex;
+  PinnedMemory* memory = nullptr;  ///< Null before and after its life.
+};
+
+/// A registration that can be found by its id.
+class GpuDirect::Listed final : public PinnedMemory {
+ public:
+  Listed(GpuDirect& list, const gpu::Allocation& allocation, transport::Access access)
+      : PinnedMemory(*list.hardware_, list.owner_, allocation, access, ++list.last_id_),
+        list_(&list) {
+    entry_->allocation = allocation;
+    const std::lock_guard lock(list.entries_mutex_);
+    list.entries_[remote_keys().id] = entry_;
+  }
+
+  ~Listed() override {
+    set_found(nullptr);
+    const std::lock_guard lock(list_->entries_mutex_);
+    list_->entries_.erase(remote_keys().id);
+  }
+
+  void set_found(PinnedMemory* memory) const {
+    const std::lock_guard lock(entry_->mutex);
+    entry_->memory = memory;
+  }
+
+  [[nodiscard]] Bytes describe() const override {
+    const std::lock_guard lock(entry_->mutex);
+    return PinnedMemory::describe();
+  }
+
+ private:
+  GpuDirect* list_;
+  std::shared_ptr<Entry> entry_ = std::make_shared<Entry>();
+};
 
 GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory,
                                                  transport::Access access) {
   const gpu::Allocation allocation = gpu::find_allocation(memory.data, memory.size);
   check_fit_for_rdma(allocation);
+  auto pinned = std::make_unique<Listed>(*this, allocation, access);
+  Pinning pinning(*pinned, allocation);
+  const std::vector<Distance>& distances = pinned->remote_keys().distances;
+  std::map<Mechanism, std::vector<std::string>> used;
+  std::vector<std::string> reasons;
+  for (const Distance distance : std::set(distances.begin(), distances.end())) {
+    for (std::uint32_t device = 0; device < distances.size(); ++device) {
+      if (distances[device] != distance) continue;
+      try {
+        const Mechanism mechanism = pin(pinning, device);
+        used[mechanism].push_back(hardware_->devices[device]->name());
+      } catch (const Error& error) {
+        if (!transport::is_transport_failure(error)) throw;
+        reasons.emplace_back(error.what());
+      }
+    }
+    if (!used.empty()) break;
+  }
+  if (used.empty()) {
+    fail(ErrorCode::Unsupported, "GPUDirect RDMA does not work. {}",
+         join(reasons, ". ", kDevicesShown));
+  }
+  std::vector<std::string> paths;
+  paths.reserve(used.size());
+  for (const auto& [mechanism, devices] : used) {
+    paths.push_back(
+        fmt::format("{}, through {}", Pinning::name_of(mechanism), join(devices, ", ")));
+  }
+  std::string path = join(paths, "; ");
+  if (!reasons.empty()) {
+    warnings_.log(to_string(memory.device) + path, LogLevel::Warning,
+                  fmt::format("{} is reached only by {}. {}", to_string(memory.device), path,
+                              join(reasons, ". ", kDevicesShown)));
+  }
+  pinned->set_found(pinned.get());
+  return {std::move(pinned), std::move(path)};
+}
+
+void GpuDirect::add_keys(const KeyRequest& request) {
+  const std::shared_ptr<Entry> entry = find(request.region);
+  if (!entry) return;
+  const std::lock_guard lock(entry->mutex);
+  if (entry->memory != nullptr) extend(*entry, request.device);
+}
+
+KeyReply GpuDirect::serve_keys(const KeyRequest& request) {
+  if (request.device >= hardware_->devices.size()) {
+    invalid("an RDMA offer names device {} of {}", request.device, hardware_->devices.size());
+  }
+  const std::shared_ptr<Entry> entry = find(request.region);
+  if (!entry) return {.is_gone = true};
+  const std::lock_guard lock(entry->mutex);
+  if (entry->memory == nullptr || !is_published(entry->memory->access())) return {.is_gone = true};
+  extend(*entry, request.device);
+  return {.chunks = entry->memory->remote_keys().devices[request.device],
+          .is_gone = !gpu::still_allocated(entry->allocation)};
+}
+
+std::shared_ptr<GpuDirect::Entry> GpuDirect::find(std::uint64_t id) {
+  const std::lock_guard lock(entries_mutex_);
+  const auto found = entries_.find(id);
+  return found != entries_.end() ? found->second : nullptr;
+}
+
+void GpuDirect::extend(const Entry& entry, std::uint32_t device) {
+  PinnedMemory& memory = *entry.memory;
+  if (memory.keyed(device) != Keyed::OnRequest) return;
+  const std::string gpu = to_string(entry.allocation.device);
+  const std::string& name = hardware_->devices[device]->name();
+  try {
+    // Other memory may have taken its address.
+    if (!gpu::still_allocated(entry.allocation)) fail(ErrorCode::Unsupported, "It has been freed");
+    Pinning pinning(memory, entry.allocation);
+    pin(pinning, device);
+  } catch (const Error& error) {
+    memory.rule_out(device);
+    warnings_.log(gpu + name, LogLevel::Info,
+                  fmt::format("{} does not reach memory of {}. {}", name, gpu, error.what()));
+    return;
+  }
+  const std::vector<Distance>& distances = memory.remote_keys().distances;
+  if (distances[device] == std::ranges::min(distances)) return;
+  warnings_.log(gpu, LogLevel::Warning,
+                fmt::format("{} is reached through {}, which may be slow: no nearer NIC has a path "
+                            "to some peer, as when the fabric isolates its rails",
+                            gpu, name));
+}
+
+GpuDirect::Mechanism GpuDirect::pin(Pinning& pinning, std::uint32_t device) {
+  // It stays OnRequest, since the port may come back.
+  if (active_port(*hardware_, device) == nullptr) {
+    fail(ErrorCode::Unsupported, "{} is down", hardware_->devices[device]->name());
+  }
   std::vector<std::string> reasons;
   for (const Mechanism mechanism : {Mechanism::Dmabuf, Mechanism::Peermem}) {
-    const std::string_view name = mechanism == Mechanism::Dmabuf ? "dmabuf" : "nvidia-peermem";
     try {
-      auto pinned = pin(allocation, mechanism, access);
-      prove(memory.device, mechanism);
-      return {std::move(pinned), name};
+      prove(pinning.memory().memory().device, device, mechanism);
+      pinning.add_keys(device, mechanism);
+      return mechanism;
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
-      reasons.push_back(fmt::format("By {}: {}", name, error.what()));
+      reasons.push_back(fmt::format("By {}: {}", Pinning::name_of(mechanism), error.what()));
     }
   }
-  fail(ErrorCode::Unsupported, "GPUDirect RDMA does not work. {}", join(reasons, ". "));
+  pinning.memory().rule_out(device);
+  throw Error(ErrorCode::Unsupported, join(reasons, ". "));
 }
 
-std::unique_ptr<PinnedMemory> GpuDirect::pin(const gpu::Allocation& allocation, Mechanism mechanism,
-                                             transport::Access access) const {
-  gpu::prepare_for_nic(allocation);
-  const transport::Memory memory{
-      .data = allocation.data, .size = allocation.size, .device = allocation.device};
-  if (mechanism == Mechanism::Peermem)
-    return std::make_unique<PinnedMemory>(*hardware_, owner_, memory, access);
-  if (!gpu::facts_of(allocation.device).exports_dmabuf) {
-    fail(ErrorCode::Unsupported,
-         "the GPU's driver exports none; install NVIDIA's open kernel modules");
-  }
-  if (driver().reg_dmabuf_mr == nullptr) {
-    fail(ErrorCode::Unsupported, "libibverbs is too old; install rdma-core 34 or later");
-  }
-  // Each registration holds the buffer, so the file can be closed.
-  const gpu::Dmabuf dmabuf = gpu::export_dmabuf(allocation);
-  return std::make_unique<PinnedMemory>(*hardware_, owner_, memory, access, &dmabuf);
-}
-
-void GpuDirect::prove(shardwire::Device gpu, Mechanism mechanism) {
-  const std::lock_guard lock(mutex_);
-  const std::pair key(gpu, mechanism);
-  if (!failures_.contains(key)) failures_.emplace(key, try_all_devices(gpu, mechanism));
+void GpuDirect::prove(shardwire::Device gpu, std::uint32_t device, Mechanism mechanism) {
+  const std::lock_guard lock(trials_mutex_);
+  const std::tuple key(gpu, device, mechanism);
+  if (!failures_.contains(key)) failures_.emplace(key, try_out(gpu, device, mechanism));
   if (const auto& failure = failures_.at(key)) throw Error(ErrorCode::Unsupported, *failure);
 }
 
-std::optional<std::string> GpuDirect::try_all_devices(shardwire::Device gpu, Mechanism mechanism) {
+std::optional<std::string> GpuDirect::try_out(shardwire::Device gpu, std::uint32_t device,
+                                              Mechanism mechanism) {
+  const Device& nic = *hardware_->devices[device];
   std::shared_ptr<std::byte>& block = trial_blocks_[gpu];
   if (!block) block = gpu::allocate(gpu, kGpuPageBytes);
-  const auto on_gpu =
-      pin(gpu::find_allocation(block.get(), kTrialBytes), mechanism, transport::Access::Both);
+  const gpu::Allocation allocation = gpu::find_allocation(block.get(), kTrialBytes);
+  PinnedMemory on_gpu(*hardware_, owner_, allocation, transport::Access::Both, 0);
+  Pinning(on_gpu, allocation).add_keys(device, mechanism);
   const auto page = Mapping::anonymous(kTrialBytes);
   const PinnedMemory on_host(*hardware_, owner_, {.data = page->data(), .size = kTrialBytes},
-                             transport::Access::Both);
+                             transport::Access::Both, {&nic});
 
-  std::vector<std::string> failures;
-  for (const auto& device : hardware_->devices) {
-    const Loopback loop(*poller_,
-                        *std::ranges::find(hardware_->ports, device.get(), &Port::device));
-    if (!reads_gpu(loop, *on_gpu, on_host)) {
-      failures.push_back(device->name() + " cannot read it");
-    } else if (!writes_gpu(loop, *on_gpu, on_host)) {
-      failures.push_back(device->name() + " cannot write it");
-    }
-  }
-  if (failures.empty()) return std::nullopt;
+  const Port* port = active_port(*hardware_, device);
+  if (port == nullptr) fail(ErrorCode::Unsupported, "{} is down", nic.name());
+  const Loopback loop(*poller_, *port);
+  const bool reads = reads_gpu(loop, on_gpu, on_host);
+  if (reads && writes_gpu(loop, on_gpu, on_host)) return std::nullopt;
   return fmt::format(
-      "the memory registers, but {}; turn off PCIe ACS and IOMMU translation, or name only other "
-      "devices",
-      join(failures, ", "));
+      "the memory registers, but {} cannot {} it; turn off PCIe ACS and IOMMU translation",
+      nic.name(), reads ? "write" : "read");
 }
 
 }  // namespace shardwire::verbs

@@ -8,7 +8,7 @@ namespace {
 /// Outlasts a probe, and ends by itself in case that is given up.
 constexpr std::chrono::seconds kClaimTime{3};
 /// The likeliest partner may only have been down.
-constexpr std::chrono::minutes kCrossingTime{1};
+constexpr std::chrono::minutes kCablingTime{1};
 /// For a path that nobody asks about any more.
 constexpr std::chrono::hours kForgottenAfter{1};
 
@@ -22,6 +22,10 @@ void PortHistory::Doubt::rest() {
 PortHistory::Doubt* PortHistory::doubt_of(const Path& path) {
   if (const auto own = paths_.find({path.port, path.remote.gid}); own != paths_.end()) {
     return &own->second;
+  }
+  if (const auto cross = cross_rails_.find(path.port);
+      path.is_cross && cross != cross_rails_.end()) {
+    return &cross->second;
   }
   const auto shared = ports_.find(path.port);
   return shared != ports_.end() ? &shared->second : nullptr;
@@ -47,6 +51,7 @@ void PortHistory::note_answer(const Path& path) {
   const std::lock_guard lock(mutex_);
   paths_.erase({path.port, path.remote.gid});
   ports_.erase(path.port);
+  if (path.is_cross) cross_rails_.erase(path.port);
 }
 
 bool PortHistory::note_failure(const Path& path) {
@@ -54,28 +59,28 @@ bool PortHistory::note_failure(const Path& path) {
   std::erase_if(paths_, [oldest = Clock::now() - kForgottenAfter](const auto& entry) {
     return entry.second.next_probe < oldest;
   });
-  crossings_.erase(path.port);
+  if (!path.is_cross) cablings_.erase(path.port);
   const auto [own, is_news] = paths_.try_emplace({path.port, path.remote.gid});
   own->second.rest();
   if (!is_news) return false;
   // After one failure the port is due at once, since any other owner can tell which end is dead.
-  const auto [shared, is_first] = ports_.try_emplace(path.port);
+  const auto [shared, is_first] = (path.is_cross ? cross_rails_ : ports_).try_emplace(path.port);
   if (!is_first) shared->second.rest();
   return true;
 }
 
-void PortHistory::note_crossing(const Path& path) {
+void PortHistory::note_cabling(const Path& path) {
   const std::lock_guard lock(mutex_);
-  Crossing& crossing = crossings_[path.port];
-  if (crossing.owner_port != path.remote.name || crossing.until <= Clock::now()) {
-    crossing = {.owner_port = path.remote.name, .until = Clock::now() + kCrossingTime};
+  Cabling& cabling = cablings_[path.port];
+  if (cabling.owner_port != path.remote.name || cabling.until <= Clock::now()) {
+    cabling = {.owner_port = path.remote.name, .until = Clock::now() + kCablingTime};
   }
 }
 
-bool PortHistory::is_crossing(const Path& path) {
+bool PortHistory::is_cabled(const Path& path) {
   const std::lock_guard lock(mutex_);
-  const auto found = crossings_.find(path.port);
-  return found != crossings_.end() && found->second.owner_port == path.remote.name &&
+  const auto found = cablings_.find(path.port);
+  return found != cablings_.end() && found->second.owner_port == path.remote.name &&
          found->second.until > Clock::now();
 }
 

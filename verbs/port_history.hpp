@@ -16,7 +16,8 @@ namespace shardwire::verbs {
 /// What probes have shown of this process's ports, for all owners. Any thread may call it.
 ///
 /// A failure may lie at either end. So it casts doubt on its path, and on the other paths from its
-/// port only until one of those answers.
+/// port only until one of those answers. A cross rail may fail because the fabric isolates its
+/// rails, so it casts doubt only on the other cross rails.
 class PortHistory : Immovable {
  public:
   enum class Standing : std::uint8_t {
@@ -34,8 +35,8 @@ class PortHistory : Immovable {
 
   /// Notes that the path's port is cabled to another than its likeliest partner. Hosts are alike,
   /// so that holds for other owners too, until such a path fails or a minute has passed.
-  void note_crossing(const Path& path);
-  [[nodiscard]] bool is_crossing(const Path& path);
+  void note_cabling(const Path& path);
+  [[nodiscard]] bool is_cabled(const Path& path);
 
  private:
   struct Doubt {
@@ -45,7 +46,7 @@ class PortHistory : Immovable {
     void rest();
   };
 
-  struct Crossing {
+  struct Cabling {
     std::string owner_port;
     Clock::time_point until;
   };
@@ -55,8 +56,9 @@ class PortHistory : Immovable {
 
   std::mutex mutex_;
   std::map<const Port*, Doubt> ports_;
+  std::map<const Port*, Doubt> cross_rails_;
   std::map<std::pair<const Port*, Gid>, Doubt> paths_;
-  std::map<const Port*, Crossing> crossings_;
+  std::map<const Port*, Cabling> cablings_;
 };
 
 }  // namespace shardwire::verbs

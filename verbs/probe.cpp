@@ -30,7 +30,7 @@ class Probes : Immovable {
         source_(0, kWordBytes, transport::kVerbsLink, answer.probe, answer.ports),
         destination_(Mapping::anonymous(std::ssize(lanes) * kWordBytes)),
         pinned_(hardware, 0, {.data = destination_->data(), .size = destination_->size()},
-                transport::Access::Destination, nullptr, devices_of(lanes)),
+                transport::Access::Destination, devices_of(lanes)),
         in_flight_(lanes.size()),
         failures_(lanes.size(), "a READ got no answer") {}
 
@@ -42,6 +42,10 @@ class Probes : Immovable {
   }
 
   void start(std::size_t lane) {
+    if (pinned_.keyed(lanes_[lane]->rules().local_device) != Keyed::Yes) {
+      failures_[lane] = "the device registers no memory";
+      return;
+    }
     const StridedCopy copy{.destination_offset = static_cast<std::int64_t>(lane) * kWordBytes,
                            .run_length = kWordBytes};
     lanes_[lane]->read(0,
@@ -106,9 +110,16 @@ std::vector<std::optional<std::string>> probe(const Hardware& hardware, const An
                                               std::span<const std::shared_ptr<Lane>> lanes,
                                               Seconds timeout, const Deadline& deadline) {
   if (lanes.empty()) return {};
-  Probes probes(hardware, answer, lanes);
-  for (std::size_t lane = 0; lane < lanes.size(); ++lane) probes.start(lane);
-  return probes.collect(deadline.within(timeout));
+  std::optional<Probes> probes;
+  try {
+    probes.emplace(hardware, answer, lanes);
+  } catch (const Error& error) {
+    // These lanes' devices have failed, and others may work.
+    if (error.code() != ErrorCode::System) throw;
+    return std::vector<std::optional<std::string>>(lanes.size(), error.what());
+  }
+  for (std::size_t lane = 0; lane < lanes.size(); ++lane) probes->start(lane);
+  return probes->collect(deadline.within(timeout));
 }
 
 }  // namespace shardwire::verbs

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <stop_token>
 #include <vector>
 
@@ -12,23 +11,29 @@
 #include "core/immovable.hpp"
 #include "transport/transport.hpp"
 #include "verbs/dialer.hpp"
-#include "verbs/port_history.hpp"
-#include "verbs/queues/lane.hpp"
+#include "verbs/gpu_direct.hpp"
+#include "verbs/rail_set.hpp"
 
 namespace shardwire::verbs {
 
-/// The rails to one owner. It gives each job to a lane, and opens more lanes in the background when
-/// jobs have use for them. A broken lane breaks them all. Any thread may call it.
+/// Runs one owner's jobs on its rails. In the background it opens the lanes and gets the keys that
+/// jobs have use for. A broken lane breaks them all. Any thread may call it.
 class Rails : public std::enable_shared_from_this<Rails>, Immovable {
  public:
-  /// `first` has a lane on at least one of `pairs`, and none elsewhere.
-  static std::shared_ptr<Rails> create(PortHistory& history, ThreadPool& openers,
-                                       std::unique_ptr<Dialer> dialer, transport::Remote remote,
-                                       const std::vector<PortPair>& pairs, const Dialed& first);
-  Rails(PortHistory& history, ThreadPool& openers, std::unique_ptr<Dialer> dialer,
-        transport::Remote remote, const std::vector<PortPair>& pairs);
+  /// What the channels of a transport share.
+  struct Shared {
+    PortHistory* history;
+    ThreadPool* openers;
+    GpuDirect* gpu_direct;
+  };
 
-  /// With every lane open.
+  /// `first` has a lane on at least one of `matched`, and none elsewhere.
+  static std::shared_ptr<Rails> create(const Shared& shared, std::unique_ptr<Dialer> dialer,
+                                       transport::Remote remote,
+                                       const std::vector<PortPair>& matched, const Dialed& first);
+  Rails(const Shared& shared, std::unique_ptr<Dialer> dialer, transport::Remote remote,
+        const std::vector<PortPair>& matched);
+
   [[nodiscard]] transport::LinkModel model() const;
   [[nodiscard]] bool healthy() const;
 
@@ -38,46 +43,53 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   void close();
 
  private:
-  struct Rail {
-    PortPair pair;
-    Path path;
-    std::size_t most_lanes = 1;
-    std::size_t lanes = 0;
-    std::size_t wanted = 0;        ///< Further lanes, until the try to open them has ended.
-    bool worth_waiting = false;    ///< Its first lane is wanted, and nothing speaks against it.
-    Clock::time_point retry_at{};  ///< Set by a failure.
+  /// A job goes to a lane, ends at once, or with neither waits.
+  struct Placed {
+    std::shared_ptr<Lane> lane;
+    std::optional<transport::Outcome> end;
+  };
+  /// With neither, no rail can carry the job.
+  struct Choice {
+    std::shared_ptr<Lane> lane;
+    bool waits = false;
+  };
+  /// One turn of background work.
+  struct Errand {
+    std::vector<PortPair> pairs;
+    std::vector<KeyRequest> local_keys;
+    std::vector<KeyRequest> owner_keys;
   };
 
   // These expect the lock to be held.
-  /// Null if the job should wait for a lane that is being opened.
-  std::shared_ptr<Lane> place(const transport::Job& job);
-  [[nodiscard]] const std::shared_ptr<Lane>& best_lane(const transport::Segment& segment) const;
-  Rail* rail_to_open(const transport::Segment& segment, const Lane& best);
-  [[nodiscard]] bool may_open(const Rail& rail) const;
-  void want_lane(Rail& rail);
-  void adopt(const Dialed& dialed);
+  Placed place(const transport::Job& job);
+  Choice choose(const Reach& reach);
+  /// The best for which the owner need not be asked, or null.
+  std::shared_ptr<Lane> lane_without_owner(const Reach& reach);
+  /// Whether a thread is at work on what is wanted.
+  bool start_errands();
   void place_waiting();
+  void take_keys(const std::vector<KeyRequest>& asked, const std::vector<KeyReply>& replies);
+  void take_failure(const Errand& errand, const Error& error);
 
-  // These run on a thread of `openers_`.
-  void open_wanted();
+  // These run on a thread of the openers.
+  void run_errands();
   /// None once nothing is wanted.
-  std::vector<PortPair> take_wanted();
-  Dialed dial(const std::vector<PortPair>& pairs);
+  std::optional<Errand> take_errand();
+  void run(const Errand& errand);
+  [[nodiscard]] transport::Handshake handshake_within(Seconds limit) const;
 
-  void record(const Dialed& dialed) const;
-
-  PortHistory* history_;
-  ThreadPool* openers_;
+  Shared shared_;
   std::unique_ptr<Dialer> dialer_;
   transport::Remote remote_;
   std::stop_source closed_;
 
   mutable std::mutex mutex_;
-  std::vector<Rail> rails_;
-  std::vector<std::shared_ptr<Lane>> lanes_;
+  RailSet rails_;
+  KeyRequests wanted_keys_;
   std::map<transport::JobId, transport::Job> waiting_;
   transport::JobId last_job_ = 0;
-  bool opening_ = false;
+  bool at_work_ = false;
+  bool owner_is_silent_ = false;  ///< It did not answer last time, so jobs avoid waiting for it.
 };
 
 }  // namespace shardwire::verbs

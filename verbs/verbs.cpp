@@ -1,6 +1,5 @@
 #include "verbs/verbs.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -38,15 +37,8 @@ class VerbsTransport final : public transport::Transport {
 
   std::string describe_path(shardwire::Device gpu) {
     const auto block = gpu::allocate(gpu, kGpuPageBytes);
-    const auto [memory, mechanism] = gpu_direct_.register_memory(
-        {.data = block.get(), .size = kGpuPageBytes, .device = gpu}, transport::Access::Both);
-    const std::vector<Distance>& distances = memory->remote_keys().distances;
-    std::vector<std::string> nearest;
-    for (std::size_t i = 0; i < distances.size(); ++i) {
-      if (distances[i] == std::ranges::min(distances))
-        nearest.push_back(hardware_.devices[i]->name());
-    }
-    return fmt::format("{}, through {}", mechanism, join(nearest, ", "));
+    const transport::Memory memory{.data = block.get(), .size = kGpuPageBytes, .device = gpu};
+    return gpu_direct_.register_memory(memory, transport::Access::Both).path;
   }
 
   std::shared_ptr<transport::Channel> connect(const transport::Remote& remote,
@@ -65,8 +57,8 @@ class VerbsTransport final : public transport::Transport {
   ProbeTarget probe_target_;
   Poller poller_;
   GpuDirect gpu_direct_{hardware_, poller_, id_};
-  Acceptor acceptor_{hardware_, probe_target_.keys()};
-  Connector connector_{hardware_, poller_};
+  Acceptor acceptor_{hardware_, gpu_direct_, probe_target_.keys()};
+  Connector connector_{hardware_, poller_, gpu_direct_};
 };
 
 std::unique_ptr<VerbsTransport> open_transport(const std::vector<std::string>& devices) {

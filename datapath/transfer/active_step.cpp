@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
+#include "datapath/reports.hpp"
 #include "datapath/transfer/patching.hpp"
 
 namespace shardwire::datapath {
@@ -64,6 +65,7 @@ bool ActiveStep::advance(Stage ended, StepEvent event, Traffic& traffic,
   if (ended == Stage::Reading) {
     traffic.wire_bytes += read_bytes_;
     traffic.operations += event.outcome.operations;
+    add_nics(traffic, event.outcome.nic, event.outcome.peer_nic);
     if (borrowed_) {
       or_fall_back([this] { read_generation(); });
       return false;

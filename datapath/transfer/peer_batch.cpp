@@ -81,6 +81,24 @@ void PeerBatch::avoid_gpu_slots(const Error& reason) {
                   reason.what()));
 }
 
+void PeerBatch::stage_more(transport::Transport& transport, const Error& reason) {
+  if (rules_.require_gpu_direct) {
+    avoid(transport, make_error(reason.code(), "require_gpu_direct is set, but {}", reason.what()));
+    return;
+  }
+  if (rules_.staged_ends == StagedEnds::Both) {
+    avoid(transport, reason);
+    return;
+  }
+  const bool is_first = rules_.staged_ends == StagedEnds::None;
+  rules_.staged_ends = is_first ? StagedEnds::Reader : StagedEnds::Both;
+  staged_until_ = Clock::now() + kAvoidedFor;
+  is_bound_ = false;
+  data_path_->transports()->fallbacks.log(
+      "staged ends", LogLevel::Warning,
+      fmt::format("staging GPU memory through the host: {}", reason.what()));
+}
+
 bool PeerBatch::resume() {
   // A better transport gets its next try between runs, since trying it needs the owner's CPU.
   const bool due = held_links_.empty() && Clock::now() >= rebind_at_;
@@ -130,6 +148,8 @@ void PeerBatch::bind(const Deadline& deadline) {
   if (no_gpu_slots_ && no_gpu_slots_->retry_at <= Clock::now()) no_gpu_slots_.reset();
   if (no_gpu_slots_) rebind_at_ = no_gpu_slots_->retry_at;
   rules_.gpu_slots = !no_gpu_slots_;
+  if (staged_until_ <= Clock::now()) rules_.staged_ends = StagedEnds::None;
+  if (rules_.staged_ends != StagedEnds::None) rebind_at_ = std::min(rebind_at_, staged_until_);
 
   // In this order the owner's memory is read in one sweep, and neighbours are found.
   std::span unbound(list_.items);

@@ -30,6 +30,8 @@ class PeerBatch : Immovable {
   void avoid(transport::Transport& transport, const Error& reason);
   /// The same for slots in GPU memory.
   void avoid_gpu_slots(const Error& reason);
+  /// After `Outcome::needs_staging`: stages one more end for a while, or else avoids `transport`.
+  void stage_more(transport::Transport& transport, const Error& reason);
 
   [[nodiscard]] const PeerAddress& owner() const { return owner_; }
   [[nodiscard]] Flow flow() const { return rules_.flow; }
@@ -102,6 +104,7 @@ class PeerBatch : Immovable {
 
   std::map<transport::Transport*, Peer::Refusal> avoided_;
   std::optional<Peer::Refusal> no_gpu_slots_;
+  Clock::time_point staged_until_;  ///< For `rules_.staged_ends`.
   bool is_bound_ = false;
   bool in_memory_ = false;
   bool outlives_regions_ = false;

@@ -70,7 +70,7 @@ class Router {
         numbers_[i] = numbers_[i - 1];
       } else {
         or_refuse([&] {
-          numbers_[i] = imported ? number_of(imports[next].memory->model_into(device, deadline),
+          numbers_[i] = imported ? number_of(model_of(imports[next], device, deadline),
                                              imports[next].device, device)
                                  : number_of(unimported, {}, {});
         });
@@ -145,6 +145,17 @@ class Router {
     return needs_direct && rules_.method == Method::Auto ? Method::Direct : rules_.method;
   }
 
+  [[nodiscard]] bool must_stage(StagedEnds ends, Device device) const {
+    return rules_.staged_ends >= ends && device.is_gpu() && !link_.transport->is_local();
+  }
+
+  [[nodiscard]] const LinkModel& model_of(const Import& import, Device destination,
+                                          const Deadline& deadline) const {
+    return must_stage(StagedEnds::Both, import.device)
+               ? transport::kStagedGpuLink
+               : import.memory->model_into(destination, deadline);
+  }
+
   template <class Step>
   bool or_refuse(const Step& step) {
     try {
@@ -196,6 +207,7 @@ class Router {
     }
     // Whether the link can write to the destination's memory, and so to a slot beside it.
     const auto is_reached = [&] {
+      if (must_stage(StagedEnds::Reader, device)) return false;
       const transport::Registration* held = destination.region->registration(*link_.transport);
       return held != nullptr && (held->takes_any_source() || model.gpu_kernel);
     };

@@ -15,6 +15,10 @@ namespace shardwire::datapath {
 /// direct method and a link whose model is `writable`.
 enum class Flow : std::uint8_t { Read, Write };
 
+/// The ends at which GPU memory is staged although a NIC reaches it, since that NIC has no path to
+/// the other end.
+enum class StagedEnds : std::uint8_t { None, Reader, Both };
+
 /// What the caller has asked for.
 struct RoutingRules {
   Method method = Method::Auto;
@@ -26,6 +30,7 @@ struct RoutingRules {
   bool gpu_slots = true;  ///< False for a while, once either end has failed to provide one.
   /// Refuses what the owner would stage between two GPUs, since another link may not have to.
   bool defers_staging = false;
+  StagedEnds staged_ends = StagedEnds::None;
 };
 
 /// Where the slots of a way lie. The host stands for an end that needs none, too.

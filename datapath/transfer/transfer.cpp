@@ -312,6 +312,11 @@ class Transfer : Immovable {
       done_bytes_ += active.step().useful_bytes;
       finish(id);
     } else {
+      if (!draining && event.outcome.needs_staging) {
+        const Error reason = event.outcome.error.value();
+        progress.batch->stage_more(*active.step().way->link->transport, reason);
+        event.outcome = {.error = Error(ErrorCode::PeerLost, reason.what()), .bystander = true};
+      }
       finish(id);
       if (!draining) recover(progress, event.outcome);
       if (progress.active_steps == 0) connect(progress);

@@ -17,6 +17,9 @@ struct Traffic {
   std::uint64_t wire_bytes = 0;
   std::uint64_t operations = 0;     ///< Work requests, TCP requests or memory copies.
   std::uint64_t staging_bytes = 0;  ///< The most staging memory held at once, at both ends.
+  /// This process's RDMA ports that carried it, as in "mlx5_0:1+mlx5_1:1". Empty if none is known.
+  std::string nics{};
+  std::string peer_nics{};  ///< Likewise, at the other end.
 };
 
 /// The traffic from one volume by one transport and one method.

@@ -27,6 +27,8 @@ nb::dict fields_of(const Traffic& traffic) {
   fields["wire_bytes"] = traffic.wire_bytes;
   fields["operations"] = traffic.operations;
   fields["staging_bytes"] = traffic.staging_bytes;
+  fields["nics"] = traffic.nics;
+  fields["peer_nics"] = traffic.peer_nics;
   return fields;
 }
 
@@ -35,8 +37,8 @@ Traffic traffic_of(nb::handle traffic) {
   const auto count = [&](const char* field) {
     return nb::cast<std::uint64_t>(traffic.attr(field));
   };
-  return {name("transport"),   name("method"),      count("useful_bytes"),
-          count("wire_bytes"), count("operations"), count("staging_bytes")};
+  return {name("transport"),   name("method"),         count("useful_bytes"), count("wire_bytes"),
+          count("operations"), count("staging_bytes"), name("nics"),          name("peer_nics")};
 }
 
 /// Takes the package's Report.

@@ -20,6 +20,10 @@ class Traffic:
     """Work requests, TCP requests or memory copies."""
     staging_bytes: int
     """The most staging memory held at once, at both ends."""
+    nics: str = ""
+    """This process's RDMA ports that carried it, as in "mlx5_0:1+mlx5_1:1". Empty if unknown."""
+    peer_nics: str = ""
+    """Likewise, at the other end."""
 
 
 @dataclass(frozen=True, kw_only=True)

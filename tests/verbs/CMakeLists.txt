@@ -12,6 +12,11 @@ shardwire_test(verbs
     poller_test.cpp rails_test.cpp topology_test.cpp
   USES verbs_read_cases verbs_double test_support
   LABELS threads)
+# A program of its own, since the CUDA driver counts its GPUs once.
+shardwire_test(verbs_hosts
+  SOURCES hosts_test.cpp
+  USES verbs_double test_support
+  LABELS threads)
 shardwire_test(verbs_softroce
   SOURCES softroce_test.cpp
   USES verbs_read_cases test_support

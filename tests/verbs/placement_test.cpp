@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 
 #include "core/limits.hpp"
@@ -18,6 +19,7 @@
 #include "tests/support/sysfs.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/on_double.hpp"
+#include "verbs/handshake/wire.hpp"
 #include "verbs/verbs.hpp"
 
 namespace shardwire::test {
@@ -51,6 +53,16 @@ std::map<std::string, std::uint64_t> busy_devices() {
   return bytes;
 }
 
+constexpr std::string_view kNotOnNode0 =
+    "the kernel does not say that the memory is on NUMA node 0";
+
+bool is_on_node_0(const Buffer& buffer) {
+  int node = -1;
+  ::syscall(SYS_get_mempolicy, &node, nullptr, 0UL, buffer.mapping->data(),
+            MPOL_F_NODE | MPOL_F_ADDR);
+  return node == 0;
+}
+
 using VerbsPlacement = OnDouble;
 
 TEST_F(VerbsPlacement, HostMemoryUsesTheNearestNicFirstAndThenAll) {
@@ -58,12 +70,7 @@ TEST_F(VerbsPlacement, HostMemoryUsesTheNearestNicFirstAndThenAll) {
   const Rig rig = connected_rig({{"on_node_1", "on_node_0"}, {"on_node_1", "on_node_0"}});
   const Source source = rig.publish(64 * kKiB);
   const Buffer target = rig.destination(64 * kKiB);
-  for (const Buffer* buffer : {static_cast<const Buffer*>(&source), &target}) {
-    int node = -1;
-    ::syscall(SYS_get_mempolicy, &node, nullptr, 0UL, buffer->mapping->data(),
-              MPOL_F_NODE | MPOL_F_ADDR);
-    if (node != 0) GTEST_SKIP() << "the kernel does not say that the memory is on NUMA node 0";
-  }
+  if (!is_on_node_0(source) || !is_on_node_0(target)) GTEST_SKIP() << kNotOnNode0;
   ASSERT_TRUE(fills_lanes(rig, 4, 4));
   const std::uint64_t before = busy_devices()["on_node_1"];
   for (int job = 0; job < 8; ++job) rig.read_exactly(source, target, {{.run_length = 64 * kKiB}});
@@ -75,6 +82,34 @@ TEST_F(VerbsPlacement, HostMemoryUsesTheNearestNicFirstAndThenAll) {
   nic::behave({});
   for (Read& read : reads) EXPECT_FALSE(read.outcome.get().error);
   EXPECT_EQ((busy_devices()["on_node_1"] - before) / (64 * kKiB), 2);
+}
+
+TEST_F(VerbsPlacement, HostMemoryGetsACrossRailOnceItHasBeenReadMuch) {
+  const Sysfs machine;
+  std::vector<nic::DeviceSpec> devices;
+  // Each matched rail has one end on the other socket.
+  for (const auto& [name, node] : {std::pair("a0", 1), {"a1", 0}, {"b0", 0}, {"b1", 1}}) {
+    const std::size_t number = devices.size();
+    devices.push_back(nic::roce_device(name, number + 1, number % 2));
+    devices.back().ports[0].network = 0;
+    machine.add_node(node, node);
+    machine.add_nic(name, fmt::format("pci0000:1{0}/0000:1{0}:00.0", number), node);
+  }
+  nic::install(devices);
+  const Rig rig = connected_rig({{"a0", "a1"}, {"b0", "b1"}});
+  const Source source = rig.publish(kMiB);
+  const Buffer target = rig.destination(kMiB);
+  if (!is_on_node_0(source) || !is_on_node_0(target)) GTEST_SKIP() << kNotOnNode0;
+  const auto read = [&] {
+    const transport::Outcome outcome =
+        rig.start(source, target, {{.run_length = kMiB}}).outcome.get();
+    return outcome.nic + " " + outcome.peer_nic;
+  };
+  for (int job = 0; job < 4; ++job) read();
+  EXPECT_EQ(nic::census().queue_pairs, 2);
+  EXPECT_TRUE(eventually([&] { return read() == "a1:1 b0:1"; }));
+  for (int job = 0; job < 4; ++job) EXPECT_EQ(read(), "a1:1 b0:1");
+  EXPECT_EQ(nic::census().queue_pairs, 2 * 2);
 }
 
 TEST_F(VerbsPlacement, EachRailHasSeveralQueuePairs) {
@@ -283,9 +318,13 @@ TEST_F(GpuDirectRdma, APairThatRegistersButCarriesNothingIsCaught) {
     std::vector devices{nic::roce_device("mlx5_0", 1), nic::roce_device("mlx5_1", 2)};
     devices[1].reads_gpus = reads;
     devices[1].writes_gpus = !reads;
+    const std::string_view fault = reads ? "mlx5_1 cannot write" : "mlx5_1 cannot read";
+    nic::install({devices[1]});
+    expect_staging({fault, "ACS"});
+
     nic::install(devices);
-    expect_staging({reads ? "mlx5_1 cannot write" : "mlx5_1 cannot read", "ACS"});
-    EXPECT_EQ(verbs::describe_gpu_path({"mlx5_0"}, Device::cuda()), "dmabuf, through mlx5_0");
+    EXPECT_EQ(pull(Storage::Gpu, Storage::Gpu, true).nics, "mlx5_0:1");
+    EXPECT_THAT(std::exchange(warnings, {}), ElementsAre(HasSubstr(fault), HasSubstr(fault)));
   }
 }
 
@@ -358,14 +397,63 @@ TEST_F(NearestRail, AJobThatWaitsForItCanBeCancelled) {
   EXPECT_GE(std::ranges::count(codes, ErrorCode::Cancelled), 2);
 }
 
-TEST_F(NearestRail, IsDoneWithoutIfTheOwnerDoesNotOpenIt) {
+void never_answer(const Deadline& deadline) {
+  deadline.fail_timeout("in a test");
+}
+
+TEST_F(NearestRail, OfTheDestinationIsDoneWithoutIfTheOwnerDoesNotOpenIt) {
   Scene scene;
+  scene.target.registration = scene.rig.reader->register_gpu_memory(
+      scene.source.registration->memory(), transport::Access::Destination);
+  scene.source.mapping = scene.target.mapping;
+  scene.source.registration = scene.rig.owner->register_memory(
+      {.data = scene.source.mapping->data(), .size = 64 * kKiB}, transport::Access::Published);
   for (int turn = 0; turn < 3; ++turn) {
-    Read read = scene.start([](const Deadline& deadline) { deadline.fail_timeout("in a test"); });
-    EXPECT_FALSE(read.outcome.get().error);
+    EXPECT_FALSE(scene.start(never_answer).outcome.get().error);
     EXPECT_TRUE(scene.rig.channel->healthy());
   }
   EXPECT_EQ(busy_devices().size(), 3);
+  gpu::flush_remote_writes(Device::cuda());
+}
+
+TEST_F(NearestRail, OfTheSourceTakesANewChannelIfTheOwnerDoesNotOpenIt) {
+  Scene scene;
+  std::vector<std::optional<ErrorCode>> codes;
+  for (int turn = 0; turn < 3; ++turn) {
+    codes.push_back(code_of(scene.start(never_answer).outcome.get()));
+    EXPECT_EQ(scene.rig.channel->healthy(), !codes.back());
+  }
+  EXPECT_EQ(std::ranges::count(codes, ErrorCode::PeerLost), 2);
+  EXPECT_THAT(busy_devices(), ElementsAre(Key("by_gpu_0")));
+}
+
+TEST_F(NearestRail, AnOwnerGivesKeysOnlyForWhatItPublishes) {
+  Scene scene;
+  const auto ask = [&](std::uint64_t region, std::uint32_t device) {
+    const verbs::Offer offer{.keys = {{region, device}}};
+    return verbs::decode_answer(scene.rig.owner->accept(encode(offer)).answer).keys.at(0);
+  };
+  const std::uint64_t id = verbs::decode_region(scene.source.registration->describe()).id;
+  const auto unpublished = scene.rig.owner->register_gpu_memory(scene.source.registration->memory(),
+                                                                transport::Access::Destination);
+  EXPECT_EQ(ask(id, 2).chunks.size(), 1);
+  for (const std::uint64_t other : {id + 1, id + 2}) {
+    EXPECT_TRUE(ask(other, 2).is_gone);
+    EXPECT_THAT(ask(other, 0).chunks, IsEmpty());
+  }
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"device 3"}, [&] { ask(id, 3); }));
+}
+
+TEST_F(NearestRail, AJobThatNeedsKeysForWithdrawnMemoryIsRevoked) {
+  Scene scene;
+  nic::set_port_state("by_gpu_0", IBV_PORT_DOWN);
+  scene.rig.connect();
+  const std::vector regions{
+      transport::RegionDescription{1, 64 * kKiB, scene.source.registration->describe()}};
+  scene.source.remote = scene.rig.channel->import(regions, Deadline(Seconds(60))).at(0);
+  scene.source.registration.reset();
+  Read read = scene.rig.start(scene.source, scene.target, {{.run_length = 64 * kKiB}});
+  EXPECT_EQ(code_of(read.outcome.get()), ErrorCode::VersionRevoked);
 }
 
 TEST_F(NearestRail, IsDoneWithoutIfItIsDead) {

@@ -55,12 +55,21 @@ auto write_chunks(Builder& builder, const Chunks& chunks) {
   return schema::CreateDeviceChunks(builder, net::write_tables(builder, chunks, write_chunk));
 }
 
+auto write_key_request(Builder& builder, const KeyRequest& request) {
+  return schema::CreateKeyRequest(builder, request.region, request.device);
+}
+
+auto write_key_reply(Builder& builder, const KeyReply& reply) {
+  return schema::CreateKeyReply(builder, write_chunks(builder, reply.chunks), reply.is_gone);
+}
+
 auto write_region(Builder& builder, const RegionKeys& region) {
   const auto devices = net::write_tables(builder, region.devices, write_chunks);
   const auto distances = builder.CreateVectorScalarCast<std::uint8_t>(region.distances.data(),
                                                                       region.distances.size());
+  const auto on_request = builder.CreateVector(region.on_request);
   return schema::CreateRegion(builder, region.owner, devices, region.writable, region.on_gpu,
-                              distances);
+                              distances, region.id, on_request);
 }
 
 template <class Table>
@@ -133,12 +142,24 @@ Chunks read_chunks(const schema::DeviceChunks* device) {
   });
 }
 
+KeyRequest read_key_request(const schema::KeyRequest* request) {
+  return {.region = request->region(), .device = request->device()};
+}
+
+KeyReply read_key_reply(const schema::KeyReply* reply) {
+  require(reply->keys() != nullptr, "keys are missing");
+  return {.chunks = read_chunks(reply->keys()), .is_gone = reply->is_gone()};
+}
+
 RegionKeys read_region(const schema::Region* region) {
   require(region != nullptr, "a region is missing");
   RegionKeys keys{.owner = region->owner(),
                   .devices = read_list(region->devices(), kMaxPorts, read_chunks),
                   .writable = region->writable(),
-                  .on_gpu = region->on_gpu()};
+                  .on_gpu = region->on_gpu(),
+                  .id = region->id(),
+                  .on_request = net::read_numbers(region->on_request())};
+  require(keys.on_request.size() <= keys.devices.size(), "a list is too long");
   for (const std::uint8_t distance : net::read_numbers(region->distances())) {
     require(Distance{distance} <= Distance::Far, "an unknown distance");
     keys.distances.push_back(Distance{distance});
@@ -167,7 +188,8 @@ Bytes encode(const Offer& offer) {
   Builder builder;
   const auto queues = net::write_tables(builder, offer.queues, write_request);
   const auto keep = builder.CreateVector(offer.keep);
-  return finish(builder, schema::CreateOffer(builder, queues, offer.channel, keep));
+  const auto keys = net::write_tables(builder, offer.keys, write_key_request);
+  return finish(builder, schema::CreateOffer(builder, queues, offer.channel, keep, keys));
 }
 
 Bytes encode(const Answer& answer) {
@@ -175,8 +197,9 @@ Bytes encode(const Answer& answer) {
   const auto ports = net::write_tables(builder, answer.ports, write_port);
   const auto queues = net::write_tables(builder, answer.queues, write_reply);
   const auto probe = write_region(builder, answer.probe);
-  return finish(builder,
-                schema::CreateAnswer(builder, answer.owner, ports, queues, probe, answer.channel));
+  const auto keys = net::write_tables(builder, answer.keys, write_key_reply);
+  return finish(builder, schema::CreateAnswer(builder, answer.owner, ports, queues, probe,
+                                              answer.channel, keys));
 }
 
 Bytes encode(const RegionKeys& region) {
@@ -189,7 +212,8 @@ Offer decode_offer(ByteSpan bytes) {
     require(flatbuffers::VectorLength(offer->keep()) <= kMaxPairs, "a list is too long");
     return Offer{.queues = read_list(offer->queues(), kMaxPairs, read_request),
                  .channel = offer->channel(),
-                 .keep = net::read_numbers(offer->keep())};
+                 .keep = net::read_numbers(offer->keep()),
+                 .keys = read_list(offer->keys(), kMaxKeyRequests, read_key_request)};
   });
 }
 
@@ -199,7 +223,8 @@ Answer decode_answer(ByteSpan bytes) {
                   .ports = read_list(answer->ports(), kMaxPorts, read_port),
                   .queues = read_list(answer->queues(), kMaxPairs, read_reply),
                   .probe = read_region(answer->probe()),
-                  .channel = answer->channel()};
+                  .channel = answer->channel(),
+                  .keys = read_list(answer->keys(), kMaxKeyRequests, read_key_reply)};
   });
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <compare>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -26,10 +28,25 @@ struct QueueRequest {
   std::uint32_t id = 0;
 };
 
+struct KeyRequest {
+  std::uint64_t region = 0;
+  std::uint32_t device = 0;
+
+  auto operator<=>(const KeyRequest&) const = default;
+};
+/// In one offer. Each may keep a thread of the owner busy for a while.
+inline constexpr std::size_t kMaxKeyRequests = 16;
+
+struct KeyReply {
+  Chunks chunks;
+  bool is_gone = false;
+};
+
 struct Offer {
   std::vector<QueueRequest> queues;
   std::uint64_t channel = 0;
   std::vector<std::uint32_t> keep;
+  std::vector<KeyRequest> keys;
 };
 
 struct QueueReply {
@@ -43,6 +60,8 @@ struct RegionKeys {
   bool writable = false;
   bool on_gpu = false;
   std::vector<Distance> distances;  ///< One for each of `devices`.
+  std::uint64_t id = 0;
+  std::vector<std::uint32_t> on_request;
 };
 
 struct Answer {
@@ -51,6 +70,7 @@ struct Answer {
   std::vector<QueueReply> queues;
   RegionKeys probe;
   std::uint64_t channel = 0;
+  std::vector<KeyReply> keys;
 };
 
 Bytes encode(const Offer& offer);

@@ -66,6 +66,8 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
             .remote_device = path.remote.device,
             .max_message = std::min(max_message, kMaxRequestBytes),
             .sink = device_->sink()};
+  port_name_ = path.local.name;
+  peer_port_name_ = path.remote.name;
 }
 
 void Lane::tie_to(const std::vector<std::shared_ptr<Lane>>& lanes) {
@@ -81,8 +83,12 @@ void Lane::read(transport::JobId id, transport::Job job) {
   for (const transport::Segment& segment : job.segments) bytes += layout::total_bytes(segment.copy);
   update([&] {
     backlog_bytes_ += bytes;
+    taken_bytes_ += bytes;
     Tasks& tasks = job.segments.empty() ? withdrawn_ : waiting_;
-    tasks.push_back({.id = id, .job = std::move(job), .bytes = bytes});
+    tasks.push_back({.id = id,
+                     .job = std::move(job),
+                     .bytes = bytes,
+                     .outcome = {.nic = port_name_, .peer_nic = peer_port_name_}});
   });
 }
 

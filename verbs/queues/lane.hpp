@@ -32,6 +32,8 @@ class Lane final : public Poller::Watcher {
   /// The jobs that have not ended.
   [[nodiscard]] std::size_t backlog() const { return backlog_; }
   [[nodiscard]] std::int64_t backlog_bytes() const { return backlog_bytes_; }
+  /// Of all the jobs that it has been given.
+  [[nodiscard]] std::int64_t taken_bytes() const { return taken_bytes_; }
 
   void connect(const Path& path, const QueueEnd& peer);
   /// Makes a failure of this lane break `lanes` too, as well as those tied before. Their jobs then
@@ -80,10 +82,13 @@ class Lane final : public Poller::Watcher {
   std::atomic<bool> healthy_ = true;
   std::atomic<std::size_t> backlog_ = 0;
   std::atomic<std::int64_t> backlog_bytes_ = 0;
+  std::atomic<std::int64_t> taken_bytes_ = 0;
 
   std::mutex mutex_;
   SendQueue queue_;
   RequestRules rules_;
+  std::string port_name_;
+  std::string peer_port_name_;
   std::vector<std::weak_ptr<Lane>> siblings_;
   Tasks waiting_;
   Tasks running_;

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <iterator>
 #include <utility>
 
 #include "core/checked.hpp"
 #include "core/fail.hpp"
 #include "core/limits.hpp"
+#include "core/log.hpp"
 #include "core/random.hpp"
 #include "core/text.hpp"
 #include "gpu/devices.hpp"
@@ -84,44 +86,89 @@ std::int64_t whole_pages(const transport::Memory& memory) {
        remedy);
 }
 
-Distance distance_between(const Topology& topology, const Device& device,
-                          const transport::Memory& memory) {
-  return memory.device.is_gpu()
-             ? topology.to_gpu(device.name(), gpu::facts_of(memory.device).bus_id)
-             : topology.to_host_memory(device.name(), memory.data);
+/// The kernel's answers for a device that has failed or been removed.
+bool is_fault_of_device(int number) {
+  return number == EIO || number == ENODEV;
 }
 
 }  // namespace
 
+PinnedMemory::PinnedMemory(const Hardware& hardware, const transport::Memory& memory, Access access,
+                           RegionKeys keys)
+    : Registration(memory),
+      hardware_(&hardware),
+      access_(access),
+      keyed_(hardware.devices.size()),
+      local_keys_(hardware.devices.size()),
+      remote_keys_(std::move(keys)) {
+  remote_keys_.writable = access == Access::Writable;
+  remote_keys_.devices.resize(hardware.devices.size());
+  remote_keys_.distances.resize(hardware.devices.size(), Distance::Far);
+}
+
 PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
                            const transport::Memory& memory, Access access,
-                           const gpu::Dmabuf* dmabuf, const std::set<const Device*>& only)
-    : Registration(memory),
-      access_(access),
-      remote_keys_{.owner = owner,
-                   .writable = access == Access::Writable,
-                   .on_gpu = memory.device.is_gpu()} {
-  for (const auto& device : hardware.devices) {
-    local_keys_.emplace_back();
-    remote_keys_.devices.emplace_back();
-    remote_keys_.distances.push_back(Distance::Far);
-    if (!only.empty() && !only.contains(device.get())) continue;
-    if (const int number = pin(*device, dmabuf); number != 0) {
-      regions_.clear();
-      if (memory.device.is_gpu()) fail_on_gpu(*device, dmabuf != nullptr, number);
-      fail_to_register(memory, *device,
-                       only.empty() ? std::ssize(hardware.devices) : std::ssize(only), number);
+                           const std::set<const Device*>& only)
+    : PinnedMemory(hardware, memory, access, RegionKeys{.owner = owner}) {
+  const std::int64_t count = only.empty() ? std::ssize(hardware.devices) : std::ssize(only);
+  std::int64_t failed = 0;
+  for (std::uint32_t index = 0; index < hardware.devices.size(); ++index) {
+    const Device& device = *hardware.devices[index];
+    if (only.empty() || only.contains(&device)) {
+      const int number = pin(index, nullptr);
+      if (number == 0) {
+        remote_keys_.distances[index] =
+            hardware.topology.to_host_memory(device.name(), memory.data);
+        continue;
+      }
+      if (!is_fault_of_device(number) || ++failed == count) {
+        regions_.clear();
+        fail_to_register(memory, device, count, number);
+      }
+      static OnceLog once;
+      once.log(device.name(), LogLevel::Warning,
+               fmt::format("doing without {}, which registers no memory: {}", device.name(),
+                           errno_text(number)));
     }
-    remote_keys_.distances.back() = distance_between(hardware.topology, *device, memory);
+    is_partial_ = true;
+    rule_out(index);
   }
 }
 
-int PinnedMemory::pin(const Device& device, const gpu::Dmabuf* dmabuf) {
+PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
+                           const gpu::Allocation& allocation, Access access, std::uint64_t id)
+    : PinnedMemory(hardware,
+                   {.data = allocation.data, .size = allocation.size, .device = allocation.device},
+                   access, RegionKeys{.owner = owner, .on_gpu = true, .id = id}) {
+  is_partial_ = true;
+  const std::string& bus_id = gpu::facts_of(allocation.device).bus_id;
+  for (std::uint32_t index = 0; index < hardware.devices.size(); ++index) {
+    remote_keys_.distances[index] =
+        hardware.topology.to_gpu(hardware.devices[index]->name(), bus_id);
+    remote_keys_.on_request.push_back(index);
+    keyed_[index] = Keyed::OnRequest;
+  }
+}
+
+void PinnedMemory::add_keys(std::uint32_t device, const gpu::Dmabuf* dmabuf) {
+  if (const int number = pin(device, dmabuf); number != 0) {
+    fail_on_gpu(*hardware_->devices[device], dmabuf != nullptr, number);
+  }
+}
+
+void PinnedMemory::settle(std::uint32_t device, Keyed keyed) {
+  std::erase(remote_keys_.on_request, device);
+  keyed_[device] = keyed;
+}
+
+int PinnedMemory::pin(std::uint32_t index, const gpu::Dmabuf* dmabuf) {
+  const Device& device = *hardware_->devices[index];
   // Nothing promises that nvidia-peermem takes any address but the true one.
   const bool peermem = memory().device.is_gpu() && dmabuf == nullptr;
   const unsigned rights = rights_for(access_);
-  Chunks& local = local_keys_.back();
-  Chunks& remote = remote_keys_.devices.back();
+  Chunks local;
+  Chunks remote;
+  std::vector<Handle<ibv_mr>> regions;
   for (std::int64_t offset = 0; offset < memory().size; offset = local.back().end()) {
     const auto size = std::min<std::uint64_t>(memory().size - offset, device.limits().max_mr_size);
     std::byte* start = memory().data + offset;
@@ -135,8 +182,12 @@ int PinnedMemory::pin(const Device& device, const gpu::Dmabuf* dmabuf) {
     if (!region) return errno != 0 ? errno : EIO;
     local.push_back({offset, static_cast<std::int64_t>(size), address, region->lkey});
     remote.push_back({offset, static_cast<std::int64_t>(size), address, region->rkey});
-    regions_.push_back(std::move(region));
+    regions.push_back(std::move(region));
   }
+  std::ranges::move(regions, std::back_inserter(regions_));
+  local_keys_[index] = std::move(local);
+  remote_keys_.devices[index] = std::move(remote);
+  settle(index, Keyed::Yes);
   return 0;
 }
 
@@ -146,15 +197,30 @@ Bytes PinnedMemory::describe() const {
 
 PeerMemory::PeerMemory(transport::RegionId id, std::int64_t size, const transport::LinkModel& model,
                        RegionKeys keys, const std::vector<PortAddress>& ports)
-    : RemoteMemory(id, size, model_for(keys, model)), keys_(std::move(keys)) {
+    : RemoteMemory(id, size, model_for(keys, model)),
+      keys_(std::move(keys)),
+      is_partial_(std::ranges::any_of(keys_.devices, &Chunks::empty)) {
   for (const PortAddress& port : ports) {
-    if (port.device >= keys_.devices.size() || keys_.devices[port.device].empty()) {
+    if (port.device >= keys_.devices.size()) {
       invalid("the description of region {} has no keys for {}", id, port.name);
     }
-    if (const std::int64_t covered = keys_.devices[port.device].back().end(); covered != size) {
-      invalid("region {} has {} bytes, but its keys cover {}", id, size, covered);
+  }
+  for (const Chunks& chunks : keys_.devices) {
+    if (!chunks.empty() && chunks.back().end() != size) {
+      invalid("region {} has {} bytes, but its keys cover {}", id, size, chunks.back().end());
     }
   }
+}
+
+Keyed PeerMemory::keyed(std::uint32_t device) const {
+  if (!keys_.devices[device].empty()) return Keyed::Yes;
+  return std::ranges::count(keys_.on_request, device) > 0 ? Keyed::OnRequest : Keyed::Never;
+}
+
+void PeerMemory::settle(std::uint32_t device, const Chunks& chunks) const {
+  if (keyed(device) != Keyed::OnRequest) return;
+  std::erase(keys_.on_request, device);
+  if (!chunks.empty() && chunks.back().end() == size()) keys_.devices[device] = chunks;
 }
 
 }  // namespace shardwire::verbs

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <set>
 #include <vector>
@@ -12,24 +13,46 @@
 
 namespace shardwire::verbs {
 
-/// Local memory, registered with every open device or with some.
-class PinnedMemory final : public transport::Registration {
- public:
-  /// `owner` identifies the transport to its peers. GPU memory without a `dmabuf` is pinned by its
-  /// pointer, which takes nvidia-peermem. If `only` names devices, the others get no keys.
-  PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
-               transport::Access access, const gpu::Dmabuf* dmabuf = nullptr,
-               const std::set<const Device*>& only = {});
+/// Whether a device has keys for some memory, best first. Only OnRequest can change.
+enum class Keyed : std::uint8_t { Yes, OnRequest, Never };
 
+/// Local memory, registered with every open device or with some.
+class PinnedMemory : public transport::Registration {
+ public:
+  /// Host memory, on every device or on those that `only` names. One that has failed is left out.
+  /// `owner` identifies the transport to its peers.
+  PinnedMemory(const Hardware& hardware, std::uint64_t owner, const transport::Memory& memory,
+               transport::Access access, const std::set<const Device*>& only = {});
+  /// GPU memory, with no keys yet. Peers ask for keys by `id`.
+  PinnedMemory(const Hardware& hardware, std::uint64_t owner, const gpu::Allocation& allocation,
+               transport::Access access, std::uint64_t id);
+
+  // For GPU memory, and a device that is OnRequest. They must not run beside each other, `describe`
+  // or a look at the keys in `remote_keys`.
+  /// Without a `dmabuf` it pins by pointer, which takes nvidia-peermem. Throws Unsupported.
+  void add_keys(std::uint32_t device, const gpu::Dmabuf* dmabuf);
+  void rule_out(std::uint32_t device) { settle(device, Keyed::Never); }
+
+  [[nodiscard]] transport::Access access() const { return access_; }
+  /// False if every device has had keys from the start.
+  [[nodiscard]] bool is_partial() const { return is_partial_; }
+  [[nodiscard]] Keyed keyed(std::uint32_t device) const { return keyed_[device]; }
   [[nodiscard]] const Chunks& local_keys(std::uint32_t device) const { return local_keys_[device]; }
   [[nodiscard]] const RegionKeys& remote_keys() const { return remote_keys_; }
   [[nodiscard]] Bytes describe() const override;
 
  private:
-  /// Returns an errno, or 0.
-  int pin(const Device& device, const gpu::Dmabuf* dmabuf);
+  PinnedMemory(const Hardware& hardware, const transport::Memory& memory, transport::Access access,
+               RegionKeys keys);
 
+  /// Returns an errno, or 0.
+  int pin(std::uint32_t index, const gpu::Dmabuf* dmabuf);
+  void settle(std::uint32_t device, Keyed keyed);
+
+  const Hardware* hardware_;
   transport::Access access_;
+  bool is_partial_ = false;
+  std::vector<std::atomic<Keyed>> keyed_;
   std::vector<Chunks> local_keys_;
   RegionKeys remote_keys_;
   std::vector<Handle<ibv_mr>> regions_;
@@ -37,14 +60,21 @@ class PinnedMemory final : public transport::Registration {
 
 class PeerMemory final : public transport::RemoteMemory {
  public:
-  /// Refuses keys that do not cover exactly `size` bytes on the device of each of the `ports`.
+  /// Refuses keys that do not cover exactly `size` bytes, or that do not list the device of each of
+  /// the `ports`.
   PeerMemory(transport::RegionId id, std::int64_t size, const transport::LinkModel& model,
              RegionKeys keys, const std::vector<PortAddress>& ports);
 
   [[nodiscard]] const RegionKeys& keys() const { return keys_; }
+  [[nodiscard]] bool is_partial() const { return is_partial_; }
+  // These two need the lock of the channel's Rails.
+  [[nodiscard]] Keyed keyed(std::uint32_t device) const;
+  /// Takes the owner's answer for a device that is OnRequest. Keys that do not fit rule it out.
+  void settle(std::uint32_t device, const Chunks& chunks) const;
 
  private:
-  RegionKeys keys_;
+  mutable RegionKeys keys_;  ///< Jobs name their memory as const.
+  bool is_partial_;
 };
 
 }  // namespace shardwire::verbs

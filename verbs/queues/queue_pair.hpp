@@ -14,6 +14,7 @@ struct Path {
   const Port* port = nullptr;
   PortAddress local;
   PortAddress remote;
+  bool is_cross = false;  ///< The ports are not each other's likeliest partners.
 
   [[nodiscard]] const Device& device() const { return *port->device; }
   [[nodiscard]] ibv_ah_attr address_vector() const;

@@ -36,6 +36,8 @@ typedef struct shardwire_source_traffic {
   uint64_t operations;
   uint64_t staging_bytes;
   double seconds;
+  const char* nics;
+  const char* peer_nics;
 } shardwire_source_traffic;
 
 /* The parts of a report that have no fixed size. */

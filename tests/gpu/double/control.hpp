@@ -11,7 +11,7 @@
 
 #include "core/immovable.hpp"
 
-/// Controls a stand-in for the CUDA driver, with two GPUs that CUDA_VISIBLE_DEVICES can reorder.
+/// Controls a stand-in for the CUDA driver, with 2 of 16 GPUs unless CUDA_VISIBLE_DEVICES is set.
 /// Its device pointers fault when the host touches them, and its streams run nothing until somebody
 /// waits. A broken rule is printed, and fails the process at exit unless a test has taken it.
 ///
@@ -48,6 +48,7 @@ struct Census {
 class NicPages : Immovable {
  public:
   virtual ~NicPages() = default;
+  [[nodiscard]] virtual int gpu() const = 0;  ///< As the machine numbers them.
   [[nodiscard]] virtual bool read(std::uint64_t offset, void* data, std::size_t size) = 0;
   [[nodiscard]] virtual bool write(std::uint64_t offset, const void* data, std::size_t size) = 0;
 };

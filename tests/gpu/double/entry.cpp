@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <utility>
 
 #include "tests/gpu/double/model.hpp"
@@ -45,10 +46,9 @@ Model* make_model() {
 void start() {
   Model& state = model();
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  for (const char letter : std::string_view(visible != nullptr ? visible : "0,1")) {
-    if (letter == ',') continue;
-    if (letter < '0' || letter >= '0' + kGpus) break;
-    state.visible.push_back(letter - '0');
+  std::istringstream list(visible != nullptr ? visible : "0,1");
+  for (int gpu = 0; list >> gpu && gpu >= 0 && gpu < kGpus; list.ignore()) {
+    state.visible.push_back(gpu);
   }
   refuse_unless(!state.visible.empty(), CUDA_ERROR_NO_DEVICE);
   void* space = ::mmap(nullptr, kAddressSpace + kGranule, PROT_NONE,

@@ -19,7 +19,7 @@ namespace shardwire::test::cuda {
 
 using Lock = std::unique_lock<std::mutex>;
 
-inline constexpr int kGpus = 2;
+inline constexpr int kGpus = 16;
 inline constexpr std::uint64_t kHostPage = 4096;
 inline constexpr std::uint64_t kBarPage = 64 << 10;
 inline constexpr std::uint64_t kGranule = 2 << 20;

@@ -70,6 +70,8 @@ class Pinning final : public NicPages {
     model().bar_bytes.at(gpu_) -= bar_bytes_;
   }
 
+  [[nodiscard]] int gpu() const override { return gpu_; }
+
   bool read(std::uint64_t offset, void* data, std::size_t size) override {
     const Lock lock(model().mutex);
     // PCIe lets no read overtake a write.

@@ -83,10 +83,11 @@ DeviceSpec infiniband_device(std::string name, std::uint16_t lid, std::uint8_t s
   return {.name = std::move(name), .ports = {port}};
 }
 
-void install(const std::vector<DeviceSpec>& devices) {
+void install(const std::vector<DeviceSpec>& devices, const std::vector<Place>& gpus) {
   const Locked nic;
   if (count_objects(model()) > 0) throw std::logic_error("verbs objects are still alive");
   nic->load(devices);
+  nic->gpus = gpus;
   nic->behaviour = {};
   nic->faults.clear();
   nic->census = {};
@@ -142,8 +143,9 @@ Census census() {
     result.busy_queue_pairs += pair.requests.empty() || is_probing(pair) ? 0 : 1;
   }
   for (const auto& [handle, region] : nic->regions) {
-    result.registrations.push_back(
-        {region.addr, region.length, region.address, region.access, region.dmabuf});
+    result.registrations.push_back({region.addr, region.length, region.address, region.access,
+                                    region.dmabuf, device_of(region.context).spec.name,
+                                    region.on_gpu != nullptr});
   }
   return result;
 }

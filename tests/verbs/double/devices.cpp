@@ -39,10 +39,20 @@ int check_region(const Region& region, std::uint64_t start) {
     return nic.violate("remote write without local write");
   }
   if (const int number = nic.fault(Call::RegisterMemory)) return number;
+  if (device_of(region.pd->context).dead) return EIO;
   return exceeds_memlock(nic, region.length) ? ENOMEM : 0;
 }
 
 ibv_mr* add_region(Region region) {
+  if (region.on_gpu) {
+    const DeviceSpec& spec = device_of(region.pd->context).spec;
+    const Place gpu = place_of_gpu(region);
+    if (gpu.host != spec.place.host) return refuse(model().violate("the GPU is in another host"));
+    if (gpu.pcie_switch != spec.place.pcie_switch && !spec.reaches_far_gpus) {
+      region.on_gpu.reset();
+      return refuse(EOPNOTSUPP);
+    }
+  }
   const std::uint32_t handle = model().next_number++;
   region.context = region.pd->context;
   region.handle = region.lkey = handle;
@@ -51,6 +61,11 @@ ibv_mr* add_region(Region region) {
 }
 
 }  // namespace
+
+Place place_of_gpu(const Region& region) {
+  const auto gpu = static_cast<std::size_t>(region.on_gpu->gpu());
+  return gpu < model().gpus.size() ? model().gpus[gpu] : device_of(region.pd->context).spec.place;
+}
 
 extern "C" {
 

@@ -97,6 +97,26 @@ std::uint64_t length_of(const Request& request) {
   return length;
 }
 
+void count_way(const Region& region, std::uint64_t length, Crossings& crossings) {
+  const Place& nic = device_of(region.context).spec.place;
+  const Place memory = region.on_gpu ? place_of_gpu(region) : Place{};
+  crossings.all += length;
+  if (!region.on_gpu) crossings.host_memory += length;
+  if (!region.on_gpu || memory.pcie_switch != nic.pcie_switch) crossings.root_complex += length;
+  if (memory.socket != nic.socket) crossings.sockets += length;
+}
+
+void count_ways(const QueuePair& pair, const Request& request, const Region& remote) {
+  Model& nic = model();
+  const std::uint64_t length = length_of(request);
+  if (length <= sizeof(std::uint64_t) || pair.context == remote.context) return;
+  nic.census.bytes_served[device_of(remote.context).spec.name] += length;
+  count_way(remote, length, nic.census.at_owners);
+  for (const ibv_sge& entry : request.entries) {
+    count_way(nic.regions.at(entry.lkey), entry.length, nic.census.at_readers);
+  }
+}
+
 ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Request& request) {
   Model& nic = model();
   const std::uint64_t length = length_of(request);
@@ -128,6 +148,7 @@ ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Reque
     return status;
   if (request.write)
     responder.posted_writes.push_back({remote->region->handle, remote->offset, std::move(bytes)});
+  count_ways(pair, request, *remote->region);
   auto& moved = request.write ? nic.census.bytes_written : nic.census.bytes_read;
   moved[device_of(pair.context).spec.name] += length;
   return IBV_WC_SUCCESS;

@@ -116,6 +116,7 @@ struct Model : Immovable {
   int route_lookups = 0;
   std::uint32_t next_number = 1;
 
+  std::vector<Place> gpus;
   std::list<Device> devices;
   std::list<Context> contexts;
   std::list<ibv_pd> domains;
@@ -166,6 +167,8 @@ inline Device& device_of(const ibv_context* context) {
 inline constexpr std::uint32_t kRemoteKeyBit = 1U << 31U;
 
 // Unless they are driver entry points, these expect the lock to be held.
+/// Of the GPU that holds it. One that has not been placed is next to the NIC.
+Place place_of_gpu(const Region& region);
 FileDescriptor make_event_descriptor();
 void raise_event(ibv_context* context, const ibv_async_event& event);
 void discard_events(const QueuePair& pair);

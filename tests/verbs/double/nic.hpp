@@ -32,6 +32,13 @@ struct PortSpec {
   std::uint32_t max_message = 1U << 30U;
 };
 
+/// Where a NIC or a GPU is plugged in.
+struct Place {
+  int host = 0;
+  int socket = 0;
+  int pcie_switch = 0;  ///< Unique in its host.
+};
+
 struct DeviceSpec {
   std::string name;
   std::uint32_t vendor = 0x02c9;
@@ -44,6 +51,10 @@ struct DeviceSpec {
   bool takes_dmabuf = true;
   bool reads_gpus = true;   ///< Otherwise it gets zeros, and reports no error.
   bool writes_gpus = true;  ///< Otherwise the bytes are lost, and it reports no error.
+  /// Otherwise it cannot register a GPU behind another switch, as NVIDIA's driver has it on some
+  /// chipsets.
+  bool reaches_far_gpus = true;
+  Place place;
   std::vector<PortSpec> ports;
 };
 
@@ -52,8 +63,8 @@ DeviceSpec roce_device(std::string name, std::uint8_t host, std::uint8_t network
 DeviceSpec infiniband_device(std::string name, std::uint16_t lid, std::uint8_t subnet = 0);
 
 /// Replaces the devices, none of which may be open, and resets all else. Until it is called, there
-/// is one RoCE device, mlx5_0.
-void install(const std::vector<DeviceSpec>& devices);
+/// is one RoCE device, mlx5_0. `gpus` places those of the CUDA double, by their numbers.
+void install(const std::vector<DeviceSpec>& devices, const std::vector<Place>& gpus = {});
 
 enum class Pace : std::uint8_t {
   Running,
@@ -102,6 +113,20 @@ struct Registration {
   std::uint64_t address = 0;
   unsigned access = 0;
   bool dmabuf = false;
+  std::string device;
+  bool on_gpu = false;
+};
+
+/// The bytes that NICs have moved to or from memory at one end, by the way that they took. Host
+/// memory is on socket 0. Single words, which are probes and generations, are left out, and so are
+/// the trials that a NIC runs with itself.
+struct Crossings {
+  std::uint64_t all = 0;
+  std::uint64_t root_complex = 0;  ///< To a GPU behind another switch, or to host memory.
+  std::uint64_t sockets = 0;
+  std::uint64_t host_memory = 0;
+
+  bool operator==(const Crossings&) const = default;
 };
 
 struct Census {
@@ -121,6 +146,9 @@ struct Census {
   std::uint64_t polls = 0;
   std::map<std::string, std::uint64_t> bytes_read;  ///< By the device that asked.
   std::map<std::string, std::uint64_t> bytes_written;
+  std::map<std::string, std::uint64_t> bytes_served;  ///< By the device that answered.
+  Crossings at_readers;
+  Crossings at_owners;
   int most_route_lookups = 0;  ///< At one time.
   ibv_ah_attr last_route{};    ///< Of the queue pair connected last.
   int last_ack_timeout = 0;
