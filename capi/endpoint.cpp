@@ -9,15 +9,6 @@
 #include "capi/options.hpp"
 #include "capi/reports.hpp"
 
-struct shardwire_region {
-  shardwire::Region object;
-};
-
-struct shardwire_remote_region {
-  shardwire::RemoteRegion object;
-  std::string address = object.address();
-};
-
 struct shardwire_batch {
   shardwire::Batch object;
 };
@@ -60,9 +51,7 @@ shardwire_status prepare_batch(shardwire_endpoint* endpoint, const shardwire_cop
 PostOptions post_options(const shardwire_call_options* options) {
   const shardwire_call_options given = read_struct(options);
   PostOptions chosen{.timeout = timeout_of(given), .streams = streams_of(given)};
-  if (given.notify != nullptr || given.notify_size != 0) {
-    chosen.notify = view_of(given.notify, given.notify_size, "notify");
-  }
+  chosen.notify = notification_of(given);
   return chosen;
 }
 
@@ -80,6 +69,7 @@ shardwire_status shardwire_endpoint_create(const shardwire_options* options,
     EndpointOptions chosen{transport_options(given)};
     if (given.listen != nullptr) chosen.listen = given.listen;
     if (given.notification_bytes != 0) chosen.notification_bytes = given.notification_bytes;
+    chosen.spin = Seconds(given.spin);
     result = new shardwire_endpoint{Endpoint(chosen)};
   });
 }

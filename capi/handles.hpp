@@ -28,6 +28,15 @@ struct shardwire_endpoint {
   std::string address = object.address();
 };
 
+struct shardwire_region {
+  shardwire::Region object;
+};
+
+struct shardwire_remote_region {
+  shardwire::RemoteRegion object;
+  std::string address = object.address();
+};
+
 struct shardwire_transfer {
   std::variant<shardwire::Handle<shardwire::Report>, shardwire::Handle<shardwire::Fetched>> handle;
 };

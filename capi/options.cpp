@@ -42,6 +42,11 @@ CudaStreams streams_of(const shardwire_call_options& options) {
   return streams;
 }
 
+std::optional<std::string_view> notification_of(const shardwire_call_options& options) {
+  if (options.notify == nullptr && options.notify_size == 0) return {};
+  return view_of(options.notify, options.notify_size, "notify");
+}
+
 ReadOptions read_options(const shardwire_call_options& options) {
   ReadOptions chosen{
       .timeout = timeout_of(options), .streams = streams_of(options), .verify = options.verify};

@@ -10,6 +10,7 @@ TransportOptions transport_options(const shardwire_options& options);
 Method method_named(const char* name);
 Seconds timeout_of(const shardwire_call_options& options);
 CudaStreams streams_of(const shardwire_call_options& options);
+std::optional<std::string_view> notification_of(const shardwire_call_options& options);
 ReadOptions read_options(const shardwire_call_options& options);
 
 }  // namespace shardwire::capi

@@ -22,6 +22,7 @@
 #include "shardwire/c/monitoring.h"
 #include "shardwire/c/options.h"
 #include "shardwire/c/parts.h"
+#include "shardwire/c/queue.h"
 #include "shardwire/c/reports.h"
 #include "shardwire/c/survey.h"
 #include "shardwire/c/sync.h"

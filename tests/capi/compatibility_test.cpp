@@ -17,17 +17,19 @@ static_assert(sizeof(shardwire_stream) == 16);
 static_assert(sizeof(shardwire_loop) == 24);
 static_assert(sizeof(shardwire_copy) == 56);
 static_assert(sizeof(shardwire_bucket) == 16);
+static_assert(sizeof(shardwire_completion) == 24);
 
 // Padding at the end could hold anything, so a later release could put no field there.
 template <class Struct>
 constexpr bool kEndsWithReserved =
     offsetof(Struct, reserved) + sizeof(Struct::reserved) == sizeof(Struct);
-static_assert(kEndsWithReserved<shardwire_options> && kEndsWithReserved<shardwire_part>);
+static_assert(kEndsWithReserved<shardwire_part>);
 static_assert(kEndsWithReserved<shardwire_share_options>);
 static_assert(kEndsWithReserved<shardwire_subscribe_options>);
 
 // Each struct that has grown went on where it had ended.
 static_assert(offsetof(shardwire_call_options, min_version) == 72);
+static_assert(offsetof(shardwire_options, spin) == 88);
 static_assert(offsetof(shardwire_part, slice) == 72);
 static_assert(offsetof(shardwire_report, wait_seconds) == 136);
 

@@ -21,6 +21,7 @@ typedef struct shardwire_options {
   double failover_after; /* For a client: seconds of silence before a replica takes over. */
   bool require_gpu_direct;
   char reserved[7]; /* Zero, so that later fields can go here. */
+  double spin;      /* For an endpoint: seconds for which a thread polls before it sleeps. */
 } shardwire_options;
 
 typedef struct shardwire_stream {
