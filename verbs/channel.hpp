@@ -23,6 +23,7 @@ class StripedChannel final : public transport::Channel {
   std::vector<std::shared_ptr<transport::RemoteMemory>> import(
       std::span<const transport::RegionDescription> regions, const Deadline& deadline) override;
   transport::JobId read(transport::Job job) override { return rails_->read(std::move(job)); }
+  void poll() override { rails_->poll(); }
   void cancel(transport::JobId job) override { rails_->cancel(job); }
   [[nodiscard]] bool healthy() const override { return rails_->healthy(); }
 

@@ -77,6 +77,13 @@ void Rails::cancel(transport::JobId id) {
   for (const auto& lane : lanes) lane->cancel(id);
 }
 
+void Rails::poll() {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::shared_ptr<Lane>> lanes = rails_.lanes();
+  lock.unlock();
+  for (const auto& lane : lanes) lane->poll();
+}
+
 void Rails::close() {
   closed_.request_stop();
   std::vector<std::shared_ptr<Lane>> dropped;

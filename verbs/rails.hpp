@@ -38,6 +38,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   [[nodiscard]] bool healthy() const;
 
   transport::JobId read(transport::Job job);
+  void poll();
   void cancel(transport::JobId id);
   /// Drops the lanes, and gives up opening others. No call may follow.
   void close();

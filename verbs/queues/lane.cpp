@@ -113,6 +113,10 @@ void Lane::abandon(const std::string& reason) {
   update([&] { mark_broken(reason, false); });
 }
 
+void Lane::poll() {
+  if (backlog_ > 0) update([&] { take_completions(false); });
+}
+
 void Lane::on_completions() {
   update([&] { take_completions(); });
 }
@@ -151,8 +155,8 @@ void Lane::on_sibling_failure() {
   });
 }
 
-void Lane::take_completions() {
-  const SendQueue::Polled polled = queue_.poll();
+void Lane::take_completions(bool arm) {
+  const SendQueue::Polled polled = queue_.poll(arm);
   if (polled.first_failure && !broken_) fail_request(*polled.first_failure);
   if (polled.queue_broke) {
     mark_broken("its completion queue has failed", false);

@@ -41,6 +41,8 @@ class Lane final : public Poller::Watcher {
   void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
   void read(transport::JobId id, transport::Job job);
   void cancel(transport::JobId id);
+  /// Takes completions on this thread. Each also raises its event, so the poller stays armed.
+  void poll();
   /// Ends every job with PeerLost as soon as the device allows.
   void abandon(const std::string& reason);
 
@@ -67,7 +69,7 @@ class Lane final : public Poller::Watcher {
   void update(Change change);
 
   void on_sibling_failure();
-  void take_completions();
+  void take_completions(bool arm = true);
   void post_more();
   void retire(Tasks& ended);
   void fail_request(const SendQueue::Failure& failure);

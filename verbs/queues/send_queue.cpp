@@ -69,11 +69,11 @@ int SendQueue::post(std::span<ibv_send_wr> chain) {
   return number;
 }
 
-SendQueue::Polled SendQueue::poll() {
+SendQueue::Polled SendQueue::poll(bool arm) {
   Polled polled;
   if (pair_.get() == nullptr) return polled;
   // Arming comes first, so that a completion is either taken below or raises an event.
-  polled.queue_broke = ibv_req_notify_cq(completions_.get(), 0) != 0;
+  polled.queue_broke = arm && ibv_req_notify_cq(completions_.get(), 0) != 0;
   std::array<ibv_wc, kPollBatch> batch{};
   for (int count = kPollBatch; count == kPollBatch;) {
     count = ibv_poll_cq(completions_.get(), kPollBatch, batch.data());

@@ -44,8 +44,8 @@ class SendQueue : Immovable {
   [[nodiscard]] bool has_room() const { return posted_ - ended_ + chain_.size() < depth_; }
   /// Posts a batch of chained requests, the last signalled. Returns an errno if only part went out.
   int post_batch(Unroller& requests);
-  /// Takes the completions that have come, and asks for an event at the next.
-  Polled poll();
+  /// Takes the completions that have come, and with `arm` asks for an event at the next.
+  Polled poll(bool arm);
   /// Has the device end every request. Returns false if their completions will not show it.
   bool flush();
   /// The last resort, which drains the queue without completions. Returns false if it fails.
