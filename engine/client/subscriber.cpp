@@ -96,11 +96,13 @@ void Subscriber::bind(std::vector<Part> parts) {
     if (relay_) relay_->forget_plans();
     replace_held({});
     if (records_ && !staged_) records_->lose();
-    std::set<Device> gpus = gpus_of(reader.parts());
-    const std::lock_guard lock(mutex_);
-    gpus_ = std::move(gpus);
   }
+  // Memory that is asleep does not tell its GPU, so it is bound again once it has woken.
+  reader.gpu_parts().check_mapped();
   bound_ = true;
+  std::set<Device> gpus = gpus_of(reader.parts());
+  const std::lock_guard lock(mutex_);
+  gpus_ = std::move(gpus);
 }
 
 bool Subscriber::refresh_parts(const Deadline& deadline) {
@@ -173,8 +175,9 @@ Report Subscriber::pull_unnamed(const PullOptions& options, std::optional<StageM
   std::optional<TimedMutex::Lock> alone;
   ShareReader::Wanted wanted;
   const std::exception_ptr unready = attempt([&] {
-    deadline.check("before the pull could start");
     alone.emplace(call_mutex_, agreed_by);
+    // Under the lock, so that a pull which `release` has cancelled binds nothing afterwards.
+    deadline.check("before the pull could start");
     wanted = wanted_by(options, stage_in, deadline, launched);
   });
   wanted.group = group;

@@ -41,6 +41,16 @@ std::set<Device> gpus_using(std::span<const Item> items, const Data& data_of) {
   return devices;
 }
 
+/// Null unless GPU memory is mapped there.
+const void* end_of_allocation(const void* data) {
+  const void* end = nullptr;
+  attempt([&] {
+    const gpu::Allocation allocation = gpu::find_allocation(static_cast<const std::byte*>(data), 1);
+    end = allocation.data + allocation.size;
+  });
+  return end;
+}
+
 /// The memory that a view needs registered.
 struct Claim {
   Device device;
@@ -161,15 +171,13 @@ void GpuParts::bind(std::span<const Part> parts) {
   for (const auto& [data, key] : keys_) {
     if (data < end) continue;
     probes_.push_back(data);
-    if (!shardwire::device_of(data).is_gpu()) continue;
-    const gpu::Allocation allocation = gpu::find_allocation(static_cast<const std::byte*>(data), 1);
-    end = allocation.data + allocation.size;
+    if (const void* found = end_of_allocation(data)) end = found;
   }
 }
 
 void GpuParts::check_mapped() const {
   for (const void* data : probes_) {
-    if (shardwire::device_of(data).is_gpu()) continue;
+    if (end_of_allocation(data) != nullptr) continue;
     invalid("the GPU memory of '{}' has been freed or is asleep; wake it up first", keys_.at(data));
   }
 }

@@ -82,7 +82,8 @@ void LeaseTable::offer(PublicationId publication, const ShareVersion& version, H
   (version.copies_only ? member.copies : member.offered[version.version]) = offer;
   if (fingerprints) member.recent[{version.version, version.manifest}] = fingerprints;
   if (member.recent.size() > kRecentVersions) member.recent.erase(member.recent.begin());
-  member.next_version = std::max(version.version, version.version + 1);
+  // The offer of all entries is still to come.
+  if (!version.copies_only) member.next_version = std::max(version.version, version.version + 1);
   for (auto& [key, lease] : leases_) {
     if (lease.word || !serves(*offer, lease)) continue;
     grant(lease, {offer});

@@ -163,6 +163,13 @@ void Publisher::withdraw_copies(Buffer& buffer) {
   }
 }
 
+void Publisher::withdraw_all() {
+  for (Buffer& buffer : buffers_) {
+    withdraw(buffer, patience_);
+    withdraw_copies(buffer);
+  }
+}
+
 void Publisher::vacate(Buffer& buffer, const Deadline& deadline) {
   const Hold timed = buffer.version || buffer.copies ? timing(volume_->reader_wait) : nullptr;
   withdraw_copies(buffer);
@@ -233,8 +240,11 @@ void Publisher::release() {
   const Call call(volume_->calls, calls_, longest_call());
   const TimedMutex::Lock alone(call_mutex_, call.deadline());
   // All at once, so that their readers' patience runs side by side.
-  for (Buffer& buffer : buffers_) withdraw(buffer, patience_);
-  for (Buffer& buffer : buffers_) vacate(buffer, call.deadline());
+  withdraw_all();
+  for (const Buffer& buffer : buffers_) {
+    buffer.released.wait(call.deadline(), "waiting for readers");
+    buffer.copies_released.wait(call.deadline(), "waiting for readers");
+  }
   unbind();
   if (provider_) parts_.clear();
   volume_->data_path.release_idle_memory();
@@ -397,10 +407,7 @@ void Publisher::close() {
 
 void Publisher::leave() {
   const record::MemberT now = state();
-  for (Buffer& buffer : buffers_) {
-    withdraw(buffer, patience_);
-    withdraw_copies(buffer);
-  }
+  withdraw_all();
   volume_->leases->close_member(now.id);
   if (!offer_key_.empty()) volume_->directory->post({.erases = {{offer_key_, false}}});
   announced_lists_.clear();

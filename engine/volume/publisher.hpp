@@ -60,6 +60,7 @@ class Publisher : Immovable {
   [[nodiscard]] std::optional<std::uint32_t> find_free_buffer() const;
   bool add_buffer();
   void withdraw_copies(Buffer& buffer);
+  void withdraw_all();
   void await_readers(Buffer& buffer, const Deadline& deadline);
   void vacate(Buffer& buffer, const Deadline& deadline);
   void rebind(const std::vector<Part>& parts, const Deadline& deadline);

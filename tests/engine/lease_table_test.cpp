@@ -37,6 +37,23 @@ TEST_F(Leases, OneTooManyIsRefused) {
   EXPECT_TRUE(holds({"", client.get("w")}, 1));
 }
 
+TEST_F(Leases, AReaderThatComesBetweenTheTwoOffersOfAVersionGetsIt) {
+  const auto binding = std::make_shared<engine::Binding>(
+      core.data_path, std::vector{source_part("w", {8, 4})}, ShareOptions{});
+  const auto digests = std::make_shared<engine::PublicationDigests>(
+      engine::ManifestPtr(binding, &binding->manifest()), 0, *core.data_path.transports());
+  const auto guard = binding->guard(0, digests, nullptr, {ErrorCode::VerifyFailed, ""},
+                                    engine::WriteGuard::Scope::Contents);
+  const MemberId member{7};
+  core.leases->open_member(member);
+  core.leases->offer(PublicationId{1}, {.member = member, .version = 5, .copies_only = true},
+                     binding, guard);
+  core.leases->lease_share(nullptr, {.lease = LeaseId{1}, .member = member, .min_version = 5}, {});
+  EXPECT_EQ(core.read_out().counters().at("leases_granted"), 0);
+  core.leases->offer(PublicationId{2}, {.member = member, .version = 5}, binding, guard);
+  EXPECT_EQ(core.read_out().counters().at("leases_granted"), 1);
+}
+
 TEST_F(Leases, AnOwnerThatIsSlowToCheckItsMemoryIsAskedOnce) {
   const auto owner = std::make_shared<engine::VolumeCore>(registry.address(), VolumeOptions{});
   engine::Publisher share(owner, "model", {source_part("w", {8, 4})}, {}, {});

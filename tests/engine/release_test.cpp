@@ -86,7 +86,9 @@ TEST_F(Release, ASubscriptionLetsGoOfItsMemoryAndOfWhatIsStaged) {
       EXPECT_TRUE(model.offload());
       EXPECT_EQ(policy.version(), std::nullopt);
       EXPECT_TRUE(fails_with(kInvalid, {"no version is staged"}, [&] { policy.commit(); }));
-      EXPECT_TRUE(fails_with(ErrorCode::Timeout, {}, [&] { share.wait_pulled(1, 1, Seconds(0)); }));
+      EXPECT_TRUE(eventually([&]() -> bool {
+        return fails_with(ErrorCode::Timeout, {}, [&] { share.wait_pulled(1, 1, Seconds(0)); });
+      }));
       model.wake(0);
     }
     policy.close();

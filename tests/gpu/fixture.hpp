@@ -14,6 +14,15 @@ namespace shardwire::test {
 
 inline constexpr Device kGpu = Device::cuda();
 
+/// An application's stream. Needs a current context.
+class SideStream : Immovable {
+ public:
+  SideStream() { CUDA_CALL(cuStreamCreateWithPriority, &handle, CU_STREAM_NON_BLOCKING, 0); }
+  ~SideStream() { gpu::driver().synchronize_stream(handle); }
+
+  CUstream handle = nullptr;
+};
+
 /// Runs on the double or on a real driver, and ends by checking for broken rules.
 class OnGpu : public Cluster {
  public:

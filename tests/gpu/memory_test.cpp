@@ -29,15 +29,6 @@ TensorView view_into(const TensorView& parent, std::int64_t offset, const Shape&
   return view_into(std::shared_ptr<void>(parent.owner, parent.data), offset, shape, dtype);
 }
 
-/// An application's stream. Needs a current context.
-class SideStream : Immovable {
- public:
-  SideStream() { CUDA_CALL(cuStreamCreateWithPriority, &handle, CU_STREAM_NON_BLOCKING, 0); }
-  ~SideStream() { gpu::driver().synchronize_stream(handle); }
-
-  CUstream handle = nullptr;
-};
-
 /// A slow piece of work, and then a fill with poison.
 void poison_slowly(const Part& part, CUstream stream) {
   CUDA_CALL(

@@ -56,6 +56,7 @@ TEST_F(Sleep, APullIntoMemoryThatIsAsleepIsRefused) {
   Share share = volume.share("model", {gpu_source("w", {512, 1024})});
   share.publish(1);
   SleepingWeights weights;
+  const SideStream side;
   const PartsProvider provider = [&] { return std::vector{weights.part()}; };
   for (int way = 0; way < 8; ++way) {
     SCOPED_TRACE(way);
@@ -73,8 +74,11 @@ TEST_F(Sleep, APullIntoMemoryThatIsAsleepIsRefused) {
     EXPECT_TRUE(is_refused([&] { policy.pull(); }));
     EXPECT_TRUE(is_refused([&] { policy.stage(); }));
     weights.wake();
-    poison(weights.part());
+    // The pull must still wait for this.
+    CUDA_CALL(cuMemsetD8Async, gpu::address_of(weights.part().tensor.data), 1, 2 * kMiB,
+              side.handle);
     policy.pull();
+    CUDA_CALL(cuStreamSynchronize, side.handle);
     EXPECT_TRUE(holds(weights.part(), 1));
     policy.close();
   }
