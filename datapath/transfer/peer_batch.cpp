@@ -15,6 +15,14 @@ namespace {
 constexpr std::chrono::minutes kAvoidedFor{1};
 constexpr std::size_t kQuicklyBoundItems = 256;
 
+bool reaches_a_gpu(transport::Transport& transport, const ReadList& list,
+                   std::span<const ReadList::Item> items) {
+  return std::ranges::any_of(items, [&](const ReadList::Item& item) {
+    const std::shared_ptr<Region>& region = list.destination(item).region;
+    return region && region->device().is_gpu() && region->registration(transport) != nullptr;
+  });
+}
+
 }  // namespace
 
 PeerBatch::PeerBatch(DataPath& data_path, PeerAddress owner, ReadList list, RoutingRules rules)
@@ -207,11 +215,7 @@ Routed PeerBatch::bind_without_ipc(transport::Transport& local, std::span<ReadLi
                                    const Deadline& deadline) {
   for (const auto& other : data_path_->transports()->preferred_first) {
     if (other->is_local() || known_refusal(*other, false)) continue;
-    const auto is_reached = [&](const ReadList::Item& item) {
-      const std::shared_ptr<Region>& region = list_.destination(item).region;
-      return region && region->device().is_gpu() && region->registration(*other) != nullptr;
-    };
-    if (std::ranges::any_of(items, is_reached)) {
+    if (reaches_a_gpu(*other, list_, items)) {
       items = bind_over(*other, items, true, deadline).refused;
     }
   }
@@ -220,11 +224,14 @@ Routed PeerBatch::bind_without_ipc(transport::Transport& local, std::span<ReadLi
 
 Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList::Item> items,
                             bool defers_staging, const Deadline& deadline) {
-  std::vector<RegionId> regions = regions_to_import(list_, items, transport, rules_, false);
+  std::vector<RegionId> regions;
   std::shared_ptr<Link> link;
   std::vector<Import> imports;
   try {
     link = peer_->link(transport, deadline);
+    RoutingRules first = rules_;
+    if (!first.require_gpu_direct) first.gpu_slots &= reaches_a_gpu(transport, list_, items);
+    regions = regions_to_import(list_, items, transport, first, false);
     imports = peer_->import(*link, regions, deadline);
     const auto reaches_gpu = [](const Import& import) {
       return import.device.is_gpu() && import.memory && import.memory->model().readable;

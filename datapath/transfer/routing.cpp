@@ -263,8 +263,8 @@ std::vector<RegionId> regions_to_import(const ReadList& list, std::span<const It
       std::max(kBytesWorthAnImport, transport_named(transport.name()).model->operation_cost);
   std::vector<RegionId> all;
   std::vector<RegionId> large;
-  // One small region that is bound for a GPU is imported too, to learn where such regions lie.
-  bool has_sample = false;
+  // If its bytes could stay on the GPUs, one small region is imported too, to learn where such lie.
+  bool has_sample = !rules.gpu_slots;
   for (auto item = items.begin(); item != items.end();) {
     const Destination& first = list.destination(*item);
     const RegionId region = item->source.region;
