@@ -42,7 +42,7 @@ class _Shardwire:
 
 class _NixlOwner(with_nixl.Agent):
     def __init__(self, progress_delay: int, memory: Memory) -> None:
-        super().__init__([memory], progress_delay)
+        super().__init__([memory.view(np.uint16)], progress_delay)
         self._base = memory.ctypes.data
 
     def address(self) -> tuple[bytes, int]:
@@ -56,7 +56,7 @@ class _NixlUser(with_nixl.Agent):
     """Lists of all blocks are prepared once, and each request picks from them, as vLLM's do."""
 
     def __init__(self, yields: bool, memory: Memory, address: tuple[bytes, int]) -> None:
-        super().__init__([memory], progress_delay=None)
+        super().__init__([memory.view(np.uint16)], progress_delay=None)
         self._yields = yields
         peer = self.agent.loadRemoteMD(address[0])
         self._sides = (self.nixl.NIXL_INIT_AGENT, memory.ctypes.data), (peer, address[1])
@@ -104,7 +104,7 @@ class _Mooncake(with_mooncake.Engine):
     """It sends no notification, which would take it a connection of its own for each."""
 
     def __init__(self, policy: int, memory: Memory, peer: Any = None) -> None:
-        super().__init__([memory])
+        super().__init__([memory.view(np.uint16)])
         self._policy, self._base, self._peer = policy, memory.ctypes.data, peer
 
     def address(self) -> tuple[str, int]:
@@ -145,6 +145,6 @@ def entries(transport: str) -> list[Entry]:
             found.append(Entry("NIXL", f"{segments} segments, {progress}", *ends, environment))
     if transport == "tcp":
         for settings, (environment, policy) in with_mooncake.SETTINGS.items():
-            make = partial(_Mooncake, policy)
-            found.append(Entry("Mooncake", settings, make, make, environment))
+            end = partial(_Mooncake, policy)
+            found.append(Entry("Mooncake", settings, end, end, environment))
     return found

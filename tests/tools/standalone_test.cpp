@@ -407,7 +407,7 @@ TEST(Doctor, TestsEachGpu) {
       run_on_gpu_double({"doctor", "--self-test", "--transport", "local", "--json"}));
   EXPECT_EQ(results["local cuda:0 to cuda:0 direct"], "passed");
   EXPECT_EQ(results["local cuda:1 to cuda:0 auto"], "passed");
-  EXPECT_EQ(results["local cuda:0 to cuda:0 span"], "skipped");
+  EXPECT_EQ(results["local cuda:0 to cuda:0 span"], "passed");
 #else
   GTEST_SKIP() << "this build has no GPU support";
 #endif

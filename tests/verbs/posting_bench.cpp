@@ -197,8 +197,8 @@ int run(int jobs) {
 }  // namespace
 }  // namespace shardwire::test
 
-int main(int count, char** arguments) try {
-  return shardwire::test::run(count > 1 ? std::max(1, std::stoi(arguments[1])) : 10000);
+int main(int argc, char** argv) try {
+  return shardwire::test::run(argc > 1 ? std::max(1, std::stoi(argv[1])) : 10000);
 } catch (const std::exception& error) {
   fmt::print(stderr, "posting_bench: {}\n", error.what());
   return EXIT_FAILURE;
