@@ -1,6 +1,7 @@
 #include "net/rpc/connection.hpp"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <utility>
@@ -370,7 +371,8 @@ void Connection::close() {
 
 FileDescriptor Connection::take_socket() {
   FileDescriptor taken = open_closed_on_fork([&] { return ::fcntl(socket(), F_DUPFD_CLOEXEC, 0); });
-  if (!taken) fail_system("take over a connection");
+  // ThreadSanitizer does not follow fcntl. Only dup3 shows it that the copy orders its two ends.
+  if (!taken || ::dup3(socket(), taken.get(), O_CLOEXEC) < 0) fail_system("take over a connection");
   std::unique_lock lock(mutex_);
   socket_taken_ = true;
   lock.unlock();
