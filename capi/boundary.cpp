@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "capi/per_thread.hpp"
 #include "core/text.hpp"
 
 namespace shardwire::capi {
@@ -16,8 +17,7 @@ struct LastFailure {
 };
 
 LastFailure& last_failure() {
-  thread_local LastFailure failure;
-  return failure;
+  return of_this_thread<LastFailure>();
 }
 
 /// What a caller's status becomes if it is none of our failures.

@@ -88,12 +88,15 @@ shardwire_status shardwire_put(shardwire_volume* volume, const shardwire_part* p
   return guarded([&] {
     Volume& owner = required(volume, "volume").object;
     std::vector<Part> tensors;
+    std::vector<std::shared_ptr<void>> owners_of_values;
     std::map<std::string, std::span<const std::byte>> values;
     for (const shardwire_part& given : read_parts(parts, count)) {
       Part part = to_part(given);
       if (!given.is_bytes) {
         tensors.push_back(std::move(part));
-      } else if (!values.emplace(part.key, stored_bytes(part)).second) {
+      } else if (values.emplace(part.key, stored_bytes(part)).second) {
+        owners_of_values.push_back(std::move(part.tensor.owner));
+      } else {
         invalid("the bytes '{}' are given twice", part.key);
       }
     }

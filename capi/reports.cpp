@@ -2,14 +2,14 @@
 
 #include <optional>
 
+#include "capi/per_thread.hpp"
 #include "capi/results.hpp"
 
 namespace shardwire::capi {
 namespace {
 
 std::optional<Report>& last_report() {
-  thread_local std::optional<Report> report;
-  return report;
+  return of_this_thread<std::optional<Report>>();
 }
 
 shardwire_source_traffic source_to_c(const SourceTraffic& traffic, Arena&) {

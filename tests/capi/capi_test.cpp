@@ -11,6 +11,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/hold.hpp"
 #include "tests/capi/fixture.hpp"
 #include "tests/support/gpu.hpp"
 #include "tests/support/tensors.hpp"
@@ -253,6 +254,35 @@ TEST_F(KeysFromC, AFetchMakesTheTensorsThatItIsNotGiven) {
   EXPECT_TRUE(ok(shardwire_transfer_wait(transfer, &report)) && report.version == 4);
   shardwire_transfer_destroy(transfer);
   check(values);
+}
+
+TEST_F(KeysFromC, APutHoldsTheOwnerOfBytesUntilItHasReadThem) {
+  std::string note = "abc";
+  const std::int64_t size = 3;
+  const shardwire_owner owner{&note, [](void*) {},
+                              [](void* held) { static_cast<std::string*>(held)->front() = 'x'; }};
+  shardwire_part text{sizeof text, "note", note.data(), "uint8", 1, &size};
+  text.is_bytes = true;
+  text.owner = &owner;
+  ASSERT_TRUE(ok(shardwire_put(volume, &text, 1, nullptr)));
+  EXPECT_EQ(note, "xbc");
+  shardwire_bytes* stored = nullptr;
+  ASSERT_TRUE(ok(shardwire_get_bytes(client, "note", nullptr, &stored)));
+  EXPECT_EQ(take_bytes(stored), "abc");
+}
+
+// As an atexit handler does.
+TEST_F(KeysFromC, AThreadMayCallAfterItsThreadLocalObjectsAreDestroyed) {
+  const Described source(source_part("w", shape));
+  const Described out(poisoned_part("w", shape));
+  ASSERT_TRUE(ok(shardwire_put(volume, &source.c, 1, nullptr)));
+  std::thread([&] {
+    // Made before the library's, and so destroyed after them.
+    thread_local const Hold last = on_release([] { EXPECT_STREQ(shardwire_error_message(), ""); });
+    shardwire_report report{.struct_size = sizeof report};
+    EXPECT_TRUE(ok(shardwire_get(client, &out.c, 1, nullptr, &report)));
+    EXPECT_TRUE(refused(shardwire_last_report(nullptr), "details"));
+  }).join();
 }
 
 TEST_F(KeysFromC, AGetInTheBackgroundTellsItsProgressAndMayBeDestroyedWhenDone) {
