@@ -151,9 +151,9 @@ Handle<Report> BatchCore::post(std::shared_ptr<BatchCore> self, PostOptions opti
   return {std::move(owner), std::move(task), std::move(report)};
 }
 
-Report BatchCore::run(const PostOptions& options) {
+Report BatchCore::run(const PostOptions& options, const gpu::Events& launched) {
   const Call call(calls_, options.timeout);
-  return carry_out(options, call.deadline());
+  return carry_out(options, call.deadline(), launched);
 }
 
 Report BatchCore::carry_out(const PostOptions& options, const Deadline& deadline,

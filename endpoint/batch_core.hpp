@@ -26,14 +26,15 @@ class BatchCore : Immovable {
             const PrepareOptions& options);
 
   static Handle<Report> post(std::shared_ptr<BatchCore> self, PostOptions options);
-  Report run(const PostOptions& options);
+  /// `launched` stands for `options.streams`, if another thread has recorded it.
+  Report run(const PostOptions& options, const gpu::Events& launched = {});
   [[nodiscard]] CallTracker& calls() { return calls_; }
   void close();
 
  private:
   std::vector<Pairing> pair_up(const std::vector<Entry>& entries, bool write);
   Report carry_out(const PostOptions& options, const Deadline& deadline,
-                   const gpu::Events& launched = {});
+                   const gpu::Events& launched);
   Report run_alone(const PostOptions& options, const Deadline& deadline,
                    const gpu::Events& launched);
 

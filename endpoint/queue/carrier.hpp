@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "endpoint/queue/cancels.hpp"
 #include "endpoint/queue/posts.hpp"
 #include "endpoint/queue/wake_up.hpp"
 
@@ -17,6 +18,7 @@ struct QueueParts {
   QueueRegions regions;
   Posts posts;
   CallTracker calls{"queue"};  ///< Of the calls that wait for the peer to connect.
+  Cancels cancels{};
   std::shared_ptr<WakeUp> wake_up = std::make_shared<WakeUp>();
 };
 

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "datapath/memory/generation.hpp"
@@ -121,8 +122,8 @@ class ChannelCarrier final : public Carrier {
   /// False if the channel cannot carry the post as it is.
   bool start_jobs(const Post& post, Slot& slot) {
     const auto needs_batch = [&](const Post::LocalPlace& place) {
-      const RegionCore& region = *queue_.regions.local[place.region].core;
-      return region.device().is_gpu() || (post.writes && region.constant());
+      const QueueRegions::Local& local = queue_.regions.local[place.region];
+      return local.user.is_gpu() || (post.writes && local.core->constant());
     };
     if (transport_ == nullptr || std::ranges::any_of(post.local, needs_batch)) return false;
     std::vector<transport::Job> jobs;
@@ -160,7 +161,7 @@ class ChannelCarrier final : public Carrier {
       ids.insert(ids.end(), {remote.region, remote.word_region});
     }
     // These wait for the peer only the first time, and after a failure.
-    const Call call(queue_.calls, queue_.timeout);
+    const CancellableCall call(queue_.calls, queue_.cancels, queue_.timeout);
     const auto peer = data_path_.peer(queue_.regions.peer);
     if (peer->recent_refusal(*transport_)) return false;
     slot.link = peer->link(*transport_, call.deadline());
@@ -223,13 +224,21 @@ class ChannelCarrier final : public Carrier {
   }
 
   void start_batch(Post& post, const Slot& slot) {
+    std::set<Device> gpus;
+    for (const Post::LocalPlace& place : post.local) {
+      if (const Device user = queue_.regions.local[place.region].user; user.is_gpu()) {
+        gpus.insert(user);
+      }
+    }
+    // On the caller's thread, so that the post does not wait for work that is launched after it.
+    const gpu::Events launched = gpu::record_events(gpus, post.streams);
     slot.tally->expect(1);
-    batches_.submit([this, &post, tally = slot.tally] {
+    batches_.submit([this, &post, launched, tally = slot.tally] {
       std::optional<Error> error;
       try {
         if (tally->stopped) throw cancelled_post_error(false);
         const InterruptScope until_stopped([&] { return tally->stopped.load(); });
-        run_batch(post);
+        run_batch(post, launched);
       } catch (...) {
         error = current_error();
       }
@@ -237,7 +246,7 @@ class ChannelCarrier final : public Carrier {
     });
   }
 
-  void run_batch(Post& post) const {
+  void run_batch(Post& post, const gpu::Events& launched) const {
     std::map<std::pair<std::size_t, std::uint64_t>, std::vector<StridedCopy>> by_regions;
     for (std::size_t i = 0; i < post.local.size(); ++i) {
       StridedCopy copy{post.remote[i].offset, post.local[i].offset, post.remote[i].length};
@@ -252,7 +261,7 @@ class ChannelCarrier final : public Carrier {
     }
     BatchCore batch(queue_.endpoint, entries, post.writes, {.timeout = queue_.timeout});
     post.is_metered = true;
-    batch.run({.timeout = queue_.timeout, .streams = post.streams});
+    batch.run({.timeout = queue_.timeout, .streams = post.streams}, launched);
   }
 
   /// Takes the outcomes of the posts whose data has stopped moving, and sends their notifications.

@@ -19,6 +19,7 @@ struct QueueRegions {
   struct Local {
     std::shared_ptr<RegionCore> core;
     Window window;
+    Device user;  ///< The GPU that holds the memory or has pinned it, if any.
 
     /// Only for a region that is not empty.
     [[nodiscard]] std::byte* data() const { return window.memory->data() + window.offset; }

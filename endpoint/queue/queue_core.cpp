@@ -8,6 +8,7 @@
 #include "endpoint/open_check.hpp"
 #include "endpoint/stream/spinner.hpp"
 #include "endpoint/stream/stream.hpp"
+#include "gpu/streams.hpp"
 
 namespace shardwire::endpoint {
 namespace {
@@ -28,8 +29,10 @@ QueueCore::QueueCore(const std::shared_ptr<EndpointCore>& endpoint,
   std::vector<std::stop_token> closings;
   for (const auto& region : local) {
     if (&region->endpoint() != endpoint.get()) invalid("a local region is of another endpoint");
-    parts_.regions.local.push_back({region, region->window()});
-    closings.push_back(parts_.regions.local.back().window.closing);
+    const Window window = region->window();
+    const Device user = window.memory ? gpu::user_of(window.memory->data()) : Device{};
+    parts_.regions.local.push_back({region, window, user});
+    closings.push_back(window.closing);
     calls().follow(region->calls());
   }
   {
@@ -47,10 +50,10 @@ void QueueCore::connect(const Deadline& deadline) {
   const Report words = OpenCheck(data_path, regions.peer, regions.remote).run(deadline);
   transport::Transport& transport = data_path.transports()->find(words.sources.at(0).transport);
   posts_.set_way(std::string(transport.name()), regions.peer.label());
+  // Only a batch waits for a GPU's streams, which may use pinned host memory too.
   const bool on_hosts =
       std::ranges::none_of(regions.remote, [](const auto& remote) { return remote->on_gpu; }) &&
-      std::ranges::none_of(regions.local,
-                           [](const auto& local) { return local.core->device().is_gpu(); });
+      std::ranges::none_of(regions.local, [](const auto& local) { return local.user.is_gpu(); });
   const bool is_two_sided = transport.is_local() || transport.name() == "tcp";
   if (on_hosts && is_two_sided) {
     carrier_ = carry_on_stream(parts_, transport.is_local(), deadline);
@@ -59,8 +62,12 @@ void QueueCore::connect(const Deadline& deadline) {
   }
 }
 
-QueueCore::Lock QueueCore::enter() {
+void QueueCore::refuse_forked_child() const {
   if (this_process() != process_) invalid("the queue was made before a fork; make a new one");
+}
+
+QueueCore::Lock QueueCore::enter() {
+  refuse_forked_child();
   return Lock(mutex_);
 }
 
@@ -190,9 +197,12 @@ void QueueCore::stop_and_wait(Lock& lock) {
 }
 
 void QueueCore::cancel() {
+  refuse_forked_child();
   stop_is_wanted_ = true;
-  Lock lock = enter();
+  Hold cancelling = parts_.cancels.begin();
+  Lock lock(mutex_);
   stop_and_wait(lock);
+  cancelling.reset();  // Under the lock, so that whoever has seen its completions can post again.
 }
 
 void QueueCore::close() {

@@ -34,6 +34,7 @@ class QueueCore : Immovable {
   using Lock = std::unique_lock<std::mutex>;
 
   void connect(const Deadline& deadline);
+  void refuse_forked_child() const;
   Lock enter();
   /// Returns once `is_done` or the deadline has passed. It lets go of the lock meanwhile.
   template <class IsDone>

@@ -59,7 +59,7 @@ class StreamCarrier final : public Carrier {
 
   void prepare() override {
     if (stream_) return;
-    const Call call(queue_.calls, queue_.timeout);
+    const CancellableCall call(queue_.calls, queue_.cancels, queue_.timeout);
     connect(call.deadline());
   }
 

@@ -26,7 +26,7 @@ from shardwire._queue import Queue
 from shardwire._results import Report, report_from
 from shardwire._tensors.cuda import native_streams
 from shardwire._tensors.tracking import UNTRACKED
-from shardwire._tensors.views import is_tensor, view_of
+from shardwire._tensors.views import is_tensor, is_torch, view_of
 
 _Triple = tuple[int, int, int]
 _Kind = TypeVar("_Kind")
@@ -59,9 +59,10 @@ class Region(Closeable):
 
     _engine: _native.Region
 
-    def __init__(self, native: _native.Region, endpoint: "Endpoint", /) -> None:
+    def __init__(self, native: _native.Region, endpoint: "Endpoint", pinned: bool, /) -> None:
         self._engine = native
         self._endpoint = endpoint
+        self._pinned = pinned
 
     def descriptor(self) -> bytes:
         """What a peer's `import_region` takes. The region then stays open until it is closed."""
@@ -131,8 +132,8 @@ class Batch(Closeable):
     ) -> Handle[Report]:
         """Starts the transfer. Keep the handle: dropping it cancels the transfer.
 
-        `notify` reaches the peer once all the data has arrived. With local memory on a GPU, the
-        transfer first waits for `stream`, by default torch's current one.
+        `notify` reaches the peer once all the data has arrived. With local memory that is on a GPU
+        or pinned, the transfer first waits for `stream`, by default torch's current one.
         """
         return Handle(self._engine.post(_post_options(notify, stream, timeout)), report_from, self)
 
@@ -261,7 +262,7 @@ class Endpoint(Closeable, Metered):
         """Registers and holds a contiguous tensor or buffer. `writable` admits peers' writes."""
         view, read_only = _view_and_read_only(memory)
         native = self._engine.register_memory(view, flag(writable, "writable"), read_only)
-        return Region(native, self)
+        return Region(native, self, is_torch(memory) and memory.is_pinned())
 
     def import_region(self, descriptor: bytes) -> RemoteRegion:
         """Refuses a damaged descriptor. A stale one fails later, when the peer is contacted."""
@@ -327,7 +328,7 @@ class Endpoint(Closeable, Metered):
             integer(depth, "depth"),
             seconds(timeout),
         )
-        return Queue(native, self, any(each.device != "cpu" for each in regions))
+        return Queue(native, self, any(each._pinned or each.device != "cpu" for each in regions))
 
     def notify(self, address: str, message: bytes, *, timeout: float | None = None) -> None:
         """A notification with no transfer. Returns once it is queued at the endpoint there."""

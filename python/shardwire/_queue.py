@@ -46,10 +46,10 @@ class Queue(Closeable):
 
     _engine: _native.Queue
 
-    def __init__(self, native: _native.Queue, endpoint: object, on_gpu: bool, /) -> None:
+    def __init__(self, native: _native.Queue, endpoint: object, gpu_uses_it: bool, /) -> None:
         self._engine = native
         self._endpoint = endpoint
-        self._on_gpu = on_gpu
+        self._gpu_uses_it = gpu_uses_it
 
     def read(
         self,
@@ -88,7 +88,8 @@ class Queue(Closeable):
     def _post(
         self, writes: bool, columns: tuple[Any, Any, Any, Any, Any], notify: Any, stream: object
     ) -> int:
-        streams = native_streams(stream) if self._on_gpu or stream is not None else None
+        # Asking torch for its streams takes longer than a small post of ordinary memory.
+        streams = native_streams(stream) if self._gpu_uses_it or stream is not None else None
         if notify is not None and type(notify) is not bytes:
             if not isinstance(notify, bytes | bytearray | memoryview):
                 raise InvalidArgument(f"notify must be bytes, not {type(notify).__name__}")
@@ -100,14 +101,15 @@ class Queue(Closeable):
         return self._engine.post(writes, *converted, notify, streams)  # type: ignore[call-arg]
 
     def poll(self, timeout: float = 0) -> list[Completion]:
-        """Moves what it can, and takes up to 64 completions.
+        """Moves what it can, and takes the completion of each post that has ended.
 
         If posts are in progress and none has ended, it waits up to `timeout`.
         """
-        return [
-            Completion(post, failure and from_engine(*failure))
-            for post, failure in self._engine.poll(duration(timeout, "timeout"))
-        ]
+        ended = some = self._engine.poll(duration(timeout, "timeout"))
+        while len(some) == _native.DEFAULT_QUEUE_DEPTH:  # The most that one call gives.
+            some = self._engine.poll(0)
+            ended += some
+        return [Completion(post, failure and from_engine(*failure)) for post, failure in ended]
 
     def wait(self) -> None:
         """Takes completions until no post is left. Raises the error of the first that has one."""

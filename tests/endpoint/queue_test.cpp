@@ -1,10 +1,21 @@
+#include <dlfcn.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <functional>
+#include <future>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "core/file_descriptor.hpp"
+#include "core/mapping.hpp"
 #include "gpu/copy.hpp"
+#include "gpu/memory.hpp"
+#include "gpu/streams.hpp"
 #include "tests/endpoint/allocations.hpp"
 #include "tests/endpoint/two_endpoints.hpp"
 #include "tests/support/gpu.hpp"
@@ -54,6 +65,27 @@ Completion next_completion(Queue& queue) {
   Completion completion;
   EXPECT_EQ(queue.poll({&completion, 1}, kLong), 1);
   return completion;
+}
+
+/// Takes connections at a loopback address, and never answers them.
+FileDescriptor listen_in_silence(const std::string& address) {
+  FileDescriptor listener(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int yes = 1;
+  const sockaddr_in place{.sin_family = AF_INET,
+                          .sin_port = htons(std::stoi(address.substr(address.rfind(':') + 1))),
+                          .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  EXPECT_EQ(::setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes), 0);
+  EXPECT_EQ(::bind(listener.get(), reinterpret_cast<const sockaddr*>(&place), sizeof place), 0);
+  EXPECT_EQ(::listen(listener.get(), 8), 0);
+  return listener;
+}
+
+/// `work` outlives the stream's run of it.
+void launch_on(void* stream, std::function<void()>& work) {
+  const auto launch = reinterpret_cast<int (*)(void*, void (*)(void*), void*)>(
+      ::dlsym(load_driver(), "cuLaunchHostFunc"));
+  const auto run = [](void* given) { (*static_cast<std::function<void()>*>(given))(); };
+  EXPECT_EQ(launch(stream, run, &work), 0);
 }
 
 class OneQueue : public TwoEndpoints {
@@ -334,6 +366,55 @@ TEST_P(OneQueue, AnOwnerThatHasGoneIsReported) {
     queue->read({}, "anyone?");
     queue->wait();
   }));
+}
+
+TEST_P(OneQueue, CancellingStopsAPostThatIsConnecting) {
+  const std::string address = owner->address();
+  owner->close();
+  const FileDescriptor listener = listen_in_silence(address);
+  ASSERT_FALSE(HasFailure());
+  std::thread canceller([&] {
+    EXPECT_TRUE(readable(listener.get(), 60'000));
+    queue->cancel();
+  });
+  // The first posts only find that the old connection has gone.
+  std::optional<ErrorCode> last;
+  do {
+    try {
+      queue->write(one_page.view());
+      queue->wait();
+    } catch (const Error& error) {
+      last = error.code();
+    }
+  } while (last == ErrorCode::PeerLost && !readable(listener.get(), 0));
+  canceller.join();
+  EXPECT_EQ(last, ErrorCode::Cancelled);
+}
+
+TEST_P(OneQueue, APostOfPinnedMemoryWaitsForEarlierWorkOnItsStreamAndNoLater) {
+  if (!built_with_gpu()) GTEST_SKIP() << "this build has no GPU support";
+  load_driver();
+  const auto pages = Mapping::anonymous(kSize);
+  const gpu::PinnedPages pinned(Device::cuda(), pages->data(), kSize);
+  queue = user->prepare_queue({user->register_memory(pages->data(), kSize)}, {*remote},
+                              {.timeout = Seconds(20)});
+  std::promise<void> posted;
+  std::promise<void> ended;
+  std::function<void()> earlier = [&, gate = posted.get_future().share()] {
+    gate.wait_for(kLong);
+    std::memcpy(pages->data(), ours.data(), kSize);
+  };
+  std::function<void()> later = [gate = ended.get_future().share()] { gate.wait_for(kLong); };
+  gpu::run_on_own_stream(Device::cuda(), [&](void* stream) {
+    launch_on(stream, earlier);
+    queue->write(everything.view(), {}, {{Device::cuda(), stream}});
+    launch_on(stream, later);
+    posted.set_value();
+    EXPECT_NO_THROW(queue->wait());
+    ended.set_value();
+  });
+  EXPECT_TRUE(theirs == ours);
+  user->close();
 }
 
 TEST_P(OneQueue, BlocksMoveToAndFromAGpu) {

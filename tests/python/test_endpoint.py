@@ -195,6 +195,28 @@ def test_a_queue_takes_blocks_in_any_kind_of_list(new_process, transport):
         assert isinstance(queue.poll(PATIENCE)[0].error, sw.VersionRevoked)
 
 
+def test_a_poll_takes_every_completion_of_a_deep_queue(endpoint):
+    with sw.Endpoint() as owner:
+        remote = endpoint.import_region(owner.register_memory(bytes(8)).descriptor())
+        queue = endpoint.prepare_queue(endpoint.register_memory(bytearray(8)), remote, depth=200)
+        posts = [queue.read(0, 0, 0) for _ in range(150)]
+        queue.cancel()
+        assert [completion.post for completion in queue.poll()] == posts
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_queue_asks_for_torchs_streams_if_its_memory_is_pinned(endpoint, monkeypatch, pinned):
+    asked = []
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: pinned)
+    monkeypatch.setattr("shardwire._queue.native_streams", asked.append)
+    with sw.Endpoint() as owner:
+        remote = endpoint.import_region(owner.register_memory(bytes(8)).descriptor())
+        queue = endpoint.prepare_queue(endpoint.register_memory(torch.ones(2)), remote)
+        queue.read(0, 0, 8)
+        queue.wait()
+    assert len(asked) == pinned
+
+
 @pytest.mark.parametrize("transport", ["local", "tcp"])
 def test_a_queue_times_out_on_a_frozen_owner_and_loses_a_dead_one(endpoint, new_process, transport):
     owner = new_process()
