@@ -7,6 +7,27 @@
 #include "net/rpc/message.hpp"
 
 namespace shardwire::libfabric {
+namespace {
+
+/// The provider decides for each pair whether to emulate. An owner that expects one-sided reads
+/// frees memory once its key is gone, while an emulated read would still be sending from it.
+void refuse_emulation(const Domain& own, const wire::AddressT& reader) {
+  if (own.emulates_reads()) return;
+  if (reader.emulates_reads) {
+    fail(ErrorCode::Unsupported,
+         "the reader's libfabric emulates reads, which {} cannot serve safely; give both ends the "
+         "same release of libfabric and the same FI_EFA_USE_DEVICE_RDMA",
+         own.name());
+  }
+  if (reader.is_first_efa != own.is_first_efa()) {
+    fail(ErrorCode::Unsupported,
+         "{} and the reader's EFA device are of generations that have no RDMA reads between them; "
+         "use one type of instance, or set FI_EFA_USE_DEVICE_RDMA=0 at both ends",
+         own.name());
+  }
+}
+
+}  // namespace
 
 /// What one channel holds at the owner. Once it is destroyed, no emulated read of it goes on.
 class Acceptor::Reader : Immovable {
@@ -56,16 +77,29 @@ transport::Accepted Acceptor::accept(const wire::OfferT& offer) {
     nics.clear();
     for (const std::uint32_t number : offer.nics) nics.push_back(&nics_->numbered(number));
   }
+  const auto pairs = pair_nics(offer.readers.size(), nics.size());
+  for (const auto& [from, to] : pairs) refuse_emulation(nics[to]->domain(), *offer.readers[from]);
 
   const std::shared_ptr<Reader> reader = reader_of(offer);
   wire::AnswerT answer;
   for (const Nic* nic : nics) {
     answer.services.push_back(std::make_unique<wire::ServiceT>());
     answer.services.back()->probe = std::make_unique<wire::KeyT>(nic->probe_source());
+    answer.services.back()->name = nic->domain().name();
   }
-  for (const auto& [from, to] : pair_nics(offer.readers.size(), nics.size())) {
-    answer.services[to]->address = reader->admit(*nics[to], offer.readers[from]->bytes);
+  bool any_admitted = false;
+  std::exception_ptr failure;
+  for (const auto& [from, to] : pairs) {
+    if (offer.readers[from]->bytes.empty()) continue;
+    try {
+      answer.services[to]->address = reader->admit(*nics[to], offer.readers[from]->bytes);
+      any_admitted = true;
+    } catch (const Error& error) {
+      answer.services[to]->failure = error.what();
+      failure = std::current_exception();
+    }
   }
+  if (failure && !any_admitted) std::rethrow_exception(failure);
   return {net::encode(answer), reader};
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -55,11 +56,7 @@ class FabricChannel final : public transport::Channel {
   }
 
   void open_rails(const PeerMemory& source, Device destination, const Deadline& deadline) {
-    // On a broken channel the first job fails, which makes the caller connect anew.
-    if (!healthy()) return;
-    rails_.open(
-        nics_for(destination), source.nics(),
-        [&](const Bytes& offer) { return remote_.late_handshake(offer, deadline); }, deadline);
+    open_rails(source, nics_for(destination), deadline);
   }
 
   std::vector<std::shared_ptr<transport::RemoteMemory>> import(
@@ -68,7 +65,7 @@ class FabricChannel final : public transport::Channel {
     imported.reserve(regions.size());
     for (const transport::RegionDescription& region : regions) {
       auto memory = std::make_shared<PeerMemory>(*this, region);
-      open_rails(*memory, {}, deadline);
+      open_rails(*memory, host_nics_, deadline);
       imported.push_back(std::move(memory));
     }
     return imported;
@@ -86,6 +83,7 @@ class FabricChannel final : public transport::Channel {
       failure = error;
     }
     if (nic != nullptr) {
+      rails_.probe_again();
       rails_.start(*nic, std::move(queued));
     } else {
       queued.job.done(healthy() ? transport::Outcome{failure} : health_->outcome());
@@ -103,36 +101,67 @@ class FabricChannel final : public transport::Channel {
     return destination.is_gpu() ? nics_->reading(destination, remote_.address) : host_nics_;
   }
 
+  /// Those that can write to all of the job's destinations.
+  [[nodiscard]] std::vector<Nic*> nics_for(const std::vector<transport::Segment>& segments) const {
+    std::vector<Nic*> nics =
+        nics_for(segments.empty() ? Device{} : segments[0].destination->memory().device);
+    if (nics_->provider() == Provider::Tcp) return nics;
+    for (const transport::Segment& segment : segments) {
+      const auto& memory = *static_cast<const LocalMemory*>(segment.destination);
+      std::erase_if(nics, [&](const Nic* nic) { return !memory.is_registered_with(*nic); });
+    }
+    return nics;
+  }
+
+  void open_rails(const PeerMemory& source, const std::vector<Nic*>& nics,
+                  const Deadline& deadline) {
+    // On a broken channel the first job fails, which makes the caller connect anew.
+    if (!healthy()) return;
+    rails_.open(
+        nics, source.nics(),
+        [&](const Bytes& offer) { return remote_.late_handshake(offer, deadline); }, deadline);
+  }
+
   /// Fills in the job's targets, and returns the NIC that they are for.
   Nic& route(QueuedJob& queued) {
     const std::vector<transport::Segment>& segments = queued.job.segments;
     if (queued.job.write) invalid("the regions of {} are read-only", remote_.label);
-    const Device device = segments.empty() ? Device{} : segments[0].destination->memory().device;
-    if (Nic* nic = try_route(queued, device)) return *nic;
+    const std::vector<Nic*> nics = nics_for(segments);
+    if (nics.empty()) fail(ErrorCode::Unsupported, "no one NIC reaches all of the destinations");
+    if (Nic* nic = try_route(queued, nics)) return *nic;
     const Deadline deadline(kLateOpenLimit);
     for (const transport::Segment& segment : segments) {
-      open_rails(*static_cast<const PeerMemory*>(segment.source), device, deadline);
+      open_rails(*static_cast<const PeerMemory*>(segment.source), nics, deadline);
     }
-    if (Nic* nic = try_route(queued, device)) return *nic;
+    if (Nic* nic = try_route(queued, nics)) return *nic;
     fail(ErrorCode::Unsupported, "no one NIC reaches all of this memory of {}", remote_.label);
   }
 
   /// Jobs take the working rails in turn.
-  Nic* try_route(QueuedJob& queued, Device device) {
-    const std::vector<Nic*> nics = nics_for(device);
-    for (std::size_t tries = 0; tries < kTurns; ++tries) {
-      const std::size_t turn = next_turn_++;
+  Nic* try_route(QueuedJob& queued, const std::vector<Nic*>& nics) {
+    // Other threads take turns meanwhile, and this job must still meet every rail.
+    const std::size_t first = next_turn_++;
+    for (std::size_t turn = first; turn < first + kTurns; ++turn) {
+      std::set<std::uint32_t> owners;
       Nic& nic = *nics[turn % nics.size()];
       queued.targets.clear();
       for (const transport::Segment& segment : queued.job.segments) {
         const wire::KeyT& key = static_cast<const PeerMemory*>(segment.source)->key(turn);
         PeerHandle peer = rails_.find(nic, key.nic);
         if (!peer) break;
+        owners.insert(key.nic);
         queued.targets.push_back(
             {std::move(peer), key.key, key.address,
              static_cast<const LocalMemory*>(segment.destination)->descriptor(nic)});
       }
-      if (queued.targets.size() == queued.job.segments.size()) return &nic;
+      if (queued.targets.size() != queued.job.segments.size()) continue;
+      // Or the rail after a failed one would get the turns of both.
+      next_turn_ += turn - first;
+      if (nics_->provider() != Provider::Tcp) {
+        queued.nic = nic.domain().name();
+        queued.peer_nic = rails_.names_of(owners);
+      }
+      return &nic;
     }
     return nullptr;
   }

@@ -7,7 +7,7 @@
 
 namespace shardwire::libfabric {
 
-/// Memory of this process, registered with each of some NICs.
+/// Memory of this process, registered with those of some NICs that take it. Throws if all refuse.
 class LocalMemory final : public transport::Registration {
  public:
   LocalMemory(const transport::Memory& memory, transport::Access access,
@@ -15,7 +15,8 @@ class LocalMemory final : public transport::Registration {
 
   [[nodiscard]] Bytes describe() const override;
   [[nodiscard]] bool is_lent() const override { return lent_; }
-  /// Null for a NIC that it is not registered with, as tcp allows.
+  [[nodiscard]] bool is_registered_with(const Nic& nic) const;
+  /// Null for a NIC that it is not registered with, which only tcp allows.
   [[nodiscard]] void* descriptor(const Nic& nic) const;
 
  private:
@@ -23,7 +24,7 @@ class LocalMemory final : public transport::Registration {
   bool lent_ = false;
 };
 
-/// Registers the whole allocation. Throws Unsupported, with the remedy, if a NIC cannot reach it.
+/// Registers the whole allocation. Throws Unsupported, with the remedy, if no NIC can reach it.
 std::unique_ptr<LocalMemory> register_on_gpu(const transport::Memory& memory,
                                              transport::Access access,
                                              const std::vector<Nic*>& nics);

@@ -14,6 +14,12 @@ namespace {
 constexpr std::chrono::milliseconds kDrainLimit{200};
 /// So that a silent owner cannot take up the whole endpoint.
 constexpr int kMostReadsOfAJob = 32;
+/// The part of an endpoint's depth that the probes of channels that have left may take up.
+constexpr std::size_t kAbandonedShare = 8;
+
+transport::Outcome cancelled() {
+  return {Error(ErrorCode::Cancelled, "the transfer was cancelled")};
+}
 
 }  // namespace
 
@@ -45,8 +51,20 @@ ReadQueue::ReadQueue(const Domain& domain)
 
 void ReadQueue::leave(const std::shared_ptr<ChannelHealth>& channel) {
   channels_.erase(channel);
-  if (channels_.empty()) close();
-  if (endpoint_) endpoint_->remove_unused();
+  if (!endpoint_) return;
+  const auto is_abandoned = [&](const ActiveJob& work) {
+    return work.outstanding > 0 && !channels_.contains(work.channel);
+  };
+  const std::size_t abandoned =
+      std::ranges::count_if(jobs_, is_abandoned) + std::ranges::count_if(unanswered_, is_abandoned);
+  if (channels_.empty() || abandoned > endpoint_->depth() / kAbandonedShare) {
+    close();
+    return;
+  }
+  for (ActiveJob& work : jobs_) {
+    if (work.channel == channel) stop(work, cancelled());
+  }
+  endpoint_->remove_unused();
 }
 
 void ReadQueue::add(QueuedJob job) {
@@ -60,7 +78,7 @@ void ReadQueue::add(QueuedJob job) {
 void ReadQueue::cancel(const ChannelHealth* channel, transport::JobId id) {
   for (ActiveJob& work : jobs_) {
     if (work.channel.get() != channel || work.id != id) continue;
-    stop(work, {Error(ErrorCode::Cancelled, "the transfer was cancelled")});
+    stop(work, cancelled());
   }
 }
 
@@ -69,21 +87,33 @@ bool ReadQueue::advance() {
       [this](void* context, const std::string& failure) { complete(context, failure); });
   must_retry_ = false;
   bool overdue = false;
-  for (auto work = jobs_.begin(); work != jobs_.end();) {
+  for (auto next = jobs_.begin(); next != jobs_.end();) {
+    const auto work = next++;
     if (!work->stopped && !work->channel->healthy()) stop(*work, work->channel->outcome());
+    if (work->is_probe && Clock::now() >= work->cancel_at) stop(*work, cancelled());
     active = post(*work) || active;
-    if (work->outstanding > 0 || (!work->stopped && work->segment < work->targets.size())) {
-      overdue = overdue || (work->stopped && Clock::now() >= work->drain_by);
-      ++work;
-      continue;
+    if (work->outstanding == 0) {
+      if (work->stopped || work->segment == work->targets.size()) end(work);
+    } else if (work->stopped && work->is_probe) {
+      // An owner that never answers its probe must not cost the others their channels.
+      unanswered_.splice(unanswered_.end(), jobs_, work);
+    } else if (work->stopped) {
+      overdue = overdue || Clock::now() >= work->drain_by;
     }
-    transport::Outcome outcome = work->stopped.value_or(transport::Outcome{});
-    outcome.operations = work->operations;
-    work->job.done(std::move(outcome));
-    work = jobs_.erase(work);
   }
   if (overdue) close();
   return active || overdue;
+}
+
+void ReadQueue::end(std::list<ActiveJob>::iterator work) {
+  transport::Outcome outcome = work->stopped.value_or(transport::Outcome{});
+  outcome.operations = work->operations;
+  outcome.nic = std::move(work->nic);
+  outcome.peer_nic = std::move(work->peer_nic);
+  work->job.done(std::move(outcome));
+  const bool outlived_channel = work->is_probe && !channels_.contains(work->channel);
+  jobs_.erase(work);
+  if (outlived_channel) endpoint_->remove_unused();
 }
 
 bool ReadQueue::post(ActiveJob& work) {
@@ -127,14 +157,21 @@ void ReadQueue::complete(void* context, const std::string& failure) {
   if (work == nullptr) return;
   unused_.push_back(operation);
   --work->outstanding;
+  if (work->is_probe) {
+    // A late answer counts.
+    work->stopped.reset();
+    work->cancel_at = Clock::time_point::max();
+    const auto late =
+        std::ranges::find_if(unanswered_, [&](const ActiveJob& probe) { return &probe == work; });
+    if (late != unanswered_.end()) jobs_.splice(jobs_.end(), unanswered_, late);
+  }
   if (!failure.empty()) fail_job(*work, failure);
 }
 
 void ReadQueue::stop(ActiveJob& work, transport::Outcome outcome) {
   if (work.stopped) return;
   work.stopped = std::move(outcome);
-  // An owner that never answers its probe must not cost the others their channels.
-  if (!work.is_probe) work.drain_by = Clock::now() + kDrainLimit;
+  work.drain_by = Clock::now() + kDrainLimit;
 }
 
 void ReadQueue::fail_job(ActiveJob& work, const std::string& reason) {
@@ -145,6 +182,7 @@ void ReadQueue::fail_job(ActiveJob& work, const std::string& reason) {
 
 void ReadQueue::close() {
   endpoint_.reset();
+  jobs_.splice(jobs_.end(), unanswered_);
   for (const auto& channel : std::exchange(channels_, {})) {
     channel->fail("the endpoint was closed to stop another transfer", true);
   }

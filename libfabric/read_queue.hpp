@@ -51,8 +51,12 @@ struct QueuedJob {
   transport::JobId id = 0;
   transport::Job job;
   std::vector<Target> targets;  ///< One for each segment.
-  /// Its destination lasts as long as the NIC, and its failure leaves the channel healthy.
+  /// Its destination lasts as long as the NIC, and its failure leaves the channel healthy. Once
+  /// posted it ends only with an answer, however late, or with the endpoint.
   bool is_probe = false;
+  Clock::time_point cancel_at = Clock::time_point::max();  ///< Only for a probe.
+  std::string nic;                                         ///< For its outcome.
+  std::string peer_nic;
 };
 
 /// The endpoint by which one NIC reads from all owners, since EFA has only a few hundred queue
@@ -65,7 +69,7 @@ class ReadQueue : Immovable {
   [[nodiscard]] Endpoint* endpoint() const { return endpoint_.get(); }
 
   void join(std::shared_ptr<ChannelHealth> channel) { channels_.insert(std::move(channel)); }
-  /// The last to leave closes it.
+  /// The last to leave closes it, and so does one that leaves too many unanswered probes behind.
   void leave(const std::shared_ptr<ChannelHealth>& channel);
 
   void add(QueuedJob job);
@@ -73,6 +77,7 @@ class ReadQueue : Immovable {
 
   /// Posts, polls and ends jobs. Returns whether anything happened.
   bool advance();
+  /// Probes that nobody waits for do not count.
   [[nodiscard]] bool has_jobs() const { return !jobs_.empty(); }
   /// Whether the provider has put a read off, as it does while it connects. No event follows that.
   [[nodiscard]] bool must_retry() const { return must_retry_; }
@@ -92,6 +97,7 @@ class ReadQueue : Immovable {
   };
 
   bool post(ActiveJob& work);
+  void end(std::list<ActiveJob>::iterator work);
   void complete(void* context, const std::string& failure);
   static void stop(ActiveJob& work, transport::Outcome outcome);
   static void fail_job(ActiveJob& work, const std::string& reason);
@@ -100,6 +106,7 @@ class ReadQueue : Immovable {
   std::int64_t longest_read_;
   std::set<std::shared_ptr<ChannelHealth>> channels_;
   std::list<ActiveJob> jobs_;
+  std::list<ActiveJob> unanswered_;  ///< Probes that were stopped after they had been posted.
   std::deque<Operation> operations_;
   std::vector<Operation*> unused_;
   bool must_retry_ = false;

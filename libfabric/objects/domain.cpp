@@ -49,6 +49,9 @@ Domain::Domain(Provider provider, Info info)
 }
 
 void Domain::ask_efa() {
+  const fi_device_attr* device = info_->nic != nullptr ? info_->nic->device_attr : nullptr;
+  is_first_efa_ = device != nullptr && device->device_id != nullptr &&
+                  std::string_view(device->device_id) == "0xefa0";
   const Owned<fid_ep> endpoint = make_endpoint();
   // A release that cannot say may emulate, except on the fabric that never does.
   emulates_reads_ = needs_progress();

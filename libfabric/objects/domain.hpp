@@ -25,8 +25,10 @@ class Domain : Immovable {
   [[nodiscard]] const std::string& name() const { return name_; }
   /// Equal at two ends that can talk, as in "efa-direct" or "tcp;ofi_rxm".
   [[nodiscard]] const std::string& protocol() const { return protocol_; }
-  /// Whether the owner's CPU sends what is read.
+  /// Whether the owner's CPU sends what is read, whatever the other end is.
   [[nodiscard]] bool emulates_reads() const { return emulates_reads_; }
+  /// Whether it is EFA's first generation, between which and later ones reads are emulated.
+  [[nodiscard]] bool is_first_efa() const { return is_first_efa_; }
   /// Whether an owner must poll, if only to greet a reader.
   [[nodiscard]] bool needs_progress() const { return protocol_ != "efa-direct"; }
   /// Why it cannot reach GPU memory and what to do, or empty if it can.
@@ -54,6 +56,7 @@ class Domain : Immovable {
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
   bool emulates_reads_;
+  bool is_first_efa_ = false;
   std::string why_no_gpu_ = "only libfabric's efa provider is given GPU memory";
 };
 

@@ -64,6 +64,9 @@ struct Queue : fid_cq {
 struct World {
   Setup setup;
   std::set<std::string> cut_off;
+  std::set<std::string> silent;
+  std::set<std::string> refusing_memory;
+  std::set<std::string> refusing_endpoints;
   bool stalled = false;
   std::uint64_t last_number = 0;
   std::map<std::uint64_t, Region*> regions;
@@ -164,9 +167,14 @@ int perform(const Endpoint& reader, const Read& read) {
 ssize_t poll_queue(fid_cq* handle, void* entries, std::size_t /*count*/) {
   const std::lock_guard lock(mutex);
   Queue& queue = *as<Queue>(handle);
+  ++world.census.polls;
   if (queue.failed) return -FI_EAVAIL;
   std::vector<Read>& reads = queue.endpoint->reads;
   const auto last = std::find_if(reads.rbegin(), reads.rend(), [](const Read& read) {
+    const auto owner = world.endpoints.find(read.peer);
+    if (owner != world.endpoints.end() && world.silent.contains(owner->second->domain->nic)) {
+      return false;
+    }
     return !world.stalled || read.length <= kWord;
   });
   if (last == reads.rend()) return -FI_EAGAIN;
@@ -238,19 +246,21 @@ ssize_t post_read(fid_ep* handle, void* to, std::size_t length, void* descriptor
 }
 
 int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** made, void* /*context*/) {
-  static fi_ops_ep options{.getopt =
-                               [](fid*, int, int name, void* value, std::size_t*) {
-                                 if (name != libfabric::kOptionEmulatedRead) return -FI_ENOPROTOOPT;
-                                 *as<bool>(value) = world.setup.emulates_reads;
-                                 return 0;
-                               },
-                           .setopt =
-                               [](fid*, int, int name, const void*, std::size_t) {
-                                 if (name != libfabric::kOptionCudaPermitted) {
-                                   return -FI_ENOPROTOOPT;
-                                 }
-                                 return world.setup.reaches_gpus ? 0 : -FI_EOPNOTSUPP;
-                               }};
+  static fi_ops_ep options{
+      .getopt =
+          [](fid* endpoint, int, int name, void* value, std::size_t*) {
+            if (name != libfabric::kOptionEmulatedRead) return -FI_ENOPROTOOPT;
+            *as<bool>(value) = world.setup.emulates_reads ||
+                               world.setup.emulating.contains(as<Endpoint>(endpoint)->domain->nic);
+            return 0;
+          },
+      .setopt =
+          [](fid*, int, int name, const void*, std::size_t) {
+            if (name != libfabric::kOptionCudaPermitted) {
+              return -FI_ENOPROTOOPT;
+            }
+            return world.setup.reaches_gpus ? 0 : -FI_EOPNOTSUPP;
+          }};
   static fi_ops_cm naming{.getname = [](fid* endpoint, void* address, std::size_t* size) {
     *size = sizeof(std::uint64_t);
     std::memcpy(address, &as<Endpoint>(endpoint)->address, *size);
@@ -258,6 +268,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** made, void* /*
   }};
   static fi_ops_rma reading{.read = post_read};
   const std::lock_guard lock(mutex);
+  if (world.refusing_endpoints.contains(as<Domain>(domain)->nic)) return -FI_EIO;
   auto* endpoint = make<Endpoint>(FI_CLASS_EP);
   endpoint->ops = &options;
   endpoint->cm = &naming;
@@ -271,6 +282,7 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** made, void* /*
 int register_memory(fid* domain, const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** made) {
   const std::lock_guard lock(mutex);
   require((attributes->access & FI_REMOTE_WRITE) == 0, "peers may write a region");
+  if (world.refusing_memory.contains(as<Domain>(domain)->nic)) return -FI_EIO;
   std::unique_ptr<Region> region(make<Region>(FI_CLASS_MR));
   region->by_dmabuf = flags == libfabric::kRegisterDmabuf;
   if (region->by_dmabuf) {
@@ -316,11 +328,14 @@ struct Description : fi_info {
     nic = &card;
     card.device_attr = &device;
     device.name = name.data();
+    device.device_id = device_id.data();
     fabric.name = fabric_name.data();
   }
 
   std::string name;
-  std::string fabric_name = world.setup.emulates_reads ? "efa" : "efa-direct";
+  std::string device_id = world.setup.first_generation.contains(name) ? "0xefa0" : "0xefa1";
+  std::string fabric_name =
+      world.setup.emulates_reads || !world.setup.emulating.empty() ? "efa" : "efa-direct";
   fi_tx_attr tx{.size = 4 * kQueueDepth};
   fi_ep_attr ep{.max_msg_size = world.setup.longest_read};
   fi_domain_attr domain{.mr_mode = kModes};
@@ -339,6 +354,21 @@ void install(const Setup& setup) {
 void cut_off(const std::set<std::string>& nics) {
   const std::lock_guard lock(mutex);
   world.cut_off = nics;
+}
+
+void silence(const std::set<std::string>& nics) {
+  const std::lock_guard lock(mutex);
+  world.silent = nics;
+}
+
+void refuse_memory(const std::set<std::string>& nics) {
+  const std::lock_guard lock(mutex);
+  world.refusing_memory = nics;
+}
+
+void refuse_endpoints(const std::set<std::string>& nics) {
+  const std::lock_guard lock(mutex);
+  world.refusing_endpoints = nics;
 }
 
 void stall(bool stalled) {

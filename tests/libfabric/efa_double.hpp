@@ -16,6 +16,8 @@ struct Setup {
   bool emulates_reads = false;  ///< As on instances without RDMA, which lack efa-direct.
   bool reaches_gpus = true;
   std::size_t longest_read = std::size_t{1} << 20U;
+  std::set<std::string> emulating;         ///< NICs that act as with FI_EFA_USE_DEVICE_RDMA=0.
+  std::set<std::string> first_generation;  ///< NICs that are the device 0xefa0.
 };
 
 struct Census {
@@ -26,6 +28,7 @@ struct Census {
   int registrations = 0;
   int dmabufs = 0;  ///< Those of the registrations that are by dmabuf.
   int reads_in_progress = 0;
+  std::uint64_t polls = 0;
   std::vector<std::string> violations;
 };
 
@@ -33,6 +36,12 @@ struct Census {
 void install(const Setup& setup);
 /// Reads from or by these NICs fail.
 void cut_off(const std::set<std::string>& nics);
+/// Reads from these NICs do not end.
+void silence(const std::set<std::string>& nics);
+/// These NICs register no more memory.
+void refuse_memory(const std::set<std::string>& nics);
+/// These NICs make no more endpoints.
+void refuse_endpoints(const std::set<std::string>& nics);
 /// While this is set, no read of more than a word ends.
 void stall(bool stalled);
 Census census();

@@ -1,6 +1,7 @@
 // What only EFA would show, on a double of its provider.
 #include <cstdlib>
 #include <optional>
+#include <thread>
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>
@@ -96,7 +97,10 @@ TEST_F(Efa, SpreadsAReadOverItsNicsInPiecesThatTheyTake) {
   install({.nics = {"a", "b", "c"}});
   const Volume volume = volume_with("w", on({"a", "b"}));
   Client client(registry.address(), {on({"c"})});
-  EXPECT_GE(read(client, "w").operations, kBytes / kMiB);
+  const Report report = read(client, "w");
+  EXPECT_GE(report.operations, kBytes / kMiB);
+  EXPECT_EQ(report.nics, "c");
+  EXPECT_THAT(report.peer_nics, ::testing::AnyOf("a+b", "b+a"));
   EXPECT_THAT(efa::census().bytes_read,
               ElementsAre(Pair("c<a", kBytes / 2), Pair("c<b", kBytes / 2)));
   EXPECT_TRUE(fails_with(ErrorCode::Unsupported, {"devices d", "a, b, c"},
@@ -133,6 +137,84 @@ TEST_F(Efa, ABadNicCostsOnlyItselfAndWithNoneLeftTcpTakesOver) {
       fails_with(ErrorCode::Unsupported, {"security group"}, [&] { read(insisting, "w"); }));
 }
 
+TEST_F(Efa, AnOwnerRefusesAReaderThatWouldMakeItEmulate) {
+  install({.nics = {"a", "old", "soft"}, .emulating = {"soft"}, .first_generation = {"old"}});
+  const Volume volume = volume_with("w", on({"a"}));
+  const Volume old_volume = volume_with("old", on({"old"}));
+  const Volume soft_volume = volume_with("soft", on({"soft"}));
+  const auto refused = [&](const std::string& nic, const std::string& key, const std::string& why) {
+    Client client(registry.address(), {on({nic})});
+    return fails_with(ErrorCode::Unsupported, {why}, [&] { read(client, key); });
+  };
+  EXPECT_TRUE(refused("soft", "w", "emulates reads"));
+  EXPECT_TRUE(refused("old", "w", "generations"));
+  EXPECT_TRUE(refused("a", "old", "generations"));
+  EXPECT_THAT(efa::census().bytes_read, IsEmpty());
+  Client client(registry.address(), {on({"old"})});
+  for (const char* key : {"old", "soft"}) read(client, key);
+}
+
+TEST_F(Efa, ANicThatRefusesMemoryOrEndpointsCostsOnlyItself) {
+  for (const auto refuse : {efa::refuse_memory, efa::refuse_endpoints}) {
+    for (const bool at_owner : {true, false}) {
+      EXPECT_TRUE(eventually([] { return efa::census().registrations == 0; }));
+      install({.nics = {"a", "b", "c", "d"}});
+      Volume volume(registry.address(), {on({"a", "b"})});
+      Client client(registry.address(), {on({"c", "d"})});
+      refuse({at_owner ? "a" : "c"});
+      volume.put(source_part("w", kShape, {}, 1, Storage::Host), {.copy = false});
+      const Report report = read(client, "w");
+      EXPECT_EQ(at_owner ? report.peer_nics : report.nics, at_owner ? "b" : "d");
+      client.delete_key("w");
+    }
+  }
+}
+
+TEST_F(Efa, ARailThatFailedOrMissedItsProbeComesBack) {
+  install({.nics = {"a", "b", "c", "d"}});
+  const Volume volume = volume_with("w", on({"a", "b", "c"}));
+  Client client(registry.address(), {on({"d"})});
+  efa::cut_off({"a"});
+  efa::silence({"b"});
+  EXPECT_EQ(read(client, "w").peer_nics, "c");
+  efa::cut_off({});
+  efa::silence({});
+  EXPECT_TRUE(eventually([&] {
+    read(client, "w");
+    return efa::census().bytes_read.size() == 3;
+  }));
+}
+
+TEST_F(Efa, UnansweredProbesWakeNobodyAndDoNotPileUp) {
+  install({.nics = {"a", "b", "silent"}});
+  const auto owner = libfabric::make_transport({"a"}, true);
+  const auto silent = libfabric::make_transport({"silent"}, true);
+  const auto reader = libfabric::make_transport({"b"}, true);
+  std::vector<transport::Accepted> accepted;
+  const auto connect = [&](transport::Transport& to, Seconds limit) {
+    return reader->connect(
+        {"127.0.0.1:1", "the owner"},
+        [&](const Bytes& offer) { return accepted.emplace_back(to.accept(offer)).answer; },
+        Deadline(limit));
+  };
+  const auto give_up = [&] {
+    EXPECT_TRUE(fails_with(ErrorCode::Timeout, {}, [&] { connect(*silent, Seconds(0.001)); }));
+  };
+  const auto staying = connect(*owner, Seconds(60));
+  efa::silence({"silent"});
+  give_up();
+  EXPECT_TRUE(eventually([] {
+    const std::uint64_t before = efa::census().polls;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    return efa::census().polls == before;
+  }));
+  EXPECT_EQ(efa::census().reads_in_progress, 1);
+  EXPECT_TRUE(staying->healthy());
+  // The double's endpoints have a depth of 64.
+  for (int more = 0; more < 8; ++more) give_up();
+  EXPECT_TRUE(eventually([] { return efa::census().reads_in_progress == 0; }));
+}
+
 TEST_F(Efa, CancellingAStalledReadClosesTheEndpointAndTheOthersGoOn) {
   install({.nics = {"a"}, .longest_read = kGiB});
   const Volume first = volume_with("first", on());
@@ -167,6 +249,7 @@ TEST_F(Efa, RefusesOffersThatMakeNoSense) {
   offer.nics = {7};
   EXPECT_TRUE(refused(ErrorCode::InvalidArgument, "no NIC"));
   offer.first = true;
+  offer.readers[0]->bytes.resize(1);
   EXPECT_TRUE(refused(ErrorCode::Unsupported, "different kinds"));
 }
 
