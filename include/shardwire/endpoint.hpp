@@ -164,8 +164,8 @@ struct Completion {
 class SHARDWIRE_API Queue {
  public:
   /// These return the post's number, which counts from 1. They throw, and post nothing, if a block
-  /// is out of bounds, destinations overlap, the queue is full, or a lost peer cannot be reached.
-  /// A post of no blocks is a notification alone. `streams` still use the local memory.
+  /// is out of bounds, destinations overlap, or the queue is full. A lost peer may show here or in
+  /// the completion. No blocks make a notification alone. `streams` still use the local memory.
   std::uint64_t read(const Blocks& blocks, std::optional<std::string_view> notify = {},
                      const CudaStreams& streams = {});
   std::uint64_t write(const Blocks& blocks, std::optional<std::string_view> notify = {},
