@@ -12,6 +12,7 @@
 #include "core/text.hpp"
 #include "verbs/channel.hpp"
 #include "verbs/handshake/pairing.hpp"
+#include "verbs/handshake/timeouts.hpp"
 #include "verbs/rails.hpp"
 #include "verbs/routes.hpp"
 
@@ -21,7 +22,6 @@ namespace {
 using Pairs = std::vector<PortPair>;
 
 constexpr std::chrono::milliseconds kRouteTimeout{250};
-constexpr std::chrono::milliseconds kOnlyTryTimeout{1000};
 constexpr std::size_t kSingleTries = 2;
 constexpr std::size_t kMostOpeners = 16;
 constexpr std::size_t kReasonsShown = 4;
@@ -56,8 +56,9 @@ Dialed find_lanes(Dialer& dialer, const std::vector<Pairs>& tries,
     check_routes(tries[i]);
     // Waiting out a dead route now and others later would cost twice the time.
     if (i + 1 < tries.size() && !routes.end_within(kRouteTimeout)) check_routes(tries[i + 1]);
-    Dialed dialed = dialer.open(tries[i], routes, handshake,
-                                tries.size() == 1 ? kOnlyTryTimeout : kProbeTimeout, deadline);
+    Dialed dialed =
+        dialer.open(tries[i], routes, handshake,
+                    tries.size() == 1 ? timeouts().only_probe : timeouts().probe, deadline);
     for (const PortPair& pair : tries[i]) found.failures.erase(pair);
     found.failures.merge(dialed.failures);
     found.lanes = std::move(dialed.lanes);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -18,9 +17,6 @@
 #include "verbs/routes.hpp"
 
 namespace shardwire::verbs {
-
-/// Outlasts a queue pair's default ACK timeout of 537 ms, so that a lost probe is sent again.
-inline constexpr std::chrono::milliseconds kProbeTimeout{750};
 
 /// Lanes that have answered a probe, and why the other pairs of ports have none.
 struct Dialed {

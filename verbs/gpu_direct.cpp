@@ -14,14 +14,16 @@
 #include "core/text.hpp"
 #include "gpu/copy.hpp"
 #include "gpu/devices.hpp"
+#include "verbs/handshake/timeouts.hpp"
 #include "verbs/queues/lane.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
 constexpr std::int64_t kTrialBytes = 4 * kKiB;
-/// Longer than a queue pair takes to give up by itself, unless `devices` says otherwise.
-constexpr Seconds kTrialTimeout{5};
+/// Jobs wait for trials, so one that takes longer than this to fail is repeated that much later.
+constexpr Seconds kQuickTrial{0.1};
+constexpr std::size_t kMostPinners = 4;
 constexpr std::size_t kDevicesShown = 2;
 
 using TrialBytes = std::array<std::uint64_t, kTrialBytes / sizeof(std::uint64_t)>;
@@ -51,7 +53,7 @@ class Loopback : Immovable {
                     .done = [results](transport::Outcome end) { results->push(std::move(end)); }});
     // The READ points into this frame, so nothing may unwind it.
     const InterruptScope uninterruptible([] { return false; });
-    if (const auto outcome = results->try_pop(Deadline(kTrialTimeout))) return !outcome->error;
+    if (const auto outcome = results->try_pop(Deadline(timeouts().trial))) return !outcome->error;
     lane_->abandon("the trial was given up");
     results->pop_uninterruptibly();
     return false;
@@ -113,8 +115,6 @@ class GpuDirect::Pinning {
     return mechanism == Mechanism::Dmabuf ? "dmabuf" : "nvidia-peermem";
   }
 
-  [[nodiscard]] PinnedMemory& memory() const { return *memory_; }
-
   void add_keys(std::uint32_t device, Mechanism mechanism) {
     memory_->add_keys(device, mechanism == Mechanism::Dmabuf ? &dmabuf() : nullptr);
   }
@@ -140,8 +140,16 @@ class GpuDirect::Pinning {
 /// How other threads find a registration, which may end at any time.
 struct GpuDirect::Entry {
   gpu::Allocation allocation;
-  std::mutex mutex;
-  PinnedMemory* memory = nullptr;  ///< Null before and after its life.
+  std::mutex pinning;  ///< Held while keys are added, but not during a trial. Taken first.
+  std::mutex mutex;    ///< Never held for long, since the event loop takes it.
+  /// Null before and after its life. Either lock keeps it alive.
+  PinnedMemory* memory = nullptr;
+  std::set<std::uint32_t> queued;  ///< The devices that the pinners have been given.
+
+  bool is_on_request(std::uint32_t device) {
+    const std::lock_guard lock(mutex);
+    return memory != nullptr && memory->keyed(device) == Keyed::OnRequest;
+  }
 };
 
 /// A registration that can be found by its id.
@@ -162,19 +170,21 @@ class GpuDirect::Listed final : public PinnedMemory {
   }
 
   void set_found(PinnedMemory* memory) const {
+    const std::lock_guard pinning(entry_->pinning);
     const std::lock_guard lock(entry_->mutex);
     entry_->memory = memory;
-  }
-
-  [[nodiscard]] Bytes describe() const override {
-    const std::lock_guard lock(entry_->mutex);
-    return PinnedMemory::describe();
   }
 
  private:
   GpuDirect* list_;
   std::shared_ptr<Entry> entry_ = std::make_shared<Entry>();
 };
+
+GpuDirect::GpuDirect(const Hardware& hardware, Poller& poller, std::uint64_t owner)
+    : hardware_(&hardware),
+      poller_(&poller),
+      owner_(owner),
+      pinners_("shardwire-pin", kMostPinners) {}
 
 GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory,
                                                  transport::Access access) {
@@ -189,11 +199,14 @@ GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory
     for (std::uint32_t device = 0; device < distances.size(); ++device) {
       if (distances[device] != distance) continue;
       try {
-        const Mechanism mechanism = pin(pinning, device);
+        const Mechanism mechanism = pin(
+            allocation.device, device, [&](Mechanism proven) { pinning.add_keys(device, proven); });
         used[mechanism].push_back(hardware_->devices[device]->name());
       } catch (const Error& error) {
         if (!transport::is_transport_failure(error)) throw;
         reasons.emplace_back(error.what());
+        // One that is down stays OnRequest, to be used as soon as it comes back.
+        if (active_port(*hardware_, device) != nullptr) pinned->refuse(device);
       }
     }
     if (!used.empty()) break;
@@ -219,10 +232,7 @@ GpuDirect::Registered GpuDirect::register_memory(const transport::Memory& memory
 }
 
 void GpuDirect::add_keys(const KeyRequest& request) {
-  const std::shared_ptr<Entry> entry = find(request.region);
-  if (!entry) return;
-  const std::lock_guard lock(entry->mutex);
-  if (entry->memory != nullptr) extend(*entry, request.device);
+  if (const std::shared_ptr<Entry> entry = find(request.region)) extend(*entry, request.device);
 }
 
 KeyReply GpuDirect::serve_keys(const KeyRequest& request) {
@@ -233,9 +243,18 @@ KeyReply GpuDirect::serve_keys(const KeyRequest& request) {
   if (!entry) return {.is_gone = true};
   const std::lock_guard lock(entry->mutex);
   if (entry->memory == nullptr || !is_published(entry->memory->access())) return {.is_gone = true};
-  extend(*entry, request.device);
-  return {.chunks = entry->memory->remote_keys().devices[request.device],
-          .is_gone = !gpu::still_allocated(entry->allocation)};
+  if (!gpu::still_allocated(entry->allocation)) return {.is_gone = true};
+  const std::uint32_t device = request.device;
+  const Keyed keyed = entry->memory->keyed(device);
+  if (keyed == Keyed::Yes) return {.chunks = entry->memory->remote_keys().devices[device]};
+  if (keyed == Keyed::Refused) return {};
+  const auto work = [this, entry, device] {
+    attempt([&] { extend(*entry, device); });
+    const std::lock_guard ended(entry->mutex);
+    entry->queued.erase(device);
+  };
+  if (!entry->queued.contains(device) && pinners_.submit(work)) entry->queued.insert(device);
+  return {.is_pending = true};
 }
 
 std::shared_ptr<GpuDirect::Entry> GpuDirect::find(std::uint64_t id) {
@@ -244,55 +263,78 @@ std::shared_ptr<GpuDirect::Entry> GpuDirect::find(std::uint64_t id) {
   return found != entries_.end() ? found->second : nullptr;
 }
 
-void GpuDirect::extend(const Entry& entry, std::uint32_t device) {
-  PinnedMemory& memory = *entry.memory;
-  if (memory.keyed(device) != Keyed::OnRequest) return;
+void GpuDirect::extend(Entry& entry, std::uint32_t device) {
+  if (!entry.is_on_request(device)) return;
   const std::string gpu = to_string(entry.allocation.device);
   const std::string& name = hardware_->devices[device]->name();
+  bool is_far = false;
   try {
-    // Other memory may have taken its address.
-    if (!gpu::still_allocated(entry.allocation)) fail(ErrorCode::Unsupported, "It has been freed");
-    Pinning pinning(memory, entry.allocation);
-    pin(pinning, device);
+    pin(entry.allocation.device, device, [&](Mechanism proven) {
+      const std::lock_guard pinning(entry.pinning);
+      if (!entry.is_on_request(device)) return;
+      // Other memory may have taken its address.
+      if (!gpu::still_allocated(entry.allocation)) fail(ErrorCode::Unsupported, "it was freed");
+      Pinning(*entry.memory, entry.allocation).add_keys(device, proven);
+      const std::vector<Distance>& distances = entry.memory->remote_keys().distances;
+      is_far = distances[device] != std::ranges::min(distances);
+    });
   } catch (const Error& error) {
-    memory.rule_out(device);
+    {
+      const std::lock_guard lock(entry.mutex);
+      if (entry.memory == nullptr) return;
+      entry.memory->refuse(device);
+    }
     warnings_.log(gpu + name, LogLevel::Info,
                   fmt::format("{} does not reach memory of {}. {}", name, gpu, error.what()));
     return;
   }
-  const std::vector<Distance>& distances = memory.remote_keys().distances;
-  if (distances[device] == std::ranges::min(distances)) return;
+  if (!is_far) return;
   warnings_.log(gpu, LogLevel::Warning,
                 fmt::format("{} is reached through {}, which may be slow: no nearer NIC has a path "
                             "to some peer, as when the fabric isolates its rails",
                             gpu, name));
 }
 
-GpuDirect::Mechanism GpuDirect::pin(Pinning& pinning, std::uint32_t device) {
-  // It stays OnRequest, since the port may come back.
+GpuDirect::Mechanism GpuDirect::pin(shardwire::Device gpu, std::uint32_t device,
+                                    const std::function<void(Mechanism)>& add) {
   if (active_port(*hardware_, device) == nullptr) {
     fail(ErrorCode::Unsupported, "{} is down", hardware_->devices[device]->name());
   }
   std::vector<std::string> reasons;
   for (const Mechanism mechanism : {Mechanism::Dmabuf, Mechanism::Peermem}) {
     try {
-      prove(pinning.memory().memory().device, device, mechanism);
-      pinning.add_keys(device, mechanism);
+      prove(gpu, device, mechanism);
+      add(mechanism);
       return mechanism;
     } catch (const Error& error) {
       if (!transport::is_transport_failure(error)) throw;
       reasons.push_back(fmt::format("By {}: {}", Pinning::name_of(mechanism), error.what()));
     }
   }
-  pinning.memory().rule_out(device);
   throw Error(ErrorCode::Unsupported, join(reasons, ". "));
 }
 
 void GpuDirect::prove(shardwire::Device gpu, std::uint32_t device, Mechanism mechanism) {
-  const std::lock_guard lock(trials_mutex_);
-  const std::tuple key(gpu, device, mechanism);
-  if (!failures_.contains(key)) failures_.emplace(key, try_out(gpu, device, mechanism));
-  if (const auto& failure = failures_.at(key)) throw Error(ErrorCode::Unsupported, *failure);
+  const TrialKey key(gpu, device, mechanism);
+  if (is_proven(key)) return;
+  const std::lock_guard turn(trials_mutex_);
+  if (is_proven(key)) return;
+  const Clock::time_point start = Clock::now();
+  const std::optional<std::string> failure = try_out(gpu, device, mechanism);
+  const std::lock_guard lock(results_mutex_);
+  Trial& trial = results_[key];
+  trial.has_passed = !failure;
+  if (!failure) return;
+  trial.failure = *failure;
+  trial.refusal.renew(std::max(1.0, (Clock::now() - start) / kQuickTrial));
+  throw Error(ErrorCode::Unsupported, *failure);
+}
+
+bool GpuDirect::is_proven(const TrialKey& key) {
+  const std::lock_guard lock(results_mutex_);
+  const Trial& trial = results_[key];
+  if (trial.refusal.holds_at(Clock::now())) throw Error(ErrorCode::Unsupported, trial.failure);
+  return trial.has_passed;
 }
 
 std::optional<std::string> GpuDirect::try_out(shardwire::Device gpu, std::uint32_t device,

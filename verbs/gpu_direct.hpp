@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -9,10 +10,12 @@
 #include <string>
 #include <tuple>
 
+#include "core/concurrency/thread_pool.hpp"
 #include "core/log.hpp"
 #include "gpu/memory.hpp"
 #include "verbs/queues/memory.hpp"
 #include "verbs/queues/poller.hpp"
+#include "verbs/queues/refusal.hpp"
 
 namespace shardwire::verbs {
 
@@ -25,15 +28,15 @@ class GpuDirect : Immovable {
     std::string path;  ///< As in "dmabuf, through mlx5_2".
   };
 
-  GpuDirect(const Hardware& hardware, Poller& poller, std::uint64_t owner)
-      : hardware_(&hardware), poller_(&poller), owner_(owner) {}
+  GpuDirect(const Hardware& hardware, Poller& poller, std::uint64_t owner);
 
   /// Throws Unsupported, with the reasons and the remedy, if no device reaches the memory.
   Registered register_memory(const transport::Memory& memory, transport::Access access);
 
-  /// Registers memory with a device that was OnRequest, or rules that device out.
+  /// Registers memory with a device that was OnRequest, or refuses that device for a while.
   void add_keys(const KeyRequest& request);
-  /// The same for a peer, which gets the keys of published memory alone.
+  /// The same for a peer, which gets the keys of published memory alone. It does not block: the
+  /// work is done in the background, and until then the reply is pending.
   KeyReply serve_keys(const KeyRequest& request);
 
  private:
@@ -41,14 +44,23 @@ class GpuDirect : Immovable {
   class Pinning;
   class Listed;
   struct Entry;
+  struct Trial {
+    bool has_passed = false;
+    std::string failure;
+    Refusal refusal;
+  };
+  using TrialKey = std::tuple<shardwire::Device, std::uint32_t, Mechanism>;
 
   std::shared_ptr<Entry> find(std::uint64_t id);
-  /// Needs the entry's lock.
-  void extend(const Entry& entry, std::uint32_t device);
-  /// Throws Unsupported if the device is down, or neither mechanism works.
-  Mechanism pin(Pinning& pinning, std::uint32_t device);
-  /// Throws if the mechanism fails between the GPU and the device. Each is tried only once.
+  void extend(Entry& entry, std::uint32_t device);
+  /// Calls `add` with each mechanism that passes its trial, until it does not throw. Throws
+  /// Unsupported if the device is down, or neither works.
+  Mechanism pin(shardwire::Device gpu, std::uint32_t device,
+                const std::function<void(Mechanism)>& add);
+  /// Throws if the mechanism fails between the GPU and the device. Only a failed trial is repeated.
   void prove(shardwire::Device gpu, std::uint32_t device, Mechanism mechanism);
+  /// False if a trial is due. Throws if the last one failed a short while ago.
+  bool is_proven(const TrialKey& key);
   /// Returns what failed, if anything. Throws if the trial itself could not be set up.
   std::optional<std::string> try_out(shardwire::Device gpu, std::uint32_t device,
                                      Mechanism mechanism);
@@ -62,11 +74,13 @@ class GpuDirect : Immovable {
   std::map<std::uint64_t, std::shared_ptr<Entry>> entries_;  ///< By `RegionKeys::id`.
   std::atomic<std::uint64_t> last_id_ = 0;
 
-  std::mutex trials_mutex_;
+  std::mutex trials_mutex_;  ///< Held throughout a trial.
   /// Kept, because freeing GPU memory waits for all work on the GPU.
   std::map<shardwire::Device, std::shared_ptr<std::byte>> trial_blocks_;
-  std::map<std::tuple<shardwire::Device, std::uint32_t, Mechanism>, std::optional<std::string>>
-      failures_;
+  std::mutex results_mutex_;
+  std::map<TrialKey, Trial> results_;
+
+  ThreadPool pinners_;  ///< Last, so that its work ends before the rest is destroyed.
 };
 
 }  // namespace shardwire::verbs

@@ -137,7 +137,7 @@ Rail* RailSet::rail_nearer_to_gpus(const Reach& reach, const Nearest& nearest, c
       [&](const Rail& rail) { return std::pair(remoteness(reach, rail), !rail.worth_waiting); },
       [&](const Rail& rail) {
         if (open && remoteness(reach, rail).from_gpus() >= open->from_gpus()) return false;
-        if (rail.lanes > 0 || keyed(reach, rail) == Keyed::Never) return false;
+        if (rail.lanes > 0 || keyed(reach, rail) == Keyed::Refused) return false;
         return rail.worth_waiting || (!is_needless(reach, nearest, rail) && may_open(rail));
       });
 }
@@ -200,7 +200,7 @@ bool RailSet::is_needless(const Reach& reach, const Nearest& nearest, const Rail
     const bool serves =
         other.lanes > 0 || other.wanted > 0 || (!other.is_cross && !other.has_failed);
     return shares_port && serves && remoteness(reach, other) <= its &&
-           keyed(reach, other) != Keyed::Never;
+           keyed(reach, other) != Keyed::Refused;
   });
 }
 
@@ -325,11 +325,11 @@ Keyed RailSet::keyed(const Reach& reach, const Rail& rail) const {
 RailSet::Nearest RailSet::nearest(const Reach& reach) const {
   Nearest nearest;
   for (const PortAddress& port : ports_.local) {
-    if (!port.active || reach.local_keyed(port.device) == Keyed::Never) continue;
+    if (!port.active || reach.local_keyed(port.device) == Keyed::Refused) continue;
     nearest.local = std::min(nearest.local, reach.local_distance(port.device));
   }
   for (const PortAddress& port : ports_.owner) {
-    if (!port.active || reach.owner_keyed(port.device) == Keyed::Never) continue;
+    if (!port.active || reach.owner_keyed(port.device) == Keyed::Refused) continue;
     nearest.owner = std::min(nearest.owner, reach.owner_distance(port.device));
   }
   return nearest;

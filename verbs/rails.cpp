@@ -2,17 +2,16 @@
 
 #include <algorithm>
 
+#include "core/concurrency/backoff.hpp"
 #include "core/fail.hpp"
 #include "core/log.hpp"
+#include "verbs/handshake/timeouts.hpp"
 #include "verbs/routes.hpp"
 
 namespace shardwire::verbs {
 namespace {
 
-/// Jobs may be waiting for the answer, and the owner's NIC serves them even if its CPU does not.
-constexpr Seconds kAnswerTimeout{2};
-/// The owner may have to run a trial, and to pin gigabytes.
-constexpr Seconds kKeysTimeout{10};
+constexpr Backoff kPausesForKeys{Seconds(0.001), Seconds(0.1)};
 
 }  // namespace
 
@@ -48,9 +47,10 @@ bool Rails::healthy() const {
 transport::JobId Rails::read(transport::Job job) {
   std::unique_lock lock(mutex_);
   const transport::JobId id = ++last_job_;
-  Placed placed = place(job);
+  const Clock::time_point started = Clock::now();
+  Placed placed = place(job, started);
   if (!placed.lane && !placed.end) {
-    waiting_.emplace(id, std::move(job));
+    waiting_.emplace(id, Waiting{std::move(job), started});
     return id;
   }
   // Once the job has ended, another thread may destroy this.
@@ -69,7 +69,7 @@ void Rails::cancel(transport::JobId id) {
     const Error cancelled = make_error(
         ErrorCode::Cancelled, "an RDMA transfer with {} ended: it was cancelled", dialer_->peer());
     lock.unlock();
-    waiting.mapped().done({.error = cancelled});
+    waiting.mapped().job.done({.error = cancelled});
     return;
   }
   const std::vector<std::shared_ptr<Lane>> lanes = rails_.lanes();
@@ -91,9 +91,9 @@ void Rails::close() {
   dropped = rails_.take_lanes();
 }
 
-Rails::Placed Rails::place(const transport::Job& job) {
+Rails::Placed Rails::place(const transport::Job& job, Clock::time_point started) {
   if (job.segments.empty()) return {rails_.lanes().front()};
-  const Reach reach(job);
+  const Reach reach(job, started);
   if (!rails_.healthy()) {
     if (auto lane = rails_.best_lane(reach, Keyed::Yes, Keyed::Yes)) return {std::move(lane)};
     const Error lost = make_error(ErrorCode::PeerLost, "a rail to {} has failed", dialer_->peer());
@@ -144,11 +144,12 @@ bool Rails::start_errands() {
 // Under the lock, so that a cancel finds each job either here or on a lane.
 void Rails::place_waiting() {
   for (auto entry = waiting_.begin(); entry != waiting_.end();) {
-    Placed placed = place(entry->second);
+    auto& [job, started] = entry->second;
+    Placed placed = place(job, started);
     if (placed.lane) {
-      placed.lane->read(entry->first, std::move(entry->second));
+      placed.lane->read(entry->first, std::move(job));
     } else if (placed.end) {
-      entry->second.done(std::move(*placed.end));
+      job.done(std::move(*placed.end));
     } else {
       ++entry;
       continue;
@@ -160,11 +161,11 @@ void Rails::place_waiting() {
 // A job that was cancelled may have taken its memory with it, so keys reach only those that wait.
 void Rails::take_keys(const std::vector<KeyRequest>& asked, const std::vector<KeyReply>& replies) {
   std::erase_if(waiting_, [&](const auto& entry) {
-    const transport::Job& job = entry.second;
+    const transport::Job& job = entry.second.job;
     for (const transport::Segment& segment : job.segments) {
       const auto& source = static_cast<const PeerMemory&>(*segment.source);
       for (std::size_t i = 0; i < asked.size(); ++i) {
-        if (asked[i].region != source.keys().id) continue;
+        if (asked[i].region != source.keys().id || replies[i].is_pending) continue;
         if (replies[i].is_gone) {
           job.done({make_error(ErrorCode::VersionRevoked, "{} no longer publishes that memory",
                                dialer_->peer())});
@@ -187,10 +188,10 @@ void Rails::take_failure(const Errand& errand, const Error& error) {
   owner_is_silent_ = true;
   // Those that cannot go on without the owner wait for it in a new connection, by their deadlines.
   std::erase_if(waiting_, [&](const auto& entry) {
-    if (lane_without_owner(Reach(entry.second))) return false;
+    if (lane_without_owner(Reach(entry.second.job, entry.second.started))) return false;
     rails_.lanes().front()->abandon("the owner did not open another rail");
-    entry.second.done({make_error(ErrorCode::PeerLost, "cannot open a rail to {}: {}",
-                                  dialer_->peer(), error.what())});
+    entry.second.job.done({make_error(ErrorCode::PeerLost, "cannot open a rail to {}: {}",
+                                      dialer_->peer(), error.what())});
     return true;
   });
 }
@@ -232,24 +233,40 @@ std::optional<Rails::Errand> Rails::take_errand() {
 
 void Rails::run(const Errand& errand) {
   for (const KeyRequest& request : errand.local_keys) shared_.gpu_direct->add_keys(request);
-  if (!errand.owner_keys.empty()) {
-    const auto replies = dialer_->ask_keys(errand.owner_keys, handshake_within(kKeysTimeout));
-    const std::lock_guard lock(mutex_);
-    owner_is_silent_ = false;
-    take_keys(errand.owner_keys, replies);
-  }
+  if (!errand.owner_keys.empty()) fetch_keys(errand.owner_keys);
   if (errand.pairs.empty()) return;
-  const transport::Handshake handshake = handshake_within(kAnswerTimeout);
+  const transport::Handshake handshake = handshake_within(timeouts().answer);
   const auto was_down = [&](const PortPair& pair) { return !dialer_->ports().compatible(pair); };
   if (std::ranges::any_of(errand.pairs, was_down)) dialer_->refresh(handshake);
   RouteChecks routes;
-  const Dialed dialed = dialer_->open(errand.pairs, routes, handshake, kProbeTimeout,
+  const Dialed dialed = dialer_->open(errand.pairs, routes, handshake, timeouts().probe,
                                       Deadline(Seconds::max(), closed_.get_token()));
   rails_.record(dialed, dialer_->peer());
   const std::lock_guard lock(mutex_);
   if (closed_.stop_requested()) return;
   if (!dialed.lanes.empty()) owner_is_silent_ = false;
   rails_.adopt(errand.pairs, dialed, dialer_->ports());
+}
+
+void Rails::fetch_keys(std::vector<KeyRequest> keys) {
+  const Deadline deadline(timeouts().keys, closed_.get_token());
+  Backoff pauses = kPausesForKeys;
+  while (true) {
+    const auto replies = dialer_->ask_keys(keys, handshake_within(deadline.remaining()));
+    {
+      const std::lock_guard lock(mutex_);
+      owner_is_silent_ = false;
+      take_keys(keys, replies);
+    }
+    std::vector<KeyRequest> pending;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (replies[i].is_pending) pending.push_back(keys[i]);
+    }
+    if (pending.empty()) return;
+    keys = std::move(pending);
+    deadline.sleep(pauses.next());
+    deadline.check("waiting for the owner to register GPU memory");
+  }
 }
 
 transport::Handshake Rails::handshake_within(Seconds limit) const {

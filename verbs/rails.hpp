@@ -54,6 +54,10 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
     std::shared_ptr<Lane> lane;
     bool waits = false;
   };
+  struct Waiting {
+    transport::Job job;
+    Clock::time_point started;
+  };
   /// One turn of background work.
   struct Errand {
     std::vector<PortPair> pairs;
@@ -62,7 +66,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   };
 
   // These expect the lock to be held.
-  Placed place(const transport::Job& job);
+  Placed place(const transport::Job& job, Clock::time_point started);
   Choice choose(const Reach& reach);
   /// The best for which the owner need not be asked, or null.
   std::shared_ptr<Lane> lane_without_owner(const Reach& reach);
@@ -77,6 +81,8 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   /// None once nothing is wanted.
   std::optional<Errand> take_errand();
   void run(const Errand& errand);
+  /// Asks until the owner has answered each. Throws Timeout.
+  void fetch_keys(std::vector<KeyRequest> keys);
   [[nodiscard]] transport::Handshake handshake_within(Seconds limit) const;
 
   Shared shared_;
@@ -87,7 +93,7 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   mutable std::mutex mutex_;
   RailSet rails_;
   KeyRequests wanted_keys_;
-  std::map<transport::JobId, transport::Job> waiting_;
+  std::map<transport::JobId, Waiting> waiting_;
   transport::JobId last_job_ = 0;
   bool at_work_ = false;
   bool owner_is_silent_ = false;  ///< It did not answer last time, so jobs avoid waiting for it.

@@ -13,9 +13,10 @@ void add_if_partial(std::vector<const Memory*>& memories, const Memory* memory) 
 }
 
 template <class Memory>
-Keyed worst_keyed(const std::vector<const Memory*>& memories, std::uint32_t device) {
+Keyed worst_keyed(const std::vector<const Memory*>& memories, std::uint32_t device,
+                  Clock::time_point when) {
   Keyed worst = Keyed::Yes;
-  for (const Memory* memory : memories) worst = std::max(worst, memory->keyed(device));
+  for (const Memory* memory : memories) worst = std::max(worst, memory->keyed(device, when));
   return worst;
 }
 
@@ -27,8 +28,9 @@ Distance distance_of(const RegionKeys& memory, std::uint32_t device) {
 
 }  // namespace
 
-Reach::Reach(const transport::Job& job)
-    : first_source_(&static_cast<const PeerMemory*>(job.segments.front().source)->keys()),
+Reach::Reach(const transport::Job& job, Clock::time_point started)
+    : started_(started),
+      first_source_(&static_cast<const PeerMemory*>(job.segments.front().source)->keys()),
       first_destination_(
           &static_cast<const PinnedMemory*>(job.segments.front().destination)->remote_keys()) {
   for (const transport::Segment& segment : job.segments) {
@@ -61,11 +63,11 @@ Remoteness Reach::remoteness(std::uint32_t local, std::uint32_t owner) const {
 }
 
 Keyed Reach::local_keyed(std::uint32_t device) const {
-  return worst_keyed(destinations_, device);
+  return worst_keyed(destinations_, device, started_);
 }
 
 Keyed Reach::owner_keyed(std::uint32_t device) const {
-  return worst_keyed(sources_, device);
+  return worst_keyed(sources_, device, started_);
 }
 
 Keyed Reach::keyed(std::uint32_t local, std::uint32_t owner) const {
@@ -74,14 +76,14 @@ Keyed Reach::keyed(std::uint32_t local, std::uint32_t owner) const {
 
 void Reach::request_local_keys(std::uint32_t device, KeyRequests& requests) const {
   for (const PinnedMemory* memory : destinations_) {
-    if (memory->keyed(device) != Keyed::OnRequest) continue;
+    if (memory->keyed(device, started_) != Keyed::OnRequest) continue;
     requests.local.insert({memory->remote_keys().id, device});
   }
 }
 
 void Reach::request_owner_keys(std::uint32_t device, KeyRequests& requests) const {
   for (const PeerMemory* memory : sources_) {
-    if (memory->keyed(device) == Keyed::OnRequest)
+    if (memory->keyed(device, started_) == Keyed::OnRequest)
       requests.owner.insert({memory->keys().id, device});
   }
 }

@@ -35,8 +35,8 @@ struct KeyRequests {
 /// segment needs keys, but the first stands for all in distance. It needs the lock of the Rails.
 class Reach {
  public:
-  /// The job has a segment.
-  explicit Reach(const transport::Job& job);
+  /// The job has a segment. A refusal that had not expired when it `started` holds for it.
+  Reach(const transport::Job& job, Clock::time_point started);
 
   [[nodiscard]] Distance local_distance(std::uint32_t device) const;
   [[nodiscard]] Distance owner_distance(std::uint32_t device) const;
@@ -52,6 +52,7 @@ class Reach {
   void request_owner_keys(std::uint32_t device, KeyRequests& requests) const;
 
  private:
+  Clock::time_point started_;
   const RegionKeys* first_source_;
   const RegionKeys* first_destination_;
   // Those that were not registered with every device.

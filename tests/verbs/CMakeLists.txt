@@ -15,7 +15,7 @@ shardwire_test(verbs
 # A program of its own, since the CUDA driver counts its GPUs once.
 shardwire_test(verbs_hosts
   SOURCES hosts_test.cpp
-  USES verbs_double test_support
+  USES verbs_rig verbs_double test_support
   LABELS threads)
 shardwire_test(verbs_softroce
   SOURCES softroce_test.cpp

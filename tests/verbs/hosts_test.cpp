@@ -1,13 +1,17 @@
 // Two hosts of eight GPUs and eight NICs, on both doubles and through the public API.
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
+#include <climits>
 #include <cstdlib>
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,6 +20,7 @@
 
 #include "core/limits.hpp"
 #include "core/tensor/tensor.hpp"
+#include "gpu/devices.hpp"
 #include "shardwire/shardwire.hpp"
 #include "tests/gpu/double/control.hpp"
 #include "tests/support/errors.hpp"
@@ -24,6 +29,9 @@
 #include "tests/support/sysfs.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/double/nic.hpp"
+#include "tests/verbs/rig.hpp"
+#include "verbs/handshake/timeouts.hpp"
+#include "verbs/handshake/wire.hpp"
 
 namespace shardwire::test {
 namespace {
@@ -40,6 +48,8 @@ constexpr int kWorkers = 1;
 constexpr int kNowhere = 99;
 const Shape kShape = {256, 1024};  // NOLINT(bugprone-throwing-static-initialization)
 constexpr std::uint64_t kBytes = kMiB;
+constexpr Seconds kLongerThanAnyStall{120};
+constexpr Seconds kBrief{0.01};
 
 enum class Fabric : std::uint8_t { Connected, IsolatedRails };
 
@@ -108,6 +118,14 @@ class TwoHosts : public ::testing::Test {
   void SetUp() override {
     if (!built_with_gpu() || gpu_is_promised()) GTEST_SKIP() << "this needs the CUDA double";
     ::setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15", 1);
+    // The double fails a READ that reaches nobody by itself, so no test waits for these.
+    const Seconds ample = kLongerThanAnyStall;
+    verbs::timeouts() = {.probe = ample,
+                         .only_probe = ample,
+                         .answer = ample,
+                         .keys = ample,
+                         .trial = ample,
+                         .first_refusal = ample};
     load_driver();
     cuda::control()->behave({.needs_flush = true});
     for (int index = 0; index < kPerHost; ++index) {
@@ -380,6 +398,120 @@ TEST_F(TwoHosts, AnOwnerAddsKeysForTheOnlyRailThatAReaderHas) {
   EXPECT_EQ(Client(registry.address(), {options}).get(out).peer_nics, port_of(kTrainers, 6));
   EXPECT_TRUE(holds(out, 1));
   EXPECT_EQ(nic::census().at_owners, (nic::Crossings{kBytes, kBytes, kBytes, 0}));
+}
+
+/// The two transports alone, with a tensor on the trainers' GPU 1 and one on the workers' GPU 6.
+struct Ends {
+  explicit Ends(const Cable& cable = {options_on(kWorkers).devices, options_on(kTrainers).devices})
+      : rig(cable) {}
+
+  static std::unique_ptr<transport::Registration> pin(transport::Transport& end, const Part& part,
+                                                      transport::Access access) {
+    const transport::Memory memory{.data = static_cast<std::byte*>(part.tensor.data),
+                                   .size = kMiB,
+                                   .device = device_of(part.tensor.data)};
+    return end.register_gpu_memory(memory, access);
+  }
+
+  [[nodiscard]] verbs::KeyReply ask(std::uint64_t region, std::uint32_t device) const {
+    const verbs::Offer offer{.keys = {{region, device}}};
+    return verbs::decode_answer(rig.owner->accept(encode(offer)).answer).keys.at(0);
+  }
+
+  [[nodiscard]] bool gets_keys(std::uint32_t device) const {
+    return eventually([&] { return ask(id, device).chunks.size() == 1; });
+  }
+
+  Rig rig;
+  Part from = part_on(kTrainers, 1, "w", kShape);
+  Part to = part_on(kWorkers, 6, "w", kShape);
+  Source source{{.registration = pin(*rig.owner, from, transport::Access::Published)}};
+  Buffer target{.registration = pin(*rig.reader, to, transport::Access::Destination)};
+  std::uint64_t id = verbs::decode_region(source.registration->describe()).id;
+};
+
+TEST_F(TwoHosts, AnOwnerGivesKeysOnlyForWhatItPublishes) {
+  install(Fabric::Connected);
+  const Ends ends;
+  const auto unpublished = Ends::pin(*ends.rig.owner, ends.from, transport::Access::Destination);
+  EXPECT_TRUE(ends.gets_keys(2));
+  for (const std::uint64_t other : {ends.id + 1, ends.id + 2}) {
+    EXPECT_TRUE(ends.ask(other, 2).is_gone);
+    EXPECT_THAT(ends.ask(other, 1).chunks, IsEmpty());
+  }
+  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"device 8"},
+                         [&] { std::ignore = ends.ask(ends.id, kPerHost); }));
+}
+
+TEST_F(TwoHosts, NothingAtTheOwnerWaitsForATrialThatAReaderAskedFor) {
+  install(Fabric::Connected);
+  Ends ends;
+  const Bytes description = ends.source.registration->describe();
+  nic::behave({.pace = nic::Pace::Stalled});
+  for (const std::uint32_t device : {2, 3, 2}) EXPECT_TRUE(ends.ask(ends.id, device).is_pending);
+  EXPECT_TRUE(eventually([] { return nic::census().unfinished == 1; }));
+  EXPECT_TRUE(ends.ask(ends.id, 2).is_pending);
+  EXPECT_EQ(ends.ask(ends.id, 1).chunks.size(), 1);
+  EXPECT_EQ(ends.source.registration->describe(), description);
+  EXPECT_NE(Ends::pin(*ends.rig.owner, ends.from, transport::Access::Published), nullptr);
+  ends.source.registration.reset();
+  EXPECT_TRUE(ends.ask(ends.id, 2).is_gone);
+  EXPECT_EQ(nic::census().unfinished, 1) << "the trial is still in progress";
+  // The transport goes away while the trials end.
+  nic::behave({});
+}
+
+TEST_F(TwoHosts, ATrialThatTimedOutIsRepeated) {
+  install(Fabric::Connected);
+  verbs::timeouts().first_refusal = kBrief;
+  const Ends ends;
+  verbs::timeouts().trial = kBrief;
+  nic::behave({.pace = nic::Pace::Stalled});
+  EXPECT_TRUE(eventually([&] {
+    const verbs::KeyReply reply = ends.ask(ends.id, 2);
+    return !reply.is_pending && reply.chunks.empty();
+  }));
+  verbs::timeouts().trial = kLongerThanAnyStall;
+  nic::behave({});
+  EXPECT_TRUE(ends.gets_keys(2));
+}
+
+TEST_F(TwoHosts, ANicThatWasDownWhenAskedForKeysGetsThemLater) {
+  install(Fabric::Connected);
+  verbs::timeouts().first_refusal = kBrief;
+  const Ends ends;
+  nic::set_port_state(nic_of(kTrainers, 2), IBV_PORT_DOWN);
+  EXPECT_TRUE(eventually([&] {
+    const verbs::KeyReply reply = ends.ask(ends.id, 2);
+    return !reply.is_pending && reply.chunks.empty();
+  }));
+  nic::set_port_state(nic_of(kTrainers, 2), IBV_PORT_ACTIVE);
+  EXPECT_TRUE(ends.gets_keys(2));
+}
+
+TEST_F(TwoHosts, KeysThatEitherEndHadNoRoomForAreAskedForAgain) {
+  // The only rail is far from the owner's GPU, and then from the reader's.
+  for (const Cable& cable :
+       {Cable{{nic_of(kWorkers, 6)}, {nic_of(kTrainers, 1), nic_of(kTrainers, 6)}},
+        Cable{{nic_of(kWorkers, 1), nic_of(kWorkers, 6)}, {nic_of(kTrainers, 1)}}}) {
+    install(Fabric::IsolatedRails);
+    verbs::timeouts().first_refusal = kBrief;
+    Ends ends(cable);
+    fill(ends.from, 1);
+    ends.rig.connect();
+    const std::vector regions{
+        transport::RegionDescription{1, kMiB, ends.source.registration->describe()}};
+    ends.source.remote = ends.rig.channel->import(regions, Deadline(kLongerThanAnyStall)).at(0);
+    const auto read = [&] {
+      return ends.rig.start(ends.source, ends.target, {{.run_length = kMiB}}).outcome.get();
+    };
+    nic::inject(nic::Call::RegisterMemory, 0, ENOMEM, INT_MAX);
+    EXPECT_TRUE(read().needs_staging);
+    nic::inject(nic::Call::RegisterMemory, 0, 0, 0);
+    EXPECT_TRUE(eventually([&] { return !read().error; }));
+    gpu::flush_remote_writes(device_of(ends.to.tensor.data));
+    EXPECT_TRUE(holds(ends.to, 1));
+  }
 }
 
 TEST_F(TwoHosts, WhereNoRailReachesBothGpusTheFarEndIsStaged) {

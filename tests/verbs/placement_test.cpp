@@ -19,7 +19,6 @@
 #include "tests/support/sysfs.hpp"
 #include "tests/support/tensors.hpp"
 #include "tests/verbs/on_double.hpp"
-#include "verbs/handshake/wire.hpp"
 #include "verbs/verbs.hpp"
 
 namespace shardwire::test {
@@ -425,23 +424,6 @@ TEST_F(NearestRail, OfTheSourceTakesANewChannelIfTheOwnerDoesNotOpenIt) {
   }
   EXPECT_EQ(std::ranges::count(codes, ErrorCode::PeerLost), 2);
   EXPECT_THAT(busy_devices(), ElementsAre(Key("by_gpu_0")));
-}
-
-TEST_F(NearestRail, AnOwnerGivesKeysOnlyForWhatItPublishes) {
-  Scene scene;
-  const auto ask = [&](std::uint64_t region, std::uint32_t device) {
-    const verbs::Offer offer{.keys = {{region, device}}};
-    return verbs::decode_answer(scene.rig.owner->accept(encode(offer)).answer).keys.at(0);
-  };
-  const std::uint64_t id = verbs::decode_region(scene.source.registration->describe()).id;
-  const auto unpublished = scene.rig.owner->register_gpu_memory(scene.source.registration->memory(),
-                                                                transport::Access::Destination);
-  EXPECT_EQ(ask(id, 2).chunks.size(), 1);
-  for (const std::uint64_t other : {id + 1, id + 2}) {
-    EXPECT_TRUE(ask(other, 2).is_gone);
-    EXPECT_THAT(ask(other, 0).chunks, IsEmpty());
-  }
-  EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"device 3"}, [&] { ask(id, 3); }));
 }
 
 TEST_F(NearestRail, AJobThatNeedsKeysForWithdrawnMemoryIsRevoked) {

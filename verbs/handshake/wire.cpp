@@ -60,7 +60,8 @@ auto write_key_request(Builder& builder, const KeyRequest& request) {
 }
 
 auto write_key_reply(Builder& builder, const KeyReply& reply) {
-  return schema::CreateKeyReply(builder, write_chunks(builder, reply.chunks), reply.is_gone);
+  return schema::CreateKeyReply(builder, write_chunks(builder, reply.chunks), reply.is_gone,
+                                reply.is_pending);
 }
 
 auto write_region(Builder& builder, const RegionKeys& region) {
@@ -148,7 +149,9 @@ KeyRequest read_key_request(const schema::KeyRequest* request) {
 
 KeyReply read_key_reply(const schema::KeyReply* reply) {
   require(reply->keys() != nullptr, "keys are missing");
-  return {.chunks = read_chunks(reply->keys()), .is_gone = reply->is_gone()};
+  return {.chunks = read_chunks(reply->keys()),
+          .is_gone = reply->is_gone(),
+          .is_pending = reply->is_pending()};
 }
 
 RegionKeys read_region(const schema::Region* region) {

@@ -40,6 +40,7 @@ inline constexpr std::size_t kMaxKeyRequests = 16;
 struct KeyReply {
   Chunks chunks;
   bool is_gone = false;
+  bool is_pending = false;
 };
 
 struct Offer {

@@ -100,6 +100,7 @@ PinnedMemory::PinnedMemory(const Hardware& hardware, const transport::Memory& me
       access_(access),
       keyed_(hardware.devices.size()),
       local_keys_(hardware.devices.size()),
+      refusals_(hardware.devices.size()),
       remote_keys_(std::move(keys)) {
   remote_keys_.writable = access == Access::Writable;
   remote_keys_.devices.resize(hardware.devices.size());
@@ -131,7 +132,7 @@ PinnedMemory::PinnedMemory(const Hardware& hardware, std::uint64_t owner,
                            errno_text(number)));
     }
     is_partial_ = true;
-    rule_out(index);
+    keyed_[index] = Keyed::Refused;
   }
 }
 
@@ -156,9 +157,15 @@ void PinnedMemory::add_keys(std::uint32_t device, const gpu::Dmabuf* dmabuf) {
   }
 }
 
-void PinnedMemory::settle(std::uint32_t device, Keyed keyed) {
+void PinnedMemory::refuse(std::uint32_t device) {
+  const std::lock_guard lock(mutex_);
   std::erase(remote_keys_.on_request, device);
-  keyed_[device] = keyed;
+  refusals_[device].renew();
+}
+
+Keyed PinnedMemory::keyed(std::uint32_t device, Clock::time_point when) const {
+  const Keyed keyed = keyed_[device];
+  return keyed == Keyed::OnRequest && refusals_[device].holds_at(when) ? Keyed::Refused : keyed;
 }
 
 int PinnedMemory::pin(std::uint32_t index, const gpu::Dmabuf* dmabuf) {
@@ -186,12 +193,15 @@ int PinnedMemory::pin(std::uint32_t index, const gpu::Dmabuf* dmabuf) {
   }
   std::ranges::move(regions, std::back_inserter(regions_));
   local_keys_[index] = std::move(local);
+  const std::lock_guard lock(mutex_);
   remote_keys_.devices[index] = std::move(remote);
-  settle(index, Keyed::Yes);
+  std::erase(remote_keys_.on_request, index);
+  keyed_[index] = Keyed::Yes;
   return 0;
 }
 
 Bytes PinnedMemory::describe() const {
+  const std::lock_guard lock(mutex_);
   return is_published(access_) ? encode(remote_keys_) : Bytes();
 }
 
@@ -199,6 +209,7 @@ PeerMemory::PeerMemory(transport::RegionId id, std::int64_t size, const transpor
                        RegionKeys keys, const std::vector<PortAddress>& ports)
     : RemoteMemory(id, size, model_for(keys, model)),
       keys_(std::move(keys)),
+      refusals_(keys_.devices.size()),
       is_partial_(std::ranges::any_of(keys_.devices, &Chunks::empty)) {
   for (const PortAddress& port : ports) {
     if (port.device >= keys_.devices.size()) {
@@ -210,17 +221,23 @@ PeerMemory::PeerMemory(transport::RegionId id, std::int64_t size, const transpor
       invalid("region {} has {} bytes, but its keys cover {}", id, size, chunks.back().end());
     }
   }
+  for (std::uint32_t device = 0; device < keys_.devices.size(); ++device) {
+    if (std::ranges::count(keys_.on_request, device) == 0) settle(device, {});
+  }
 }
 
-Keyed PeerMemory::keyed(std::uint32_t device) const {
+Keyed PeerMemory::keyed(std::uint32_t device, Clock::time_point when) const {
   if (!keys_.devices[device].empty()) return Keyed::Yes;
-  return std::ranges::count(keys_.on_request, device) > 0 ? Keyed::OnRequest : Keyed::Never;
+  return keys_.on_gpu && !refusals_[device].holds_at(when) ? Keyed::OnRequest : Keyed::Refused;
 }
 
 void PeerMemory::settle(std::uint32_t device, const Chunks& chunks) const {
-  if (keyed(device) != Keyed::OnRequest) return;
-  std::erase(keys_.on_request, device);
-  if (!chunks.empty() && chunks.back().end() == size()) keys_.devices[device] = chunks;
+  if (!keys_.devices[device].empty()) return;
+  if (!chunks.empty() && chunks.back().end() == size()) {
+    keys_.devices[device] = chunks;
+  } else {
+    refusals_[device].renew();
+  }
 }
 
 }  // namespace shardwire::verbs

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <mutex>
 #include <set>
 #include <vector>
 
@@ -10,11 +11,13 @@
 #include "verbs/devices/hardware.hpp"
 #include "verbs/handshake/chunks.hpp"
 #include "verbs/handshake/wire.hpp"
+#include "verbs/queues/refusal.hpp"
 
 namespace shardwire::verbs {
 
-/// Whether a device has keys for some memory, best first. Only OnRequest can change.
-enum class Keyed : std::uint8_t { Yes, OnRequest, Never };
+/// Whether a device has keys for some memory, best first. Yes is final. For GPU memory,
+/// Refused turns into OnRequest again.
+enum class Keyed : std::uint8_t { Yes, OnRequest, Refused };
 
 /// Local memory, registered with every open device or with some.
 class PinnedMemory : public transport::Registration {
@@ -27,17 +30,18 @@ class PinnedMemory : public transport::Registration {
   PinnedMemory(const Hardware& hardware, std::uint64_t owner, const gpu::Allocation& allocation,
                transport::Access access, std::uint64_t id);
 
-  // For GPU memory, and a device that is OnRequest. They must not run beside each other, `describe`
-  // or a look at the keys in `remote_keys`.
-  /// Without a `dmabuf` it pins by pointer, which takes nvidia-peermem. Throws Unsupported.
+  /// For GPU memory and a device without keys, on one thread at a time. Without a `dmabuf` it pins
+  /// by pointer, which takes nvidia-peermem. Throws Unsupported.
   void add_keys(std::uint32_t device, const gpu::Dmabuf* dmabuf);
-  void rule_out(std::uint32_t device) { settle(device, Keyed::Never); }
+  /// Makes a device that is OnRequest Refused for a while.
+  void refuse(std::uint32_t device);
 
   [[nodiscard]] transport::Access access() const { return access_; }
   /// False if every device has had keys from the start.
   [[nodiscard]] bool is_partial() const { return is_partial_; }
-  [[nodiscard]] Keyed keyed(std::uint32_t device) const { return keyed_[device]; }
+  [[nodiscard]] Keyed keyed(std::uint32_t device, Clock::time_point when = Clock::now()) const;
   [[nodiscard]] const Chunks& local_keys(std::uint32_t device) const { return local_keys_[device]; }
+  /// Of what can change in it, look only at the keys of a device that is Yes.
   [[nodiscard]] const RegionKeys& remote_keys() const { return remote_keys_; }
   [[nodiscard]] Bytes describe() const override;
 
@@ -47,13 +51,14 @@ class PinnedMemory : public transport::Registration {
 
   /// Returns an errno, or 0.
   int pin(std::uint32_t index, const gpu::Dmabuf* dmabuf);
-  void settle(std::uint32_t device, Keyed keyed);
 
   const Hardware* hardware_;
   transport::Access access_;
   bool is_partial_ = false;
   std::vector<std::atomic<Keyed>> keyed_;
   std::vector<Chunks> local_keys_;
+  mutable std::mutex mutex_;  ///< For changes to the next two. It is not held while pinning.
+  std::vector<Refusal> refusals_;
   RegionKeys remote_keys_;
   std::vector<Handle<ibv_mr>> regions_;
 };
@@ -68,12 +73,13 @@ class PeerMemory final : public transport::RemoteMemory {
   [[nodiscard]] const RegionKeys& keys() const { return keys_; }
   [[nodiscard]] bool is_partial() const { return is_partial_; }
   // These two need the lock of the channel's Rails.
-  [[nodiscard]] Keyed keyed(std::uint32_t device) const;
-  /// Takes the owner's answer for a device that is OnRequest. Keys that do not fit rule it out.
+  [[nodiscard]] Keyed keyed(std::uint32_t device, Clock::time_point when) const;
+  /// Takes the owner's answer for a device. Keys that do not fit count as a refusal.
   void settle(std::uint32_t device, const Chunks& chunks) const;
 
  private:
   mutable RegionKeys keys_;  ///< Jobs name their memory as const.
+  mutable std::vector<Refusal> refusals_;
   bool is_partial_;
 };
 
