@@ -195,6 +195,9 @@ std::vector<Weight> llama_layer() {
 /// FSDP on the eight GPUs of one host, and TP8 on those of the other.
 struct Job {
   Job() {
+    TransportOptions trainer = options_on(kTrainers, false);
+    // An owner that is short of slots takes one back from a slow reader, which then reads it twice.
+    trainer.staging_bytes = 64 * kMiB;
     for (int rank = 0; rank < kPerHost; ++rank) {
       for (const auto& [key, shape, in_worker] : llama_layer()) {
         held[rank].push_back(
@@ -202,7 +205,7 @@ struct Job {
         wanted[rank].push_back(
             part_on(kWorkers, rank, key, shape, rank_slice(in_worker, rank, shape)));
       }
-      volumes.emplace_back(registry.address(), VolumeOptions{options_on(kTrainers, false)});
+      volumes.emplace_back(registry.address(), VolumeOptions{trainer});
       clients.emplace_back(registry.address(), ClientOptions{options_on(kWorkers, false)});
       shares.push_back(
           volumes.back().share("model", held[rank], {.rank = rank, .world_size = kPerHost}));
@@ -273,7 +276,12 @@ TEST_F(TwoHosts, OnIsolatedRailsOnlyTheWorkersEndIsFar) {
   EXPECT_EQ(census.at_readers.host_memory, 0);
   EXPECT_GT(census.at_readers.root_complex, census.at_readers.sockets);
   EXPECT_GT(census.at_readers.sockets, 0);
-  EXPECT_LE(census.queue_pairs, 2 * 2 * kPerHost * kPerHost);
+  // Probes go on in the background, and an owner keeps its end of the last until the next offer.
+  EXPECT_LE(census.lone_queue_pairs, kPerHost * kPerHost);
+  EXPECT_TRUE(eventually([] {
+    const nic::Census now = nic::census();
+    return now.queue_pairs - now.lone_queue_pairs <= 2 * 2 * kPerHost * kPerHost;
+  }));
   const std::vector<std::string> warnings = take_warnings();
   EXPECT_EQ(warnings.size(), kPerHost) << "one for each worker";
   EXPECT_THAT(warnings, ::testing::Each(HasSubstr("isolates its rails")));

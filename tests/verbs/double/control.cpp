@@ -140,6 +140,7 @@ Census census() {
   result.queue_pairs = static_cast<int>(nic->queue_pairs.size());
   for (const auto& [number, pair] : nic->queue_pairs) {
     result.unfinished += pair.requests.size();
+    result.lone_queue_pairs += nic->queue_pairs.contains(pair.settings.dest_qp_num) ? 0 : 1;
     result.busy_queue_pairs += pair.requests.empty() || is_probing(pair) ? 0 : 1;
   }
   for (const auto& [handle, region] : nic->regions) {

@@ -133,6 +133,7 @@ struct Census {
   std::vector<std::string> violations;  ///< Calls that hardware would punish.
   int objects = 0;                      ///< Of every kind, not yet destroyed.
   int queue_pairs = 0;
+  int lone_queue_pairs = 0;  ///< Whose other end does not exist.
   int busy_queue_pairs = 0;  ///< With unfinished requests other than a probe.
   std::vector<Registration> registrations;
   std::map<Call, int> calls;
