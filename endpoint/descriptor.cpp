@@ -68,11 +68,13 @@ Descriptor parse_descriptor(std::string_view bytes) {
   // The copy is aligned, as the verifier demands.
   const auto message =
       net::decode<messages::DescriptorT>(Bytes(summed.begin() + kMagic.size(), summed.end()));
-  if (message.offset < 0 || message.size < 0 || message.word_offset < 0) {
+  if (message.offset < 0 || message.size < 0 || message.word_offset < 0 ||
+      message.room_offset < 0) {
     invalid("a descriptor is damaged: it has a negative size or offset");
   }
   checked_add(message.offset, message.size);
   checked_add(message.word_offset, sizeof message.id);
+  checked_add(message.room_offset, sizeof message.id);
   net::HostPort::parse(message.address);
   return {message};
 }

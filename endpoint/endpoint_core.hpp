@@ -19,6 +19,7 @@ class EndpointCore : Immovable {
         queue_server(data_path, write_server, spin) {
     data_path.listen(net::HostPort::parse(options.listen),
                      [this](const auto& peer) { return queue_server.session(peer); });
+    write_server.receive_messages();
   }
   ~EndpointCore() { close(); }
 

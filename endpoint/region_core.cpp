@@ -33,6 +33,7 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
     window.offset = data - window.memory->data();
   }
   const datapath::PeerAddress& self = endpoint_->data_path.address();
+  const datapath::Block room = endpoint_->write_server.notifications().room_word();
   descriptor_ = {{.owner = self.id,
                   .address = self.address,
                   .host = self.host,
@@ -44,7 +45,9 @@ RegionCore::RegionCore(std::shared_ptr<EndpointCore> endpoint, std::byte* data, 
                   .word_offset = word_.offset,
                   .writable = options.writable,
                   .on_gpu = device_.is_gpu(),
-                  .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0}};
+                  .start = options.writable ? std::bit_cast<std::int64_t>(data) : 0,
+                  .room_region = room.region ? room.region->id() : 0,
+                  .room_offset = room.offset}};
   datapath::set_generation(word_.data(), descriptor_.id);
   window_ = window;
   endpoint_->write_server.admit(descriptor_.id, std::move(window));

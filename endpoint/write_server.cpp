@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <utility>
 
+#include "datapath/memory/generation.hpp"
 #include "datapath/transfer/transfer.hpp"
 #include "endpoint/assisted_write.hpp"
 #include "endpoint/descriptor.hpp"
+#include "endpoint/stream/protocol.hpp"
 #include "layout/copies.hpp"
 #include "net/rpc/message.hpp"
 
@@ -97,6 +100,44 @@ class WriteServer::WriterSession final : public net::Session {
   WriteServer& server_;
   std::map<std::uint64_t, std::weak_ptr<PendingWrite>> writes_;  ///< By number.
 };
+
+WriteServer::WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes,
+                         Clock::duration spin)
+    : data_path_(data_path), notifications_(notification_bytes, spin, [&data_path] {
+        for (const auto& transport : data_path.transports()->preferred_first)
+          transport->poll_messages();
+      }) {}
+
+void WriteServer::receive_messages() {
+  for (const auto& transport : data_path_.transports()->preferred_first) {
+    auto hold = transport->receive_messages([this](auto message) { take_message(message); });
+    if (hold) receiving_.push_back(*std::move(hold));
+  }
+  if (receiving_.empty()) return;
+  notifications_.publish_room(data_path_.volume_memory().allocate(datapath::kGenerationBytes));
+}
+
+void WriteServer::take_message(std::string_view message) {
+  MessageHeader header;
+  if (message.size() < sizeof header) return;
+  std::memcpy(&header, message.data(), sizeof header);
+  message.remove_prefix(sizeof header);
+  if (header.sender_bytes > message.size()) return;
+  {
+    // The NIC has used the pages that were there before, and the sender is about to find that out.
+    const std::lock_guard lock(mutex_);
+    const auto named = windows_.find(header.region);
+    if (named != windows_.end() && named->second.memory && named->second.memory->is_stale()) return;
+  }
+  notifications_.push_unchecked({std::string(message.substr(0, header.sender_bytes)),
+                                 std::string(message.substr(header.sender_bytes))});
+}
+
+void WriteServer::close() {
+  receiving_.clear();
+  notifications_.publish_room({});
+  fetchers_.close();
+}
 
 std::shared_ptr<net::Session> WriteServer::session() {
   return std::make_shared<WriterSession>(*this);

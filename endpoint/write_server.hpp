@@ -45,9 +45,10 @@ void refuse_stale(const datapath::Region& memory);
 /// notifications.
 class WriteServer : Immovable {
  public:
-  WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes, Clock::duration spin)
-      : data_path_(data_path), notifications_(notification_bytes, spin) {}
+  WriteServer(datapath::DataPath& data_path, std::int64_t notification_bytes, Clock::duration spin);
 
+  /// Comes once the data path listens.
+  void receive_messages();
   std::shared_ptr<net::Session> session();
   void admit(std::uint64_t id, Window window);
   void dismiss(std::uint64_t id);
@@ -55,7 +56,7 @@ class WriteServer : Immovable {
   std::optional<Window> find_window(std::uint64_t id);
   NotificationQueue& notifications() { return notifications_; }
   /// Only once every region is closed.
-  void close() { fetchers_.close(); }
+  void close();
 
  private:
   class WriterSession;
@@ -64,11 +65,13 @@ class WriteServer : Immovable {
   Bytes receive(const messages::AssistedWriteT& request, const std::stop_source& stop);
   Report fetch(const messages::AssistedWriteT& request, std::stop_source stop);
   Window writable_window(std::uint64_t id);
+  void take_message(std::string_view message);
 
   datapath::DataPath& data_path_;
   NotificationQueue notifications_;
   std::mutex mutex_;
   std::unordered_map<std::uint64_t, Window> windows_;
+  std::vector<Hold> receiving_;
   /// Not the threads that post, or two endpoints that write to each other could wait in a cycle.
   ThreadPool fetchers_{"shardwire-write", 64};
 };

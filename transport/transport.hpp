@@ -112,7 +112,21 @@ struct Outcome {
   /// The ports that carried it, here and at the peer, if the transport chooses those.
   std::string nic;
   std::string peer_nic;
+  /// A transport may give the job's back, so that the next job need not allocate.
+  std::vector<Segment> segments;
 };
+
+inline constexpr std::int64_t kMaxMessageBytes = 512;
+
+/// From 1 to `kMaxMessageBytes` of host memory, which outlives the job.
+struct Message {
+  const Registration* memory = nullptr;
+  std::int64_t offset = 0;
+  std::int64_t length = 0;
+};
+
+/// It does not block, and does not call the transport.
+using MessageHandler = std::function<void(std::string_view)>;
 
 struct Job {
   std::vector<Segment> segments;
@@ -121,6 +135,13 @@ struct Job {
   /// Reverses the flow: each segment's local memory goes to its peer's, and the job is done once
   /// the bytes have landed there. Only for a link whose model is `writable`.
   bool write = false;
+  /// The caller polls the channel until the job ends, or else calls `stop_polling`. So no other
+  /// thread need wake for it.
+  bool polled = false;
+  /// Goes to the owner's handler if the segments have all been moved, and after that. Messages
+  /// arrive in the order of their jobs. Only for a channel that `takes_messages`. If the job fails,
+  /// the owner has not got the message, unless the error is PeerLost.
+  std::optional<Message> message;
   /// Called exactly once, from any thread, even within `read`, when nothing can write to the
   /// destinations any more. It does not block, and does not call the channel.
   std::function<void(Outcome)> done;
@@ -139,8 +160,12 @@ class Channel : Immovable {
       std::span<const RegionDescription> regions, const Deadline& deadline) = 0;
   /// Starts the job. Failures go to its `done`.
   virtual JobId read(Job job) = 0;
-  /// Ends, on this thread, the jobs that are complete. It only saves waiting for another to do so.
+  /// Ends, on this thread, the jobs that are complete.
   virtual void poll() {}
+  /// Leaves the jobs that were started as `polled` to end like any others.
+  virtual void stop_polling() {}
+  /// The answer never changes.
+  [[nodiscard]] virtual bool takes_messages() const { return false; }
   /// Makes the job end soon, whatever the peer does. Does nothing if it has ended.
   virtual void cancel(JobId job) = 0;
   /// Once false it stays so, and the caller connects anew.
@@ -200,6 +225,11 @@ class Transport : Immovable {
                                            const Deadline& deadline) = 0;
   /// The owner's half of the handshake. It does not wait for the peer.
   virtual Accepted accept(ByteSpan offer) = 0;
+  /// Lets the channels that it accepts from now on send messages, while the result is held. None if
+  /// this transport has no messages.
+  virtual std::optional<Hold> receive_messages(const MessageHandler& /*handler*/) { return {}; }
+  /// Handles, on this thread, the messages that have arrived and that no other has yet.
+  virtual void poll_messages() {}
 };
 
 }  // namespace shardwire::transport

@@ -16,23 +16,31 @@ namespace {
 // kernel takes a second to say so, and that must not add up.
 constexpr std::chrono::milliseconds kTimeForFailures{500};
 
-QueuePair serve(const Path& path, const QueueEnd& reader) {
+}  // namespace
+
+Hold Acceptor::serve(const Path& path, const QueueEnd& reader, bool takes_messages,
+                     QueueReply& reply) {
   if (!compatible(path.local, path.remote)) {
     fail(ErrorCode::Unsupported, "{} cannot talk to {}", format_address(path.local),
          format_address(path.remote));
   }
-  QueuePair pair = QueuePair::for_owner(*path.port, reader.reads_in_flight);
-  pair.connect(path, reader);
+  if (takes_messages) {
+    const auto receiver = Receiver::create(*poller_, *receivers_, *hardware_, path, reader);
+    reply = {.owner = receiver->end(), .takes_messages = true};
+    return receiver;
+  }
+  const auto pair =
+      std::make_shared<QueuePair>(QueuePair::for_owner(*path.port, reader.reads_in_flight));
+  pair->connect(path, reader);
+  reply.owner = pair->end();
   return pair;
 }
-
-}  // namespace
 
 /// The owner's end of a channel.
 struct Acceptor::Served {
   std::uint64_t channel = random_id();
   std::mutex mutex;
-  std::map<std::uint32_t, QueuePair> pairs;  ///< By the reader's id.
+  std::map<std::uint32_t, Hold> pairs;  ///< By the reader's id.
 };
 
 std::shared_ptr<Acceptor::Served> Acceptor::find_or_add(std::uint64_t channel) {
@@ -65,6 +73,8 @@ transport::Accepted Acceptor::accept(const Offer& offer) {
                 .ports = hardware.addresses(),
                 .probe = probe_,
                 .channel = served->channel};
+  // A reader sends messages only on its first lane.
+  const bool takes_messages = offer.keep.empty() && receivers_->is_open();
   Clock::duration time_lost{};
   for (const QueueRequest& request : offer.queues) {
     if (request.owner_port >= hardware.ports.size()) {
@@ -80,9 +90,8 @@ transport::Accepted Acceptor::accept(const Offer& offer) {
       const Path path{.port = &hardware.ports[request.owner_port],
                       .local = answer.ports[request.owner_port],
                       .remote = request.reader_port};
-      QueuePair pair = serve(path, request.reader);
-      reply.owner = pair.end();
-      served->pairs.insert_or_assign(request.id, std::move(pair));
+      served->pairs.insert_or_assign(request.id,
+                                     serve(path, request.reader, takes_messages, reply));
     } catch (const Error& error) {
       reply.refusal = error.what();
       time_lost += Clock::now() - start;

@@ -23,7 +23,9 @@ class StripedChannel final : public transport::Channel {
   std::vector<std::shared_ptr<transport::RemoteMemory>> import(
       std::span<const transport::RegionDescription> regions, const Deadline& deadline) override;
   transport::JobId read(transport::Job job) override { return rails_->read(std::move(job)); }
-  void poll() override { rails_->poll(); }
+  void poll() override { rails_->for_each_lane(&Lane::poll); }
+  void stop_polling() override { rails_->for_each_lane(&Lane::stop_polling); }
+  [[nodiscard]] bool takes_messages() const override { return rails_->takes_messages(); }
   void cancel(transport::JobId job) override { rails_->cancel(job); }
   [[nodiscard]] bool healthy() const override { return rails_->healthy(); }
 

@@ -132,7 +132,7 @@ void Dialer::start_lane(const Dialed::Entry& entry, const QueueReply& reply, Dia
     return;
   }
   try {
-    entry.lane->connect(route, *reply.owner);
+    entry.lane->connect(route, *reply.owner, reply.takes_messages);
   } catch (const Error& error) {
     dialed.failures[entry.pair] = error.what();
   }

@@ -1,6 +1,7 @@
 #include "verbs/rails.hpp"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/concurrency/backoff.hpp"
 #include "core/fail.hpp"
@@ -12,6 +13,15 @@ namespace shardwire::verbs {
 namespace {
 
 constexpr Backoff kPausesForKeys{Seconds(0.001), Seconds(0.1)};
+
+/// For a job with a message, which is all in host memory. Only a device that has failed lacks any.
+bool has_keys_for(const Lane& lane, const transport::Job& job, Clock::time_point started) {
+  const RequestRules& rules = lane.rules();
+  const auto& message = static_cast<const PinnedMemory&>(*job.message.value().memory);
+  return message.keyed(rules.local_device) == Keyed::Yes &&
+         (job.segments.empty() ||
+          Reach(job, started).keyed(rules.local_device, rules.remote_device) == Keyed::Yes);
+}
 
 }  // namespace
 
@@ -77,11 +87,19 @@ void Rails::cancel(transport::JobId id) {
   for (const auto& lane : lanes) lane->cancel(id);
 }
 
-void Rails::poll() {
+bool Rails::takes_messages() const {
+  const std::lock_guard lock(mutex_);
+  return rails_.lanes().front()->takes_messages();
+}
+
+void Rails::for_each_lane(void (Lane::*call)()) {
   std::unique_lock lock(mutex_);
-  const std::vector<std::shared_ptr<Lane>> lanes = rails_.lanes();
-  lock.unlock();
-  for (const auto& lane : lanes) lane->poll();
+  for (std::size_t i = 0; i < rails_.lanes().size(); ++i) {
+    const std::shared_ptr<Lane> lane = rails_.lanes()[i];
+    lock.unlock();
+    std::invoke(call, *lane);
+    lock.lock();
+  }
 }
 
 void Rails::close() {
@@ -92,7 +110,10 @@ void Rails::close() {
 }
 
 Rails::Placed Rails::place(const transport::Job& job, Clock::time_point started) {
-  if (job.segments.empty()) return {rails_.lanes().front()};
+  if (job.message && !has_keys_for(*rails_.lanes().front(), job, started)) {
+    rails_.lanes().front()->abandon("its device registers no memory");
+  }
+  if (job.segments.empty() || job.message) return {rails_.lanes().front()};
   const Reach reach(job, started);
   if (!rails_.healthy()) {
     if (auto lane = rails_.best_lane(reach, Keyed::Yes, Keyed::Yes)) return {std::move(lane)};

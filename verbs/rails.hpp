@@ -38,7 +38,10 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   [[nodiscard]] bool healthy() const;
 
   transport::JobId read(transport::Job job);
-  void poll();
+  /// Messages all go on the first lane, which keeps them in order.
+  [[nodiscard]] bool takes_messages() const;
+  /// With no lock held.
+  void for_each_lane(void (Lane::*call)());
   void cancel(transport::JobId id);
   /// Drops the lanes, and gives up opening others. No call may follow.
   void close();

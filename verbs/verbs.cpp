@@ -51,13 +51,20 @@ class VerbsTransport final : public transport::Transport {
     return acceptor_.accept(decode_offer(offer));
   }
 
+  std::optional<Hold> receive_messages(const transport::MessageHandler& handler) override {
+    return receivers_.open(handler);
+  }
+
+  void poll_messages() override { receivers_.poll(); }
+
  private:
   std::uint64_t id_ = random_id();
   Hardware hardware_;
   ProbeTarget probe_target_;
+  ReceiverSet receivers_;  // A poller's thread may be the last to hold a receiver.
   Poller poller_;
   GpuDirect gpu_direct_{hardware_, poller_, id_};
-  Acceptor acceptor_{hardware_, gpu_direct_, probe_target_.keys()};
+  Acceptor acceptor_{hardware_, poller_, receivers_, gpu_direct_, probe_target_.keys()};
   Connector connector_{hardware_, poller_, gpu_direct_};
 };
 

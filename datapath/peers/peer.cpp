@@ -137,6 +137,18 @@ std::shared_ptr<Link> Peer::link(transport::Transport& transport, const Deadline
   throw Error(*failure);
 }
 
+std::shared_ptr<Link> Peer::open_link(transport::Transport& transport) {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Link>& link = links_[&transport].link;
+  return link && link->channel->healthy() ? link : nullptr;
+}
+
+std::shared_ptr<transport::RemoteMemory> Peer::imported(const Link& link, RegionId region) {
+  const std::lock_guard lock(mutex_);
+  const auto entry = link.imported.find(region);
+  return entry != link.imported.end() ? entry->second.memory : nullptr;
+}
+
 bool Peer::has_imported(RegionId region) {
   const std::lock_guard lock(mutex_);
   return std::ranges::any_of(links_, [&](const auto& entry) {

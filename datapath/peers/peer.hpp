@@ -76,6 +76,10 @@ class Peer : public std::enable_shared_from_this<Peer>, Immovable {
 
   /// The healthy link over `transport`, connected first if need be.
   std::shared_ptr<Link> link(transport::Transport& transport, const Deadline& deadline);
+  /// The same if there is one already, else null. It neither waits nor allocates.
+  std::shared_ptr<Link> open_link(transport::Transport& transport);
+  /// Likewise, what `import` would give.
+  std::shared_ptr<transport::RemoteMemory> imported(const Link& link, RegionId region);
   /// Why `transport` did not reach the peer, if it is too soon to try it again.
   struct Refusal {
     Error error;

@@ -32,6 +32,13 @@ struct RemoteRange {
   std::int64_t length = 0;
 };
 
+/// On a channel that takes messages there is no stream. A notification is one message: this, the
+/// sender's address, and the text.
+struct MessageHeader {
+  std::uint64_t region = 0;  ///< The id of one whose word the sender has yet to see, or 0.
+  std::uint64_t sender_bytes = 0;
+};
+
 struct Status {
   std::uint8_t error_code = 0;  ///< 0 for success.
   std::uint8_t partial = 0;

@@ -171,11 +171,21 @@ TEST_P(Remapped, AnEndpointRefusesARegionAtEitherEnd) {
   Batch read = user.prepare_read(kept, remote, all);
   for (Batch* batch : {&into_own, &write, &read}) batch->run();
   EXPECT_TRUE(holds(part, 1));
+  Queue queue = user.prepare_queue({kept}, {remote});
+  const auto post = [&] {
+    const std::array<std::int64_t, 1> start = {0};
+    queue.write({start, start, std::span(&kSize, 1)}, "done");
+    queue.wait();
+  };
+  post();
+  EXPECT_EQ(owner.notifications().size(), 1);
 
   map_pages(pages->data(), kSize);
   EXPECT_TRUE(fails_with(ErrorCode::InvalidArgument, {"remapped"}, [&] { into_own.run(); }));
   EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {"remapped"}, [&] { write.run(); }));
   EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {"remapped"}, [&] { read.run(); }));
+  EXPECT_TRUE(fails_with(ErrorCode::VersionRevoked, {"remapped"}, post));
+  EXPECT_TRUE(owner.notifications().empty());
 }
 
 }  // namespace

@@ -203,27 +203,87 @@ TEST_P(OneQueue, AnEventLoopDrivesItAndTheNotificationFollowsTheData) {
 
 TEST_P(OneQueue, PostingAndPollingAllocateNothing) {
   if (!allocations_of_this_thread()) GTEST_SKIP() << "a sanitizer has replaced operator new";
-  if (GetParam() == "verbs") GTEST_SKIP() << "a channel's jobs are allocated";
   std::mt19937 random(2);
   const std::array all = {one_page, everything, scattered(1024, 2 * kKiB, random)};
   const std::string message(200, 'm');
-  for (const Seconds spin : {Seconds(0), Seconds(1e-4)}) {
-    Endpoint endpoint = make_endpoint("rxe1", {.spin = spin});
-    const std::uint64_t at_first = *allocations_of_this_thread();
-    queue = endpoint.prepare_queue({endpoint.register_memory(ours.data(), kSize)}, {*remote});
-    if (spin > Seconds(0)) static_cast<void>(queue->fd());
+  std::size_t posted = 0;
+  const auto allocations_in_a_round = [&] {
     const std::uint64_t before = *allocations_of_this_thread();
-    ASSERT_GT(before, at_first);
     for (const BlockLists& lists : all) {
       queue->read(lists.view(), message);
       queue->read(lists.view());
       queue->wait();
       queue->write(lists.view(), message);
       for (Completion completion; queue->poll({&completion, 1}) == 0;) std::this_thread::yield();
+      posted += 2;
     }
-    EXPECT_EQ(*allocations_of_this_thread(), before);
+    return *allocations_of_this_thread() - before;
+  };
+  for (const Seconds spin : {Seconds(0), Seconds(1e-4)}) {
+    Endpoint endpoint = make_endpoint("rxe1", {.spin = spin});
+    const std::uint64_t at_first = *allocations_of_this_thread();
+    queue = endpoint.prepare_queue({endpoint.register_memory(ours.data(), kSize)}, {*remote});
+    if (spin > Seconds(0)) static_cast<void>(queue->fd());
+    ASSERT_GT(*allocations_of_this_thread(), at_first);
+    // Over verbs the first posts import regions, open queue pairs and grow their lists.
+    int rounds_left = GetParam() == "verbs" ? 20 : 1;
+    while (rounds_left > 0 && allocations_in_a_round() > 0) --rounds_left;
+    EXPECT_GT(rounds_left, 0);
   }
-  EXPECT_EQ(owner->notifications().size(), 12);
+  EXPECT_EQ(owner->notifications().size(), posted);
+}
+
+TEST_P(OneQueue, ShortNotificationsNeedNoControlMessage) {
+  const auto post_some = [&] {
+    for (const BlockLists* lists : {&one_page, &everything, &one_page}) {
+      queue->read(lists->view(), "read");
+      queue->wait();
+      queue->write(lists->view(), "written");
+      queue->write({}, "");
+      queue->wait();
+      EXPECT_EQ(owner->notifications(), (std::vector<Notification>{{user->address(), "read"},
+                                                                   {user->address(), "written"},
+                                                                   {user->address(), ""}}));
+    }
+  };
+  post_some();
+  const std::uint64_t before = user->counters().at("control_messages");
+  post_some();
+  EXPECT_EQ(user->counters().at("control_messages"), before);
+}
+
+TEST_P(OneQueue, LongAndShortNotificationsKeepTheirOrder) {
+  std::mt19937 random(4);
+  std::vector<Notification> expected;
+  for (int post = 1; post <= 200; ++post) {
+    std::string message = std::to_string(post);
+    message.resize(random() % 4 == 0 ? 450 + (random() % 100) : 8);
+    queue->read(random() % 2 == 0 ? one_page.view() : Blocks{}, message);
+    expected.push_back({user->address(), message});
+    if (post % 50 == 0 || random() % 8 == 0) queue->wait();
+  }
+  EXPECT_EQ(owner->notifications(), expected);
+}
+
+TEST_P(OneQueue, AnOwnerThatTakesNoNotificationsRefusesMoreAndLosesNone) {
+  constexpr std::int64_t kRoom = 400'000;
+  Endpoint idle = make_endpoint("rxe0", {.notification_bytes = kRoom});
+  const Region target = idle.register_memory(theirs.data(), kSize);
+  queue = user->prepare_queue({*local}, {user->import_region(target.descriptor())});
+  const std::string message(400, 'm');
+  const BlockLists word{{0}, {0}, {8}};
+  std::int64_t successes = 0;
+  EXPECT_TRUE(fails_with(ErrorCode::LimitExceeded, {"no room"}, [&] {
+    for (; successes < kRoom / 100; ++successes) {
+      queue->read(word.view(), message);
+      queue->wait();
+    }
+  }));
+  EXPECT_EQ(successes, kRoom / (std::ssize(message) + 128));
+  EXPECT_EQ(idle.notifications().size(), successes);
+  queue->read(word.view(), message);
+  queue->wait();
+  EXPECT_EQ(idle.notifications().size(), 1);
 }
 
 TEST_P(OneQueue, BadBlocksAreRefusedAndNothingIsPosted) {

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cstring>
+#include <mutex>
 #include <numeric>
 #include <random>
 #include <span>
@@ -264,6 +266,104 @@ TEST_F(VerbsReads, RefusesDescriptionsThatDoNotFit) {
   const Source foreign = other.publish(4 * kKiB);
   EXPECT_TRUE(
       fails_with(ErrorCode::PeerLost, {"another process"}, [&] { import(foreign.description()); }));
+}
+
+TEST_F(VerbsReads, APolledJobEndsOnTheCallersThreadUntilItStopsPolling) {
+  const Source source = rig_->publish(kKiB);
+  const Buffer target = rig_->destination(kKiB);
+  const auto start = [&] {
+    const auto ended = std::make_shared<std::promise<std::thread::id>>();
+    auto thread = ended->get_future();
+    rig_->channel->read(
+        {.segments = {{source.remote.get(), target.registration.get(), {.run_length = kKiB}}},
+         .polled = true,
+         .done = [ended](const auto&) { ended->set_value(std::this_thread::get_id()); }});
+    return thread;
+  };
+  // The poller wakes once more, for the event that it had asked for.
+  int on_this_thread = 0;
+  for (int job = 0; job < 20; ++job) {
+    auto thread = start();
+    while (thread.wait_for(Seconds(1e-3)) != std::future_status::ready) rig_->channel->poll();
+    on_this_thread += thread.get() == std::this_thread::get_id() ? 1 : 0;
+  }
+  EXPECT_GE(on_this_thread, 19);
+  auto left = start();
+  rig_->channel->stop_polling();
+  EXPECT_EQ(left.wait_for(Seconds(60)), std::future_status::ready);
+  auto overtaken = start();
+  rig_->read_exactly(source, rig_->destination(kKiB), {{.run_length = kKiB}});
+  EXPECT_EQ(overtaken.wait_for(Seconds(60)), std::future_status::ready);
+}
+
+class VerbsMessages : public VerbsReads {
+ protected:
+  void SetUp() override {
+    VerbsReads::SetUp();
+    if (IsSkipped()) return;
+    EXPECT_FALSE(rig_->channel->takes_messages());
+    receiving_ = rig_->owner->receive_messages([this](std::string_view message) {
+      const std::lock_guard lock(mutex_);
+      lengths_.push_back(std::ssize(message));
+      EXPECT_EQ(std::memcmp(message.data(), text_->mapping->data() + 1, message.size()), 0);
+    });
+    rig_->connect();
+    ASSERT_TRUE(rig_->channel->takes_messages());
+    text_ = rig_->destination(kKiB);
+    std::iota(reinterpret_cast<char*>(text_->mapping->data()),
+              reinterpret_cast<char*>(text_->mapping->data()) + 100, 0);
+  }
+
+  void TearDown() override {
+    receiving_.reset();
+    text_.reset();
+    VerbsReads::TearDown();
+  }
+
+  std::future<transport::Outcome> send(std::int64_t length,
+                                       std::vector<transport::Segment> first = {}) {
+    const auto ended = std::make_shared<std::promise<transport::Outcome>>();
+    auto outcome = ended->get_future();
+    rig_->channel->read(
+        {.segments = std::move(first),
+         .message = {{text_->registration.get(), 1, length}},
+         .done = [ended](transport::Outcome end) { ended->set_value(std::move(end)); }});
+    return outcome;
+  }
+
+  std::mutex mutex_;  ///< Holding it stalls the owner.
+  std::vector<std::int64_t> lengths_;
+  std::optional<Buffer> text_;
+  std::optional<Hold> receiving_;
+};
+
+TEST_F(VerbsMessages, WaitForAStalledOwnerAndOutlastTheChannel) {
+  std::vector<std::int64_t> lengths(150);
+  std::iota(lengths.rbegin(), lengths.rend(), transport::kMaxMessageBytes - 149);
+  std::vector<std::future<transport::Outcome>> outcomes;
+  std::unique_lock stalled(mutex_);
+  for (const std::int64_t length : lengths) outcomes.push_back(send(length));
+  EXPECT_EQ(outcomes.back().wait_for(Seconds(0.2)), std::future_status::timeout);
+  stalled.unlock();
+  for (auto& outcome : outcomes) EXPECT_FALSE(outcome.get().error);
+  rig_->owner_state.reset();
+  rig_->owner->poll_messages();
+  const std::lock_guard lock(mutex_);
+  EXPECT_EQ(lengths_, lengths);
+}
+
+TEST_F(VerbsMessages, FollowOnlyAReadThatSucceeds) {
+  Source source = rig_->publish(kKiB);
+  const Buffer target = rig_->destination(kKiB);
+  const transport::Segment all{
+      source.remote.get(), target.registration.get(), {.run_length = kKiB}};
+  EXPECT_FALSE(send(1, {all}).get().error);
+  EXPECT_EQ(target.bytes(), source.bytes());
+  source.registration.reset();
+  EXPECT_EQ(code_of(send(2, {all}).get()), ErrorCode::VersionRevoked);
+  rig_->owner->poll_messages();
+  const std::lock_guard lock(mutex_);
+  EXPECT_EQ(lengths_, std::vector<std::int64_t>{1});
 }
 
 TEST_F(VerbsReads, EightThreadsShareAChannel) {

@@ -43,8 +43,10 @@ auto write_request(Builder& builder, const QueueRequest& request) {
 }
 
 auto write_reply(Builder& builder, const QueueReply& reply) {
-  if (reply.owner) return schema::CreateQueueReply(builder, write_end(builder, *reply.owner));
-  return schema::CreateQueueReply(builder, {}, builder.CreateString(reply.refusal));
+  if (!reply.owner)
+    return schema::CreateQueueReply(builder, {}, builder.CreateString(reply.refusal));
+  return schema::CreateQueueReply(builder, write_end(builder, *reply.owner), {},
+                                  reply.takes_messages);
 }
 
 auto write_chunk(Builder& builder, const Chunk& chunk) {
@@ -128,7 +130,7 @@ QueueRequest read_request(const schema::QueueRequest* request) {
 
 QueueReply read_reply(const schema::QueueReply* reply) {
   if (reply->owner() == nullptr) return {.refusal = read_text(reply->refusal())};
-  return {.owner = read_end(reply->owner())};
+  return {.owner = read_end(reply->owner()), .takes_messages = reply->takes_messages()};
 }
 
 Chunks read_chunks(const schema::DeviceChunks* device) {

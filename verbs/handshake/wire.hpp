@@ -53,6 +53,7 @@ struct Offer {
 struct QueueReply {
   std::optional<QueueEnd> owner;
   std::string refusal;
+  bool takes_messages = false;
 };
 
 struct RegionKeys {

@@ -17,6 +17,7 @@ constexpr std::chrono::milliseconds kCancelGrace{100};
 constexpr std::chrono::seconds kDrainTimeout{1};
 /// Longer requests gain nothing on a NIC, and make Soft-RoCE drop its own packets.
 constexpr std::int64_t kMaxRequestBytes = kMiB;
+constexpr std::size_t kMostSpareTasks = 128;
 
 }  // namespace
 
@@ -44,20 +45,31 @@ void Lane::update(Change change) {
     const std::lock_guard lock(mutex_);
     change();
     post_more();
+    if (!is_armed_ && !is_polled_) {
+      take_completions(true);
+      post_more();
+    }
     retire(ended);
     for (const Task& task : ended) backlog_bytes_ -= task.bytes;
     const bool was_busy = backlog_.exchange(waiting_.size() + running_.size()) > 0;
     if (was_busy != (backlog_ > 0)) *busy_lanes_ += was_busy ? -1 : 1;
     if (broken_ && queue_.drained()) to_break.swap(siblings_);
   }
-  for (Task& task : ended) task.job.done(std::move(task.outcome));
+  for (Task& task : ended) {
+    task.outcome.segments = std::move(task.job.segments);
+    std::exchange(task.job.done, nullptr)(std::move(task.outcome));
+  }
+  if (!ended.empty()) {
+    const std::lock_guard lock(mutex_);
+    if (spare_.size() < kMostSpareTasks) spare_.splice(spare_.end(), ended);
+  }
   // Last, so that a caller with jobs on several lanes gets the error that was the cause first.
   for (const auto& sibling : to_break) {
     if (const auto lane = sibling.lock()) lane->on_sibling_failure();
   }
 }
 
-void Lane::connect(const Path& path, const QueueEnd& peer) {
+void Lane::connect(const Path& path, const QueueEnd& peer, bool takes_messages) {
   const std::lock_guard lock(mutex_);
   if (broken_) fail(ErrorCode::System, "{} has failed", device_->name());
   queue_.pair().connect(path, peer);
@@ -66,6 +78,7 @@ void Lane::connect(const Path& path, const QueueEnd& peer) {
             .remote_device = path.remote.device,
             .max_message = std::min(max_message, kMaxRequestBytes),
             .sink = device_->sink()};
+  takes_messages_ = takes_messages;
   port_name_ = path.local.name;
   peer_port_name_ = path.remote.name;
 }
@@ -84,11 +97,14 @@ void Lane::read(transport::JobId id, transport::Job job) {
   update([&] {
     backlog_bytes_ += bytes;
     taken_bytes_ += bytes;
-    Tasks& tasks = job.segments.empty() ? withdrawn_ : waiting_;
-    tasks.push_back({.id = id,
-                     .job = std::move(job),
-                     .bytes = bytes,
-                     .outcome = {.nic = port_name_, .peer_nic = peer_port_name_}});
+    is_polled_ = job.polled && !broken_ && (is_polled_ || backlog_ == 0);
+    Tasks& tasks = job.segments.empty() && !job.message ? withdrawn_ : waiting_;
+    if (spare_.empty()) spare_.emplace_back();
+    spare_.front() = {.id = id,
+                      .job = std::move(job),
+                      .bytes = bytes,
+                      .outcome = {.nic = port_name_, .peer_nic = peer_port_name_}};
+    tasks.splice(tasks.end(), spare_, spare_.begin());
   });
 }
 
@@ -104,6 +120,11 @@ void Lane::cancel(transport::JobId id) {
     if (task == running_.end() || task->outcome.error) return;
     if (!task->fully_posted) unroller_.reset();
     task->outcome.error = cancelled;
+    if (task->fully_posted && task->job.message) {
+      task->outcome.error =
+          error(ErrorCode::PeerLost, "it was cancelled, but its message may arrive");
+    }
+    is_polled_ = false;
     task->grace_end = Clock::now() + kCancelGrace;
     set_alarm(*task->grace_end);
   });
@@ -117,13 +138,20 @@ void Lane::poll() {
   if (backlog_ > 0) update([&] { take_completions(false); });
 }
 
+void Lane::stop_polling() {
+  if (backlog_ > 0) update([&] { is_polled_ = false; });
+}
+
 void Lane::on_completions() {
-  update([&] { take_completions(); });
+  update([&] {
+    is_armed_ = false;
+    take_completions(!is_polled_);
+  });
 }
 
 void Lane::on_alarm() {
   update([&] {
-    take_completions();
+    take_completions(true);
     const auto now = Clock::now();
     const auto overdue = [&](const Task& task) {
       return task.grace_end && *task.grace_end <= now && task.last_request > queue_.succeeded();
@@ -138,7 +166,7 @@ void Lane::on_alarm() {
 
 void Lane::on_fatal_event(ibv_event_type event) {
   update([&] {
-    take_completions();
+    take_completions(true);
     const std::string reason =
         fmt::format("the device reports: {}", driver().event_type_str(event));
     mark_broken(reason, false);
@@ -156,6 +184,7 @@ void Lane::on_sibling_failure() {
 }
 
 void Lane::take_completions(bool arm) {
+  is_armed_ = is_armed_ || arm;
   const SendQueue::Polled polled = queue_.poll(arm);
   if (polled.first_failure && !broken_) fail_request(*polled.first_failure);
   if (polled.queue_broke) {
@@ -169,7 +198,7 @@ void Lane::post_more() {
     if (!unroller_) {
       if (waiting_.empty()) return;
       running_.splice(running_.end(), waiting_, waiting_.begin());
-      unroller_.emplace(running_.back().job.segments, running_.back().job.write, rules_);
+      unroller_.emplace(running_.back().job, rules_);
     }
     Task& task = running_.back();
     const std::uint64_t before = queue_.posted();
@@ -228,6 +257,7 @@ void Lane::mark_broken(const std::string& reason, bool bystanders) {
   if (broken_) return;
   broken_ = {.error = error(ErrorCode::PeerLost, reason), .bystander = bystanders};
   healthy_ = false;
+  is_polled_ = false;
   unroller_.reset();
   if (!queue_.flush()) {
     force_drain();

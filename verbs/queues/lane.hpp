@@ -34,15 +34,18 @@ class Lane final : public Poller::Watcher {
   [[nodiscard]] std::int64_t backlog_bytes() const { return backlog_bytes_; }
   /// Of all the jobs that it has been given.
   [[nodiscard]] std::int64_t taken_bytes() const { return taken_bytes_; }
+  /// Fixed once it is connected.
+  [[nodiscard]] bool takes_messages() const { return takes_messages_; }
 
-  void connect(const Path& path, const QueueEnd& peer);
+  void connect(const Path& path, const QueueEnd& peer, bool takes_messages = false);
   /// Makes a failure of this lane break `lanes` too, as well as those tied before. Their jobs then
   /// end with `Outcome::bystander`.
   void tie_to(const std::vector<std::shared_ptr<Lane>>& lanes);
   void read(transport::JobId id, transport::Job job);
   void cancel(transport::JobId id);
-  /// Takes completions on this thread. Each also raises its event, so the poller stays armed.
+  /// Takes completions on this thread.
   void poll();
+  void stop_polling();
   /// Ends every job with PeerLost as soon as the device allows.
   void abandon(const std::string& reason);
 
@@ -69,7 +72,7 @@ class Lane final : public Poller::Watcher {
   void update(Change change);
 
   void on_sibling_failure();
-  void take_completions(bool arm = true);
+  void take_completions(bool arm);
   void post_more();
   void retire(Tasks& ended);
   void fail_request(const SendQueue::Failure& failure);
@@ -89,12 +92,16 @@ class Lane final : public Poller::Watcher {
   std::mutex mutex_;
   SendQueue queue_;
   RequestRules rules_;
+  bool takes_messages_ = false;
+  bool is_armed_ = true;    ///< The poller will hear of the next completion.
+  bool is_polled_ = false;  ///< Every job is, so there is no need to arm.
   std::string port_name_;
   std::string peer_port_name_;
   std::vector<std::weak_ptr<Lane>> siblings_;
   Tasks waiting_;
   Tasks running_;
   Tasks withdrawn_;
+  Tasks spare_;  ///< Of jobs that have ended, so that the next need not allocate.
   /// What is left to post of the last running task.
   std::optional<Unroller> unroller_;
   /// Once broken: how a job ends that has no error of its own.

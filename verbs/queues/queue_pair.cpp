@@ -15,6 +15,9 @@ constexpr std::uint8_t kHopLimit = 255;
 constexpr int kMostReadsInFlight = 128;
 constexpr std::uint32_t kPacketNumbers = 1U << 24U;
 constexpr int kSubnetBits = 64;
+// A SEND that finds no buffer is repeated every 0.64 ms, until its job is cancelled.
+constexpr std::uint8_t kPauseWithoutBuffer = 12;
+constexpr std::uint8_t kRetryForEver = 7;
 
 }  // namespace
 
@@ -35,15 +38,19 @@ ibv_ah_attr Path::address_vector() const {
 
 QueuePair QueuePair::for_reader(const Port& port, ibv_cq* completions, std::uint32_t depth,
                                 std::uint32_t scatter_entries, void* context) {
-  const ibv_qp_init_attr shape{.qp_context = context,
-                               .send_cq = completions,
-                               .cap = {.max_send_wr = depth, .max_send_sge = scatter_entries}};
+  const ibv_qp_init_attr shape{
+      .qp_context = context,
+      .send_cq = completions,
+      .cap = {.max_send_wr = depth, .max_recv_wr = 1, .max_send_sge = scatter_entries}};
   return {port, shape, 0, port.device->limits().max_qp_init_rd_atom};
 }
 
-QueuePair QueuePair::for_owner(const Port& port, std::uint8_t reads_in_flight) {
-  const ibv_qp_init_attr shape{.send_cq = port.device->idle_completions(),
-                               .cap = {.max_send_wr = 1, .max_send_sge = 1}};
+QueuePair QueuePair::for_owner(const Port& port, std::uint8_t reads_in_flight, ibv_cq* completions,
+                               std::uint32_t receives) {
+  const ibv_qp_init_attr shape{
+      .send_cq = port.device->idle_completions(),
+      .recv_cq = completions,
+      .cap = {.max_send_wr = 1, .max_recv_wr = receives, .max_send_sge = 1}};
   return {port, shape, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
           std::min<int>(reads_in_flight, port.device->limits().max_qp_rd_atom)};
 }
@@ -52,8 +59,7 @@ QueuePair::QueuePair(const Port& port, ibv_qp_init_attr shape, unsigned peer_rig
                      int reads_in_flight) {
   const Device& device = *port.device;
   shape.qp_type = IBV_QPT_RC;
-  shape.recv_cq = device.idle_completions();
-  shape.cap.max_recv_wr = 1;
+  if (shape.recv_cq == nullptr) shape.recv_cq = device.idle_completions();
   shape.cap.max_recv_sge = 1;
   pair_ = device.own(driver().create_qp(device.domain(), &shape), "create a queue pair");
   end_ = {
@@ -76,7 +82,8 @@ void QueuePair::connect(const Path& path, const QueueEnd& peer) {
           .rq_psn = peer.first_packet,
           .dest_qp_num = peer.number,
           .ah_attr = path.address_vector(),
-          .max_dest_rd_atomic = static_cast<std::uint8_t>(std::min(reads, limits.max_qp_rd_atom))},
+          .max_dest_rd_atomic = static_cast<std::uint8_t>(std::min(reads, limits.max_qp_rd_atom)),
+          .min_rnr_timer = kPauseWithoutBuffer},
          IBV_QP_PATH_MTU | IBV_QP_RQ_PSN | IBV_QP_DEST_QPN | IBV_QP_AV | IBV_QP_MAX_DEST_RD_ATOMIC |
              IBV_QP_MIN_RNR_TIMER,
          "route a queue pair");
@@ -84,7 +91,8 @@ void QueuePair::connect(const Path& path, const QueueEnd& peer) {
           .sq_psn = end_.first_packet,
           .max_rd_atomic = static_cast<std::uint8_t>(std::min(reads, limits.max_qp_init_rd_atom)),
           .timeout = path.port->settings.ack_timeout,
-          .retry_cnt = path.port->settings.retries},
+          .retry_cnt = path.port->settings.retries,
+          .rnr_retry = kRetryForEver},
          IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
              IBV_QP_RNR_RETRY,
          "start a queue pair");

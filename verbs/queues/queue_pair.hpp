@@ -28,8 +28,9 @@ class QueuePair {
   static QueuePair for_reader(const Port& port, ibv_cq* completions, std::uint32_t depth,
                               std::uint32_t scatter_entries, void* context);
   /// An end that only serves: `reads_in_flight` READs at once, and WRITEs to regions that allow
-  /// them.
-  static QueuePair for_owner(const Port& port, std::uint8_t reads_in_flight);
+  /// them. Given a queue for the completions of `receives`, it takes SENDs too.
+  static QueuePair for_owner(const Port& port, std::uint8_t reads_in_flight,
+                             ibv_cq* completions = nullptr, std::uint32_t receives = 1);
 
   /// Null once destroyed.
   [[nodiscard]] ibv_qp* get() const { return pair_.get(); }

@@ -50,7 +50,7 @@ int SendQueue::post_batch(Unroller& requests) {
       bytes += requests.next(
           request, std::span(entries_).subspan(count * scatter_entries_, scatter_entries_));
       request.wr_id = posted_ + count + 1;
-      request.send_flags = request.wr_id == batch_end || requests.done() ? IBV_SEND_SIGNALED : 0;
+      if (request.wr_id == batch_end || requests.done()) request.send_flags |= IBV_SEND_SIGNALED;
       request.next = &request + 1;
     }
     if (const int number = post(std::span(chain_).first(count)); number != 0) return number;
@@ -65,7 +65,7 @@ int SendQueue::post(std::span<ibv_send_wr> chain) {
   const int number = ibv_post_send(pair_.get(), chain.data(), &refused);
   // Soft-RoCE names no request if it queued them all and then failed to tell the kernel.
   posted_ = number != 0 && refused != nullptr ? refused->wr_id - 1 : last.wr_id;
-  if (number == 0 && last.send_flags == IBV_SEND_SIGNALED) last_signalled_ = posted_;
+  if (number == 0 && (last.send_flags & IBV_SEND_SIGNALED) != 0) last_signalled_ = posted_;
   return number;
 }
 

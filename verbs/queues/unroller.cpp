@@ -1,25 +1,33 @@
 #include "verbs/queues/unroller.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "verbs/queues/memory.hpp"
 
 namespace shardwire::verbs {
 
-Unroller::Unroller(std::span<const transport::Segment> segments, bool write,
-                   const RequestRules& rules)
-    : segments_(segments), write_(write), rules_(rules), cursor_(segments.front().copy) {
-  find_keys();
+Unroller::Unroller(const transport::Job& job, const RequestRules& rules)
+    : segments_(job.segments),
+      write_(job.write),
+      message_(job.message),
+      message_follows_reads_(!job.write && !job.segments.empty()),
+      rules_(rules) {
+  begin_segment();
 }
 
-void Unroller::find_keys() {
+void Unroller::begin_segment() {
+  if (segments_.empty()) return;
   const transport::Segment& segment = segments_.front();
+  cursor_ = layout::RunCursor(segment.copy);
   remote_ = static_cast<const PeerMemory*>(segment.source)->keys().devices[rules_.remote_device];
   local_ = static_cast<const PinnedMemory*>(segment.destination)->local_keys(rules_.local_device);
 }
 
 std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
+  request.send_flags = 0;
   if (unconfirmed_) return confirm(request, entries.front());
+  if (segments_.empty()) return send(request, entries);
   const Chunk source = rest_of_chunk(remote_, cursor_.source_offset());
   const std::int64_t limit = source.offset + std::min(source.size, rules_.max_message);
   std::int64_t reached = source.offset;
@@ -45,7 +53,8 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
     if (!cursor_.done()) continue;
     const bool leaves_region = segments_.size() == 1 || segments_[1].source != segments_[0].source;
     if (write_ && leaves_region) unconfirmed_ = rest_of_chunk(remote_, reached - 1);
-    next_segment();
+    segments_ = segments_.subspan(1);
+    begin_segment();
     if (leaves_region) break;
     target = {};
   }
@@ -68,11 +77,21 @@ std::int64_t Unroller::confirm(ibv_send_wr& request, ibv_sge& entry) {
   return entry.length;
 }
 
-void Unroller::next_segment() {
-  segments_ = segments_.subspan(1);
-  if (segments_.empty()) return;
-  cursor_ = layout::RunCursor(segments_.front().copy);
-  find_keys();
+std::int64_t Unroller::send(ibv_send_wr& request, std::span<ibv_sge> entries) {
+  const auto [memory, offset, length] = std::exchange(message_, std::nullopt).value();
+  const Chunks& keys = static_cast<const PinnedMemory*>(memory)->local_keys(rules_.local_device);
+  request.opcode = IBV_WR_SEND;
+  // A SEND never overtakes a WRITE, but it may a READ whose bytes have yet to leave the owner.
+  if (message_follows_reads_) request.send_flags = IBV_SEND_FENCE;
+  request.sg_list = entries.data();
+  request.num_sge = 0;
+  for (std::int64_t done = 0; done < length;) {
+    const Chunk chunk = rest_of_chunk(keys, offset + done);
+    const std::int64_t bytes = std::min(chunk.size, length - done);
+    entries[request.num_sge++] = {chunk.address, static_cast<std::uint32_t>(bytes), chunk.key};
+    done += bytes;
+  }
+  return length;
 }
 
 }  // namespace shardwire::verbs

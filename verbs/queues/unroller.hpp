@@ -20,26 +20,30 @@ struct RequestRules {
   ibv_sge sink{};
 };
 
-/// Turns segments into READs or WRITEs, one at a time and without allocating.
+/// Turns a job into READs or WRITEs and then a SEND, one at a time and without allocating.
 class Unroller {
  public:
-  /// There is at least one segment, and they outlive the unroller.
-  Unroller(std::span<const transport::Segment> segments, bool write, const RequestRules& rules);
+  /// The job's segments outlive the unroller.
+  Unroller(const transport::Job& job, const RequestRules& rules);
 
-  [[nodiscard]] bool done() const { return segments_.empty() && !unconfirmed_; }
+  [[nodiscard]] bool done() const { return segments_.empty() && !unconfirmed_ && !message_; }
   /// Fills in the next request: as many contiguous runs as follow each other at the peer and fit
   /// `entries`, whichever segments and destinations they belong to. Returns its length.
   std::int64_t next(ibv_send_wr& request, std::span<ibv_sge> entries);
 
  private:
+  static inline const StridedCopy kNoCopy;
+
   std::int64_t confirm(ibv_send_wr& request, ibv_sge& entry);
-  void find_keys();
-  void next_segment();
+  std::int64_t send(ibv_send_wr& request, std::span<ibv_sge> entries);
+  void begin_segment();
 
   std::span<const transport::Segment> segments_;
   bool write_;
+  std::optional<transport::Message> message_;
+  bool message_follows_reads_;
   RequestRules rules_;
-  layout::RunCursor cursor_;
+  layout::RunCursor cursor_{kNoCopy};
   std::span<const Chunk> remote_;
   std::span<const Chunk> local_;
   /// The last byte written to a region, until it has been read back.

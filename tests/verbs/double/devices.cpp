@@ -93,6 +93,7 @@ ibv_context* ibv_open_device(ibv_device* device) {
   context.queue.readable = make_event_descriptor();
   context.async_fd = context.queue.readable.get();
   context.ops.post_send = post_send;
+  context.ops.post_recv = post_receive;
   context.ops.poll_cq = poll_completions;
   context.ops.req_notify_cq = request_notification;
   return &context;

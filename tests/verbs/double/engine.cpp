@@ -14,6 +14,7 @@ namespace {
 // Long enough that whoever does not wait for the flush is caught by its late write.
 constexpr std::chrono::milliseconds kFlushTime{2};
 constexpr std::chrono::nanoseconds kAckTimeoutUnit{4096};
+constexpr std::uint8_t kRetryForEver = 7;
 constexpr Clock::time_point kNever = Clock::time_point::max();
 
 const PortSpec& port_of(const QueuePair& pair) {
@@ -117,6 +118,23 @@ void count_ways(const QueuePair& pair, const Request& request, const Region& rem
   }
 }
 
+ibv_wc_status deliver(const QueuePair& pair, QueuePair& responder, const Request& request) {
+  if (responder.receives.empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
+  std::vector<std::byte> bytes(length_of(request));
+  if (const auto status = move_locally(pair, request, bytes); status != IBV_WC_SUCCESS)
+    return status;
+  Request buffer = std::move(responder.receives.front());
+  responder.receives.pop_front();
+  const bool fits = bytes.size() <= length_of(buffer);
+  buffer.entries.front().length = bytes.size();
+  if (!fits || move_locally(responder, buffer, bytes) != IBV_WC_SUCCESS) {
+    model().violate("a SEND does not fit its buffer");
+    return reject(responder, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
+  }
+  complete_receive(responder, buffer, bytes.size());
+  return IBV_WC_SUCCESS;
+}
+
 ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Request& request) {
   Model& nic = model();
   const std::uint64_t length = length_of(request);
@@ -130,6 +148,7 @@ ibv_wc_status carry_out(const QueuePair& pair, QueuePair& responder, const Reque
     nic.violate("the ends disagree on the message size, the MTU or the READs in flight");
     return reject(responder, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
   }
+  if (request.sends) return deliver(pair, responder, request);
   if (length == 0) return IBV_WC_SUCCESS;
   const unsigned right = request.write ? IBV_ACCESS_REMOTE_WRITE : IBV_ACCESS_REMOTE_READ;
   const auto remote =
@@ -185,7 +204,10 @@ Clock::time_point due_time(const Behaviour& behaviour, const QueuePair& pair) {
   if (pair.state == IBV_QPS_ERR) return pair.busy_since + kFlushTime;
   if (behaviour.pace == Pace::Stalled) return kNever;
   if (behaviour.pace == Pace::OnlyProbes && !is_probing(pair)) return kNever;
-  if (find_responder(pair) == nullptr) return pair.busy_since + behaviour.retry_time;
+  const QueuePair* responder = find_responder(pair);
+  if (responder == nullptr) return pair.busy_since + behaviour.retry_time;
+  const bool lacks_buffer = pair.requests.front().sends && responder->receives.empty();
+  if (lacks_buffer && pair.settings.rnr_retry == kRetryForEver) return kNever;
   if (device_of(pair.context).spec.name == behaviour.lossy_device) {
     return pair.busy_since + (kAckTimeoutUnit * (1LL << pair.settings.timeout));
   }

@@ -58,6 +58,21 @@ void discard_events_about(ibv_context* context, const int& debt) {
           [&](const ibv_async_event& event) { return debt_of(event) == &debt; });
 }
 
+void add_completion(ibv_cq* cq, const CompletionQueue::Entry& entry) {
+  auto& queue = *static_cast<CompletionQueue*>(cq);
+  if (queue.overrun) return;
+  if (std::ssize(queue.entries) == queue.cqe) {
+    model().violate("a completion queue overran");
+    queue.overrun = true;
+    raise_event(queue.context, {.element = {.cq = &queue}, .event_type = IBV_EVENT_CQ_ERR});
+    return;
+  }
+  queue.entries.push_back(entry);
+  if (std::exchange(queue.armed, false) && queue.channel != nullptr) {
+    push(static_cast<CompletionChannel*>(queue.channel)->queue, &queue);
+  }
+}
+
 }  // namespace
 
 FileDescriptor make_event_descriptor() {
@@ -73,23 +88,20 @@ void discard_events(const QueuePair& pair) {
 }
 
 void complete(QueuePair& pair, const Request& request, ibv_wc_status status) {
-  auto& queue = *static_cast<CompletionQueue*>(pair.send_cq);
-  if (queue.overrun || (status == IBV_WC_SUCCESS && !request.signalled)) return;
-  if (std::ssize(queue.entries) == queue.cqe) {
-    model().violate("a completion queue overran");
-    queue.overrun = true;
-    raise_event(queue.context, {.element = {.cq = &queue}, .event_type = IBV_EVENT_CQ_ERR});
-    return;
-  }
+  if (status == IBV_WC_SUCCESS && !request.signalled) return;
   // The opcode of a failed completion means nothing.
   const auto done = request.write ? IBV_WC_RDMA_WRITE : IBV_WC_RDMA_READ;
   const auto opcode = status == IBV_WC_SUCCESS ? done : IBV_WC_RECV;
-  queue.entries.push_back(
-      {{.wr_id = request.id, .status = status, .opcode = opcode, .qp_num = pair.qp_num},
-       request.position});
-  if (std::exchange(queue.armed, false) && queue.channel != nullptr) {
-    push(static_cast<CompletionChannel*>(queue.channel)->queue, &queue);
-  }
+  add_completion(pair.send_cq,
+                 {{.wr_id = request.id, .status = status, .opcode = opcode, .qp_num = pair.qp_num},
+                  request.position});
+}
+
+void complete_receive(QueuePair& pair, const Request& buffer, std::uint32_t length) {
+  add_completion(
+      pair.recv_cq,
+      {{.wr_id = buffer.id, .opcode = IBV_WC_RECV, .byte_len = length, .qp_num = pair.qp_num},
+       pair.freed});
 }
 
 int poll_completions(ibv_cq* cq, int most, ibv_wc* completions) {

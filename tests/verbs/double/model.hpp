@@ -69,6 +69,7 @@ struct Request {
   std::uint64_t address = 0;
   std::uint32_t key = 0;
   std::vector<ibv_sge> entries;
+  bool sends = false;  ///< It is a SEND, which like a WRITE only reads local memory.
 };
 
 /// An acknowledged WRITE that is still on the responder's bus.
@@ -82,6 +83,7 @@ struct QueuePair : ibv_qp {
   ibv_qp_cap capacity{};
   ibv_qp_attr settings{};
   std::deque<Request> requests;
+  std::deque<Request> receives;
   std::vector<PostedWrite> posted_writes;  ///< Each lands when its region is next read from here.
   std::uint64_t posted = 0;
   std::uint64_t freed = 0;
@@ -173,6 +175,8 @@ FileDescriptor make_event_descriptor();
 void raise_event(ibv_context* context, const ibv_async_event& event);
 void discard_events(const QueuePair& pair);
 void complete(QueuePair& pair, const Request& request, ibv_wc_status status);
+void complete_receive(QueuePair& pair, const Request& buffer, std::uint32_t length);
+int post_receive(ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused);
 int poll_completions(ibv_cq* cq, int most, ibv_wc* completions);
 int request_notification(ibv_cq* cq, int solicited_only);
 int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused);

@@ -54,6 +54,7 @@ int make_ready_to_send(QueuePair& pair, const ibv_qp_attr& wanted) {
     return model().violate("a dead peer would be retried for ever");
   }
   pair.settings.sq_psn = wanted.sq_psn;
+  pair.settings.rnr_retry = wanted.rnr_retry;
   model().census.last_ack_timeout = pair.settings.timeout = wanted.timeout;
   model().census.last_retries = wanted.retry_cnt;
   pair.settings.max_rd_atomic = wanted.max_rd_atomic;
@@ -65,8 +66,9 @@ int check_request(const QueuePair& pair, const ibv_send_wr& request) {
   if (pair.state != IBV_QPS_RTS && pair.state != IBV_QPS_ERR) {
     return nic.violate("a request was posted before RTS");
   }
-  if (request.opcode != IBV_WR_RDMA_READ && request.opcode != IBV_WR_RDMA_WRITE) {
-    return nic.violate("only READs and WRITEs are modelled");
+  if (request.opcode != IBV_WR_RDMA_READ && request.opcode != IBV_WR_RDMA_WRITE &&
+      request.opcode != IBV_WR_SEND) {
+    return nic.violate("only READs, WRITEs and SENDs are modelled");
   }
   if (pair.posted - pair.freed == pair.capacity.max_send_wr) {
     return nic.violate("the send queue is full: only polling frees its slots", ENOMEM);
@@ -121,12 +123,27 @@ int post_send(ibv_qp* qp, ibv_send_wr* chain, ibv_send_wr** refused) {
     pair.requests.push_back({.id = request->wr_id,
                              .position = ++pair.posted,
                              .signalled = signalled,
-                             .write = request->opcode == IBV_WR_RDMA_WRITE,
+                             .write = request->opcode != IBV_WR_RDMA_READ,
                              .address = request->wr.rdma.remote_addr,
                              .key = request->wr.rdma.rkey,
-                             .entries = {request->sg_list, request->sg_list + request->num_sge}});
+                             .entries = {request->sg_list, request->sg_list + request->num_sge},
+                             .sends = request->opcode == IBV_WR_SEND});
     ++nic->census.requests;
     nic->census.signalled += signalled ? 1 : 0;
+  }
+  return 0;
+}
+
+int post_receive(ibv_qp* qp, ibv_recv_wr* chain, ibv_recv_wr** refused) {
+  const Locked nic;
+  auto& pair = *static_cast<QueuePair*>(qp);
+  nic->changed.notify_all();
+  for (ibv_recv_wr* buffer = chain; buffer != nullptr; buffer = buffer->next) {
+    if (pair.receives.size() == pair.capacity.max_recv_wr || buffer->num_sge != 1) {
+      *refused = buffer;
+      return nic->violate("a buffer does not fit the receive queue", ENOMEM);
+    }
+    pair.receives.push_back({.id = buffer->wr_id, .entries = {*buffer->sg_list}});
   }
   return 0;
 }
@@ -196,8 +213,10 @@ int ibv_destroy_qp(ibv_qp* qp) {
   pair.requests.clear();
   discard_events(pair);
   nic->changed.wait(nic.lock, [&] { return pair.unacknowledged == 0; });
-  std::erase_if(static_cast<CompletionQueue*>(pair.send_cq)->entries,
-                [&](const auto& entry) { return entry.completion.qp_num == number; });
+  for (ibv_cq* queue : {pair.send_cq, pair.recv_cq}) {
+    std::erase_if(static_cast<CompletionQueue*>(queue)->entries,
+                  [&](const auto& entry) { return entry.completion.qp_num == number; });
+  }
   nic->queue_pairs.erase(number);
   return 0;
 }
