@@ -34,9 +34,11 @@ class Acceptor::Reader : Immovable {
  public:
   ~Reader() {
     for (auto& entry : services_) {
-      entry.first->inbox()->call([&] {
-        entry.second = {};
-        entry.first->drop_unused();
+      attempt([&] {
+        entry.first->inbox()->call([&] {
+          entry.second = {};
+          entry.first->drop_unused();
+        });
       });
     }
   }

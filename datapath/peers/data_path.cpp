@@ -86,6 +86,8 @@ void DataPath::release_idle_memory() {
   std::vector<std::shared_ptr<Peer>> peers;
   std::vector<Arena*> arenas;
   std::unique_lock lock(mutex_);
+  peers.reserve(peers_.size());
+  arenas.reserve(volume_memory_.size());
   for (const auto& [id, peer] : peers_) peers.push_back(peer);
   for (auto& [device, arena] : volume_memory_) arenas.push_back(&arena);
   lock.unlock();

@@ -19,7 +19,7 @@ EventFile::EventFile(int wake_up)
   }
 }
 
-bool EventFile::add(pollfd file) {
+bool EventFile::add(pollfd file) const {
   epoll_event event{.events = static_cast<std::uint16_t>(file.events)};
   return ::epoll_ctl(fd(), EPOLL_CTL_ADD, file.fd, &event) == 0;
 }

@@ -20,7 +20,7 @@ class EventFile {
   void watch(pollfd file, std::optional<Clock::time_point> alarm);
 
  private:
-  bool add(pollfd file);
+  [[nodiscard]] bool add(pollfd file) const;
 
   FileDescriptor epoll_;
   FileDescriptor timer_;

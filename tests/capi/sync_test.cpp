@@ -342,7 +342,7 @@ struct TwoRanks {
 TEST_F(SyncFromC, AGroupPullsOrFailsTogetherWithEitherKindOfAllGather) {
   using Numbers = std::vector<std::int64_t>;
   TwoRanks pair;
-  shardwire_group blocking{.struct_size = sizeof blocking, .size = 2, .context = &pair.ranks[0]};
+  shardwire_group blocking{.struct_size = sizeof blocking, .size = 2, .context = pair.ranks.data()};
   blocking.all_gather = [](void* rank, const int64_t* mine, std::size_t count, int64_t* all) {
     std::ranges::copy(TwoRanks::gather(rank, mine, count), all);
     return SHARDWIRE_OK;

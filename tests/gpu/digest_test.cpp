@@ -148,6 +148,7 @@ TEST_F(GpuCosts, VerifyingMovesNoTensorToTheHostAndWaitsAFewTimes) {
   const Part out = gpu_destination("all", {kKeys, 64, 128});
   const auto views = [](const Part& all) {
     std::vector<Part> parts;
+    parts.reserve(kKeys);
     for (std::int64_t i = 0; i < kKeys; ++i) {
       parts.push_back({std::to_string(i),
                        {static_cast<std::int32_t*>(all.tensor.data) + (i * 64 * 128),
@@ -193,7 +194,7 @@ TEST_F(GpuCosts, ADeltaMovesOnlyWhatHasChangedToTheHost) {
 }
 
 TEST_F(GpuCosts, ReleasingIdleMemoryLeavesNoneOnTheGpuAndReadsGoOn) {
-  using namespace datapath;
+  using datapath::Access, datapath::DataPath, datapath::PeerBatch, datapath::ReadItem;
   const Part source = gpu_source("w", {64, 64});
   const Part out = gpu_destination("w", {64, 64});
   DataPath owner({});

@@ -26,7 +26,9 @@ using ::testing::IsEmpty;
 using ::testing::Key;
 using ::testing::Pair;
 
-const Shape kShape = {4096, 1024};
+Shape weight_shape() {
+  return {4096, 1024};
+}
 constexpr std::int64_t kBytes = 16 * kMiB;
 
 class Efa : public ::testing::Test {
@@ -54,12 +56,12 @@ class Efa : public ::testing::Test {
   [[nodiscard]] Volume volume_with(const std::string& key, const TransportOptions& options,
                                    Storage storage = Storage::Host) const {
     Volume volume(registry.address(), {options});
-    volume.put(source_part(key, kShape, {}, 1, storage), {.copy = false});
+    volume.put(source_part(key, weight_shape(), {}, 1, storage), {.copy = false});
     return volume;
   }
 
   static Report read(Client& client, const std::string& key, Storage storage = Storage::Host) {
-    const Part part = poisoned_part(key, kShape, {}, storage);
+    const Part part = poisoned_part(key, weight_shape(), {}, storage);
     const Report report = client.get(part);
     EXPECT_TRUE(holds(part, 1));
     return report;
@@ -162,7 +164,7 @@ TEST_F(Efa, ANicThatRefusesMemoryOrEndpointsCostsOnlyItself) {
       Volume volume(registry.address(), {on({"a", "b"})});
       Client client(registry.address(), {on({"c", "d"})});
       refuse({at_owner ? "a" : "c"});
-      volume.put(source_part("w", kShape, {}, 1, Storage::Host), {.copy = false});
+      volume.put(source_part("w", weight_shape(), {}, 1, Storage::Host), {.copy = false});
       const Report report = read(client, "w");
       EXPECT_EQ(at_owner ? report.peer_nics : report.nics, at_owner ? "b" : "d");
       client.delete_key("w");
@@ -220,8 +222,8 @@ TEST_F(Efa, CancellingAStalledReadClosesTheEndpointAndTheOthersGoOn) {
   const Volume first = volume_with("first", on());
   const Volume second = volume_with("second", on());
   Client client(registry.address(), {on()});
-  const Part dropped = poisoned_part("first", kShape);
-  const Part kept = poisoned_part("second", kShape);
+  const Part dropped = poisoned_part("first", weight_shape());
+  const Part kept = poisoned_part("second", weight_shape());
   efa::stall(true);
   auto cancelled = client.get_async(dropped);
   auto survivor = client.get_async(kept);

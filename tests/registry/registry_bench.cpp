@@ -11,7 +11,7 @@
 
 #include "tests/registry/bench_cases.hpp"
 
-int main(int count, char** arguments) {
+int main(int argc, char** argv) {
   namespace test = shardwire::test;
   const std::map<std::string, void (*)(const test::Site&, std::int64_t)> cases = {
       {"keys", test::measure_keys},
@@ -19,8 +19,8 @@ int main(int count, char** arguments) {
       {"shards", test::measure_shards},
       {"cycles", test::measure_cycles},
       {"crowd", test::measure_crowd}};
-  const std::vector<std::string> words(arguments, arguments + count);
-  if (count < 4 || !cases.contains(words[1])) {
+  const std::vector<std::string> words(argv, argv + argc);
+  if (argc < 4 || !cases.contains(words[1])) {
     fmt::print(
         stderr,
         "usage: registry_bench CASE embedded|etcd SIZE...\n"

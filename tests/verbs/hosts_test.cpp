@@ -46,7 +46,9 @@ constexpr int kPerHost = EightGpuHost::kGpus;
 constexpr int kTrainers = 0;
 constexpr int kWorkers = 1;
 constexpr int kNowhere = 99;
-const Shape kShape = {256, 1024};  // NOLINT(bugprone-throwing-static-initialization)
+Shape weight_shape() {
+  return {256, 1024};
+}
 constexpr std::uint64_t kBytes = kMiB;
 constexpr Seconds kLongerThanAnyStall{120};
 constexpr Seconds kBrief{0.01};
@@ -92,8 +94,8 @@ struct Pair {
   Pair(int from_gpu, int to_gpu, bool require_gpu_direct = true)
       : volume(registry.address(), {options_on(kTrainers, require_gpu_direct)}),
         client(registry.address(), {options_on(kWorkers, require_gpu_direct)}),
-        source(part_on(kTrainers, from_gpu, "w", kShape)),
-        out(part_on(kWorkers, to_gpu, "w", kShape)) {}
+        source(part_on(kTrainers, from_gpu, "w", weight_shape())),
+        out(part_on(kWorkers, to_gpu, "w", weight_shape())) {}
 
   Report pull() {
     ++version;
@@ -326,8 +328,8 @@ TEST_F(TwoHosts, AProcessWithSeveralGpusUsesTheNicOfEach) {
   std::vector<Part> outs;
   for (const auto& [from, to] : {std::pair(0, 2), {5, 2}, {5, 7}}) {
     const std::string key = fmt::format("w{}{}", from, to);
-    sources.push_back(part_on(kTrainers, from, key, kShape));
-    outs.push_back(part_on(kWorkers, to, key, kShape));
+    sources.push_back(part_on(kTrainers, from, key, weight_shape()));
+    outs.push_back(part_on(kWorkers, to, key, weight_shape()));
   }
   for (std::uint64_t seed = 0; const Part& part : sources) fill(part, ++seed);
   Share share = volume.share("model", sources);
@@ -386,7 +388,7 @@ TEST_F(TwoHosts, ANicThatWasDownAtRegistrationGetsItsKeysLater) {
   Pair pair(1, 6);
   nic::set_port_state(nic_of(kTrainers, 1), IBV_PORT_DOWN);
   pair.share.close();
-  pair.source = part_on(kTrainers, 1, "w", kShape);
+  pair.source = part_on(kTrainers, 1, "w", weight_shape());
   pair.share = pair.volume.share("model", {pair.source});
   EXPECT_EQ(pair.pull().peer_nics, port_of(kTrainers, 0));
   nic::set_port_state(nic_of(kTrainers, 1), IBV_PORT_ACTIVE);
@@ -397,12 +399,12 @@ TEST_F(TwoHosts, AnOwnerAddsKeysForTheOnlyRailThatAReaderHas) {
   install(Fabric::IsolatedRails);
   const Registry registry;
   Volume volume(registry.address(), {options_on(kTrainers)});
-  const Part source = part_on(kTrainers, 1, "w", kShape);
+  const Part source = part_on(kTrainers, 1, "w", weight_shape());
   fill(source, 1);
   volume.put(source);
   TransportOptions options = options_on(kWorkers);
   options.devices = {nic_of(kWorkers, 6)};
-  const Part out = part_on(kWorkers, 6, "w", kShape);
+  const Part out = part_on(kWorkers, 6, "w", weight_shape());
   EXPECT_EQ(Client(registry.address(), {options}).get(out).peer_nics, port_of(kTrainers, 6));
   EXPECT_TRUE(holds(out, 1));
   EXPECT_EQ(nic::census().at_owners, (nic::Crossings{kBytes, kBytes, kBytes, 0}));
@@ -431,8 +433,8 @@ struct Ends {
   }
 
   Rig rig;
-  Part from = part_on(kTrainers, 1, "w", kShape);
-  Part to = part_on(kWorkers, 6, "w", kShape);
+  Part from = part_on(kTrainers, 1, "w", weight_shape());
+  Part to = part_on(kWorkers, 6, "w", weight_shape());
   Source source{{.registration = pin(*rig.owner, from, transport::Access::Published)}};
   Buffer target{.registration = pin(*rig.reader, to, transport::Access::Destination)};
   std::uint64_t id = verbs::decode_region(source.registration->describe()).id;

@@ -12,7 +12,7 @@
 namespace shardwire::test {
 namespace {
 
-constexpr std::byte kPoison{0xa5};
+constexpr std::byte kPoisonByte{0xa5};
 
 std::span<std::byte> span_of(const Mapping& mapping) {
   return {mapping.data(), static_cast<std::size_t>(mapping.size())};
@@ -46,11 +46,11 @@ transport::RegionDescription Buffer::description() const {
 }
 
 void Buffer::poison() const {
-  std::ranges::fill(span_of(*mapping), kPoison);
+  std::ranges::fill(span_of(*mapping), kPoisonByte);
 }
 
 bool Buffer::poisoned() const {
-  return std::ranges::count(span_of(*mapping), kPoison) == mapping->size();
+  return std::ranges::count(span_of(*mapping), kPoisonByte) == mapping->size();
 }
 
 Rig::Rig(const Cable& cable)
