@@ -124,7 +124,7 @@ void WriteServer::take_message(std::string_view message) {
   message.remove_prefix(sizeof header);
   if (header.sender_bytes > message.size()) return;
   {
-    // The NIC has used the pages that were there before, and the sender is about to find that out.
+    // The NIC may have used the pages that were there before, so the data is not in the region.
     const std::lock_guard lock(mutex_);
     const auto named = windows_.find(header.region);
     if (named != windows_.end() && named->second.memory && named->second.memory->is_stale()) return;

@@ -117,6 +117,8 @@ struct Outcome {
 };
 
 inline constexpr std::int64_t kMaxMessageBytes = 512;
+/// So many of a channel's may have been sent successfully before the owner's handler sees them.
+inline constexpr int kMostUnhandledMessages = 64;
 
 /// From 1 to `kMaxMessageBytes` of host memory, which outlives the job.
 struct Message {

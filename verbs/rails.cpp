@@ -60,6 +60,7 @@ transport::JobId Rails::read(transport::Job job) {
   const Clock::time_point started = Clock::now();
   Placed placed = place(job, started);
   if (!placed.lane && !placed.end) {
+    job.polled = false;  // It would miss a `stop_polling`.
     waiting_.emplace(id, Waiting{std::move(job), started});
     return id;
   }
@@ -132,7 +133,7 @@ Rails::Placed Rails::place(const transport::Job& job, Clock::time_point started)
 }
 
 Rails::Choice Rails::choose(const Reach& reach) {
-  auto best = owner_is_silent_ ? lane_without_owner(reach) : nullptr;
+  auto best = silence_.holds_at(Clock::now()) ? lane_without_owner(reach) : nullptr;
   const bool may_wait = !best;
   if (!best) best = rails_.best_lane(reach, Keyed::OnRequest, Keyed::OnRequest);
   if (rails_.want_lanes(reach, best.get(), wanted_keys_) && may_wait) return {.waits = true};
@@ -206,7 +207,7 @@ void Rails::take_failure(const Errand& errand, const Error& error) {
     take_keys(errand.owner_keys, std::vector<KeyReply>(errand.owner_keys.size()));
     return;
   }
-  owner_is_silent_ = true;
+  silence_.renew();
   // Those that cannot go on without the owner wait for it in a new connection, by their deadlines.
   std::erase_if(waiting_, [&](const auto& entry) {
     if (lane_without_owner(Reach(entry.second.job, entry.second.started))) return false;
@@ -265,7 +266,7 @@ void Rails::run(const Errand& errand) {
   rails_.record(dialed, dialer_->peer());
   const std::lock_guard lock(mutex_);
   if (closed_.stop_requested()) return;
-  if (!dialed.lanes.empty()) owner_is_silent_ = false;
+  if (!dialed.lanes.empty()) silence_.lift();
   rails_.adopt(errand.pairs, dialed, dialer_->ports());
 }
 
@@ -276,7 +277,7 @@ void Rails::fetch_keys(std::vector<KeyRequest> keys) {
     const auto replies = dialer_->ask_keys(keys, handshake_within(deadline.remaining()));
     {
       const std::lock_guard lock(mutex_);
-      owner_is_silent_ = false;
+      silence_.lift();
       take_keys(keys, replies);
     }
     std::vector<KeyRequest> pending;

@@ -99,7 +99,8 @@ class Rails : public std::enable_shared_from_this<Rails>, Immovable {
   std::map<transport::JobId, Waiting> waiting_;
   transport::JobId last_job_ = 0;
   bool at_work_ = false;
-  bool owner_is_silent_ = false;  ///< It did not answer last time, so jobs avoid waiting for it.
+  Refusal
+      silence_;  ///< The owner did not answer last time, so for a while jobs avoid waiting for it.
 };
 
 }  // namespace shardwire::verbs

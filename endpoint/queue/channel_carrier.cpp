@@ -105,6 +105,8 @@ class ChannelCarrier final : public Carrier {
     bool touched = false;
     bool may_send = false;  ///< The channel could carry its notification as a message.
     bool has_notified = false;
+    std::int64_t spent = 0;            ///< The credit that its notification has taken.
+    std::int64_t settled_at_read = 0;  ///< `settled_` when it began to read the room.
   };
 
   Slot& slot(std::uint64_t number) { return slots_[posts_.slot_of(number)]; }
@@ -119,10 +121,7 @@ class ChannelCarrier final : public Carrier {
     // Posts that overlap want the bandwidth of all NICs, and one by itself the least delay.
     const bool is_quick = number == posts_.oldest() && slot.jobs.is_small(post);
     slot.has_notified = is_quick && slot.may_send && !is_short_of_credit();
-    if (slot.has_notified) {
-      --credit_;
-      last_notifier_ = {number, true};
-    }
+    if (slot.has_notified) spend_credit(number, true);
     slot.touched = true;
     slot.jobs.start_blocks(post, slot.has_notified, is_quick);
   }
@@ -169,8 +168,12 @@ class ChannelCarrier final : public Carrier {
     batch.run({.timeout = queue_.timeout, .streams = post.streams}, launched);
   }
 
-  [[nodiscard]] bool is_short_of_credit() const { return credit_ <= kMostMessageCredit / 2; }
-  [[nodiscard]] bool would_send(const Slot& slot) const { return slot.may_send && credit_ > 0; }
+  [[nodiscard]] bool is_short_of_credit() const {
+    return granted_ - spent_ <= kMostMessageCredit / 2;
+  }
+  [[nodiscard]] bool would_send(const Slot& slot) const {
+    return slot.may_send && granted_ > spent_;
+  }
 
   /// Messages and TCP each keep their own order, so a change from one to the other waits.
   bool can_finish_move() {
@@ -199,9 +202,8 @@ class ChannelCarrier final : public Carrier {
   }
 
   void notify(const Post& post, Slot& slot) {
-    last_notifier_ = {moving_, would_send(slot)};
+    spend_credit(moving_, would_send(slot));
     if (last_notifier_.sent_message) {
-      --credit_;
       slot.jobs.start_message(post);
     } else {
       expect_report(*slot.calls, [&] {
@@ -209,7 +211,16 @@ class ChannelCarrier final : public Carrier {
                            [tally = slot.calls](const auto& error) { tally->report(error); });
       });
     }
-    if (slot.may_send && is_short_of_credit()) slot.jobs.start_reading_room();
+    if (!slot.may_send || !is_short_of_credit()) return;
+    slot.settled_at_read = settled_;
+    slot.jobs.start_reading_room();
+  }
+
+  void spend_credit(std::uint64_t number, bool as_message) {
+    last_notifier_ = {number, as_message};
+    slot(number).spent =
+        1 + (std::ssize(posts_[number].notification) / transport::kMaxMessageBytes);
+    spent_ += slot(number).spent;
   }
 
   bool can_end_oldest() { return posts_.oldest() != moving_ && slot(posts_.oldest()).is_idle(); }
@@ -218,8 +229,11 @@ class ChannelCarrier final : public Carrier {
     Slot& oldest = slot(posts_.oldest());
     oldest.take_errors();
     if (const auto room = oldest.jobs.take_room()) {
-      credit_ = std::clamp<std::int64_t>(*room / kMostRoomForMessage, 0, kMostMessageCredit);
+      const std::int64_t fitting =
+          (*room / kMostRoomForMessage) - transport::kMostUnhandledMessages;
+      granted_ = oldest.settled_at_read + std::min(fitting, kMostMessageCredit);
     }
+    settled_ += std::exchange(oldest.spent, 0);
     oldest.jobs.release();
     std::optional<Error> error = std::exchange(oldest.error, std::nullopt);
     if (error) error = Error(error->code(), error->what(), error->partial() || oldest.touched);
@@ -232,7 +246,11 @@ class ChannelCarrier final : public Carrier {
   std::deque<Slot> slots_;
   std::uint64_t moving_;  ///< The first post whose data may still move. Those before it notify.
   bool stopping_ = false;
-  std::int64_t credit_ = 0;
+  // Totals of credit, in messages: what there was room for, what all notifications have taken, and
+  // what those of ended posts have.
+  std::int64_t granted_ = 0;
+  std::int64_t spent_ = 0;
+  std::int64_t settled_ = 0;
   struct {
     std::uint64_t number = 0;
     bool sent_message = false;

@@ -108,6 +108,9 @@ transport::Job& PostJobs::add_job() {
   job = {.segments = std::move(job.segments),
          .done = [this, kept = &job](transport::Outcome outcome) {
            kept->segments = std::move(outcome.segments);
+           if (kept->message) {
+             may_have_notified_ = !outcome.error || outcome.error->code() == ErrorCode::PeerLost;
+           }
            tally_.report(outcome.error);
          }};
   job.segments.clear();
@@ -209,6 +212,12 @@ std::optional<Error> PostJobs::take_error() {
   std::optional<Error> error = tally_.take_error();
   if (std::exchange(checks_words_, false) && !error && !regions_are_open()) {
     error = stale_descriptor_error(queue_.regions.peer.address, true);
+  }
+  // The job that reads a write's word can fail by itself.
+  if (std::exchange(may_have_notified_, false) && error &&
+      error->code() != ErrorCode::VersionRevoked) {
+    error =
+        make_error(ErrorCode::PeerLost, "{}; the owner may have the notification", error->what());
   }
   remotes_.clear();
   ids_.clear();

@@ -72,6 +72,7 @@ class PostJobs : Immovable {
   std::size_t job_count_ = 0;
   std::vector<transport::JobId> ids_;
   bool checks_words_ = false;
+  bool may_have_notified_ = false;
   std::optional<std::int64_t> room_;
 };
 

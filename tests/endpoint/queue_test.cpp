@@ -39,6 +39,7 @@ struct BlockLists {
 
   [[nodiscard]] std::vector<StridedCopy> copies(bool write) const {
     std::vector<StridedCopy> all;
+    all.reserve(local.size());
     for (std::size_t i = 0; i < local.size(); ++i) {
       all.push_back({write ? local[i] : remote[i], write ? remote[i] : local[i], lengths[i]});
     }
@@ -147,7 +148,7 @@ TEST_P(OneQueue, APostSpansRegionsAndOneThatIsClosedFailsOnlyItsPosts) {
   }
   queue->write(BlockLists{{0}, {0}, {8}, {0}, {2}}.view(), "open");
   queue->wait();
-  EXPECT_TRUE(std::equal(&ours[0], &ours[8], &theirs[2000]));
+  EXPECT_TRUE(std::equal(ours.data(), &ours[8], &theirs[2000]));
   EXPECT_TRUE(std::equal(&theirs[1000], &theirs[2000], &original[1000]));
   EXPECT_EQ(owner->notifications(), (std::vector<Notification>{{user->address(), "open"}}));
 }
@@ -279,6 +280,15 @@ TEST_P(OneQueue, AnOwnerThatTakesNoNotificationsRefusesMoreAndLosesNone) {
       queue->wait();
     }
   }));
+  EXPECT_EQ(successes, kRoom / (std::ssize(message) + 128));
+  EXPECT_EQ(idle.notifications().size(), successes);
+
+  // The same with many posts in progress.
+  successes = 0;
+  for (int round = 0; round < 16; ++round) {
+    for (int post = 0; post < 64; ++post) queue->read({}, message);
+    for (int post = 0; post < 64; ++post) successes += next_completion(*queue).error ? 0 : 1;
+  }
   EXPECT_EQ(successes, kRoom / (std::ssize(message) + 128));
   EXPECT_EQ(idle.notifications().size(), successes);
   queue->read(word.view(), message);

@@ -11,7 +11,7 @@ namespace {
 
 using transport::kMaxMessageBytes;
 
-constexpr int kReceiveBuffers = 64;
+constexpr int kReceiveBuffers = transport::kMostUnhandledMessages;
 
 }  // namespace
 
@@ -81,7 +81,7 @@ void Receiver::on_completions() {
 }
 
 void Receiver::take_messages() {
-  std::array<ibv_wc, kReceiveBuffers> batch;  // NOLINT(*-member-init): a spinner comes here often.
+  std::array<ibv_wc, kReceiveBuffers> batch;
   const int count = ibv_poll_cq(completions_.get(), kReceiveBuffers, batch.data());
   for (const ibv_wc& completion : std::span(batch).first(std::max(count, 0))) {
     if (completion.status != IBV_WC_SUCCESS) continue;

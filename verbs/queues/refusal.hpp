@@ -8,8 +8,8 @@
 
 namespace shardwire::verbs {
 
-/// Keeps a device from being tried for a while. The fault may pass, so it expires, but each time
-/// it lasts twice as long. One thread at a time may renew it, and any may look.
+/// Keeps a device or an owner from being tried for a while. The fault may pass, so it expires, but
+/// each time it lasts twice as long. One thread at a time may renew it, and any may look.
 class Refusal {
  public:
   /// True also for any time before it began. So a job that asks as of its own start tries each
@@ -21,6 +21,7 @@ class Refusal {
     const Clock::time_point now = Clock::now();
     if (!holds_at(now)) until_ = now + checked_duration(scale * pauses_.next(), "a pause");
   }
+  void lift() { until_ = Clock::time_point::min(); }
 
  private:
   static constexpr int kMostGrowth = 64;

@@ -28,18 +28,18 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
   request.send_flags = 0;
   if (unconfirmed_) return confirm(request, entries.front());
   if (segments_.empty()) return send(request, entries);
-  const Chunk source = rest_of_chunk(remote_, cursor_.source_offset());
+  const Chunk source = rest_of_chunk(remote_, cursor_->source_offset());
   const std::int64_t limit = source.offset + std::min(source.size, rules_.max_message);
   std::int64_t reached = source.offset;
   std::size_t count = 0;
   Chunk target;
   std::uint64_t entry_end = 0;
-  while (cursor_.source_offset() == reached && reached < limit) {
-    const std::int64_t offset = cursor_.destination_offset();
+  while (cursor_->source_offset() == reached && reached < limit) {
+    const std::int64_t offset = cursor_->destination_offset();
     if (offset < target.offset || offset >= target.end()) target = rest_of_chunk(local_, offset);
     const std::uint64_t address = target.address + (offset - target.offset);
     const std::int64_t length =
-        std::min({cursor_.length(), target.end() - offset, limit - reached});
+        std::min({cursor_->length(), target.end() - offset, limit - reached});
     if (count > 0 && address == entry_end && entries[count - 1].lkey == target.key) {
       entries[count - 1].length += length;
     } else if (count < entries.size()) {
@@ -49,8 +49,8 @@ std::int64_t Unroller::next(ibv_send_wr& request, std::span<ibv_sge> entries) {
     }
     entry_end = address + length;
     reached += length;
-    cursor_.advance(length);
-    if (!cursor_.done()) continue;
+    cursor_->advance(length);
+    if (!cursor_->done()) continue;
     const bool leaves_region = segments_.size() == 1 || segments_[1].source != segments_[0].source;
     if (write_ && leaves_region) unconfirmed_ = rest_of_chunk(remote_, reached - 1);
     segments_ = segments_.subspan(1);

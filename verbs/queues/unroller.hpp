@@ -32,8 +32,6 @@ class Unroller {
   std::int64_t next(ibv_send_wr& request, std::span<ibv_sge> entries);
 
  private:
-  static inline const StridedCopy kNoCopy;
-
   std::int64_t confirm(ibv_send_wr& request, ibv_sge& entry);
   std::int64_t send(ibv_send_wr& request, std::span<ibv_sge> entries);
   void begin_segment();
@@ -43,7 +41,7 @@ class Unroller {
   std::optional<transport::Message> message_;
   bool message_follows_reads_;
   RequestRules rules_;
-  layout::RunCursor cursor_{kNoCopy};
+  std::optional<layout::RunCursor> cursor_;  ///< In the first of the segments.
   std::span<const Chunk> remote_;
   std::span<const Chunk> local_;
   /// The last byte written to a region, until it has been read back.
