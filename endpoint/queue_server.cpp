@@ -2,14 +2,34 @@
 
 #include <fcntl.h>
 
+#include <bit>
 #include <utility>
 
 #include "core/random.hpp"
 #include "endpoint/messages_generated.h"
 #include "endpoint/served_queue.hpp"
+#include "endpoint/stream/peer_memory.hpp"
 #include "net/rpc/message.hpp"
+#include "net/socket.hpp"
 
 namespace shardwire::endpoint {
+namespace {
+
+messages::QueueOpenedT describe_direct_posts(const messages::OpenQueueT& request, pid_t sender,
+                                             WriteServer& write_server) {
+  static const std::uint64_t nonce = random_id();
+  messages::QueueOpenedT opened{.nonce = nonce, .nonce_address = std::bit_cast<std::uint64_t>(&nonce)};
+  opened.reads_sender = PeerMemory(sender).holds(request.nonce_address, request.nonce);
+  for (const std::uint64_t id : request.regions) {
+    const std::optional<Window> window = write_server.find_window(id);
+    const bool on_host = window && window->memory && !window->memory->device().is_gpu();
+    opened.starts.push_back(on_host ? window->place().second : 0);
+    opened.sizes.push_back(on_host ? window->size : 0);
+  }
+  return opened;
+}
+
+}  // namespace
 
 class QueueServer::Opening final : public net::Session {
  public:
@@ -61,7 +81,9 @@ void QueueServer::open(const Bytes& body, net::Connection& connection, bool shar
   if (++queues_ > kMaxQueues) {
     fail(ErrorCode::LimitExceeded, "it already serves {} queues; close some", kMaxQueues);
   }
-  net::Message reply{net::encode(messages::QueueOpenedT{})};
+  const pid_t sender = shared ? net::peer_process(connection.socket()) : 0;
+  net::Message reply{net::encode(shared ? describe_direct_posts(request, sender, write_server_)
+                                        : messages::QueueOpenedT{})};
   FileDescriptor rings;
   if (shared) {
     rings = make_rings();
@@ -74,8 +96,8 @@ void QueueServer::open(const Bytes& body, net::Connection& connection, bool shar
   const Hold ended = on_release([&connection] { connection.close(); });
   const std::shared_ptr<Stream> stream = shared ? ring_stream(rings, connection.take_socket(), true)
                                                 : socket_stream(connection.take_socket());
-  threads_.submit([this, counted, stream, request = std::move(request)] {
-    serve_queue(*stream, request, write_server_, spin_, closing_.get_token());
+  threads_.submit([this, counted, stream, sender, request = std::move(request)] {
+    serve_queue(*stream, sender, request, write_server_, spin_, closing_.get_token());
   });
 }
 

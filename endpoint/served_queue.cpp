@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <bit>
 #include <deque>
 #include <utility>
 #include <vector>
 
 #include "core/checked.hpp"
+#include "endpoint/stream/peer_memory.hpp"
 #include "endpoint/stream/protocol.hpp"
 #include "endpoint/stream/spinner.hpp"
 
@@ -18,10 +20,11 @@ namespace {
 /// and no step touches a region's memory without having looked.
 class ServedQueue : Immovable {
  public:
-  ServedQueue(Stream& stream, const messages::OpenQueueT& request, WriteServer& write_server,
+  ServedQueue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
               Clock::duration spin, const std::stop_token& closing)
       : stream_(stream),
-        sender_(request.sender_address),
+        request_(request),
+        sender_memory_(sender),
         notifications_(write_server.notifications()),
         spinner_(spin),
         closing_(closing) {
@@ -44,7 +47,9 @@ class ServedQueue : Immovable {
     } catch (const Error& refusal) {
       error = refusal;
     }
-    if (header_.writes != 0) {
+    if (header_.direct != 0) {
+      if (header_.writes != 0 && !error) error = copy_from_sender();
+    } else if (header_.writes != 0) {
       if (error) {
         move_filler(bytes_, true);
       } else {
@@ -68,8 +73,10 @@ class ServedQueue : Immovable {
     }
     ranges_.resize(header_.blocks);
     notification_.resize(header_.notification_bytes);
+    addresses_.resize(header_.direct != 0 && header_.writes != 0 ? header_.blocks : 0);
     std::array rest = {iovec{ranges_.data(), ranges_.size() * sizeof(RemoteRange)},
-                       iovec{notification_.data(), notification_.size()}};
+                       iovec{notification_.data(), notification_.size()},
+ iovec{addresses_.data(), addresses_.size() * sizeof(std::uint64_t)}};
     move_all(rest, true);
     bytes_ = 0;
     for (const RemoteRange& range : ranges_) {
@@ -97,18 +104,45 @@ class ServedQueue : Immovable {
   }
 
   std::optional<Error> move_blocks(bool inward) {
-    const auto is_closed = [this](const RemoteRange& range) { return !windows_[range.region]; };
     for (Pieces rest = blocks_; !rest.empty(); step(rest, inward, true)) {
-      drop_closed_windows();
-      if (!std::exchange(windows_changed_, false) || std::ranges::none_of(ranges_, is_closed)) {
-        continue;
-      }
+      if (!a_region_has_closed()) continue;
       std::int64_t left = 0;
       for (const iovec& piece : rest) left += static_cast<std::int64_t>(piece.iov_len);
       move_filler(left, inward);
       return closed_region_error(!inward || left < bytes_);
     }
     return std::nullopt;
+  }
+
+  std::optional<Error> copy_from_sender() {
+    sources_.clear();
+    for (std::size_t i = 0; i < ranges_.size(); ++i) {
+      const auto length = static_cast<std::size_t>(ranges_[i].length);
+      if (length > 0) sources_.push_back({std::bit_cast<void*>(addresses_[i]), length});
+    }
+    Pieces to = blocks_;
+    Pieces from = sources_;
+    for (bool begun = false; !to.empty(); begun = true) {
+      if (a_region_has_closed()) return closed_region_error(begun);
+      if (stream_.peer_state() != PeerState::Open) {
+        fail(ErrorCode::Cancelled, "the queue has stopped");
+      }
+      // That ends the stream. The next one finds out whether the sender can still be read.
+      if (sender_memory_.read_some(to, from) != 0) fail(ErrorCode::PeerLost, "cannot read it");
+    }
+    // A sender that has given up may have used its memory for something else.
+    if (!sender_memory_.holds(request_.nonce_address, request_.nonce)) {
+      fail(ErrorCode::Cancelled, "the queue has stopped");
+    }
+    spinner_.note_progress();
+    return std::nullopt;
+  }
+
+  /// Of those that the post uses, since the last look.
+  bool a_region_has_closed() {
+    drop_closed_windows();
+    const auto is_closed = [this](const RemoteRange& range) { return !windows_[range.region]; };
+    return std::exchange(windows_changed_, false) && std::ranges::any_of(ranges_, is_closed);
   }
 
   /// Keeps the stream in step when bytes have no region to go to or come from.
@@ -122,7 +156,7 @@ class ServedQueue : Immovable {
 
   std::optional<Error> queue_notification() {
     try {
-      notifications_.push({sender_, notification_});
+      notifications_.push({request_.sender_address, notification_});
     } catch (const Error& error) {
       return Error(error.code(), error.what(), bytes_ > 0);
     }
@@ -180,7 +214,8 @@ class ServedQueue : Immovable {
   }
 
   Stream& stream_;
-  std::string sender_;
+  const messages::OpenQueueT& request_;
+  PeerMemory sender_memory_;
   NotificationQueue& notifications_;
   Spinner spinner_;
   std::stop_token closing_;
@@ -195,6 +230,8 @@ class ServedQueue : Immovable {
   std::string notification_;
   std::int64_t bytes_ = 0;
   std::vector<iovec> blocks_;
+  std::vector<std::uint64_t> addresses_;
+  std::vector<iovec> sources_;
 };
 
 /// A socket that is closed with bytes unread is reset, which could lose the last answers.
@@ -209,10 +246,10 @@ void discard_input(Stream& stream) {
 
 }  // namespace
 
-void serve_queue(Stream& stream, const messages::OpenQueueT& request, WriteServer& write_server,
+void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
                  Clock::duration spin, const std::stop_token& closing) noexcept {
   attempt([&] {
-    ServedQueue queue(stream, request, write_server, spin, closing);
+    ServedQueue queue(stream, sender, request, write_server, spin, closing);
     while (true) queue.answer_next_post();
   });
   stream.finish();

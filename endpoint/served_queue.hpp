@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <stop_token>
 
 #include "endpoint/messages_generated.h"
@@ -9,7 +11,8 @@
 namespace shardwire::endpoint {
 
 /// Answers a queue's posts on this thread, until its stream ends or `closing` is stopped.
-void serve_queue(Stream& stream, const messages::OpenQueueT& request, WriteServer& write_server,
+/// `sender` is 0 unless it is a process on this host.
+void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
                  Clock::duration spin, const std::stop_token& closing) noexcept;
 
 }  // namespace shardwire::endpoint

@@ -2,8 +2,10 @@
 
 #include "core/concurrency/mailbox.hpp"
 #include "endpoint/queue/carrier.hpp"
+#include "endpoint/queue/direct_posts.hpp"
 #include "endpoint/stream/stream.hpp"
 #include "net/rpc/message.hpp"
+#include "net/socket.hpp"
 
 namespace shardwire::endpoint {
 namespace {
@@ -23,8 +25,9 @@ std::shared_ptr<net::Connection> dial_owner(const QueueParts& queue, bool shared
 }
 
 std::unique_ptr<Stream> open_stream(const QueueParts& queue, bool shared_memory,
-                                    const Deadline& deadline) {
+                                    DirectPosts& direct, const Deadline& deadline) {
   messages::OpenQueueT request{.sender_address = queue.endpoint->data_path.address().address};
+  if (shared_memory) direct.offer(request);
   for (const auto& remote : queue.regions.remote) request.regions.push_back(remote->id);
   const auto connection = dial_owner(queue, shared_memory, deadline);
   const auto replies = std::make_shared<Mailbox<net::Reply>>();
@@ -44,14 +47,16 @@ std::unique_ptr<Stream> open_stream(const QueueParts& queue, bool shared_memory,
   if (files.size() != (shared_memory ? 2 : 1)) {
     invalid("{} sent the wrong number of files", queue.regions.peer.label());
   }
-  return shared_memory ? ring_stream(files.front(), std::move(files.back()), false)
-                       : socket_stream(std::move(files.back()));
+  if (!shared_memory) return socket_stream(std::move(files.back()));
+  direct.connect(net::peer_process(files.back().get()),
+                 net::decode<messages::QueueOpenedT>(reply.message.body));
+  return ring_stream(files.front(), std::move(files.back()), false);
 }
 
 class StreamCarrier final : public Carrier {
  public:
   StreamCarrier(QueueParts& queue, bool shared_memory, const Deadline& deadline)
-      : queue_(queue), posts_(queue.posts), shared_memory_(shared_memory) {
+      : queue_(queue), posts_(queue.posts), shared_memory_(shared_memory), direct_(queue.regions) {
     request_.reserve(kReservedBlocks + 3);
     answer_.reserve(kReservedBlocks);
     connect(deadline);
@@ -112,18 +117,18 @@ class StreamCarrier final : public Carrier {
   [[nodiscard]] std::string label() const { return queue_.regions.peer.label(); }
 
   void connect(const Deadline& deadline) {
-    stream_ = open_stream(queue_, shared_memory_, deadline);
+    stream_ = open_stream(queue_, shared_memory_, direct_, deadline);
     unbegun_ = posts_.next();
   }
 
   /// Ends every post with `reason`, but for those that the owner has seen nothing of.
   void disconnect(const Error& reason) {
+    direct_.disconnect();
     stream_.reset();
     while (posts_.any_in_progress()) {
       const Post& post = posts_[posts_.oldest()];
       const bool begun = posts_.oldest() < unbegun_;
-      const bool partial = post.bytes > 0 && (post.writes ? begun : has_data_);
-      has_data_ = false;
+      const bool partial = post.bytes > 0 && (post.writes ? begun : post.has_landed);
       posts_.end(stopping_ && !begun ? cancelled_post_error(false)
                                      : Error(reason.code(), reason.what(), partial));
     }
@@ -147,29 +152,39 @@ class StreamCarrier final : public Carrier {
     int steps = 0;
     for (; steps < kStepsPerTurn && has_bytes_to_send(); ++steps) {
       if (unsent_.empty()) begin_request(posts_[unbegun_++]);
+      if (direct_.is_reading()) {
+        Post& post = posts_[unbegun_ - 1];
+        direct_.read_some(post);
+        if (direct_.is_reading()) return true;
+        header_.direct = post.is_direct ? 1 : 0;
+        stream_->send(unsent_, false);
+        return true;
+      }
       if (!stream_->send(unsent_, false)) break;
     }
     return steps > 0;
   }
 
   void begin_request(Post& post) {
+    if (post.writes) last_write_ = unbegun_ - 1;
+    // The owner takes posts in order, and a direct read must not overtake a write.
+    post.is_direct = (post.writes || last_write_ < posts_.oldest()) && direct_.begin(post);
     header_ = {static_cast<std::uint32_t>(post.remote.size()),
-               static_cast<std::uint32_t>(post.notification.size()), post.writes ? 1U : 0U,
-               post.notifies ? 1U : 0U};
+               static_cast<std::uint32_t>(post.notification.size()), post.writes,
+               post.notifies, post.is_direct};
     request_.assign({{&header_, sizeof header_},
                      {post.remote.data(), post.remote.size() * sizeof(RemoteRange)},
                      {post.notification.data(), post.notification.size()}});
-    if (post.writes) append_blocks(post, request_);
+    if (post.writes && post.is_direct) request_.push_back(direct_.addresses());
+    if (post.writes && !post.is_direct) append_blocks(post, request_);
     unsent_ = request_;
   }
 
   bool receive_some() {
     bool moved = false;
     for (int steps = 0; steps < kStepsPerTurn && posts_.any_in_progress();) {
-      const Post& post = posts_[posts_.oldest()];
-      if (arriving_ == Part::Nothing) {
-        expect(post.writes ? Part::LastStatus : Part::FirstStatus, {&status_, sizeof status_});
-      }
+      Post& post = posts_[posts_.oldest()];
+      if (arriving_ == Part::Nothing) expect(Part::FirstStatus, {&status_, sizeof status_});
       if (!unreceived_.empty() && !stream_->receive(unreceived_)) break;
       moved = true;
       if (unreceived_.empty()) {
@@ -188,19 +203,19 @@ class StreamCarrier final : public Carrier {
     skip_bytes(unreceived_, 0);
   }
 
-  void take_part(const Post& post) {
+  void take_part(Post& post) {
     if (arriving_ == Part::Data) {
       expect(Part::LastStatus, {&status_, sizeof status_});
     } else if (arriving_ == Part::ErrorText) {
       const Error error = net::from_wire({.code = status_.error_code, .message = error_text_});
       end_post(
-          in_context(label(), {error.code(), error.what(), has_data_ || status_.partial != 0}));
+          in_context(label(), {error.code(), error.what(), post.has_landed || status_.partial != 0}));
     } else if (status_.error_code != 0) {
       error_text_.resize(status_.text_bytes);
       expect(Part::ErrorText, {error_text_.data(), error_text_.size()});
-    } else if (arriving_ == Part::FirstStatus) {
+    } else if (arriving_ == Part::FirstStatus && !post.writes && !post.is_direct) {
       arriving_ = Part::Data;
-      has_data_ = post.bytes > 0;
+      post.has_landed = post.bytes > 0;
       answer_.clear();
       append_blocks(post, answer_);
       unreceived_ = answer_;
@@ -214,7 +229,6 @@ class StreamCarrier final : public Carrier {
       invalid("it answered a post that it cannot have seen");
     }
     arriving_ = Part::Nothing;
-    has_data_ = false;
     posts_.end(std::move(error));
     if (stopping_ && !posts_.any_in_progress()) disconnect(cancelled_post_error(false));
   }
@@ -222,16 +236,17 @@ class StreamCarrier final : public Carrier {
   QueueParts& queue_;
   Posts& posts_;
   bool shared_memory_;
+  DirectPosts direct_;
   std::unique_ptr<Stream> stream_;  ///< There is one while a post is in progress.
   bool stopping_ = false;
 
   std::uint64_t unbegun_ = 0;  ///< The first post of which nothing was sent.
+  std::uint64_t last_write_ = 0;
   PostHeader header_;
   std::vector<iovec> request_;
   Pieces unsent_;
 
   Part arriving_ = Part::Nothing;
-  bool has_data_ = false;  ///< The oldest post may have written to local memory.
   Status status_;
   std::string error_text_;
   std::vector<iovec> answer_;

@@ -4,6 +4,14 @@
 //   read:   PostHeader, RemoteRanges, notification        ->  Status, data, Status
 //   write:  PostHeader, RemoteRanges, notification, data  ->  Status
 //
+// Between processes that can read each other's memory, a `direct` post has no data in the stream:
+//
+//   read:   PostHeader, RemoteRanges, notification             ->  Status
+//   write:  PostHeader, RemoteRanges, notification, addresses  ->  Status
+//
+// The reader has copied the blocks already, and learns whether their regions were still open. The
+// writer gives a 64-bit address for each block, from which the owner copies it.
+//
 // A Status with an error is followed by its text, and ends the answer. The owner queues the
 // notification just before the last Status. To cancel, the queue finishes its stream: once the
 // owner has finished too, nothing more lands, and each notification that was queued has had its
@@ -22,8 +30,9 @@ inline constexpr std::size_t kMaxPostedNotificationBytes = 16 * kMiB;
 struct PostHeader {
   std::uint32_t blocks = 0;
   std::uint32_t notification_bytes = 0;
-  std::uint32_t writes = 0;
-  std::uint32_t notifies = 0;
+  std::uint8_t writes = 0;
+  std::uint8_t notifies = 0;
+  std::uint16_t direct = 0;
 };
 
 struct RemoteRange {

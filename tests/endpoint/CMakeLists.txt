@@ -2,7 +2,7 @@
 # locks. Races are still detected.
 shardwire_test(endpoint
   SETS TSAN_OPTIONS=detect_deadlocks=0
-  SOURCES allocations.cpp endpoint_test.cpp queue_test.cpp
+  SOURCES allocations.cpp direct_post_test.cpp endpoint_test.cpp queue_test.cpp
   USES shardwire_endpoint test_support
   LABELS softroce threads)
 
@@ -11,3 +11,8 @@ add_dependencies(endpoint_test verbs_double)
 add_test(NAME endpoint_on_double COMMAND endpoint_test --gtest_brief=1 --gtest_filter=*/verbs)
 set_tests_properties(endpoint_on_double PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
   "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_RDMA=1;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:verbs_double>")
+
+# And a queue's cases on a system that forbids process_vm_readv, where all data takes the ring.
+add_test(NAME endpoint_on_ring COMMAND endpoint_test --gtest_brief=1 --gtest_filter=*OneQueue*/local)
+set_tests_properties(endpoint_on_ring PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
+  "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_DENY_PROCESS_READS=1;TSAN_OPTIONS=detect_deadlocks=0")
