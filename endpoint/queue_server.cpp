@@ -18,7 +18,8 @@ namespace {
 messages::QueueOpenedT describe_direct_posts(const messages::OpenQueueT& request, pid_t sender,
                                              WriteServer& write_server) {
   static const std::uint64_t nonce = random_id();
-  messages::QueueOpenedT opened{.nonce = nonce, .nonce_address = std::bit_cast<std::uint64_t>(&nonce)};
+  messages::QueueOpenedT opened{.nonce = nonce,
+                                .nonce_address = std::bit_cast<std::uint64_t>(&nonce)};
   opened.reads_sender = PeerMemory(sender).holds(request.nonce_address, request.nonce);
   for (const std::uint64_t id : request.regions) {
     const std::optional<Window> window = write_server.find_window(id);

@@ -20,8 +20,8 @@ namespace {
 /// and no step touches a region's memory without having looked.
 class ServedQueue : Immovable {
  public:
-  ServedQueue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
-              Clock::duration spin, const std::stop_token& closing)
+  ServedQueue(Stream& stream, pid_t sender, const messages::OpenQueueT& request,
+              WriteServer& write_server, Clock::duration spin, const std::stop_token& closing)
       : stream_(stream),
         request_(request),
         sender_memory_(sender),
@@ -76,7 +76,7 @@ class ServedQueue : Immovable {
     addresses_.resize(header_.direct != 0 && header_.writes != 0 ? header_.blocks : 0);
     std::array rest = {iovec{ranges_.data(), ranges_.size() * sizeof(RemoteRange)},
                        iovec{notification_.data(), notification_.size()},
- iovec{addresses_.data(), addresses_.size() * sizeof(std::uint64_t)}};
+                       iovec{addresses_.data(), addresses_.size() * sizeof(std::uint64_t)}};
     move_all(rest, true);
     bytes_ = 0;
     for (const RemoteRange& range : ranges_) {
@@ -246,8 +246,9 @@ void discard_input(Stream& stream) {
 
 }  // namespace
 
-void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
-                 Clock::duration spin, const std::stop_token& closing) noexcept {
+void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request,
+                 WriteServer& write_server, Clock::duration spin,
+                 const std::stop_token& closing) noexcept {
   attempt([&] {
     ServedQueue queue(stream, sender, request, write_server, spin, closing);
     while (true) queue.answer_next_post();

@@ -12,7 +12,8 @@ namespace shardwire::endpoint {
 
 /// Answers a queue's posts on this thread, until its stream ends or `closing` is stopped.
 /// `sender` is 0 unless it is a process on this host.
-void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request, WriteServer& write_server,
-                 Clock::duration spin, const std::stop_token& closing) noexcept;
+void serve_queue(Stream& stream, pid_t sender, const messages::OpenQueueT& request,
+                 WriteServer& write_server, Clock::duration spin,
+                 const std::stop_token& closing) noexcept;
 
 }  // namespace shardwire::endpoint

@@ -46,7 +46,7 @@ struct Post {
   CudaStreams streams;
   Clock::time_point posted_at;
   bool is_metered = false;  ///< A batch has carried it, and so counted it.
-  bool is_direct = false;  ///< On a stream: its data goes from process to process instead.
+  bool is_direct = false;   ///< On a stream: its data goes from process to process instead.
   bool has_landed = false;  ///< On a stream: a read may have written to local memory.
   std::optional<Error> error;
 };

@@ -170,8 +170,8 @@ class StreamCarrier final : public Carrier {
     // The owner takes posts in order, and a direct read must not overtake a write.
     post.is_direct = (post.writes || last_write_ < posts_.oldest()) && direct_.begin(post);
     header_ = {static_cast<std::uint32_t>(post.remote.size()),
-               static_cast<std::uint32_t>(post.notification.size()), post.writes,
-               post.notifies, post.is_direct};
+               static_cast<std::uint32_t>(post.notification.size()), post.writes, post.notifies,
+               post.is_direct};
     request_.assign({{&header_, sizeof header_},
                      {post.remote.data(), post.remote.size() * sizeof(RemoteRange)},
                      {post.notification.data(), post.notification.size()}});
@@ -208,8 +208,8 @@ class StreamCarrier final : public Carrier {
       expect(Part::LastStatus, {&status_, sizeof status_});
     } else if (arriving_ == Part::ErrorText) {
       const Error error = net::from_wire({.code = status_.error_code, .message = error_text_});
-      end_post(
-          in_context(label(), {error.code(), error.what(), post.has_landed || status_.partial != 0}));
+      end_post(in_context(label(),
+                          {error.code(), error.what(), post.has_landed || status_.partial != 0}));
     } else if (status_.error_code != 0) {
       error_text_.resize(status_.text_bytes);
       expect(Part::ErrorText, {error_text_.data(), error_text_.size()});

@@ -90,7 +90,7 @@ TEST_P(DirectPosts, LongBlocksAreCopiedOnceAndShortOnesUseTheRing) {
 }
 
 TEST_P(DirectPosts, APostOfManyTurnsArrivesWhole) {
-  constexpr std::int64_t kLarge = (20 * kMiB) + 5;
+  constexpr std::int64_t kLarge = (20 * kMiB) + 13;
   Bytes there = noise(kLarge);
   Bytes here(kLarge);
   const Region target = owner->register_memory(there.data(), kLarge, {.writable = true});
