@@ -127,7 +127,7 @@ class ServedQueue : Immovable {
       if (stream_.peer_state() != PeerState::Open) {
         fail(ErrorCode::Cancelled, "the queue has stopped");
       }
-      // That ends the stream. The next one finds out whether the sender can still be read.
+      // That ends the stream, and the sender's later writes take the ring.
       if (sender_memory_.read_some(to, from) != 0) fail(ErrorCode::PeerLost, "cannot read it");
     }
     // A sender that has given up may have used its memory for something else.

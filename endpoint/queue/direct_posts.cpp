@@ -42,7 +42,7 @@ void DirectPosts::disconnect() {
 bool DirectPosts::begin(const Post& post) {
   if (post.bytes == 0 || post.bytes / std::ssize(post.remote) < kShortestMeanBlock) return false;
   if (!post.writes) return owner_ && begin_read(post);
-  if (!opened_.reads_sender) return false;
+  if (!opened_.reads_sender || !may_write_) return false;
   addresses_.clear();
   for (const Post::LocalPlace& place : post.local) {
     addresses_.push_back(std::bit_cast<std::uint64_t>(local_address(place)));

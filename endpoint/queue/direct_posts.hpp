@@ -23,6 +23,10 @@ class DirectPosts : Immovable {
   /// After this, the owner counts no direct write as whole.
   void disconnect();
 
+  /// The owner ends the stream when it cannot copy a write, perhaps from memory that the kernel
+  /// cannot pin. The ring takes any.
+  void stop_writing() { may_write_ = false; }
+
   /// False if the post had better go through the stream.
   bool begin(const Post& post);
   /// Of the blocks of the write that began last.
@@ -39,6 +43,7 @@ class DirectPosts : Immovable {
 
   const QueueRegions& regions_;
   std::atomic<std::uint64_t> nonce_ = 0;
+  bool may_write_ = true;
   messages::QueueOpenedT opened_;
   std::optional<PeerMemory> owner_;  ///< None if it cannot be read.
   std::vector<std::uint64_t> addresses_;

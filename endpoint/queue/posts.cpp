@@ -83,7 +83,7 @@ Post& Posts::draft(const QueueRegions& regions, const Blocks& blocks, bool write
   post.remote.clear();
   post.bytes = 0;
   post.is_metered = false;
-  post.has_landed = false;
+  post.is_direct = post.has_landed = false;
   const QueueRegions::Local* checked = nullptr;
   for (std::size_t i = 0; i < blocks.local_offsets.size(); ++i) {
     const std::size_t here = region_index(blocks.local_regions, i, regions.local.size(), "local");

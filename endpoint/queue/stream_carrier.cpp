@@ -79,6 +79,8 @@ class StreamCarrier final : public Carrier {
       if (stopping_ && stream_->ended_in_order()) {
         disconnect(cancelled_post_error(false));
       } else {
+        const Post& oldest = posts_[posts_.oldest()];
+        if (oldest.writes && oldest.is_direct) direct_.stop_writing();
         disconnect(make_error(ErrorCode::PeerLost, "lost {}: {}", label(), error.what()));
       }
       return true;

@@ -1,6 +1,6 @@
 """Moves slices of sharded tensors between processes, one-sidedly and without copies."""
 
-from shardwire import _native, layouts, modules
+from shardwire import _native, integrations, layouts, modules
 from shardwire._bootstrap import Job, bootstrap
 from shardwire._client import Client
 from shardwire._endpoint import Batch, Endpoint, Notification, Region, RemoteRegion, StridedCopy
@@ -96,6 +96,7 @@ __all__ = [
     "Volume",
     "VolumeInfo",
     "bootstrap",
+    "integrations",
     "layouts",
     "local_shape",
     "modules",

@@ -153,8 +153,11 @@ TEST_P(DirectPosts, TheRingTakesOverWhenTheCallIsForbiddenLater) {
   fill_random(ours);
   post(true);
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {}, [&] { queue->wait(); }));
+  // Only some memory may be beyond the call, which no probe would show.
+  process_reads().denied = false;
   post(true);
   queue->wait();
+  EXPECT_EQ(process_reads().bytes, 0);
   EXPECT_TRUE(theirs == ours);
   EXPECT_EQ(owner->notifications().size(), 2);
 }
