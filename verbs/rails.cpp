@@ -95,6 +95,7 @@ bool Rails::takes_messages() const {
 
 void Rails::for_each_lane(void (Lane::*call)()) {
   std::unique_lock lock(mutex_);
+  // NOLINTNEXTLINE(modernize-loop-convert): the list may change while it is unlocked.
   for (std::size_t i = 0; i < rails_.lanes().size(); ++i) {
     const std::shared_ptr<Lane> lane = rails_.lanes()[i];
     lock.unlock();

@@ -1,5 +1,5 @@
 shardwire_test(datapath
-  SOURCES data_path_test.cpp delta_test.cpp silence_test.cpp
+  SOURCES data_path_test.cpp delta_test.cpp process_reads.cpp silence_test.cpp
   USES test_support
   LABELS threads)
 shardwire_test(pages

@@ -1,7 +1,3 @@
-#include <sys/syscall.h>
-#include <sys/uio.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <future>
@@ -12,29 +8,9 @@
 #include "datapath/transfer/transfer.hpp"
 #include "net/rpc/message.hpp"
 #include "shardwire/slice.hpp"
+#include "tests/datapath/process_reads.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/peer_process.hpp"
-
-namespace {
-
-std::atomic<std::size_t>& longest_process_read() {
-  static std::atomic<std::size_t> bytes = SIZE_MAX;
-  return bytes;
-}
-
-}  // namespace
-
-// Stands in for the C library's, to make the short counts that the kernel gives only at 2 GiB.
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-ssize_t process_vm_readv(pid_t pid, const iovec* local, unsigned long local_count,
-                         const iovec* remote, unsigned long remote_count,
-                         unsigned long flags) noexcept {
-  std::vector<iovec> clipped(local, local + local_count);
-  std::size_t room = longest_process_read();
-  for (iovec& piece : clipped) room -= piece.iov_len = std::min(piece.iov_len, room);
-  return ::syscall(SYS_process_vm_readv, pid, clipped.data(), local_count, remote, remote_count,
-                   flags);
-}
 
 namespace shardwire::datapath {
 namespace {
@@ -161,9 +137,9 @@ TEST_F(Endpoints, AnotherHostsLoopbackAddressIsNamedAsTheCause) {
 }
 
 TEST_F(Endpoints, ShortProcessReadsAreResumed) {
-  longest_process_read() = 37;
+  test::process_reads().longest = 37;
   read({3, 5, 50, {{100, 900, 70}}}, published->id());
-  longest_process_read() = SIZE_MAX;
+  test::process_reads().longest = SIZE_MAX;
   Bytes expected(kSize);
   for (std::size_t row = 0; row < 100; ++row) {
     std::memcpy(&expected[5 + (row * 70)], &source[3 + (row * 900)], 50);

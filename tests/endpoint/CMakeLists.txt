@@ -3,6 +3,7 @@
 shardwire_test(endpoint
   SETS TSAN_OPTIONS=detect_deadlocks=0
   SOURCES allocations.cpp direct_post_test.cpp endpoint_test.cpp queue_test.cpp
+    ../datapath/process_reads.cpp
   USES shardwire_endpoint test_support
   LABELS softroce threads)
 

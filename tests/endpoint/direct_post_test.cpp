@@ -1,53 +1,11 @@
-#include <sys/syscall.h>
-#include <sys/uio.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <atomic>
-#include <cerrno>
 #include <functional>
 #include <future>
 #include <mutex>
 #include <utility>
 
+#include "tests/datapath/process_reads.hpp"
 #include "tests/endpoint/two_endpoints.hpp"
-
-namespace {
-
-/// What the tests see of process_vm_readv, and do to it.
-struct ProcessReads {
-  std::atomic<bool> denied = std::getenv("SHARDWIRE_TEST_DENY_PROCESS_READS") != nullptr;
-  std::atomic<std::int64_t> bytes = 0;  ///< Of blocks, not of nonces.
-  std::mutex mutex;
-  std::function<void()> before_next_block;
-};
-
-ProcessReads& process_reads() {
-  static ProcessReads reads;
-  return reads;
-}
-
-}  // namespace
-
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-ssize_t process_vm_readv(pid_t pid, const iovec* local, unsigned long local_count,
-                         const iovec* remote, unsigned long remote_count,
-                         unsigned long flags) noexcept {
-  ProcessReads& reads = process_reads();
-  if (reads.denied) {
-    errno = EPERM;
-    return -1;
-  }
-  const bool is_block = local_count > 0 && local->iov_len > sizeof(std::uint64_t);
-  if (is_block) {
-    const std::lock_guard lock(reads.mutex);
-    if (reads.before_next_block) std::exchange(reads.before_next_block, nullptr)();
-  }
-  const ssize_t count =
-      ::syscall(SYS_process_vm_readv, pid, local, local_count, remote, remote_count, flags);
-  if (is_block && count > 0) reads.bytes += count;
-  return count;
-}
 
 namespace shardwire::test {
 namespace {

@@ -341,6 +341,7 @@ TEST_F(VerbsMessages, WaitForAStalledOwnerAndOutlastTheChannel) {
   std::vector<std::int64_t> lengths(150);
   std::iota(lengths.rbegin(), lengths.rend(), transport::kMaxMessageBytes - 149);
   std::vector<std::future<transport::Outcome>> outcomes;
+  outcomes.reserve(lengths.size());
   std::unique_lock stalled(mutex_);
   for (const std::int64_t length : lengths) outcomes.push_back(send(length));
   EXPECT_EQ(outcomes.back().wait_for(Seconds(0.2)), std::future_status::timeout);
