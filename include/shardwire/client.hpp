@@ -26,6 +26,7 @@ class ClientCore;
 class Subscriber;
 }  // namespace engine
 
+/// How a `Client` reaches volumes, and when it gives one up for a replica.
 struct ClientOptions {
   TransportOptions transport{};
   Method method = Method::Auto;
@@ -36,6 +37,7 @@ struct ClientOptions {
   std::string listen{};
 };
 
+/// For one get, fetch or pull.
 struct ReadOptions {
   Seconds timeout = kDefaultTimeout;
   /// Called on the reading thread with the useful bytes so far, and their total.
@@ -54,12 +56,14 @@ struct Request {
   Device device{};                      ///< Of a new tensor.
 };
 
+/// What a `fetch` has read for one `Request`, and the version that it came from.
 struct Value {
   TensorView tensor;  ///< For bytes, a 1-D tensor of UInt8.
   ValueKind kind = ValueKind::Tensor;
   std::uint64_t version = 0;
 };
 
+/// The result of a `fetch`, with one report for all its requests.
 struct Fetched {
   std::vector<Value> values;  ///< In the order of the requests.
   Report report;
@@ -73,6 +77,7 @@ using PendingAllGather = std::function<std::optional<std::vector<std::int64_t>>(
 /// Starts that collective, and does not wait.
 using AsyncAllGather = std::function<PendingAllGather(const std::vector<std::int64_t>&)>;
 
+/// Which version a pull or stage takes, and which other ranks must take the same.
 struct PullOptions {
   std::optional<std::uint64_t> min_version{};  ///< With neither, the newest complete version.
   std::optional<std::uint64_t> version{};      ///< Exactly this one.
@@ -95,6 +100,7 @@ enum class StageMemory : std::uint8_t {
   Pinned = 2,  ///< On the host, where a GPU reads it directly.
 };
 
+/// The dtype and shape of a key's whole tensor, however it is sharded.
 struct KeyType {
   DType dtype = DType::UInt8;
   Shape shape{};
@@ -106,6 +112,7 @@ using KeyTypes = std::map<std::string, KeyType>;
 /// Takes a group of staged parts. Their tensors are in host memory, and valid only during the call.
 using StagedLoader = std::function<void(const std::vector<Part>&)>;
 
+/// How a subscription matches its destinations to the published keys, and what it calls in a pull.
 struct SubscribeOptions {
   /// False leaves a destination with no source untouched, and lists it in the report. At least one
   /// must have a source.
@@ -138,6 +145,8 @@ struct SubscribeOptions {
 /// Destinations bound to a shared model: planned once, pulled many times.
 class SHARDWIRE_API Subscription {
  public:
+  /// Waits for a version, and reads it straight into the destinations. A failure with
+  /// `Error::partial` may leave them half written.
   Report pull(const PullOptions& options = {});
   [[nodiscard]] Handle<Report> pull_async(PullOptions options = {});
   /// Like `pull`, but into a copy that it keeps. The destinations and `version` stay as they are.
@@ -162,6 +171,8 @@ class SHARDWIRE_API Subscription {
   void release();
   /// The last pull or stage as a table.
   [[nodiscard]] std::string explain() const;
+  /// Cancels its calls, waits for them, and lets go of the destinations. It then neither reshares
+  /// nor counts for `Share::wait_pulled`.
   void close();
 
  private:
@@ -174,6 +185,7 @@ class SHARDWIRE_API Subscription {
 /// Reads slices from volumes. Copies of a Client refer to the same one.
 class SHARDWIRE_API Client {
  public:
+  /// Connects to the registry at HOST:PORT or `etcd://HOST:PORT`. Fails at once if nothing listens.
   explicit Client(const std::string& registry, const ClientOptions& options = {});
 
   /// The general read, at the cost of one look-up. The `get` calls are short forms of it.
@@ -189,9 +201,11 @@ class SHARDWIRE_API Client {
   /// Fills the part's tensor in place.
   Report get(const Part& part, const ReadOptions& options = {});
   [[nodiscard]] Handle<Report> get_async(const Part& part, ReadOptions options = {});
+  /// Fills each part's tensor in place. The keys of one share all arrive in one version.
   Report get_batch(const std::vector<Part>& parts, const ReadOptions& options = {});
   [[nodiscard]] Handle<Report> get_batch_async(const std::vector<Part>& parts,
                                                ReadOptions options = {});
+  /// Reads what `Volume::put_bytes` has stored. Throws InvalidArgument if the key is a tensor.
   std::vector<std::byte> get_bytes(const std::string& key, const ReadOptions& options = {});
 
   /// Throws KeyNotFound or Incomplete unless the key can be read.

@@ -21,11 +21,13 @@ struct SHARDWIRE_API Device {
   auto operator<=>(const Device&) const = default;
 };
 
+/// As in PyTorch: "cpu" or "cuda:N".
 SHARDWIRE_API std::string to_string(Device device);
 
 /// Asks the CUDA driver, if this process uses it. Pinned memory is the host's.
 SHARDWIRE_API Device device_of(const void* data);
 
+/// A stream and its GPU, in a form that needs no CUDA header.
 struct CudaStream {
   Device device{};
   void* handle = nullptr;  ///< A cudaStream_t. Null is the device's legacy default stream.

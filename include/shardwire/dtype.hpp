@@ -64,6 +64,7 @@ enum class DType : std::uint8_t {
   Int7 = 47,
 };
 
+/// In bytes. An element of a packed type holds several values.
 SHARDWIRE_API std::size_t element_size(DType dtype);
 /// PyTorch's name, such as "bfloat16", or one of that style for a type that PyTorch lacks.
 SHARDWIRE_API std::string_view to_string(DType dtype);

@@ -30,6 +30,7 @@ struct Descriptor;
 
 inline constexpr std::int64_t kDefaultNotificationBytes = std::int64_t{16} << 20;
 
+/// How peers reach an `Endpoint`, and how its threads wait for them.
 struct EndpointOptions {
   TransportOptions transport{};
   /// HOST:PORT, where peers reach this endpoint. Port 0 picks a free one. Peers on other hosts need
@@ -42,17 +43,20 @@ struct EndpointOptions {
   Seconds spin{0};
 };
 
+/// Whether peers may write to registered memory, and what keeps it alive.
 struct RegionOptions {
   bool writable = false;  ///< Admits peers' writes.
   /// Held until the region is closed. Without it, the caller keeps the memory alive that long.
   std::shared_ptr<void> owner{};
 };
 
+/// For planning a `Batch`. The timeout is that of preparing, and each post has its own.
 struct PrepareOptions {
   Method method = Method::Auto;
   Seconds timeout = kDefaultTimeout;
 };
 
+/// For one transfer of a `Batch`.
 struct PostOptions {
   /// Given to the peer once all the data has landed, and never otherwise. If only its confirmation
   /// is lost or late, the transfer fails although the peer may have it.
@@ -61,6 +65,7 @@ struct PostOptions {
   CudaStreams streams{};  ///< Those that still use the local memory.
 };
 
+/// A peer's message, sent alone or to say that a transfer is done with the memory.
 struct Notification {
   std::string sender;  ///< Its `Endpoint::address`.
   std::string message;
@@ -133,6 +138,7 @@ class SHARDWIRE_API Batch {
 
 inline constexpr std::size_t kDefaultQueueDepth = 64;
 
+/// The limits of a `Queue`, which hold for all its posts.
 struct QueueOptions {
   std::size_t depth =
       kDefaultQueueDepth;             ///< The most posts whose completions are yet to be taken.
@@ -150,6 +156,7 @@ struct Blocks {
   std::span<const std::int64_t> remote_regions{};
 };
 
+/// How one post of a `Queue` has ended.
 struct Completion {
   std::uint64_t post = 0;        ///< What `read` or `write` returned.
   std::optional<Error> error{};  ///< None if it succeeded.
@@ -227,6 +234,7 @@ class SHARDWIRE_API Endpoint {
   /// For poll or epoll: readable while a notification waits. Neither read nor close it.
   [[nodiscard]] int notification_fd() const;
 
+  /// The HOST:PORT that peers give to `notify`.
   [[nodiscard]] std::string address() const;
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;

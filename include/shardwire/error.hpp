@@ -26,8 +26,10 @@ enum class ErrorCode : std::uint8_t {
   VerifyFailed = 12,  ///< The bytes are not those that were published.
 };
 
+/// The enumerator's name, such as "KeyNotFound".
 SHARDWIRE_API std::string_view to_string(ErrorCode code);
 
+/// What a call throws when it fails. It has no subclasses: `code` tells the failures apart.
 class SHARDWIRE_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message, bool partial = false)

@@ -8,6 +8,7 @@
 
 namespace shardwire {
 
+/// There is no level for errors, since calls throw those.
 enum class LogLevel : std::uint8_t { Debug = 0, Info = 1, Warning = 2 };
 
 /// Called from any thread, for one message at a time. It may replace itself, and close, cancel or

@@ -9,10 +9,13 @@
 
 namespace shardwire {
 
+/// Prometheus labels: names and their values.
 using Labels = std::map<std::string, std::string>;
 
+/// As in Prometheus: a running total, a current level, or a distribution of durations.
 enum class MetricKind : std::uint8_t { Counter = 0, Gauge = 1, Histogram = 2 };
 
+/// How many of a histogram's durations were at most `up_to`.
 struct Bucket {
   double up_to = 0;         ///< In seconds. The last bucket's is infinite.
   std::uint64_t count = 0;  ///< Includes those of the buckets before it.

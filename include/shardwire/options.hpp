@@ -11,6 +11,7 @@
 
 namespace shardwire {
 
+/// Any std::chrono duration converts to it, so `500ms` will do for a timeout.
 using Seconds = std::chrono::duration<double>;
 
 inline constexpr Seconds kDefaultTimeout{300};
@@ -27,6 +28,7 @@ enum class Method : std::uint8_t {
 };
 
 SHARDWIRE_API std::string_view to_string(Method method);
+/// Takes "auto", "direct", "span" and "pack", in any case. Throws InvalidArgument for any other.
 SHARDWIRE_API Method parse_method(std::string_view name);
 
 /// What volumes, clients and endpoints have in common.

@@ -13,6 +13,7 @@ namespace shardwire {
 /// its last two dims. In float32, scale = max(largest magnitude, eps) / 448 and code = value /
 /// scale, rounded to nearest even.
 struct BlockFP8 {
+  /// Which values a block's scale may take.
   enum class Scale : std::uint8_t {
     Float32 = 0,
     Ue8m0 = 1,  ///< Rounded up to a power of two, and still published as float32.

@@ -28,6 +28,7 @@ struct SourceTraffic : Traffic {
   Seconds seconds{};   ///< Until the volume had sent all its bytes, in this way and in others.
 };
 
+/// What one read or write moved, between whom, and where its time went.
 struct Report : Traffic {
   std::uint64_t version = 0;   ///< The highest, if a batch read keys of several versions.
   Seconds wait_seconds{};      ///< Of a pull: waiting for its version, and for its group.

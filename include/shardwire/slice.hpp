@@ -10,6 +10,7 @@
 
 namespace shardwire {
 
+/// One number for each dim. It also holds strides, offsets and mesh coordinates.
 using Shape = std::vector<std::int64_t>;
 
 /// All of a tensor.
@@ -27,6 +28,7 @@ struct Slice {
 
 /// How one mesh dim cuts a tensor, as in PyTorch's DTensor.
 struct SHARDWIRE_API Placement {
+  /// PyTorch's `Replicate`, `Shard` and `_StridedShard`. `Partial` has no counterpart.
   enum class Kind : std::uint8_t { Replicate = 0, Shard = 1, StridedShard = 2 };
 
   Kind kind = Kind::Replicate;
@@ -38,6 +40,7 @@ struct SHARDWIRE_API Placement {
   bool operator==(const Placement&) const = default;
 };
 
+/// The short form that `Placement::parse` takes, such as "S(0)".
 SHARDWIRE_API std::string to_string(const Placement& placement);
 
 /// What the rank at `coordinate` holds when `placements` spread a tensor over `mesh`.
@@ -57,6 +60,7 @@ struct FlatSlice {
   bool operator==(const FlatSlice&) const = default;
 };
 
+/// A selection of the elements of a key's whole tensor. By default, all of them.
 using AnySlice = std::variant<Whole, Slice, MeshSlice, FlatSlice>;
 
 /// The shape of the tensor that holds `slice`: its runs joined in order, or 1-D for a FlatSlice.

@@ -7,6 +7,7 @@ namespace shardwire {
 
 /// Nested loops around one contiguous run. Every offset, length and stride is in bytes.
 struct StridedCopy {
+  /// Repeats all that is inside it `count` times, each time one stride further on at either end.
   struct Loop {
     std::int64_t count = 1;
     std::int64_t source_stride = 0;

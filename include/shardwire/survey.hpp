@@ -13,12 +13,14 @@
 // What a registry knows.
 namespace shardwire {
 
+/// The slice of a key that one volume holds.
 struct ShardInfo {
   std::string volume;  ///< Its address.
   std::string slice;   ///< For people to read, such as "[0:4, 0:8]".
   Shape local_shape;
 };
 
+/// A key's whole tensor in one version, and the shards that make it up.
 struct KeyInfo {
   std::string key;
   ValueKind kind = ValueKind::Tensor;
@@ -48,17 +50,20 @@ struct VersionInfo {
   std::vector<std::int64_t> passed_ranks;   ///< They offer only later ones.
   std::vector<Gap> gaps;                    ///< A key that only absent ranks hold is not known.
 
+  /// Whether no rank lacks it, and its shards cover every key.
   [[nodiscard]] bool complete() const {
     return missing_ranks.empty() && passed_ranks.empty() && gaps.empty();
   }
 };
 
+/// One trainer of a run.
 struct RankInfo {
   std::int64_t rank = 0;
   std::string volume;                   ///< Its address. Empty until the rank publishes.
   std::vector<std::uint64_t> versions;  ///< Those that it last announced as on offer.
 };
 
+/// Whether a run is the one that subscriptions read.
 enum class RunState : std::uint8_t {
   Current = 0,     ///< The one that is read.
   Diminished = 1,  ///< The same, but it has lost ranks, and serves what the others hold.
@@ -68,6 +73,7 @@ enum class RunState : std::uint8_t {
 
 SHARDWIRE_API std::string_view to_string(RunState state);
 
+/// One start of a training job: the ranks whose shares belong together.
 struct RunInfo {
   std::string id;
   std::string name;  ///< `ShareOptions::run`.
@@ -86,6 +92,7 @@ struct ModelInfo {
   std::vector<RunInfo> runs;  ///< In the order of RunState.
 };
 
+/// A volume that the registry lists, and the process that it is in.
 struct VolumeInfo {
   std::string id;  ///< As in its metrics.
   std::string address;
@@ -110,11 +117,13 @@ struct ReaderInfo {
   std::optional<std::uint64_t> offers;   ///< What it serves there. That may still be arriving.
 };
 
+/// How much `Client::survey` lists, and how long it may take.
 struct SurveyOptions {
   bool keys = true;  ///< False leaves `Survey::keys` empty, which is faster for a large job.
   Seconds timeout = kDefaultTimeout;
 };
 
+/// Who holds and who reads what under a prefix, as the registry knows it.
 struct Survey {
   std::vector<ModelInfo> models;
   std::vector<VolumeInfo> volumes;

@@ -52,6 +52,7 @@ struct Tracking {
   /// Counts those to this tensor alone, if it is wrapped in one with a count of its own.
   std::uint32_t* tensor_writes = nullptr;
 
+  /// Whether the storage has been freed or moved since. False if it is not tracked.
   [[nodiscard]] bool has_moved() const {
     return storage != nullptr && __atomic_load_n(storage, __ATOMIC_RELAXED) != storage_data;
   }
@@ -69,6 +70,7 @@ struct SHARDWIRE_API TensorView {
   Tracking tracking{};
 
   [[nodiscard]] std::int64_t num_elements() const;
+  /// Of the elements alone, without any gaps that the strides leave.
   [[nodiscard]] std::int64_t num_bytes() const;
 };
 
@@ -98,6 +100,7 @@ struct Part {
   bool staged = false;
 };
 
+/// Whether a key holds a tensor, or bytes from `Volume::put_bytes`.
 enum class ValueKind : std::uint8_t { Tensor = 0, Bytes = 1 };
 
 }  // namespace shardwire

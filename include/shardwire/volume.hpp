@@ -23,6 +23,7 @@ class VolumeCore;
 class Publisher;
 }  // namespace engine
 
+/// How readers reach a `Volume`, and how long it waits for them.
 struct VolumeOptions {
   TransportOptions transport{};
   /// HOST:PORT. Empty means a free port on an address that the registry's other users can reach.
@@ -31,6 +32,7 @@ struct VolumeOptions {
   Seconds patience = kDefaultPatience;
 };
 
+/// Which version a put makes, and whether it copies the memory.
 struct PutOptions {
   /// Without it a whole tensor replaces the newest version, and a shard is version 0.
   std::optional<std::uint64_t> version{};
@@ -44,6 +46,7 @@ struct PutOptions {
   bool digest = false;
 };
 
+/// This rank's place in its training job, and the form in which it publishes its parts.
 struct ShareOptions {
   std::int64_t rank = 0;
   std::int64_t world_size = 1;
@@ -109,6 +112,8 @@ class SHARDWIRE_API Share {
   void wait_pulled(std::int64_t readers, std::uint64_t version, Seconds timeout = kDefaultTimeout);
   /// The newest version on offer.
   [[nodiscard]] std::optional<std::uint64_t> version() const;
+  /// Takes every version off offer, and leaves the run. Readers of the live memory get
+  /// `ShareOptions::patience` to finish.
   void close();
 
  private:
@@ -121,13 +126,17 @@ class SHARDWIRE_API Share {
 /// Owns memory and serves it to clients. Copies of a Volume refer to the same one.
 class SHARDWIRE_API Volume {
  public:
+  /// Connects to the registry at HOST:PORT or `etcd://HOST:PORT`, and starts to listen for readers.
   explicit Volume(const std::string& registry, const VolumeOptions& options = {});
 
+  /// Offers a whole tensor as `key`. By default it serves a copy, which stays in this process.
   void put(const std::string& key, const TensorView& tensor, const PutOptions& options = {});
+  /// Offers one shard. The key can be read once the shards of one version cover all of it.
   void put(const Part& part, const PutOptions& options = {});
   /// Checks every part before it publishes any. `values` are stored as with `put_bytes`.
   void put_batch(const std::vector<Part>& parts, const PutOptions& options = {},
                  const std::map<std::string, std::span<const std::byte>>& values = {});
+  /// Offers a value that is no tensor, for `Client::get_bytes`.
   void put_bytes(const std::string& key, std::span<const std::byte> value,
                  const PutOptions& options = {});
 
@@ -138,6 +147,7 @@ class SHARDWIRE_API Volume {
   Share share(const std::string& name, std::vector<Part> parts, const ShareOptions& options = {});
   Share share(const std::string& name, PartsProvider parts, const ShareOptions& options = {});
 
+  /// The HOST:PORT at which it serves readers, and by which reports and surveys name it.
   [[nodiscard]] std::string address() const;
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] Metrics metrics(const Labels& labels = {}) const;

@@ -14,6 +14,7 @@ extern "C" {
 /* Of the library that is loaded, such as "0.1.0". */
 SHARDWIRE_API const char* shardwire_version(void);
 
+/* What a call returns. After a failure, shardwire_error_message says more. */
 typedef enum shardwire_status {
   SHARDWIRE_OK = 0,
   SHARDWIRE_INVALID_ARGUMENT = 1,
@@ -42,7 +43,9 @@ SHARDWIRE_API shardwire_status shardwire_fail(int status, const char* message);
 
 /* Bytes that the library hands over. A NUL follows them. */
 typedef struct shardwire_bytes shardwire_bytes;
+/* Valid until `bytes` is destroyed. */
 SHARDWIRE_API const char* shardwire_bytes_data(const shardwire_bytes* bytes);
+/* Without the NUL that follows them. */
 SHARDWIRE_API size_t shardwire_bytes_size(const shardwire_bytes* bytes);
 SHARDWIRE_API void shardwire_bytes_destroy(shardwire_bytes* bytes);
 

@@ -26,6 +26,7 @@ SHARDWIRE_API shardwire_status shardwire_endpoint_counters(const shardwire_endpo
                                                            const shardwire_counters** counters);
 SHARDWIRE_API void shardwire_counters_destroy(const shardwire_counters* counters);
 
+/* How many of a histogram's durations were at most `up_to` seconds. The last bound is infinite. */
 typedef struct shardwire_bucket {
   double up_to;
   uint64_t count;
@@ -44,6 +45,7 @@ typedef struct shardwire_series {
   size_t bucket_count;
 } shardwire_series;
 
+/* The series of a shardwire_metrics, as a copy that may outlive it. */
 typedef struct shardwire_series_list {
   size_t struct_size;
   const shardwire_series* const* series;
@@ -53,6 +55,7 @@ typedef struct shardwire_series_list {
 /* The metrics of any number of objects, for one scrape. */
 typedef struct shardwire_metrics shardwire_metrics;
 
+/* An empty collection, for calls such as shardwire_client_metrics to add to. */
 SHARDWIRE_API shardwire_status shardwire_metrics_create(shardwire_metrics** metrics);
 /* These add an object's metrics as they are now. `labels` is NULL, or names and values in turn and
  * then NULL. */
@@ -68,6 +71,7 @@ SHARDWIRE_API shardwire_status shardwire_client_metrics(const shardwire_client* 
 SHARDWIRE_API shardwire_status shardwire_endpoint_metrics(const shardwire_endpoint* endpoint,
                                                           const char* const* labels,
                                                           shardwire_metrics* metrics);
+/* All that has been added so far, as structs. The caller destroys `list`. */
 SHARDWIRE_API shardwire_status shardwire_metrics_series(const shardwire_metrics* metrics,
                                                         const shardwire_series_list** list);
 SHARDWIRE_API void shardwire_series_list_destroy(const shardwire_series_list* list);
@@ -76,6 +80,7 @@ SHARDWIRE_API shardwire_status shardwire_prometheus_text(const shardwire_metrics
                                                          shardwire_bytes** text);
 SHARDWIRE_API void shardwire_metrics_destroy(shardwire_metrics* metrics);
 
+/* There is no level for errors, since calls return those. */
 typedef enum shardwire_log_level {
   SHARDWIRE_LOG_DEBUG = 0,
   SHARDWIRE_LOG_INFO = 1,

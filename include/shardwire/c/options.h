@@ -24,6 +24,7 @@ typedef struct shardwire_options {
   double spin;      /* For an endpoint: seconds for which a thread polls before it sleeps. */
 } shardwire_options;
 
+/* A CUDA stream, and the number of its GPU. A NULL handle is that GPU's legacy default stream. */
 typedef struct shardwire_stream {
   int device;
   void* handle; /* A cudaStream_t. */

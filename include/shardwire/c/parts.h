@@ -7,6 +7,7 @@
 extern "C" {
 #endif
 
+/* The values of a slice's `kind`. */
 enum {
   SHARDWIRE_SLICE_WHOLE = 0,
   SHARDWIRE_SLICE_BOX = 1,
@@ -35,6 +36,7 @@ typedef struct shardwire_slice {
 SHARDWIRE_API shardwire_status shardwire_local_shape(const shardwire_slice* slice,
                                                      const int64_t* global_shape, int64_t* shape,
                                                      size_t* dims);
+/* In bytes. An element of a packed type holds several values. */
 SHARDWIRE_API shardwire_status shardwire_element_size(const char* dtype, size_t* size);
 /* The number of the GPU on which the memory lies, or -1 for the host. */
 SHARDWIRE_API shardwire_status shardwire_device_of(const void* data, int* device);

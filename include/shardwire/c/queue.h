@@ -8,8 +8,10 @@
 extern "C" {
 #endif
 
+/* Moves blocks between local regions and regions of one peer, which were prepared once. */
 typedef struct shardwire_queue shardwire_queue;
 
+/* The limits of a queue, which hold for all its posts. The timeout is in seconds. */
 typedef struct shardwire_queue_options {
   size_t struct_size;
   size_t depth;   /* The most posts whose completions are yet to be taken. By default 64. */
@@ -31,6 +33,7 @@ typedef struct shardwire_blocks {
   int64_t remote_region;
 } shardwire_blocks;
 
+/* How one post has ended. `post` is the number that its read or write gave. */
 typedef struct shardwire_completion {
   uint64_t post;
   const char* message; /* Of a failure, or else empty. Valid until the queue's next poll. */
@@ -62,6 +65,7 @@ SHARDWIRE_API shardwire_status shardwire_queue_poll(shardwire_queue* queue, doub
 SHARDWIRE_API shardwire_status shardwire_queue_wait(shardwire_queue* queue);
 /* Readable when a poll has work to do. Neither read nor close it. */
 SHARDWIRE_API shardwire_status shardwire_queue_fd(shardwire_queue* queue, int* fd);
+/* The transport that reaches the peer, such as "verbs". The caller destroys `name`. */
 SHARDWIRE_API shardwire_status shardwire_queue_transport(const shardwire_queue* queue,
                                                          shardwire_bytes** name);
 /* Ends all posts in progress. Their completions are then ready. */

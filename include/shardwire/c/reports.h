@@ -26,6 +26,7 @@ typedef struct shardwire_report {
   double slowest_bytes_per_second;
 } shardwire_report;
 
+/* The traffic from one volume by one transport and one method. */
 typedef struct shardwire_source_traffic {
   size_t struct_size;
   const char* source;

@@ -7,6 +7,7 @@
 extern "C" {
 #endif
 
+/* The slice of a key that one volume holds. */
 typedef struct shardwire_shard_info {
   size_t struct_size;
   const char* volume;
@@ -15,6 +16,7 @@ typedef struct shardwire_shard_info {
   const int64_t* local_shape;
 } shardwire_shard_info;
 
+/* A key's whole tensor in one version, and the shards that make it up. */
 typedef struct shardwire_listed_key {
   size_t struct_size;
   const char* key;
@@ -44,6 +46,7 @@ typedef struct shardwire_gap {
   const char* conflict;
 } shardwire_gap;
 
+/* A version that some rank of a run offers, and what it still lacks. */
 typedef struct shardwire_version_info {
   size_t struct_size;
   uint64_t version;
@@ -57,6 +60,7 @@ typedef struct shardwire_version_info {
   char reserved[7];
 } shardwire_version_info;
 
+/* One trainer of a run. */
 typedef struct shardwire_rank_info {
   size_t struct_size;
   int64_t rank;
@@ -65,6 +69,7 @@ typedef struct shardwire_rank_info {
   size_t version_count;
 } shardwire_rank_info;
 
+/* One start of a training job: the ranks whose shares belong together. */
 typedef struct shardwire_run_info {
   size_t struct_size;
   const char* id;
@@ -81,6 +86,7 @@ typedef struct shardwire_run_info {
   size_t version_count;
 } shardwire_run_info;
 
+/* A name that is shared, and its runs. */
 typedef struct shardwire_model_info {
   size_t struct_size;
   const char* name;
@@ -88,6 +94,7 @@ typedef struct shardwire_model_info {
   size_t run_count;
 } shardwire_model_info;
 
+/* A volume that the registry lists, and the process that it is in. */
 typedef struct shardwire_volume_info {
   size_t struct_size;
   const char* id;
@@ -114,6 +121,7 @@ typedef struct shardwire_reader_info {
   char reserved[7];
 } shardwire_reader_info;
 
+/* Who holds and who reads what under a prefix, as the registry knows it. */
 typedef struct shardwire_survey {
   size_t struct_size;
   const shardwire_model_info* const* models;

@@ -7,7 +7,9 @@
 extern "C" {
 #endif
 
+/* One rank's part of a model, registered once and published many times. */
 typedef struct shardwire_share shardwire_share;
+/* Destinations bound to a shared model: planned once, pulled many times. */
 typedef struct shardwire_subscription shardwire_subscription;
 
 /* Where a provider puts its parts. */
@@ -53,6 +55,8 @@ typedef struct shardwire_share_options {
   char reserved[4];
 } shardwire_share_options;
 
+/* Takes `parts` or the option `provide`, not both. Clients see each part's key as "name/key" once
+ * every rank has published. */
 SHARDWIRE_API shardwire_status shardwire_share_create(shardwire_volume* volume, const char* name,
                                                       const shardwire_part* parts, size_t count,
                                                       const shardwire_share_options* options,
@@ -85,9 +89,12 @@ SHARDWIRE_API shardwire_status shardwire_share_serves(const shardwire_share* sha
                                                       const void* data, size_t size, bool* serves);
 /* Takes every version off offer, and lets go of the memory until the next publish. */
 SHARDWIRE_API shardwire_status shardwire_share_release(shardwire_share* share);
+/* Takes every version off offer, and leaves the run. Readers of the live memory get `patience` to
+ * finish. */
 SHARDWIRE_API void shardwire_share_close(shardwire_share* share);
 SHARDWIRE_API void shardwire_share_destroy(shardwire_share* share);
 
+/* The dtype and shape of a key's whole tensor, however it is sharded. */
 typedef struct shardwire_key_type {
   size_t struct_size;
   const char* key; /* Without the share's name. */
@@ -123,6 +130,8 @@ SHARDWIRE_API shardwire_status shardwire_subscribe(shardwire_client* client, con
                                                    const shardwire_part* parts, size_t count,
                                                    const shardwire_subscribe_options* options,
                                                    shardwire_subscription** subscription);
+/* Waits for a version, and reads it straight into the destinations. After a failure,
+ * shardwire_error_partial tells whether they may be half written. */
 SHARDWIRE_API shardwire_status shardwire_pull(shardwire_subscription* subscription,
                                               const shardwire_call_options* options,
                                               shardwire_report* report);
@@ -140,12 +149,13 @@ SHARDWIRE_API shardwire_status shardwire_stage_async(shardwire_subscription* sub
 SHARDWIRE_API shardwire_status shardwire_commit(shardwire_subscription* subscription,
                                                 const shardwire_call_options* options,
                                                 uint64_t* version);
-/* The version in the destinations, the one that a commit would write, and the newest that all
- * trainers have published. With none, `version` becomes 0. */
+/* The version in the destinations. With none, `version` becomes 0. */
 SHARDWIRE_API shardwire_status shardwire_subscription_version(
     const shardwire_subscription* subscription, uint64_t* version, bool* has_version);
+/* The version that a commit would write. With none, `version` becomes 0. */
 SHARDWIRE_API shardwire_status shardwire_subscription_staged_version(
     const shardwire_subscription* subscription, uint64_t* version, bool* has_version);
+/* The newest that all trainers have published, without waiting. With none, `version` becomes 0. */
 SHARDWIRE_API shardwire_status shardwire_subscription_available(
     const shardwire_subscription* subscription, const shardwire_call_options* options,
     uint64_t* version, bool* has_version);
@@ -159,6 +169,7 @@ SHARDWIRE_API shardwire_status shardwire_subscription_release(shardwire_subscrip
 /* The last pull or stage as a table. */
 SHARDWIRE_API shardwire_status
 shardwire_subscription_explain(const shardwire_subscription* subscription, shardwire_bytes** text);
+/* Cancels its calls, waits for them, and lets go of the destinations. */
 SHARDWIRE_API void shardwire_subscription_close(shardwire_subscription* subscription);
 SHARDWIRE_API void shardwire_subscription_destroy(shardwire_subscription* subscription);
 

@@ -7,6 +7,7 @@
 extern "C" {
 #endif
 
+/* A call in the background, like a `Handle` in C++. Destroying it cancels the call. */
 typedef struct shardwire_transfer shardwire_transfer;
 
 /* Whether the transfer ends, well or badly, within `timeout` seconds. It goes on either way. */
