@@ -16,10 +16,18 @@ constexpr Seconds kRecallTimeout{5};
 
 }  // namespace
 
-std::shared_lock<std::shared_mutex> PublishedRegion::hold() const {
-  std::shared_lock lock(in_use_);
+// This counts and then reads the flag, and `withdraw` does the reverse. So one sees the other.
+PublishedRegion::Use PublishedRegion::hold() const {
+  ++uses_;
+  Use use(this);
   if (withdrawn_) fail_withdrawn(id_);
-  return lock;
+  return use;
+}
+
+void PublishedRegion::EndUse::operator()(const PublishedRegion* region) const {
+  if (--region->uses_ > 0 || !region->withdrawn_) return;
+  const std::lock_guard lock(region->unused_mutex_);
+  region->unused_.notify_all();
 }
 
 bool PublishedRegion::may_be_lent() const {
@@ -40,9 +48,10 @@ void PublishedRegion::add_importer(const std::shared_ptr<net::Connection>& impor
 }
 
 void PublishedRegion::withdraw() {
+  withdrawn_ = true;
   {
-    const std::unique_lock lock(in_use_);
-    withdrawn_ = true;
+    std::unique_lock lock(unused_mutex_);
+    unused_.wait(lock, [this] { return uses_ == 0; });
   }
   const Bytes notice = net::encode(wire::RegionListT{.regions = {id_}});
   std::vector<std::pair<std::shared_ptr<net::Connection>, ReleaseSignal>> borrowers;

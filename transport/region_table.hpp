@@ -1,11 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -18,7 +18,14 @@ namespace shardwire::transport {
 
 /// A region as the owner's request handlers see it. They may outlive the memory.
 class PublishedRegion : Immovable {
+  struct EndUse {
+    void operator()(const PublishedRegion* region) const;
+  };
+
  public:
+  /// A count and not a lock, so a thread may have any number of them, in any order.
+  using Use = std::unique_ptr<const PublishedRegion, EndUse>;
+
   /// How one transport serves the region.
   struct Description {
     Bytes details;
@@ -38,7 +45,7 @@ class PublishedRegion : Immovable {
   [[nodiscard]] bool may_be_lent() const;
 
   /// Keeps the memory from being freed while it is held. Throws VersionRevoked if it is too late.
-  [[nodiscard]] std::shared_lock<std::shared_mutex> hold() const;
+  [[nodiscard]] Use hold() const;
   /// Tells `importer` when the region is withdrawn, so that it lets go of its mapping. If the
   /// region is `lent`, withdrawing waits for that, or else for the release of its `channels`.
   void add_importer(const std::shared_ptr<net::Connection>& importer, bool lent,
@@ -57,8 +64,10 @@ class PublishedRegion : Immovable {
   RegionId id_;
   Memory memory_;
   Descriptions descriptions_;
-  mutable std::shared_mutex in_use_;
-  bool withdrawn_ = false;
+  mutable std::atomic<std::int64_t> uses_ = 0;
+  std::atomic<bool> withdrawn_ = false;
+  mutable std::mutex unused_mutex_;
+  mutable std::condition_variable unused_;
   std::mutex importers_mutex_;
   std::vector<Importer> importers_;
 };

@@ -31,7 +31,7 @@ class CopySender final : public net::Payload {
   [[nodiscard]] std::int64_t size() const override { return stream_.size(); }
 
   ssize_t pump(int socket) override {
-    std::vector<std::shared_lock<std::shared_mutex>> holds;
+    std::vector<PublishedRegion::Use> holds;
     try {
       for (const auto& region : regions_) holds.push_back(region->hold());
     } catch (const Error&) {

@@ -26,14 +26,14 @@ void prefetch_ahead(const transport::RequestedCopies& request, std::size_t item)
 }
 
 void gather(const transport::RequestedCopies& request, Region& slot) {
-  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> gpu_holds;
+  std::vector<transport::PublishedRegion::Use> gpu_holds;
   std::map<Device, std::vector<gpu::Copy>> on_gpus;
   std::int64_t filled = 0;
   for (auto item = request.items.begin(); item != request.items.end();) {
     const std::uint32_t number = item->region;
     const transport::PublishedRegion& region = *request.regions[number];
     const transport::Memory& source = region.memory();
-    auto hold = gpu_holds.contains(&region) ? std::shared_lock<std::shared_mutex>() : region.hold();
+    auto hold = region.hold();
     for (; item != request.items.end() && item->region == number; ++item) {
       prefetch_ahead(request, item - request.items.begin());
       const auto& [copy, bytes] = request.patterns[item->pattern];
@@ -45,7 +45,7 @@ void gather(const transport::RequestedCopies& request, Region& slot) {
       }
       filled += bytes;
     }
-    if (source.device.is_gpu()) gpu_holds.try_emplace(&region, std::move(hold));
+    if (source.device.is_gpu()) gpu_holds.push_back(std::move(hold));
   }
   for (const auto& [device, copies] : on_gpus) gpu::run_copies(device, copies);
 }
@@ -67,10 +67,9 @@ std::optional<std::int64_t> encode(const transport::RequestedCopies& request,
 /// Has the GPU give the `records` their values, so that only those leave it. Returns the digest.
 std::uint64_t fill_on_gpu(const transport::RequestedCopies& request, Device device,
                           std::span<std::byte> records) {
-  std::map<const transport::PublishedRegion*, std::shared_lock<std::shared_mutex>> holds;
-  for (const auto& region : request.regions) {
-    if (!holds.contains(region.get())) holds.emplace(region.get(), region->hold());
-  }
+  std::vector<transport::PublishedRegion::Use> holds;
+  holds.reserve(request.regions.size());
+  for (const auto& region : request.regions) holds.push_back(region->hold());
   std::vector<gpu::PlacedBytes> pieces;
   pieces.reserve(request.items.size());
   std::int64_t filled = 0;

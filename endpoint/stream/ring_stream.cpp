@@ -37,15 +37,6 @@ struct Ring {
 };
 constexpr std::int64_t kRingsFileBytes = 2 * sizeof(Ring);
 
-/// Two ends in one process map a ring at different addresses, so ThreadSanitizer cannot see that
-/// its counters order them.
-void show_order_to_sanitizer() {
-#ifdef __SANITIZE_THREAD__
-  static std::atomic<int> order;
-  ++order;
-#endif
-}
-
 class RingStream final : public Stream {
  public:
   RingStream(const FileDescriptor& rings, FileDescriptor socket, bool is_owner)

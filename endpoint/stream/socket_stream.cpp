@@ -37,7 +37,10 @@ class SocketStream final : public Stream {
     return true;
   }
 
-  void finish() override { ::shutdown(socket_.get(), SHUT_WR); }
+  void finish() override {
+    show_order_to_sanitizer();
+    ::shutdown(socket_.get(), SHUT_WR);
+  }
 
   PeerState peer_state() override {
     pollfd entry{.fd = socket_.get(), .events = POLLRDHUP};
@@ -68,6 +71,7 @@ class SocketStream final : public Stream {
     const ssize_t received = ::recvmsg(socket_.get(), &message, 0);
     if (received < 0 && !note_failure()) return false;
     if (received <= 0) {
+      show_order_to_sanitizer();
       throw Error(ErrorCode::PeerLost,
                   errno_ == 0 ? "it closed the connection" : errno_text(errno_));
     }

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/uio.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -19,6 +20,15 @@ using Pieces = std::span<iovec>;
 
 /// Also drops the empty pieces that follow.
 void skip_bytes(Pieces& pieces, std::size_t bytes);
+
+/// With both ends in one process, ThreadSanitizer cannot see that a ring's counters order them,
+/// since they map it at different addresses, nor that a socket's shutdown does.
+inline void show_order_to_sanitizer() {
+#ifdef __SANITIZE_THREAD__
+  static std::atomic<int> order;
+  ++order;
+#endif
+}
 
 enum class PeerState : std::uint8_t { Open, Finished, Lost };
 

@@ -48,7 +48,7 @@ const std::vector<std::uint64_t>& DigestBatch::flush() {
 std::vector<std::uint64_t> PublicationDigests::measure(
     std::span<const EntryPart> parts, const std::function<void()>& before_pass) const {
   DigestBatch batch;
-  std::map<std::shared_ptr<transport::PublishedRegion>, std::shared_lock<std::shared_mutex>> held;
+  std::map<std::shared_ptr<transport::PublishedRegion>, transport::PublishedRegion::Use> held;
   for (const auto& [entry, part] : parts) {
     if (held.size() == kMostRegionsHeld) {
       batch.flush();
@@ -63,7 +63,7 @@ std::vector<std::uint64_t> PublicationDigests::measure(
     }
     const Place& place = manifest_->place(buffer_, entry);
     const auto region = regions_->find(place.region);
-    auto in_use = held.contains(region) ? std::shared_lock<std::shared_mutex>() : region->hold();
+    auto in_use = region->hold();
     const transport::Memory& memory = region->memory();
     batch.add(form.type, form.shard, memory.data + place.offset, memory.device,
               part != nullptr ? *part : form.shard.selection);

@@ -1,7 +1,4 @@
-# A reply over tcp holds each of its regions, and ThreadSanitizer's lock-order detector aborts past 64
-# locks. Races are still detected.
 shardwire_test(endpoint
-  SETS TSAN_OPTIONS=detect_deadlocks=0
   SOURCES allocations.cpp direct_post_test.cpp endpoint_test.cpp queue_test.cpp
     ../datapath/process_reads.cpp
   USES shardwire_endpoint test_support
@@ -16,4 +13,4 @@ set_tests_properties(endpoint_on_double PROPERTIES LABELS threads TIMEOUT 600 EN
 # And a queue's cases on a system that forbids process_vm_readv, where all data takes the ring.
 add_test(NAME endpoint_on_ring COMMAND endpoint_test --gtest_brief=1 --gtest_filter=*OneQueue*/local)
 set_tests_properties(endpoint_on_ring PROPERTIES LABELS threads TIMEOUT 600 ENVIRONMENT
-  "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_DENY_PROCESS_READS=1;TSAN_OPTIONS=detect_deadlocks=0")
+  "SHARDWIRE_TOKEN=test-token;SHARDWIRE_TEST_DENY_PROCESS_READS=1")

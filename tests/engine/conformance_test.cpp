@@ -90,11 +90,7 @@ TEST_P(Conformance, EmptyShardsPublishAndReadAsNoOps) {
 }
 
 TEST_P(Conformance, ABatchCostsOneLookUpAndMessagesPerVolume) {
-#ifdef __SANITIZE_THREAD__
-  constexpr int kKeys = 48;  // An owner locks each region, and the sanitizer tracks 64 locks.
-#else
   constexpr int kKeys = 300;
-#endif
   const Shape shape = {4, 6};
   std::vector<std::unique_ptr<PeerProcess>> owners;
   for (int rank = 0; rank < 2; ++rank) {

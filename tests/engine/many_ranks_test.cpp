@@ -57,10 +57,6 @@ class ManyRanks : public OverTransport {
 };
 
 TEST_P(ManyRanks, SmallPiecesCostFewRequestsNoSpareBytesAndLittleMetadata) {
-#ifdef __SANITIZE_THREAD__
-  if (from_gpu())
-    GTEST_SKIP() << "an owner locks each GPU region, and the sanitizer tracks 64 locks";
-#endif
   constexpr std::int64_t kRanks = 3;
   constexpr std::int64_t kKeys = 400;
   const Shape shape = {2 * kRanks, 64};

@@ -1,5 +1,7 @@
 // The NIC's own thread, which carries out requests and flushes queues.
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <cstring>
 #include <optional>
 #include <span>
@@ -38,7 +40,14 @@ struct Window {
       return !device_of(region->context).spec.reads_gpus ||
              region->on_gpu->read(offset, bytes.data(), bytes.size());
     }
-    std::memcpy(bytes.data(), static_cast<std::byte*>(region->addr) + offset, bytes.size());
+    std::byte* const from = static_cast<std::byte*>(region->addr) + offset;
+    // A NIC reads an aligned word whole, while its owner may be changing it.
+    if (bytes.size() == 8 && std::bit_cast<std::uintptr_t>(from) % 8 == 0) {
+      const std::uint64_t word = std::atomic_ref(*reinterpret_cast<std::uint64_t*>(from)).load();
+      std::memcpy(bytes.data(), &word, sizeof word);
+    } else {
+      std::memcpy(bytes.data(), from, bytes.size());
+    }
     return true;
   }
   [[nodiscard]] bool store(std::span<const std::byte> bytes) const {
