@@ -14,6 +14,8 @@ namespace {
 constexpr std::chrono::milliseconds kDrainLimit{200};
 /// So that a silent owner cannot take up the whole endpoint.
 constexpr int kMostReadsOfAJob = 32;
+/// The tcp provider is slower with longer ones.
+constexpr std::size_t kLongestRead = kMiB;
 /// The part of an endpoint's depth that the probes of channels that have left may take up.
 constexpr std::size_t kAbandonedShare = 8;
 
@@ -46,7 +48,7 @@ transport::Outcome ChannelHealth::lost(std::string_view reason, bool bystander) 
 
 ReadQueue::ReadQueue(const Domain& domain)
     : longest_read_(static_cast<std::int64_t>(
-          std::min<std::size_t>(domain.info().ep_attr->max_msg_size, kGiB))),
+          std::min<std::size_t>(domain.info().ep_attr->max_msg_size, kLongestRead))),
       endpoint_(std::make_unique<Endpoint>(domain)) {}
 
 void ReadQueue::leave(const std::shared_ptr<ChannelHealth>& channel) {
