@@ -11,6 +11,8 @@ class Conformance : public OverTransport {
  protected:
   /// More jobs than a link has in flight, so that a read can be stopped part of the way.
   static Shape large() { return {rdma() ? 2560 : slow() ? 5120 : 12288, 1024}; }
+  /// More slots than a reader has asked for when the first one lands. A GPU's are larger.
+  static Shape many_slots() { return from_gpu() && into_gpu() ? Shape{12288, 1024} : large(); }
 
   /// Poisons the destination, gives late writes their chance, and looks again.
   static bool poison_stays(const Part& part, Client& client) {
@@ -200,9 +202,9 @@ TEST_P(Conformance, CancellingOneReadSparesTheOthers) {
 }
 
 TEST_P(Conformance, AFrozenOwnerGivesATimeoutAndNoLateWrite) {
-  const auto owners = put_sharded(large(), "1:R", 1);
+  const auto owners = put_sharded(many_slots(), "1:R", 1);
   Client client = make_client(Method::Pack);
-  const Part part = poisoned_part("w", large());
+  const Part part = poisoned_part("w", many_slots());
   std::atomic<bool> frozen = false;
   auto read = client.get_async(part, {.progress = [&](auto, auto) {
                                  if (!frozen) owners[0]->freeze();
@@ -220,9 +222,9 @@ TEST_P(Conformance, AFrozenOwnerGivesATimeoutAndNoLateWrite) {
 }
 
 TEST_P(Conformance, AKilledOwnerGivesPeerLost) {
-  const auto owners = put_sharded(large(), "1:R", 1);
+  const auto owners = put_sharded(many_slots(), "1:R", 1);
   Client client = make_client(Method::Pack);
-  const Part part = poisoned_part("w", large());
+  const Part part = poisoned_part("w", many_slots());
   EXPECT_TRUE(fails_with(ErrorCode::PeerLost, {"'w'", "127.0.0.1"}, [&] {
     client.get(part, {.progress = [&](auto, auto) { owners[0]->kill(); }});
   }));

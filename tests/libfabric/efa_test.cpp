@@ -227,7 +227,7 @@ TEST_F(Efa, CancellingAStalledReadClosesTheEndpointAndTheOthersGoOn) {
   efa::stall(true);
   auto cancelled = client.get_async(dropped);
   auto survivor = client.get_async(kept);
-  EXPECT_TRUE(eventually([] { return efa::census().reads_in_progress == 8; }));
+  EXPECT_TRUE(eventually([] { return efa::census().reads_in_progress == 2 * kBytes / kMiB; }));
   cancelled.cancel();
   efa::stall(false);
   survivor.wait();
