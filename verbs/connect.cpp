@@ -109,6 +109,7 @@ std::shared_ptr<transport::Channel> Connector::connect(const transport::Remote& 
     return [&some](const Dialed::Entry& entry) { return std::ranges::count(some, entry.pair) > 0; };
   };
   const bool has_spare = std::erase_if(found.lanes, std::not_fn(is_among(pairs))) > 0;
+  dialer->keep_only(found);
   if (has_spare || !found.failures.empty()) dialer->refresh(handshake);
   if (std::ranges::none_of(found.lanes, is_among(likeliest))) {
     for (const Dialed::Entry& entry : found.lanes)

@@ -47,9 +47,18 @@ Dialed Dialer::open(const std::vector<PortPair>& pairs, RouteChecks& routes,
                     const Deadline& deadline) {
   Dialed dialed = create_lanes(pairs, routes);
   if (dialed.lanes.empty()) return dialed;
+  const std::uint32_t first_id = last_id_ + 1;
   exchange(dialed, handshake);
   probe_lanes(dialed, probe_timeout, deadline);
+  keep_only(dialed, first_id);
   return dialed;
+}
+
+void Dialer::keep_only(const Dialed& dialed, std::uint32_t first_id) {
+  std::erase_if(offered_, [&](const auto& entry) {
+    return entry.first >= first_id &&
+           std::ranges::count(dialed.lanes, entry.second.lock(), &Dialed::Entry::lane) == 0;
+  });
 }
 
 std::vector<KeyReply> Dialer::ask_keys(const std::vector<KeyRequest>& keys,

@@ -60,6 +60,9 @@ class Dialer : Immovable {
   [[nodiscard]] const std::string& peer() const { return peer_; }
   [[nodiscard]] std::uint64_t owner() const { return answer_.owner; }
   [[nodiscard]] const Ports& ports() const { return ports_; }
+  /// The next exchange has the owner drop the other lanes from `first_id` on. That they have
+  /// expired would not do, since a poller may hold one a little longer.
+  void keep_only(const Dialed& dialed, std::uint32_t first_id = 0);
 
  private:
   Dialed create_lanes(const std::vector<PortPair>& pairs, RouteChecks& routes) const;

@@ -222,12 +222,13 @@ TEST_F(Efa, CancellingAStalledReadClosesTheEndpointAndTheOthersGoOn) {
   const Volume first = volume_with("first", on());
   const Volume second = volume_with("second", on());
   Client client(registry.address(), {on()});
-  const Part dropped = poisoned_part("first", weight_shape());
-  const Part kept = poisoned_part("second", weight_shape());
+  const Slice four_reads{{0, 0}, {1024, 1024}};
+  const Part dropped = poisoned_part("first", weight_shape(), four_reads);
+  const Part kept = poisoned_part("second", weight_shape(), four_reads);
   efa::stall(true);
   auto cancelled = client.get_async(dropped);
   auto survivor = client.get_async(kept);
-  EXPECT_TRUE(eventually([] { return efa::census().reads_in_progress == 2 * kBytes / kMiB; }));
+  EXPECT_TRUE(eventually([] { return efa::census().reads_in_progress == 8; }));
   cancelled.cancel();
   efa::stall(false);
   survivor.wait();

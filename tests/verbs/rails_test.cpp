@@ -239,8 +239,7 @@ TEST_F(VerbsRails, CrossedCablesAreSearchedForOnce) {
   for (const int rail : {0, 1}) nic::set_network(device(0, rail), 1 - rail);
   cluster.connect_in_turn(8);
   EXPECT_EQ(failed_probes(), 1 + 1 + 2) << "two single rails, and then all pairs";
-  EXPECT_TRUE(eventually([] { return nic::census().queue_pairs == 2 * (8 + 1); }))
-      << "the owner keeps none of those that failed";
+  EXPECT_EQ(nic::census().queue_pairs, 2 * (8 + 1)) << "the owner keeps none of those that failed";
 }
 
 TEST_F(VerbsRails, AChannelUsesARailThatComesBack) {
