@@ -396,16 +396,23 @@ TEST_P(OneQueue, CancelledPostsHaveStoppedAndNotifyOnlyIfTheySucceeded) {
     std::array<Completion, 4> completions;
     ASSERT_EQ(queue->poll(completions), 4);
     std::size_t successes = 0;
+    std::size_t unsure = 0;
     bool touched = false;
     for (const auto& [post, error] : completions) {
-      EXPECT_TRUE(!error || error->code() == ErrorCode::Cancelled) << error->what();
+      // A queue pair that drains too slowly is torn down, with whatever SENDs were on it.
+      const bool cut_off = GetParam() == "verbs" && error && error->code() == ErrorCode::PeerLost &&
+                           std::strstr(error->what(), "may have the notification") != nullptr;
+      EXPECT_TRUE(!error || error->code() == ErrorCode::Cancelled || cut_off) << error->what();
+      unsure += cut_off ? 1 : 0;
       successes += error ? 0 : 1;
       touched = touched || !error || error->partial();
     }
     EXPECT_TRUE(touched || destination == before);
     queue->write({}, "last");
     queue->wait();
-    EXPECT_EQ(owner->notifications().size(), successes + 1);
+    const std::size_t notified = owner->notifications().size();
+    EXPECT_GE(notified, successes + 1);
+    EXPECT_LE(notified, successes + unsure + 1);
     EXPECT_TRUE(destination == at_cancel);
   }
 }
