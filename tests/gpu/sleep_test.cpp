@@ -1,4 +1,5 @@
 // An engine that sleeps unmaps its weights, and keeps their addresses for when it wakes.
+#include "core/limits.hpp"
 #include "tests/gpu/fixture.hpp"
 
 namespace shardwire::test {

@@ -1,5 +1,8 @@
 // What the registry stores and sends for a run of many ranks and keys.
+#include <algorithm>
 #include <deque>
+
+#include <fmt/format.h>
 
 #include "net/auth/token.hpp"
 #include "net/rpc/connection.hpp"
