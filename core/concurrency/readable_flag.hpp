@@ -16,9 +16,12 @@ class ReadableFlag {
 
   [[nodiscard]] int fd() const { return file_.get(); }
   void set() const { ::eventfd_write(fd(), 1); }
-  void clear() const {
+  void clear() const { static_cast<void>(take()); }
+  /// Clears it, and says how often it had been set.
+  [[nodiscard]] eventfd_t take() const {
     eventfd_t count = 0;
     ::eventfd_read(fd(), &count);
+    return count;
   }
 
  private:

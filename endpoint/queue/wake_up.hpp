@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 #include "core/concurrency/readable_flag.hpp"
 
@@ -11,7 +12,7 @@ class WakeUp {
  public:
   /// Comes before the sleeper's last look for work.
   void arm() {
-    if (is_readable_.exchange(false)) flag_.clear();
+    if (untaken_ > 0) untaken_ -= flag_.take();
     is_armed_ = true;
   }
   /// Comes after the work has been left for it.
@@ -19,15 +20,15 @@ class WakeUp {
     if (is_armed_.exchange(false)) force();
   }
   void force() {
+    ++untaken_;  // First, since the sleeper may wake and run before this thread goes on.
     flag_.set();
-    is_readable_ = true;
   }
   [[nodiscard]] int fd() const { return flag_.fd(); }
 
  private:
   ReadableFlag flag_;
   std::atomic<bool> is_armed_ = false;
-  std::atomic<bool> is_readable_ = false;
+  std::atomic<std::uint64_t> untaken_ = 0;
 };
 
 }  // namespace shardwire::endpoint

@@ -1,5 +1,5 @@
 shardwire_test(endpoint
-  SOURCES allocations.cpp direct_post_test.cpp endpoint_test.cpp queue_test.cpp
+  SOURCES allocations.cpp direct_post_test.cpp endpoint_test.cpp queue_test.cpp wake_up_test.cpp
     ../datapath/process_reads.cpp
   USES shardwire_endpoint test_support
   LABELS softroce threads)
