@@ -8,9 +8,9 @@
 #include "core/random.hpp"
 #include "endpoint/messages_generated.h"
 #include "endpoint/served_queue.hpp"
-#include "endpoint/stream/peer_memory.hpp"
 #include "net/rpc/message.hpp"
 #include "net/socket.hpp"
+#include "transport/process_memory.hpp"
 
 namespace shardwire::endpoint {
 namespace {
@@ -20,7 +20,8 @@ messages::QueueOpenedT describe_direct_posts(const messages::OpenQueueT& request
   static const std::uint64_t nonce = random_id();
   messages::QueueOpenedT opened{.nonce = nonce,
                                 .nonce_address = std::bit_cast<std::uint64_t>(&nonce)};
-  opened.reads_sender = PeerMemory(sender).holds(request.nonce_address, request.nonce);
+  opened.reads_sender =
+      transport::ProcessMemory(sender, request.nonce_address, request.nonce).probe() == 0;
   for (const std::uint64_t id : request.regions) {
     const std::optional<Window> window = write_server.find_window(id);
     const bool on_host = window && window->memory && !window->memory->device().is_gpu();

@@ -9,9 +9,10 @@
 #include <vector>
 
 #include "core/checked.hpp"
-#include "endpoint/stream/peer_memory.hpp"
+#include "endpoint/stream/block_reader.hpp"
 #include "endpoint/stream/protocol.hpp"
 #include "endpoint/stream/spinner.hpp"
+#include "transport/process_memory.hpp"
 
 namespace shardwire::endpoint {
 namespace {
@@ -24,6 +25,7 @@ class ServedQueue : Immovable {
               WriteServer& write_server, Clock::duration spin, const std::stop_token& closing)
       : stream_(stream),
         request_(request),
+        sender_(sender, request.nonce_address, request.nonce),
         sender_memory_(sender),
         notifications_(write_server.notifications()),
         spinner_(spin),
@@ -131,7 +133,7 @@ class ServedQueue : Immovable {
       if (sender_memory_.read_some(to, from) != 0) fail(ErrorCode::PeerLost, "cannot read it");
     }
     // A sender that has given up may have used its memory for something else.
-    if (!sender_memory_.holds(request_.nonce_address, request_.nonce)) {
+    if (sender_.probe() != 0) {
       fail(ErrorCode::Cancelled, "the queue has stopped");
     }
     spinner_.note_progress();
@@ -215,7 +217,8 @@ class ServedQueue : Immovable {
 
   Stream& stream_;
   const messages::OpenQueueT& request_;
-  PeerMemory sender_memory_;
+  transport::ProcessMemory sender_;
+  BlockReader sender_memory_;
   NotificationQueue& notifications_;
   Spinner spinner_;
   std::stop_token closing_;

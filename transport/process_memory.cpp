@@ -1,5 +1,7 @@
 #include "transport/process_memory.hpp"
 
+#include <sys/uio.h>
+
 #include <bit>
 #include <cerrno>
 
@@ -8,12 +10,10 @@ namespace shardwire::transport {
 int ProcessMemory::probe() const {
   if (pid_ == 0) return ESRCH;
   std::uint64_t found = 0;
-  RunStream remote(layout::Side::Source);
-  RunStream local(layout::Side::Destination);
-  const StridedCopy word{.run_length = sizeof found};
-  remote.add(std::bit_cast<std::byte*>(nonce_address_), word);
-  local.add(reinterpret_cast<std::byte*>(&found), word);
-  if (const int number = read(remote, local); number != 0) return number;
+  const iovec to{&found, sizeof found};
+  const iovec from{std::bit_cast<void*>(nonce_address_), sizeof found};
+  const ssize_t count = ::process_vm_readv(pid_, &to, 1, &from, 1, 0);
+  if (count != sizeof found) return count < 0 ? errno : EFAULT;
   return found == nonce_ ? 0 : ESRCH;
 }
 

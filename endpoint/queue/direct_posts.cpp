@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/random.hpp"
+#include "transport/process_memory.hpp"
 
 namespace shardwire::endpoint {
 namespace {
@@ -27,10 +28,9 @@ void DirectPosts::connect(pid_t owner, messages::QueueOpenedT opened) {
   addresses_.reserve(kReservedBlocks);
   sources_.reserve(kReservedBlocks);
   destinations_.reserve(kReservedBlocks);
-  if (owner_.emplace(owner).holds(opened_.nonce_address, opened_.nonce)) {
-    owner_->start_second_thread();
-  } else {
-    owner_.reset();
+  owner_.reset();
+  if (transport::ProcessMemory(owner, opened_.nonce_address, opened_.nonce).probe() == 0) {
+    owner_.emplace(owner).start_second_thread();
   }
 }
 

@@ -7,7 +7,7 @@
 
 #include "endpoint/messages_generated.h"
 #include "endpoint/queue/posts.hpp"
-#include "endpoint/stream/peer_memory.hpp"
+#include "endpoint/stream/block_reader.hpp"
 
 namespace shardwire::endpoint {
 
@@ -45,7 +45,7 @@ class DirectPosts : Immovable {
   std::atomic<std::uint64_t> nonce_ = 0;
   bool may_write_ = true;
   messages::QueueOpenedT opened_;
-  std::optional<PeerMemory> owner_;  ///< None if it cannot be read.
+  std::optional<BlockReader> owner_;  ///< None if it cannot be read.
   std::vector<std::uint64_t> addresses_;
   std::vector<iovec> sources_;
   std::vector<iovec> destinations_;

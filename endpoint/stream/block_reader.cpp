@@ -1,8 +1,7 @@
-#include "endpoint/stream/peer_memory.hpp"
+#include "endpoint/stream/block_reader.hpp"
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cerrno>
 
 #include "core/concurrency/thread.hpp"
@@ -19,7 +18,7 @@ constexpr std::size_t kPiecesPerChunk = 32;
 
 }  // namespace
 
-PeerMemory::~PeerMemory() {
+BlockReader::~BlockReader() {
   if (!second_thread_.joinable()) return;
   {
     const Lock lock(mutex_);
@@ -29,7 +28,7 @@ PeerMemory::~PeerMemory() {
   second_thread_.join();
 }
 
-void PeerMemory::start_second_thread() {
+void BlockReader::start_second_thread() {
   if (second_thread_.joinable()) return;
   second_thread_ = start_thread("shardwire-copy", [this] {
     Lock lock(mutex_);
@@ -40,7 +39,7 @@ void PeerMemory::start_second_thread() {
   });
 }
 
-int PeerMemory::read_some(Pieces& to, Pieces& from) {
+int BlockReader::read_some(Pieces& to, Pieces& from) {
   std::size_t bytes = 0;
   for (std::size_t i = 0; i < to.size() && bytes < kBytesPerCall; ++i) bytes += to[i].iov_len;
   if (bytes >= kBytesToShare) start_second_thread();
@@ -66,7 +65,7 @@ int PeerMemory::read_some(Pieces& to, Pieces& from) {
   return errno_;
 }
 
-void PeerMemory::read_chunks(Lock& lock) {
+void BlockReader::read_chunks(Lock& lock) {
   std::array<iovec, kPiecesPerChunk> to{};
   std::array<iovec, kPiecesPerChunk> from{};
   while (untaken_bytes_ > 0) {
@@ -93,13 +92,6 @@ void PeerMemory::read_chunks(Lock& lock) {
       untaken_bytes_ = 0;
     }
   }
-}
-
-bool PeerMemory::holds(std::uint64_t address, std::uint64_t word) const {
-  std::uint64_t found = 0;
-  const iovec to{&found, sizeof found};
-  const iovec from{std::bit_cast<void*>(address), sizeof found};
-  return ::process_vm_readv(pid_, &to, 1, &from, 1, 0) == sizeof found && found == word;
 }
 
 }  // namespace shardwire::endpoint

@@ -3,7 +3,7 @@
 #include <sys/types.h>
 
 #include <condition_variable>
-#include <cstdint>
+#include <cstddef>
 #include <mutex>
 #include <thread>
 
@@ -13,18 +13,16 @@ namespace shardwire::endpoint {
 
 /// Copies blocks out of the process at the other end of a ring, with process_vm_readv. That is one
 /// copy where the ring takes two. A second thread shares the long ones.
-class PeerMemory : Immovable {
+class BlockReader : Immovable {
  public:
-  explicit PeerMemory(pid_t pid) : pid_(pid) {}
-  ~PeerMemory();
+  explicit BlockReader(pid_t pid) : pid_(pid) {}
+  ~BlockReader();
 
   /// The first long read does this by itself, which allocates.
   void start_second_thread();
   /// Copies as much as takes about a millisecond, and drops it from both lists, whose pieces have
   /// the same lengths. Returns 0, or errno.
   int read_some(Pieces& to, Pieces& from);
-  /// Whether the process can be read, and has `word` at `address`.
-  [[nodiscard]] bool holds(std::uint64_t address, std::uint64_t word) const;
 
  private:
   using Lock = std::unique_lock<std::mutex>;
