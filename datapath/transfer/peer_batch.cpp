@@ -132,13 +132,10 @@ bool PeerBatch::needs_owner() {
          !data_path_->peer(owner_)->has_imported(list_.items.front().source.region);
 }
 
-std::ptrdiff_t PeerBatch::find_source(const Link& link, RegionId region) const {
-  const auto key = [](const Source& source) { return std::pair(source.link, source.region); };
-  return std::ranges::lower_bound(sources_, std::pair(&link, region), {}, key) - sources_.begin();
-}
-
 const transport::RemoteMemory& PeerBatch::source(const Way& way, RegionId region) const {
-  return *held_sources_.at(find_source(*way.link, region));
+  const std::pair<const Link*, RegionId> key(way.link, region);
+  const auto found = std::ranges::lower_bound(sources_, key, {}, &Source::key);
+  return *held_sources_.at(found - sources_.begin());
 }
 
 void PeerBatch::bind(const Deadline& deadline) {
@@ -257,11 +254,14 @@ Routed PeerBatch::bind_over(transport::Transport& transport, std::span<ReadList:
 void PeerBatch::hold_sources(const Link& link, std::span<const RegionId> regions,
                              std::span<const Import> imports) {
   for (std::size_t i = 0; i < regions.size(); ++i) {
-    if (!imports[i].memory) continue;
-    const std::ptrdiff_t before = find_source(link, regions[i]);
-    sources_.insert(sources_.begin() + before, {&link, regions[i], imports[i].memory});
-    held_sources_.insert(held_sources_.begin() + before, imports[i].memory);
+    if (imports[i].memory) sources_.push_back({&link, regions[i], imports[i].memory});
   }
+  std::ranges::sort(sources_, {}, &Source::key);
+  // `imports` and the old list hold them all until this one does.
+  std::vector<std::shared_ptr<transport::RemoteMemory>> held;
+  held.reserve(sources_.size());
+  for (const Source& source : sources_) held.push_back(source.memory.lock());
+  held_sources_ = std::move(held);
 }
 
 }  // namespace shardwire::datapath

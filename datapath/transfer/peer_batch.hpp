@@ -81,10 +81,10 @@ class PeerBatch : Immovable {
     const Link* link;
     RegionId region;
     std::weak_ptr<transport::RemoteMemory> memory;
+
+    [[nodiscard]] std::pair<const Link*, RegionId> key() const { return {link, region}; }
   };
 
-  /// Its place in `sources_`, or the place that it would have.
-  [[nodiscard]] std::ptrdiff_t find_source(const Link& link, RegionId region) const;
   bool resume();
   void forget_lists();
   std::optional<Error> known_refusal(transport::Transport& transport, bool last);
