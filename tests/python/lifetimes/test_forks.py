@@ -15,24 +15,23 @@ from etcd import free_port, running_etcd
 from processes import eventually
 
 FORKS = {
-    "os.fork": "(child := os.fork()) or time.sleep(3600)",
-    "C": "(child := ctypes.PyDLL(None).fork()) or time.sleep(3600)",
-    "multiprocessing": (
-        "worker = multiprocessing.get_context('fork').Process(target=time.sleep, args=(3600,));"
-        "worker.start(); child = worker.pid"
-    ),
+    "os.fork": "os.fork() or live_on()",
+    "C": "ctypes.PyDLL(None).fork() or live_on()",
+    "multiprocessing": "multiprocessing.get_context('fork').Process(target=live_on).start()",
 }
 
 
 @contextlib.contextmanager
 def parent_of_a_child(code, fork="os.fork", before_fork=lambda: None, **environment):
     """Yields a function that kills the process which ran `code`, and leaves its child."""
+    # The child gives its own pid: until it first runs, it still has its parent's sockets.
     script = f"""
 import ctypes, multiprocessing, os, sys, time, shardwire as sw
+live_on = lambda: (print(os.getpid(), flush=True), time.sleep(3600))
 {code}
 print(flush=True), sys.stdin.readline()
 {FORKS[fork]}
-print(child, flush=True), sys.stdin.read()
+sys.stdin.read()
 """
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     command = [sys.executable, "-c", script]
