@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <list>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,30 +21,35 @@ std::mutex& environment_mutex() {
   return mutex;
 }
 
+/// Another thread's getenv may still be reading a copy, so none is freed. An equal one is reused.
+char** keep(std::vector<char*> entries) {
+  static auto* const copies = new std::list<std::vector<char*>>;
+  const auto equal = std::ranges::find(*copies, entries);
+  return (equal != copies->end() ? *equal : copies->emplace_back(std::move(entries))).data();
+}
+
 }  // namespace
 
 // It swaps in a copy, since setenv could free the array under another thread's getenv.
 LoadEnvironment::LoadEnvironment(std::span<const char* const> settings)
-    : only_one_(environment_mutex()), entries_(*new std::vector<char*>) {
-  // For the same reason, no copy is ever freed.
-  static auto* const copies = new std::vector<std::vector<char*>*>;
-  copies->push_back(&entries_);
+    : only_one_(environment_mutex()) {
+  std::vector<char*> entries;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    entries_.push_back(*entry);
+    entries.push_back(*entry);
   }
-  inherited_ = entries_;
+  inherited_ = entries;
   for (const char* setting : settings) {
     if (std::getenv(variable_of(setting).c_str()) != nullptr) continue;
-    entries_.push_back(const_cast<char*>(setting));
+    entries.push_back(const_cast<char*>(setting));
     added_.push_back(setting);
   }
-  entries_.push_back(nullptr);
-  original_ = std::exchange(environ, entries_.data());
+  entries.push_back(nullptr);
+  entries_ = keep(std::move(entries));
+  original_ = std::exchange(environ, entries_);
 }
 
 LoadEnvironment::~LoadEnvironment() {
-  if (environ == entries_.data() &&
-      std::equal(inherited_.begin(), inherited_.end(), entries_.begin())) {
+  if (environ == entries_ && std::equal(inherited_.begin(), inherited_.end(), entries_)) {
     environ = original_;
     return;
   }

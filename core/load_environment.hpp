@@ -8,8 +8,8 @@
 
 namespace shardwire {
 
-/// For a library that takes its settings from the environment as it loads. While this lives, the
-/// environment has those of the settings that the user has not made.
+/// For a library that takes its settings from the environment as it loads or opens something.
+/// While this lives, the environment has those of the settings that the user has not made.
 class LoadEnvironment : Immovable {
  public:
   /// Each is a literal of the form NAME=VALUE.
@@ -18,7 +18,7 @@ class LoadEnvironment : Immovable {
 
  private:
   std::unique_lock<std::mutex> only_one_;
-  std::vector<char*>& entries_;
+  char** entries_ = nullptr;
   std::vector<char*> inherited_;
   std::vector<const char*> added_;
   char** original_ = nullptr;

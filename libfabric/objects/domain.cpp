@@ -37,12 +37,16 @@ Domain::Domain(Provider provider, Info info)
       name_(nic_name(*info_)),
       protocol_(provider == Provider::Efa ? info_->fabric_attr->name
                                           : info_->fabric_attr->prov_name),
-      fabric_(open_object<fid_fabric>(
-          "open the fabric of " + name_,
-          [&](auto made) { return library().fabric(info_->fabric_attr, made, nullptr); })),
-      domain_(open_object<fid_domain>(
-          "open " + name_,
-          [&](auto made) { return fi_domain(fabric_.get(), info_.get(), made, nullptr); })),
+      fabric_(open_object<fid_fabric>("open the fabric of " + name_,
+                                      [&](auto made) {
+                                        const auto settings = settings_for(provider);
+                                        return library().fabric(info_->fabric_attr, made, nullptr);
+                                      })),
+      domain_(open_object<fid_domain>("open " + name_,
+                                      [&](auto made) {
+                                        const auto settings = settings_for(provider);
+                                        return fi_domain(fabric_.get(), info_.get(), made, nullptr);
+                                      })),
       emulates_reads_(provider == Provider::Tcp) {
   if (provider == Provider::Efa) ask_efa();
   if (provider == Provider::Verbs) refuse_cache();
@@ -79,6 +83,7 @@ void Domain::refuse_cache() const {
 
 Owned<fid_ep> Domain::make_endpoint() const {
   auto endpoint = open_object<fid_ep>("make an endpoint on " + name_, [&](auto made) {
+    const auto settings = settings_for(provider_);
     return fi_endpoint(domain_.get(), info_.get(), made, nullptr);
   });
   if (why_no_gpu_.empty()) forbid_cuda_calls(endpoint.get());

@@ -21,7 +21,6 @@ std::vector<const char*> load_settings() {
   std::vector<const char*> settings = {
       "FI_MR_CACHE_MAX_COUNT=0",       // A cached key outlives its region, and allows writes.
       "FI_MR_CACHE_MONITOR=disabled",  // patches to munmap, or a userfaultfd
-      "FI_OFI_RXM_USE_SRX=1",          // Otherwise closing a connection can crash verbs;ofi_rxm.
       "IPATH_NO_BACKTRACE=1",          // SIGINT, SIGTERM and others, in Debian's build
   };
   // Before Linux 5.13, the efa provider aborts at a fork without this, and at once with both.

@@ -1,9 +1,11 @@
 #include "libfabric/objects/provider.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
@@ -49,12 +51,21 @@ std::map<std::string, Info> first_of_each_nic(const Info& list) {
 }
 
 Info list_nics(Provider provider) {
+  const auto settings = settings_for(provider);
   if (provider == Provider::Verbs) return query("verbs;ofi_rxm", 0);
   Info with_gpus = query("efa", FI_HMEM);
   return with_gpus ? std::move(with_gpus) : query("efa", 0);
 }
 
 }  // namespace
+
+std::optional<LoadEnvironment> settings_for(Provider provider) {
+  if (provider != Provider::Verbs) return std::nullopt;
+  // Otherwise closing a connection can crash verbs;ofi_rxm, which reads this anew each time.
+  static constexpr std::array kSharedReceives = {"FI_OFI_RXM_USE_SRX=1"};
+  static_cast<void>(library());  // Loading has settings too, and only one set can be held.
+  return std::optional<LoadEnvironment>(std::in_place, kSharedReceives);
+}
 
 ProviderChoice choose_provider(const std::vector<std::string>& devices, bool only_efa) {
   std::set<std::string> wanted;

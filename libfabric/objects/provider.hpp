@@ -1,15 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "core/load_environment.hpp"
 #include "libfabric/objects/library.hpp"
 
 namespace shardwire::libfabric {
 
 /// The libfabric providers that shardwire drives, in order of preference.
 enum class Provider : std::uint8_t { Efa, Verbs, Tcp };
+
+/// To be held during each query of the provider, and while its domains and endpoints open.
+[[nodiscard]] std::optional<LoadEnvironment> settings_for(Provider provider);
 
 struct ProviderChoice {
   Provider provider;

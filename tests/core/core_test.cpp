@@ -2,8 +2,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <optional>
 #include <thread>
@@ -14,6 +16,7 @@
 #include "core/concurrency/deadline.hpp"
 #include "core/concurrency/mailbox.hpp"
 #include "core/limits.hpp"
+#include "core/load_environment.hpp"
 #include "core/mapping.hpp"
 #include "core/tensor/dtype.hpp"
 #include "core/tensor/tensor.hpp"
@@ -256,6 +259,18 @@ TEST(Text, FormatsSizesListsAndTables) {
   EXPECT_EQ(format_bytes(3 * kMiB / 2), "1.50 MiB");
   EXPECT_EQ(join({"a", "b", "c"}, ", ", 2), "a, b and 1 more");
   EXPECT_EQ(format_table({{"key", "size"}, {"w", "8"}}, 1), "key  size\nw       8\n");
+}
+
+TEST(LoadEnvironment, EndsWithItsScopeAndKeepsNoSecondCopy) {
+  static constexpr std::array kSettings = {"SHARDWIRE_TEST_SETTING=1"};
+  const auto environment_within = [] {
+    const LoadEnvironment settings(kSettings);
+    EXPECT_STREQ(std::getenv("SHARDWIRE_TEST_SETTING"), "1");
+    return environ;
+  };
+  char* const* const first = environment_within();
+  EXPECT_EQ(std::getenv("SHARDWIRE_TEST_SETTING"), nullptr);
+  EXPECT_EQ(environment_within(), first);
 }
 
 }  // namespace
